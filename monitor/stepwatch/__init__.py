@@ -1,0 +1,83 @@
+"""A flight recorder for PyTorch training.
+
+The names in `__all__`, and those in `stepwatch.integrations`, are the public Python interface. Importing this
+package does not import torch.
+"""
+
+from __future__ import annotations
+
+import os
+from types import TracebackType
+from typing import TYPE_CHECKING, Literal, SupportsFloat
+
+from stepwatch.errors import StepwatchError, TrainingStopped
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from stepwatch.probe.session import Session
+    from stepwatch.probe.snapshot.reading import Snapshot
+
+__all__ = ["Run", "StepwatchError", "TrainingStopped", "load_snapshot", "watch"]
+
+
+class Run:
+    """What `watch` returns. As a context manager it ends the run at the end of the block."""
+
+    def __init__(self, _session: Session | None, _owned: bool) -> None:
+        self._session, self._owned = _session, _owned
+
+    def log(self, **metrics: SupportsFloat) -> None:
+        """Add numbers to the current step, as in `run.log(dice=0.8)`. A tensor on a GPU is read without a wait."""
+        if self._session:
+            self._session.log(metrics)
+
+    def __enter__(self) -> Run:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        if self._session and self._owned:
+            if error:
+                self._session.escaped(error)
+            self._session.close()
+        self._session = None
+
+
+def watch(
+    model: nn.Module | None = None,
+    *,
+    name: str | None = None,
+    on_fault: Literal["report", "stop", "skip"] | None = None,
+    capture: Literal["full", "indices", "none"] | None = None,
+    webhook: str | None = None,
+) -> Run:
+    """Watch the training in this process, until the process or the `with` block ends.
+
+    The model, optimizer, loader and loss are found by themselves. Pass `model` if you call its parts one by one and
+    want them named as its parts. If the process is being watched already, the arguments apply to that run.
+    """
+    from stepwatch.settings import disabled
+
+    if disabled():
+        return Run(None, False)
+    from torch import nn
+
+    from stepwatch.probe import session
+
+    if model is not None and not isinstance(model, nn.Module):
+        raise StepwatchError(f"watch() takes a torch.nn.Module, not {type(model).__name__}; pass a name as name=...")
+    watching, owned = session.begin(name=name, on_fault=on_fault, capture=capture, webhook=webhook)
+    if watching and model is not None:
+        watching.add_model(model)
+    return Run(watching, owned)
+
+
+def load_snapshot(incident: str | os.PathLike[str] = "last") -> Snapshot:
+    """Load a snapshot onto the CPU, by its incident's id, a unique prefix of one, "last", or its folder."""
+    from stepwatch.home import Home
+    from stepwatch.probe.snapshot.reading import Snapshot
+    from stepwatch.snapshots import find_snapshot
+
+    return Snapshot(find_snapshot(Home.current(), incident))

@@ -1,0 +1,4 @@
+from stepwatch.cli import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,43 @@
+"""`stepwatch run` puts this folder on PYTHONPATH, so that every Python it starts is watched once it imports torch."""
+
+import importlib.machinery
+import importlib.util
+import os
+import sys
+
+
+def _run_shadowed_sitecustomize() -> None:
+    here = os.path.dirname(__file__)  # noqa: PTH120 - pathlib would add to every interpreter's start
+    sys.path[:] = [path for path in sys.path if path != here]
+    spec = importlib.machinery.PathFinder.find_spec("sitecustomize")
+    if spec and spec.loader:
+        sys.modules["sitecustomize"] = module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+
+
+def _start(torch: object) -> None:
+    try:
+        from stepwatch.probe.boot import start
+
+        start()
+    except Exception as error:
+        print(f"stepwatch: this process is not watched: {error}", file=sys.stderr)
+
+
+def _wait_for_torch() -> None:
+    if importlib.util.find_spec("stepwatch"):
+        import wrapt
+
+        if "STEPWATCH_REPLAY" in os.environ:
+            from stepwatch.probe.replay.harmless import protect_existing_files
+
+            protect_existing_files()
+        wrapt.register_post_import_hook(_start, "torch")
+    elif importlib.util.find_spec("torch"):
+        print(f"stepwatch: {sys.executable} is not watched: stepwatch is not installed for it", file=sys.stderr)
+
+
+try:
+    _run_shadowed_sitecustomize()
+finally:
+    _wait_for_torch()

@@ -1,0 +1,33 @@
+"""`stepwatch demo`: an ordinary `stepwatch run` of the bundled script, with the dashboard around it."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+from pathlib import Path
+
+from stepwatch.cli import launching, supervisor
+from stepwatch.cli.dashboard import serving
+from stepwatch.cli.tables import print_incidents
+from stepwatch.client import Client
+from stepwatch.errors import StepwatchError
+from stepwatch.home import Home
+from stepwatch.records import new_id
+from stepwatch.settings import Settings
+
+SCRIPT = Path(__file__).parents[1] / "demo" / "train_digits.py"
+
+
+def run_demo(settings: Settings, with_dashboard: bool, port: int | None, in_browser: bool) -> None:
+    if importlib.util.find_spec("torch") is None:
+        raise StepwatchError("the demo trains a network, so it needs PyTorch: pip install torch")
+    home, run = Home.current(), new_id()
+    client = Client.start(home)
+    with serving(home, port) if with_dashboard else contextlib.nullcontext() as dashboard:
+        if status := supervisor.supervise(launching.parse_target([str(SCRIPT)]), lambda: settings, run):
+            launching.exit_like(status)
+        found = [incident for incident in client.incidents() if incident.run == run]
+        print("\nWhat stepwatch found:")
+        print_incidents(found)
+        if dashboard:
+            dashboard.show(f"/incident?id={found[-1].id}" if found else "", in_browser)

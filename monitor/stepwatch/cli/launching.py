@@ -1,0 +1,105 @@
+"""Starts the user's program as a child that behaves as if the shell had started it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from types import FrameType
+from typing import IO, NamedTuple, NoReturn
+
+from stepwatch.errors import StepwatchError
+from stepwatch.services import BOOT_FOLDER
+
+_FORWARDED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGBREAK")
+_FROM_THE_KEYBOARD = ("SIGINT", "SIGQUIT", "SIGBREAK")
+_PYTHON_FLAGS = ("-u", "-B", "-O", "-OO", "-b", "-bb", "-s", "-P")
+
+
+class Target(NamedTuple):
+    command: list[str]
+    name: str
+    script: str | None = None
+
+
+def parse_target(words: Sequence[str], is_command: bool = False) -> Target:
+    if not words:
+        raise StepwatchError("name a script to run, as in: stepwatch run train.py")
+    if is_command and not words[0].endswith(".py") and not words[0].startswith("-"):
+        if not shutil.which(words[0]):
+            raise StepwatchError(f"there is no command {words[0]!r}")
+        script = next((word for word in words if word.endswith(".py")), None)
+        return Target(list(words), Path(script or words[0]).stem, script and str(Path(script).absolute()))
+    rest = list(words)
+    while rest[:1] and (rest[0] in _PYTHON_FLAGS or rest[0].startswith(("-X", "-W"))):
+        del rest[: 2 if rest[0] in ("-X", "-W") else 1]
+    command = [sys.executable, *words]
+    if rest[:1] in (["-m"], ["-c"]) and len(rest) > 1:
+        script = next((word for word in rest[2:] if word.endswith(".py")), None)
+        return Target(command, Path(script).stem if script else rest[1] if rest[0] == "-m" else "python")
+    if not rest or rest[0] in ("-m", "-c"):
+        raise StepwatchError(f"{words[-1]} must be followed by what to run")
+    if rest[0].startswith("-"):
+        raise StepwatchError(f"no such option: {rest[0].partition('=')[0]} (see stepwatch run --help)")
+    if not Path(rest[0]).exists():
+        hint = f"; to run that command, write: stepwatch run -- {rest[0]} ..." if shutil.which(rest[0]) else ""
+        raise StepwatchError(f"there is no script {rest[0]}{hint}")
+    return Target(command, Path(rest[0]).absolute().stem, str(Path(rest[0]).absolute()))
+
+
+def with_boot(environment: dict[str, str]) -> dict[str, str]:
+    return environment | {"PYTHONPATH": os.pathsep.join(filter(None, [BOOT_FOLDER, environment.get("PYTHONPATH")]))}
+
+
+def run_child(
+    command: list[str], environment: dict[str, str], directory: str | None = None, stdout: IO[str] | None = None
+) -> int:
+    """The child's exit status, negative for a signal. Signals sent to this process are passed on to it."""
+    try:
+        child = subprocess.Popen(command, env=environment, cwd=directory, stdout=stdout, close_fds=False)
+    except OSError as error:
+        raise StepwatchError(f"cannot start {error.filename or command[0]}: {error.strerror}") from None
+
+    def forward(number: int, frame: FrameType | None) -> None:
+        # The terminal signals the whole foreground group, and a second Ctrl-C would cut the script's clean-up short.
+        if not (signal.Signals(number).name in _FROM_THE_KEYBOARD and _owns_a_terminal()):
+            child.send_signal(number)
+
+    numbers = [getattr(signal, name) for name in _FORWARDED if hasattr(signal, name)]
+    before = {
+        number: signal.signal(number, forward) for number in numbers if signal.getsignal(number) is not signal.SIG_IGN
+    }
+    try:
+        return child.wait()
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def exit_like(status: int) -> NoReturn:
+    """End as the child ended, so that shells and schedulers see no difference."""
+    if status < 0 and sys.platform != "win32":
+        import resource
+
+        sys.stdout.flush()
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        with contextlib.suppress(OSError, ValueError):
+            signal.signal(-status, signal.SIG_DFL)
+        os.kill(os.getpid(), -status)
+    # Windows reports its status codes unsigned, and sys.exit takes them signed.
+    sys.exit(status - 2**32 if status >= 2**31 else status)
+
+
+def _owns_a_terminal() -> bool:
+    if sys.platform == "win32":
+        return True
+    try:
+        with Path("/dev/tty").open("rb", buffering=0) as terminal:
+            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    except OSError:
+        return False

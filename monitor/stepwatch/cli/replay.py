@@ -1,0 +1,82 @@
+"""`stepwatch replay`: starts the script as it was started, and collects the verdict from it."""
+
+from __future__ import annotations
+
+import shlex
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import msgspec
+import typer
+
+from stepwatch import services
+from stepwatch.cli import launching
+from stepwatch.client import NotFound, pick
+from stepwatch.errors import StepwatchError
+from stepwatch.explanation import printable, say
+from stepwatch.home import MANIFEST_FILE, Home
+from stepwatch.records import Incident, ReplayOrder, ReplayResult, from_json
+from stepwatch.snapshots import find_snapshot, read_manifest
+
+# A replay is no experiment, and must not appear as one in the user's tracker.
+_TRACKERS_OFF = {"WANDB_MODE": "disabled", "COMET_MODE": "DISABLED", "NEPTUNE_MODE": "debug"}
+
+
+def snapshot_of(home: Home, wanted: str, incidents: Callable[[], Sequence[Incident]]) -> Path:
+    if not Path(wanted, MANIFEST_FILE).is_file():
+        try:
+            incident = pick(incidents(), wanted, "incident")
+        except NotFound:
+            return find_snapshot(home, wanted)
+        wanted = incident.caused_by or incident.id
+        if incident.caused_by:
+            say(f"stepwatch: replaying {wanted[:8]}, the fault that caused {incident.id[:8]}")
+        elif not incident.snapshot:
+            raise StepwatchError(f"incident {incident.id[:8]} ({incident.rule}) has no snapshot to replay")
+    return find_snapshot(home, wanted)
+
+
+def replay(
+    home: Home, folder: Path, script: list[str] | None, *, ask: bool, pdb: bool, refetch: bool, scan: bool
+) -> ReplayResult:
+    # A snapshot never supplies a command. Only this home's own record of the run does.
+    launch = home.launch(read_manifest(folder).incident.run)
+    if script:
+        command, directory = launching.parse_target(script).command, str(Path.cwd())
+    elif launch and launch.command:
+        command, directory = launch.command, launch.directory
+    else:
+        why = "did not come from a script file" if launch else "was made elsewhere"
+        raise StepwatchError(f"this snapshot {why}; name the script yourself: stepwatch replay ID -- train.py [args]")
+    say(
+        printable(
+            f"stepwatch: replay runs your script up to its training loop, in {directory}:\n  {shlex.join(command)}"
+        )
+    )
+    if ask and sys.stdin.isatty() and not typer.confirm("Go ahead?", err=True):
+        raise StepwatchError("the replay was not started")
+    environment = (launch.environment if launch else {}) | services.unwatched_environment() | _TRACKERS_OFF
+    with tempfile.TemporaryDirectory(prefix="stepwatch-") as scratch:
+        result_file = Path(scratch, "result.json")
+        order = ReplayOrder(snapshot=str(folder), result_file=str(result_file), pdb=pdb, refetch=refetch, scan=scan)
+        environment["STEPWATCH_REPLAY"] = msgspec.json.encode(order).decode()
+        # The script's output goes to stderr, so that the verdict stands alone on stdout.
+        status = launching.run_child(command, launching.with_boot(environment), directory, stdout=sys.stderr)
+        if result_file.exists():
+            return from_json(result_file.read_bytes(), ReplayResult)
+    return ReplayResult(
+        reproduced=False, verdict="could not reproduce", reason=f"the script ended with status {status} before the step"
+    )
+
+
+def describe(result: ReplayResult) -> str:
+    lines = [f"{result.verdict}: {result.reason}"]
+    if scan := result.scan:
+        lines.append(
+            f"{len(scan.samples):,} of {scan.checked:,} samples have this defect: {' '.join(map(str, scan.samples)) or 'none'}"
+        )
+        if scan.unresolved:
+            lines.append(f"{len(scan.unresolved):,} more could not be judged: {' '.join(map(str, scan.unresolved))}")
+    return printable("\n".join(lines))

@@ -1,0 +1,55 @@
+"""Runs and incidents as tables for the terminal."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Sequence
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from stepwatch.explanation import number, printable
+from stepwatch.records import Incident, RunSummary
+
+
+def print_runs(runs: Sequence[RunSummary]) -> None:
+    rows = [
+        (
+            r.id[:8],
+            _when(r.started),
+            r.status,
+            r.epoch,
+            r.step,
+            None if r.loss is None else number(r.loss),
+            r.faults,
+            r.warnings,
+            r.name,
+        )
+        for r in runs
+    ]
+    headers = ("id", "started", "status", "epoch", "step", "loss", "faults", "warnings", "name")
+    _print(headers, rows, "no runs yet; start one with: stepwatch run train.py")
+
+
+def print_incidents(incidents: Sequence[Incident]) -> None:
+    rows = [(i.id[:8], i.run_name, f"{i.severity}[{i.rule}]", i.step, i.summary) for i in incidents]
+    _print(("id", "run", "rule", "step", "summary"), rows, "no incidents")
+
+
+def _print(headers: Sequence[str], rows: Sequence[Sequence[object]], if_empty: str) -> None:
+    if not rows:
+        print(if_empty)
+        return
+    table = Table(box=None, pad_edge=False)
+    for header in headers:
+        table.add_column(header, no_wrap=header not in ("name", "summary", "run"), overflow="fold")
+    for row in rows:
+        table.add_row(*(Text("-" if cell is None else printable(str(cell))) for cell in row))
+    # In a pipe, one record is one line.
+    Console(width=None if sys.stdout.isatty() else 10_000).print(table)
+
+
+def _when(moment: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M", time.localtime(moment))

@@ -1,0 +1,1 @@
+"""The separate process that stores what probes send, watches its trends and sends alerts."""

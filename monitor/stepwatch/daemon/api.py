@@ -1,0 +1,114 @@
+"""Version 1 of the HTTP API. docs/formats.md describes the routes."""
+
+from __future__ import annotations
+
+import hmac
+import inspect
+import os
+from collections.abc import Awaitable, Callable
+from typing import Annotated
+
+import msgspec
+from starlette.applications import Starlette
+from starlette.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import FileResponse, Response
+from starlette.routing import Route
+
+from stepwatch.daemon.intake import Intake
+from stepwatch.daemon.store import Store
+from stepwatch.home import BATCH_FILE, MANIFEST_FILE, Home
+from stepwatch.records import WIRE_VERSION, Count, Envelope, Phase, Receipt, from_json, to_json
+
+LARGEST_BODY = 64 * 2**20
+
+
+class StepsQuery(msgspec.Struct, forbid_unknown_fields=True):
+    rank: Count = 0
+    phase: Phase = "train"
+    most: Annotated[int, msgspec.Meta(ge=1, le=100_000)] = 500
+
+
+def create_app(
+    home: Home, store: Store, intake: Intake, token: str, on_request: Callable[[], None], stop: Callable[[], None]
+) -> Starlette:
+    def status(request: Request) -> Response:
+        return _json({"pid": os.getpid(), "version": WIRE_VERSION, "alerts_waiting": len(store.alerts())})
+
+    async def envelopes(request: Request) -> Response:
+        envelope = await _read_envelope(request)
+        # What a process spooled is older than what it sends now.
+        await run_in_threadpool(intake.drain_spool)
+        return _json(Receipt(await run_in_threadpool(intake.accept, envelope)))
+
+    def runs(request: Request) -> Response:
+        intake.drain_spool()
+        return _json(store.runs())
+
+    def steps(request: Request) -> Response:
+        run = request.path_params["run"]
+        if not store.has_run(run):
+            raise HTTPException(404, "no such run")
+        query = msgspec.convert(dict(request.query_params), StepsQuery, strict=False)
+        return _json(store.steps(run, query.rank, query.phase, query.most))
+
+    def incidents(request: Request) -> Response:
+        intake.drain_spool()
+        return _json(store.incidents())
+
+    def snapshot(request: Request) -> Response:
+        incident, name = request.path_params["incident"], request.path_params["name"]
+        # The path is built from a stored id, never from the path that the incident claims.
+        path = home.snapshots / incident / name
+        if name not in (MANIFEST_FILE, BATCH_FILE) or not store.has_incident(incident) or not path.is_file():
+            raise HTTPException(404, "no such snapshot file")
+        return FileResponse(path)
+
+    def shut_down(request: Request) -> Response:
+        stop()
+        return _json({})
+
+    def route(method: str, path: str, handler: Callable[[Request], Response | Awaitable[Response]]) -> Route:
+        async def endpoint(request: Request) -> Response:
+            if not hmac.compare_digest(request.headers.get("authorization", "").encode(), f"Bearer {token}".encode()):
+                raise HTTPException(401, "the token is missing or wrong; set STEPWATCH_TOKEN")
+            on_request()
+            try:
+                response = await run_in_threadpool(handler, request)
+                return await response if inspect.isawaitable(response) else response
+            except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+                raise HTTPException(400, str(error)) from None
+
+        return Route(f"/api/v1{path}", endpoint, methods=[method])
+
+    return Starlette(
+        routes=[
+            route("GET", "/status", status),
+            route("POST", "/envelopes", envelopes),
+            route("GET", "/runs", runs),
+            route("GET", "/runs/{run}/steps", steps),
+            route("GET", "/incidents", incidents),
+            route("GET", "/incidents/{incident}/snapshot/{name}", snapshot),
+            route("POST", "/stop", shut_down),
+        ]
+    )
+
+
+async def _read_envelope(request: Request) -> Envelope:
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > LARGEST_BODY:
+            raise HTTPException(413, f"an envelope may hold at most {LARGEST_BODY} bytes")
+    if request.headers.get("content-type") == "application/msgpack":
+        envelope = msgspec.msgpack.decode(body, type=Envelope)
+    else:
+        envelope = from_json(bytes(body), Envelope)
+    if envelope.version > WIRE_VERSION:
+        raise HTTPException(400, f"format {envelope.version} is newer than this daemon; upgrade stepwatch here")
+    return envelope
+
+
+def _json(record: object) -> Response:
+    return Response(to_json(record), media_type="application/json")

@@ -1,0 +1,1 @@
+"""The script behind `stepwatch demo`, and its data."""

@@ -1,0 +1,188 @@
+"""A batch as its loader gave it, and the few batches before it."""
+
+from __future__ import annotations
+
+import itertools
+import re
+import shutil
+import weakref
+from collections import Counter, deque
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from stepwatch.probe import datasets, internals, trees
+from stepwatch.probe.readings import readable
+from stepwatch.probe.sites import Site, users_frame
+from stepwatch.records import SavedPlace, valid_text
+
+ALWAYS_COPIED_BYTES = 2**20
+EARLIER_BATCHES = 3
+_NAMING_FIELD = re.compile(r"name|file|path|(^|[._])u?ids?$|key$", re.I)
+_serials = itertools.count()
+
+
+@dataclass(eq=False)
+class Feed:
+    """One DataLoader, over all its passes."""
+
+    trains: bool = False
+    evaluates: bool = False
+    edited_in_place: bool = False
+    """The script has been seen writing into this loader's batches, so even large ones have to be copied."""
+
+
+@dataclass(eq=False)
+class Pass:
+    """One iteration over a loader."""
+
+    feed: Feed
+    iterator: weakref.ref[Any]
+    exhausted: bool = False
+    counted: bool = False
+    lookahead: int | None = None
+    waiting: list[Batch] = field(default_factory=list)
+    """Fetched, and not yet seen to reach a model."""
+
+    @property
+    def in_progress(self) -> bool:
+        return not self.exhausted and self.iterator() is not None
+
+
+class FetchPlace(NamedTuple):
+    """Where the script asks a loader for a batch. A replay knows the loader by it."""
+
+    site: Site | None
+    function: str
+    grad_enabled: bool
+
+    @classmethod
+    def here(cls) -> FetchPlace:
+        frame = users_frame()
+        site = Site(frame.f_code.co_filename, frame.f_lineno) if frame else None
+        return cls(site, frame.f_code.co_name if frame else "", torch.is_grad_enabled())
+
+    def record(self, dataset: object) -> SavedPlace:
+        return SavedPlace(
+            self.function, self.site.text if self.site else "", self.grad_enabled, datasets.length(dataset)
+        )
+
+
+class Batch:
+    """With no `source`, it is what a model was called with in a loop that has no loader."""
+
+    def __init__(self, value: object, source: Pass | None = None, dataset: object = None, keys: object = None) -> None:
+        self.serial, self.source, self.dataset, self.keys = next(_serials), source, dataset, keys
+        self.fetched_at = FetchPlace.here() if source else None
+        self.updates = 0
+        self.skeleton, given = trees.split(value, arrays=True)
+        self.given = [weakref.ref(tensor) for tensor in given]
+        copy_all = source is not None and source.feed.edited_in_place
+        self.tensors = [_kept(tensor, copy_all) if source else tensor.detach() for tensor in given]
+        self._versions = [internals.version(tensor) for tensor in self.tensors]
+        self.paths = [path for path, leaf in trees.leaves(self.skeleton) if type(leaf) is trees.Leaf]
+        self.names = _unique_names(self.paths)
+        self.nbytes = sum(_bytes(tensor) for tensor in self.tensors)
+
+    @property
+    def fields(self) -> dict[str, Tensor]:
+        return dict(zip(self.names, self.tensors, strict=False))
+
+    @property
+    def modified(self) -> bool:
+        return any(internals.version(t) != seen for t, seen in zip(self.tensors, self._versions, strict=False))
+
+    @property
+    def is_private_copy(self) -> bool:
+        return self.nbytes <= ALWAYS_COPIED_BYTES
+
+    @property
+    def size(self) -> int | None:
+        if isinstance(self.keys, list | tuple):
+            return len(self.keys)
+        lengths = Counter(len(tensor) for tensor in self.tensors if not tensor.is_nested and tensor.dim())
+        return lengths.most_common(1)[0][0] if lengths else None
+
+    def value(self) -> Any:
+        return trees.join(self.skeleton, self.tensors)
+
+    def loader_indices(self) -> list[int] | None:
+        return None if self.keys is None else datasets.whole_numbers(self.keys)
+
+    def indices(self) -> list[int] | None:
+        keys = self.loader_indices()
+        return None if keys is None else [datasets.beneath_subsets(self.dataset, key)[1] for key in keys]
+
+    def samples(self, rows: list[int]) -> list[int]:
+        indices = self.indices() or []
+        # With batching switched off, one dataset item is the whole batch.
+        return indices if len(indices) == 1 and rows else [indices[row] for row in rows if row < len(indices)]
+
+    def sample_names(self, rows: list[int]) -> list[str]:
+        size = self.size
+        for path, leaf in trees.leaves(self.skeleton):
+            column = self.tensors[leaf.position] if type(leaf) is trees.Leaf and self.tensors else leaf
+            named = bool(_NAMING_FIELD.search(trees.path_name(path)))
+            if isinstance(column, Tensor):
+                usable = named and column.is_cpu and column.shape == (size,) and not column.is_floating_point()
+                if usable and len(column.unique()) == size:
+                    return [f"{trees.path_name(path)} {int(column[row])}" for row in rows]
+            elif isinstance(column, list | tuple) and len(column) == size and (named or _look_like_files(column)):
+                return [valid_text(str(column[row]))[:300] for row in rows]
+        keys = self.loader_indices() or []
+        files = [datasets.file_name(self.dataset, keys[row]) for row in rows if row < len(keys)]
+        return [valid_text(file) for file in files if file]
+
+    def release(self) -> None:
+        self.tensors = []
+
+
+class RecentBatches:
+    """The last few batches, under a cap in bytes."""
+
+    def __init__(self, most_bytes: float) -> None:
+        self._most_bytes = most_bytes
+        self._batches: deque[Batch] = deque()
+        self._may_hold_shared = _free_shared_memory() > 4 * most_bytes
+
+    def before(self, batch: Batch) -> list[Batch]:
+        return [other for other in self._batches if other.serial < batch.serial]
+
+    def add(self, batch: Batch) -> None:
+        # A container has 64 MB of /dev/shm by default, and workers die when it is full. GPU memory is dearer still.
+        if batch in self._batches or not all(self._may_hold(tensor) for tensor in batch.tensors):
+            return
+        self._batches.append(batch)
+        while len(self._batches) > EARLIER_BATCHES or sum(kept.nbytes for kept in self._batches) > self._most_bytes:
+            self._batches.popleft()
+
+    def _may_hold(self, tensor: Tensor) -> bool:
+        return tensor.is_cpu and (self._may_hold_shared or tensor.is_sparse or not tensor.is_shared())
+
+
+def _kept(tensor: Tensor, copy_all: bool) -> Tensor:
+    values = tensor.detach()
+    worth_copying = tensor.is_cpu and (copy_all or _bytes(tensor) <= ALWAYS_COPIED_BYTES)
+    return values.clone() if worth_copying and readable(values) is not None else values
+
+
+def _bytes(tensor: Tensor) -> int:
+    return tensor.numel() * tensor.element_size()
+
+
+def _unique_names(paths: list[tuple[Any, ...]]) -> list[str]:
+    names = [valid_text(trees.path_name(path)) for path in paths]
+    return names if len(set(names)) == len(names) else [f"{name}#{position}" for position, name in enumerate(names)]
+
+
+def _look_like_files(column: list[Any] | tuple[Any, ...]) -> bool:
+    return all(isinstance(item, str) and re.search(r"\.\w{2,5}$", item) for item in column)
+
+
+def _free_shared_memory() -> float:
+    try:
+        return shutil.disk_usage("/dev/shm").free
+    except OSError:
+        return float("inf")

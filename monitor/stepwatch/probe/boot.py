@@ -1,0 +1,15 @@
+"""What a Python started by `stepwatch run` or `stepwatch replay` does once it has imported torch."""
+
+import os
+
+from stepwatch.probe import session
+
+
+def start() -> None:
+    if order := os.environ.pop("STEPWATCH_REPLAY", None):
+        from stepwatch.probe.replay.driver import start_replay
+
+        session.suspend()
+        start_replay(order)
+    elif "STEPWATCH_RUN" in os.environ:
+        session.begin()

@@ -1,0 +1,63 @@
+"""What a dataset can tell about a sample without loading it."""
+
+from __future__ import annotations
+
+import operator
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from torch.utils.data import ConcatDataset, Subset
+
+_FILE_LISTS = (
+    "samples",
+    "imgs",
+    "files",
+    "paths",
+    "filenames",
+    "file_names",
+    "image_paths",
+    "img_paths",
+    "images",
+    "ids",
+)
+
+
+def whole_numbers(keys: object) -> list[int] | None:
+    """A sampler's keys for one batch as integers, or None where they are something else."""
+    keys = keys.tolist() if hasattr(keys, "tolist") else keys
+    try:
+        return [operator.index(key) for key in (keys if isinstance(keys, Sequence) else [keys])]  # type: ignore[arg-type]
+    except TypeError:
+        return None
+
+
+def beneath_subsets(dataset: Any, index: int) -> tuple[Any, int]:
+    while isinstance(dataset, Subset):
+        dataset, index = dataset.dataset, int(dataset.indices[index])
+    return dataset, index
+
+
+def file_name(dataset: Any, index: int) -> str | None:
+    """The sample's file, for datasets that list their files the way torchvision's do."""
+    dataset, index = beneath_subsets(dataset, index)
+    if isinstance(dataset, ConcatDataset):
+        for part, start, end in zip(
+            dataset.datasets, [0, *dataset.cumulative_sizes], dataset.cumulative_sizes, strict=False
+        ):
+            if index < end:
+                return file_name(part, index - start)
+    attributes = getattr(dataset, "__dict__", {})
+    for entries in (attributes.get(name) for name in _FILE_LISTS):
+        if isinstance(entries, list | tuple) and index < len(entries) == length(dataset):
+            entry = entries[index][0] if isinstance(entries[index], list | tuple) else entries[index]
+            if isinstance(entry, str | os.PathLike):
+                return str(entry)
+    return None
+
+
+def length(dataset: Any) -> int | None:
+    try:
+        return len(dataset)
+    except (TypeError, NotImplementedError):
+        return None

@@ -1,0 +1,1 @@
+"""Finds the op, the line and the sample behind a fault, in the failing process and without disturbing it."""

@@ -1,0 +1,201 @@
+"""Tells apart the ways in which labels and indices come to be out of range."""
+
+from __future__ import annotations
+
+import math
+import re
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from stepwatch.explanation import number
+from stepwatch.probe.guards.violations import Violation
+from stepwatch.probe.history import Span
+from stepwatch.probe.labels import LABEL_NAME
+
+VOID_VALUES = (255, -1, -100, 65535, 250, 254)
+_LEAST_HISTORY = 20
+
+
+class Verdict(NamedTuple):
+    evidence: str | None
+    fix: str
+
+
+@dataclass
+class Clues:
+    violation: Violation
+    seen: Tensor
+    """Everything that the op was given, the good values included."""
+    field_name: str | None
+    field: Tensor | None
+    is_the_field: bool
+    """The op was given the field's own values, not something computed from them."""
+    earlier: Span
+    layer: str | None
+    """The layer whose width is the bound."""
+
+    @property
+    def size(self) -> int:
+        return int(self.violation.high) + 1
+
+    @property
+    def bad(self) -> list[float]:
+        return list(self.violation.values)
+
+    @property
+    def subject(self) -> str:
+        return f"field {self.field_name}" if self.field_name else "the labels"
+
+    @property
+    def is_table(self) -> bool:
+        return self.violation.op.startswith("embedding")
+
+    @property
+    def is_label(self) -> bool:
+        named = bool(self.field_name and LABEL_NAME.search(self.field_name))
+        return self.violation.for_classes or (not self.is_table and self.is_the_field and (named or bool(self.layer)))
+
+
+def verdict_on(clues: Clues) -> Verdict:
+    tests = (
+        (_scaled, _interpolated, _void, _one_based, _too_narrow) if clues.is_label else (_too_long, _padding, _table)
+    )
+    return next(filter(None, (test(clues) for test in tests)), None) or _stray(clues)
+
+
+def _scaled(clues: Clues) -> Verdict | None:
+    field = clues.field
+    if field is not None and field.is_floating_point() and bool((field != field.round()).any()):
+        low, high = float(field.min()), float(field.max())
+        if high - low > 6 and len(field.unique()) > 256:
+            return None
+        return Verdict(
+            f"{clues.subject} holds fractions in {number(low)}..{number(high)}, not class ids: it was scaled like an image",
+            f"keep {clues.subject} out of ToTensor and Normalize, and load the label map as it is:\n"
+            "  label = torch.as_tensor(np.array(label_image), dtype=torch.long)",
+        )
+    present = [int(value) for value in clues.seen.unique().tolist()]
+    spread_out = len(present) <= clues.size and all(value == 0 or value >= clues.size for value in present)
+    if spread_out and clues.seen.dim() > 1 and len(present) > 1 and present[0] == 0 and present[-1] > 2 * clues.size:
+        if len(present) == 2 and clues.size > 2:
+            return None
+        return Verdict(
+            f"{clues.subject} holds only {', '.join(map(str, present))}: grey levels, scaled up from class ids",
+            "map the grey levels to class ids in the dataset, as in: label = (label > 127).long()",
+        )
+    return None
+
+
+def _interpolated(clues: Clues) -> Verdict | None:
+    between = [value for value in clues.bad if clues.size <= value < 255]
+    has_void = bool((clues.seen >= 250).any()) or max(between, default=0) > 4 * clues.size
+    in_between = sum(clues.violation.values[value] for value in between)
+    is_map = clues.seen.dim() > 2 or (clues.field is not None and clues.field.dim() > 2)
+    if not (is_map and has_void and len(between) >= 3 and in_between < clues.seen.numel() / 2):
+        return None
+    return Verdict(
+        f"{len(between)} different values lie between the classes and the void value: the label map was interpolated",
+        'resize and rotate label maps with nearest neighbour: F.interpolate(label, size, mode="nearest")',
+    )
+
+
+def _void(clues: Clues) -> Verdict | None:
+    if len(clues.bad) != 1 or clues.bad[0] not in VOID_VALUES or clues.bad[0] == clues.size:
+        return None
+    void, ignore = int(clues.bad[0]), clues.violation.ignore
+    share = f"{clues.violation.count:,} of the {clues.seen.numel():,} labels are {void}, a usual void or padding value"
+    if ignore is None:
+        return Verdict(
+            f"{share}, and {clues.violation.op} has no ignore_index",
+            f"replace it before the op and mask the result:\n  keep = labels != {void}; labels = labels.masked_fill(~keep, 0)",
+        )
+    return Verdict(
+        f"{share}, but the loss ignores {ignore}",
+        f"tell the loss, as in nn.CrossEntropyLoss(ignore_index={void}), or mark these labels with {ignore}",
+    )
+
+
+def _one_based(clues: Clues) -> Verdict | None:
+    count = clues.earlier.count + clues.seen.numel()
+    never_zero = clues.earlier.low > 0 and not bool((clues.seen == 0).any())
+    if clues.bad != [clues.size] or not never_zero:
+        return None
+    fix = f"classes count from 0, so subtract one in the dataset: label = label - 1"
+    # If classes were equally common, how likely is it that 0 has simply not come up yet?
+    if (1 - 1 / (clues.size + 1)) ** count < 0.05:
+        return Verdict(
+            f"0 is missing from all {count:,} labels so far, and {clues.size} occurs: they count from 1", fix
+        )
+    return Verdict(f"0 is not among the {count:,} labels so far, so they may count from 1", f"if so: {fix}")
+
+
+def _too_narrow(clues: Clues) -> Verdict | None:
+    share = clues.violation.count / (clues.seen.numel() + clues.earlier.count)
+    is_common = share > 0.25 / clues.size and (clues.violation.count > 1 or clues.earlier.count < _LEAST_HISTORY)
+    if min(clues.bad) < 0 or not is_common or (len(clues.bad) == 1 and clues.bad[0] > 2 * clues.size):
+        return None
+    needed, layer = int(max(clues.bad)) + 1, clues.layer or "the last layer"
+    return Verdict(
+        f"labels run up to {needed - 1}, but {layer} has only {clues.size} outputs: the head is too narrow",
+        f"give {layer} an output for every class, at least {needed}: nn.Linear(in_features, num_classes)\n"
+        "if the class ids have gaps, renumber them from 0",
+    )
+
+
+def _too_long(clues: Clues) -> Verdict | None:
+    counts_up = clues.bad == list(range(clues.size, clues.size + len(clues.bad)))
+    named = bool(re.search(r"pos|wpe", clues.layer or "", re.I))
+    is_range = clues.seen.numel() > 2 and bool((clues.seen.reshape(-1).diff() == 1).float().mean() > 0.5)
+    if not (clues.is_table and not clues.is_the_field and counts_up and (named or is_range)):
+        return None
+    return Verdict(
+        f"a sequence needs {int(max(clues.bad)) + 1} positions, and {clues.layer or 'the table'} has {clues.size}",
+        f"truncate sequences, as in tokens = tokens[:, :{clues.size}], or enlarge the position table",
+    )
+
+
+def _padding(clues: Clues) -> Verdict | None:
+    if not clues.is_table:
+        return _void(clues) if clues.is_the_field else None
+    if max(clues.bad) >= 0:
+        return None
+    return Verdict(
+        "an embedding takes no negative index, not even for padding or for unknown values",
+        "pad inputs with a real id, and keep -100 for labels: ids = ids.masked_fill(ids < 0, pad_id)",
+    )
+
+
+def _table(clues: Clues) -> Verdict | None:
+    if not clues.is_table:
+        return None
+    needed, table = int(max(clues.bad)) + 1, clues.layer or "the table"
+    return Verdict(
+        f"{table} has {clues.size} rows, and this id needs {needed}",
+        f"correct the id, or size the table for the largest one: nn.Embedding({needed}, width)\n"
+        "after adding tokens to a tokenizer: model.resize_token_embeddings(len(tokenizer))",
+    )
+
+
+def _stray(clues: Clues) -> Verdict:
+    earlier, value = clues.earlier, number(clues.bad[-1])
+    if not clues.is_label:
+        return Verdict(
+            f"the index is computed from {clues.subject}" if clues.field_name and not clues.is_the_field else None,
+            f"correct the value that it comes from, or bound it: index = index.clamp(0, {clues.size - 1})",
+        )
+    evidence = None
+    if earlier.count and math.isfinite(earlier.low):
+        evidence = f"a stray label: the {earlier.count:,} labels before it were all in {number(earlier.low)}..{number(earlier.high)}"
+    return Verdict(evidence, f"correct or drop that sample, or widen the output if {value} is a real class")
+
+
+def overlong_rows(tokens: Tensor, limit: int) -> list[int]:
+    """The rows of a padded batch that have something other than padding beyond `limit`."""
+    tail = tokens[:, limit:].reshape(len(tokens), -1).cpu()
+    if not tail.numel():
+        return []
+    is_padding = (tail == torch.mode(tail.reshape(-1)).values).all(1)
+    return (~is_padding).nonzero().flatten().tolist() if is_padding.any() else []

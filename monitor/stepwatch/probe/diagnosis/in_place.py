@@ -1,0 +1,135 @@
+"""Explains "modified by an inplace operation": which tensor, and the line that wrote it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from stepwatch.probe import internals
+from stepwatch.probe.diagnosis.finding import Finding, Scene
+from stepwatch.probe.diagnosis.rerun import Goal, Observed, Rerun
+from stepwatch.probe.diagnosis.sandbox import key_of, written_arguments
+from stepwatch.probe.diagnosis.tracer import Place, op_name
+from stepwatch.probe.sites import Site
+from stepwatch.rules import inplace_modification
+
+PHRASE = "modified by an inplace operation"
+_SHAPE_AND_VERSION = re.compile(r"\[[\w.]+ \[([\d, ]*)\]\].*?is at version (\d+)", re.S)
+_OUT_OF_PLACE = {"add": "x = x + y", "sub": "x = x - y", "mul": "x = x * y", "div": "x = x / y"}
+
+
+class _Saved(NamedTuple):
+    tensor: Tensor
+    version: int
+    made: Place | None
+    name: str | None
+
+
+class _WriteLog(Observed):
+    def __init__(self, scene: Scene) -> None:
+        super().__init__(scene)
+        self.saved: list[_Saved] = []
+        self.writes: dict[int | None, Place] = {}
+        self._makers: dict[int | None, Place] = {}
+        self._names: dict[int | None, str] = {}
+
+    def began(self) -> None:
+        self._names = {key_of(tensor): name for name, tensor in self.models.named_state().items()}
+
+    def run(self, op: internals.Operator, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        place = Place(op_name(op), self.site, self.module)
+        written = [args[position] for position, _ in written_arguments(op) if position < len(args)]
+        self.writes.update((key_of(tensor), place) for tensor in written if isinstance(tensor, Tensor))
+        result = super().run(op, args, kwargs)
+        if isinstance(result, Tensor) and not written and not op.is_view:
+            self._makers[key_of(result)] = place
+        return result
+
+    def pack(self, tensor: Tensor) -> Tensor:
+        with internals.without_dispatch_modes():
+            kept, key = tensor.detach(), key_of(tensor)
+        self.saved.append(_Saved(kept, internals.version(kept), self._makers.get(key), self._names.get(key)))
+        return kept
+
+
+def diagnose(
+    scene: Scene,
+    goal: Goal,
+    message: str,
+    site: Site | None,
+    leaves: list[Tensor],
+    updated_at: Callable[[Tensor], Site | None],
+) -> Finding:
+    rule = inplace_modification.RULE
+    match = _SHAPE_AND_VERSION.search(message)
+    if not match:
+        return Finding(rule, "a tensor that backward needs was changed in place", site=site)
+    shape, version = [int(size) for size in re.findall(r"\d+", match[1])], int(match[2])
+    rerun, log = Rerun(scene, goal), _WriteLog(scene)
+    with torch.autograd.graph.saved_tensors_hooks(log.pack, lambda tensor: tensor):
+        rerun.run(log, backward=False)
+    # Backward meets the last one first.
+    for saved in reversed(log.saved):
+        if list(saved.tensor.shape) == shape and internals.version(saved.tensor) != saved.version:
+            return _of_activation(saved, log.writes.get(key_of(saved.tensor)), site)
+    # A linear layer saves its weight transposed.
+    weight = next((p for p in leaves if internals.version(p) == version and sorted(p.shape) == sorted(shape)), None)
+    if weight is not None:
+        return _of_weight(rerun, log, weight, updated_at(weight), site)
+    return Finding(rule, f"a tensor of shape {shape} that backward needs was changed in place", site=site)
+
+
+def _of_activation(saved: _Saved, writer: Place | None, site: Site | None) -> Finding:
+    what = saved.name or (f"the result of {saved.made.op}" if saved.made else "a tensor")
+    where = [saved.made.module, str(saved.made.site or "")] if saved.made and not saved.name else []
+    what += f" ({', '.join(filter(None, where))})" if any(where) else ""
+    summary = f"{what}, of shape {list(saved.tensor.shape)}, was changed in place, but backward needs it as it was"
+    if writer is None:
+        return Finding(inplace_modification.RULE, summary, site=site)
+    if writer.op in _OUT_OF_PLACE:
+        fix = f"write it out of place: {_OUT_OF_PLACE[writer.op]}"
+    elif writer.op in ("copy", "index_put", "fill", "masked_fill"):
+        fix = "change a copy: x = x.clone() before this line, or collect the pieces in a list and torch.stack them"
+    else:
+        fix = "pass inplace=False, or use the form of the op without the trailing underscore"
+    return Finding(inplace_modification.RULE, summary, fix, f"{writer.op}_", writer.module, writer.site or site)
+
+
+def _of_weight(rerun: Rerun, log: _WriteLog, weight: Tensor, writer: Site | None, site: Site | None) -> Finding:
+    models = rerun.scene.workshop.models
+    name = next((name for name, tensor in models.named_state().items() if tensor is weight), None)
+    owner = name.rpartition(".")[0] if name else None
+    what = name or f"a parameter of shape {list(weight.shape)}"
+    summary = f"{what} was updated in place between a forward pass and the backward pass that needs its old value"
+    fix = "run every backward() before the first step(), or run the forward pass again after the step"
+    finding = Finding(
+        inplace_modification.RULE, summary, fix, module=owner or None, site=writer or site, weights="as-found"
+    )
+    if site:
+        finding.evidence.append(f"the backward pass that failed is at {site}")
+    calls = log.module_calls[owner or ""]
+    if calls > 1:
+        finding.evidence.append(
+            f"{owner} was called {'twice' if calls == 2 else f'{calls} times'} in that forward pass"
+        )
+        if unused := _never_called(rerun, log, owner or ""):
+            finding.fix = f"{unused} is never called: was the second call to {owner} meant for it? Otherwise, {fix}"
+    if rerun.continues_an_older_graph:
+        finding.evidence.append("the graph reaches back into an earlier step")
+        finding.fix = (
+            "detach what you carry from step to step, as in hidden = hidden.detach(), and drop retain_graph=True"
+        )
+    return finding
+
+
+def _never_called(rerun: Rerun, log: _WriteLog, owner: str) -> str | None:
+    """A layer beside `owner` that has weights and was not used: the sign of a slip in copying a line."""
+    parent = owner.rpartition(".")[0]
+    layers = (name.rpartition(".")[0] for name in rerun.scene.workshop.models.named_state())
+    return next(
+        (name for name in layers if name and name.rpartition(".")[0] == parent and not log.module_calls[name]), None
+    )

@@ -1,0 +1,193 @@
+"""Explains a NaN or Inf: the op and line where it was born, and the sample or the weights behind it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from stepwatch.explanation import listed
+from stepwatch.probe.diagnosis.causes import cause_of
+from stepwatch.probe.diagnosis.finding import Finding, Scene
+from stepwatch.probe.diagnosis.picking import picked_samples
+from stepwatch.probe.diagnosis.rerun import Field, Goal, Outcome, Rerun
+from stepwatch.probe.diagnosis.rows import Trial, guilty_rows, own_row, rows_of, suggested_rows
+from stepwatch.probe.diagnosis.sandbox import Abort
+from stepwatch.probe.diagnosis.tracer import Origin, Tracer
+from stepwatch.probe.guards.kernels import Rejected
+from stepwatch.probe.readings import has_nonfinite
+from stepwatch.probe.sites import Site
+from stepwatch.records import Defect
+from stepwatch.rules import Rule, nonfinite_forward, nonfinite_gradient, nonfinite_input, nonfinite_state
+
+
+class Symptom(NamedTuple):
+    """What the probe saw, which is also all that can be said if the step cannot be run again."""
+
+    rule: Rule
+    text: str
+    site: Site | None
+
+
+class Diagnosis(NamedTuple):
+    finding: Finding
+    is_harmless: bool = False
+
+
+def diagnose(scene: Scene, goal: Goal, symptom: Symptom) -> Diagnosis:
+    rerun, tracer = Rerun(scene, goal), Tracer(scene)
+    outcome = rerun.run(tracer)
+    origin = _origin(tracer, outcome)
+    if origin is None or (origin.kind == "outside" and not origin.place.op):
+        return Diagnosis(_unlocated(scene, symptom, outcome))
+    return _explain(rerun, origin, symptom, _still_fails)
+
+
+def diagnose_error(scene: Scene, goal: Goal, site: Site | None) -> Finding | None:
+    """The NaN behind an error, if there is one."""
+    rerun, tracer = Rerun(scene, goal), Tracer(scene)
+    outcome = rerun.run(tracer)
+    origin = _origin(tracer, outcome) if isinstance(outcome.error, Rejected) else tracer.latest_nan
+    symptom = Symptom(nonfinite_forward.RULE, "", site)
+    if origin is None:
+        return _from_the_batch(scene, symptom)
+    return _explain(rerun, origin, symptom, (lambda again: again.error is not None) if outcome.error else None).finding
+
+
+def _still_fails(outcome: Outcome) -> bool:
+    return isinstance(outcome.error, Rejected) or next(outcome.nonfinite(), None) is not None
+
+
+def _origin(tracer: Tracer, outcome: Outcome) -> Origin | None:
+    if isinstance(outcome.error, Rejected):
+        rejected = outcome.error.condition.tensor
+        return (
+            tracer.origin_of(rejected, outcome.error.violation.op)
+            if has_nonfinite(rejected)
+            else tracer.trace_of(rejected).origin
+        )
+    # A model may return a mask's -inf on purpose. A loss may not.
+    bad = ((tensor, tracer.origin_of(tensor)) for tensor in outcome.nonfinite())
+    return next((origin for tensor, origin in bad if tensor.numel() == 1 or not origin.deliberate), None)
+
+
+def _explain(rerun: Rerun, origin: Origin, symptom: Symptom, fails: Callable[[Outcome], bool] | None) -> Diagnosis:
+    scene, place = rerun.scene, origin.place
+    finding = Finding(symptom.rule, "", op=place.op or None, module=place.module, site=place.site or symptom.site)
+    harmless = False
+    if origin.kind == "state":
+        finding.rule, finding.weights = nonfinite_state.RULE, "as-found"
+        finding.summary = f"{origin.name} already held {_amount(origin)} when this step began"
+        finding.evidence.append("no sample is to blame: the weights are at fault")
+    elif origin.kind != "op" and (from_batch := _from_the_batch(scene, symptom, origin)):
+        from_batch.op, from_batch.module, from_batch.site = finding.op, finding.module, finding.site
+        finding = from_batch
+    elif origin.kind != "op":
+        finding.summary = (
+            f"{place.op or 'the step'} was given {_amount(origin)} in a tensor that was made before this step"
+        )
+        finding.fix = "look at where the tensors on this line come from: stored data, a hidden state or a running value"
+        finding.rule = nonfinite_input.RULE
+    else:
+        cause = cause_of(origin)
+        finding.summary, finding.fix, harmless = cause.text, cause.fix, cause.is_harmless
+        limit = torch.finfo(origin.dtype).max
+        if cause.is_overflow and origin.typical > min(limit / 16, 1e9):
+            finding.evidence.append(
+                "no sample is to blame: the values are huge across the batch, so look at the model and its weights"
+            )
+        else:
+            _blame_rows(finding, rerun, origin, fails)
+    if symptom.text:
+        finding.evidence.append(f"as a result, {symptom.text}")
+    return Diagnosis(finding, harmless)
+
+
+def _blame_rows(finding: Finding, rerun: Rerun, origin: Origin, fails: Callable[[Outcome], bool] | None) -> None:
+    scene = rerun.scene
+    batch = next((b for b in scene.step.batches if any(f.batch is b for f in origin.fields)), scene.step.batch)
+    if batch is None or not batch.size:
+        return
+    if rerun.fields and not origin.fields and scene.step.batches:
+        finding.evidence.append("no sample is to blame: this value does not depend on the batch")
+        return
+    finding.trial = Trial(rerun, fails) if fails else None
+    suggestions = suggested_rows(origin.along_axes, batch.size)
+    own_rows = {own_row(field) for field in origin.fields}
+    if len(own_rows) == 1 and (row := own_rows.pop()) is not None:
+        rows: list[int] | None = [row]
+    else:
+        rows = guilty_rows(finding.trial, batch, suggestions) if finding.trial else None
+    if rows is None:
+        rows = suggestions[0] if suggestions else []
+    if len(rows) > max(batch.size / 2, 1) and batch.size > 2:
+        finding.evidence.append(f"no single sample is to blame: it happens in {len(rows)} of the {batch.size} rows")
+        return
+    finding.batch, finding.rows = batch, rows
+    if len(origin.fields) == 1 and rows:
+        finding.field_name = next(iter(origin.fields)).name
+    if rows and not scene.step.batches:
+        finding.samples = picked_samples(scene, rows)
+
+
+def _from_the_batch(scene: Scene, symptom: Symptom, origin: Origin | None = None) -> Finding | None:
+    step = scene.step
+    fields = [Field(batch, name) for batch in step.batches or filter(None, [step.inputs]) for name in batch.fields]
+    traced = [field for field in fields if origin and field in origin.fields]
+    field = next((field for field in traced or fields if has_nonfinite(field.tensor)), None)
+    if field is None:
+        return None
+    bad = ~field.tensor.isfinite()
+    rows = rows_of(field, bad)
+    finding = Finding(nonfinite_input.RULE, f"batch field {field.name} holds {_count(field.tensor)}", site=symptom.site)
+    finding.batch, finding.rows, finding.field_name, finding.defect = (
+        field.batch,
+        rows,
+        field.name,
+        Defect(field=field.name),
+    )
+    if not step.batches:
+        finding.samples = picked_samples(scene, rows)
+    finding.fix = (
+        "repair or drop the sample; look in the dataset for missing values and for a division by zero\n"
+        "if NaN stands for a missing value, replace it before any arithmetic: x = x.nan_to_num()"
+    )
+    return finding
+
+
+def _unlocated(scene: Scene, symptom: Symptom, outcome: Outcome) -> Finding:
+    finding = _from_the_batch(scene, symptom)
+    if finding:
+        finding.evidence.append(f"as a result, {symptom.text}")
+        return finding
+    finding = Finding(symptom.rule, symptom.text, site=symptom.site)
+    if isinstance(outcome.error, Abort):
+        reason = str(outcome.error)
+    elif outcome.error:
+        reason = f"running the step again raised {type(outcome.error).__name__}"
+    else:
+        reason = "it did not arise in the calls that could be run again"
+    finding.evidence.append(f"the op was not located: {reason}")
+    state = scene.workshop.models.named_state()
+    if symptom.rule is nonfinite_gradient.RULE and (names := [n for n, t in state.items() if _bad_gradient(t)]):
+        finding.evidence.append(f"affected: {listed('parameter', names)}")
+    return finding
+
+
+def _bad_gradient(tensor: Tensor) -> bool:
+    return tensor.is_leaf and tensor.grad is not None and has_nonfinite(tensor.grad)
+
+
+def _count(tensor: Tensor) -> str:
+    return _amounts(int(tensor.isnan().sum()), int(tensor.isinf().sum()))
+
+
+def _amount(origin: Origin) -> str:
+    return _amounts(origin.nan, origin.inf)
+
+
+def _amounts(nan: int, inf: int) -> str:
+    parts = [f"{count:,} {kind}" for count, kind in ((nan, "NaN"), (inf, "infinite")) if count]
+    return f"{' and '.join(parts)} value{'' if nan + inf == 1 else 's'}"

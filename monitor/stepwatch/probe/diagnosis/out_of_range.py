@@ -1,0 +1,155 @@
+"""Explains a value that a guarded op cannot take: the field and the sample that it came from."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from stepwatch.probe.diagnosis import nonfinite
+from stepwatch.probe.diagnosis.bad_labels import Clues, overlong_rows, verdict_on
+from stepwatch.probe.diagnosis.finding import Finding, Scene
+from stepwatch.probe.diagnosis.picking import picked_samples
+from stepwatch.probe.diagnosis.rerun import Field, Goal, Rerun
+from stepwatch.probe.diagnosis.rows import Trial, guilty_rows, rows_of, suggested_rows
+from stepwatch.probe.diagnosis.tracer import Tracer
+from stepwatch.probe.guards.kernels import Rejected
+from stepwatch.probe.guards.violations import Violation, fill_in
+from stepwatch.probe.labels import LABEL_NAME
+from stepwatch.probe.readings import readable
+from stepwatch.records import Defect
+
+
+def diagnose(scene: Scene, goal: Goal, violation: Violation, finding: Finding) -> Finding:
+    """Add to `finding`, which says what the guard saw, or replace it if a NaN is behind the value."""
+    rerun, tracer = Rerun(scene, goal), Tracer(scene)
+    error = rerun.run(tracer).error
+    sources: frozenset[Field] | None = None
+    layer = None
+    if isinstance(error, Rejected):
+        condition = error.condition
+        finding.trial = Trial(rerun, lambda again: isinstance(again.error, Rejected))
+        if violation.seen is None:
+            fill_in(violation, condition.tensor, condition.broken())
+        violation.module = tracer.module or violation.module
+        sources = tracer.trace_of(condition.tensor).fields if rerun.fields else None
+        indexed = getattr(condition, "indexed", None)
+        layer = None if indexed is None else tracer.trace_of(indexed).layer
+    if violation.has_nonfinite and (born := nonfinite.diagnose_error(scene, goal, violation.site)):
+        born.evidence.append(f"then {violation.op}{f' at {violation.site}' if violation.site else ''} rejected it")
+        return born
+
+    finding.summary, finding.module = str(violation), violation.module
+    if violation.seen is None or violation.broken is None:
+        return finding
+    field, is_the_field = _blame(finding, scene, violation, sources)
+    if finding.rows and not scene.step.batches:
+        finding.samples = picked_samples(scene, finding.rows)
+    if field and is_the_field and violation.is_range:
+        finding.defect = Defect(
+            field=field.name,
+            low=violation.low,
+            high=violation.high,
+            ignore=violation.ignore,
+            whole_numbers=violation.is_index,
+        )
+    if not violation.is_index:
+        finding.fix = _probability_fix(violation)
+    elif violation.is_range:
+        earlier = scene.workshop.history.of(scene.step.phase).labels
+        layer = layer or (
+            violation.module if violation.op.startswith("embedding") else _only_layer_of_width(scene, violation)
+        )
+        clues = Clues(
+            violation, violation.seen, finding.field_name, field.tensor if field else None, is_the_field, earlier, layer
+        )
+        evidence, finding.fix = verdict_on(clues)
+        finding.evidence += filter(None, [evidence])
+    return finding
+
+
+def _blame(
+    finding: Finding, scene: Scene, violation: Violation, sources: frozenset[Field] | None
+) -> tuple[Field | None, bool]:
+    """Fill in the rows. Returns the field behind the values, and whether they are that field's own."""
+    step, seen, broken = scene.step, violation.seen, violation.broken
+    assert seen is not None and broken is not None
+    batches = step.batches or ([step.inputs] if step.inputs else [])
+    everything = [Field(b, name) for b in batches for name, tensor in b.fields.items() if readable(tensor) is not None]
+    fields = [field for field in everything if not sources or field in sources]
+    fields.sort(key=lambda field: (violation.role in ("target", "label")) != bool(LABEL_NAME.search(field.name)))
+    for field in fields:
+        values = field.tensor.cpu().to(seen.dtype)
+        if values.numel() == seen.numel() and torch.equal(values.reshape(-1), seen.reshape(-1)):
+            _name(finding, field, rows_of(field, broken.reshape(values.shape)))
+            return field, True
+    if not batches or not batches[0].size:
+        return None, False
+    if (sources is not None and not sources and step.batches) or _is_range(seen):
+        # Positions made by arange depend on no field, but on the longest sample.
+        for field in everything:
+            if field.tensor.dim() > 1 and field.tensor.size(1) == seen.size(-1 if seen.dim() else 0) > violation.high:
+                if rows := overlong_rows(field.tensor, int(violation.high) + 1):
+                    _name(finding, field, rows)
+                    break
+        return None, False
+
+    holders = [
+        (f, rows_of(f, mask)) for f in fields if (mask := _holds(f.tensor, violation, exactly=not sources)) is not None
+    ]
+    batch = fields[0].batch if fields else batches[0]
+    along_axes = [broken.movedim(axis, 0).reshape(broken.size(axis), -1).any(1) for axis in range(broken.dim())]
+    suggestions = suggested_rows(along_axes, batch.size or 1)
+    by_value = [rows for _, rows in holders if rows]
+    suggestions = suggestions + by_value if seen.dim() and len(seen) == batch.size else by_value + suggestions
+    rows_found = guilty_rows(finding.trial, batch, suggestions) if finding.trial and sources else None
+    rows = rows_found or (suggestions[0] if suggestions else [])
+    finding.batch, finding.rows = batch, rows
+    holder = next((field for field, held in holders if held == rows), None)
+    blamed = holder or (fields[0] if sources and len(sources) == 1 and fields else None)
+    finding.field_name = blamed.name if blamed else None
+    return blamed, holder is not None
+
+
+def _name(finding: Finding, field: Field, rows: list[int]) -> None:
+    finding.batch, finding.field_name, finding.rows = field.batch, field.name, rows
+
+
+def _is_range(seen: Tensor) -> bool:
+    return seen.dim() > 0 and seen.size(-1) > 2 and bool((seen.diff() == 1).all())
+
+
+def _holds(tensor: Tensor, violation: Violation, exactly: bool) -> Tensor | None:
+    """Where a field holds the offending values, if it holds every one of them often enough."""
+    values = tensor.cpu()
+    mask = torch.isin(values.double(), torch.tensor(list(violation.values), dtype=torch.float64))
+    count = int(mask.sum())
+    enough = count == violation.count or (count > 0 and not exactly)
+    return mask if enough and len(values[mask].unique()) == len(violation.values) else None
+
+
+def _only_layer_of_width(scene: Scene, violation: Violation) -> str | None:
+    """For a step that could not be run again, such as an evaluation step with a loose loss."""
+    models = scene.workshop.models
+    names = [
+        models.name_of(member)
+        for model in models
+        if (module := model.module()) is not None
+        for member in module.modules()
+        if violation.high + 1 in (vars(member).get("out_features"), vars(member).get("out_channels"))
+    ]
+    return names[0] if len(names) == 1 else None
+
+
+def _probability_fix(violation: Violation) -> str | None:
+    if violation.op == "binary_cross_entropy" and violation.role == "input":
+        return "pass logits to F.binary_cross_entropy_with_logits(logits, target), or apply a sigmoid first"
+    if violation.op == "binary_cross_entropy":
+        if max(violation.values) == 255:
+            return "scale the mask into 0..1 in the dataset: target = target / 255"
+        return (
+            "targets must lie in 0..1; if such a value marks what to ignore, leave it out:\n"
+            "  keep = (target >= 0) & (target <= 1); loss = F.binary_cross_entropy(p[keep], target[keep])"
+        )
+    if violation.op == "multinomial":
+        return "sample from a softmax, and leave each row at least one choice: torch.multinomial(logits.softmax(-1), 1)"
+    return None

@@ -1,0 +1,275 @@
+"""Runs the recorded calls of a step again, with the same weights, random state and precision."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from stepwatch.probe import randomness, sites, trees
+from stepwatch.probe.batches import Batch
+from stepwatch.probe.containment import device
+from stepwatch.probe.diagnosis.finding import Scene
+from stepwatch.probe.diagnosis.sandbox import Abort, Sandbox, isolated, swapped
+from stepwatch.probe.models import unwrapped
+from stepwatch.probe.readings import has_nonfinite, readable
+from stepwatch.probe.sites import Site
+from stepwatch.probe.tape import Call, Operand, Outside
+
+_LAST_CALLS = 12
+
+
+class Field(NamedTuple):
+    batch: Batch
+    name: str
+
+    @property
+    def tensor(self) -> Tensor:
+        return self.batch.fields[self.name]
+
+
+Substitute = Callable[[Field, Tensor], Tensor]
+
+
+@dataclass
+class Goal:
+    """What to compute: these tensors and, with `backward`, their gradients. With no tensors, the tape's last calls."""
+
+    tensors: Sequence[Operand] = ()
+    seeds: Sequence[Operand] = ()
+    backward: bool = False
+    calls: Sequence[Call] = ()
+
+
+@dataclass
+class Outcome:
+    values: list[Tensor] = field(default_factory=list)
+    gradients: list[tuple[Tensor, Tensor]] = field(default_factory=list)
+    """Each leaf, with its gradient."""
+    buffers: list[Tensor] = field(default_factory=list)
+    error: Exception | None = None
+
+    def nonfinite(self) -> Iterator[Tensor]:
+        tensors = [*self.values, *(gradient for _, gradient in self.gradients), *self.buffers]
+        return (tensor for tensor in tensors if has_nonfinite(tensor))
+
+
+class Observed(Sandbox):
+    """A sandbox that is told where the re-run is. Subclasses look at the ops."""
+
+    def __init__(self, scene: Scene) -> None:
+        super().__init__(scene.deadline)
+        self.models = scene.workshop.models
+        self.call: Call | None = None
+        self.module_calls: Counter[str] = Counter()
+        self._stack: list[str] = []
+
+    def began(self) -> None:
+        """The modules' state has been swapped for copies."""
+
+    def entered(self, tensor: Tensor, fields: list[Field]) -> None:
+        """`tensor` stands for these batch fields."""
+
+    @property
+    def module(self) -> str | None:
+        return self._stack[-1] if self._stack else None
+
+    @property
+    def site(self) -> Site | None:
+        return sites.here(stop=Rerun.run.__code__) or (self.call.site if self.call else None)
+
+    def observe(
+        self, call: Callable[..., Any], module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        name = self.models.name_of(module)
+        self.module_calls[name] += 1
+        self._stack.append(name)
+        result = call(module, *args, **kwargs)
+        # Not popped on an error, so that the stack then says where it happened.
+        self._stack.pop()
+        return result
+
+
+class Rerun:
+    def __init__(self, scene: Scene, goal: Goal) -> None:
+        self.scene, self._goal = scene, goal
+        calls = scene.tape.all_calls()
+        self._last = list(goal.calls) or ([] if goal.tensors else calls[-_LAST_CALLS:])
+        self.calls = _needed(calls, [*goal.tensors, *goal.seeds], self._last)
+        self._fields = self._find_fields()
+
+    @property
+    def fields(self) -> set[Field]:
+        return {found for fields in self._fields.values() for found in fields}
+
+    @property
+    def continues_an_older_graph(self) -> bool:
+        loose = {id(parameter) for parameter in self.scene.tape.loose_parameters()}
+        outside = (o for call in self.calls for o in call.operands if isinstance(o, Outside))
+        return any(o.requires_grad and id(o.get()) not in loose for o in outside)
+
+    def run(self, mode: Observed, substitute: Substitute | None = None, backward: bool | None = None) -> Outcome:
+        outcome = Outcome()
+        if device.lost:
+            return Outcome(error=Abort("the device can no longer be used"))
+        callees = [call.callee() for call in self.calls]
+        modules = [unwrapped(callee) for callee in callees if isinstance(callee, nn.Module)]
+        with isolated(self.scene, modules, mode), swapped(self.scene.workshop.recorder, "observer", mode.observe):
+            mode.began()
+            buffers = [(m, path) for m in mode.models for path, b in m.buffers().items() if not has_nonfinite(b)]
+            values = _Values(mode, self._fields, substitute)
+            try:
+                for call in self.calls:
+                    values.prepare(call.operands)
+                values.prepare([*self._goal.tensors, *self._goal.seeds])
+                with mode:
+                    self._forward(mode, values, outcome)
+                    if self._goal.backward if backward is None else backward:
+                        self._backward(mode, values, outcome)
+            except Exception as error:
+                outcome.error = error.with_traceback(None)
+            outcome.buffers = [buffer for model, path in buffers if (buffer := model.buffers().get(path)) is not None]
+        return outcome
+
+    def _forward(self, mode: Observed, values: _Values, outcome: Outcome) -> None:
+        uses = Counter(o for call in self.calls for o in call.operands if isinstance(o, int))
+        uses.update(o for o in [*self._goal.tensors, *self._goal.seeds] if isinstance(o, int))
+        for call in self.calls:
+            mode.call = call
+            results = trees.tensors_in(_invoke(call, [values[operand] for operand in call.operands]))
+            for number, tensor in zip(call.results or (), results, strict=False):
+                if uses[number]:
+                    values.made[number] = tensor
+                    values.note_result(number, tensor)
+            if call in self._goal.calls:
+                outcome.values += results
+            for number in (operand for operand in call.operands if isinstance(operand, int)):
+                uses[number] -= 1
+                if not uses[number]:
+                    values.made.pop(number, None)
+        outcome.values += [values[operand] for operand in self._goal.tensors]
+
+    def _backward(self, mode: Observed, values: _Values, outcome: Outcome) -> None:
+        mode.call = None
+        roots = [value for value in outcome.values if value.requires_grad]
+        if leaves := graph_leaves(roots):
+            given = [values[operand] for operand in self._goal.seeds]
+            seeds = given if len(given) == len(roots) else [torch.ones_like(root) for root in roots]
+            gradients = torch.autograd.grad(roots, leaves, seeds, allow_unused=True)
+            outcome.gradients = [(leaf, g) for leaf, g in zip(leaves, gradients, strict=True) if g is not None]
+
+    def _find_fields(self) -> dict[Operand, list[Field]]:
+        step = self.scene.step
+        if not step.batches and step.inputs and step.inputs_call:
+            operands = step.inputs_call.operands
+            return {o: [Field(step.inputs, name)] for o, name in zip(operands, step.inputs.names, strict=False)}
+        outside = {o for call in self.calls for o in call.operands if isinstance(o, Outside)}
+        return {
+            o: found
+            for o in outside
+            if (tensor := o.get()) is not None and (found := _fields_like(tensor, step.batches))
+        }
+
+
+class _Values:
+    """The tensors of one re-run, by operand."""
+
+    def __init__(self, mode: Observed, fields: dict[Operand, list[Field]], substitute: Substitute | None) -> None:
+        self._mode, self._fields, self._substitute = mode, fields, substitute
+        self.made: dict[Operand, Tensor] = {}
+
+    def __getitem__(self, operand: Operand) -> Tensor:
+        if operand not in self.made:
+            raise Abort("the step uses a tensor that has since been freed")
+        return self.made[operand]
+
+    def prepare(self, operands: Sequence[Operand]) -> None:
+        for operand in operands:
+            if isinstance(operand, Outside) and operand not in self.made and (tensor := operand.get()) is not None:
+                # `.data` shares the memory, but not the gradient, the hooks or the version counter.
+                self.made[operand] = tensor.data
+                self.note_result(operand, self.made[operand])
+                if operand.requires_grad:
+                    self.made[operand].requires_grad_()
+
+    def note_result(self, operand: Operand, tensor: Tensor) -> None:
+        if fields := self._fields.get(operand):
+            if self._substitute:
+                tensor = self.made[operand] = self._substitute(fields[0], tensor)
+            self._mode.entered(tensor, fields)
+
+
+def graph_leaves(roots: Sequence[Tensor]) -> list[Tensor]:
+    """The trainable tensors that `roots` depend on, nearest first."""
+    nodes: list[Any] = [root.grad_fn for root in roots if root.grad_fn is not None]
+    seen = set(nodes)
+    for node in nodes:
+        for following, _ in node.next_functions:
+            if following is not None and following not in seen:
+                seen.add(following)
+                nodes.append(following)
+    return [node.variable for node in nodes if hasattr(node, "variable")]
+
+
+def _invoke(call: Call, tensors: list[Tensor]) -> object:
+    callee = call.callee()
+    if callee is None:
+        raise Abort("a model of the step has since been freed")
+    if isinstance(callee, nn.Module):
+        callee = unwrapped(callee)
+        if callee.training != call.training:
+            for member in callee.modules():
+                member.training = bool(call.training)
+    if call.random:
+        randomness.restore(call.random)
+    args, kwargs = trees.join(call.arguments, tensors)
+    with torch.set_grad_enabled(call.grad_enabled), contextlib.ExitStack() as stack:
+        for kind in {"cpu", *call.autocast, *(["cuda"] if torch.cuda.is_initialized() else [])}:
+            stack.enter_context(
+                torch.autocast(kind, call.autocast.get(kind), kind in call.autocast, cache_enabled=False)
+            )
+        return callee(*args, **kwargs)
+
+
+def _needed(calls: list[Call], wanted: list[Operand], last: list[Call]) -> list[Call]:
+    """The calls that lead to what is wanted, with every write that may have reached one of their tensors."""
+    numbers = {operand for operand in wanted if isinstance(operand, int)}
+    needed: list[Call] = []
+    for call in reversed(calls):
+        completed_write = (
+            call.in_place and call.results is not None and any(isinstance(o, int) for o in call.operands[:1])
+        )
+        if call in last or (needed and completed_write) or not numbers.isdisjoint(call.results or ()):
+            needed.append(call)
+            numbers.update(operand for operand in call.operands if isinstance(operand, int))
+    # A call that raised earlier was caught by the script, and must not end this run.
+    runnable, made = [], set[int]()
+    for call in reversed(needed):
+        has_inputs = all(isinstance(operand, Outside) or operand in made for operand in call.operands)
+        if has_inputs and (call.results is not None or call is needed[0]):
+            runnable.append(call)
+            made.update(call.results or ())
+    return runnable
+
+
+def _fields_like(tensor: Tensor, batches: list[Batch]) -> list[Field]:
+    """The fields that a tensor is, or is a copy of on another device or in another dtype."""
+    for batch in batches:
+        for name, given in zip(batch.fields, batch.given, strict=False):
+            if given() is tensor:
+                return [Field(batch, name)]
+    candidates = [Field(batch, name) for batch in batches for name in batch.fields]
+    return [candidate for candidate in candidates if same_values(tensor, candidate.tensor)]
+
+
+def same_values(copy: Tensor, original: Tensor) -> bool:
+    ours, theirs = readable(copy), readable(original)
+    if ours is None or theirs is None or ours.shape != theirs.shape or isinstance(copy, nn.Parameter):
+        return False
+    ours, theirs = ours.cpu(), theirs.cpu().to(ours.dtype)
+    return bool(((ours == theirs) | (ours.isnan() & theirs.isnan())).all())

@@ -1,0 +1,275 @@
+"""Follows a re-run op by op: which batch fields each tensor was made from, and where each NaN or Inf was born."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from stepwatch.probe import internals, trees
+from stepwatch.probe.diagnosis.finding import Scene
+from stepwatch.probe.diagnosis.rerun import Field, Observed
+from stepwatch.probe.diagnosis.sandbox import key_of, written_arguments
+from stepwatch.probe.readings import has_nonfinite, readable
+from stepwatch.probe.sites import Site
+
+_FAMILIAR_NAMES = {
+    "addmm": "linear",
+    "mm": "matmul",
+    "bmm": "matmul",
+    "to_copy": "cast",
+    "nll_loss_forward": "cross_entropy",
+    "nll_loss2d_forward": "cross_entropy",
+    "linalg_vector_norm": "norm",
+    "safe_softmax": "softmax",
+    "rsub": "sub",
+}
+_UNINITIALISED = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "resize"}
+_FILLS = {
+    "full",
+    "full_like",
+    "new_full",
+    "fill",
+    "masked_fill",
+    "scalar_tensor",
+    "index_fill",
+    "scatter",
+    "constant_pad_nd",
+}
+_TURN_INF_INTO_ZERO = {"div", "reciprocal", "rsqrt", "pow"}
+
+
+class Place(NamedTuple):
+    op: str
+    site: Site | None
+    module: str | None
+
+
+@dataclass(eq=False)
+class Origin:
+    """Where a non-finite value came from."""
+
+    kind: Literal["op", "input", "state", "outside"]
+    place: Place
+    nan: int
+    inf: int
+    dtype: torch.dtype
+    along_axes: list[Tensor]
+    """For each dimension, the positions along it that hold a bad value."""
+    first_value: float
+    deliberate: bool = False
+    """An infinity that looks like a mask. It is blamed only if it reaches the loss as it is."""
+    backward: bool = False
+    operands: list[float | Tensor] = field(default_factory=list)
+    """Numbers at the first bad position for an element-wise op, else whole tensors."""
+    typical: float = 0.0
+    """How large the rest of the result is."""
+    name: str | None = None
+    fields: frozenset[Field] = frozenset()
+
+
+@dataclass(frozen=True)
+class Trace:
+    fields: frozenset[Field] = frozenset()
+    layer: str | None = None
+    """The last module whose weights went into it."""
+    origin: Origin | None = None
+    absorbed: Origin | None = None
+    """An overflow upstream that a division has turned into an innocent-looking zero."""
+
+
+def op_name(op: internals.Operator) -> str:
+    name = str(op.overloadpacket.__name__).strip("_").removeprefix("native_").removeprefix("cudnn_")
+    return "attention" if "scaled_dot_product" in name else _FAMILIAR_NAMES.get(name, name)
+
+
+class Tracer(Observed):
+    def __init__(self, scene: Scene) -> None:
+        super().__init__(scene)
+        self._traces: dict[int | None, Trace] = {}
+        self._state: dict[int | None, tuple[str, bool]] = {}
+        self._forward_ops: dict[int, tuple[Place, list[Any]]] = {}
+        self.latest_nan: Origin | None = None
+
+    def began(self) -> None:
+        for model in self.models:
+            for path, tensor in model.state().items():
+                self._state[key_of(tensor)] = (model.label(path), model.began_nonfinite(path))
+                if isinstance(tensor, torch.nn.Parameter):
+                    self._traces[key_of(tensor)] = Trace(layer=model.label(path.rpartition(".")[0]))
+
+    def entered(self, tensor: Tensor, fields: list[Field]) -> None:
+        trace = self._traces.get(key_of(tensor), Trace())
+        # A value that the step's own code made keeps that origin; one that it only picked out is the batch's.
+        origin = trace.origin if trace.origin and trace.origin.kind == "op" else None
+        self._traces[key_of(tensor)] = replace(trace, fields=frozenset(fields), origin=origin)
+
+    def trace_of(self, tensor: Tensor) -> Trace:
+        return self._traces.get(key_of(tensor), Trace())
+
+    def state_name(self, tensor: Tensor) -> str | None:
+        return self._state.get(key_of(tensor), (None,))[0]
+
+    def origin_of(self, tensor: Tensor, consumer: str = "") -> Origin:
+        """For a tensor that is known to be bad."""
+        key, trace = key_of(tensor), self.trace_of(tensor)
+        if trace.origin:
+            return trace.origin
+        origin = _describe("outside", Place(consumer, self.site, self.module), tensor)
+        origin.fields, origin.deliberate = trace.fields, not origin.nan
+        if key in self._state:
+            origin.kind, (origin.name, from_the_start) = "state", self._state[key]
+            origin.deliberate &= from_the_start
+        elif trace.fields:
+            origin.kind = "input"
+        elif tensor.numel() == 1 and not origin.nan:
+            origin.kind = "op"
+        self._traces[key] = replace(trace, origin=origin)
+        return origin
+
+    def run(self, op: internals.Operator, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        name = op_name(op)
+        if op.is_view or name in _UNINITIALISED:
+            result = super().run(op, args, kwargs)
+            if name.startswith(("empty", "new_empty")):
+                self._traces.pop(key_of(result), None)
+            return result
+        given = [*args, *kwargs.values()]
+        inputs = [tensor for tensor in trees.tensors_in(given) if readable(tensor) is not None]
+        # What these ops overwrite does not reach their result.
+        read = inputs[1:] if name in ("copy", "fill", "zero") else inputs
+        carriers = [(~t.isfinite(), self.origin_of(t, name)) for t in map(_dense, read) if has_nonfinite(t)]
+        self.latest_nan = next((origin for _, origin in carriers if not origin.deliberate), self.latest_nan)
+        written = [args[position] for position, _ in written_arguments(op) if position < len(args)]
+        pointwise = torch.Tag.pointwise in op.tags
+        operands = (
+            [a.clone() if pointwise and a is written[0] else a for a in args]
+            if written and isinstance(written[0], Tensor)
+            else list(args)
+        )
+        place, forward_operands = self._locate(name, operands)
+        traces = [self.trace_of(tensor) for tensor in inputs]
+        merged = Trace(
+            frozenset().union(*(trace.fields for trace in traces)),
+            next((t.layer for x, t in zip(inputs, traces, strict=True) if self.state_name(x) and t.layer), None)
+            or next((trace.layer for trace in traces if trace.layer), None),
+            absorbed=next((trace.absorbed for trace in traces if trace.absorbed), None),
+        )
+        if name in _TURN_INF_INTO_ZERO:
+            merged = replace(merged, absorbed=next((o for _, o in carriers if not o.deliberate), merged.absorbed))
+        result = super().run(op, args, kwargs)
+        overwritten = {id(tensor) for tensor in trees.tensors_in(written)}
+        for tensor in {id(t): t for t in trees.tensors_in([result, written]) if readable(t) is not None}.values():
+            origin = self.trace_of(tensor).origin if id(tensor) in overwritten else None
+            if has_nonfinite(tensor):
+                birth = _Birth(name, place, pointwise, operands, forward_operands, merged)
+                origin = _inherited(_dense(tensor), name, pointwise, carriers) or birth.origin(_dense(tensor), carriers)
+                self.latest_nan = self.latest_nan if origin.deliberate else origin
+            elif name == "cast" and carriers and not tensor.is_floating_point():
+                origin = carriers[0][1]
+            elif not tensor.is_floating_point():
+                origin = next(
+                    (t.origin for x, t in zip(inputs, traces, strict=True) if not x.is_floating_point()), None
+                )
+            self._traces[key_of(tensor)] = replace(merged, origin=origin)
+        return result
+
+    def _locate(self, name: str, operands: list[Any]) -> tuple[Place, list[Any] | None]:
+        """The op's place. For an op of the backward pass, the place and operands of the forward op that it serves."""
+        node = internals.current_backward_node()
+        if node is None or torch.is_grad_enabled():
+            place = Place(name, self.site, self.module)
+            self._forward_ops.setdefault(internals.newest_node_number(), (place, operands))
+            if node is None:
+                return place, None
+        unknown = (Place(node.name().removesuffix("0").removesuffix("Backward"), None, None), [])
+        place, forward_operands = self._forward_ops.get(internals.node_number(node), unknown)
+        if isinstance(node, torch.autograd.function.BackwardCFunction):
+            return Place(node.name().removesuffix("Backward"), self.site or place.site, place.module), []
+        return place, forward_operands
+
+
+def _inherited(result: Tensor, name: str, pointwise: bool, carriers: list[tuple[Tensor, Origin]]) -> Origin | None:
+    """The origin that a bad result takes over from the op's inputs; None if the op is where it went wrong."""
+    bad, has_nan = ~result.isfinite(), bool(result.isnan().any())
+    if pointwise:
+        carriers = [(mask, origin) for mask, origin in carriers if bool((mask.to(bad.device) & bad).any())]
+    accidents = [origin for _, origin in carriers if not origin.deliberate]
+    accidents.sort(key=lambda origin: (has_nan and not origin.nan, origin.kind == "outside"))
+    if accidents and accidents[0].kind in ("op", "state"):
+        return accidents[0]
+    if pointwise and bool(_unexplained(result, carriers).any()):
+        return None
+    if accidents:
+        return accidents[0]
+    if has_nan:
+        # A mask is meant to hold -inf, so the op that made NaN of it is to blame. Data is not.
+        data = (origin for _, origin in carriers if origin.kind != "op")
+        given = next((origin for origin in data if origin.kind == "input" or origin.first_value > 0), None)
+        return None if "softmax" in name or name == "attention" else given
+    return carriers[0][1] if carriers else None
+
+
+def _unexplained(result: Tensor, carriers: list[tuple[Tensor, Origin]]) -> Tensor:
+    fresh = ~result.isfinite()
+    for mask, _ in carriers:
+        fresh = fresh & ~mask.to(fresh.device)
+    return fresh
+
+
+class _Birth(NamedTuple):
+    name: str
+    place: Place
+    pointwise: bool
+    operands: list[Any]
+    forward_operands: list[Any] | None
+    trace: Trace
+
+    def origin(self, result: Tensor, carriers: list[tuple[Tensor, Origin]]) -> Origin:
+        fresh = _unexplained(result, carriers) if self.pointwise else None
+        if fresh is None or not fresh.any():
+            fresh = result.isnan() if result.isnan().any() else ~result.isfinite()
+        origin = _describe("op", self.place, result, fresh)
+        origin.backward, origin.fields = self.forward_operands is not None, self.trace.fields
+        position = int(fresh.reshape(-1).to(torch.uint8).argmax())
+        given = self.operands if self.forward_operands is None else self.forward_operands
+        element_wise = self.pointwise or self.name == "cast"
+        numbers = [a for a in given if isinstance(a, Tensor) or (element_wise and type(a) in (int, float))]
+        origin.operands = [_at(operand, result.shape, position) if element_wise else operand for operand in numbers]
+        if self.trace.absorbed and any(isinstance(value, float) and value == 0 for value in origin.operands):
+            return self.trace.absorbed
+        filled = self.name in _FILLS or any(type(a) is float and math.isinf(a) for a in self.operands)
+        log_of_mask = self.name == "log" and bool(((self.operands[0] == 0) | (self.operands[0] == 1)).all())
+        origin.deliberate = not origin.nan and not origin.backward and (filled or log_of_mask)
+        return origin
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    values = readable(tensor)
+    assert values is not None
+    return values
+
+
+def _at(operand: Tensor | float, shape: torch.Size, position: int) -> float | Tensor:
+    if not isinstance(operand, Tensor):
+        return float(operand)
+    try:
+        index = torch.unravel_index(torch.tensor(position), shape) if shape else ()
+        return float(operand.detach().expand(shape)[tuple(int(i) for i in index)])
+    except (RuntimeError, TypeError):
+        return operand
+
+
+def _describe(kind: Any, place: Place, tensor: Tensor, bad: Tensor | None = None) -> Origin:
+    values = _dense(tensor)
+    bad = ~values.isfinite() if bad is None else bad
+    along_axes = [bad.movedim(axis, 0).reshape(bad.size(axis), -1).any(1).cpu() for axis in range(bad.dim())]
+    nan = int((values.isnan() & bad).sum())
+    by_row = values.abs().nan_to_num(0, 0, 0).reshape(len(values) if values.dim() else 1, -1).amax(1)
+    # With one number and nothing to compare it with, there is no sign of an outlier.
+    typical = float(by_row.float().median()) if len(by_row) > 1 else 0.0
+    first = float(values[bad].reshape(-1)[0]) if bad.any() else math.nan
+    return Origin(kind, place, nan, int(bad.sum()) - nan, values.dtype, along_axes, first, typical=typical)

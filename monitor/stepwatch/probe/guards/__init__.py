@@ -1,0 +1,1 @@
+"""Checks on the values that would trip a device-side assert, made before the kernel runs."""

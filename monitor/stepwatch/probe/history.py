@@ -1,0 +1,62 @@
+"""What has been usual in this run, kept in constant memory as evidence for a diagnosis."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+
+from stepwatch.probe.batches import Batch
+from stepwatch.records import Memory, Phase, Step
+
+_WARM_UP_BATCHES = 3
+_MOST_FIELDS = 1024
+
+
+@dataclass
+class Span:
+    low: float = math.inf
+    high: float = -math.inf
+    count: int = 0
+
+    def add(self, low: float, high: float, count: int = 1) -> None:
+        self.low, self.high, self.count = min(self.low, low), max(self.high, high), self.count + count
+
+
+@dataclass
+class Usual:
+    batches: int = 0
+    total_bytes: int = 0
+    largest_shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    fields: dict[str, Span] = field(default_factory=dict)
+    labels: Span = field(default_factory=Span)
+    output_had_nan: bool = False
+    early_memory: tuple[int, Memory] | None = None
+    latest_memory: Memory | None = None
+
+
+class History:
+    def __init__(self) -> None:
+        self._phases: dict[Phase, Usual] = {"train": Usual(), "eval": Usual()}
+
+    def of(self, phase: Phase | None) -> Usual:
+        return self._phases[phase or "eval"]
+
+    def add(self, record: Step, batch: Batch | None) -> None:
+        usual = self.of(record.phase)
+        usual.batches += 1
+        if batch and len(usual.largest_shapes) < _MOST_FIELDS:
+            usual.total_bytes += batch.nbytes
+            for name, tensor in batch.fields.items():
+                if not tensor.is_nested and tensor.numel() > math.prod(usual.largest_shapes.get(name, (0,))):
+                    usual.largest_shapes[name] = tuple(tensor.shape)
+        for name, stats in record.fields.items():
+            if name in usual.fields or len(usual.fields) < _MOST_FIELDS:
+                usual.fields.setdefault(name, Span()).add(stats.min, stats.max)
+        labels = record.labels
+        if labels and labels.kind == "classes" and labels.values and not labels.out_of_range:
+            top = min(labels.values[-1] + labels.width, labels.classes or math.inf) - 1
+            usual.labels.add(labels.values[0], top, int(sum(labels.counts)))
+        usual.output_had_nan |= bool(record.output and record.output.nan)
+        usual.latest_memory = record.memory
+        if usual.batches == _WARM_UP_BATCHES and record.memory:
+            usual.early_memory = (record.step, record.memory)

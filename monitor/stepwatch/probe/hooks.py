@@ -1,0 +1,227 @@
+"""Patches torch so that the probe hears of every fetch, forward pass, backward pass and update.
+
+Nothing is attached to the user's own objects, so models pickle, copy and compile as before.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+import wrapt
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.utils.data import dataloader, get_worker_info
+
+from stepwatch.probe import internals
+from stepwatch.probe.containment import contained
+from stepwatch.probe.probe import Args, Kwargs, Probe
+
+Function = Callable[..., Any]
+is_compiling = torch.compiler.is_dynamo_compiling
+
+
+class Hooks:
+    def __init__(self, probe: Probe, in_loader_worker: Callable[[], None]) -> None:
+        self._probe, self._in_loader_worker = probe, in_loader_worker
+        self._undo: list[Callable[[], object]] = []
+        self._installed = False
+        self._compiled_call: tuple[FrameType, Any] | None = None
+
+    def install(self) -> None:
+        self._installed = True
+        self._hook_modules()
+        self._hook_backward()
+        self._hook_updates()
+        self._hook_loaders()
+        self._probe.guards.install()
+        wrapt.register_post_import_hook(self._hook_compiler, "torch._dynamo.eval_frame")
+
+    def remove(self) -> None:
+        self._installed = self._probe.recorder.wanted = False
+        internals.remove_function_mode(self._probe.recorder)
+        # A wrapper that someone has kept, or wrapped again, passes calls straight on from now.
+        self._probe.recorder.thread, self._probe.recorder.inside = 0, True
+        self._probe.guards.remove()
+        while self._undo:
+            self._undo.pop()()
+
+    def _patch(self, owner: Any, name: str, wrapper: Function, kind: Callable[[Function], Any] | None = None) -> None:
+        before = vars(owner)[name]
+        functools.update_wrapper(wrapper, getattr(before, "__func__", before))
+        installed = kind(wrapper) if kind else wrapper
+        setattr(owner, name, installed)
+        self._undo.append(lambda: vars(owner).get(name) is installed and setattr(owner, name, before))
+
+    def _around(self, owner: Any, name: str, handle: Callable[[Function, Args, Kwargs], Any]) -> None:
+        original = getattr(owner, name)
+
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if is_compiling() or not self._installed:
+                return original(*args, **kwargs)
+            return handle(original, args, kwargs)
+
+        internals.hide_from_compiler(wrapper, with_callees=True)
+        self._patch(owner, name, wrapper)
+
+    def _hook_modules(self) -> None:
+        probe, recorder = self._probe, self._probe.recorder
+        call_module, apply_function = nn.Module.__call__, vars(torch.autograd.Function)["apply"].__func__
+
+        def __call__(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if is_compiling() or (recorder.inside and recorder.observer is None) or not probe.on_training_thread:
+                return call_module(module, *args, **kwargs)
+            if recorder.inside and recorder.observer:
+                return recorder.observer(call_module, module, args, kwargs)
+            return probe.call(call_module, module, args, kwargs)
+
+        def apply(function: type, /, *args: Any, **kwargs: Any) -> Any:
+            if is_compiling() or not recorder.wanted or not recorder.at_top_level:
+                return apply_function(function, *args, **kwargs)
+            return probe.call(apply_function, function, args, kwargs)
+
+        def train(original: Function, args: Args, kwargs: Kwargs) -> Any:
+            if not (args[1] if len(args) > 1 else kwargs.get("mode", True)):
+                probe.switched_to_evaluation()
+            return original(*args, **kwargs)
+
+        for function in (__call__, apply, Probe.on_training_thread.fget, type(recorder).at_top_level.fget):  # type: ignore[attr-defined]
+            internals.hide_from_compiler(function, with_callees=False)
+        self._patch(nn.Module, "__call__", __call__)
+        self._patch(torch.autograd.Function, "apply", apply, classmethod)
+        self._around(nn.Module, "train", train)
+
+    def _hook_backward(self) -> None:
+        def backward(original: Function, args: Args, kwargs: Kwargs) -> Any:
+            roots = args[0] if args else kwargs.get("tensors")
+            seeds = args[1] if len(args) > 1 else kwargs.get("gradient", kwargs.get("grad_tensors"))
+            return self._probe.backward(original, args, kwargs, roots, seeds)
+
+        self._around(Tensor, "backward", backward)
+        self._around(torch.autograd, "backward", backward)
+
+    def _hook_updates(self) -> None:
+        probe = self._probe
+
+        def zero_grad(original: Function, args: Args, kwargs: Kwargs) -> Any:
+            with contained("noting zero_grad"):
+                probe.gradients_cleared(args[0])
+            return probe.unrecorded(original, args, kwargs)
+
+        def scale(original: Function, args: Args, kwargs: Kwargs) -> Any:
+            scaled = original(*args, **kwargs)
+            probe.aside(
+                "reading the loss scale", probe.scaling, args[0], args[1] if len(args) > 1 else kwargs.get("outputs")
+            )
+            return scaled
+
+        def scaler_step(original: Function, args: Args, kwargs: Kwargs) -> Any:
+            # On an overflow the scaler never calls the optimizer, so the optimizer's hook would not do.
+            if probe.on_training_thread:
+                probe.aside(
+                    "checking before the update",
+                    probe.before_update,
+                    args[1] if len(args) > 1 else kwargs.get("optimizer"),
+                )
+                probe.raise_if_asked()
+            result = probe.unrecorded(original, args, kwargs)
+            probe.policy.update_is_over()
+            return result
+
+        def before_step(optimizer: Optimizer, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
+            return None if is_compiling() else probe.before_step(optimizer, args, kwargs)
+
+        def after_step(optimizer: Optimizer, args: Args, kwargs: Kwargs) -> None:
+            if not is_compiling():
+                probe.after_step(optimizer)
+
+        for hook, register in (
+            (before_step, register_optimizer_step_pre_hook),
+            (after_step, register_optimizer_step_post_hook),
+        ):
+            internals.hide_from_compiler(hook, with_callees=True)
+            self._undo.append(register(hook).remove)  # type: ignore[arg-type]
+        self._around(Optimizer, "zero_grad", zero_grad)
+        self._around(nn.Module, "zero_grad", zero_grad)
+        self._around(torch.amp.GradScaler, "scale", scale)
+        self._around(torch.amp.GradScaler, "step", scaler_step)
+        # These touch every parameter, and none of it belongs to the loss.
+        self._around(torch.amp.GradScaler, "unscale_", probe.unrecorded)
+        self._around(torch.amp.GradScaler, "update", probe.unrecorded)
+        self._around(nn.utils, "clip_grad_norm_", probe.unrecorded)
+
+    def _hook_loaders(self) -> None:
+        probe, base = self._probe, dataloader._BaseDataLoaderIter
+
+        def begin(original: Function, args: Args, kwargs: Kwargs) -> Any:
+            with contained("following a loader"):
+                probe.loaders.began(args[1] if len(args) > 1 else kwargs["loader"], args[0])
+            return probe.unrecorded(original, args, kwargs)
+
+        def next_index(original: Function, args: Args, kwargs: Kwargs) -> Any:
+            keys = original(*args, **kwargs)
+            with contained("following a loader"):
+                probe.loaders.requested(args[0], keys)
+            return keys
+
+        create_fetcher = dataloader._DatasetKind.create_fetcher
+
+        def fetcher(*args: Any, **kwargs: Any) -> Any:
+            # A spawned worker imports the script again, and with it the probe.
+            if get_worker_info() is not None:
+                self._in_loader_worker()
+            return create_fetcher(*args, **kwargs)
+
+        self._around(base, "__init__", begin)
+        self._around(dataloader._MultiProcessingDataLoaderIter, "_reset", begin)
+        self._around(base, "_next_index", next_index)
+        self._around(base, "__next__", lambda original, args, _: probe.fetch(original, args[0]))
+        self._patch(dataloader._DatasetKind, "create_fetcher", fetcher, staticmethod)
+
+    def _hook_compiler(self, eval_frame: Any) -> None:
+        """Dynamo switches itself on and off around every compiled call, whenever the function was compiled."""
+        switch = vars(eval_frame).get("_maybe_set_eval_frame")
+        if not self._installed or switch is None:
+            return
+
+        def switching(callback: object) -> Any:
+            frame = sys._getframe(1)
+            if self._compiled_call and self._compiled_call[0] is frame:
+                self._leave_compiled(frame)
+            elif (
+                callback is not None and frame.f_code.co_name in ("compile_wrapper", "_fn") and not self._compiled_call
+            ):
+                self._enter_compiled(frame)
+            return switch(callback)
+
+        eval_frame._maybe_set_eval_frame = switching
+        self._undo.append(lambda: setattr(eval_frame, "_maybe_set_eval_frame", switch))
+
+    def _enter_compiled(self, frame: FrameType) -> None:
+        probe, recorder = self._probe, self._probe.recorder
+        if not probe.on_training_thread:
+            return
+        was_at_top_level, begun = recorder.at_top_level, None
+        if was_at_top_level:
+            recorder.enter()
+            with contained("recording a compiled call"):
+                given = frame.f_locals
+                begun = probe.begin_compiled(given["fn"], given["args"], given["kwargs"])
+        self._compiled_call = frame, (was_at_top_level, begun, recorder.observer)
+        recorder.observer = None
+
+    def _leave_compiled(self, frame: FrameType) -> None:
+        assert self._compiled_call
+        probe, recorder = self._probe, self._probe.recorder
+        (_, (was_at_top_level, begun, recorder.observer)), self._compiled_call = self._compiled_call, None
+        if was_at_top_level:
+            with contained("recording a compiled call"):
+                given = frame.f_locals
+                if begun and "result" in given:
+                    probe.end_compiled(*begun, given["result"])
+            recorder.leave()

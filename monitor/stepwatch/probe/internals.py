@@ -1,0 +1,110 @@
+"""The private torch names that the probe calls. Those that it patches are in hooks.py and loaders.py."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes
+
+_C: Any = torch._C
+Operator = Any
+
+without_function_modes: Callable[[], contextlib.AbstractContextManager[None]] = _C.DisableTorchFunction
+without_dispatch_modes: Callable[[], contextlib.AbstractContextManager[Any]] = _disable_current_modes
+any_autocast_enabled: Callable[[], bool] = _C._is_any_autocast_enabled
+current_backward_node: Callable[[], Any] = _C._current_autograd_node
+foreach_norm: Callable[..., Sequence[Tensor]] = torch._foreach_norm
+AFTER_BACKEND_SELECT = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
+COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
+_FAKE = _C._TorchDispatchModeKey.FAKE
+
+
+def is_tracing() -> bool:
+    """True where tensors stand for values to come: in jit.trace, export, torch.func and the like."""
+    return bool(_C._get_tracing_state() or _C._are_functorch_transforms_active() or _C._get_dispatch_mode(_FAKE))
+
+
+def in_backward() -> bool:
+    return bool(_C._current_graph_task_id() != -1)
+
+
+def is_capturing_graph() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def storage_key(tensor: Tensor) -> int:
+    """Equal for a tensor and all its views."""
+    return int(tensor.untyped_storage()._cdata)
+
+
+def version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def newest_node_number() -> int:
+    return int(torch.autograd._get_sequence_nr()) - 1  # type: ignore[attr-defined]
+
+
+def node_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def dense_part(tensor: Tensor) -> Tensor:
+    """The values that this process holds: a sparse tensor's stored ones, or a sharded tensor's own shard."""
+    if tensor.is_sparse:
+        return tensor._values()
+    shard: Tensor = getattr(tensor, "_local_tensor", tensor)
+    return shard
+
+
+def loss_scale(scaler: object) -> Tensor | None:
+    """GradScaler.get_scale() would make the host wait."""
+    return getattr(scaler, "_scale", None)
+
+
+def add_function_mode(mode: TorchFunctionMode) -> None:
+    """Put `mode` beneath the user's own modes, so that their `with` blocks still pop what they pushed."""
+    if not _C._len_torch_function_stack():
+        _C._push_on_torch_function_stack(mode)
+        return
+    others = [other for other in _take_function_modes() if other is not mode]
+    # torch requires the default-device mode to stay at the very bottom.
+    others.insert(1 if others and isinstance(others[0], DeviceContext) else 0, mode)
+    for other in others:
+        _C._push_on_torch_function_stack(other)
+
+
+def remove_function_mode(mode: TorchFunctionMode) -> None:
+    for other in _take_function_modes():
+        if other is not mode:
+            _C._push_on_torch_function_stack(other)
+
+
+def _take_function_modes() -> list[TorchFunctionMode]:
+    return [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())][::-1]
+
+
+def hide_from_compiler(function: Callable[..., Any], *, with_callees: bool) -> None:
+    """Inside a compiled region, Dynamo compiles each Python frame that runs. Ours must not be among them."""
+    frames = _C._dynamo.eval_frame
+    if hasattr(frames, "set_code_exec_strategy"):
+        action = frames._FrameAction
+        strategy = frames._FrameExecStrategy(action.SKIP, action.SKIP if with_callees else action.DEFAULT)
+        frames.set_code_exec_strategy(function.__code__, strategy)
+    else:
+        frames.skip_code(function.__code__)
+
+
+@contextlib.contextmanager
+def running_eagerly() -> Iterator[None]:
+    compiler_in_use = "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance")
+    with torch.compiler.set_stance("force_eager") if compiler_in_use else contextlib.nullcontext():
+        yield

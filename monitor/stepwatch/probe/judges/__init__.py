@@ -1,0 +1,31 @@
+"""Decide whether what the probe saw is a fault, or something that the script deals with by itself."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from stepwatch.probe.diagnosis.finding import Workshop
+from stepwatch.probe.policy import Policy
+from stepwatch.probe.readings import Readings
+from stepwatch.probe.reporter import Reports
+from stepwatch.probe.snapshot.writing import State
+from stepwatch.probe.step import LiveStep
+from stepwatch.probe.tape import Tape
+
+
+@dataclass
+class Court:
+    """What every judge works with."""
+
+    workshop: Workshop
+    readings: Readings
+    reports: Reports
+    policy: Policy
+    settle_phase: Callable[[LiveStep], None]
+
+    def state(self, step: LiveStep, tape: Tape) -> State:
+        models = self.workshop.models
+        owned = {id(parameter) for model in models for parameter in model.parameters}
+        loose = [tensor for tensor in tape.loose_parameters() if id(tensor) not in owned]
+        return State.of(models, step, loose, self.policy.settings.max_weights_mb * 1e6)

@@ -1,0 +1,119 @@
+"""NaN and Inf that an update itself puts into the weights or the optimizer's state."""
+
+from __future__ import annotations
+
+import weakref
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from stepwatch.explanation import listed
+from stepwatch.probe.diagnosis.finding import Finding
+from stepwatch.probe.judges import Court
+from stepwatch.probe.judges.values import ValueJudge
+from stepwatch.probe.models import parameters_of
+from stepwatch.probe.readings import Norms, has_nonfinite
+from stepwatch.probe.reporter import Report
+from stepwatch.probe.sites import Site
+from stepwatch.probe.step import LiveStep
+from stepwatch.rules import nonfinite_state
+
+# Adam squares its gradients, and float32 ends at about 1e19 squared.
+EXTREME_GRADIENT_NORM = 1e15
+
+
+@dataclass
+class _Scan:
+    step: LiveStep
+    site: Site | None
+    optimizer: Optimizer | None
+    entries: list[tuple[Tensor, str | None, Tensor]]
+    """The parameter, the name of a piece of its optimizer state or None, and the tensor that was measured."""
+    norms: Norms
+
+
+class StateJudge:
+    def __init__(self, court: Court, values: ValueJudge) -> None:
+        self._court, self._values = court, values
+        self._pending: list[_Scan] = []
+        self._updated_at: weakref.WeakKeyDictionary[Optimizer, Site | None] = weakref.WeakKeyDictionary()
+
+    def updated_at(self, parameter: Tensor) -> Site | None:
+        """The line that last wrote a parameter."""
+        owners = (
+            site
+            for optimizer, site in self._updated_at.items()
+            if any(p is parameter for p in parameters_of(optimizer))
+        )
+        return next(owners, None) or self._court.workshop.recorder.writes.get(id(parameter))
+
+    def after_update(self, optimizer: Optimizer, step: LiveStep, site: Site | None) -> None:
+        is_first = optimizer not in self._updated_at
+        self._updated_at[optimizer] = site
+        groups = [group["params"] for group in optimizer.param_groups if group["params"]]
+        is_half = any(parameters[0].dtype == torch.float16 for parameters in groups)
+        is_extreme = step.gradients is not None and not step.gradients.total() < EXTREME_GRADIENT_NORM
+        if (is_first or is_half or is_extreme or step.layers) and not self._values.cause:
+            self._scan(step, site, optimizer, parameters_of(optimizer))
+
+    def scan_everything(self, step: LiveStep) -> None:
+        models = self._court.workshop.models
+        for optimizer, site in self._updated_at.items():
+            self._scan(step, site, optimizer, parameters_of(optimizer))
+        self._scan(step, None, None, [*models.trainable(step.tape.loose_parameters())])
+
+    def settle(self) -> None:
+        scans, self._pending = self._pending, []
+        for scan in scans:
+            if suspicious := scan.norms.suspicious():
+                self._judge(
+                    scan, [entry for position in suspicious if has_nonfinite((entry := scan.entries[position])[2])]
+                )
+
+    def _scan(self, step: LiveStep, site: Site | None, optimizer: Optimizer | None, parameters: list[Tensor]) -> None:
+        entries: list[tuple[Tensor, str | None, Tensor]] = []
+        for parameter in (p for p in parameters if not torch.nn.parameter.is_lazy(p)):
+            entries.append((parameter, None, parameter))
+            state = optimizer.state.get(parameter, {}) if optimizer else {}
+            entries += [
+                (parameter, str(name), v)
+                for name, v in state.items()
+                if isinstance(v, Tensor) and v.shape == parameter.shape
+            ]
+        norms = self._court.readings.norms([tensor for _, _, tensor in entries])
+        self._pending.append(_Scan(step, site, optimizer, entries, norms))
+
+    def _judge(self, scan: _Scan, bad: list[tuple[Tensor, str | None, Tensor]]) -> None:
+        court, values = self._court, self._values
+        known = {
+            id(t): (m.label(path), m.began_nonfinite(path))
+            for m in court.workshop.models
+            for path, t in m.state().items()
+        }
+        names = []
+        for parameter, piece, tensor in bad:
+            name, began_so = known.get(id(parameter), (f"a parameter of shape {list(parameter.shape)}", False))
+            # A CRF's transitions hold -inf from the start.
+            if piece or not began_so or bool(tensor.isnan().any()):
+                names.append(f"the optimizer's {piece} for {name}" if piece else name)
+        is_news = not values.ruined and not values.cause
+        values.ruined.update(names)
+        if not names or not is_news:
+            return
+        finding = Finding(nonfinite_state.RULE, f"NaN or Inf in {listed('tensor', names)}", weights="as-found")
+        finding.site = scan.site or self.updated_at(bad[0][0])
+        finding.evidence.append("no sample is to blame: the loss and the gradients were finite, so the update did it")
+        if scan.optimizer:
+            finding.op = f"{type(scan.optimizer).__name__}.step"
+            epsilon = scan.optimizer.param_groups[0].get("eps")
+            if bad[0][0].dtype == torch.float16 and isinstance(epsilon, float) and epsilon < 1e-6:
+                finding.evidence.append(
+                    f"the weights are float16, in which eps={epsilon:g} and small squared gradients round to 0"
+                )
+                finding.fix = "keep the weights in float32 and use torch.autocast, or pass eps=1e-4 to the optimizer"
+        values.cause = values.latest = court.reports.fault(
+            Report(finding, scan.step, court.state(scan.step, scan.step.tape))
+        )
+        court.policy.apply(values.cause, scan.step, has_update=False)

@@ -1,0 +1,292 @@
+"""NaN and Inf in the loss, the gradients, the buffers and an evaluation's output.
+
+Scripts skip bad batches and zero bad gradients on purpose, and GradScaler overflows by design. So a bad value is
+only a suspect until it does harm: it is applied, it ruins a buffer, it persists, or the training ends with it.
+"""
+
+from __future__ import annotations
+
+import math
+import time
+from dataclasses import dataclass, field
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from stepwatch.explanation import listed, number, say
+from stepwatch.probe.containment import contained
+from stepwatch.probe.diagnosis import nonfinite
+from stepwatch.probe.diagnosis.finding import Finding
+from stepwatch.probe.diagnosis.nonfinite import Diagnosis, Symptom
+from stepwatch.probe.diagnosis.rerun import Goal
+from stepwatch.probe.judges import Court
+from stepwatch.probe.models import Model, parameters_of
+from stepwatch.probe.readings import Measure, Norms, Reading, has_nonfinite
+from stepwatch.probe.reporter import Report
+from stepwatch.probe.sites import Site
+from stepwatch.probe.snapshot.writing import State
+from stepwatch.probe.step import LiveStep
+from stepwatch.probe.tape import Tape
+from stepwatch.records import Incident
+from stepwatch.rules import nonfinite_forward, nonfinite_gradient, nonfinite_state
+
+LONGEST_BAD_STREAK = 20
+LONGEST_SCALER_STREAK = 40
+"""By then the scaler has divided its scale by 10**12, so the scale is not the problem."""
+FREE_DIAGNOSES = 3
+DIAGNOSIS_BUDGET = 0.05
+
+
+@dataclass(eq=False)
+class Check:
+    step: LiveStep
+    tape: Tape
+    goal: Goal
+    site: Site | None
+    loss: Reading | None = None
+    output: Measure | None = None
+    parameters: list[Tensor] = field(default_factory=list)
+    gradients: Norms | None = None
+    scaled: bool = False
+    buffers: list[tuple[Model, str]] = field(default_factory=list)
+    buffer_norms: Norms | None = None
+    clearings: int = 0
+    bad_gradients: bool = False
+    ruined_buffers: list[str] = field(default_factory=list)
+    diagnosis: Diagnosis | None = None
+    state: State | None = None
+    loop_went_on: bool = False
+
+    @property
+    def bad_loss(self) -> bool:
+        return self.loss is not None and not self.loss.finite
+
+    def judge_gradients(self, *, closely: bool) -> None:
+        """A norm of finite values can overflow to Inf, though never to NaN. Looking closely waits for the device."""
+        if self.gradients and (suspicious := self.gradients.suspicious()):
+            certain = not closely or any(map(math.isnan, self.gradients.each().tolist()))
+            gradients = (self.parameters[position].grad for position in suspicious)
+            self.bad_gradients = certain or any(
+                gradient is not None and has_nonfinite(gradient) for gradient in gradients
+            )
+
+    def symptom(self) -> Symptom:
+        if self.loss and self.bad_loss:
+            return Symptom(nonfinite_forward.RULE, f"the loss is {number(float(self.loss.values[0]))}", self.site)
+        if self.ruined_buffers:
+            return Symptom(
+                nonfinite_state.RULE, f"{listed('buffer', self.ruined_buffers)} became NaN or Inf", self.site
+            )
+        if self.gradients:
+            return Symptom(
+                nonfinite_gradient.RULE, "the gradients are NaN or Inf, though the loss is finite", self.site
+            )
+        return Symptom(nonfinite_forward.RULE, "the model's output holds NaN", self.site)
+
+
+class ValueJudge:
+    def __init__(self, court: Court) -> None:
+        self._court = court
+        self._pending: list[Check] = []
+        self._suspect: Check | None = None
+        self.cause: Incident | None = None
+        """The fault that explains bad values, from its report until a step is clean again."""
+        self.latest: Incident | None = None
+        self.ruined: set[str] = set()
+        """Weights and buffers that are known to be bad."""
+        self._clearings = self._streak = self._scaler_streak = self._dismissed = self._diagnoses = 0
+        self._diagnosis_seconds, self._started = 0.0, time.monotonic()
+        self._has_noted_harmless = False
+
+    @property
+    def backlog(self) -> int:
+        return len(self._pending)
+
+    def add(self, check: Check) -> None:
+        check.clearings = self._clearings
+        if check.step.phase == "train":
+            buffers = {(model, path): b for model in check.step.buffers_before for path, b in model.buffers().items()}
+            if buffers:
+                check.buffers, check.buffer_norms = list(buffers), self._court.readings.norms(list(buffers.values()))
+        self._pending.append(check)
+
+    def gradients_cleared(self) -> None:
+        self._clearings += 1
+
+    def loop_went_on(self) -> None:
+        for check in [*self._pending, *filter(None, [self._suspect])]:
+            check.loop_went_on = True
+
+    def settle(self) -> None:
+        checks, self._pending = self._pending, []
+        for check in checks:
+            if check.step.phase == "train":
+                self._judge(check)
+            else:
+                self._judge_evaluation(check)
+
+    def forget(self, step: LiveStep) -> None:
+        """Another fault explains this step."""
+        self._pending = [check for check in self._pending if check.step is not step]
+        if self._suspect and self._suspect.step is step:
+            self._suspect = None
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        suspect = self._suspect
+        if suspect is None or suspect.gradients is None:
+            return
+        applied = any(p.grad is not None and has_nonfinite(p.grad) for p in parameters_of(optimizer))
+        # Gradients that were bad and are not any more have been dealt with by the script.
+        untouched = suspect.bad_loss and not suspect.bad_gradients and suspect.clearings == self._clearings
+        if applied or untouched:
+            self._confirm(suspect)
+
+    def confirm_if_harmful(self) -> None:
+        """A hand-written update gives no signal; it shows only in the weights."""
+        suspect = self._suspect
+        if (
+            suspect
+            and suspect.gradients
+            and any(has_nonfinite(suspect.parameters[i]) for i in suspect.gradients.suspicious())
+        ):
+            self._confirm(suspect)
+
+    def confirm_suspect(self) -> None:
+        if self._suspect:
+            self._confirm(self._suspect)
+
+    def confirm_as_final(self, symptom: str | None = None, show: bool = True) -> Incident | None:
+        """The training is ending. If a bad value was the last thing it saw, that is why."""
+        suspect = self._suspect
+        if suspect is None or suspect.loop_went_on or (self._dismissed and symptom is None):
+            return None
+        return self._confirm(suspect, symptom, show, ending=True)
+
+    def _judge(self, check: Check) -> None:
+        check.ruined_buffers = self._newly_ruined(check)
+        check.judge_gradients(closely=not check.scaled or self._scaler_streak >= LONGEST_SCALER_STREAK - 1)
+        routine_overflow = check.scaled and not check.bad_loss and check.bad_gradients
+        self._scaler_streak = self._scaler_streak + 1 if routine_overflow else 0
+        is_bad = check.bad_loss or (
+            check.bad_gradients and (not check.scaled or self._scaler_streak >= LONGEST_SCALER_STREAK)
+        )
+        self.confirm_if_harmful()
+        if not is_bad and not check.ruined_buffers:
+            self._dismissed += self._suspect is not None
+            if check.gradients or (self._suspect and not self._suspect.gradients):
+                self._suspect, self._streak = None, 0
+            if check.gradients and not check.bad_gradients:
+                self.cause = None
+            return
+        if self.cause or self._court.policy.is_dropping:
+            self.ruined.update(check.ruined_buffers)
+            return
+        self._streak += 1
+        suspect = self._suspect
+        # Under accumulation the first bad batch spoils the gradients of all that follow it.
+        if (
+            suspect is None
+            or suspect.gradients is None
+            or suspect.clearings != check.clearings
+            or not self._has_optimizer
+        ):
+            self._suspect = suspect = check
+        if check.ruined_buffers:
+            self._confirm(check)
+        elif self._streak >= LONGEST_BAD_STREAK or self._scaler_streak >= LONGEST_SCALER_STREAK:
+            self._confirm(suspect, persistent=True)
+        elif check.gradients and not self._has_optimizer:
+            self._judge_without_optimizer(check)
+
+    def _judge_without_optimizer(self, check: Check) -> None:
+        if self._court.policy.stops:
+            self._confirm(check)
+        elif self._can_afford_diagnosis():
+            # The update may come at any moment, and it would destroy the evidence.
+            check.diagnosis, check.state = self._diagnose(check), self._court.state(check.step, check.tape).frozen()
+            if not check.bad_gradients:
+                self._confirm(check)
+
+    def _judge_evaluation(self, check: Check) -> None:
+        usual = self._court.workshop.history.of("train").output_had_nan
+        if check.bad_loss or (check.output and check.output.has_nan and not usual):
+            self.confirm_if_harmful()
+            if not (self.cause or self.ruined):
+                self._confirm(check)
+                self.cause = None
+
+    def _newly_ruined(self, check: Check) -> list[str]:
+        suspicious = (
+            [check.buffers[position] for position in check.buffer_norms.suspicious()] if check.buffer_norms else []
+        )
+        ruined = []
+        for model, path in suspicious:
+            if model.label(path) not in self.ruined and not model.began_nonfinite(path):
+                before, now = check.step.saved_buffers(model).get(path), model.buffers().get(path)
+                if before is not None and now is not None and has_nonfinite(now) and not has_nonfinite(before):
+                    ruined.append(model.label(path))
+        return ruined
+
+    def _confirm(
+        self,
+        check: Check,
+        symptom: str | None = None,
+        show: bool = True,
+        *,
+        persistent: bool = False,
+        ending: bool = False,
+    ) -> Incident | None:
+        court, policy = self._court, self._court.policy
+        self._suspect = None
+        has_update = check.gradients is not None and not ending
+        skipped = policy.skips and has_update
+        affordable = check.diagnosis or skipped or ending or persistent or self._can_afford_diagnosis()
+        if self._has_noted_harmless and not (affordable or check.bad_gradients or check.ruined_buffers):
+            return None
+        if self.latest and not affordable:
+            court.reports.repeat(self.latest)
+        else:
+            finding, is_harmless = check.diagnosis or self._diagnose(check)
+            if is_harmless and not (check.bad_gradients or persistent or symptom):
+                self._note_harmless(finding, check.step)
+                return None
+            if check.ruined_buffers and check.bad_loss and not skipped:
+                finding.evidence.append(
+                    f"it also ruined {listed('buffer', check.ruined_buffers)}, which no skipped update undoes"
+                )
+            if persistent:
+                finding.evidence.append(
+                    f"it has gone on for {max(self._streak, self._scaler_streak)} steps, so nothing is being learnt"
+                )
+            state = check.state or court.state(check.step, check.tape)
+            self.latest = court.reports.fault(Report(finding, check.step, state, symptom, skipped=skipped, show=show))
+        self._streak = 0
+        if not skipped:
+            self.cause = self.latest
+            self.ruined.update(check.ruined_buffers)
+        if not ending:
+            policy.apply(self.latest, check.step, has_update=has_update)
+        return self.latest
+
+    def _diagnose(self, check: Check) -> Diagnosis:
+        started, symptom = time.monotonic(), check.symptom()
+        diagnosis = Diagnosis(Finding(symptom.rule, symptom.text, site=symptom.site))
+        with contained("diagnosing a NaN"):
+            diagnosis = nonfinite.diagnose(self._court.workshop.scene(check.step, check.tape), check.goal, symptom)
+        self._diagnoses += 1
+        self._diagnosis_seconds += time.monotonic() - started
+        return diagnosis
+
+    def _can_afford_diagnosis(self) -> bool:
+        return self._diagnoses < FREE_DIAGNOSES or self._diagnosis_seconds < DIAGNOSIS_BUDGET * (
+            time.monotonic() - self._started
+        )
+
+    def _note_harmless(self, finding: Finding, step: LiveStep) -> None:
+        if not self._has_noted_harmless:
+            self._has_noted_harmless = True
+            say(f"stepwatch: note: at step {step.number} {finding.summary}; the weights are unharmed")
+
+    @property
+    def _has_optimizer(self) -> bool:
+        return bool(self._court.workshop.models.optimizers())

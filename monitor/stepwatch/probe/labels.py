@@ -1,0 +1,92 @@
+"""The label histogram: class ids, segmentation maps, token ids, soft labels and regression targets."""
+
+from __future__ import annotations
+
+import math
+import re
+
+import numpy as np
+from torch import Tensor
+
+from stepwatch.probe.batches import Batch
+from stepwatch.probe.readings import Readings, Values, readable, subsample
+from stepwatch.records import Labels
+
+LABEL_SAMPLE = 16384
+MOST_EXACT_CLASSES = 1024
+TOKEN_BINS = 256
+REGRESSION_BINS = 16
+LABEL_NAME = re.compile(r"(^|[._])(labels?|targets?|y|gt|class(es)?|seg\w*)($|[._])", re.I)
+
+
+class LabelSample:
+    """A step's targets. `classes` and `ignore` are the loss call's own, where one was seen."""
+
+    def __init__(
+        self, target: Tensor, readings: Readings, classes: int | None = None, ignore: int | None = None
+    ) -> None:
+        self._classes, self._ignore, self._whole_numbers = classes, ignore, not target.is_floating_point()
+        may_be_soft = not self._whole_numbers and target.dim() == 2 and 1 < target.size(1) <= LABEL_SAMPLE
+        self._columns = target.size(1) if may_be_soft else 0
+        chosen = target[: LABEL_SAMPLE // self._columns] if may_be_soft else target
+        self._reading = readings.take(subsample(chosen, LABEL_SAMPLE))
+
+    def histogram(self) -> Labels | None:
+        if not self._reading.ready:
+            return None
+        values = self._reading.values
+        if self._whole_numbers:
+            return _of_classes(values, self._classes, self._ignore)
+        known = values[np.abs(values) < 1e150]
+        if self._columns and len(known) == len(values) and values.min() >= 0:
+            rows = values.reshape(-1, self._columns)
+            if np.abs(rows.sum(1) - 1).max() < 0.01:
+                return _of_soft_labels(rows)
+        if len(known) and ((known == 0) | (known == 1)).all():
+            histogram = _of_classes(known, 2, None)
+        else:
+            histogram = _of_regression_targets(known)
+        histogram.ignored = len(values) - len(known)
+        return histogram
+
+
+def label_field(batch: Batch) -> Tensor | None:
+    """The field that most likely holds the labels, for a step whose loss is hand-written."""
+    if len(batch.tensors) < 2:
+        return None
+    fields = batch.fields
+    name = next((name for name in fields if LABEL_NAME.search(name)), None) or ("1" if len(fields) == 2 else None)
+    return readable(fields[name]) if name in fields else None
+
+
+def _bin_width(classes: float) -> int:
+    return 1 if classes <= MOST_EXACT_CLASSES else math.ceil(classes / TOKEN_BINS)
+
+
+def _of_classes(values: Values, classes: int | None, ignore: int | None) -> Labels:
+    counted = values[values != (-100 if ignore is None else ignore)]
+    valid = counted[(counted >= 0) & (counted < (classes or 2**53))]
+    # Without a known class count, a power of two keeps the bins steady from step to step.
+    width = _bin_width(classes or 2 ** int(valid.max(initial=0)).bit_length())
+    counts = np.bincount(valid.astype(np.int64) // width)
+    (bins,) = counts.nonzero()
+    ignored, out_of_range = len(values) - len(counted), len(counted) - len(valid)
+    return Labels("classes", (bins * width).tolist(), counts[bins].tolist(), width, classes, ignored, out_of_range)
+
+
+def _of_soft_labels(rows: Values) -> Labels:
+    classes = rows.shape[1]
+    width = _bin_width(classes)
+    counts = np.bincount(np.arange(classes) // width, rows.sum(0))
+    (bins,) = counts.nonzero()
+    return Labels("soft", (bins * width).tolist(), counts[bins].tolist(), width, classes)
+
+
+def _of_regression_targets(values: Values) -> Labels:
+    if not len(values):
+        return Labels("regression", [], [])
+    low = float(values.min())
+    width = (float(values.max()) - low) / REGRESSION_BINS or 1.0
+    counts = np.bincount(np.minimum((values - low) / width, REGRESSION_BINS - 1).astype(np.int64))
+    (bins,) = counts.nonzero()
+    return Labels("regression", (low + bins * width).tolist(), counts[bins].tolist(), width)

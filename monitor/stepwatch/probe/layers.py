@@ -1,0 +1,89 @@
+"""Per-layer statistics, taken as often as a time budget allows."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+
+from stepwatch.probe import internals, trees
+from stepwatch.probe.containment import contained
+from stepwatch.probe.models import Models
+from stepwatch.probe.readings import Measure, Norms, Readings
+from stepwatch.records import Layer
+
+TIME_BUDGET = 0.01
+"""The share of the run's time that sampled work may take."""
+LONGEST_INTERVAL = 500
+
+
+class LayerSample:
+    def __init__(self, models: Models, readings: Readings) -> None:
+        self._models, self._readings = models, readings
+        self._activations: dict[str, Measure] = {}
+        self._owners: list[str] = []
+        self._norms: tuple[Norms, Norms] | None = None
+        self.seconds = 0.0
+
+    def observe(
+        self, call: Callable[..., Any], module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        output = call(module, *args, **kwargs)
+        if not module._modules:
+            self.note_output(module, output)
+        return output
+
+    def note_output(self, module: nn.Module, output: object) -> None:
+        started = time.perf_counter()
+        with contained("measuring a layer"):
+            tensor = next((tensor for tensor in trees.tensors_in(output) if tensor.is_floating_point()), None)
+            if tensor is not None and self._models.owner(module) and not internals.is_tracing():
+                name = self._models.name_of(module)
+                if name not in self._activations and (measure := self._readings.measure(tensor)):
+                    self._activations[name] = measure
+        self.seconds += time.perf_counter() - started
+
+    def note_parameters(self) -> None:
+        started = time.perf_counter()
+        weights: list[Tensor] = []
+        gradients: list[Tensor] = []
+        self._owners = []
+        for model in self._models.in_use():
+            model.refresh()
+            for path, tensor in model.state().items():
+                if isinstance(tensor, nn.Parameter) and tensor.grad is not None:
+                    self._owners.append(model.label(path.rpartition(".")[0]))
+                    weights.append(tensor)
+                    gradients.append(tensor.grad)
+        self._norms = self._readings.norms(weights), self._readings.norms(gradients)
+        self.seconds += time.perf_counter() - started
+
+    def layers(self, loss_scale: float) -> dict[str, Layer]:
+        started = time.perf_counter()
+        layers = {name: Layer(measure.stats()) for name, measure in self._activations.items()}
+        if self._norms and self._norms[0].ready:
+            for name, weight, gradient in zip(
+                self._owners, *(norms.each().tolist() for norms in self._norms), strict=True
+            ):
+                layer = layers.setdefault(name, Layer())
+                layer.weight_norm = math.hypot(layer.weight_norm or 0, weight)
+                layer.gradient_norm = math.hypot(layer.gradient_norm or 0, gradient / loss_scale)
+        self.seconds += time.perf_counter() - started
+        return layers
+
+
+class Schedule:
+    def __init__(self) -> None:
+        self._steps_left = 0
+
+    def is_due(self) -> bool:
+        return self._steps_left <= 0
+
+    def note(self, step_seconds: float, sampling_seconds: float | None) -> None:
+        if sampling_seconds is not None:
+            affordable = TIME_BUDGET * max(step_seconds - sampling_seconds, 1e-5)
+            self._steps_left = min(math.ceil(sampling_seconds / affordable), LONGEST_INTERVAL)
+        self._steps_left -= 1

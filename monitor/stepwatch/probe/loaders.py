@@ -1,0 +1,136 @@
+"""Follows batches from their DataLoader to the model: their dataset indices, and which one a step consumed."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor
+from torch.utils.data import IterableDataset
+
+from stepwatch.probe.batches import Batch, Feed, Pass
+
+MOST_WAITING = 64
+_DEEPEST_PREFETCH = 8
+
+
+class Origins:
+    """Which batch a tensor was made from, for as long as the tensor lives. It survives `.to(device)` in a prefetcher."""
+
+    def __init__(self) -> None:
+        self._marks: dict[int, tuple[weakref.ref[Tensor], weakref.ref[Batch]]] = {}
+
+    def mark(self, tensor: Tensor, batch: Batch) -> None:
+        key, marks = id(tensor), self._marks
+        marks[key] = (weakref.ref(tensor, lambda _: marks.pop(key, None)), weakref.ref(batch))
+
+    def has(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._marks
+
+    def of(self, tensors: Iterable[Tensor]) -> list[Batch]:
+        found: list[Batch] = []
+        for tensor in tensors:
+            if (mark := self._marks.get(id(tensor))) and (batch := mark[1]()) and batch not in found:
+                found.append(batch)
+        return found
+
+
+class Loaders:
+    def __init__(self, most_bytes: float) -> None:
+        self.origins = Origins()
+        self._most_bytes = most_bytes
+        self._feeds: weakref.WeakKeyDictionary[Any, Feed] = weakref.WeakKeyDictionary()
+        self._passes: weakref.WeakKeyDictionary[Any, Pass] = weakref.WeakKeyDictionary()
+        self._requests: weakref.WeakKeyDictionary[Any, dict[int, object]] = weakref.WeakKeyDictionary()
+        self._fresh: list[Pass] = []
+        self._latest: Pass | None = None
+
+    def is_fresh(self, source: Pass) -> bool:
+        return source in self._fresh
+
+    def began(self, loader: Any, iterator: Any) -> None:
+        if previous := self._passes.get(iterator):
+            previous.exhausted = True
+        self._requests.pop(iterator, None)
+        self._passes[iterator] = Pass(self._feeds.setdefault(loader, Feed()), weakref.ref(iterator))
+
+    def pass_of(self, iterator: Any) -> Pass:
+        if iterator not in self._passes:
+            self._passes[iterator] = Pass(Feed(), weakref.ref(iterator))
+        return self._passes[iterator]
+
+    def requested(self, iterator: Any, keys: object) -> None:
+        """The sampler gave `keys`. Workers answer later and perhaps out of order, under the task's number."""
+        if not isinstance(iterator._dataset, IterableDataset):
+            kept = list(keys) if isinstance(keys, list) else keys
+            self._requests.setdefault(iterator, {})[getattr(iterator, "_send_idx", 0)] = kept
+
+    def answered_keys(self, iterator: Any) -> object:
+        requests, outstanding = self._requests.get(iterator, {}), getattr(iterator, "_task_info", ())
+        unsent = getattr(iterator, "_send_idx", 1)
+        answered = [requests.pop(task) for task in list(requests) if task not in outstanding and task < unsent]
+        return answered[-1] if answered else None
+
+    def delivered(self, iterator: Any, value: object, keys: object) -> Batch:
+        source = self.pass_of(iterator)
+        batch = Batch(value, source, iterator._dataset, keys)
+        for reference in batch.given:
+            if (tensor := reference()) is not None:
+                self.origins.mark(tensor, batch)
+        source.waiting.append(batch)
+        self._drop_unwanted(source)
+        self._note_fresh(source)
+        return batch
+
+    def undelivered(self, iterator: Any) -> Batch:
+        """The batch that the loader failed to make: indices, and no content."""
+        return Batch(None, self.pass_of(iterator), iterator._dataset, self.answered_keys(iterator))
+
+    def ended(self, iterator: Any) -> None:
+        source = self.pass_of(iterator)
+        source.exhausted = True
+        if source.waiting:
+            self._note_fresh(source)
+
+    def guess(self) -> list[Batch]:
+        """For a call whose inputs bear no mark: a batch from each loader that has been asked since the last step."""
+        # A pass that was dropped half way was a peek, and one that ended with no lookahead was never meant for a model.
+        sources = [s for s in self._fresh if s.waiting and (s.in_progress or (s.exhausted and s.lookahead))]
+        self._fresh = []
+        return [self._next_of(source) for source in sources]
+
+    def guess_unfetched(self) -> list[Batch]:
+        """The next batch, in a loop that fetches several at once."""
+        return [self._latest.waiting[0]] if self._latest and self._latest.waiting and self._latest.lookahead else []
+
+    def consume(self, batch: Batch) -> None:
+        source = batch.source
+        if source is None:
+            return
+        self._latest = source
+        self._fresh = [other for other in self._fresh if other is not source]
+        if batch in source.waiting:
+            del source.waiting[: source.waiting.index(batch) + 1]
+            source.lookahead = max(source.lookahead or 0, len(source.waiting))
+
+    def _note_fresh(self, source: Pass) -> None:
+        if source not in self._fresh:
+            self._fresh = [*(other for other in self._fresh if other.in_progress), source]
+
+    @staticmethod
+    def _next_of(source: Pass) -> Batch:
+        if source.lookahead is None:
+            # Many batches passed over at the start is a resumed run that skips ahead, not a prefetcher.
+            return source.waiting[0 if len(source.waiting) <= _DEEPEST_PREFETCH else -1]
+        return source.waiting[max(0, len(source.waiting) - 1 - source.lookahead)]
+
+    def _drop_unwanted(self, source: Pass) -> None:
+        """Batches that no model takes must not pile up."""
+        del source.waiting[:-MOST_WAITING]
+        held = 0
+        for batch in reversed(source.waiting[:-2]):
+            held += batch.nbytes
+            in_use = any(reference() is not None for reference in batch.given)
+            if held > self._most_bytes or not (in_use or batch.is_private_copy):
+                batch.release()

@@ -1,0 +1,188 @@
+"""The models and optimizers that the script uses. All are held weakly: `del model` must still free it."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Iterable, Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from stepwatch.probe.readings import Norms, Readings, readable
+
+LARGEST_FOLLOWED_BUFFER = 2**16
+_WRAPPERS = {"OptimizedModule": "_orig_mod", "DistributedDataParallel": "module", "DataParallel": "module"}
+_CALLERS_SEARCHED = 10
+Attributes = dict[str, dict[str, bool | int | float]]
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    while inner := _WRAPPERS.get(type(module).__name__):
+        module = getattr(module, inner)
+    return module
+
+
+def has_state(module: nn.Module) -> bool:
+    return next(module.parameters(), None) is not None or next(module.buffers(), None) is not None
+
+
+def named_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """Not state_dict(): that runs the user's hooks, and under FSDP it waits for other ranks."""
+    return {_clean(path): tensor for path, tensor in (*module.named_parameters(), *module.named_buffers())}
+
+
+class Model:
+    """An outermost module, with what is looked up about it on every step."""
+
+    def __init__(self, module: nn.Module, name: str, is_first: bool, readings: Readings) -> None:
+        self.module, self.name = weakref.ref(module), name
+        self._prefix = "" if is_first else f"{name}."
+        self.last_used = 0
+        self.parameters: list[Tensor] = []
+        self.paths: dict[int, str] = {}
+        self._buffer_slots: list[tuple[str, dict[str, Tensor | None], str]] = []
+        self.refresh()
+        state = self.state()
+        self._at_first: tuple[list[str], Norms] = (list(state), readings.norms(list(state.values())))
+        self._attributes_at_first = self._attributes()
+
+    def refresh(self) -> None:
+        if (module := self.module()) is None:
+            return
+        members = list(module.named_modules())
+        self.parameters = list(module.parameters())
+        self.paths = {id(member): _clean(path) for path, member in members}
+        self._buffer_slots = [
+            (f"{_clean(path)}.{name}".lstrip("."), member._buffers, name)
+            for path, member in members
+            if isinstance(member._buffers, dict)
+            for name, buffer in member._buffers.items()
+            if buffer is not None and buffer.is_floating_point() and buffer.layout is torch.strided
+            if readable(buffer) is not None
+            if buffer.numel() <= LARGEST_FOLLOWED_BUFFER
+        ]
+
+    def label(self, path: str) -> str:
+        """A name that is unique across the script's models."""
+        return f"{self._prefix}{path}" if path else self.name
+
+    def state(self) -> dict[str, Tensor]:
+        module = self.module()
+        named = named_tensors(module) if module is not None else {}
+        return {path: tensor for path, tensor in named.items() if not torch.nn.parameter.is_lazy(tensor)}
+
+    def buffers(self) -> dict[str, Tensor]:
+        """The small floating-point buffers, such as running statistics. They may be reassigned between steps."""
+        return {path: buffer for path, owner, name in self._buffer_slots if (buffer := owner.get(name)) is not None}
+
+    def began_nonfinite(self, path: str) -> bool:
+        """True of masks and of "best so far" values, which hold Inf on purpose."""
+        names, norms = self._at_first
+        return any(names[position] == path for position in norms.suspicious())
+
+    def changed_attributes(self) -> Attributes:
+        """Plain numbers and switches that the script has changed since the start, such as a temperature."""
+        changed = {
+            path: {name: v for name, v in values.items() if self._attributes_at_first.get(path, {}).get(name) != v}
+            for path, values in self._attributes().items()
+        }
+        return {path: values for path, values in changed.items() if values}
+
+    def _attributes(self) -> Attributes:
+        module = self.module()
+        return {
+            path: {n: v for n, v in vars(member).items() if type(v) in (bool, int, float) and not n.startswith("_")}
+            for path, member in (module.named_modules() if module is not None else ())
+        }
+
+
+class Models:
+    def __init__(self, readings: Readings) -> None:
+        self._readings = readings
+        self._models: dict[int, Model] = {}
+        self._optimizers: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
+        self.tick = 0
+        """Counts backward passes. What has not been used for a few of them is not part of the training now."""
+
+    def __iter__(self) -> Iterator[Model]:
+        return iter(list(self._models.values()))
+
+    def see(self, module: nn.Module) -> Model | None:
+        """The model that a top-level call belongs to; None for a loss or another module without state."""
+        model = self._models.get(id(module))
+        if model is None:
+            module = unwrapped(module)
+            model = self.owner(module)
+            if model is None and has_state(module):
+                model = self.add(_calling_module(module) or module)
+        return model
+
+    def add(self, module: nn.Module) -> Model:
+        module = unwrapped(module)
+        key, models = id(module), self._models
+        if key not in models:
+            for member in module.modules():
+                models.pop(id(member), None)
+            name, taken = type(module).__name__, {model.name for model in models.values()}
+            name = next(n for n in (name, *(f"{name}#{i}" for i in range(2, len(taken) + 3))) if n not in taken)
+            models[key] = Model(module, name, not any(m.parameters for m in models.values()), self._readings)
+            weakref.finalize(module, models.pop, key, None).atexit = False
+        return models[key]
+
+    def owner(self, module: nn.Module) -> Model | None:
+        return next((model for model in self if id(module) in model.paths), None)
+
+    def name_of(self, module: nn.Module) -> str:
+        model = self.owner(module)
+        return model.label(model.paths[id(module)]) if model else type(module).__name__
+
+    def named_state(self) -> dict[str, Tensor]:
+        return {model.label(path): tensor for model in self for path, tensor in model.state().items()}
+
+    def see_optimizer(self, optimizer: Optimizer) -> None:
+        # Frameworks wrap an optimizer in another one, which shares its state.
+        if not isinstance(vars(optimizer).get("optimizer") or vars(optimizer).get("_optimizer"), Optimizer):
+            self._optimizers[optimizer] = self.tick
+
+    def optimizers(self) -> list[Optimizer]:
+        return list(self._optimizers)
+
+    def in_use(self) -> list[Model]:
+        return [model for model in self if self.tick - model.last_used <= 2]
+
+    def trainable(self, loose: Iterable[Tensor]) -> list[Tensor]:
+        found = {id(parameter): parameter for model in self.in_use() for parameter in model.parameters}
+        for optimizer, last_used in self._optimizers.items():
+            if self.tick - last_used <= 2:
+                found.update((id(parameter), parameter) for parameter in parameters_of(optimizer))
+        found.update((id(parameter), parameter) for parameter in loose)
+        return list(found.values())
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _clean(path: str) -> str:
+    return path.replace("._orig_mod", "").replace("_orig_mod.", "")
+
+
+def _calling_module(module: nn.Module) -> nn.Module | None:
+    """The module whose method called this one without going through `__call__`, as `training_step` does."""
+    found = None
+    frame: FrameType | None = sys._getframe(1)
+    for _ in range(_CALLERS_SEARCHED):
+        if frame is None:
+            break
+        code = frame.f_code
+        # Reading f_locals keeps a frame's variables alive until it returns, so only short-lived frames are read.
+        if code.co_varnames[:1] == ("self",) and code.co_name.endswith(("forward", "step", "loss")):
+            caller: Any = frame.f_locals.get("self")
+            if isinstance(caller, nn.Module) and any(unwrapped(member) is module for member in caller.modules()):
+                found = caller
+        frame = frame.f_back
+    return found

@@ -1,0 +1,206 @@
+"""Writes the tape. Module calls are told to it; the loose code between them it sees as a torch function mode.
+
+The mode is off inside modules, compiled code and evaluation, where it would cost time or change what torch runs.
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from stepwatch.probe import internals, randomness, sites, trees
+from stepwatch.probe.containment import contained
+from stepwatch.probe.loaders import Origins
+from stepwatch.probe.sites import Site
+from stepwatch.probe.tape import Call, Tape
+
+_AUTOCAST_DEVICES = ("cpu", "cuda", "xpu")
+_RANDOM_WORDS = ("rand", "normal", "bernoulli", "multinomial", "dropout", "uniform", "poisson", "gamma", "gumbel")
+_RANDOM_NAMES = ("exponential_", "cauchy_", "geometric_", "binomial", "_sample_dirichlet", "rrelu")
+_IN_PLACE_OPERATORS = {
+    f"__i{name}__" for name in ("add", "sub", "mul", "div", "truediv", "floordiv", "pow", "and", "or")
+}
+# These make no tensor from the step's values, or have effects that must not happen twice.
+_UNRECORDED = {
+    *("item", "size", "dim", "numel", "tolist", "numpy", "stride", "data_ptr", "untyped_storage", "element_size"),
+    *(
+        "is_floating_point",
+        "is_contiguous",
+        "register_hook",
+        "retain_grad",
+        "backward",
+        "share_memory_",
+        "record_stream",
+    ),
+    *("__len__", "__bool__", "__float__", "__int__", "__index__", "__format__", "__repr__", "__array__", "__hash__"),
+    *(
+        "__deepcopy__",
+        "__reduce_ex__",
+        "__setstate__",
+        "__delete__",
+        "_set_grad_enabled",
+        "_has_compatible_shallow_copy_type",
+    ),
+}
+_TENSOR_PROPERTIES = {"T", "mT", "H", "mH", "data", "real", "imag"}
+_LOSS_NAMES = ("cross_entropy", "binary_cross_entropy", "binary_cross_entropy_with_logits", "kl_div")
+Observer = Callable[[Callable[..., Any], nn.Module, tuple[Any, ...], dict[str, Any]], Any]
+
+
+class Listener(Protocol):
+    def before_loose_call(self, tensors: list[Tensor]) -> None: ...
+    def used_parameter(self, tensors: list[Tensor]) -> None: ...
+    def saw_target(self, target: Tensor) -> None: ...
+    def loose_call_failed(self, error: Exception) -> None: ...
+
+
+class _Nature(NamedTuple):
+    recorded: bool
+    in_place: bool
+    random: bool
+    is_loss: bool
+
+
+@functools.lru_cache(maxsize=4096)
+def _nature(function: Callable[..., Any]) -> _Nature:
+    name, module = getattr(function, "__name__", ""), getattr(function, "__module__", None) or ""
+    attribute = getattr(getattr(function, "__self__", None), "__name__", "")
+    unrecorded = (
+        name in _UNRECORDED
+        or module.startswith(("torch.distributed", "torch._ops", "torch.nn.init"))
+        or (name == "__get__" and attribute not in _TENSOR_PROPERTIES)
+        or (name == "__set__" and attribute != "requires_grad")
+    )
+    in_place = name in _IN_PLACE_OPERATORS or name in ("__setitem__", "__set__") or (name[-1:] == "_" != name[-2:-1])
+    random = name in _RANDOM_NAMES or any(word in name for word in _RANDOM_WORDS)
+    return _Nature(
+        not unrecorded,
+        in_place,
+        random,
+        name in _LOSS_NAMES or name.endswith("1_loss") or name in ("mse_loss", "huber_loss"),
+    )
+
+
+class Recorder(TorchFunctionMode):
+    def __init__(self, origins: Origins, listener: Listener) -> None:
+        super().__init__()
+        self._origins, self._listener = origins, listener
+        self.tape = Tape()
+        self.thread = threading.get_ident()
+        self.inside = False
+        """True during a call that is recorded as a whole, and during our own work."""
+        self.wanted = False
+        self.observer: Observer | None = None
+        """Makes the calls to inner modules, on the rare steps when someone wants to see them."""
+        self.rerunning = False
+        self.writes: dict[int, Site | None] = {}
+        """Where loose code last wrote into a trainable tensor, by the tensor's id."""
+
+    def enter(self) -> None:
+        self.inside = True
+        internals.remove_function_mode(self)
+
+    def leave(self) -> None:
+        self.inside = False
+        if self.wanted and not self.tape.is_full:
+            internals.add_function_mode(self)
+
+    @property
+    def at_top_level(self) -> bool:
+        return not self.inside and threading.get_ident() == self.thread
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
+        kwargs = kwargs or {}
+        nature = _nature(func) if func.__hash__ else None
+        if nature is None or not nature.recorded or self.inside or threading.get_ident() != self.thread:
+            return func(*args, **kwargs)
+        self.inside = True
+        try:
+            call, tensors = None, []
+            with contained("recording the loss code"):
+                call, tensors = self._begin_loose(func, nature, args, kwargs)
+            try:
+                result = func(*args, **kwargs)
+            except Exception as error:
+                self._listener.loose_call_failed(error)
+                raise
+            with contained("recording the loss code"):
+                if call:
+                    self._after_loose(tensors, self.finish(call, result))
+                if nature.is_loss and len(args) > 1 and isinstance(args[1], Tensor):
+                    self._listener.saw_target(args[1])
+            return result
+        finally:
+            self.inside = False
+
+    def begin(self, callee: Callable[..., Any], arguments: Any, tensors: list[Tensor], *, random: bool = True) -> Call:
+        is_module = isinstance(callee, nn.Module)
+        # `nn.MSELoss()(a, b)` leaves no other owner, but a model must stay free to go.
+        weakly = isinstance(callee, nn.Module) and next(callee.parameters(), None) is not None
+        call = Call(
+            weakref.ref(callee) if weakly else lambda: callee,
+            arguments,
+            [self.tape.operand(tensor, held_anyway=tensor.is_cpu and self._origins.has(tensor)) for tensor in tensors],
+            sites.here(),
+            torch.is_grad_enabled(),
+            _autocast_state() if internals.any_autocast_enabled() else {},
+            randomness.torch_state() if random else None,
+            training=getattr(callee, "training", None) if is_module else None,
+        )
+        self.tape.calls.append(call)
+        return call
+
+    def finish(self, call: Call, result: object) -> list[Tensor]:
+        results = trees.tensors_in(result)
+        self.tape.returned(call, results)
+        return results
+
+    def _begin_loose(
+        self, func: Any, nature: _Nature, args: Any, kwargs: dict[str, Any]
+    ) -> tuple[Call | None, list[Tensor]]:
+        if self.tape.is_full or internals.is_tracing():
+            return None, []
+        arguments, tensors = trees.split((args, kwargs))
+        in_place = nature.in_place or "out" in kwargs or bool(kwargs.get("inplace"))
+        if not torch.is_grad_enabled() and any(tensor.requires_grad and tensor.is_leaf for tensor in tensors):
+            # An update, an average of weights or the loading of a checkpoint, and no part of the loss.
+            if in_place:
+                self._note_write(tensors[0])
+            return None, []
+        if kwargs.get("generator") is not None:
+            # A second draw would differ, and would disturb the user's generator. The result is held instead.
+            if in_place and tensors:
+                self.tape.forget(tensors[0])
+            return None, []
+        self._listener.before_loose_call(tensors)
+        call = self.begin(func, arguments, tensors, random=nature.random)
+        call.in_place = in_place
+        return call, tensors
+
+    def _note_write(self, tensor: Tensor) -> None:
+        if len(self.writes) > 10_000:
+            self.writes.clear()
+        self.writes[id(tensor)] = sites.here()
+
+    def _after_loose(self, inputs: list[Tensor], results: list[Tensor]) -> None:
+        if results and results[0].grad_fn is not None and any(t.requires_grad and t.is_leaf for t in inputs):
+            self._listener.used_parameter(inputs)
+        self.follow_batch(inputs, results)
+
+    def follow_batch(self, inputs: list[Tensor], results: list[Tensor]) -> None:
+        batches = self._origins.of(inputs)
+        if len(batches) == 1:
+            for tensor in results:
+                if not tensor.requires_grad:
+                    self._origins.mark(tensor, batches[0])
+
+
+def _autocast_state() -> dict[str, torch.dtype]:
+    return {kind: torch.get_autocast_dtype(kind) for kind in _AUTOCAST_DEVICES if torch.is_autocast_enabled(kind)}

@@ -1,0 +1,1 @@
+"""The side of `stepwatch replay` that runs inside the user's script."""

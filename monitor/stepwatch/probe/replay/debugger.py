@@ -1,0 +1,52 @@
+"""Opens pdb in the user's frame just before the guilty op runs."""
+
+from __future__ import annotations
+
+import pdb
+import sys
+from types import FrameType
+from typing import Any
+
+from stepwatch.explanation import say
+from stepwatch.probe import internals, sites
+from stepwatch.probe.diagnosis.tracer import op_name
+from stepwatch.probe.models import Models
+from stepwatch.probe.recorder import Recorder
+from stepwatch.probe.sites import Site
+from stepwatch.records import Incident
+
+
+class Breakpoint(internals.TorchDispatchMode):
+    def __init__(self, incident: Incident, models: Models, recorder: Recorder) -> None:
+        super().__init__()
+        self._incident, self._models, self._recorder = incident, models, recorder
+        self.was_hit = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
+        frame = None if self.was_hit or self._recorder.rerunning else sites.users_frame()
+        if frame and self._is_guilty(func, frame):
+            self.was_hit = True
+            say(f"stepwatch: stopped just before {op_name(func)}; its arguments are in `operands`")
+            frame.f_globals.setdefault("operands", args)
+            interact(frame)
+        return func(*args, **(kwargs or {}))
+
+    def _is_guilty(self, op: internals.Operator, frame: FrameType) -> bool:
+        incident = self._incident
+        if Site(frame.f_code.co_filename, frame.f_lineno).text != incident.source:
+            return False
+        wanted = (incident.op or "").strip("_").replace("nll_loss", "cross_entropy")
+        same_op = not wanted or wanted == op_name(op) or wanted.endswith(".step")
+        return same_op and incident.module in (None, self._running_module())
+
+    def _running_module(self) -> str | None:
+        frame: FrameType | None = sys._getframe()
+        while frame and frame.f_code.co_name != "_call_impl":
+            frame = frame.f_back
+        return self._models.name_of(frame.f_locals["self"]) if frame else None
+
+
+def interact(frame: FrameType) -> None:
+    debugger = pdb.Pdb()
+    debugger.reset()
+    debugger.interaction(frame, None)

@@ -1,0 +1,78 @@
+"""One pass over a dataset, listing every sample that has the incident's defect."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from stepwatch.probe.batches import Batch
+from stepwatch.probe.diagnosis.rerun import Field, Observed
+from stepwatch.probe.diagnosis.rows import Trial, guilty_rows, rows_of
+from stepwatch.records import Defect, Scan
+
+SECONDS_PER_BATCH = 600
+Inspect = Callable[[Batch], list[int] | None]
+"""The guilty rows of a batch; None where that cannot be told."""
+
+
+def scan(iterator: Any, batch_size: int, inspect: Inspect) -> Scan:
+    """Every sample is seen, whatever the loader's sampler would have drawn."""
+    dataset, result = iterator._dataset, Scan()
+    count = len(dataset)
+    if iterator._auto_collation:
+        # The last batch is filled up from the start, because recorded loss code may have the batch size built in.
+        keys: list[Any] = [
+            [index % count for index in range(start, start + batch_size)] for start in range(0, count, batch_size)
+        ]
+        options: dict[str, Any] = {"batch_sampler": keys}
+    else:
+        keys, options = list(range(count)), {"batch_size": None}
+    batches = iter(DataLoader(dataset, collate_fn=iterator._collate_fn, num_workers=iterator._num_workers, **options))
+    guilty: set[int] = set()
+    unresolved: set[int] = set()
+    for key in keys:
+        batch = Batch(None, dataset=dataset, keys=key)
+        try:
+            batch = Batch(next(batches), dataset=dataset, keys=key)
+            rows = inspect(batch)
+        except Exception:
+            rows = None
+        guilty.update(batch.samples(rows or []))
+        unresolved.update(batch.indices() or [] if rows is None else [])
+    result.checked, result.samples, result.unresolved = count, sorted(guilty), sorted(unresolved - guilty)
+    return result
+
+
+def by_values(defect: Defect) -> Inspect:
+    def inspect(batch: Batch) -> list[int] | None:
+        field = Field(batch, defect.field)
+        values = field.tensor.double()
+        # A float field that is used as an index is cut to whole numbers first.
+        judged = values.trunc() if defect.whole_numbers else values
+        bad = ~(values.isfinite() & (judged >= defect.low) & (judged <= defect.high))
+        bad &= values != (math.nan if defect.ignore is None else defect.ignore)
+        return (rows_of(field, bad) or None) if bad.any() else []
+
+    return inspect
+
+
+def by_running(trial: Trial, original: Batch) -> Inspect:
+    def inspect(batch: Batch) -> list[int] | None:
+        def in_its_place(field: Field, tensor: Tensor) -> Tensor:
+            if field.batch is not original:
+                return tensor
+            return batch.fields[field.name].to(tensor.device, tensor.dtype, copy=True)
+
+        scene = trial.rerun.scene
+        scene.deadline = time.monotonic() + SECONDS_PER_BATCH
+        outcome = trial.rerun.run(Observed(scene), in_its_place)
+        if not trial.fails(outcome):
+            return None if outcome.error else []
+        return [0] if batch.size == 1 else guilty_rows(trial._replace(other_batch=in_its_place), original, [])
+
+    return inspect

@@ -1,0 +1,65 @@
+"""Hands the script the snapshot's batch in place of the one that its loader made."""
+
+from __future__ import annotations
+
+import linecache
+import weakref
+from typing import Any
+
+from torch.utils.data import IterableDataset, dataloader
+
+from stepwatch.probe.batches import FetchPlace
+from stepwatch.probe.snapshot import nodes
+from stepwatch.probe.snapshot.reading import Contents
+from stepwatch.records import SavedBatch, SavedPlace
+
+
+class Waiter:
+    def __init__(self, contents: Contents, refetch: bool) -> None:
+        self._contents, self._refetch = contents, refetch
+        manifest = contents.manifest
+        self._saved = [manifest.batch, *manifest.companions] if manifest.from_loader else []
+        self._assigned: weakref.WeakKeyDictionary[Any, SavedBatch] = weakref.WeakKeyDictionary()
+
+    def saved_for(self, iterator: Any) -> SavedBatch | None:
+        """Only the loop that failed is served: a pass that computes the data's mean must see the real data."""
+        place = FetchPlace.here()
+        here = place.record(iterator._dataset)
+        taken = [id(saved) for other, saved in self._assigned.items() if other is not iterator]
+        fitting = [s for s in self._saved if s.fetched_at and _is_same_place(s.fetched_at, here, place)]
+        fitting.sort(
+            key=lambda s: (s.fetched_at is None or s.fetched_at.dataset_size != here.dataset_size, id(s) in taken)
+        )
+        if not fitting:
+            return None
+        self._assigned[iterator] = fitting[0]
+        return fitting[0]
+
+    def must_load(self, saved: SavedBatch) -> bool:
+        return self._refetch or saved.content is None
+
+    def can_load(self, iterator: Any, saved: SavedBatch) -> bool:
+        return saved.loader_indices is not None and not isinstance(iterator._dataset, IterableDataset)
+
+    def keys(self, iterator: Any, saved: SavedBatch) -> object:
+        return saved.loader_indices if iterator._auto_collation or not saved.loader_indices else saved.loader_indices[0]
+
+    def load(self, iterator: Any, saved: SavedBatch) -> Any:
+        fetcher = dataloader._DatasetKind.create_fetcher(
+            iterator._dataset_kind, iterator._dataset, iterator._auto_collation, iterator._collate_fn, False
+        )
+        return fetcher.fetch(self.keys(iterator, saved))
+
+    def decode(self, saved: SavedBatch, like: object) -> Any:
+        assert saved.content
+        return nodes.decode(saved.content, self._contents.batches, like)
+
+
+def _is_same_place(then: SavedPlace, now: SavedPlace, place: FetchPlace) -> bool:
+    if then.grad_enabled != now.grad_enabled:
+        return False
+    if (then.function, then.source) == (now.function, now.source):
+        return True
+    lines = linecache.getlines(place.site.file) if place.site else []
+    was_edited = then.source not in (line.strip() for line in lines)
+    return was_edited and then.function == now.function

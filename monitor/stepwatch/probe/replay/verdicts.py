@@ -1,0 +1,64 @@
+"""Words a replay's outcome. A step that passes proves a fix only if the source has changed."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from stepwatch.probe import sites
+from stepwatch.probe.diagnosis.finding import Finding
+from stepwatch.records import Manifest, ReplayResult
+
+
+class Verdicts:
+    def __init__(self, manifest: Manifest, refetch: bool) -> None:
+        self._manifest, self._incident, self._refetch = manifest, manifest.incident, refetch
+        self._error_type = (self._incident.symptom or self._incident.summary).partition(":")[0]
+        self.doubts: list[str] = []
+        """What the replay could not put back."""
+
+    def is_expected(self, error: Exception) -> bool:
+        return type(error).__name__ == self._error_type
+
+    def failed(self, reason: str) -> ReplayResult:
+        return ReplayResult(reproduced=False, verdict="could not reproduce", reason=reason)
+
+    def found(self, finding: Finding, symptom: str | None) -> ReplayResult:
+        incident, site = self._incident, finding.site
+        what = f"{finding.rule.name}{f' at {site}' if site else ''}: {finding.summary}"
+        if incident.rule == "nonfinite-state" and self._manifest.weights == "as-found":
+            return self.failed(
+                "the snapshot's weights are from after the harm was done, so the update cannot be run again"
+            )
+        # An edit may have moved or reworded the line, and a run on an accelerator may not have located it.
+        located = incident.op is not None or incident.rule in ("crash", "out-of-memory", "inplace-modification")
+        same_line = site is None or not located or site.text == incident.source or bool(self._changed_files())
+        same_op = incident.op is None or finding.op is None or finding.op == incident.op
+        same_error = incident.rule != "crash" or (symptom or "").partition(":")[0] == self._error_type
+        if finding.rule.name == incident.rule and same_line and same_op and same_error:
+            return ReplayResult(reproduced=True, verdict="reproduced", reason=what)
+        return self.failed(f"the step fails in another way: {what}")
+
+    def passed(self) -> ReplayResult:
+        manifest, doubts = self._manifest, list(dict.fromkeys(self.doubts))
+        if changed := self._changed_files():
+            reason = "; ".join([f"the step passes, and {', '.join(changed)} has changed", *doubts])
+            return ReplayResult(reproduced=False, verdict="no longer fails", reason=reason)
+        if self._refetch or manifest.batch.content is None:
+            doubts.append("the samples were loaded afresh, so either the data is fixed or its augmentation is random")
+        if manifest.weights == "left-out":
+            doubts.append("the snapshot holds no weights")
+        if not manifest.from_loader:
+            doubts.append("with no DataLoader, only the model's inputs could be swapped in, and not the targets")
+        if manifest.batch.modified:
+            doubts.append("the script had changed the batch in place before it was saved")
+        doubts = doubts or [
+            "the fault may depend on the script's own variables, such as the epoch, or on a non-deterministic kernel"
+        ]
+        return self.failed("; ".join(["the step passes with the same source", *doubts]))
+
+    def _changed_files(self) -> list[str]:
+        """By content and name, so that a project that has moved to another folder counts as unchanged."""
+        now = {(Path(path).name, digest) for path, digest in sites.source_digests().items()}
+        names = {name for name, _ in now}
+        before = [(Path(path).name, digest) for path, digest in self._manifest.sources.items()]
+        return sorted({name for name, digest in before if name in names and (name, digest) not in now})

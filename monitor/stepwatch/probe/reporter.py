@@ -1,0 +1,193 @@
+"""Turns a finding into an incident: on disk with its snapshot, on its way to the daemon, and on the terminal."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import msgspec
+from safetensors import SafetensorError
+from torch import Tensor
+
+from stepwatch import services
+from stepwatch.explanation import explain, say
+from stepwatch.home import Home
+from stepwatch.probe import sites
+from stepwatch.probe.batches import Batch, RecentBatches
+from stepwatch.probe.containment import contained
+from stepwatch.probe.diagnosis.finding import Finding
+from stepwatch.probe.sender import Sender
+from stepwatch.probe.snapshot import writing
+from stepwatch.probe.snapshot.writing import State
+from stepwatch.probe.step import LiveStep
+from stepwatch.records import Incident, Manifest, SavedBatch, Step, new_id, valid_text
+from stepwatch.settings import Settings
+
+MOST_SKIPPED_LISTED = 10_000
+REPEAT_SECONDS = 5
+LONGEST_TEXT = 1000
+
+
+@dataclass
+class Report:
+    finding: Finding
+    step: LiveStep
+    state: State
+    symptom: str | None = None
+    """The error's type, a colon and its message."""
+    caused_by: Incident | None = None
+    skipped: bool = False
+    show: bool = True
+    """False where the explanation will appear as a note on the exception."""
+
+
+class Reports(Protocol):
+    def step(self, record: Step, batch: Batch | None) -> None: ...
+    def fault(self, report: Report) -> Incident: ...
+    def repeat(self, incident: Incident) -> None: ...
+
+
+def as_incident(report: Report, run: str, run_name: str, rank: int, settings: Settings) -> Incident:
+    finding, step, site = report.finding, report.step, report.finding.site
+    batch, private = finding.batch or step.batch, settings.capture != "full"
+    samples: list[int] = []
+    names: list[str] = []
+    if batch and finding.rows and settings.capture != "none":
+        with contained("looking up a sample"):
+            samples = batch.samples(finding.rows) if finding.samples is None else finding.samples
+            names = [] if private else batch.sample_names(finding.rows)
+    symptom, summary = report.symptom, finding.summary
+    # An error's message may quote the data.
+    if private and symptom:
+        symptom = symptom.partition(":")[0]
+        summary = symptom if summary == report.symptom else summary
+    return Incident(
+        id=new_id(),
+        run=run,
+        run_name=run_name,
+        rank=rank,
+        rule=finding.rule.name,
+        severity=finding.rule.severity,
+        time=time.time(),
+        step=step.number,
+        epoch=step.epoch,
+        phase=step.phase or "train",
+        summary=_text(summary),
+        fix=finding.fix or finding.rule.advice,
+        op=finding.op,
+        module=finding.module,
+        file=valid_text(site.file) if site else None,
+        line=site.line if site else None,
+        source=_text(site.text) if site else None,
+        samples=samples,
+        sample_names=names,
+        rows=finding.rows,
+        field=finding.field_name,
+        evidence=[_text(line) for line in finding.evidence],
+        symptom=_text(symptom) if symptom and symptom != summary else None,
+        caused_by=report.caused_by.id if report.caused_by else None,
+    )
+
+
+class Reporter:
+    def __init__(self, home: Home, settings: Settings, sender: Sender) -> None:
+        self._home, self.settings, self._sender = home, settings, sender
+        self._recent = RecentBatches(settings.batch_memory_mb * 1e6)
+        self._by_cause: dict[object, Incident] = {}
+        self._unsent: dict[str, Incident] = {}
+        self._repeats_sent_at = 0.0
+        self._sources: dict[str, str] | None = None
+
+    def step(self, record: Step, batch: Batch | None) -> None:
+        if self._sources is None:
+            # Read at the start, because people edit their scripts while a run goes on.
+            self._sources = sites.source_digests()
+        self._sender.add_step(record)
+        if batch and batch.source and self.settings.capture != "none":
+            self._recent.add(batch)
+        if self._unsent and time.monotonic() - self._repeats_sent_at > REPEAT_SECONDS:
+            self.flush()
+
+    def fault(self, report: Report) -> Incident:
+        sender, finding = self._sender, report.finding
+        new = as_incident(report, sender.run.id, sender.run.name, sender.rank, self.settings)
+        incident = self._by_cause.setdefault((new.rule, finding.site, new.op, new.phase), new)
+        if report.skipped and len(incident.skipped_samples) < MOST_SKIPPED_LISTED and self.settings.capture != "none":
+            whole_batch = report.step.batch.indices() if report.step.batch else None
+            incident.skipped_samples = sorted({*incident.skipped_samples, *(new.samples or whole_batch or ())})
+        if incident is new:
+            self._publish(incident, report)
+        else:
+            self.repeat(incident)
+        return incident
+
+    def repeat(self, incident: Incident) -> None:
+        incident.occurrences += 1
+        self._unsent[incident.id] = incident
+
+    def flush(self) -> None:
+        self._repeats_sent_at = time.monotonic()
+        while self._unsent:
+            self._sender.add_incident(msgspec.structs.replace(self._unsent.popitem()[1]))
+
+    def explanation(self, incident: Incident) -> str:
+        return explain(incident, services.incident_link(self._home, incident.id))
+
+    def _publish(self, incident: Incident, report: Report) -> None:
+        folder, manifest = self._home.snapshots / incident.id, None
+        if self.settings.capture != "none":
+            with contained("saving a snapshot"):
+                manifest = self._save_batches(folder, incident, report)
+        self._sender.add_incident(msgspec.structs.replace(incident))
+        if report.show:
+            say(self.explanation(incident))
+        if manifest and not report.state.left_out:
+            with contained("saving the weights"):
+                try:
+                    writing.write_state(folder, manifest, report.state, report.finding.weights)
+                except (OSError, SafetensorError) as error:
+                    say(f"stepwatch: the weights could not be saved ({error})")
+
+    def _save_batches(self, folder: Path, incident: Incident, report: Report) -> Manifest | None:
+        step, full = report.step, self.settings.capture == "full"
+        batch = report.finding.batch or step.batch
+        if batch is None:
+            return None
+        own: dict[str, Tensor] = {}
+        context: dict[str, Tensor] = {}
+
+        def others(batches: list[Batch], prefix: str) -> list[SavedBatch]:
+            return [writing.saved_batch(b, f"{prefix}.{n}.", context, with_content=full) for n, b in enumerate(batches)]
+
+        manifest = Manifest(
+            incident=incident,
+            from_loader=batch.source is not None,
+            batch=writing.saved_batch(batch, "", own, with_content=full),
+            companions=others([other for other in step.batches if other is not batch], "companions"),
+            earlier=others(self._recent.before(batch), "earlier"),
+            weights="left-out",
+            random=writing.set_apart(step.random, "random", context) if step.random else None,
+            loss_scale=step.loss_scale.first if step.loss_scale else None,
+            defect=report.finding.defect,
+            sources=sites.source_digests() | (self._sources or {}),
+        )
+        if report.state.left_out:
+            incident.evidence.append(f"the snapshot leaves out the weights: {report.state.left_out}")
+        elif report.finding.weights == "as-found":
+            incident.evidence.append("the snapshot holds the weights as they were found, not from before the update")
+        if manifest.batch.modified:
+            incident.evidence.append("the script changed this batch in place, and the snapshot holds it as changed")
+        try:
+            incident.snapshot = valid_text(str(folder))
+            writing.write_batches(folder, manifest, own, context)
+        except (OSError, SafetensorError) as error:
+            incident.snapshot = None
+            incident.evidence.append(_text(f"the snapshot could not be saved ({error})"))
+            return None
+        return manifest
+
+
+def _text(text: str) -> str:
+    return valid_text(text if len(text) <= LONGEST_TEXT else text[:LONGEST_TEXT] + "...")

@@ -1,0 +1,106 @@
+"""Tells the user's source lines from torch's, other libraries' and ours."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import linecache
+import os
+import sys
+import sysconfig
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+from types import CodeType, FrameType
+from typing import NamedTuple
+
+import torch
+
+_OURS = tuple(str(Path(__file__).parents[1] / part) for part in ("probe", "integrations", "boot", "__init__.py"))
+_DEMO = str(Path(__file__).parents[1] / "demo")
+_PYTHON_AND_TORCH = (sysconfig.get_path("stdlib") + os.sep, str(Path(torch.__file__).parent) + os.sep)
+_STARTING_FOLDER = Path.cwd()
+
+
+class Site(NamedTuple):
+    filename: str
+    line: int
+
+    @property
+    def file(self) -> str:
+        return self.filename if self.filename.startswith("<") else str(_STARTING_FOLDER / self.filename)
+
+    @property
+    def text(self) -> str:
+        return linecache.getline(self.file, self.line).strip()
+
+    def __str__(self) -> str:
+        return f"{Path(self.filename).name}:{self.line}"
+
+
+def is_ours(filename: str) -> bool:
+    return filename.startswith(_OURS)
+
+
+@functools.cache
+def is_users(filename: str) -> bool:
+    if filename.startswith(_DEMO) or filename in ("<string>", "<stdin>") or filename.startswith("<ipython"):
+        return True
+    installed = "site-packages" in filename or "dist-packages" in filename
+    return not (installed or filename.startswith(("<", *_OURS, *_PYTHON_AND_TORCH)))
+
+
+def users_frame(stop: CodeType | None = None) -> FrameType | None:
+    """The innermost frame of the user's on the stack, looking no further out than the code `stop`."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code is not stop:
+        if is_users(frame.f_code.co_filename):
+            return frame
+        frame = frame.f_back
+    return None
+
+
+def here(stop: CodeType | None = None) -> Site | None:
+    frame = users_frame(stop)
+    return None if frame is None else Site(frame.f_code.co_filename, frame.f_lineno)
+
+
+def frames_of(error: BaseException) -> Iterator[tuple[FrameType, int]]:
+    """Innermost first."""
+    return reversed(list(traceback.walk_tb(error.__traceback__)))
+
+
+def site_of(error: BaseException) -> Site | None:
+    sites = (Site(frame.f_code.co_filename, line) for frame, line in frames_of(error))
+    return next((site for site in sites if is_users(site.filename)), None)
+
+
+def hide_our_frames(error: BaseException) -> None:
+    """Make a traceback read as it would without stepwatch."""
+    kept = error.__traceback__
+    while kept is not None and kept.tb_next is not None:
+        if is_ours(kept.tb_next.tb_frame.f_code.co_filename):
+            kept.tb_next = kept.tb_next.tb_next
+        else:
+            kept = kept.tb_next
+
+
+def source_digests() -> dict[str, str]:
+    """A digest of each of the user's loaded source files, by which a replay tells whether the code has changed."""
+    # Through __dict__, because asking a lazy module for an attribute imports it.
+    files = {
+        object.__getattribute__(m, "__dict__").get("__file__") for m in list(sys.modules.values()) if _is_module(m)
+    }
+    paths = [str(_STARTING_FOLDER / file) for file in files if isinstance(file, str) and file.endswith(".py")]
+    return {path: found for path in sorted(paths) if is_users(path) and (found := digest(path))}
+
+
+def digest(path: str) -> str | None:
+    try:
+        return hashlib.sha256(Path(path).read_bytes()).hexdigest()[:16]
+    except OSError:
+        return None
+
+
+def _is_module(value: object) -> bool:
+    return issubclass(type(value), type(sys))

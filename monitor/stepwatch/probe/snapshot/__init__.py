@@ -1,0 +1,1 @@
+"""Snapshots: a folder of safetensors files and one JSON manifest. Nothing is pickled."""

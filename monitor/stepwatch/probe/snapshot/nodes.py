@@ -1,0 +1,86 @@
+"""Nested values as a tree of plain records, with their tensors set apart."""
+
+from __future__ import annotations
+
+import collections
+import os
+from collections import UserDict
+from collections.abc import Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any, Literal
+
+import numpy as np
+from torch import Tensor
+
+from stepwatch.probe import trees
+from stepwatch.records import Node
+
+_MISSING = object()
+
+
+def encode(skeleton: Any, keys: Sequence[str | None], depth: int = 2 * trees.DEEPEST) -> Node:
+    """`keys` names each of the skeleton's tensors in its file; None stands for one that could not be saved."""
+    if type(skeleton) is trees.Leaf:
+        key = keys[skeleton.position]
+        return Node("omitted", type="Tensor") if key is None else Node("array" if skeleton.is_array else "tensor", key)
+    if type(skeleton) is trees.Branch:
+        kind, names, children = skeleton
+    elif depth and (found := trees.parts(skeleton)) and not isinstance(skeleton, np.ndarray | os.PathLike):
+        kind, (names, children) = type(skeleton), found
+    else:
+        return _encode_value(skeleton)
+    shape = _shape_of(kind)
+    return Node(
+        shape,
+        names=[] if isinstance(names, range) else [name if isinstance(name, int) else str(name) for name in names],
+        children=[encode(child, keys, depth - 1) for child in children],
+        type=None if kind in (list, tuple, dict) else kind.__name__,
+    )
+
+
+def decode(node: Node, tensors: Mapping[str, Tensor], like: Any = _MISSING) -> Any:
+    """The value again. Classes come from `like`, a value of the same form, and never from the snapshot."""
+    if node.kind in ("tensor", "array"):
+        tensor = tensors[node.key or ""].clone()
+        if node.kind == "array":
+            return tensor.numpy()
+        return tensor.to(like.device) if isinstance(like, Tensor) else tensor
+    if node.kind == "value":
+        return float(node.value) if node.type == "float" else np.array(node.value, node.key) if node.key else node.value
+    if node.kind == "omitted":
+        return None if like is _MISSING else like
+    names: Sequence[Any] = node.names or range(len(node.children))
+    found = None if like is _MISSING or _shape_of(type(like)) != node.kind else trees.parts(like)
+    likes = dict(zip(*found, strict=True)) if found else {}
+    fallback = likes.get(0, _MISSING)
+    children = [
+        decode(child, tensors, likes.get(name, fallback)) for name, child in zip(names, node.children, strict=True)
+    ]
+    if found:
+        return trees.build(type(like), names, children)
+    if node.kind == "tuple" and node.names:
+        return collections.namedtuple("Batch", map(str, names), rename=True)(*children)
+    return trees.build(
+        {"list": list, "tuple": tuple, "dict": dict, "object": SimpleNamespace}[node.kind], names, children
+    )
+
+
+def _shape_of(kind: type) -> Literal["list", "tuple", "dict", "object"]:
+    if issubclass(kind, list | tuple):
+        return "list" if issubclass(kind, list) else "tuple"
+    return "dict" if issubclass(kind, dict | UserDict) else "object"
+
+
+def _encode_value(value: object) -> Node:
+    if isinstance(value, np.ndarray) and value.dtype.kind in "uU":
+        return Node("value", key=value.dtype.str, value=value.tolist())
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, float):
+        # JSON has no NaN, and would not tell the text "nan" from the number.
+        return Node("value", value=repr(value), type="float")
+    if isinstance(value, os.PathLike):
+        return Node("value", value=str(value))
+    if value is None or type(value) in (bool, int, str):
+        return Node("value", value=value)
+    return Node("omitted", type=type(value).__name__)

@@ -1,0 +1,157 @@
+"""A snapshot, loaded onto the CPU."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from stepwatch.errors import StepwatchError
+from stepwatch.home import BATCH_FILE, CONTEXT_FILE, STATE_FILE
+from stepwatch.probe import randomness
+from stepwatch.probe.models import named_tensors, unwrapped
+from stepwatch.probe.snapshot import nodes
+from stepwatch.snapshots import read_manifest
+
+
+class Contents:
+    """Everything in a snapshot's folder, read when it is first needed."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.manifest = folder, read_manifest(folder)
+
+    @functools.cached_property
+    def batches(self) -> dict[str, Tensor]:
+        return self._load(CONTEXT_FILE) | self._load(BATCH_FILE)
+
+    @functools.cached_property
+    def state(self) -> dict[str, Tensor]:
+        if self.manifest.weights == "left-out":
+            raise StepwatchError("this snapshot holds no weights; `stepwatch show` says why")
+        return self._load(STATE_FILE)
+
+    def restore_model(self, module: nn.Module, taken: set[int]) -> bool:
+        """Load the first saved model that fits and whose position is not in `taken`."""
+        module = unwrapped(module)
+        ours, saved_models, state = named_tensors(module), self.manifest.models, self.state
+        fitting = [
+            position
+            for position, saved in enumerate(saved_models)
+            if position not in taken and set(saved.keys) == set(ours)
+            if all(_fits(tensor, state.get(f"models.{position}.{path}")) for path, tensor in ours.items())
+        ]
+        if not fitting:
+            return False
+        position = min(fitting, key=lambda position: saved_models[position].type != type(module).__name__)
+        taken.add(position)
+        for path, tensor in ours.items():
+            if (saved := state.get(f"models.{position}.{path}")) is not None:
+                overwrite(tensor, saved)
+        members = dict(module.named_modules())
+        for path, attributes in saved_models[position].attributes.items():
+            if path in members:
+                # Only numbers that the module already has: a snapshot must not be able to replace a method.
+                known = vars(members[path])
+                known.update((name, v) for name, v in attributes.items() if type(known.get(name)) in (bool, int, float))
+        return True
+
+    def restore_optimizer(self, optimizer: Optimizer, taken: set[int]) -> bool:
+        state = self.state
+        for position, node in enumerate(self.manifest.optimizers):
+            saved = nodes.decode(node, state)
+            if position not in taken and _optimizer_fits(optimizer, saved):
+                optimizer.load_state_dict(saved)
+                taken.add(position)
+                return True
+        return False
+
+    def restore_random_state(self) -> None:
+        if self.manifest.random:
+            randomness.restore(nodes.decode(self.manifest.random, self.batches))
+
+    def _load(self, name: str) -> dict[str, Tensor]:
+        try:
+            return load_file(self.folder / name)
+        except (OSError, SafetensorError) as error:
+            raise StepwatchError(f"cannot read {self.folder / name}: {error}") from None
+
+
+class Snapshot:
+    """The state of a run at the step where it broke. `stepwatch.load_snapshot` makes one."""
+
+    def __init__(self, folder: Path) -> None:
+        self._contents = Contents(folder)
+
+    def __repr__(self) -> str:
+        incident = self._contents.manifest.incident
+        return f"<Snapshot {incident.id}: {incident.rule} at step {incident.step}>"
+
+    @property
+    def batch(self) -> Any:
+        """The batch as the loader gave it. A dataclass or another class of yours comes back as a namespace."""
+        content = self._contents.manifest.batch.content
+        if content is None:
+            raise StepwatchError("this snapshot holds no batch content; use .indices to load the samples yourself")
+        return nodes.decode(content, self._contents.batches)
+
+    @property
+    def indices(self) -> list[int] | None:
+        """The dataset index of each row of the batch, where the loader has indices."""
+        return self._contents.manifest.batch.indices
+
+    @property
+    def rows(self) -> list[int]:
+        """The guilty rows of the batch."""
+        return self._contents.manifest.incident.rows
+
+    @property
+    def earlier_batches(self) -> list[Any]:
+        """The few batches before it, oldest first."""
+        contents = self._contents
+        return [nodes.decode(saved.content, contents.batches) for saved in contents.manifest.earlier if saved.content]
+
+    def restore(self, model: nn.Module | Sequence[nn.Module], optimizer: Optimizer | Sequence[Optimizer] = ()) -> None:
+        """Load the weights, buffers, optimizer state and random state. Give several in the order of their first use."""
+        models_taken: set[int] = set()
+        optimizers_taken: set[int] = set()
+        for module in [model] if isinstance(model, nn.Module) else model:
+            if not self._contents.restore_model(module, models_taken):
+                saved = ", ".join(saved.name for saved in self._contents.manifest.models) or "none"
+                raise StepwatchError(
+                    f"no saved model has the names and shapes of this {type(module).__name__} (saved: {saved})"
+                )
+        for each in [optimizer] if isinstance(optimizer, Optimizer) else optimizer:
+            # An optimizer that had not been used yet has no state to restore.
+            if self._contents.manifest.optimizers and not self._contents.restore_optimizer(each, optimizers_taken):
+                raise StepwatchError(
+                    f"no saved optimizer has the settings and parameters of this {type(each).__name__}"
+                )
+        self._contents.restore_random_state()
+
+
+def overwrite(tensor: Tensor, saved: Tensor) -> None:
+    if isinstance(tensor, nn.parameter.UninitializedTensorMixin):
+        tensor.materialize(saved.shape)
+    with torch.no_grad():
+        tensor.copy_(saved)
+
+
+def _fits(tensor: Tensor, saved: Tensor | None) -> bool:
+    return saved is None or nn.parameter.is_lazy(tensor) or saved.shape == tensor.shape
+
+
+def _optimizer_fits(optimizer: Optimizer, saved: dict[str, Any]) -> bool:
+    groups = saved["param_groups"]
+    if [len(group["params"]) for group in groups] != [len(group["params"]) for group in optimizer.param_groups]:
+        return False
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    moments = [(parameters[key], value) for key, values in saved["state"].items() for value in values.values()]
+    comparable = [(p, value) for p, value in moments if isinstance(value, Tensor) and value.dim() == p.dim() > 1]
+    return set(optimizer.defaults) <= set(groups[0]) and all(value.shape == p.shape for p, value in comparable)

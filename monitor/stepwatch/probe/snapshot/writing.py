@@ -1,0 +1,124 @@
+"""Writes a snapshot in two atomic stages: the batch, which is quick, and then the weights."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+from torch.optim import Optimizer
+
+from stepwatch.explanation import size_text
+from stepwatch.home import BATCH_FILE, CONTEXT_FILE, MANIFEST_FILE, STATE_FILE, write_private
+from stepwatch.probe import trees
+from stepwatch.probe.batches import Batch
+from stepwatch.probe.containment import device
+from stepwatch.probe.models import Models
+from stepwatch.probe.readings import readable
+from stepwatch.probe.snapshot import nodes
+from stepwatch.probe.step import LiveStep
+from stepwatch.records import Manifest, Node, SavedBatch, SavedModel, Weights, to_json
+
+
+@dataclass
+class State:
+    """Weights, buffers and optimizer state. It refers to the live tensors until it is `frozen`."""
+
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    models: list[SavedModel] = field(default_factory=list)
+    loose_parameters: int = 0
+    optimizers: list[Node] = field(default_factory=list)
+    left_out: str | None = None
+    is_copy: bool = False
+
+    @classmethod
+    def of(cls, models: Models, step: LiveStep, loose: Sequence[Tensor], most_bytes: float) -> State:
+        state = cls(loose_parameters=len(loose))
+        for position, model in enumerate(models):
+            tensors = model.state() | step.saved_buffers(model)
+            state.tensors |= {f"models.{position}.{path}": tensor for path, tensor in tensors.items()}
+            saved = SavedModel(name=model.name, type=type(model.module()).__name__, keys=list(tensors))
+            saved.attributes = model.changed_attributes()
+            state.models.append(saved)
+        state.tensors |= {f"loose.{position}": tensor for position, tensor in enumerate(loose)}
+        for position, optimizer in enumerate(models.optimizers()):
+            # The base class's method: a sharded optimizer's own may wait for other ranks.
+            state.optimizers.append(set_apart(Optimizer.state_dict(optimizer), f"optimizers.{position}", state.tensors))
+        size = sum(tensor.numel() * tensor.element_size() for tensor in state.tensors.values())
+        if size > most_bytes:
+            return cls(left_out=f"at {size_text(size)} they exceed max_weights_mb ({size_text(most_bytes)})")
+        if device.lost and not all(tensor.is_cpu for tensor in state.tensors.values()):
+            return cls(left_out="the device can no longer be read")
+        if any(type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__ for tensor in state.tensors.values()):
+            return cls(left_out="they are sharded or quantised")
+        return state
+
+    def frozen(self) -> State:
+        if not self.is_copy:
+            self.tensors = {
+                key: copy for key, tensor in self.tensors.items() if (copy := _host_copy(tensor)) is not None
+            }
+            self.is_copy = True
+        return self
+
+
+def set_apart(value: object, prefix: str, tensors: dict[str, Tensor]) -> Node:
+    skeleton, found = trees.split(value, arrays=True)
+    keys = [f"{prefix}.{position}" for position in range(len(found))]
+    tensors.update(zip(keys, found, strict=True))
+    return nodes.encode(skeleton, keys)
+
+
+def saved_batch(batch: Batch, prefix: str, tensors: dict[str, Tensor], *, with_content: bool) -> SavedBatch:
+    content = None
+    if with_content and batch.skeleton is not None and len(batch.tensors) == len(batch.names):
+        copies = {prefix + name: _host_copy(tensor) for name, tensor in batch.fields.items()}
+        tensors.update((key, copy) for key, copy in copies.items() if copy is not None)
+        content = nodes.encode(batch.skeleton, [key if key in tensors else None for key in copies])
+    return SavedBatch(
+        content=content,
+        indices=batch.indices(),
+        loader_indices=batch.loader_indices(),
+        size=batch.size,
+        fetched_at=batch.fetched_at.record(batch.dataset) if batch.fetched_at else None,
+        modified=batch.modified,
+    )
+
+
+def write_batches(folder: Path, manifest: Manifest, batch: dict[str, Tensor], context: dict[str, Tensor]) -> None:
+    partial = folder.with_name(f".{folder.name}.partial")
+    try:
+        partial.mkdir(mode=0o700)
+        save_file(batch, partial / BATCH_FILE)
+        save_file(context, partial / CONTEXT_FILE)
+        write_manifest(partial, manifest)
+        partial.rename(folder)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def write_state(folder: Path, manifest: Manifest, state: State, weights: Weights) -> None:
+    partial = folder / f".{STATE_FILE}.partial"
+    try:
+        save_file(state.frozen().tensors, partial)
+        partial.replace(folder / STATE_FILE)
+    finally:
+        partial.unlink(missing_ok=True)
+    manifest.weights, manifest.models, manifest.optimizers = weights, state.models, state.optimizers
+    manifest.loose_parameters = state.loose_parameters
+    write_manifest(folder, manifest)
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    write_private(folder / MANIFEST_FILE, to_json(manifest))
+
+
+def _host_copy(tensor: Tensor) -> Tensor | None:
+    storable = tensor.layout is torch.strided and not tensor.is_nested and tensor.dtype != torch.complex128
+    if not storable or (tensor.numel() and readable(tensor) is None):
+        return None
+    return tensor.detach().as_subclass(Tensor).to("cpu", memory_format=torch.contiguous_format, copy=True)

@@ -1,0 +1,182 @@
+"""The step in progress: opens it, measures it, closes it, and has the judges look at it."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections import deque
+
+import torch
+from torch import Tensor
+
+from stepwatch.probe import randomness
+from stepwatch.probe.batches import Batch
+from stepwatch.probe.boundaries import Arrival, Boundaries
+from stepwatch.probe.diagnosis.finding import Workshop
+from stepwatch.probe.diagnosis.rerun import Goal
+from stepwatch.probe.judges import Court
+from stepwatch.probe.judges.errors import ErrorJudge
+from stepwatch.probe.judges.state import StateJudge
+from stepwatch.probe.judges.values import Check, ValueJudge
+from stepwatch.probe.labels import LabelSample, label_field
+from stepwatch.probe.layers import LayerSample, Schedule
+from stepwatch.probe.loaders import Loaders
+from stepwatch.probe.memory import MemoryGauge
+from stepwatch.probe.policy import Policy
+from stepwatch.probe.readings import Reading, Readings
+from stepwatch.probe.reporter import Reports
+from stepwatch.probe.step import LiveStep
+from stepwatch.probe.tape import Tape
+
+MOST_MEASURED_FIELDS = 32
+# A loop that never updates must not queue checks without end.
+MOST_UNSETTLED_STEPS = 256
+MOST_UNSETTLED_NOTES = 8192
+
+
+class Steps:
+    def __init__(
+        self, workshop: Workshop, readings: Readings, loaders: Loaders, reports: Reports, policy: Policy
+    ) -> None:
+        self._workshop, self._readings, self._loaders, self._reports = workshop, readings, loaders, reports
+        self._recorder = workshop.recorder
+        self.boundaries = Boundaries(loaders)
+        court = Court(workshop, readings, reports, policy, self.settle_phase)
+        self.values = ValueJudge(court)
+        self.state = StateJudge(court, self.values)
+        self.errors = ErrorJudge(court, self.values, self.state)
+        self.current: LiveStep | None = None
+        self.trained_last: LiveStep | None = None
+        self.metrics: dict[str, Reading | float] = {}
+        self._unsent: deque[LiveStep] = deque()
+        self._sequence = itertools.count()
+        self._schedule, self._memory = Schedule(), MemoryGauge()
+
+    def open(self) -> LiveStep:
+        if self.current is None:
+            self.current = LiveStep(self._recorder.tape)
+        return self.current
+
+    def before_fetch(self) -> None:
+        self.values.loop_went_on()
+        self.errors.loop_went_on()
+        if self.current and self.boundaries.ends_at_fetch(self.current):
+            self.close()
+            self.values.loop_went_on()
+
+    def after_fetch(self, seconds: float) -> None:
+        step, tape = self.open(), self._recorder.tape
+        if tape.calls:
+            self._recorder.tape = Tape(tape if step.built_graph else None)
+        if step.batches:
+            step.fetched_since = True
+            return
+        step.tape, step.touched, step.random = self._recorder.tape, None, randomness.whole_state()
+        step.data_seconds = (step.data_seconds or 0) + seconds
+        step.started = time.perf_counter() - step.data_seconds
+
+    def arrive(self, callee: object, tensors: list[Tensor]) -> LiveStep:
+        """The step that a top-level call belongs to."""
+        tape = self._recorder.tape
+        continues = any(tensor.grad_fn is not None and tape.number_of(tensor) is not None for tensor in tensors)
+        arrival = Arrival(id(callee), self._loaders.origins.of(tensors), continues)
+        if (previous := self.current) and self.boundaries.ends_at(previous, arrival):
+            self.close()
+            if previous.tape is tape and tape.calls and (previous.batches or not previous.backwards):
+                self._recorder.tape = Tape(tape if previous.built_graph else None)
+        if self._recorder.tape.is_full:
+            self._recorder.tape = Tape()
+        step = self.open()
+        step.tape = self._recorder.tape
+        self.bind(step, arrival.marked)
+        if torch.is_grad_enabled() and not step.built_graph:
+            if step.random is None or (not step.batches and step.data_seconds is None):
+                step.random = randomness.whole_state()
+            if step.layers is None and self._schedule.is_due():
+                step.layers = LayerSample(self._workshop.models, self._readings)
+        return step
+
+    def bind(self, step: LiveStep, marked: list[Batch]) -> None:
+        if new := self.boundaries.bind(step, marked):
+            step.inputs = None
+            for position, batch in enumerate(step.batches):
+                if batch in new:
+                    self.measure(step, batch, f"loader{position + 1}." if position else "")
+
+    def measure(self, step: LiveStep, batch: Batch, prefix: str = "") -> None:
+        for name, tensor in zip(batch.names[:MOST_MEASURED_FIELDS], batch.tensors, strict=False):
+            if measure := self._readings.measure(tensor):
+                step.fields[prefix + name] = measure
+
+    def settle_phase(self, step: LiveStep) -> None:
+        """For a step that a fault cuts short."""
+        if step is self.current and not step.batches and not step.backwards:
+            self.bind(step, [step.touched] if step.touched else [])
+        began = bool(step.batches or step.called or step.built_graph)
+        self.boundaries.settle(step, "train" if self.boundaries.looks_like_training(step) else "eval", counts=began)
+
+    def close(self) -> None:
+        step, self.current = self.current, None
+        if step is None or not (step.called or step.backwards or step.built_graph):
+            return
+        step.seconds, step.ended_at = time.perf_counter() - step.started, time.time()
+        if not step.backwards:
+            self._check_without_backward(step)
+        for batch in step.batches:
+            if batch.source and batch.modified:
+                batch.source.feed.edited_in_place = True
+        if step.batches or step.backwards:
+            if step.labels is None and step.batches and (target := label_field(step.batches[0])) is not None:
+                step.labels = LabelSample(target, self._readings)
+            step.memory = self._memory.read()
+            step.metrics, self.metrics = self.metrics | step.metrics, {}
+            self._unsent.append(step)
+        if not step.backwards or not self._readings.would_wait or len(self._unsent) > MOST_UNSETTLED_STEPS:
+            self.settle()
+
+    def settle_if_free(self) -> None:
+        if not self._readings.would_wait or self.errors.backlog > MOST_UNSETTLED_NOTES:
+            self.settle()
+
+    def settle(self) -> None:
+        """Read what is waiting on the device, judge it, and send the steps that have ended."""
+        self._readings.resolve()
+        self.state.settle()
+        self.errors.settle()
+        self.values.settle()
+        while self._unsent:
+            step = self._unsent.popleft()
+            record = step.record(next(self._sequence))
+            if step.backwards:
+                self._schedule.note(step.seconds, step.layers.seconds if step.layers else None)
+            if not step.failed:
+                self._workshop.history.add(record, step.batch)
+            self._reports.step(record, step.batch)
+
+    def send_late_metrics(self) -> None:
+        """What was logged after the last step, such as a final score."""
+        if self.metrics:
+            step = LiveStep(Tape(), ended_at=time.time(), metrics=self.metrics)
+            self.boundaries.settle(step, "eval")
+            self._unsent.append(step)
+            self.metrics = {}
+            self.settle()
+
+    def _check_without_backward(self, step: LiveStep) -> None:
+        """An evaluation, or a batch that the script has chosen to skip."""
+        source = step.batches[0].source if step.batches else None
+        trains = self.boundaries.looks_like_training(step)
+        # A dry run before the training, to see the shapes, is not its first step.
+        self.boundaries.settle(step, "train" if trains else "eval", counts=bool(source and source.feed.trains))
+        tape = step.tape
+        if step.phase == "train":
+            if tape.last_scalar:
+                number, value = tape.last_scalar
+                site = next((call.site for call in reversed(tape.calls) if number in (call.results or ())), None)
+                self.values.add(Check(step, tape, Goal([number]), site, loss=self._readings.scalar(value)))
+            else:
+                self.values.add(Check(step, tape, Goal(calls=tape.calls[-1:]), None))
+        elif step.output_call:
+            calls = [step.output_call, *filter(None, [step.loss_call])]
+            loss = step.losses[0] if step.losses else None
+            self.values.add(Check(step, tape, Goal(calls=calls), calls[-1].site, loss=loss, output=step.output))

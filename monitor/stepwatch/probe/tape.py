@@ -1,0 +1,118 @@
+"""The record from which a step can be run again: its top-level calls, and how tensors flowed between them.
+
+Results are remembered by number and never held, so the record keeps no activation or graph alive.
+"""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stepwatch.probe.randomness import RandomState
+from stepwatch.probe.sites import Site
+
+MOST_CALLS = 4096
+MOST_HELD_BYTES = 32 * 2**20
+_numbers = itertools.count()
+
+
+class Outside:
+    """A tensor that the recorded calls did not make: a batch field, a weight or a leftover of an earlier step."""
+
+    __slots__ = ("get", "requires_grad")
+
+    def __init__(self, tensor: Tensor, hold: bool) -> None:
+        self.requires_grad = tensor.requires_grad
+        self.get: Callable[[], Tensor | None]
+        if hold:
+            held = tensor if tensor.grad_fn is None else tensor.detach()
+            self.get = lambda: held
+        else:
+            self.get = weakref.ref(tensor)
+
+
+Operand = int | Outside
+
+
+@dataclass(slots=True, eq=False)
+class Call:
+    callee: Callable[[], Callable[..., Any] | None]
+    arguments: Any
+    operands: list[Operand]
+    site: Site | None
+    grad_enabled: bool
+    autocast: dict[str, torch.dtype]
+    random: RandomState | None
+    training: bool | None = None
+    """A module's mode; None for a function."""
+    in_place: bool = False
+    results: list[int] | None = None
+    """None when the call has not returned."""
+
+
+class Tape:
+    def __init__(self, earlier: Tape | None = None) -> None:
+        """A graph built on the `earlier` tape may still be differentiated on this one."""
+        self.calls: list[Call] = []
+        self.earlier = earlier
+        if earlier:
+            earlier.earlier = None
+        self.last_scalar: tuple[int, Tensor] | None = None
+        """The newest one-element result that has a graph: the loss, if backward never comes."""
+        self._known: dict[int, tuple[Callable[[], Tensor | None], Operand]] = {}
+        self._parameters: list[Outside] = []
+        self._held_bytes = 0
+
+    @property
+    def is_full(self) -> bool:
+        return len(self.calls) >= MOST_CALLS
+
+    def all_calls(self) -> list[Call]:
+        return [*self.earlier.calls, *self.calls] if self.earlier else self.calls
+
+    def loose_parameters(self) -> list[Tensor]:
+        """Trainable tensors that were used outside any module."""
+        return [tensor for outside in self._parameters if (tensor := outside.get()) is not None]
+
+    def number_of(self, tensor: Tensor) -> int | None:
+        """The number under which a recorded call returned this tensor."""
+        for tape in (self, self.earlier) if self.earlier and tensor.requires_grad else (self,):
+            known = tape._known.get(id(tensor))
+            if known and known[0]() is tensor and isinstance(known[1], int):
+                return known[1]
+        return None
+
+    def operand(self, tensor: Tensor, held_anyway: bool = False) -> Operand:
+        known = self._known.get(id(tensor))
+        if known and known[0]() is tensor:
+            return known[1]
+        if (number := self.number_of(tensor)) is not None:
+            return number
+        size = 0 if held_anyway or torch.nn.parameter.is_lazy(tensor) else tensor.numel() * tensor.element_size()
+        hold = self._held_bytes + size <= MOST_HELD_BYTES
+        self._held_bytes += size if hold else 0
+        outside = Outside(tensor, hold)
+        # A held tensor gets no weak reference, with which torch would refuse to swap a parameter.
+        self._known[id(tensor)] = (outside.get if outside.get() is tensor else weakref.ref(tensor), outside)
+        if tensor.requires_grad and tensor.grad_fn is None:
+            self._parameters.append(outside)
+        return outside
+
+    def forget(self, tensor: Tensor) -> None:
+        self._known.pop(id(tensor), None)
+
+    def returned(self, call: Call, results: list[Tensor]) -> None:
+        call.results = []
+        for tensor in results:
+            number = next(_numbers)
+            call.results.append(number)
+            if not isinstance(tensor, torch.nn.Parameter):
+                self._known[id(tensor)] = (weakref.ref(tensor), number)
+                if tensor.grad_fn is not None and tensor.numel() == 1:
+                    self.last_scalar = (number, tensor.detach())

@@ -1,0 +1,122 @@
+"""Takes nested values apart into their tensors and puts them together again."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+from collections import UserDict
+from collections.abc import Iterator, Sequence
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+DEEPEST = 6
+_LONG_LIST = 256
+_MOST_ATTRIBUTES = 64
+_ATOMS = frozenset({int, float, bool, str, bytes, slice, type(None), type(...), torch.dtype, torch.device, torch.Size})
+_ARRAY_DTYPES = ("float16", "float32", "float64", "int8", "int16", "int32", "int64", "uint8", "bool")
+_NOT_DATA = (ModuleType, enum.Enum, BaseException, torch.utils.data.Dataset, torch.optim.Optimizer)
+
+
+class Leaf(NamedTuple):
+    position: int
+    is_array: bool = False
+
+
+class Branch(NamedTuple):
+    kind: type
+    keys: Sequence[Any]
+    children: Sequence[Any]
+
+
+def split(value: object, *, arrays: bool = False) -> tuple[Any, list[Tensor]]:
+    """A skeleton that holds no tensor, and the tensors. With `arrays`, numeric NumPy arrays count as tensors."""
+    tensors: list[Tensor] = []
+    return _split(value, tensors, arrays, DEEPEST), tensors
+
+
+def tensors_in(value: object) -> list[Tensor]:
+    return [value] if isinstance(value, Tensor) else split(value)[1]
+
+
+def join(skeleton: Any, tensors: Sequence[Tensor]) -> Any:
+    if type(skeleton) is Leaf:
+        tensor = tensors[skeleton.position]
+        return tensor.numpy() if skeleton.is_array else tensor
+    if type(skeleton) is Branch:
+        return build(skeleton.kind, skeleton.keys, [join(child, tensors) for child in skeleton.children])
+    return skeleton
+
+
+def leaves(skeleton: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """Each tensor's Leaf and each other value, with the keys that lead to it."""
+    if type(skeleton) is Branch:
+        for key, child in zip(skeleton.keys, skeleton.children, strict=True):
+            yield from leaves(child, (*path, key))
+    else:
+        yield path, skeleton
+
+
+def path_name(path: Sequence[object]) -> str:
+    return ".".join(str(key) for key in path if not str(key).startswith("_")) or "0"
+
+
+def parts(value: Any) -> tuple[Sequence[Any], Sequence[Any]] | None:
+    """The keys and children of a container, or None for anything else."""
+    if isinstance(value, list | tuple):
+        return getattr(value, "_fields", range(len(value))), value
+    if isinstance(value, dict | UserDict):
+        return list(value.keys()), list(value.values())
+    if callable(value) or isinstance(value, _NOT_DATA):
+        return None
+    attributes = getattr(value, "__dict__", None)
+    if attributes is None and dataclasses.is_dataclass(value):
+        attributes = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    if not isinstance(attributes, dict) or len(attributes) > _MOST_ATTRIBUTES:
+        return None
+    return list(attributes), list(attributes.values())
+
+
+def build(kind: Any, keys: Sequence[Any], children: Sequence[Any]) -> Any:
+    """An instance of `kind`, made without running a constructor of the user's."""
+    if issubclass(kind, tuple):
+        return tuple.__new__(kind, children) if hasattr(kind, "_fields") else kind(children)
+    if issubclass(kind, list):
+        items = list.__new__(kind)
+        items.extend(children)
+        return items
+    if issubclass(kind, dict):
+        mapping = kind.__new__(kind)
+        for key, child in zip(keys, children, strict=True):
+            mapping[key] = child
+        return mapping
+    instance = object.__new__(kind)
+    attributes = dict(zip(keys, children, strict=True))
+    if issubclass(kind, UserDict):
+        attributes = {"data": attributes}
+    for name, child in attributes.items():
+        object.__setattr__(instance, name, child)
+    return instance
+
+
+def _split(value: Any, tensors: list[Tensor], arrays: bool, depth: int) -> Any:
+    if isinstance(value, Tensor):
+        tensors.append(value)
+        return Leaf(len(tensors) - 1)
+    kind = type(value)
+    if kind in _ATOMS or not depth:
+        return value
+    if isinstance(value, np.ndarray):
+        if not (arrays and value.dtype.name in _ARRAY_DTYPES and value.dtype.isnative):
+            return value
+        tensors.append(torch.from_numpy(np.require(value, requirements="CW")))
+        return Leaf(len(tensors) - 1, is_array=True)
+    found = (range(len(value)), value) if kind is tuple else parts(value)
+    if found is None or (len(found[1]) > _LONG_LIST and type(found[1][0]) in _ATOMS):
+        return value
+    before = len(tensors)
+    children = [_split(child, tensors, arrays, depth - 1) for child in found[1]]
+    return Branch(kind, found[0], children) if len(tensors) > before else value

@@ -1,0 +1,276 @@
+"""What crosses a process boundary or is stored: runs, steps, incidents and snapshot manifests.
+
+Fields may be added, with a default. Renaming or removing one needs a new format version.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+WIRE_VERSION = 1
+SNAPSHOT_VERSION = 1
+
+# Ids become file names, so nothing else may pass for one.
+Id = Annotated[str, Meta(pattern=r"^[0-9a-f]{6,32}\Z")]
+Count = Annotated[int, Meta(ge=0, le=2**62)]
+Phase = Literal["train", "eval"]
+Weights = Literal["before-update", "as-found", "left-out"]
+RunStatus = Literal["running", "finished", "failed", "interrupted", "killed"]
+T = TypeVar("T")
+
+
+class Run(Struct, kw_only=True):
+    id: Id
+    name: str
+    host: str
+    started: float
+    script: str | None = None
+    status: RunStatus = "running"
+    ended: float | None = None
+    exit_code: int | None = None
+    dropped_steps: int = 0
+
+
+class RunSummary(Run, kw_only=True):
+    """A run, with what the daemon has learnt about it."""
+
+    step: int = 0
+    epoch: int | None = None
+    loss: float | None = None
+    faults: int = 0
+    warnings: int = 0
+
+
+class Stats(Struct, omit_defaults=True):
+    """One tensor. The four numbers describe its finite elements."""
+
+    dtype: str
+    min: float
+    max: float
+    mean: float
+    std: float
+    nan: int = 0
+    inf: int = 0
+
+    @property
+    def magnitude(self) -> float:
+        return max(abs(self.min), abs(self.max))
+
+
+class Labels(Struct, omit_defaults=True):
+    """A label histogram. `values` holds class ids, or the lower edges of bins that are `width` wide."""
+
+    kind: Literal["classes", "soft", "regression"]
+    values: list[float]
+    counts: list[float]
+    width: float = 1
+    classes: int | None = None
+    ignored: int = 0
+    out_of_range: int = 0
+
+
+class Layer(Struct, omit_defaults=True):
+    activation: Stats | None = None
+    gradient_norm: float | None = None
+    weight_norm: float | None = None
+
+
+class Memory(Struct, omit_defaults=True):
+    """Bytes. A reading that cannot be had is absent, never zero."""
+
+    host: int | None = None
+    gpu_allocated: int | None = None
+    gpu_reserved: int | None = None
+    gpu_peak: int | None = None
+
+
+class Step(Struct, kw_only=True, omit_defaults=True):
+    """One batch. An evaluation batch carries the number of the training step before it."""
+
+    sequence: Count
+    step: Count
+    epoch: Count | None = None
+    phase: Phase
+    time: float
+    seconds: float
+    data_seconds: float | None = None
+    loss: float | None = None
+    learning_rate: float | None = None
+    gradient_norm: float | None = None
+    loss_scale: float | None = None
+    fields: dict[str, Stats] = {}
+    output: Stats | None = None
+    labels: Labels | None = None
+    layers: dict[str, Layer] = {}
+    memory: Memory | None = None
+    metrics: dict[str, float] = {}
+
+
+class Incident(Struct, kw_only=True):
+    id: Id
+    run: Id
+    run_name: str
+    rank: Count = 0
+    rule: str
+    severity: Literal["fault", "warning"]
+    time: float
+    step: Count
+    epoch: Count | None = None
+    phase: Phase = "train"
+    summary: str
+    fix: str
+    op: str | None = None
+    module: str | None = None
+    file: str | None = None
+    line: int | None = None
+    source: str | None = None
+    samples: list[int] = []
+    sample_names: list[str] = []
+    rows: list[int] = []
+    field: str | None = None
+    evidence: list[str] = []
+    symptom: str | None = None
+    caused_by: Id | None = None
+    snapshot: str | None = None
+    occurrences: Count = 1
+    skipped_samples: list[int] = []
+
+
+class Envelope(Struct, kw_only=True):
+    """One delivery to the daemon. Delivering it twice has the effect of delivering it once."""
+
+    version: int = WIRE_VERSION
+    run: Run
+    process: Id
+    rank: Count = 0
+    steps: list[Step] = []
+    incidents: list[Incident] = []
+
+
+class Receipt(Struct):
+    """The daemon's reply: the warnings that the delivered steps raised."""
+
+    warnings: list[Incident] = []
+
+
+class Node(Struct, omit_defaults=True):
+    """The shape of a nested value. A tensor or array is stored apart, under `key`."""
+
+    kind: Literal["tensor", "array", "value", "list", "tuple", "dict", "object", "omitted"]
+    key: str | None = None
+    value: Any = None
+    names: list[str | int] = []
+    children: list[Node] = []
+    type: str | None = None
+
+
+class SavedPlace(Struct):
+    """Where the script fetched a batch."""
+
+    function: str
+    source: str
+    grad_enabled: bool
+    dataset_size: int | None = None
+
+
+class SavedBatch(Struct, kw_only=True):
+    content: Node | None
+    indices: list[int] | None = None
+    loader_indices: list[int] | None = None
+    size: int | None = None
+    fetched_at: SavedPlace | None = None
+    modified: bool = False
+
+
+class SavedModel(Struct, kw_only=True):
+    name: str
+    type: str
+    keys: list[str]
+    attributes: dict[str, dict[str, bool | int | float]] = {}
+
+
+class Defect(Struct, kw_only=True):
+    """What is wrong with a batch field, where the field shows it directly."""
+
+    field: str
+    low: float = -math.inf
+    high: float = math.inf
+    ignore: int | None = None
+    whole_numbers: bool = False
+
+
+class Manifest(Struct, kw_only=True):
+    """snapshot.json."""
+
+    version: int = SNAPSHOT_VERSION
+    incident: Incident
+    from_loader: bool
+    batch: SavedBatch
+    companions: list[SavedBatch] = []
+    earlier: list[SavedBatch] = []
+    weights: Weights
+    models: list[SavedModel] = []
+    loose_parameters: int = 0
+    optimizers: list[Node] = []
+    random: Node | None = None
+    loss_scale: float | None = None
+    defect: Defect | None = None
+    sources: dict[str, str] = {}
+
+
+class ReplayOrder(Struct, kw_only=True):
+    snapshot: str
+    result_file: str
+    pdb: bool = False
+    refetch: bool = False
+    scan: bool = False
+
+
+class Scan(Struct, kw_only=True):
+    checked: int = 0
+    samples: list[int] = []
+    unresolved: list[int] = []
+    """The samples of batches that could not be checked, or that failed with no single row to blame."""
+
+
+class ReplayResult(Struct, kw_only=True):
+    reproduced: bool
+    verdict: Literal["reproduced", "no longer fails", "could not reproduce"]
+    reason: str
+    scan: Scan | None = None
+
+
+def new_id() -> str:
+    # Not the `random` module: its stream belongs to the training script.
+    return os.urandom(6).hex()
+
+
+def valid_text(text: str) -> str:
+    """Text that UTF-8 can encode; undecodable bytes in file names reach Python as lone surrogates."""
+    return text.encode("utf-8", "backslashreplace").decode("utf-8")
+
+
+def to_json(record: object) -> bytes:
+    """Strict JSON, with non-finite numbers as the strings "nan", "inf" and "-inf"."""
+    return msgspec.json.encode(_spell_out(msgspec.to_builtins(record)))
+
+
+def from_json(data: bytes, kind: type[T]) -> T:
+    return msgspec.json.decode(data, type=kind, strict=False)
+
+
+def _spell_out(value: object) -> object:
+    if isinstance(value, float):
+        return value if math.isfinite(value) else str(value)
+    if isinstance(value, str):
+        return value if value.isascii() else valid_text(value)
+    if isinstance(value, dict):
+        return {key: _spell_out(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_spell_out(item) for item in value]
+    return value

@@ -1,0 +1,108 @@
+"""Settings. From weakest to strongest: defaults, stepwatch.toml, the environment, flags and arguments."""
+
+from __future__ import annotations
+
+import codecs
+import difflib
+import os
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args, get_origin
+from urllib.parse import urlsplit
+
+import msgspec
+from msgspec import Meta, Struct
+
+from stepwatch.errors import StepwatchError
+
+CONFIG_FILE = "stepwatch.toml"
+OnFault = Literal["report", "stop", "skip"]
+Capture = Literal["full", "indices", "none"]
+
+
+class Settings(Struct, frozen=True, kw_only=True):
+    name: str | None = None
+    on_fault: OnFault = "report"
+    capture: Capture = "full"
+    webhook: str | None = None
+    batch_memory_mb: Annotated[float, Meta(ge=0, le=1e9)] = 256
+    max_weights_mb: Annotated[float, Meta(ge=0, le=1e9)] = 2048
+    diagnosis_seconds: Annotated[float, Meta(ge=0)] = 30
+    max_skips_in_a_row: Annotated[int, Meta(ge=1)] = 10
+
+
+_TYPES = {field.name: field.type for field in msgspec.structs.fields(Settings)}
+
+
+def disabled() -> bool:
+    return os.environ.get("STEPWATCH_DISABLED", "").strip().lower() not in ("", "0", "false", "no")
+
+
+def load_settings(**given: object) -> Settings:
+    """Merge every source. A value of None in `given` means that it was not given."""
+    values = {key: _checked(key, value, f"{CONFIG_FILE}: {key}") for key, value in _read_config().items()}
+    for key in _TYPES:
+        if text := os.environ.get(_variable(key)):
+            values[key] = _checked(key, text, _variable(key))
+    return changed(Settings(**values), **given)
+
+
+def changed(settings: Settings, **given: object) -> Settings:
+    values = {key: _checked(key, value, key) for key, value in given.items() if value is not None}
+    return msgspec.structs.replace(settings, **values)
+
+
+def as_environment(settings: Settings) -> dict[str, str]:
+    """The settings for a child process. The webhook is a secret, and stays in the run's launch file."""
+    values = msgspec.structs.asdict(settings)
+    return {_variable(key): str(value) for key, value in values.items() if value is not None and key != "webhook"}
+
+
+def check_url(url: str, what: str) -> str:
+    try:
+        parts = urlsplit(url)
+        usable = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        usable = False
+    if not usable or any(character.isspace() for character in url):
+        # The URL is left out of the message: it is usually a credential.
+        raise StepwatchError(f"{what} must be a URL that starts with http:// or https://")
+    return url
+
+
+def _variable(key: str) -> str:
+    return f"STEPWATCH_{key.upper()}"
+
+
+def _checked(key: str, value: object, where: str) -> Any:
+    if key not in _TYPES:
+        close = difflib.get_close_matches(key, _TYPES, n=1)
+        hint = f"did you mean {close[0]}?" if close else f"the settings are {', '.join(_TYPES)}"
+        raise StepwatchError(f"{where} is not a setting; {hint}")
+    kind = _TYPES[key]
+    if key == "webhook":
+        return check_url(str(value), where)
+    if key == "name" and isinstance(value, str):
+        return value
+    if get_origin(kind) is Literal and value not in get_args(kind):
+        raise StepwatchError(f"{where} must be one of {', '.join(get_args(kind))}, not {value!r}")
+    try:
+        return msgspec.convert(value, kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise StepwatchError(f"{where} cannot be {value!r}: {error}") from None
+
+
+def _read_config() -> dict[str, object]:
+    try:
+        data = Path(CONFIG_FILE).read_bytes()
+    except FileNotFoundError:
+        return {}
+    except OSError as error:
+        raise StepwatchError(f"cannot read {CONFIG_FILE}: {error.strerror}") from None
+    # Notepad adds a byte order mark, and PowerShell's `>` writes UTF-16.
+    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    try:
+        return msgspec.toml.decode(data.decode(encoding), type=dict[str, object])
+    except UnicodeDecodeError:
+        raise StepwatchError(f"{CONFIG_FILE} is not UTF-8; save it again with that encoding") from None
+    except msgspec.DecodeError as error:
+        raise StepwatchError(f"{CONFIG_FILE} is not valid TOML: {error}") from None

@@ -87,6 +87,8 @@ class Memory(Struct, omit_defaults=True):
     gpu_allocated: int | None = None
     gpu_reserved: int | None = None
     gpu_peak: int | None = None
+    host_limit: int | None = None
+    gpu_limit: int | None = None
 
 
 class Step(Struct, kw_only=True, omit_defaults=True):
@@ -129,6 +131,9 @@ class Incident(Struct, kw_only=True):
     file: str | None = None
     line: int | None = None
     source: str | None = None
+    context: list[str] = []
+    """The source lines around `line`, beginning at `context_start`."""
+    context_start: int | None = None
     samples: list[int] = []
     sample_names: list[str] = []
     rows: list[int] = []
@@ -137,7 +142,14 @@ class Incident(Struct, kw_only=True):
     symptom: str | None = None
     caused_by: Id | None = None
     snapshot: str | None = None
+    warned_by: list[Id] = []
+    steps_left: tuple[Count, Count] | None = None
+    """A forecast's range, counted from `step`."""
+    resolved_at: Count | None = None
+    """The step at which a warning's condition ended."""
     occurrences: Count = 1
+    revision: Count = 0
+    """Of two records with one id, the higher revision is the current one."""
     skipped_samples: list[int] = []
 
 

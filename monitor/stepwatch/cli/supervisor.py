@@ -101,7 +101,7 @@ def _killed(home: Home, run: Run, status: int) -> Incident:
         steps = client.steps(run.id)
     name, evidence = _signal_name(status), ["the step is the last one that reached the daemon"]
     memory = [s.memory.host for s in steps if s.memory and s.memory.host]
-    if memory:
+    if len(memory) > 1:
         evidence.append(f"host memory went from {size_text(memory[0])} to {size_text(memory[-1])}")
     hint = ", which is how the kernel and schedulers end a job that exceeds its memory" if name == "SIGKILL" else ""
     return Incident(

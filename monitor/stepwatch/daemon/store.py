@@ -28,7 +28,7 @@ MIGRATIONS = (
     CREATE INDEX steps_in_order ON steps (run, rank, phase, step, height);
     CREATE TABLE incidents (
         id TEXT PRIMARY KEY, run TEXT NOT NULL, severity TEXT NOT NULL, time REAL NOT NULL,
-        occurrences INTEGER NOT NULL, record BLOB NOT NULL
+        revision INTEGER NOT NULL, record BLOB NOT NULL
     );
     CREATE INDEX incidents_of_run ON incidents (run, severity);
     CREATE TABLE outbox (
@@ -108,6 +108,17 @@ class Store:
         )
         return [msgspec.msgpack.decode(record, type=Step) for (record,) in rows]
 
+    def latest_steps(self, run: str, process: str, most: int) -> list[Step]:
+        """One process's newest steps, oldest first, from which a restarted daemon rebuilds its trends."""
+        query = "SELECT record FROM steps WHERE run = ? AND process = ? ORDER BY sequence DESC LIMIT ?"
+        return [
+            msgspec.msgpack.decode(record, type=Step) for (record,) in reversed(self._rows(query, run, process, most))
+        ]
+
+    def incidents_of(self, run: str) -> list[Incident]:
+        rows = self._rows("SELECT record FROM incidents WHERE run = ? ORDER BY time, rowid", run)
+        return [msgspec.msgpack.decode(record, type=Incident) for (record,) in rows]
+
     def incidents(self) -> list[Incident]:
         rows = self._rows("SELECT record FROM incidents ORDER BY time, rowid")
         return [msgspec.msgpack.decode(record, type=Incident) for (record,) in rows]
@@ -145,10 +156,10 @@ class Store:
         )
 
     def _add_incident(self, incident: Incident, webhooks: Sequence[str]) -> None:
-        known = self._db.execute("SELECT occurrences FROM incidents WHERE id = ?", (incident.id,)).fetchone()
-        if known and known[0] > incident.occurrences:
+        known = self._db.execute("SELECT revision FROM incidents WHERE id = ?", (incident.id,)).fetchone()
+        if known and known[0] > incident.revision:
             return
-        columns = (incident.id, incident.run, incident.severity, incident.time, incident.occurrences)
+        columns = (incident.id, incident.run, incident.severity, incident.time, incident.revision)
         self._db.execute(
             "INSERT OR REPLACE INTO incidents VALUES (?, ?, ?, ?, ?, ?)", (*columns, msgspec.msgpack.encode(incident))
         )

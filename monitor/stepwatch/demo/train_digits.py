@@ -52,7 +52,8 @@ def main() -> None:
         ) as progress:
             bar = progress.add_task("", total=len(loader))
             for images, labels in loader:
-                loss = nn.functional.cross_entropy(model(images), labels, label_smoothing=0.05)
+                with torch.autocast("cpu", dtype=torch.float16):
+                    loss = nn.functional.cross_entropy(model(images), labels)
                 optimizer.zero_grad()
                 loss.backward()
                 nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -60,7 +61,7 @@ def main() -> None:
                 progress.update(bar, advance=1, description=f"loss {loss.item():.3g}")
                 # The bug: this was meant to sharpen the outputs once an epoch, and is indented one level too deep.
                 if epoch > WARM_UP_EPOCHS:
-                    model.temperature *= 0.5
+                    model.temperature *= 0.95
         print(f"epoch {epoch}: validation accuracy {accuracy(model, validation):.1%}")
 
 

@@ -81,6 +81,8 @@ def as_incident(report: Report, run: str, run_name: str, rank: int, settings: Se
         file=valid_text(site.file) if site else None,
         line=site.line if site else None,
         source=_text(site.text) if site else None,
+        context=[_text(line) for line in site.context()] if site else [],
+        context_start=site.context_start if site else None,
         samples=samples,
         sample_names=names,
         rows=finding.rows,
@@ -125,6 +127,7 @@ class Reporter:
 
     def repeat(self, incident: Incident) -> None:
         incident.occurrences += 1
+        incident.revision += 1
         self._unsent[incident.id] = incident
 
     def flush(self) -> None:

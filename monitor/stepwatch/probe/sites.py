@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 import torch
 
+CONTEXT_LINES = 6
 _OURS = tuple(str(Path(__file__).parents[1] / part) for part in ("probe", "integrations", "boot", "__init__.py"))
 _DEMO = str(Path(__file__).parents[1] / "demo")
 _PYTHON_AND_TORCH = (sysconfig.get_path("stdlib") + os.sep, str(Path(torch.__file__).parent) + os.sep)
@@ -33,6 +34,15 @@ class Site(NamedTuple):
     @property
     def text(self) -> str:
         return linecache.getline(self.file, self.line).strip()
+
+    @property
+    def context_start(self) -> int:
+        return max(1, self.line - CONTEXT_LINES)
+
+    def context(self) -> list[str]:
+        return [
+            line.rstrip() for line in linecache.getlines(self.file)[self.context_start - 1 : self.line + CONTEXT_LINES]
+        ]
 
     def __str__(self) -> str:
         return f"{Path(self.filename).name}:{self.line}"
@@ -92,6 +102,9 @@ def source_digests() -> dict[str, str]:
         object.__getattribute__(m, "__dict__").get("__file__") for m in list(sys.modules.values()) if _is_module(m)
     }
     paths = [str(_STARTING_FOLDER / file) for file in files if isinstance(file, str) and file.endswith(".py")]
+    for path in filter(is_users, paths):
+        # Cached now, so that an incident quotes the code that ran and not a later edit.
+        linecache.getlines(path)
     return {path: found for path in sorted(paths) if is_users(path) and (found := digest(path))}
 
 

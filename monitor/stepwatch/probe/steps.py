@@ -27,6 +27,7 @@ from stepwatch.probe.readings import Reading, Readings
 from stepwatch.probe.reporter import Reports
 from stepwatch.probe.step import LiveStep
 from stepwatch.probe.tape import Tape
+from stepwatch.records import Phase
 
 MOST_MEASURED_FIELDS = 32
 # A loop that never updates must not queue checks without end.
@@ -56,6 +57,15 @@ class Steps:
         if self.current is None:
             self.current = LiveStep(self._recorder.tape)
         return self.current
+
+    def told(self, phase: Phase | None, epoch: int | None) -> None:
+        """A framework says what comes next. The step in progress still belongs to what came before."""
+        step = self.current
+        if step and step.failed:
+            self.settle_phase(step)
+        elif step and self.boundaries.ends_at_fetch(step):
+            self.close()
+        self.boundaries.framework_phase, self.boundaries.framework_epoch = phase, epoch
 
     def before_fetch(self) -> None:
         self.values.loop_went_on()

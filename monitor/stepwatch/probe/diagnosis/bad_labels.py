@@ -123,7 +123,7 @@ def _one_based(clues: Clues) -> Verdict | None:
     never_zero = clues.earlier.low > 0 and not bool((clues.seen == 0).any())
     if clues.bad != [clues.size] or not never_zero:
         return None
-    fix = f"classes count from 0, so subtract one in the dataset: label = label - 1"
+    fix = "classes count from 0, so subtract one in the dataset: label = label - 1"
     # If classes were equally common, how likely is it that 0 has simply not come up yet?
     if (1 - 1 / (clues.size + 1)) ** count < 0.05:
         return Verdict(

@@ -137,13 +137,13 @@ def swapped(owner: object, name: str, value: object) -> Iterator[None]:
 def _disposable_state(module: nn.Module, sandbox: Sandbox) -> Iterator[None]:
     """Whatever a forward pass stores on its module goes into copies."""
     attributes = vars(module)
-    before = dict(attributes)
+    before, buffers = dict(attributes), dict(module._buffers.items())
     try:
         for name, value in before.items():
             if name in _SIDE_EFFECT_HOOKS:
                 attributes[name] = type(value)()
             elif name == "_buffers" and isinstance(value, dict):
-                attributes[name] = {key: _stand_in(buffer, sandbox) for key, buffer in value.items()}
+                value.update({key: _stand_in(buffer, sandbox) for key, buffer in value.items()})
             elif isinstance(value, Tensor) and not value.requires_grad:
                 attributes[name] = _stand_in(value, sandbox)
             elif type(value) in (list, dict, set, deque):
@@ -152,6 +152,9 @@ def _disposable_state(module: nn.Module, sandbox: Sandbox) -> Iterator[None]:
     finally:
         attributes.clear()
         attributes.update(before)
+        if isinstance(module._buffers, dict):
+            module._buffers.clear()
+            module._buffers.update(buffers)
 
 
 def _stand_in(tensor: Tensor | None, sandbox: Sandbox) -> Tensor | None:

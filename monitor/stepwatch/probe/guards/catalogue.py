@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from stepwatch.probe.guards.conditions import Condition, EnoughSource, Indices, Interval, PositiveRows
 

@@ -238,7 +238,7 @@ class ErrorJudge:
 def _message(error: BaseException) -> str:
     lines = [line.strip() for line in str(error).strip().splitlines()] or [""]
     # A loader worker's error carries its traceback as text, with the cause on the last line.
-    text = lines[-1] if "Original Traceback" in str(error) else " ".join(lines[:4])
+    text = lines[-1] if "Original Traceback" in str(error) else lines[0].partition(" Hint:")[0]
     name = type(error).__name__
     return text if text.startswith(f"{name}:") else f"{name}: {text}".removesuffix(": ")
 

@@ -33,7 +33,7 @@ def protect_existing_files() -> None:
     def guarded_rmtree(path: Any, *args: Any, **kwargs: Any) -> None:
         if _is_older(path, stat.S_ISDIR) or any(
             _is_older(os.path.join(top, n), stat.S_ISREG) for top, _, names in os.walk(path) for n in names
-        ):  # noqa: PTH118
+        ):
             _tell(f"deleting {path}")
             _spared_folders.append(os.path.realpath(path))
         else:

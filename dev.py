@@ -1,0 +1,61 @@
+"""Sets up a development environment in .venv, and runs something in it. It needs only Python 3.10 or later.
+
+python dev.py demo [options]    the demo, with its dashboard
+python dev.py test [options]    the tests; options go to pytest
+python dev.py lint              ruff, mypy and the import rules
+"""
+
+import hashlib
+import os
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent
+ENVIRONMENT = ROOT / ".venv"
+PROGRAMS = ENVIRONMENT / ("Scripts" if os.name == "nt" else "bin")
+PYTHON = str(PROGRAMS / "python")
+
+
+def install(extra: str) -> None:
+    """Install the package with one of its extras, unless the same requirements have been installed before."""
+    requirements = b"".join((ROOT / name).read_bytes() for name in ("pyproject.toml", "constraints.txt"))
+    digest = hashlib.sha256(requirements + bytes(ROOT)).hexdigest()
+    stamp = ENVIRONMENT / f"installed-{extra}"
+    if stamp.exists() and stamp.read_text(encoding="ascii") == digest:
+        return
+    print(f"Installing into {ENVIRONMENT}; the first time takes a few minutes.", file=sys.stderr)
+    if not any(PROGRAMS.glob("pip*")):
+        venv.create(ENVIRONMENT, with_pip=True)
+    call(PYTHON, "-m", "pip", "install", "--quiet", "--constraint", "constraints.txt", "--editable", f".[{extra}]")
+    stamp.write_text(digest, encoding="ascii")
+
+
+def call(*command: str) -> None:
+    if status := subprocess.call(command, cwd=ROOT):
+        sys.exit(status)
+
+
+def main(task: str = "", *options: str) -> None:
+    if task == "demo":
+        install("torch")
+        call(PYTHON, "-m", "stepwatch", "demo", *options)
+    elif task == "test":
+        install("dev")
+        call(PYTHON, "-m", "pytest", "--numprocesses=auto", "--maxprocesses=8", *options)
+    elif task == "lint":
+        install("dev")
+        call(PYTHON, "-m", "ruff", "check", ".")
+        call(PYTHON, "-m", "ruff", "format", "--check", ".")
+        call(PYTHON, "-m", "mypy")
+        call(str(PROGRAMS / "lint-imports"))
+    else:
+        sys.exit(__doc__)
+
+
+if __name__ == "__main__":
+    try:
+        main(*sys.argv[1:])
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,60 @@
+import os
+import shutil
+import sys
+
+import pytest
+
+from support.receiver import Receiver
+from support.workspace import Workspace
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-programs", action="store_true", help="fail, not skip, where Chromium or git is missing")
+
+
+@pytest.fixture(scope="session")
+def program(request):
+    """Finds the first of some programs on PATH, or skips the test."""
+
+    def find(*names):
+        if path := next(filter(None, map(shutil.which, names)), None):
+            return path
+        (pytest.fail if request.config.getoption("--require-programs") else pytest.skip)(f"{names[0]} is not installed")
+
+    return find
+
+
+@pytest.fixture(autouse=True)
+def own_environment(monkeypatch, tmp_path):
+    """No test reads or writes the developer's own home."""
+    for name in [name for name in os.environ if name.startswith("STEPWATCH_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("STEPWATCH_HOME", str(tmp_path / "home"))
+
+
+@pytest.fixture(autouse=True)
+def no_contained_errors(own_environment):
+    """In production an error of ours costs one line. Here it fails the test."""
+    yield
+    if session := sys.modules.get("stepwatch.probe.session"):
+        if session.current:
+            session.current.close()
+        containment = sys.modules["stepwatch.probe.containment"]
+        errors, containment.device.lost = list(containment.errors.values()), False
+        containment.errors.clear()
+        assert not errors, "\n".join(errors)
+
+
+@pytest.fixture
+def workspace(tmp_path):
+    """A folder and a home for running real processes."""
+    with Workspace(tmp_path) as made:
+        yield made
+
+
+@pytest.fixture
+def receiver():
+    with Receiver() as made:
+        yield made

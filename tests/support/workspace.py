@@ -1,0 +1,90 @@
+"""Runs stepwatch as a user does: real processes, in a folder and a home of their own."""
+
+import json
+import os
+import subprocess
+import sys
+import textwrap
+import time
+
+import psutil
+
+from stepwatch import services
+from stepwatch.client import Client
+from stepwatch.home import Home
+
+INTERNAL_ERROR = "stepwatch: internal error"
+
+
+def wait_for(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.05)
+    return found
+
+
+class Workspace:
+    def __init__(self, folder):
+        self.folder, self.home = folder, Home(folder / "home")
+        self._started = []
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        for process in self._started:
+            if process.poll() is None:
+                for member in [*psutil.Process(process.pid).children(recursive=True), process]:
+                    member.kill()
+            process.wait()
+        self.stop_daemon()
+        log = self.home.service_file("daemon", "log")
+        assert not log.exists() or "Traceback" not in log.read_text(), log.read_text()
+
+    def write(self, name, text):
+        path = self.folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(text), encoding="utf-8")
+        return path
+
+    def environment(self, extra=None):
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith("STEPWATCH_")}
+        return inherited | {"STEPWATCH_HOME": str(self.home.root), "PYTHONUTF8": "1"} | (extra or {})
+
+    def python(self, *args, env=None, input="", encoding="utf-8"):
+        command = [sys.executable, *map(str, args)]
+        done = subprocess.run(
+            command,
+            cwd=self.folder,
+            env=self.environment(env),
+            input=input,
+            capture_output=True,
+            encoding=encoding,
+            timeout=240,
+        )
+        assert INTERNAL_ERROR not in done.stderr, done.stderr
+        return done
+
+    def stepwatch(self, *args, **options):
+        return self.python("-m", "stepwatch", *args, **options)
+
+    def start(self, *args, env=None, **options):
+        """Start stepwatch in the background. It is ended with the test."""
+        command = [sys.executable, "-m", "stepwatch", *map(str, args)]
+        self._started.append(subprocess.Popen(command, cwd=self.folder, env=self.environment(env), **options))
+        return self._started[-1]
+
+    def incidents(self):
+        return json.loads(self.stepwatch("incidents", "--json").stdout)
+
+    def runs(self):
+        return json.loads(self.stepwatch("runs", "--json").stdout)
+
+    def client(self):
+        return Client.start(self.home)
+
+    def stop_daemon(self):
+        if address := services.find(self.home, "daemon"):
+            Client(address.url, address.token).stop()
+            assert services.wait_for_exit(address)

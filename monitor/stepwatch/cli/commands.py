@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import json
-import sys
-from collections.abc import Sequence
 from typing import Annotated
 
 import typer
 
 from stepwatch import services
-from stepwatch.cli import launching
+from stepwatch.cli import script_commands
+from stepwatch.cli.shared import AsJson, Webhook, print_json, read_records
 from stepwatch.client import Client, pick
 from stepwatch.errors import StepwatchError
 from stepwatch.explanation import explain, say
 from stepwatch.home import Home
-from stepwatch.records import Incident, RunSummary, to_json
 from stepwatch.settings import check_url, load_settings
 
 app = typer.Typer(
@@ -27,32 +24,14 @@ app = typer.Typer(
 daemon = typer.Typer(invoke_without_command=True, rich_markup_mode=None)
 app.add_typer(daemon, name="daemon")
 
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on stdout.")]
 IncidentId = Annotated[str, typer.Argument(metavar="ID", help="An incident's id, a unique prefix of one, or `last`.")]
-Webhook = Annotated[str | None, typer.Option(metavar="URL", help="Post each incident as JSON to this URL.")]
 DashboardPort = Annotated[int | None, typer.Option(min=1, max=65535, help="The dashboard's port: 8501, or a free one.")]
 Browser = Annotated[bool, typer.Option("--browser/--no-browser", help="Open the dashboard in a browser.")]
 
 
-@app.command(context_settings={"allow_interspersed_args": False, "ignore_unknown_options": True})
-def run(
-    target: Annotated[list[str] | None, typer.Argument(metavar="SCRIPT [ARGS] | -m MODULE [ARGS] | -- COMMAND")] = None,
-    name: Annotated[str | None, typer.Option(help="The run's name. By default, the script's.")] = None,
-    on_fault: Annotated[str | None, typer.Option(metavar="report|stop|skip", help="What to do about a fault.")] = None,
-    capture: Annotated[str | None, typer.Option(metavar="full|indices|none", help="What a snapshot may hold.")] = None,
-    webhook: Webhook = None,
-) -> None:
-    """Run a training script as `python` would, and watch it."""
-    from stepwatch.cli import supervisor
-
-    words = target or []
-    # The parser drops the `--`, and it alone tells a command from a script.
-    is_command = sys.argv[-len(words) - 1 :][:1] == ["--"]
-    launched = launching.parse_target(words, is_command)
-    status = supervisor.supervise(
-        launched, lambda: load_settings(name=name, on_fault=on_fault, capture=capture, webhook=webhook)
-    )
-    launching.exit_like(status)
+app.command(context_settings={"allow_interspersed_args": False, "ignore_unknown_options": True})(script_commands.run)
+app.command()(script_commands.replay)
+script_commands.add_commands(app)
 
 
 @app.command()
@@ -82,8 +61,8 @@ def runs(as_json: AsJson = False) -> None:
     """List the runs, oldest first."""
     from stepwatch.cli.tables import print_runs
 
-    found = _read()[0]
-    _print_json(found) if as_json else print_runs(found)
+    found = read_records()[0]
+    print_json(found) if as_json else print_runs(found)
 
 
 @app.command()
@@ -91,46 +70,20 @@ def incidents(as_json: AsJson = False) -> None:
     """List the faults and warnings, oldest first."""
     from stepwatch.cli.tables import print_incidents
 
-    found = _read()[1]
-    _print_json(found) if as_json else print_incidents(found)
+    found = read_records()[1]
+    print_json(found) if as_json else print_incidents(found)
 
 
 @app.command()
 def show(incident_id: IncidentId, as_json: AsJson = False) -> None:
     """Explain one incident."""
-    incident = pick(_read()[1], incident_id, "incident")
+    incident = pick(read_records()[1], incident_id, "incident")
     if as_json:
-        _print_json(incident)
+        print_json(incident)
         return
     print(explain(incident, services.incident_link(Home.current(), incident.id)))
     if incident.snapshot:
         print(f"  snapshot: {incident.snapshot}")
-
-
-@app.command()
-def replay(
-    incident_id: Annotated[
-        str, typer.Argument(metavar="ID", help="An incident's id, a prefix, `last`, or a snapshot's folder.")
-    ],
-    script: Annotated[
-        list[str] | None, typer.Argument(metavar="[-- SCRIPT [ARGS]]", help="Run this, not the recorded command.")
-    ] = None,
-    as_json: AsJson = False,
-    pdb: Annotated[bool, typer.Option("--pdb", help="Stop in the debugger at the guilty op.")] = False,
-    refetch: Annotated[
-        bool, typer.Option("--refetch", help="Load the same samples afresh, to test a data fix.")
-    ] = False,
-    scan: Annotated[bool, typer.Option("--scan", help="List every sample that has the same defect.")] = False,
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask before starting the script.")] = False,
-) -> None:
-    """Start the script, run the step that failed from its snapshot, and exit."""
-    from stepwatch.cli import replay as replaying
-
-    home = Home.current()
-    folder = replaying.snapshot_of(home, incident_id, lambda: _read()[1])
-    result = replaying.replay(home, folder, script, ask=not yes, pdb=pdb, refetch=refetch, scan=scan)
-    _print_json(result) if as_json else print(replaying.describe(result))
-    raise typer.Exit(1 if result.verdict == "could not reproduce" else 0)
 
 
 @daemon.callback()
@@ -168,16 +121,3 @@ def stop() -> None:
     if not services.wait_for_exit(address):
         raise StepwatchError(f"the daemon (process {address.pid}) has not stopped")
     say("the daemon has stopped")
-
-
-def _read() -> tuple[Sequence[RunSummary], Sequence[Incident]]:
-    from stepwatch.offline import OfflineReader
-
-    home = Home.current()
-    reader = Client.find(home) or OfflineReader(home)
-    return reader.runs(), reader.incidents()
-
-
-def _print_json(value: object) -> None:
-    # ASCII, so that it parses whatever the console's code page is.
-    print(json.dumps(json.loads(to_json(value)), indent=2))

@@ -1,4 +1,4 @@
-"""Version 1 of the HTTP API. docs/formats.md describes the routes."""
+"""Version 1 of the HTTP API. docs/api.md describes the routes."""
 
 from __future__ import annotations
 
@@ -40,7 +40,8 @@ def create_app(
         envelope = await _read_envelope(request)
         # What a process spooled is older than what it sends now.
         await run_in_threadpool(intake.drain_spool)
-        return _json(Receipt(await run_in_threadpool(intake.accept, envelope)))
+        answer = await run_in_threadpool(intake.accept, envelope)
+        return _json(Receipt(answer) if isinstance(answer, list) else answer)
 
     def runs(request: Request) -> Response:
         intake.drain_spool()

@@ -1,0 +1,29 @@
+"""The options, the reading and the JSON output that several commands have in common."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from stepwatch.client import Client
+from stepwatch.home import Home
+from stepwatch.records import Incident, RunSummary, to_json
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on stdout.")]
+Webhook = Annotated[str | None, typer.Option(metavar="URL", help="Post each incident as JSON to this URL.")]
+
+
+def read_records() -> tuple[Sequence[RunSummary], Sequence[Incident]]:
+    from stepwatch.offline import OfflineReader
+
+    home = Home.current()
+    reader = Client.find(home) or OfflineReader(home)
+    return reader.runs(), reader.incidents()
+
+
+def print_json(value: object) -> None:
+    # ASCII, so that it parses whatever the console's code page is.
+    print(json.dumps(json.loads(to_json(value)), indent=2))

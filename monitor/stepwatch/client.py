@@ -8,7 +8,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
-from urllib.parse import urlsplit
+from urllib.parse import urlencode, urlsplit
 
 import msgspec
 
@@ -17,6 +17,7 @@ from stepwatch.errors import StepwatchError
 from stepwatch.home import Home
 from stepwatch.records import Envelope, Incident, Phase, Receipt, RunSummary, Step, from_json
 from stepwatch.settings import check_url
+from stepwatch.summaries import IncidentDetail, LabelHistory, RunDetail, Series, Topic, Verdict, Window
 
 START_SECONDS = 20
 Identified = TypeVar("Identified", Incident, RunSummary)
@@ -70,6 +71,24 @@ class Client:
     def incidents(self) -> list[Incident]:
         return from_json(self._call("GET", "/incidents"), list[Incident])
 
+    def verdicts(self) -> list[Verdict]:
+        return from_json(self._call("GET", "/verdicts"), list[Verdict])
+
+    def run(self, run: str) -> RunDetail:
+        return from_json(self._call("GET", f"/runs/{run}"), RunDetail)
+
+    def series(self, run: str, topic: Topic, window: Window) -> Series:
+        return from_json(self._call("GET", f"/runs/{run}/series/{topic}?{_query(window)}"), Series)
+
+    def labels(self, run: str, window: Window) -> LabelHistory:
+        return from_json(self._call("GET", f"/runs/{run}/labels?{_query(window)}"), LabelHistory)
+
+    def incident(self, incident: str) -> IncidentDetail:
+        return from_json(self._call("GET", f"/incidents/{incident}"), IncidentDetail)
+
+    def acknowledge(self, incident: str, seen: bool = True) -> None:
+        self._call("PUT" if seen else "DELETE", f"/incidents/{incident}/acknowledgement")
+
     def snapshot_file(self, incident: str, name: str) -> bytes:
         return self._call("GET", f"/incidents/{incident}/snapshot/{name}")
 
@@ -97,6 +116,10 @@ class Client:
             return data
         cause = " ".join(data[:300].decode(errors="replace").split())
         raise (NotFound if response.status == 404 else StepwatchError)(f"the daemon said {response.status}: {cause}")
+
+
+def _query(window: Window) -> str:
+    return urlencode(msgspec.structs.asdict(window))
 
 
 def pick(records: Sequence[Identified], wanted: str, noun: str) -> Identified:

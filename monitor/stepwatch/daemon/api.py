@@ -6,7 +6,7 @@ import hmac
 import inspect
 import os
 from collections.abc import Awaitable, Callable
-from typing import Annotated
+from typing import Annotated, TypeVar, get_args
 
 import msgspec
 from starlette.applications import Starlette
@@ -16,12 +16,15 @@ from starlette.requests import Request
 from starlette.responses import FileResponse, Response
 from starlette.routing import Route
 
+from stepwatch.daemon import queries
 from stepwatch.daemon.intake import Intake
 from stepwatch.daemon.store import Store
-from stepwatch.home import BATCH_FILE, MANIFEST_FILE, Home
+from stepwatch.home import Home
 from stepwatch.records import WIRE_VERSION, Count, Envelope, Phase, Receipt, from_json, to_json
+from stepwatch.summaries import Topic, Window
 
 LARGEST_BODY = 64 * 2**20
+Query = TypeVar("Query")
 
 
 class StepsQuery(msgspec.Struct, forbid_unknown_fields=True):
@@ -47,22 +50,51 @@ def create_app(
         intake.drain_spool()
         return _json(store.runs())
 
-    def steps(request: Request) -> Response:
-        run = request.path_params["run"]
-        if not store.has_run(run):
+    def verdicts(request: Request) -> Response:
+        intake.drain_spool()
+        return _json(queries.verdicts(store))
+
+    def known_run(request: Request) -> str:
+        if not store.has_run(run := str(request.path_params["run"])):
             raise HTTPException(404, "no such run")
-        query = msgspec.convert(dict(request.query_params), StepsQuery, strict=False)
-        return _json(store.steps(run, query.rank, query.phase, query.most))
+        return run
+
+    def run(request: Request) -> Response:
+        return _json(queries.run_detail(store, known_run(request)))
+
+    def steps(request: Request) -> Response:
+        query = _query(request, StepsQuery)
+        return _json(store.steps(known_run(request), query.rank, query.phase, query.most))
+
+    def series(request: Request) -> Response:
+        topic: Topic = request.path_params["topic"]
+        if topic not in get_args(Topic):
+            raise HTTPException(404, f"no such topic; there are {', '.join(get_args(Topic))}")
+        return _finite_json(store.series(known_run(request), topic, _query(request, Window)))
+
+    def labels(request: Request) -> Response:
+        return _finite_json(store.labels(known_run(request), _query(request, Window)))
 
     def incidents(request: Request) -> Response:
         intake.drain_spool()
         return _json(store.incidents())
 
+    def known_incident(request: Request) -> str:
+        if not store.has_incident(incident := str(request.path_params["incident"])):
+            raise HTTPException(404, "no such incident")
+        return incident
+
+    def incident(request: Request) -> Response:
+        return _json(queries.incident_detail(home, store, known_incident(request)))
+
+    def acknowledgement(request: Request) -> Response:
+        store.acknowledge(known_incident(request), seen=request.method == "PUT")
+        return _json({})
+
     def snapshot(request: Request) -> Response:
-        incident, name = request.path_params["incident"], request.path_params["name"]
-        # The path is built from a stored id, never from the path that the incident claims.
-        path = home.snapshots / incident / name
-        if name not in (MANIFEST_FILE, BATCH_FILE) or not store.has_incident(incident) or not path.is_file():
+        name = request.path_params["name"]
+        path = queries.snapshot_path(home, known_incident(request), name)
+        if name not in queries.SNAPSHOT_FILES or not path.is_file():
             raise HTTPException(404, "no such snapshot file")
         return FileResponse(path)
 
@@ -88,8 +120,15 @@ def create_app(
             route("GET", "/status", status),
             route("POST", "/envelopes", envelopes),
             route("GET", "/runs", runs),
+            route("GET", "/verdicts", verdicts),
+            route("GET", "/runs/{run}", run),
             route("GET", "/runs/{run}/steps", steps),
+            route("GET", "/runs/{run}/series/{topic}", series),
+            route("GET", "/runs/{run}/labels", labels),
             route("GET", "/incidents", incidents),
+            route("GET", "/incidents/{incident}", incident),
+            route("PUT", "/incidents/{incident}/acknowledgement", acknowledgement),
+            route("DELETE", "/incidents/{incident}/acknowledgement", acknowledgement),
             route("GET", "/incidents/{incident}/snapshot/{name}", snapshot),
             route("POST", "/stop", shut_down),
         ]
@@ -109,6 +148,15 @@ async def _read_envelope(request: Request) -> Envelope:
     if envelope.version > WIRE_VERSION:
         raise HTTPException(400, f"format {envelope.version} is newer than this daemon; upgrade stepwatch here")
     return envelope
+
+
+def _query(request: Request, kind: type[Query]) -> Query:
+    return msgspec.convert(dict(request.query_params), kind, strict=False)
+
+
+def _finite_json(record: object) -> Response:
+    """For large records that hold no NaN or Inf to spell out."""
+    return Response(msgspec.json.encode(record), media_type="application/json")
 
 
 def _json(record: object) -> Response:

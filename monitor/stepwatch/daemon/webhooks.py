@@ -77,8 +77,8 @@ class WebhookSender(threading.Thread):
 
     def _failed(self, alert: Alert, cause: str, *, retry: bool) -> None:
         if retry and alert.attempts + 1 < MOST_ATTEMPTS:
-            self._store.postpone_alert(alert, time.time() + min(2**alert.attempts, LONGEST_PAUSE_SECONDS))
+            self._store.postpone_alert(alert, time.time() + min(2**alert.attempts, LONGEST_PAUSE_SECONDS), cause)
             log.warning("the webhook for incident %s failed (%s); it will be tried again", alert.incident.id, cause)
         else:
-            self._store.remove_alert(alert)
+            self._store.remove_alert(alert, cause)
             log.error("the webhook for incident %s failed (%s); giving up", alert.incident.id, cause)

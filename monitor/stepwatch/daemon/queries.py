@@ -1,0 +1,78 @@
+"""The answers that the dashboard, `status` and `report` need, put together from the store."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import defaultdict
+from pathlib import Path
+
+from stepwatch.daemon.store import Store
+from stepwatch.daemon.verdicts import judge
+from stepwatch.home import BATCH_FILE, CONTEXT_FILE, MANIFEST_FILE, STATE_FILE, Home
+from stepwatch.records import Incident, RunSummary
+from stepwatch.summaries import IncidentDetail, RunDetail, Verdict
+
+SNAPSHOT_FILES = (MANIFEST_FILE, BATCH_FILE, CONTEXT_FILE, STATE_FILE)
+MOST_EPOCHS = 1000
+
+
+def verdicts(store: Store) -> list[Verdict]:
+    incidents: defaultdict[str, list[Incident]] = defaultdict(list)
+    for incident in store.incidents():
+        incidents[incident.run].append(incident)
+    acknowledged = store.acknowledgements()
+    return [_verdict(store, run, incidents[run.id], acknowledged) for run in store.runs()]
+
+
+def run_detail(store: Store, run_id: str) -> RunDetail | None:
+    run = next((run for run in store.runs() if run.id == run_id), None)
+    if run is None:
+        return None
+    incidents, acknowledged = store.incidents_of(run.id), store.acknowledgements()
+    return RunDetail(
+        verdict=_verdict(store, run, incidents, acknowledged),
+        ranks=[store.progress(run.id, rank) for rank in store.ranks(run.id)],
+        epochs=store.epochs(run.id, MOST_EPOCHS),
+        incidents=incidents,
+        acknowledged=[incident.id for incident in incidents if incident.id in acknowledged],
+    )
+
+
+def incident_detail(home: Home, store: Store, incident_id: str) -> IncidentDetail | None:
+    incident = store.incident(incident_id)
+    if incident is None:
+        return None
+    sizes = {}
+    for name in SNAPSHOT_FILES:
+        with contextlib.suppress(OSError):
+            sizes[name] = snapshot_path(home, incident.id, name).stat().st_size
+    # By step, not by time: a warning is stored when its steps arrive, which can be after the fault that it foretold.
+    earlier = [
+        other for other in store.incidents_of(incident.run) if (other.step, other.time) < (incident.step, incident.time)
+    ]
+    return IncidentDetail(
+        incident=incident,
+        earlier=earlier,
+        acknowledged_at=store.acknowledgements().get(incident.id),
+        deliveries=store.deliveries(incident.id),
+        snapshot_files=sizes,
+    )
+
+
+def snapshot_path(home: Home, incident_id: str, name: str) -> Path:
+    """Built from a stored id, never from the path that the incident claims."""
+    return home.snapshots / incident_id / name
+
+
+def _verdict(store: Store, run: RunSummary, incidents: list[Incident], acknowledged: dict[str, float]) -> Verdict:
+    state, finding = judge(run, incidents)
+    verdict = Verdict(run=run, state=state, finding=finding, acknowledged=bool(finding and finding.id in acknowledged))
+    if ranks := store.ranks(run.id):
+        progress = store.progress(run.id, ranks[0])
+        verdict.steps_per_second, verdict.last_step_time = progress.steps_per_second, progress.time
+    if (
+        len(epochs := store.latest_epochs(run.id, 2)) == 2
+        and (length := epochs[1].first_step - epochs[0].first_step) > 0
+    ):
+        verdict.epoch_progress = min(1, max(0, run.step + 1 - epochs[1].first_step) / length)
+    return verdict

@@ -62,7 +62,7 @@ class Window(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
 
 
 class Spread(Struct, omit_defaults=True, gc=False):
-    """One quantity over a stretch of steps. The three numbers describe the `count` finite readings, if there are any."""
+    """One quantity over a stretch of steps. The three numbers describe the `count` finite readings, if any."""
 
     min: float
     max: float
@@ -87,6 +87,11 @@ class Series(Struct):
     width: int
     """How many steps each stretch spans. The first and the last may hold fewer."""
     stretches: list[Stretch]
+
+    @property
+    def names(self) -> list[str]:
+        """In the order of their first readings, which for layers is the order of the forward pass."""
+        return list(dict.fromkeys(name for stretch in self.stretches for name in stretch.values))
 
 
 class Histogram(Struct, kw_only=True):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -86,6 +88,35 @@ def show(incident_id: IncidentId, as_json: AsJson = False) -> None:
         print(f"  snapshot: {incident.snapshot}")
 
 
+@app.command()
+def report(
+    incident_id: IncidentId,
+    output: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="An .html or .md file. By default, Markdown on stdout.")
+    ] = None,
+) -> None:
+    """Write one incident as a self-contained page, or as Markdown for a bug report."""
+    from stepwatch.cli.report import write_report
+
+    write_report(incident_id, output)
+
+
+@app.command()
+def status(
+    watch: Annotated[bool, typer.Option("--watch", help="Keep it up to date until Ctrl-C.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Say whether the runs in progress are all right."""
+    from stepwatch.cli.status import current_verdicts, print_status, watch_status
+
+    if watch and (as_json or not sys.stdout.isatty()):
+        raise StepwatchError("--watch redraws a terminal, so it cannot go with --json or into a pipe")
+    if as_json:
+        print_json(current_verdicts())
+    else:
+        watch_status() if watch else print_status()
+
+
 @daemon.callback()
 def serve(
     context: typer.Context,
@@ -99,8 +130,8 @@ def serve(
         Daemon(Home.current(), webhook and check_url(webhook, "--webhook")).serve(port)
 
 
-@daemon.command()
-def status() -> None:
+@daemon.command("status")
+def daemon_status() -> None:
     """Say whether the daemon is up. The exit status is 1 if it is not."""
     client = Client.find(Home.current())
     if client is None:

@@ -29,6 +29,10 @@ _STREAMLIT_OPTIONS = {
     "server.fileWatcherType": "none",
     "browser.gatherUsageStats": "false",
     "client.toolbarMode": "minimal",
+    "client.showErrorLinks": "false",
+    "runner.magicEnabled": "false",
+    "theme.light.primaryColor": "#2563eb",
+    "theme.dark.primaryColor": "#3b82f6",
     "global.developmentMode": "false",
 }
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -12,16 +12,23 @@ from stepwatch.client import Client
 from stepwatch.home import Home
 from stepwatch.records import Incident, RunSummary, to_json
 
+if TYPE_CHECKING:
+    from stepwatch.offline import OfflineReader
+
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on stdout.")]
 Webhook = Annotated[str | None, typer.Option(metavar="URL", help="Post each incident as JSON to this URL.")]
 
 
-def read_records() -> tuple[Sequence[RunSummary], Sequence[Incident]]:
+def reader() -> Client | OfflineReader:
     from stepwatch.offline import OfflineReader
 
     home = Home.current()
-    reader = Client.find(home) or OfflineReader(home)
-    return reader.runs(), reader.incidents()
+    return Client.find(home) or OfflineReader(home)
+
+
+def read_records() -> tuple[Sequence[RunSummary], Sequence[Incident]]:
+    source = reader()
+    return source.runs(), source.incidents()
 
 
 def print_json(value: object) -> None:

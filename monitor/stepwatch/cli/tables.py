@@ -13,6 +13,8 @@ from rich.text import Text
 from stepwatch.explanation import number, printable
 from stepwatch.records import Incident, RunSummary
 
+NO_RUNS = "no runs yet; start one with: stepwatch run train.py"
+
 
 def print_runs(runs: Sequence[RunSummary]) -> None:
     rows = [
@@ -30,7 +32,7 @@ def print_runs(runs: Sequence[RunSummary]) -> None:
         for r in runs
     ]
     headers = ("id", "started", "status", "epoch", "step", "loss", "faults", "warnings", "name")
-    _print(headers, rows, "no runs yet; start one with: stepwatch run train.py")
+    _print(headers, rows, NO_RUNS)
 
 
 def print_incidents(incidents: Sequence[Incident]) -> None:
@@ -47,8 +49,12 @@ def _print(headers: Sequence[str], rows: Sequence[Sequence[object]], if_empty: s
         table.add_column(header, no_wrap=header not in ("name", "summary", "run"), overflow="fold")
     for row in rows:
         table.add_row(*(Text("-" if cell is None else printable(str(cell))) for cell in row))
+    console().print(table)
+
+
+def console() -> Console:
     # In a pipe, one record is one line.
-    Console(width=None if sys.stdout.isatty() else 10_000).print(table)
+    return Console(width=None if sys.stdout.isatty() else 10_000)
 
 
 def _when(moment: float) -> str:

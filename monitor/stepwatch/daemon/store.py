@@ -183,7 +183,7 @@ class Store:
         return bool(self._rows("SELECT 1 FROM incidents WHERE id = ?", incident))
 
     def acknowledgements(self) -> dict[str, float]:
-        return {incident: moment for incident, moment in self._rows("SELECT incident, time FROM acknowledgements")}
+        return {row[0]: row[1] for row in self._rows("SELECT incident, time FROM acknowledgements")}
 
     def acknowledge(self, incident: str, seen: bool) -> None:
         if seen:

@@ -1,0 +1,123 @@
+"""The step axis that a page's charts share, with its epochs, incidents and zoom.
+
+Charts are Vega-Lite specifications whose data sets have fixed names. While a specification stays the same, Streamlit
+swaps the data inside the chart that is on the screen. So whatever changes with each step belongs in the data.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+import streamlit as st
+
+from stepwatch.records import Incident
+from stepwatch.summaries import Epoch
+from stepwatch_dashboard import zoom
+
+Spec = dict[str, Any]
+Rows = list[dict[str, Any]]
+BAD, WARN, GREY, BLUE = "#ef4444", "#d98a00", "#8b93a1", "#3b82f6"
+MOST_EPOCH_MARKS = 8
+Y_AXIS: Spec = {"title": None, "minExtent": 52, "tickCount": 5}
+
+
+def quantity(field: str, **more: object) -> Spec:
+    return {"field": field, "type": "quantitative", **more}
+
+
+def layer(data: str, mark: Spec, **encoding: object) -> Spec:
+    return {"data": {"name": data}, "mark": mark, "encoding": encoding}
+
+
+def datasets(**tables: Rows) -> Spec:
+    return {name: pd.DataFrame(rows) for name, rows in tables.items()}
+
+
+def steps_text(first: int, last: int) -> str:
+    return f"{first:,}" if first == last else f"{first:,} to {last:,}"
+
+
+X = quantity("x")
+TIP = {"field": "tip"}
+
+
+@dataclass(frozen=True)
+class StepAxis:
+    first: int
+    last: int
+    epochs: Sequence[Epoch] = ()
+    incidents: Sequence[Incident] = ()
+
+    def clamp(self, step: float) -> float:
+        return min(max(step, self.first), self.last)
+
+    def draw(self, name: str, layers: list[Spec], height: int, **tables: Rows) -> None:
+        """Draw layers whose `x` field is the step."""
+        tables |= {"ends": [{"x": self.first}, {"x": self.last}], "notes": self._notes()}
+        spec = {
+            "height": height,
+            "padding": {"top": 2, "right": 12, "left": 0, "bottom": 0},
+            "layer": [_ENDS, *layers, *_NOTES],
+            "datasets": datasets(**tables),
+        }
+        key = zoom.chart_key(name)
+        on_drag = functools.partial(zoom.follow_drag, key)
+        st.vega_lite_chart(spec=spec, key=key, on_select=on_drag, selection_mode=zoom.SELECTION, width="stretch")
+
+    def _notes(self) -> Rows:
+        epochs = [epoch for epoch in self.epochs if self.first <= epoch.first_step <= self.last]
+        wording = "epoch {}" if len(epochs) <= MOST_EPOCH_MARKS else "e{}"
+        notes = [
+            {"x": e.first_step, "text": wording.format(e.number), "colour": GREY, "tip": f"epoch {e.number} begins"}
+            for e in epochs[:: len(epochs) // (MOST_EPOCH_MARKS + 1) + 1]
+        ]
+        for incident in self.incidents:
+            if self.first <= incident.step <= self.last:
+                sign, colour = ("✕", BAD) if incident.severity == "fault" else ("▲", WARN)
+                tip = f"{incident.rule} at step {incident.step:,}: {incident.summary}"
+                notes.append({"x": incident.step, "text": sign, "colour": colour, "tip": tip})
+        return notes
+
+
+_ENDS = layer(
+    "ends",
+    {"type": "rule", "opacity": 0},
+    x=quantity("x", scale={"nice": False, "zero": False}, axis={"title": None, "tickMinStep": 1, "tickCount": 6}),
+) | {
+    # One rectangle follows the pointer. The other reaches the server, and only on release, or it would zoom mid-drag.
+    "params": [
+        {"name": "dragged", "select": {"type": "interval", "encodings": ["x"], "zoom": False, "translate": False}},
+        {
+            "name": zoom.SELECTION,
+            "select": {
+                "type": "interval",
+                "encodings": ["x"],
+                "zoom": False,
+                "translate": False,
+                "on": "[pointerdown, window:mouseup] > window:pointerup",
+            },
+        },
+    ]
+}
+_IS_EPOCH = f"datum.colour == '{GREY}'"
+_NOTES = [
+    layer("notes", {"type": "rule", "strokeDash": [4, 3], "stroke": {"expr": "datum.colour"}, "opacity": 0.7}, x=X),
+    layer(
+        "notes",
+        {
+            "type": "text",
+            "fill": {"expr": "datum.colour"},
+            "align": {"expr": f"{_IS_EPOCH} ? 'left' : 'center'"},
+            "dy": {"expr": f"{_IS_EPOCH} ? -18 : -6"},
+            "fontSize": 11,
+        },
+        x=X,
+        y={"value": 0},
+        text={"field": "text"},
+        tooltip=TIP,
+    ),
+]

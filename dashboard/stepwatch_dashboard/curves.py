@@ -1,0 +1,179 @@
+"""Curves: a line through each stretch's mean, a band from its least to its greatest value, and a mark for each NaN."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import streamlit as st
+from streamlit.delta_generator import DeltaGenerator
+
+from stepwatch.explanation import number
+from stepwatch.summaries import Series, Stretch
+from stepwatch_dashboard import markup, zoom
+from stepwatch_dashboard.axis import BAD, BLUE, TIP, Y_AXIS, Rows, Spec, StepAxis, X, layer, quantity, steps_text
+
+COLOURS = (BLUE, "#e8890c", "#10a37f", "#a66bf0", "#d9559f", "#8b93a1", "#22b8cf", "#a3a021")
+DASHES = ([1, 0], [6, 3], [2, 2], [8, 3, 2, 3])
+HEIGHT = 240
+FEW_POINTS = 40
+_OWN_COLOUR = {"expr": "scale('color', datum.line)"}
+_TICKS = "datum.value == 0 ? '0' : format(datum.value, inrange(abs(datum.value), [0.001, 99999]) ? ',.5~r' : '.2~e')"
+
+
+@dataclass(frozen=True)
+class Look:
+    log: bool = False
+    smoothing: float = 0
+
+
+@dataclass(frozen=True)
+class Line:
+    label: str
+    series: Series
+    name: str
+    unit: float = 1
+
+    @property
+    def stretches(self) -> list[Stretch]:
+        return [stretch for stretch in self.series.stretches if self.name in stretch.values]
+
+
+def look_controls() -> Look:
+    """Inside a horizontal container."""
+    log = st.toggle("Log scale", key="log")
+    smoothing = st.slider("Smoothing", 0.0, 0.99, 0.0, key="smoothing", width=170)
+    zoom.control()
+    return Look(log, smoothing)
+
+
+def grid(columns: int = 2) -> Iterator[DeltaGenerator]:
+    """Cells, row after row, for as long as they are asked for."""
+    return itertools.chain.from_iterable(st.columns(columns, gap="medium") for _ in itertools.count())
+
+
+def draw_all(charts: dict[str, Sequence[Line]], axis: StepAxis, look: Look) -> int:
+    """Draws the charts that have something to show, and returns their number."""
+    filled = {title: lines for title, lines in charts.items() if any(line.stretches for line in lines)}
+    for (title, lines), cell in zip(filled.items(), grid(), strict=False):
+        with cell:
+            draw(title, lines, axis, look)
+    return len(filled)
+
+
+def draw(title: str, lines: Sequence[Line], axis: StepAxis, look: Look, extra: tuple[Spec, Rows] | None = None) -> None:
+    lines = [line for line in lines if line.stretches]
+    points = [point for line in lines for point in _points(line, axis, look.smoothing)]
+    labels = [line.label for line in lines]
+    legend = {"title": None, "orient": "bottom", "symbolType": "stroke", "offset": 6, "columns": 3, "labelLimit": 170}
+    by_line: Spec = {"field": "line", "type": "nominal", "legend": legend if len(lines) > 1 else None}
+    colour = by_line | {"scale": {"domain": labels, "range": COLOURS}}
+    dash = by_line | {"scale": {"domain": labels, "range": DASHES}}
+    y = quantity("mean", scale=_scale(points, look.log), axis=Y_AXIS | {"labelExpr": _TICKS})
+    # The outline keeps a spike visible where smoothing has flattened the line and the band has no height.
+    band: Spec = {"type": "area", "fillOpacity": 0.16, "strokeOpacity": 0.35, "strokeWidth": 1}
+    band |= {"fill": _OWN_COLOUR, "stroke": _OWN_COLOUR}
+    layers = [
+        layer("points", band, x=X, y=y | {"field": "min"}, y2={"field": "max"}, detail={"field": "line"}),
+        layer("points", {"type": "line", "strokeWidth": 1.6}, x=X, y=y, color=colour, strokeDash=dash),
+        layer("dots", {"type": "circle", "size": 24, "opacity": 1, "fill": _OWN_COLOUR}, x=X, y=y),
+        layer("tips", {"type": "rect", "opacity": 0}, x=X, x2={"field": "x2"}, tooltip=TIP),
+        BROKEN,
+    ]
+    dots = [point for point in points if point["dot"]]
+    tables = {"points": points, "dots": dots, "tips": _tips(lines, axis), "broken": _broken(lines, axis)}
+    if extra:
+        layers.append(extra[0])
+        tables["extra"] = extra[1]
+    markup.title(title, _latest(lines[0]) if len(lines) < 3 else "", _problem(lines))
+    axis.draw(title, layers, HEIGHT + 22 * (len(lines) > 1) * ((len(lines) + 2) // 3), **tables)
+
+
+BROKEN = layer(
+    "broken",
+    {"type": "point", "filled": True, "fill": BAD, "size": 55, "opacity": 1, "shape": {"expr": "datum.shape"}},
+    x=X,
+    y={"value": 6},
+    tooltip=TIP,
+)
+
+
+def _points(line: Line, axis: StepAxis, smoothing: float) -> Rows:
+    points: Rows = []
+    total = weight = 0.0
+    stretches = line.stretches
+    for stretch in stretches:
+        spread = stretch.values[line.name]
+        point = {"x": axis.clamp((stretch.first + stretch.last) / 2), "line": line.label, "dot": False}
+        if spread.count:
+            # An exponential average that is not biased toward zero at its start.
+            total, weight = total * smoothing + spread.mean * (1 - smoothing), weight * smoothing + 1 - smoothing
+            point |= {"min": spread.min / line.unit, "max": spread.max / line.unit, "mean": total / weight / line.unit}
+            point["dot"] = len(stretches) <= FEW_POINTS
+        else:
+            point |= {"min": None, "max": None, "mean": None}
+        points.append(point)
+    # A reading with a NaN on each side has no line to be part of.
+    for before, point, after in zip([None, *points], points, [*points[1:], None], strict=False):
+        if point["mean"] is not None and not any(other and other["mean"] is not None for other in (before, after)):
+            point["dot"] = True
+    return points
+
+
+def _scale(points: Rows, log: bool) -> Spec:
+    """On a log scale, this also lifts zeros to the least positive value."""
+    values = [point[key] for point in points for key in ("min", "mean", "max") if point[key] is not None]
+    if not log or not any(values):
+        return {"zero": False}
+    if min(values) < 0:
+        return {"type": "symlog", "zero": False}
+    least = min(value for value in values if value)
+    for point in points:
+        point.update({key: least for key in ("min", "mean", "max") if point[key] == 0})
+    return {"type": "log", "nice": False}
+
+
+def _reading(line: Line, stretch: Stretch) -> str:
+    spread = stretch.values[line.name]
+    parts = [number(spread.mean / line.unit)] if spread.count else []
+    if spread.min < spread.max:
+        parts[0] += f" ({number(spread.min / line.unit)} to {number(spread.max / line.unit)})"
+    return ", ".join(parts + [name for name, count in (("NaN", spread.nan), ("Inf", spread.inf)) if count])
+
+
+def _latest(line: Line) -> str:
+    spread = line.stretches[-1].values[line.name]
+    return " · ".join(filter(None, [number(spread.mean / line.unit) if spread.count else None, spread.dtype]))
+
+
+def _tips(lines: Sequence[Line], axis: StepAxis) -> Rows:
+    tips: dict[int, str] = {}
+    for line in lines:
+        for stretch in line.stretches:
+            text = tips.get(stretch.first, f"step {steps_text(stretch.first, stretch.last)}")
+            tips[stretch.first] = f"{text} · {line.label}: {_reading(line, stretch)}"
+    starts = sorted(tips)
+    return [
+        {"x": axis.clamp(start - 0.5), "x2": axis.clamp(end - 0.5), "tip": tips[start]}
+        for start, end in zip(starts, [*starts[1:], axis.last + 1], strict=True)
+    ]
+
+
+def _broken(lines: Sequence[Line], axis: StepAxis) -> Rows:
+    return [
+        {
+            "x": axis.clamp(stretch.first),
+            "shape": "diamond" if spread.nan else "triangle-up",
+            "tip": f"step {steps_text(stretch.first, stretch.last)} · {line.label}: {spread.nan:,} NaN, {spread.inf:,} Inf",
+        }
+        for line in lines
+        for stretch in line.stretches
+        if (spread := stretch.values[line.name]).nan or spread.inf
+    ]
+
+
+def _problem(lines: Sequence[Line]) -> str:
+    spreads = [stretch.values[line.name] for line in lines for stretch in line.stretches]
+    counts = {"◆ {:,} NaN": sum(spread.nan for spread in spreads), "▲ {:,} Inf": sum(spread.inf for spread in spreads)}
+    return "  ".join(wording.format(count) for wording, count in counts.items() if count)

@@ -1,0 +1,36 @@
+"""HTML from templates. Users' text goes only here, into charts and into select boxes: the rest reads Markdown."""
+
+from __future__ import annotations
+
+import time
+from importlib import resources
+
+import streamlit as st
+
+from stepwatch.report import html, pictures, wording
+
+_FILES = resources.files("stepwatch_dashboard")
+_STYLE = html.style_sheet() + (_FILES / "templates" / "dashboard.css").read_text(encoding="utf-8")
+_TEMPLATES = html.environment("stepwatch_dashboard")
+_TEMPLATES.filters.update(pace=wording.pace, duration=wording.duration, silence=wording.silence)
+_TEMPLATES.globals.update(now=time.time, icon=pictures.data_uri("image/svg+xml", (_FILES / "icon.svg").read_bytes()))
+
+
+def apply_style() -> None:
+    st.html(f"<style>{_STYLE}</style>")
+
+
+def render(template: str, macro: str, *arguments: object) -> str:
+    return str(getattr(_TEMPLATES.get_template(template).module, macro)(*arguments))
+
+
+def show(template: str, macro: str, *arguments: object) -> None:
+    st.html(render(template, macro, *arguments))
+
+
+def notice(text: str) -> None:
+    show("common.html", "notice", text)
+
+
+def title(text: str, remark: str = "", problem: str = "") -> None:
+    show("common.html", "title", text, remark, problem)

@@ -1,0 +1,54 @@
+"""One run: the verdict first, then a tab for each kind of evidence."""
+
+from __future__ import annotations
+
+import streamlit as st
+
+from stepwatch.client import Client, pick
+from stepwatch.summaries import RunDetail, Window
+from stepwatch_dashboard import curves, markup, zoom
+from stepwatch_dashboard.axis import StepAxis
+from stepwatch_dashboard.live import live
+from stepwatch_dashboard.views import run_curves, run_labels, run_layers, run_memory
+from stepwatch_dashboard.views.scope import Scope
+
+_TABS = {
+    "Curves": run_curves.show_curves,
+    "Inputs": run_curves.show_inputs,
+    "Labels": run_labels.show,
+    "Layers": run_layers.show,
+    "Memory": run_memory.show,
+    "Ranks": run_curves.show_ranks,
+}
+
+
+@live
+def page(client: Client) -> None:
+    detail = client.run(pick(client.runs(), st.query_params.get("id", "last"), "run").id)
+    # So that `last`, or a prefix, goes on meaning this run when another one starts.
+    if st.query_params.get("id") != detail.verdict.run.id:
+        st.query_params["id"] = detail.verdict.run.id
+    markup.show("run.html", "verdict", detail)
+    if not detail.ranks:
+        markup.notice("No training step has been recorded.")
+        return
+    names = [name for name in _TABS if name != "Ranks" or len(detail.ranks) > 1]
+    with st.container(horizontal=True, vertical_alignment="center", gap="medium"):
+        tab = st.segmented_control(
+            "View", names, default=names[0], required=True, key="tab", label_visibility="collapsed"
+        )
+        st.space("stretch")
+        rank = _choose_rank(detail)
+        look = curves.look_controls()
+    reached = max([1, detail.verdict.run.step, *(incident.step for incident in detail.incidents)])
+    first, last = zoom.current() or (0, reached)
+    axis = StepAxis(first, last, detail.epochs, detail.incidents)
+    _TABS[tab](Scope(client, detail, Window(rank=rank, first=first, last=last), axis, look))
+
+
+def _choose_rank(detail: RunDetail) -> int:
+    ranks = [rank.rank for rank in detail.ranks]
+    if len(ranks) == 1:
+        return ranks[0]
+    linked = next((position for position, rank in enumerate(ranks) if str(rank) == st.query_params.get("rank")), 0)
+    return st.selectbox("Rank", ranks, linked, "rank {}".format, key="rank", label_visibility="collapsed", width=120)

@@ -1,0 +1,53 @@
+"""The tabs that are plain curves: training, inputs and ranks."""
+
+from __future__ import annotations
+
+from stepwatch.summaries import Topic
+from stepwatch_dashboard import curves, markup
+from stepwatch_dashboard.curves import Line
+from stepwatch_dashboard.views.scope import Scope, choose
+
+TITLES = {
+    "loss": "Loss",
+    "gradient_norm": "Gradient norm",
+    "learning_rate": "Learning rate",
+    "seconds": "Seconds per step",
+}
+
+
+def show_curves(scope: Scope) -> None:
+    training, evaluation = scope.series("curves"), scope.series("curves", phase="eval")
+    charts = {title: [Line("training", training, name)] for name, title in TITLES.items()}
+    charts[TITLES["loss"]].append(Line("validation", evaluation, "loss"))
+    timing = [Line("step", training, "seconds"), Line("waiting for data", training, "data_seconds")]
+    del charts[TITLES["seconds"]]
+    charts |= _both_phases(scope, "metrics", "Metric")
+    charts |= {"Loss scale": [Line("training", training, "loss_scale")], TITLES["seconds"]: timing}
+    if not curves.draw_all(charts, scope.axis, scope.look):
+        markup.notice("Nothing was recorded in these steps.")
+
+
+def show_inputs(scope: Scope) -> None:
+    charts = _both_phases(scope, "inputs", "Field")
+    charts["Model output"] = [Line("training", scope.series("curves"), "output")]
+    markup.title("", "Each band spans the least to the greatest value in the batch. The line is the mean.")
+    if not curves.draw_all(charts, scope.axis, scope.look):
+        markup.notice("No batch was recorded in these steps.")
+
+
+def show_ranks(scope: Scope) -> None:
+    ranks = {f"rank {rank.rank}": rank.rank for rank in scope.detail.ranks}
+    found = {label: scope.series("curves", rank=ranks[label]) for label in choose("Ranks", list(ranks))}
+    titles = {name: title for name, title in TITLES.items() if name != "learning_rate"}
+    titles["data_seconds"] = "Seconds waiting for data"
+    charts = {title: [Line(label, series, name) for label, series in found.items()] for name, title in titles.items()}
+    markup.show("run.html", "ranks", scope.detail)
+    curves.draw_all(charts, scope.axis, scope.look)
+
+
+def _both_phases(scope: Scope, topic: Topic, noun: str) -> dict[str, list[Line]]:
+    training, evaluation = scope.series(topic), scope.series(topic, phase="eval")
+    return {
+        f"{noun} {name}": [Line("training", training, name), Line("validation", evaluation, name)]
+        for name in choose(f"{noun}s", list(dict.fromkeys(training.names + evaluation.names)))
+    }

@@ -1,0 +1,133 @@
+"""Where growth began, layer by step, and how much room each layer has left in its dtype."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import streamlit as st
+
+from stepwatch.explanation import number
+from stepwatch.summaries import Series, Spread, Topic
+from stepwatch_dashboard import markup
+from stepwatch_dashboard.axis import BAD, TIP, Rows, X, layer, quantity, steps_text
+from stepwatch_dashboard.views.scope import Scope
+
+COLUMNS, MOST_ROWS, HEADROOM_ROWS = 48, 50, 12
+NOTABLE_GROWTH = 10
+LARGEST = {"float16": 65504, "bfloat16": 3.39e38, "float32": 3.4e38, "float64": 1.79e308}
+_MEASURES: dict[str, Topic] = {"Activations": "activations", "Gradients": "gradients", "Weights": "weights"}
+_GROWTH = quantity(
+    "growth",
+    scale={
+        "type": "log",
+        "domain": [0.01, 1, 10, 1000],
+        "range": ["#3b82f6", "#8b93a133", "#f5b942", "#c2410c"],
+        "interpolate": "rgb",
+        "clamp": True,
+    },
+    legend={
+        "title": "times its first reading",
+        "orient": "bottom",
+        "titleOrient": "left",
+        "format": "~g",
+        "values": [0.01, 1, 10, 1000],
+    },
+)
+
+
+class Headroom(NamedTuple):
+    layer: str
+    dtype: str
+    peak: float
+    factor: float
+    """How many times larger it could get; 0 once it has overflowed."""
+
+    @property
+    def percent_used(self) -> float:
+        """Of the dtype's exponent range above 1."""
+        return 100 * math.log(max(self.peak, 1)) / math.log(LARGEST[self.dtype]) if self.factor else 100
+
+
+def show(scope: Scope) -> None:
+    with st.container(horizontal=True, vertical_alignment="center"):
+        measure = st.radio("Measure", list(_MEASURES), key="measure", horizontal=True, label_visibility="collapsed")
+        wanted = st.text_input(
+            "Layers", key="layers", placeholder="Filter layers by name", label_visibility="collapsed", width=260
+        )
+    activations = scope.series("activations", most=COLUMNS)
+    series = activations if measure == "Activations" else scope.series(_MEASURES[measure], most=COLUMNS)
+    growth, room = st.columns([3, 2], gap="medium")
+    with growth:
+        if names := [name for name in series.names if wanted in name]:
+            _heat_map(series, names, scope)
+        else:
+            markup.notice("No such layer was measured in these steps. Layers are sampled, so try a wider range.")
+    with room:
+        peaks = _headroom(activations, [name for name in activations.names if wanted in name])
+        markup.show("run.html", "headroom", sorted(peaks, key=lambda room: room.factor)[:HEADROOM_ROWS])
+
+
+def _readings(series: Series, name: str) -> list[Spread]:
+    return [stretch.values[name] for stretch in series.stretches if name in stretch.values]
+
+
+def _heat_map(series: Series, names: list[str], scope: Scope) -> None:
+    per_row, axis = math.ceil(len(names) / MOST_ROWS), scope.axis
+    groups = [names[start : start + per_row] for start in range(0, len(names), per_row)]
+    rows = {group[0] + (f" +{len(group) - 1}" if len(group) > 1 else ""): group for group in groups}
+    first = {name: next((s.magnitude for s in _readings(series, name) if s.magnitude), 1) for name in names}
+    cells: Rows = []
+    began = ""
+    for stretch, after in zip(series.stretches, [*series.stretches[1:], None], strict=True):
+        steps = steps_text(stretch.first, stretch.last)
+        # The last sample would otherwise have no width when it is of the last step.
+        start = min(stretch.first, axis.last - (axis.last - axis.first) / 100)
+        span = {"x": axis.clamp(start), "x2": axis.clamp(after.first if after else axis.last)}
+        for row, group in rows.items():
+            spreads = {name: stretch.values[name] for name in group if name in stretch.values}
+            growths = {name: math.inf if s.nan or s.inf else s.magnitude / first[name] for name, s in spreads.items()}
+            if not growths:
+                continue
+            worst = max(growths, key=growths.__getitem__)
+            is_broken = math.isinf(growths[worst])
+            text = (
+                "NaN or Inf"
+                if is_broken
+                else f"{number(spreads[worst].magnitude)} ({growths[worst]:.3g} times its first)"
+            )
+            growth = min(max(growths[worst], 1e-30), 1e30)
+            cells.append(
+                span | {"row": row, "growth": growth, "broken": is_broken, "tip": f"step {steps} · {worst}: {text}"}
+            )
+            if not began and (grown := next((name for name, g in growths.items() if g >= NOTABLE_GROWTH), None)):
+                began = f"{grown} was the first to {'break' if is_broken else 'grow tenfold'}, by step {stretch.last:,}"
+    y = {
+        "field": "row",
+        "type": "nominal",
+        "scale": {"domain": list(rows)},
+        "axis": {"title": None, "labelLimit": 220, "labelFontSize": 11},
+    }
+    layers = [
+        layer("cells", {"type": "rect"}, x=X, x2={"field": "x2"}, y=y, color=_GROWTH, tooltip=TIP),
+        layer("broken", {"type": "rect", "fill": BAD}, x=X, x2={"field": "x2"}, y=y, tooltip=TIP),
+        layer("broken", {"type": "text", "text": "◆", "fill": "white", "align": "left", "fontSize": 9}, x=X, y=y),
+    ]
+    broken = [cell for cell in cells if cell["broken"]]
+    markup.title("Growth", began or "no layer has grown tenfold", "◆ NaN or Inf" if broken else "")
+    axis.draw("layers", layers, 110 + len(rows) * (26 if len(rows) < 16 else 14), cells=cells, broken=broken)
+    if per_row > 1:
+        markup.title(
+            "", f"Each row shows the worst of {per_row} neighbouring layers. Filter by name to see them apart."
+        )
+
+
+def _headroom(series: Series, names: list[str]) -> list[Headroom]:
+    found = []
+    for name in names:
+        readings = _readings(series, name)
+        if (dtype := readings[-1].dtype) and dtype in LARGEST:
+            peak = max(spread.magnitude for spread in readings)
+            has_overflowed = any(spread.nan or spread.inf for spread in readings)
+            found.append(Headroom(name, dtype, peak, 0 if has_overflowed else LARGEST[dtype] / max(peak, 1e-300)))
+    return found

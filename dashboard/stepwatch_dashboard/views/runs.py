@@ -1,0 +1,78 @@
+"""Every run with its state, and several of them overlaid."""
+
+from __future__ import annotations
+
+from typing import get_args
+
+import streamlit as st
+
+from stepwatch.client import Client
+from stepwatch.report.plots import Plot, plot
+from stepwatch.summaries import State, Verdict, Window
+from stepwatch_dashboard import curves, markup, zoom
+from stepwatch_dashboard.axis import StepAxis
+from stepwatch_dashboard.curves import Line
+from stepwatch_dashboard.live import live
+from stepwatch_dashboard.views.run_curves import TITLES
+from stepwatch_dashboard.views.scope import MOST_CHARTS
+
+PAGE_LENGTH = 30
+SPARKLINE_POINTS = 80
+
+
+@live
+def page(client: Client) -> None:
+    verdicts = client.verdicts()[::-1]
+    if not verdicts:
+        markup.show("runs.html", "welcome")
+        return
+    names = {verdict.run.id: f"{verdict.run.id[:6]} {verdict.run.name}" for verdict in verdicts}
+    searching, filtering, comparing = st.columns([3, 3, 4])
+    words = searching.text_input("Search", key="search", placeholder="Name, id, host or finding").casefold().split()
+    states = filtering.multiselect("State", get_args(State), key="states", placeholder="Any")
+    compared = comparing.multiselect(
+        "Compare",
+        list(names),
+        format_func=names.__getitem__,
+        key="compared",
+        placeholder="Choose runs to overlay",
+        max_selections=len(curves.COLOURS),
+    )
+    with st.container():
+        if compared:
+            last = max(verdict.run.step for verdict in verdicts if verdict.run.id in compared)
+            _compare(client, {run: names[run] for run in compared}, last)
+    found = [v for v in verdicts if (not states or v.state in states) and all(word in _text(v) for word in words)]
+    shown = found[: st.session_state.setdefault("listed", PAGE_LENGTH)]
+    markup.show("runs.html", "table", [(v, _sparkline(client, v.run.id, v.run.step)) for v in shown])
+    if len(shown) < len(found):
+        st.button(f"Show more ({len(found) - len(shown):,} older)", key="more", on_click=_list_more)
+
+
+def _text(verdict: Verdict) -> str:
+    run, finding = verdict.run, verdict.finding
+    return f"{run.name} {run.id} {run.host} {f'{finding.rule} {finding.summary}' if finding else ''}".casefold()
+
+
+def _list_more() -> None:
+    st.session_state["listed"] += PAGE_LENGTH
+
+
+@st.cache_resource(max_entries=1000, show_spinner=False)
+def _sparkline(_client: Client, run: str, step: int) -> Plot | None:
+    return plot(_client.series(run, "curves", Window(most=SPARKLINE_POINTS)), "loss", 0, step + step // 50)
+
+
+def _compare(client: Client, names: dict[str, str], last_step: int) -> None:
+    with st.container(horizontal=True, vertical_alignment="center", gap="medium"):
+        look = curves.look_controls()
+    first, last = zoom.current() or (0, max(last_step, 1))
+    window = Window(first=first, last=last)
+    found = {label: client.series(run, "curves", window) for run, label in names.items()}
+    charts = {title: [Line(label, s, name) for label, s in found.items()] for name, title in TITLES.items()}
+    metrics: dict[str, list[Line]] = {}
+    for run, label in names.items():
+        series = client.series(run, "metrics", window)
+        for name in series.names:
+            metrics.setdefault(f"Metric {name}", []).append(Line(label, series, name))
+    curves.draw_all(charts | dict(list(metrics.items())[:MOST_CHARTS]), StepAxis(first, last), look)

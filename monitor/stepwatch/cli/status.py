@@ -1,0 +1,69 @@
+"""`stepwatch status`: the verdicts on the runs in progress, in a terminal."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+
+from rich.console import Group, RenderableType
+from rich.live import Live
+from rich.padding import Padding
+from rich.text import Text
+
+from stepwatch.cli.shared import reader
+from stepwatch.cli.tables import NO_RUNS, console
+from stepwatch.client import DaemonUnavailable
+from stepwatch.explanation import moment, number, printable
+from stepwatch.report.wording import pace, silence
+from stepwatch.summaries import State, Verdict
+
+REFRESH_SECONDS = 1
+_STYLES: dict[State, str] = {
+    "healthy": "green",
+    "warned": "yellow",
+    "stalled": "yellow",
+    "faulted": "red",
+    "killed": "red",
+    "finished": "default",
+}
+_INDENT = max(map(len, _STYLES)) + 2
+
+
+def current_verdicts() -> list[Verdict]:
+    """Those on the runs in progress; with none in progress, that on the latest run."""
+    verdicts = reader().verdicts()
+    return [verdict for verdict in verdicts if verdict.run.status == "running"] or verdicts[-1:]
+
+
+def print_status() -> None:
+    console().print(_screen(current_verdicts()))
+
+
+def watch_status() -> None:
+    with contextlib.suppress(KeyboardInterrupt), Live(console=console(), auto_refresh=False) as live:
+        while True:
+            try:
+                live.update(_screen(current_verdicts()), refresh=True)
+            except DaemonUnavailable as error:
+                live.update(Text(f"{error}; trying again"), refresh=True)
+            time.sleep(REFRESH_SECONDS)
+
+
+def _screen(verdicts: list[Verdict]) -> RenderableType:
+    lines: list[RenderableType] = [] if verdicts else [Text(NO_RUNS)]
+    for verdict in verdicts:
+        run, finding = verdict.run, verdict.finding
+        facts = [
+            f"step {run.step:,}" if run.epoch is None else f"epoch {run.epoch}, step {run.step:,}",
+            None if run.loss is None else f"loss {number(run.loss)}",
+            (silence(verdict) or pace(verdict.steps_per_second))
+            if run.status == "running"
+            else f"ended ({run.status})",
+        ]
+        state = (verdict.state.ljust(_INDENT), f"bold {_STYLES[verdict.state]}")
+        lines.append(Text.assemble(state, (printable(run.name), "bold"), "  ", ", ".join(filter(None, facts))))
+        if finding:
+            text = f"{finding.severity}[{finding.rule}] {moment(finding)}: {finding.summary}"
+            text += f"\nnext: stepwatch show {finding.id[:8]}"
+            lines.append(Padding(Text(printable(text)), (0, 0, 0, _INDENT), expand=False))
+    return Group(*lines)

@@ -1,0 +1,44 @@
+"""The templates. Jinja escapes every value, so users' text stays text."""
+
+from __future__ import annotations
+
+import time
+from importlib import resources
+
+import jinja2
+
+from stepwatch import explanation
+from stepwatch.report.batch import BatchView
+from stepwatch.report.story import LeadUp
+from stepwatch.summaries import IncidentDetail
+
+
+def environment(*packages: str) -> jinja2.Environment:
+    """Finds the report's templates, and those in the `templates` folders of further packages."""
+    loader = jinja2.ChoiceLoader([jinja2.PackageLoader(name) for name in ("stepwatch.report", *packages)])
+    made = jinja2.Environment(
+        loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
+    )
+    made.filters.update(
+        number=explanation.number,
+        size=explanation.size_text,
+        moment=explanation.moment,
+        facts=explanation.facts,
+        samples=explanation.samples_text,
+        op_and_module=explanation.op_and_module,
+        thousands="{:,}".format,
+        clock=clock,
+    )
+    return made
+
+
+def style_sheet() -> str:
+    return (resources.files("stepwatch.report") / "templates" / "report.css").read_text(encoding="utf-8")
+
+
+def clock(moment: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(moment))
+
+
+def as_html(detail: IncidentDetail, lead_up: LeadUp, batch: BatchView | str) -> str:
+    return environment().get_template("report.html").render(detail=detail, lead_up=lead_up, batch=batch)

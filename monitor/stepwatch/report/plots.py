@@ -1,0 +1,61 @@
+"""Small curves that need no JavaScript: a run's sparkline and an incident's lead-up."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from stepwatch.explanation import number
+from stepwatch.report.pictures import data_uri
+from stepwatch.summaries import Series
+
+LOG_RATIO = 1000
+"""Values that are never negative and span more than this are drawn on a log scale."""
+# An image cannot inherit the page's colours, so these read on both light and dark.
+_LINE, _BAD = "#3b82f6", "#ef4444"
+
+
+@dataclass(frozen=True)
+class Plot:
+    picture: str
+    low: str
+    high: str
+    is_log: bool
+    nonfinite_from: int | None
+
+
+def plot(series: Series, name: str, first: int, last: int, *, magnitude: bool = False) -> Plot | None:
+    """Each stretch's highest value, so that no spike is lost, and a red bar wherever there was a NaN or an Inf."""
+    found = [(stretch.first, stretch.values[name]) for stretch in series.stretches if name in stretch.values]
+    if not found:
+        return None
+    values = {step: spread.magnitude if magnitude else spread.max for step, spread in found if spread.count}
+    low, high = min(values.values(), default=math.nan), max(values.values(), default=math.nan)
+    floor = min((value for value in values.values() if value > 0), default=math.inf)
+    is_log = low >= 0 and high > LOG_RATIO * floor
+
+    def level(value: float) -> float:
+        return math.log(max(value, floor)) if is_log else value / 2
+
+    def x(step: int) -> float:
+        return round(100 * (step - first) / max(last - first, 1), 2)
+
+    def y(value: float) -> float:
+        span = level(high) - level(low)
+        return round(95 - 90 * ((level(value) - level(low)) / span), 1) if span else 50
+
+    line, pen_is_down = "", False
+    for step, _ in found:
+        if step in values:
+            # "h0" draws a lone reading as a dot.
+            line += f"L{x(step)} {y(values[step])}" if pen_is_down else f"M{x(step)} {y(values[step])}h0"
+        pen_is_down = step in values
+    broken = [step for step, spread in found if spread.nan or spread.inf]
+    bars = "".join(f"M{x(step)} 2V30" for step in broken)
+    style = 'fill="none" stroke-linecap="round" stroke-linejoin="round" vector-effect="non-scaling-stroke"'
+    svg = (
+        '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 100 100" preserveAspectRatio="none">'
+        f'<path d="{line}" stroke="{_LINE}" stroke-width="1.5" {style}/>'
+        f'<path d="{bars}" stroke="{_BAD}" stroke-width="3" {style}/></svg>'
+    )
+    return Plot(data_uri("image/svg+xml", svg.encode()), number(low), number(high), is_log, min(broken, default=None))

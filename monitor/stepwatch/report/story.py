@@ -1,0 +1,72 @@
+"""Gathers what there is to tell about one incident: its lead-up and its batch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from stepwatch.client import DaemonUnavailable
+from stepwatch.errors import StepwatchError
+from stepwatch.home import BATCH_FILE, MANIFEST_FILE
+from stepwatch.records import Incident
+from stepwatch.report.batch import BatchView, lay_out
+from stepwatch.report.plots import Plot, plot
+from stepwatch.report.tensors import load_tensors
+from stepwatch.snapshots import parse_manifest
+from stepwatch.summaries import IncidentDetail, Series, Topic, Window
+
+STEPS_BEFORE, STEPS_AFTER = 150, 5
+_PLOTTED = {"loss": "Loss", "gradient_norm": "Gradient norm", "output": "Model output, largest magnitude"}
+
+
+class Reader(Protocol):
+    def series(self, run: str, topic: Topic, window: Window) -> Series: ...
+    def snapshot_file(self, incident: str, name: str) -> bytes: ...
+
+
+@dataclass(frozen=True)
+class LeadUp:
+    first: int
+    last: int
+    plots: dict[str, Plot]
+    curves: Series
+    marks: list[Incident]
+
+    def percent(self, step: int) -> float:
+        return round(100 * (step - self.first) / max(self.last - self.first, 1), 2)
+
+
+def lead_up(reader: Reader, detail: IncidentDetail) -> LeadUp:
+    incident = detail.incident
+    warned_at = [earlier.step - STEPS_BEFORE // 3 for earlier in detail.earlier if earlier.id in incident.warned_by]
+    first, last = max(0, min([incident.step - STEPS_BEFORE, *warned_at])), min(incident.step + STEPS_AFTER, 2**62)
+    window = Window(rank=incident.rank, first=first, last=last, most=200)
+    curves = reader.series(incident.run, "curves", window)
+    plots = {title: plot(curves, name, first, last, magnitude=name == "output") for name, title in _PLOTTED.items()}
+    if "memory" in incident.rule or incident.rule == "killed":
+        memory = reader.series(incident.run, "memory", window)
+        plots["GPU memory, bytes"] = plot(memory, "gpu_allocated", first, last)
+        plots["Host memory, bytes"] = plot(memory, "host", first, last)
+    marks = [marked for marked in (*detail.earlier, incident) if marked.step >= first]
+    return LeadUp(first, last, {title: drawn for title, drawn in plots.items() if drawn}, curves, marks)
+
+
+def saved_batch(reader: Reader, detail: IncidentDetail) -> BatchView | str:
+    """The batch, or a sentence on why there is none to show."""
+    incident = detail.incident
+    if not incident.snapshot:
+        return "No batch was saved with this incident."
+    if not {MANIFEST_FILE, BATCH_FILE} <= detail.snapshot_files.keys():
+        return f"The snapshot has been deleted, or is on another machine. It was saved in {incident.snapshot}."
+    try:
+        manifest = parse_manifest(reader.snapshot_file(incident.id, MANIFEST_FILE))
+        if manifest.batch.content is None:
+            indices = ", ".join(map(str, manifest.batch.indices or ()))
+            return "The batch's content was not saved, as under capture=indices." + (
+                f" It held samples {indices}." if indices else ""
+            )
+        return lay_out(manifest, load_tensors(reader.snapshot_file(incident.id, BATCH_FILE)))
+    except DaemonUnavailable:
+        raise
+    except StepwatchError as error:
+        return f"The snapshot cannot be read: {error}."

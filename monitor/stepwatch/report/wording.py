@@ -1,0 +1,30 @@
+"""Speeds and spans of time, worded alike on the dashboard and in `stepwatch status`."""
+
+from __future__ import annotations
+
+import time
+
+from stepwatch.summaries import Verdict
+
+QUIET_SECONDS = 60
+
+
+def pace(steps_per_second: float | None) -> str:
+    if not steps_per_second:
+        return ""
+    if steps_per_second < 1:
+        return f"{1 / steps_per_second:,.1f} s/step"
+    return f"{steps_per_second:,.{1 if steps_per_second < 10 else 0}f} steps/s"
+
+
+def duration(seconds: float) -> str:
+    for unit, length in (("days", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:.0f} {unit}"
+    return f"{max(seconds, 0):.0f} s"
+
+
+def silence(verdict: Verdict) -> str:
+    """A verdict is only as fresh as the last step, so say when that is old."""
+    quiet = time.time() - (verdict.last_step_time or verdict.run.started)
+    return f"no step for {duration(quiet)}" if verdict.run.status == "running" and quiet > QUIET_SECONDS else ""

@@ -1,3 +1,4 @@
+import functools
 import os
 import shutil
 import sys
@@ -19,9 +20,11 @@ def program(request):
     """Finds the first of some programs on PATH, or skips the test."""
 
     def find(*names):
-        if path := next(filter(None, map(shutil.which, names)), None):
-            return path
-        (pytest.fail if request.config.getoption("--require-programs") else pytest.skip)(f"{names[0]} is not installed")
+        path = next(filter(None, map(shutil.which, names)), None)
+        if path is None:
+            give_up = pytest.fail if request.config.getoption("--require-programs") else pytest.skip
+            give_up(f"{names[0]} is not installed")
+        return path
 
     return find
 
@@ -58,3 +61,24 @@ def workspace(tmp_path):
 def receiver():
     with Receiver() as made:
         yield made
+
+
+@pytest.fixture(scope="session")
+def shared_daemon(tmp_path_factory):
+    with Workspace(tmp_path_factory.mktemp("shared")) as shared:
+        yield shared.client()
+
+
+@pytest.fixture
+def daemon(shared_daemon, monkeypatch, own_environment):
+    """Has runs in this process report to one daemon that all such tests share."""
+    monkeypatch.setenv("STEPWATCH_URL", shared_daemon.url)
+    monkeypatch.setenv("STEPWATCH_TOKEN", shared_daemon.token)
+    return shared_daemon
+
+
+@pytest.fixture
+def watch(daemon):
+    from support import watching
+
+    return functools.partial(watching.watch, daemon)

@@ -75,7 +75,7 @@ def describe(result: ReplayResult) -> str:
     lines = [f"{result.verdict}: {result.reason}"]
     if scan := result.scan:
         lines.append(
-            f"{len(scan.samples):,} of {scan.checked:,} samples have this defect: {' '.join(map(str, scan.samples)) or 'none'}"
+            f"{len(scan.samples):,} of {scan.checked:,} samples have this defect: {' '.join(map(str, scan.samples))}"
         )
         if scan.unresolved:
             lines.append(f"{len(scan.unresolved):,} more could not be judged: {' '.join(map(str, scan.unresolved))}")

@@ -36,9 +36,7 @@ def supervise(target: launching.Target, settings_from: Callable[[], Settings], r
     # Checks STEPWATCH_URL while an error can still be reported.
     Client.find(home)
     if settings.webhook and os.environ.get("STEPWATCH_URL"):
-        say(
-            "stepwatch: a daemon with another home ignores this run's webhook; give it one with `stepwatch daemon --webhook`"
-        )
+        say("stepwatch: a daemon with another home ignores this webhook; use `stepwatch daemon --webhook` there")
     launch = Launch(
         command=target.command,
         directory=str(Path.cwd()),

@@ -12,7 +12,7 @@ __all__ = ["StepwatchHandler"]
 
 
 class StepwatchHandler:
-    """Watches each `run` of an engine, with the evaluators that it starts. The arguments are those of `stepwatch.watch`."""
+    """Watches each `run` of an engine, with its evaluators. The arguments are those of `stepwatch.watch`."""
 
     def __init__(
         self,

@@ -7,6 +7,7 @@ import re
 import shutil
 import weakref
 from collections import Counter, deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -160,6 +161,13 @@ class RecentBatches:
 
     def _may_hold(self, tensor: Tensor) -> bool:
         return tensor.is_cpu and (self._may_hold_shared or tensor.is_sparse or not tensor.is_shared())
+
+
+def as_one_value(args: Sequence[Any], kwargs: dict[str, Any]) -> object:
+    """A call's arguments as a batch: the tensor itself, a tuple, or a dict if any were given by name."""
+    if kwargs:
+        return dict([*enumerate(args), *kwargs.items()])
+    return args[0] if len(args) == 1 and isinstance(args[0], Tensor) else tuple(args)
 
 
 def _kept(tensor: Tensor, copy_all: bool) -> Tensor:

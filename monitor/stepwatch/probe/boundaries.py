@@ -1,6 +1,6 @@
 """Where one step ends and the next begins, which batch it belongs to, and whether it trains or evaluates.
 
-With a loader, a step is one batch, however many forward and backward passes it takes. With none, it is one backward pass.
+With a loader, a step is one batch, however many forward and backward passes it takes. With none, it is one backward.
 """
 
 from __future__ import annotations

@@ -9,7 +9,7 @@ import functools
 import sys
 from collections.abc import Callable
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import wrapt
@@ -20,10 +20,20 @@ from torch.utils.data import dataloader, get_worker_info
 
 from stepwatch.probe import internals
 from stepwatch.probe.containment import contained
+from stepwatch.probe.events import fetch, forward, update
+from stepwatch.probe.events.backward import BackwardEvents
 from stepwatch.probe.probe import Args, Kwargs, Probe
+from stepwatch.probe.recorder import Observer
 
 Function = Callable[..., Any]
 is_compiling = torch.compiler.is_dynamo_compiling
+
+
+class _CompiledCall(NamedTuple):
+    frame: FrameType
+    at_top_level: bool
+    begun: forward.Begun | None
+    observer: Observer | None
 
 
 class Hooks:
@@ -31,11 +41,11 @@ class Hooks:
         self._probe, self._in_loader_worker = probe, in_loader_worker
         self._undo: list[Callable[[], object]] = []
         self._installed = False
-        self._compiled_call: tuple[FrameType, Any] | None = None
+        self._compiled_call: _CompiledCall | None = None
 
     def install(self) -> None:
         self._installed = True
-        self._hook_modules()
+        self._hook_forward()
         self._hook_backward()
         self._hook_updates()
         self._hook_loaders()
@@ -56,7 +66,12 @@ class Hooks:
         functools.update_wrapper(wrapper, getattr(before, "__func__", before))
         installed = kind(wrapper) if kind else wrapper
         setattr(owner, name, installed)
-        self._undo.append(lambda: vars(owner).get(name) is installed and setattr(owner, name, before))
+
+        def undo() -> None:
+            if vars(owner).get(name) is installed:
+                setattr(owner, name, before)
+
+        self._undo.append(undo)
 
     def _around(self, owner: Any, name: str, handle: Callable[[Function, Args, Kwargs], Any]) -> None:
         original = getattr(owner, name)
@@ -69,7 +84,7 @@ class Hooks:
         internals.hide_from_compiler(wrapper, with_callees=True)
         self._patch(owner, name, wrapper)
 
-    def _hook_modules(self) -> None:
+    def _hook_forward(self) -> None:
         probe, recorder = self._probe, self._probe.recorder
         call_module, apply_function = nn.Module.__call__, vars(torch.autograd.Function)["apply"].__func__
 
@@ -78,78 +93,54 @@ class Hooks:
                 return call_module(module, *args, **kwargs)
             if recorder.inside and recorder.observer:
                 return recorder.observer(call_module, module, args, kwargs)
-            return probe.call(call_module, module, args, kwargs)
+            return forward.call(probe, call_module, module, args, kwargs)
 
         def apply(function: type, /, *args: Any, **kwargs: Any) -> Any:
-            if is_compiling() or not recorder.wanted or not recorder.at_top_level:
+            if is_compiling() or recorder.inside or not recorder.wanted or not probe.on_training_thread:
                 return apply_function(function, *args, **kwargs)
-            return probe.call(apply_function, function, args, kwargs)
+            return forward.call(probe, apply_function, function, args, kwargs)
 
         def train(original: Function, args: Args, kwargs: Kwargs) -> Any:
             if not (args[1] if len(args) > 1 else kwargs.get("mode", True)):
-                probe.switched_to_evaluation()
+                forward.switched_to_evaluation(probe)
             return original(*args, **kwargs)
 
-        for function in (__call__, apply, Probe.on_training_thread.fget, type(recorder).at_top_level.fget):  # type: ignore[attr-defined]
+        for function in (__call__, apply, vars(Probe)["on_training_thread"].fget):
             internals.hide_from_compiler(function, with_callees=False)
         self._patch(nn.Module, "__call__", __call__)
         self._patch(torch.autograd.Function, "apply", apply, classmethod)
         self._around(nn.Module, "train", train)
 
     def _hook_backward(self) -> None:
-        def backward(original: Function, args: Args, kwargs: Kwargs) -> Any:
-            roots = args[0] if args else kwargs.get("tensors")
-            seeds = args[1] if len(args) > 1 else kwargs.get("gradient", kwargs.get("grad_tensors"))
-            return self._probe.backward(original, args, kwargs, roots, seeds)
+        events = BackwardEvents(self._probe)
 
-        self._around(Tensor, "backward", backward)
-        self._around(torch.autograd, "backward", backward)
+        def scale(original: Function, args: Args, kwargs: Kwargs) -> Any:
+            scaled = original(*args, **kwargs)
+            loss = args[1] if len(args) > 1 else kwargs.get("outputs")
+            self._probe.aside("reading the loss scale", events.scaling, args[0], loss)
+            return scaled
+
+        self._around(Tensor, "backward", events.backward)
+        self._around(torch.autograd, "backward", events.backward)
+        self._around(torch.amp.GradScaler, "scale", scale)
 
     def _hook_updates(self) -> None:
         probe = self._probe
 
-        def zero_grad(original: Function, args: Args, kwargs: Kwargs) -> Any:
-            with contained("noting zero_grad"):
-                probe.gradients_cleared(args[0])
-            return probe.unrecorded(original, args, kwargs)
-
-        def scale(original: Function, args: Args, kwargs: Kwargs) -> Any:
-            scaled = original(*args, **kwargs)
-            probe.aside(
-                "reading the loss scale", probe.scaling, args[0], args[1] if len(args) > 1 else kwargs.get("outputs")
-            )
-            return scaled
-
-        def scaler_step(original: Function, args: Args, kwargs: Kwargs) -> Any:
-            # On an overflow the scaler never calls the optimizer, so the optimizer's hook would not do.
-            if probe.on_training_thread:
-                probe.aside(
-                    "checking before the update",
-                    probe.before_update,
-                    args[1] if len(args) > 1 else kwargs.get("optimizer"),
-                )
-                probe.raise_if_asked()
-            result = probe.unrecorded(original, args, kwargs)
-            probe.policy.update_is_over()
-            return result
-
         def before_step(optimizer: Optimizer, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
-            return None if is_compiling() else probe.before_step(optimizer, args, kwargs)
+            return None if is_compiling() else update.before_step(probe, optimizer, args, kwargs)
 
         def after_step(optimizer: Optimizer, args: Args, kwargs: Kwargs) -> None:
             if not is_compiling():
-                probe.after_step(optimizer)
+                update.after_step(probe, optimizer)
 
-        for hook, register in (
-            (before_step, register_optimizer_step_pre_hook),
-            (after_step, register_optimizer_step_post_hook),
-        ):
-            internals.hide_from_compiler(hook, with_callees=True)
-            self._undo.append(register(hook).remove)  # type: ignore[arg-type]
-        self._around(Optimizer, "zero_grad", zero_grad)
-        self._around(nn.Module, "zero_grad", zero_grad)
-        self._around(torch.amp.GradScaler, "scale", scale)
-        self._around(torch.amp.GradScaler, "step", scaler_step)
+        internals.hide_from_compiler(before_step, with_callees=True)
+        internals.hide_from_compiler(after_step, with_callees=True)
+        self._undo.append(register_optimizer_step_pre_hook(before_step).remove)
+        self._undo.append(register_optimizer_step_post_hook(after_step).remove)
+        self._around(Optimizer, "zero_grad", functools.partial(update.zero_grad, probe))
+        self._around(nn.Module, "zero_grad", functools.partial(update.zero_grad, probe))
+        self._around(torch.amp.GradScaler, "step", functools.partial(update.scaler_step, probe))
         # These touch every parameter, and none of it belongs to the loss.
         self._around(torch.amp.GradScaler, "unscale_", probe.unrecorded)
         self._around(torch.amp.GradScaler, "update", probe.unrecorded)
@@ -157,6 +148,7 @@ class Hooks:
 
     def _hook_loaders(self) -> None:
         probe, base = self._probe, dataloader._BaseDataLoaderIter
+        create_fetcher: Function = dataloader._DatasetKind.create_fetcher
 
         def begin(original: Function, args: Args, kwargs: Kwargs) -> Any:
             with contained("following a loader"):
@@ -169,8 +161,6 @@ class Hooks:
                 probe.loaders.requested(args[0], keys)
             return keys
 
-        create_fetcher = dataloader._DatasetKind.create_fetcher
-
         def fetcher(*args: Any, **kwargs: Any) -> Any:
             # A spawned worker imports the script again, and with it the probe.
             if get_worker_info() is not None:
@@ -180,7 +170,7 @@ class Hooks:
         self._around(base, "__init__", begin)
         self._around(dataloader._MultiProcessingDataLoaderIter, "_reset", begin)
         self._around(base, "_next_index", next_index)
-        self._around(base, "__next__", lambda original, args, _: probe.fetch(original, args[0]))
+        self._around(base, "__next__", lambda original, args, _: fetch.fetch(probe, original, args[0]))
         self._patch(dataloader._DatasetKind, "create_fetcher", fetcher, staticmethod)
 
     def _hook_compiler(self, eval_frame: Any) -> None:
@@ -191,11 +181,10 @@ class Hooks:
 
         def switching(callback: object) -> Any:
             frame = sys._getframe(1)
-            if self._compiled_call and self._compiled_call[0] is frame:
-                self._leave_compiled(frame)
-            elif (
-                callback is not None and frame.f_code.co_name in ("compile_wrapper", "_fn") and not self._compiled_call
-            ):
+            if self._compiled_call:
+                if self._compiled_call.frame is frame:
+                    self._leave_compiled(self._compiled_call)
+            elif callback is not None and frame.f_code.co_name in ("compile_wrapper", "_fn"):
                 self._enter_compiled(frame)
             return switch(callback)
 
@@ -206,22 +195,19 @@ class Hooks:
         probe, recorder = self._probe, self._probe.recorder
         if not probe.on_training_thread:
             return
-        was_at_top_level, begun = recorder.at_top_level, None
-        if was_at_top_level:
+        at_top_level, begun = recorder.at_top_level, None
+        if at_top_level:
             recorder.enter()
             with contained("recording a compiled call"):
                 given = frame.f_locals
-                begun = probe.begin_compiled(given["fn"], given["args"], given["kwargs"])
-        self._compiled_call = frame, (was_at_top_level, begun, recorder.observer)
-        recorder.observer = None
+                begun = forward.begin_compiled(probe, given["fn"], given["args"], given["kwargs"])
+        self._compiled_call, recorder.observer = _CompiledCall(frame, at_top_level, begun, recorder.observer), None
 
-    def _leave_compiled(self, frame: FrameType) -> None:
-        assert self._compiled_call
-        probe, recorder = self._probe, self._probe.recorder
-        (_, (was_at_top_level, begun, recorder.observer)), self._compiled_call = self._compiled_call, None
-        if was_at_top_level:
+    def _leave_compiled(self, call: _CompiledCall) -> None:
+        self._compiled_call, self._probe.recorder.observer = None, call.observer
+        if call.at_top_level:
             with contained("recording a compiled call"):
-                given = frame.f_locals
-                if begun and "result" in given:
-                    probe.end_compiled(*begun, given["result"])
-            recorder.leave()
+                given = call.frame.f_locals
+                if call.begun and "result" in given:
+                    forward.end_compiled(self._probe, call.begun, given["result"])
+            self._probe.recorder.leave()

@@ -71,7 +71,9 @@ def _of_classes(values: Values, classes: int | None, ignore: int | None) -> Labe
     counts = np.bincount(valid.astype(np.int64) // width)
     (bins,) = counts.nonzero()
     ignored, out_of_range = len(values) - len(counted), len(counted) - len(valid)
-    return Labels("classes", (bins * width).tolist(), counts[bins].tolist(), width, classes, ignored, out_of_range)
+    return Labels(
+        "classes", (bins * float(width)).tolist(), counts[bins].tolist(), width, classes, ignored, out_of_range
+    )
 
 
 def _of_soft_labels(rows: Values) -> Labels:
@@ -79,7 +81,7 @@ def _of_soft_labels(rows: Values) -> Labels:
     width = _bin_width(classes)
     counts = np.bincount(np.arange(classes) // width, rows.sum(0))
     (bins,) = counts.nonzero()
-    return Labels("soft", (bins * width).tolist(), counts[bins].tolist(), width, classes)
+    return Labels("soft", (bins * float(width)).tolist(), counts[bins].tolist(), width, classes)
 
 
 def _of_regression_targets(values: Values) -> Labels:

@@ -16,7 +16,7 @@ _DEEPEST_PREFETCH = 8
 
 
 class Origins:
-    """Which batch a tensor was made from, for as long as the tensor lives. It survives `.to(device)` in a prefetcher."""
+    """Which batch a tensor was made from, while the tensor lives. It survives `.to(device)` in a prefetcher."""
 
     def __init__(self) -> None:
         self._marks: dict[int, tuple[weakref.ref[Tensor], weakref.ref[Batch]]] = {}

@@ -123,7 +123,7 @@ class Recorder(TorchFunctionMode):
             return func(*args, **kwargs)
         self.inside = True
         try:
-            call, tensors = None, []
+            call, tensors = None, list[Tensor]()
             with contained("recording the loss code"):
                 call, tensors = self._begin_loose(func, nature, args, kwargs)
             try:

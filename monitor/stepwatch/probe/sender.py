@@ -57,7 +57,7 @@ class Sender:
         self._wake.set()
 
     def close(self, status: RunStatus | None) -> None:
-        """Deliver what is left within a deadline, and spool the rest. With no status, the run's end is another's to tell."""
+        """Deliver what is left within a deadline, and spool the rest. With no status, a supervisor tells the end."""
         if self._thread is None:
             return
         if status:

@@ -104,7 +104,7 @@ class Session:
         global current
         if current is not self:
             return
-        self.probe.aside("ending the run", lambda: self.probe.finish(interrupted=self._status == "interrupted"))
+        self.probe.aside("ending the run", self.probe.finish, self._status == "interrupted")
         self.detach()
         if self._unshown:
             say(self._unshown)

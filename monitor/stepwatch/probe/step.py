@@ -90,6 +90,11 @@ class LiveStep:
     def batch(self) -> Batch | None:
         return self.batches[0] if self.batches else self.inputs
 
+    def count_update(self) -> None:
+        self.updated = True
+        for batch in self.batches:
+            batch.updates += 1
+
     def saved_buffers(self, model: Model) -> dict[str, Tensor]:
         return self.buffers_before[model].tensors() if model in self.buffers_before else {}
 

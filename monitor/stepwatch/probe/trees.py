@@ -112,7 +112,7 @@ def _split(value: Any, tensors: list[Tensor], arrays: bool, depth: int) -> Any:
     if isinstance(value, np.ndarray):
         if not (arrays and value.dtype.name in _ARRAY_DTYPES and value.dtype.isnative):
             return value
-        tensors.append(torch.from_numpy(np.require(value, requirements="CW")))
+        tensors.append(torch.from_numpy(np.require(value, requirements=("C", "W"))))
         return Leaf(len(tensors) - 1, is_array=True)
     found = (range(len(value)), value) if kind is tuple else parts(value)
     if found is None or (len(found[1]) > _LONG_LIST and type(found[1][0]) in _ATOMS):

@@ -5,5 +5,6 @@ from stepwatch.rules import Rule
 RULE = Rule(
     "killed",
     "fault",
-    "if memory ran out, use fewer loader workers or keep less between steps; for a segfault, run with python -X faulthandler",
+    "if memory ran out, use fewer loader workers or keep less between steps\n"
+    "after a segfault, get the Python stack with: stepwatch run -X faulthandler train.py",
 )

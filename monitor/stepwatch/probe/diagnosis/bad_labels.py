@@ -47,7 +47,7 @@ class Clues:
 
     @property
     def subject(self) -> str:
-        return f"field {self.field_name}" if self.field_name else "the labels"
+        return f"field {self.field_name}" if self.field_name else "the target"
 
     @property
     def is_table(self) -> bool:
@@ -73,7 +73,7 @@ def _scaled(clues: Clues) -> Verdict | None:
         if high - low > 6 and len(field.unique()) > 256:
             return None
         return Verdict(
-            f"{clues.subject} holds fractions in {number(low)}..{number(high)}, not class ids: it was scaled like an image",
+            f"{clues.subject} holds fractions in {number(low)}..{number(high)}: it was scaled like an image",
             f"keep {clues.subject} out of ToTensor and Normalize, and load the label map as it is:\n"
             "  label = torch.as_tensor(np.array(label_image), dtype=torch.long)",
         )
@@ -110,7 +110,8 @@ def _void(clues: Clues) -> Verdict | None:
     if ignore is None:
         return Verdict(
             f"{share}, and {clues.violation.op} has no ignore_index",
-            f"replace it before the op and mask the result:\n  keep = labels != {void}; labels = labels.masked_fill(~keep, 0)",
+            "replace it before the op and mask the result:\n"
+            f"  keep = labels != {void}; labels = labels.masked_fill(~keep, 0)",
         )
     return Verdict(
         f"{share}, but the loss ignores {ignore}",
@@ -188,7 +189,8 @@ def _stray(clues: Clues) -> Verdict:
         )
     evidence = None
     if earlier.count and math.isfinite(earlier.low):
-        evidence = f"a stray label: the {earlier.count:,} labels before it were all in {number(earlier.low)}..{number(earlier.high)}"
+        span = f"{number(earlier.low)}..{number(earlier.high)}"
+        evidence = f"a stray label: the {earlier.count:,} labels before it were all in {span}"
     return Verdict(evidence, f"correct or drop that sample, or widen the output if {value} is a real class")
 
 

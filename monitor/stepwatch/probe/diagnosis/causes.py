@@ -52,15 +52,19 @@ def _forward(op: str, numbers: list[float], result: str, dtype: torch.dtype) -> 
     epsilon = _epsilon(dtype)
     if op in _LOGS and math.isfinite(x):
         floor = f"x.clamp_min({epsilon}).{op}()" if op != "log1p" else f"x.clamp_min(-1 + {epsilon}).log1p()"
-        return Cause(
-            plain, f"keep the argument positive: {floor}\nafter a softmax or sigmoid, use F.log_softmax or F.logsigmoid"
-        )
+        return Cause(plain, f"keep the argument positive: {floor}\nor use F.log_softmax or F.logsigmoid on the logits")
     if op in ("sqrt", "rsqrt", "reciprocal") and math.isfinite(x):
         return Cause(plain, f"keep the argument positive: x.clamp_min({epsilon}).{op}()")
     if op == "div" and y == 0:
         return Cause(
             f"div by exactly 0: {number(x)} / 0 is {result}",
-            f"keep the denominator away from 0: a / b.clamp_min({epsilon})\nif it counts selected elements, use clamp_min(1)",
+            f"keep the denominator away from 0: a / b.clamp_min({epsilon})\nfor a count, use clamp_min(1)",
+        )
+    if op == "div" and abs(y) < 1e-2 and math.isfinite(x):
+        return Cause(
+            f"div of {number(x)} by {number(y)} overflows {_limit_text(dtype)}",
+            "the denominator has become tiny; find what shrinks it, and give it a floor: a / max(b, 0.01)",
+            is_overflow=True,
         )
     if op == "pow" and x <= 0 and (y != round(y) or y < 0):
         return Cause(
@@ -75,7 +79,7 @@ def _forward(op: str, numbers: list[float], result: str, dtype: torch.dtype) -> 
         edge = math.log(torch.finfo(dtype).max)
         return Cause(
             f"{op} of {number(x)} overflows {dtype_name(dtype)}, which holds exp only up to {edge:.1f}",
-            f"bound the argument: x.clamp(max={int(edge * 0.9)}).{op}()\nfor a softmax, use torch.softmax or torch.logsumexp",
+            f"bound the argument: x.clamp(max={int(edge * 0.9)}).{op}()\nor use torch.softmax or torch.logsumexp",
             is_overflow=True,
         )
     if op in ("mul", "xlogy") and 0 in numbers and any(map(math.isinf, numbers)):
@@ -121,7 +125,7 @@ def _of_whole_tensors(op: str, tensors: list[Tensor], origin: Origin) -> Cause |
         )
     if op in ("std", "var", "std_mean", "var_mean") and first.numel() <= results:
         return Cause(
-            f"{op} of {'a single element' if first.numel() else 'no elements'} is NaN, and an epsilon added later cannot help",
+            f"{op} of {'a single element' if first.numel() else 'no elements'} is NaN, whatever epsilon comes after",
             f"skip batches of one (drop_last=True), or use x.{op}(correction=0)",
         )
     if not first.numel():
@@ -132,7 +136,8 @@ def _of_whole_tensors(op: str, tensors: list[Tensor], origin: Origin) -> Cause |
     if op == "cross_entropy" and origin.nan:
         return Cause(
             "every target in the batch is ignored or has weight 0, so the mean loss is 0 / 0",
-            'sum, then divide by a safe count:\n  F.cross_entropy(x, y, reduction="sum") / (y != ignore_index).sum().clamp_min(1)',
+            "sum, then divide by a safe count:\n"
+            '  F.cross_entropy(x, y, reduction="sum") / (y != ignore_index).sum().clamp_min(1)',
             is_harmless=True,
         )
     if "ctc_loss" in op:
@@ -155,10 +160,12 @@ def _general(origin: Origin, numbers: list[float], tensors: list[Tensor]) -> Cau
             if dtype == torch.float16
             else "find what lets these values grow, and bound them or lower the learning rate"
         )
-        return Cause(
-            f"{what} {given} overflows {dtype_name(dtype)} (largest value {number(limit)})", fix, is_overflow=True
-        )
+        return Cause(f"{what} {given} overflows {_limit_text(dtype)}", fix, is_overflow=True)
     return Cause(f"{what} {given} is NaN", f"check that the inputs of {op} are inside its domain")
+
+
+def _limit_text(dtype: torch.dtype) -> str:
+    return f"{dtype_name(dtype)} (largest value {number(torch.finfo(dtype).max)})"
 
 
 def _largest(tensor: Tensor) -> float:

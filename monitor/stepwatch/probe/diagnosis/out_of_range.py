@@ -87,10 +87,10 @@ def _blame(
     if (sources is not None and not sources and step.batches) or _is_range(seen):
         # Positions made by arange depend on no field, but on the longest sample.
         for field in everything:
-            if field.tensor.dim() > 1 and field.tensor.size(1) == seen.size(-1 if seen.dim() else 0) > violation.high:
-                if rows := overlong_rows(field.tensor, int(violation.high) + 1):
-                    _name(finding, field, rows)
-                    break
+            is_as_long = seen.dim() > 0 and field.tensor.dim() > 1 and field.tensor.size(1) == seen.size(-1)
+            if is_as_long and (rows := overlong_rows(field.tensor, int(violation.high) + 1)):
+                _name(finding, field, rows)
+                break
         return None, False
 
     holders = [

@@ -48,7 +48,7 @@ class Sandbox(internals.TorchDispatchMode):
     """Lets ops write only into memory that was made during the re-run."""
 
     def __init__(self, deadline: float) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.deadline = deadline
         self._own: set[int | None] = {None}
 

@@ -185,10 +185,10 @@ class Tracer(Observed):
             self._forward_ops.setdefault(internals.newest_node_number(), (place, operands))
             if node is None:
                 return place, None
-        unknown = (Place(node.name().removesuffix("0").removesuffix("Backward"), None, None), [])
-        place, forward_operands = self._forward_ops.get(internals.node_number(node), unknown)
+        unknown = Place(node.name().removesuffix("0").removesuffix("Backward"), None, None)
+        place, forward_operands = self._forward_ops.get(internals.node_number(node), (unknown, []))
         if isinstance(node, torch.autograd.function.BackwardCFunction):
-            return Place(node.name().removesuffix("Backward"), self.site or place.site, place.module), []
+            return Place(unknown.op, self.site or place.site, place.module), []
         return place, forward_operands
 
 

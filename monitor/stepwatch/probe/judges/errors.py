@@ -31,12 +31,6 @@ from stepwatch.records import Incident
 from stepwatch.rules import crash, index_out_of_range, probability_out_of_range
 
 _SPEAKS_OF_NAN = re.compile(r"\bnans?\b|\binf\b|non-?finite|not finite|satisfy the constraint|within the support", re.I)
-_CRASH_ADVICE = {
-    "Expected more than 1 value per channel": "BatchNorm cannot train on one row; drop the short last batch: DataLoader(..., drop_last=True)",
-    "backward through the graph a second time": "detach what you carry from step to step, as in hidden = hidden.detach()",
-    "Expected all tensors to be on the same device": "move the batch to the model's device: x = x.to(next(model.parameters()).device)",
-    "stack expects each tensor to be equal size": "resize or pad the samples, or give the DataLoader a collate_fn that does",
-}
 
 
 @dataclass(eq=False)
@@ -206,14 +200,12 @@ class ErrorJudge:
             )
         if device.lost:
             plain.evidence.append(
-                "a kernel without a guard ruined the device's context; it fails late, so the cause may be an earlier line"
+                "a kernel with no guard ruined the device's context, so the cause may be an earlier line"
             )
             plain.fix = "replay the step with CUDA_LAUNCH_BLOCKING=1, which makes the error appear at the guilty line"
         elif not explained and _SPEAKS_OF_NAN.search(failure.message):
             return nonfinite.diagnose_error(scene, failure.goal, failure.site) or plain
-        plain.fix = plain.fix or next(
-            (advice for phrase, advice in _CRASH_ADVICE.items() if phrase in failure.message), None
-        )
+        plain.fix = plain.fix or crash.advice_for(failure.message)
         if explained:
             plain.fix = "fix the earlier fault; this error follows from it"
         return plain
@@ -225,7 +217,7 @@ class ErrorJudge:
             finding.fix = "fix the earlier fault; this error follows from it"
             return finding
         with contained("diagnosing a bad value"):
-            finding = out_of_range.diagnose(self._court.workshop.scene(step, tape), goal, violation, finding)
+            return out_of_range.diagnose(self._court.workshop.scene(step, tape), goal, violation, finding)
         return finding
 
     def _module_in(self, error: BaseException) -> str | None:

@@ -10,17 +10,20 @@ from typing import Any
 from stepwatch.explanation import say
 from stepwatch.probe import internals, sites
 from stepwatch.probe.diagnosis.tracer import op_name
-from stepwatch.probe.models import Models
-from stepwatch.probe.recorder import Recorder
+from stepwatch.probe.probe import Probe
 from stepwatch.probe.sites import Site
 from stepwatch.records import Incident
 
 
 class Breakpoint(internals.TorchDispatchMode):
-    def __init__(self, incident: Incident, models: Models, recorder: Recorder) -> None:
-        super().__init__()
-        self._incident, self._models, self._recorder = incident, models, recorder
+    def __init__(self, incident: Incident, probe: Probe) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._incident, self._models, self._recorder = incident, probe.models, probe.recorder
         self.was_hit = False
+
+    def set(self) -> None:
+        """For the rest of the process, which ends with the replayed step."""
+        self.__enter__()  # type: ignore[no-untyped-call]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
         frame = None if self.was_hit or self._recorder.rerunning else sites.users_frame()

@@ -13,6 +13,7 @@ import stat
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import wrapt
@@ -31,9 +32,7 @@ def protect_existing_files() -> None:
         return real_open(file, mode, *args, **kwargs)
 
     def guarded_rmtree(path: Any, *args: Any, **kwargs: Any) -> None:
-        if _is_older(path, stat.S_ISDIR) or any(
-            _is_older(os.path.join(top, n), stat.S_ISREG) for top, _, names in os.walk(path) for n in names
-        ):
+        if _is_older(path, stat.S_ISDIR) or any(_is_older(inner, stat.S_ISREG) for inner in Path(path).rglob("*")):
             _tell(f"deleting {path}")
             _spared_folders.append(os.path.realpath(path))
         else:
@@ -47,7 +46,7 @@ def protect_existing_files() -> None:
             if not os.path.realpath(path).startswith(tuple(_spared_folders)):
                 raise
 
-    builtins.open = io.open = guarded_open  # type: ignore[assignment]
+    builtins.open = io.open = guarded_open
     shutil.rmtree, os.mkdir = guarded_rmtree, guarded_mkdir  # type: ignore[assignment]
     for name in ("remove", "unlink", "rename", "replace"):
         setattr(os, name, _sparing(getattr(os, name)))

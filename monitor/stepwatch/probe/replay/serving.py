@@ -41,14 +41,12 @@ class Waiter:
     def can_load(self, iterator: Any, saved: SavedBatch) -> bool:
         return saved.loader_indices is not None and not isinstance(iterator._dataset, IterableDataset)
 
-    def keys(self, iterator: Any, saved: SavedBatch) -> object:
-        return saved.loader_indices if iterator._auto_collation or not saved.loader_indices else saved.loader_indices[0]
-
     def load(self, iterator: Any, saved: SavedBatch) -> Any:
         fetcher = dataloader._DatasetKind.create_fetcher(
             iterator._dataset_kind, iterator._dataset, iterator._auto_collation, iterator._collate_fn, False
         )
-        return fetcher.fetch(self.keys(iterator, saved))
+        keys = saved.loader_indices or []
+        return fetcher.fetch(keys if iterator._auto_collation or len(keys) != 1 else keys[0])
 
     def decode(self, saved: SavedBatch, like: object) -> Any:
         assert saved.content

@@ -137,7 +137,7 @@ class Snapshot:
 
 
 def overwrite(tensor: Tensor, saved: Tensor) -> None:
-    if isinstance(tensor, nn.parameter.UninitializedTensorMixin):
+    if isinstance(tensor, nn.UninitializedParameter | nn.UninitializedBuffer):
         tensor.materialize(saved.shape)
     with torch.no_grad():
         tensor.copy_(saved)

@@ -1,0 +1,119 @@
+"""The backward pass: it shows which tensor is the loss, and that the step trains."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from stepwatch.probe import internals, sites, trees
+from stepwatch.probe.containment import contained
+from stepwatch.probe.diagnosis.rerun import Goal
+from stepwatch.probe.events.update import note_learning_rate
+from stepwatch.probe.judges.values import Check
+from stepwatch.probe.probe import Args, Kwargs, Probe
+from stepwatch.probe.readings import Reading
+from stepwatch.probe.tape import Tape
+
+MOST_LOSSES = 4
+
+
+class BackwardEvents:
+    def __init__(self, probe: Probe) -> None:
+        self._probe = probe
+        self._training_thread: threading.Thread | None = None
+        self._scaled: tuple[Reading | None, Reading | None] | None = None
+
+    def scaling(self, scaler: object, loss: object) -> None:
+        if isinstance(loss, Tensor) and (scale := internals.loss_scale(scaler)) is not None:
+            self._scaled = self._probe.readings.scalar(loss), self._probe.readings.scalar(scale)
+
+    def backward(self, run: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+        """Serves both Tensor.backward and torch.autograd.backward."""
+        probe = self._probe
+        probe.refuse_in_rerun("calls backward")
+        if probe.in_backward or not self._claim_thread() or internals.is_tracing():
+            return run(*args, **kwargs)
+        result = probe.unrecorded(self._run, (run, args, kwargs), {})
+        probe.raise_if_asked()
+        return result
+
+    def _run(self, run: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+        probe, check = self._probe, None
+        with contained("beginning a backward pass"):
+            roots = trees.tensors_in(args[0] if args else kwargs.get("tensors"))
+            seeds = trees.tensors_in(args[1] if len(args) > 1 else kwargs.get("gradient", kwargs.get("grad_tensors")))
+            check = self._begin(roots, seeds)
+        probe.raise_if_asked()
+        probe.in_backward = True
+        try:
+            result = run(*args, **kwargs)
+        except Exception as error:
+            if (failure := probe.failed(error)) and check:
+                with contained("noting an error"):
+                    probe.steps.errors.backward_failed(failure, check.goal, roots)
+            raise
+        finally:
+            probe.in_backward = False
+        if check:
+            with contained("checking the gradients"):
+                self._end(check)
+        return result
+
+    def _begin(self, roots: list[Tensor], seeds: list[Tensor]) -> Check:
+        probe, steps, step = self._probe, self._probe.steps, self._probe.steps.current
+        if step and step.backwards and not step.batches:
+            steps.close()
+        step, tape = steps.open(), probe.recorder.tape
+        step.tape = tape
+        if not step.batches:
+            steps.bind(step, [step.touched] if step.touched else [])
+        steps.boundaries.settle(step, "train")
+        if all(tape.number_of(root) is not None for root in roots):
+            goal = Goal([tape.operand(root) for root in roots], [tape.operand(seed) for seed in seeds], backward=True)
+        else:
+            # The loss was made by code that could not be recorded. The models' own calls are the next best thing.
+            modules = [call for call in tape.calls if call.training is not None and call.grad_enabled]
+            goal = Goal(calls=modules, backward=True)
+        scaled, self._scaled = self._scaled, None
+        loss, step.loss_scale = scaled or (probe.readings.scalar(roots[0]) if roots else None, None)
+        if loss and len(step.losses) < MOST_LOSSES:
+            step.losses = [*(step.losses if step.backwards else []), loss]
+        if steps.errors.backlog:
+            steps.settle_if_free()
+        return Check(step, tape, goal, sites.here(), loss=loss, scaled=scaled is not None)
+
+    def _end(self, check: Check) -> None:
+        probe, steps, step = self._probe, self._probe.steps, check.step
+        step.backwards += 1
+        step.built_graph = probe.recorder.wanted = True
+        steps.trained_last = step
+        steps.errors.resumed(training=True)
+        loose = [p for tape in (check.tape, check.tape.earlier) if tape for p in tape.loose_parameters()]
+        pairs = [(p, gradient) for p in probe.models.trainable(loose) if (gradient := p.grad) is not None]
+        check.parameters = [parameter for parameter, _ in pairs]
+        # Taken now, because clipping would spread one NaN over every gradient.
+        step.gradients = check.gradients = probe.readings.norms([gradient for _, gradient in pairs])
+        probe.models.tick += 1
+        if step.layers and step.backwards == 1:
+            step.layers.note_parameters()
+        if not probe.in_line_search:
+            steps.values.add(check)
+        if optimizers := probe.models.optimizers():
+            note_learning_rate(probe, step, optimizers[-1])
+            steps.settle_if_free()
+        else:
+            # With no optimizer, the update may follow at any moment.
+            steps.settle()
+            step.count_update()
+        if not step.batches:
+            probe.recorder.tape = Tape(check.tape)
+
+    def _claim_thread(self) -> bool:
+        """Training may run on a thread other than the one that began to watch, but on one at a time."""
+        probe, owner = self._probe, self._training_thread
+        if (owner is None or not owner.is_alive()) and (probe.on_training_thread or not probe.recorder.inside):
+            self._training_thread, probe.recorder.thread = threading.current_thread(), threading.get_ident()
+        return probe.on_training_thread

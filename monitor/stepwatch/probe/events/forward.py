@@ -1,0 +1,141 @@
+"""A top-level call that is recorded as a whole: a module, a custom autograd function or a compiled function."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from stepwatch.probe import internals, trees
+from stepwatch.probe.batches import Batch, as_one_value
+from stepwatch.probe.containment import contained
+from stepwatch.probe.models import Model
+from stepwatch.probe.probe import Args, Kwargs, Probe
+from stepwatch.probe.step import BufferCopy, LiveStep
+from stepwatch.probe.tape import Call
+
+
+class Begun(NamedTuple):
+    step: LiveStep
+    call: Call
+    model: Model | None = None
+
+
+def call(probe: Probe, run: Callable[..., Any], callee: Any, args: Args, kwargs: Kwargs) -> Any:
+    if internals.is_tracing():
+        return probe.unrecorded(run, (callee, *args), kwargs)
+    probe.recorder.enter()
+    try:
+        begun = None
+        with contained("beginning a forward pass"):
+            args, kwargs = probe.director.arguments_for(callee, args, kwargs)
+            begun = _begin(probe, callee, args, kwargs)
+        probe.raise_if_asked()
+        try:
+            result = run(callee, *args, **kwargs)
+        except Exception as error:
+            # Without gradients and before any training, raising is a common way to leave a forward pass early.
+            if torch.is_grad_enabled() or probe.steps.boundaries.steps:
+                probe.failed(error)
+            raise
+        if begun:
+            with contained("ending a forward pass"):
+                _end(probe, begun, callee, args, result)
+        return result
+    finally:
+        probe.recorder.observer = None
+        probe.recorder.leave()
+
+
+def begin_compiled(probe: Probe, function: Callable[..., Any], args: Args, kwargs: Kwargs) -> Begun:
+    """A compiled function is recorded as one call to the function that it was compiled from."""
+    arguments, tensors = trees.split((args, kwargs))
+    step = probe.steps.arrive(function, tensors)
+    begun = Begun(step, probe.recorder.begin(function, arguments, tensors))
+    if not step.batches and not step.inputs and tensors:
+        _take_as_batch(probe, begun, args, kwargs)
+    return begun
+
+
+def end_compiled(probe: Probe, begun: Begun, result: object) -> None:
+    step = begun.step
+    step.built_graph |= any(tensor.requires_grad for tensor in probe.recorder.finish(begun.call, result))
+    step.in_training_mode |= step.built_graph
+    if not step.called:
+        step.called.append(id(begun.call.callee()))
+
+
+def switched_to_evaluation(probe: Probe) -> None:
+    step = probe.steps.current
+    if probe.recorder.at_top_level and not (step and step.built_graph and not step.backwards):
+        probe.recorder.wanted = False
+        internals.remove_function_mode(probe.recorder)
+
+
+def _begin(probe: Probe, callee: Any, args: Args, kwargs: Kwargs) -> Begun:
+    arguments, tensors = trees.split((args, kwargs))
+    is_module = isinstance(callee, nn.Module)
+    model = probe.models.see(callee) if is_module else None
+    # A loss, a metric or a transform belongs to the step that is under way.
+    step = probe.steps.arrive(callee, tensors) if model or not probe.steps.current else probe.steps.current
+    if model:
+        probe.director.before_model(model, step)
+        model.last_used = probe.models.tick
+        if callee.training and model not in step.buffers_before and (buffers := model.buffers()):
+            step.buffers_before[model] = BufferCopy(buffers)
+        if step.layers and torch.is_grad_enabled():
+            probe.recorder.observer = step.layers.observe
+    begun = Begun(step, probe.recorder.begin(callee if is_module else callee.apply, arguments, tensors), model)
+    if model and model.parameters and not step.batches and not any(tensor.grad_fn for tensor in tensors):
+        starts_over = torch.is_grad_enabled() and (not step.built_graph or id(callee) in step.called[:1])
+        if step.inputs is None or starts_over:
+            _take_as_batch(probe, begun, args, kwargs)
+    return begun
+
+
+def _take_as_batch(probe: Probe, begun: Begun, args: Args, kwargs: Kwargs) -> None:
+    step = begun.step
+    step.inputs, step.inputs_call = Batch(as_one_value(args, kwargs)), begun.call
+    if begun.call.grad_enabled:
+        probe.steps.measure(step, step.inputs)
+
+
+def _end(probe: Probe, begun: Begun, callee: Any, args: Args, result: object) -> None:
+    step, recorded, model = begun
+    results = probe.recorder.finish(recorded, result)
+    has_graph = recorded.grad_enabled and any(tensor.requires_grad for tensor in results)
+    if model and (model.parameters or not step.called):
+        _model_returned(probe, begun, callee, results, has_graph)
+    elif not model:
+        probe.recorder.follow_batch(trees.tensors_in(args), results)
+    if isinstance(callee, nn.modules.loss._Loss) and len(args) > 1 and isinstance(args[1], Tensor):
+        probe.ops.saw_target(args[1])
+    is_scalar = len(results) == 1 and results[0].dim() == 0
+    if is_scalar and not (has_graph or step.built_graph or step.losses) and "loss" in type(callee).__name__.lower():
+        loss = probe.readings.scalar(results[0])
+        step.losses, step.loss_call = [loss] if loss else [], recorded
+    source = step.batches[0].source if step.batches else None
+    if step.built_graph:
+        probe.recorder.wanted = True
+    elif model and source and not source.feed.trains:
+        probe.recorder.wanted = False
+
+
+def _model_returned(probe: Probe, begun: Begun, module: nn.Module, results: list[Tensor], has_graph: bool) -> None:
+    step = begun.step
+    is_new = id(module) not in step.called
+    if is_new:
+        step.called.append(id(module))
+    # Where a network is called in pieces, its output is the last piece's. A teacher's does not count.
+    if not step.backwards and ((is_new and has_graph == step.built_graph) or has_graph > step.built_graph):
+        floats = [tensor for tensor in results if tensor.is_floating_point()]
+        if floats:
+            output = next((tensor for tensor in floats if tensor.dim()), floats[0])
+            step.output, step.output_call = probe.readings.measure(output), begun.call
+    step.built_graph |= has_graph
+    step.in_training_mode |= has_graph and module.training
+    if step.layers and has_graph and not module._modules:
+        step.layers.note_output(module, results)
+    probe.steps.errors.resumed(training=False)

@@ -1,0 +1,71 @@
+"""What the recorder sees of loose code, and what the guards see of single ops."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from stepwatch.probe.batches import Batch, as_one_value
+from stepwatch.probe.guards.kernels import Note
+from stepwatch.probe.guards.violations import Violation
+from stepwatch.probe.labels import LabelSample
+from stepwatch.probe.readings import readable
+
+if TYPE_CHECKING:
+    from stepwatch.probe.probe import Probe
+
+
+class OpEvents:
+    def __init__(self, probe: Probe) -> None:
+        self._probe = probe
+
+    def before_loose_call(self, tensors: list[Tensor]) -> None:
+        step = self._probe.steps.current
+        if step and not step.batches and (marked := self._probe.loaders.origins.of(tensors)):
+            step.touched = marked[0]
+        self._probe.director.before_loose_call(tensors)
+
+    def used_parameter(self, tensors: list[Tensor]) -> None:
+        """In a loop with no module, this is the forward pass."""
+        steps, step = self._probe.steps, self._probe.steps.current
+        if step is None or not step.built_graph or step.fetched_since or (step.backwards and not step.batches):
+            step = steps.arrive(None, tensors)
+            step.built_graph = step.in_training_mode = True
+            if not step.batches and not step.inputs and (data := [t for t in tensors if not t.requires_grad]):
+                step.inputs = Batch(as_one_value(data, {}))
+                steps.measure(step, step.inputs)
+
+    def saw_target(self, target: Tensor, classes: int | None = None, ignore: int | None = None) -> None:
+        step = self._probe.steps.current
+        if step and step.labels is None and not target.requires_grad and (values := readable(target)) is not None:
+            step.labels = LabelSample(values, self._probe.readings, classes, ignore)
+
+    def saw_class_targets(self, target: Tensor, classes: int, ignore: int) -> None:
+        if self._probe.on_training_thread:
+            self.saw_target(target, classes, ignore)
+
+    def may_repair(self, on_host: bool) -> bool:
+        """Only where a check is sure to follow; elsewhere a repaired value would pass unnoticed."""
+        probe, step = self._probe, self._probe.steps.current
+        if not on_host:
+            return probe.in_backward or (step is not None and probe.on_training_thread)
+        if not probe.policy.skips or not probe.on_training_thread:
+            return False
+        return probe.in_backward or (step is not None and probe.steps.boundaries.looks_like_training(step))
+
+    def noted(self, note: Note) -> None:
+        probe = self._probe
+        if probe.on_training_thread and not probe.in_backward:
+            probe.steps.errors.noted(note, probe.steps.open(), probe.recorder.tape)
+
+    def rejected(self, violation: Violation, error: Exception) -> None:
+        if self._probe.on_training_thread and (failure := self._probe.failed(error)):
+            failure.violation = violation
+
+    def loose_call_failed(self, error: Exception) -> None:
+        # Libraries try things on tensors and catch the error. Only inside the loop can that have ended the training.
+        step = self._probe.steps.current
+        source = step.batches[0].source if step and step.batches else None
+        if step and (source.in_progress if source else not step.backwards and (step.built_graph or step.touched)):
+            self._probe.failed(error)

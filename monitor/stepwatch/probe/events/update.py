@@ -1,0 +1,101 @@
+"""The optimizer's step: the last moment at which the weights are unharmed, and the step's one wait."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from torch.optim import LBFGS, Optimizer
+
+from stepwatch.probe import internals, sites
+from stepwatch.probe.containment import contained
+from stepwatch.probe.probe import Args, Kwargs, Probe
+from stepwatch.probe.step import LiveStep
+
+
+def zero_grad(probe: Probe, run: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+    with contained("noting zero_grad"):
+        if isinstance(args[0], Optimizer):
+            probe.models.see_optimizer(args[0])
+        probe.steps.values.gradients_cleared()
+    return probe.unrecorded(run, args, kwargs)
+
+
+def scaler_step(probe: Probe, run: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+    """On an overflow the scaler never calls the optimizer, so the optimizer's own hook would not do."""
+    if not probe.on_training_thread:
+        return run(*args, **kwargs)
+    probe.aside("checking before the update", _check, probe, args[1] if len(args) > 1 else kwargs.get("optimizer"))
+    probe.raise_if_asked()
+    result = probe.unrecorded(run, args, kwargs)
+    probe.policy.update_is_over()
+    return result
+
+
+def before_step(probe: Probe, optimizer: Optimizer, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
+    probe.refuse_in_rerun("updates weights")
+    if probe.in_backward or not probe.on_training_thread:
+        return None
+    closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+    if not callable(closure):
+        _check_and_act(probe, optimizer)
+        return None
+    with contained("noting an optimizer"):
+        probe.models.see_optimizer(optimizer)
+    probe.in_line_search = False
+
+    # The gradients do not exist until the closure has run.
+    def checked_closure(*given: Any, **named: Any) -> Any:
+        if probe.recorder.at_top_level:
+            probe.recorder.leave()
+        loss = closure(*given, **named)
+        if not probe.in_line_search:
+            _check_and_act(probe, optimizer)
+        probe.in_line_search = isinstance(optimizer, LBFGS)
+        return loss
+
+    if "closure" in kwargs:
+        return args, kwargs | {"closure": checked_closure}
+    return (args[0], checked_closure, *args[2:]), kwargs
+
+
+def after_step(probe: Probe, optimizer: Optimizer) -> None:
+    if not probe.in_backward and probe.on_training_thread:
+        probe.in_line_search = False
+        probe.aside("checking after the update", _check_afterwards, probe, optimizer)
+        probe.raise_if_asked()
+
+
+def note_learning_rate(probe: Probe, step: LiveStep, optimizer: Optimizer) -> None:
+    rate = optimizer.param_groups[0].get("lr") if optimizer.param_groups else None
+    if not step.updated and isinstance(rate, int | float | Tensor):
+        step.learning_rate = probe.readings.scalar(rate) if isinstance(rate, Tensor) else float(rate)
+
+
+def _check(probe: Probe, optimizer: Optimizer) -> None:
+    steps = probe.steps
+    probe.director.before_update(optimizer)
+    probe.models.see_optimizer(optimizer)
+    if steps.values.backlog or steps.errors.backlog:
+        if steps.trained_last:
+            note_learning_rate(probe, steps.trained_last, optimizer)
+        steps.settle()
+    steps.values.before_update(optimizer)
+
+
+def _check_and_act(probe: Probe, optimizer: Optimizer) -> None:
+    probe.aside("checking before the update", _check, probe, optimizer)
+    probe.raise_if_asked()
+    # Not `enter`: if step() raises, no hook would leave again.
+    internals.remove_function_mode(probe.recorder)
+    with contained("dropping an update"):
+        probe.policy.before_step(optimizer)
+
+
+def _check_afterwards(probe: Probe, optimizer: Optimizer) -> None:
+    if step := probe.steps.trained_last:
+        note_learning_rate(probe, step, optimizer)
+        step.count_update()
+        probe.steps.state.after_update(optimizer, step, sites.here())
+        probe.steps.settle_if_free()

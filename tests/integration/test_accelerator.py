@@ -1,0 +1,109 @@
+"""The accelerator path: on a simulated device everywhere, and on CUDA where there is one."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+import stepwatch
+from support.bad_calls import CASES, GUILTY_SAMPLE
+
+SCRIPT = Path(__file__).parents[1] / "scripts" / "on_device.py"
+NO_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
+
+
+@pytest.fixture(params=["sim", pytest.param("cuda", marks=[pytest.mark.cuda, NO_CUDA])])
+def device(request):
+    return request.param
+
+
+def printed(done):
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def test_one_wait_for_each_update_and_for_each_evaluation_batch(workspace, device):
+    bare = printed(workspace.python(SCRIPT, device, "waits"))
+    watched = printed(workspace.stepwatch("run", SCRIPT, device, "waits"))
+    added = {key: watched[key] - bare[key] for key in bare}
+    assert added == {"plain": 40, "accumulating": 10, "evaluating": 40, "weights": 0}
+    assert workspace.incidents() == []
+
+
+def test_added_kernels_do_not_grow_with_the_layers(workspace):
+    bare = printed(workspace.python(SCRIPT, "sim", "kernels"))
+    watched = printed(workspace.stepwatch("run", SCRIPT, "sim", "kernels"))
+    assert bare[1] > 5 * bare[0]
+    assert watched[1] - bare[1] == watched[0] - bare[0]
+
+
+def test_a_bad_label_that_would_kill_the_context_gives_a_full_incident(workspace, device):
+    assert "device-side assert triggered" in workspace.python(SCRIPT, device, "bad_label").stderr
+    done = workspace.stepwatch("run", SCRIPT, device, "bad_label")
+    assert done.returncode == 1
+    assert "device-side assert" not in done.stderr
+    (fault,) = workspace.incidents()
+    assert "RuntimeError: stepwatch caught a bad value before the kernel ran: target 4 is outside 0..3" in done.stderr
+    assert (fault["rule"], fault["step"], fault["samples"]) == ("index-out-of-range", 26, [203])
+    assert fault["source"] == "F.cross_entropy(model(x), y).backward()"
+    snapshot = stepwatch.load_snapshot(fault["snapshot"])
+    assert snapshot.batch[1][snapshot.rows].tolist() == [4]
+    layers = [torch.nn.Linear(6, 6), torch.nn.BatchNorm1d(6), torch.nn.Tanh(), torch.nn.Linear(6, 4)]
+    snapshot.restore(torch.nn.Sequential(*layers))
+    assert layers[1].running_mean.any()
+    assert json.loads(workspace.stepwatch("replay", "last", "--json").stdout)["reproduced"]
+
+
+def test_validation_is_guarded_too(workspace, device):
+    assert workspace.stepwatch("run", SCRIPT, device, "bad_label_in_validation").returncode == 1
+    (fault,) = workspace.incidents()
+    assert (fault["rule"], fault["phase"], fault["samples"]) == ("index-out-of-range", "eval", [77])
+
+
+@pytest.mark.parametrize(("policy", "stays_finite"), [("report", False), ("skip", True)])
+def test_a_nan_early_in_an_accumulation_is_blamed_on_its_own_batch(workspace, device, policy, stays_finite):
+    assert printed(workspace.stepwatch("run", "--on-fault", policy, SCRIPT, device, "nan_input")) is stays_finite
+    (fault,) = workspace.incidents()
+    assert (fault["rule"], fault["step"], fault["samples"]) == ("nonfinite-input", 26, [203])
+
+
+def test_a_dead_context_is_reported_from_the_host(workspace, device):
+    assert workspace.stepwatch("run", SCRIPT, device, "unguarded_kernel").returncode == 1
+    (fault,) = workspace.incidents()
+    assert "device-side assert" in fault["summary"]
+    assert any("leaves out the weights" in line for line in fault["evidence"])
+    snapshot = stepwatch.load_snapshot(fault["snapshot"])
+    assert 203 in snapshot.indices
+    assert len(snapshot.earlier_batches) == 3
+
+
+def test_every_guarded_op_and_its_backward_leave_the_context_alive(workspace, device):
+    outcomes = printed(workspace.python(SCRIPT, device, "every_op"))
+    faults = {incident["run_name"]: incident for incident in workspace.incidents()}
+    assert faults.keys() == outcomes.keys() == CASES.keys()
+    for name, case in CASES.items():
+        assert outcomes[name]["same"] and outcomes[name]["alive"], name
+        assert "stepwatch caught a bad value" in outcomes[name]["raised"], name
+        assert (faults[name]["rule"], faults[name]["op"], faults[name]["samples"]) == (
+            case.rule,
+            case.op,
+            [GUILTY_SAMPLE],
+        )
+
+
+@pytest.mark.cuda
+@NO_CUDA
+def test_guards_stand_aside_during_graph_capture(watch):
+    def capture():
+        table, ids = torch.nn.Embedding(4, 2).cuda(), torch.tensor([1, 3], device="cuda")
+        table(ids).sum().backward()
+        graph = torch.cuda.CUDAGraph()
+        with torch.no_grad(), torch.cuda.graph(graph):
+            rows = table(ids)
+        graph.replay()
+        return torch.equal(rows, table.weight[ids])
+
+    watched = watch(capture)
+    assert watched.result
+    assert watched.incidents == []

@@ -1,0 +1,155 @@
+"""In-place errors, failed allocations, other crashes, and errors that something swallows."""
+
+import contextlib
+import sys
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from support.watching import classification, fit, loader_of, network
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate = nn.Sigmoid()
+
+    def forward(self, x):
+        out = self.gate(x)
+        out += x
+        return out
+
+
+def test_an_activation_written_in_place(watch):
+    fault = watch(
+        lambda: fit(nn.Sequential(network(), Residual()), loader_of(*classification())), raises=RuntimeError
+    ).fault
+    assert (fault.rule, fault.source, fault.module) == ("inplace-modification", "out += x", "1")
+    assert "the result of sigmoid (1.gate" in fault.summary
+    assert "x = x + y" in fault.fix
+
+
+def test_a_slice_assigned_in_the_loss_code(watch):
+    def loss_of(output, labels):
+        probabilities = output.softmax(1)
+        probabilities[:, 0] = 0.5
+        return F.nll_loss(probabilities.log(), labels)
+
+    fault = watch(lambda: fit(network(), loader_of(*classification()), loss_of), raises=RuntimeError).fault
+    assert fault.source == "probabilities[:, 0] = 0.5"
+
+
+def test_a_weight_updated_between_two_backward_passes(watch):
+    class Twins(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body, self.left, self.right = nn.Linear(6, 6), nn.Linear(6, 4), nn.Linear(6, 4)
+
+        def forward(self, x):
+            return self.left(self.body(x)), self.left(self.body(x) * 2)
+
+    def train():
+        model = Twins()
+        optimizer = torch.optim.SGD(model.left.parameters(), 0.1)
+        for x, y in loader_of(*classification()):
+            for output in model(x):
+                F.cross_entropy(output, y).backward()
+                optimizer.step()
+
+    watched = watch(train, raises=RuntimeError)
+    assert watched.fault.source == "optimizer.step()"
+    assert watched.fault.summary.startswith("left.weight was updated")
+    assert "left was called twice" in watched.text
+    assert "right is never called" in watched.fault.fix
+
+
+def test_a_hidden_state_that_is_not_detached(watch):
+    def train():
+        cell, hidden = nn.GRUCell(6, 5), torch.zeros(8, 5)
+        optimizer = torch.optim.SGD(cell.parameters(), 0.1)
+        for x, _ in loader_of(*classification()):
+            hidden = cell(x, hidden)
+            optimizer.zero_grad()
+            hidden.square().mean().backward(retain_graph=True)
+            optimizer.step()
+
+    fault = watch(train, raises=RuntimeError).fault
+    assert "weight_hh" in fault.summary
+    assert "hidden.detach()" in fault.fix
+
+
+def test_out_of_memory_compares_the_batch_with_the_usual(watch):
+    def train():
+        items = [(torch.rand(1, 6).expand(n, 6), torch.zeros(())) for n in [10, 20, 30, 40, 30, 30_000]]
+        loss_of = lambda out, _: out.mean() + torch.zeros(len(out[0]), len(out[0]), len(out[0]), len(out[0])).mean()  # noqa: E731
+        fit(network(), torch.utils.data.DataLoader(items), loss_of)
+
+    watched = watch(train, raises=RuntimeError)
+    assert (watched.fault.rule, watched.fault.step) == ("out-of-memory", 6)
+    assert "3.24e+03 PB" in watched.fault.summary
+    assert "field 0 has shape [1, 30000, 6]; the largest before was [1, 40, 6]" in watched.fault.evidence
+
+
+def test_a_crash_has_its_line_module_and_note(watch):
+    watched = watch(
+        lambda: fit(nn.Sequential(network(), nn.BatchNorm1d(4)), loader_of(*classification(17))), raises=ValueError
+    )
+    fault = watched.fault
+    assert (fault.rule, fault.module, fault.step, fault.source) == ("crash", "1", 3, "loss = loss_of(model(x), y)")
+    assert fault.context[fault.line - fault.context_start].strip() == fault.source
+    assert "drop_last=True" in fault.fix
+    assert watched.run.status == "failed"
+    if sys.version_info >= (3, 11):
+        assert watched.error.__notes__ == [watched.text]
+
+
+def test_an_error_in_plain_python_is_a_crash_with_the_batch(watch):
+    fault = watch(
+        lambda: fit(network(), loader_of(*classification()), lambda out, y: {}["loss"]), raises=KeyError
+    ).fault
+    assert (fault.rule, fault.summary, fault.step) == ("crash", "KeyError: 'loss'", 1)
+    assert fault.snapshot
+
+
+def test_a_swallowed_error_is_reported_if_training_never_resumes(watch):
+    def train():
+        model, (features, labels) = network(), classification()
+        labels[50] = 4
+        with contextlib.suppress(IndexError):
+            fit(model, loader_of(features, labels))
+        with torch.no_grad():
+            model.eval()(features)
+
+    fault = watch(train).fault
+    assert (fault.rule, fault.step, fault.samples) == ("index-out-of-range", 7, [50])
+
+
+def test_a_loop_in_which_every_batch_fails_and_is_caught(watch):
+    def train():
+        model = network(classes=2)
+        for batch in loader_of(torch.rand(32, 6), torch.arange(32) % 4):
+            with contextlib.suppress(IndexError):
+                fit(model, [batch])
+
+    assert watch(train).fault.rule == "index-out-of-range"
+
+
+def test_an_error_raised_from_another_is_traced_to_the_first(watch):
+    def train():
+        try:
+            fit(network(classes=2), loader_of(torch.rand(32, 6), torch.arange(32) % 4))
+        except IndexError as error:
+            raise LookupError("the trial failed") from error
+
+    assert watch(train, raises=LookupError).fault.rule == "index-out-of-range"
+
+
+@pytest.mark.parametrize(("error", "status"), [(KeyboardInterrupt, "interrupted"), (SystemExit, "finished")])
+def test_leaving_on_purpose_is_no_crash(watch, error, status):
+    def leave(output, labels):
+        raise error
+
+    watched = watch(lambda: fit(network(), loader_of(*classification()), leave), raises=error)
+    assert (watched.incidents, watched.run.status) == ([], status)

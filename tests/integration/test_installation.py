@@ -1,0 +1,75 @@
+"""The package as users install it, away from the checkout."""
+
+import os
+import shutil
+import socket
+import subprocess
+import sysconfig
+import urllib.request
+import venv
+from pathlib import Path
+
+import pytest
+
+from stepwatch import services
+from support.workspace import wait_for
+
+ROOT = Path(__file__).parents[2]
+
+
+def call(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_copy_runs_a_script_and_serves_the_dashboard(workspace, program, source):
+    project, environment = workspace.folder / "project", workspace.folder / "environment"
+    for name in ("monitor", "dashboard"):
+        shutil.copytree(ROOT / name, project / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+        shutil.copy(ROOT / name, project)
+    # Dependencies are borrowed from this environment. Its own stepwatch stays out of reach, being an editable install.
+    venv.create(environment)
+    programs = environment / ("Scripts" if os.name == "nt" else "bin")
+    python = programs / "python"
+    packages = Path(call(python, "-c", "import sysconfig; print(sysconfig.get_path('purelib'))").strip())
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    if source == "wheel":
+        call(python, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", workspace.folder, project)
+        (requirement,) = workspace.folder.glob("*.whl")
+    else:
+        git = [
+            program("git"),
+            "-c",
+            "user.name=test",
+            "-c",
+            "user.email=test@example.invalid",
+            "-c",
+            "commit.gpgsign=false",
+        ]
+        for command in (["init"], ["add", "."], ["commit", "-m", "all"]):
+            call(*git, *command, cwd=project)
+        requirement = f"git+{project.as_uri()}"
+    call(python, "-m", "pip", "install", "--no-deps", "--ignore-installed", requirement)
+
+    options = {"cwd": workspace.folder, "env": workspace.environment()}
+    workspace.write(
+        "train.py",
+        "import stepwatch, torch; print(stepwatch.__file__); torch.nn.Linear(1, 1)(torch.ones(1)).backward()",
+    )
+    assert call(programs / "stepwatch", "run", "train.py", **options).startswith(str(packages))
+    assert [(run["status"], run["step"]) for run in workspace.runs()] == [("finished", 1)]
+    assert (packages / "stepwatch" / "demo" / "digits.csv.gz").exists()
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    dashboard = workspace.adopt(
+        subprocess.Popen([programs / "stepwatch", "dashboard", "--no-browser", f"--port={port}"], **options)
+    )
+    address = wait_for(lambda: services.find(workspace.home, "dashboard") or dashboard.poll() is not None)
+    assert urllib.request.build_opener(urllib.request.ProxyHandler({})).open(address.url).status == 200
+    page = f"from streamlit.testing.v1 import AppTest as T; a = T.from_file({str(packages / 'stepwatch_dashboard' / 'app.py')!r})"
+    call(
+        python, "-c", f"{page}; a.run(timeout=120); assert not a.exception, a.exception; assert len(a.main)", **options
+    )

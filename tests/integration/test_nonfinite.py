@@ -1,0 +1,309 @@
+"""Where a NaN or Inf was born, and whose fault it is."""
+
+import random
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+from support.watching import classification, fit, is_finite, loader_of, network
+
+GUILTY = 37
+
+
+def with_zero_weight():
+    """Each sample has a weight, and one weight is exactly 0."""
+    weights = torch.rand(96, 1) * 0.5 + 0.25
+    weights[GUILTY] = 0
+    return loader_of(torch.randn(96, 6), weights, shuffle=True)
+
+
+def positive(output, weight):
+    return (output.sigmoid() * 0.5 + 0.25) * weight
+
+
+class Root(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.sqrt()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient / (2 * ctx.saved_tensors[0].sqrt())
+
+
+LOSSES = {
+    "log of exactly 0 is -inf": ("forward", "log", lambda out, w: -positive(out, w).log().mean()),
+    "div by exactly 0": ("forward", "div", lambda out, w: (out / w).mean()),
+    "sqrt of -0.01 is NaN": ("forward", "sqrt", lambda out, w: (positive(out, w) - 0.01).sqrt().mean()),
+    "exp of 100 overflows float32": ("forward", "exp", lambda out, w: (100 - 400 * w + 0 * out).exp().mean()),
+    "acos of 1.01 is NaN": ("forward", "acos", lambda out, w: (1.01 - positive(out, w)).acos().mean()),
+    "sqrt of exactly 0 has an infinite gradient": ("gradient", "sqrt", lambda out, w: positive(out, w).sqrt().mean()),
+    "acos of exactly 1 has an infinite gradient": (
+        "gradient",
+        "acos",
+        lambda out, w: (1 - positive(out, w)).acos().mean(),
+    ),
+    "pow of exactly 0 to the power 0.5": ("gradient", "pow", lambda out, w: (positive(out, w) ** 0.5).mean()),
+    "log of exactly 0 has an infinite": (
+        "gradient",
+        "log",
+        lambda out, w: positive(out, w).log().where(w > 0, 0).mean(),
+    ),
+    "the gradient of Root": ("gradient", "Root", lambda out, w: Root.apply(positive(out, w)).mean()),
+    "row that is all -inf": (
+        "forward",
+        "softmax",
+        lambda out, w: out.masked_fill(w == 0, -torch.inf).softmax(1).square().mean(),
+    ),
+    "mul of 0 by an infinity": ("forward", "mul", lambda out, w: (out.masked_fill(w == 0, -torch.inf) * w).mean()),
+}
+
+
+@pytest.mark.parametrize("words", LOSSES)
+def test_the_op_its_operands_and_the_sample_are_named(watch, words):
+    kind, op, loss_of = LOSSES[words]
+    fault = watch(lambda: fit(network(), with_zero_weight(), loss_of, epochs=2)).fault
+    assert (fault.rule, fault.op, fault.samples, fault.file) == (f"nonfinite-{kind}", op, [GUILTY], __file__)
+    assert words in fault.summary
+
+
+def test_an_innocent_mask_and_a_masked_out_nan_are_passed_over(watch):
+    def loss_of(output, weight):
+        banned = output.masked_fill(torch.arange(4) == 3, -torch.inf).softmax(1)
+        with_gaps = (torch.zeros(4) / torch.arange(4)).nan_to_num()
+        harmful = positive(output, weight).log()
+        return (banned + with_gaps - harmful).mean()
+
+    assert watch(lambda: fit(network(), with_zero_weight(), loss_of)).fault.source.startswith("harmful =")
+
+
+class Normalise(nn.Module):
+    def forward(self, x):
+        return x / x.norm(dim=1, keepdim=True)
+
+
+def zero_row():
+    features, labels = classification()
+    features[GUILTY] = 0
+    return loader_of(features, labels, shuffle=True)
+
+
+@pytest.mark.parametrize("wrap", ["plain", "checkpoint", "reentrant", "compiled"])
+def test_the_module_is_named(watch, wrap):
+    def train():
+        model = nn.Sequential(nn.Linear(6, 6, bias=False), nn.Sequential(nn.Identity(), Normalise()), nn.Linear(6, 4))
+        forward = {
+            "plain": model,
+            "checkpoint": lambda x: checkpoint(model, x, use_reentrant=False),
+            "reentrant": lambda x: checkpoint(model, x.requires_grad_(), use_reentrant=True),
+            "compiled": torch.compile(model, backend="aot_eager"),
+        }[wrap]
+        model(torch.ones(1, 6))
+        fit(forward, zero_row(), optimizer=torch.optim.SGD(model.parameters(), 0.1))
+
+    fault = watch(train).fault
+    assert (fault.module, fault.source, fault.samples) == ("1.1", "return x / x.norm(dim=1, keepdim=True)", [GUILTY])
+
+
+def test_a_fault_that_depends_on_dropout_is_found_again(watch):
+    def train():
+        fit(
+            nn.Sequential(nn.Linear(6, 8), nn.Dropout(0.5), Normalise(), nn.Linear(8, 4)),
+            loader_of(*classification()),
+            epochs=30,
+        )
+
+    fault = watch(train).fault
+    assert (fault.op, len(fault.rows)) == ("div", 1)
+
+
+def test_diagnosis_has_no_effect_on_what_the_script_does_next(watch, capsys):
+    class Busy(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.calls, self.seen = nn.BatchNorm1d(6), 0, []
+            self.generator, self.total = torch.Generator().manual_seed(1), torch.zeros(())
+
+        def forward(self, x):
+            print("forward")
+            self.calls += 1
+            self.total += 1
+            self.seen.append(random.random() + torch.rand((), generator=self.generator).item())
+            return self.norm(x)[:, :4] + torch.rand(())
+
+    def train():
+        torch.manual_seed(0)
+        random.seed(0)
+        model, hooked = Busy(), []
+        model.norm.register_forward_hook(lambda *args: hooked.append("forward"))
+        model.norm.weight.register_hook(lambda gradient: hooked.append("backward"))
+        fit(model, with_zero_weight(), LOSSES["sqrt of exactly 0 has an infinite gradient"][2])
+        buffers = [buffer.tolist() for buffer in model.buffers()]
+        return (
+            model.calls,
+            model.total.item(),
+            model.seen,
+            hooked,
+            buffers,
+            torch.rand(()).item(),
+            capsys.readouterr().out,
+        )
+
+    watched = watch(train)
+    assert watched.fault.op == "sqrt"
+    assert watched.result == train()
+
+
+def test_divergence_blames_the_weights_and_no_sample(watch):
+    def train():
+        model = nn.Linear(6, 4)
+        fit(
+            model,
+            loader_of(torch.randn(96, 6), torch.randn(96, 4)),
+            F.mse_loss,
+            20,
+            torch.optim.SGD(model.parameters(), 20),
+        )
+
+    watched = watch(train)
+    assert (watched.fault.rule, watched.fault.samples) == ("nonfinite-forward", [])
+    assert "no sample is to blame" in watched.text
+
+
+def test_a_weight_that_was_loaded_as_nan_is_named(watch):
+    def train():
+        model = network()
+        model[2].bias.data[1] = torch.nan
+        fit(model, loader_of(*classification()))
+
+    fault = watch(train).fault
+    assert (fault.rule, fault.samples) == ("nonfinite-state", [])
+    assert "2.bias" in fault.summary
+
+
+def test_adam_on_float16_weights_is_blamed_on_the_update(watch):
+    def train():
+        model, (features, labels) = network().half(), classification()
+        fit(model, loader_of(features.half(), labels), optimizer=torch.optim.Adam(model.parameters()))
+
+    watched = watch(train)
+    assert (watched.fault.rule, watched.fault.source, watched.fault.step) == ("nonfinite-state", "optimizer.step()", 1)
+    assert "eps=1e-4" in watched.fault.fix
+    assert "as they were found" in watched.text
+
+
+def test_a_buffer_ruined_in_a_batch_that_the_script_skips_is_reported(watch):
+    def train():
+        model, (features, labels) = nn.Sequential(nn.BatchNorm1d(6), nn.Linear(6, 4)), classification()
+        features[GUILTY, 0] = torch.inf
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for x, y in loader_of(features, labels):
+            loss = F.cross_entropy(model(x), y)
+            if loss.isfinite():
+                optimizer.zero_grad()
+                loss.backward()
+                optimizer.step()
+        with torch.no_grad():
+            model.eval()(features[:8])
+
+    watched = watch(train)
+    assert (watched.fault.rule, watched.fault.samples) == ("nonfinite-input", [GUILTY])
+    assert "0.running_mean" in watched.text
+
+
+@pytest.mark.parametrize("reaction", ["raises", "breaks", "clips"])
+def test_a_script_that_gives_up_on_a_nan_gets_the_origin(watch, reaction):
+    def train():
+        model = network()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for x, weight in with_zero_weight():
+            loss = (model(x) / weight).mean()
+            if reaction != "clips" and not loss.isfinite():
+                if reaction == "breaks":
+                    break
+                raise RuntimeError("something is wrong")
+            optimizer.zero_grad()
+            loss.backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1, error_if_nonfinite=True)
+            optimizer.step()
+
+    fault = watch(train, raises=None if reaction == "breaks" else RuntimeError).fault
+    assert (fault.rule, fault.op, fault.samples) == ("nonfinite-forward", "div", [GUILTY])
+
+
+def test_a_script_that_skips_every_batch_is_told(watch):
+    def train():
+        model = network()
+        for x, _ in loader_of(*classification(400)):
+            loss = (model(x) - 100).sqrt().mean()
+            if not loss.isnan():
+                loss.backward()
+
+    assert "nothing is being learnt" in watch(train).text
+
+
+@pytest.mark.parametrize(
+    ("rejects", "error"),
+    [
+        (lambda p: F.binary_cross_entropy(p.sigmoid(), torch.ones_like(p)), RuntimeError),
+        (lambda p: p.gather(1, torch.multinomial(p.softmax(1), 1)).mean(), RuntimeError),
+        (lambda p: torch.distributions.Normal(p, 1).log_prob(torch.zeros(())).mean(), ValueError),
+    ],
+)
+def test_an_op_that_rejects_a_nan_is_only_the_symptom(watch, rejects, error):
+    def train():
+        fit(nn.Sequential(Normalise(), nn.Linear(6, 4)), zero_row(), lambda output, _: rejects(output))
+
+    fault = watch(train, raises=error).fault
+    assert (fault.rule, fault.op, fault.samples) == ("nonfinite-forward", "div", [GUILTY])
+    assert fault.symptom.startswith(error.__name__)
+
+
+def test_a_later_crash_points_back_at_its_cause(watch):
+    def loss_of(output, weight):
+        return F.binary_cross_entropy(positive(output, weight).sqrt(), torch.zeros_like(output))
+
+    cause, crash = watch(lambda: fit(network(), with_zero_weight(), loss_of, epochs=2), raises=RuntimeError).incidents
+    assert (cause.op, crash.caused_by, crash.step) == ("sqrt", cause.id, cause.step + 1)
+
+
+def test_nan_in_a_validation_output(watch):
+    def train():
+        model = fit(nn.Sequential(Normalise(), nn.Linear(6, 4)), loader_of(*classification())).eval()
+        with torch.no_grad():
+            for x, _ in zero_row():
+                model(x)
+        return is_finite(model)
+
+    watched = watch(train)
+    assert (watched.result, watched.fault.phase, watched.fault.op, watched.fault.samples) == (
+        True,
+        "eval",
+        "div",
+        [GUILTY],
+    )
+
+
+@pytest.mark.parametrize(
+    "pick", [lambda start: slice(start, start + 8), lambda start: torch.arange(start, start + 8).flip(0)]
+)
+def test_with_no_loader_the_sample_is_found_through_the_indexing(watch, pick):
+    def train():
+        features, labels = classification()
+        features[GUILTY, 3] = torch.nan
+        fit(network(), ((features[pick(start)], labels[pick(start)]) for start in range(0, 96, 8)))
+
+    fault = watch(train).fault
+    assert (fault.rule, fault.step, fault.epoch, fault.samples) == ("nonfinite-input", 5, None, [GUILTY])
+
+
+def test_out_of_time_it_says_so_and_keeps_the_snapshot(watch, monkeypatch):
+    monkeypatch.setenv("STEPWATCH_DIAGNOSIS_SECONDS", "0")
+    watched = watch(lambda: fit(network(), with_zero_weight(), LOSSES["div by exactly 0"][2]))
+    assert (watched.fault.rule, watched.fault.op) == ("nonfinite-forward", None)
+    assert "time limit" in watched.text
+    assert watched.fault.snapshot

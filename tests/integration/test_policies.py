@@ -1,0 +1,101 @@
+"""on_fault = stop and skip."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from stepwatch import TrainingStopped
+from support.watching import classification, fit, is_finite, loader_of, network, same_weights
+
+BAD = [13, 140, 301]
+
+
+def with_batch_norm():
+    torch.manual_seed(1)
+    return nn.Sequential(nn.Linear(6, 16), nn.BatchNorm1d(16), nn.Tanh(), nn.Linear(16, 4))
+
+
+def poisoned(kind):
+    torch.manual_seed(0)
+    features, labels = classification(400)
+    clean = features.clone(), labels.clone()
+    if kind == "nan":
+        features[BAD] = torch.nan
+    else:
+        labels[BAD] = 255
+    return (features, labels), clean
+
+
+def test_stop_raises_before_the_weights_are_harmed(watch):
+    model, (data, _) = network(), poisoned("nan")
+    watched = watch(lambda: fit(model, loader_of(*data)), on_fault="stop", raises=TrainingStopped)
+    assert is_finite(model)
+    assert watched.fault.samples == [13]
+    assert watched.fault.id[:8] in str(watched.error)
+
+
+def test_stop_comes_before_a_hand_written_update(watch):
+    model, (data, _) = network(), poisoned("nan")
+
+    def train():
+        for x, y in loader_of(*data):
+            F.cross_entropy(model(x), y).backward()
+            for parameter in model.parameters():
+                parameter.data -= 0.1 * parameter.grad
+                parameter.grad = None
+
+    watch(train, on_fault="stop", raises=TrainingStopped)
+    assert is_finite(model)
+
+
+@pytest.mark.parametrize("kind", ["nan", "label"])
+def test_skip_trains_exactly_as_if_the_bad_batches_were_not_there(watch, kind):
+    data, (features, labels) = poisoned(kind)
+
+    def train(batches):
+        model = with_batch_norm()
+        return fit(model, batches, epochs=6, optimizer=torch.optim.AdamW(model.parameters(), 0.02))
+
+    watched = watch(lambda: train(loader_of(*data)), on_fault="skip")
+    skipped, bad_batches = watched.result, {sample // 8 for sample in BAD}
+    without = train([batch for number, batch in enumerate(loader_of(*data)) if number not in bad_batches])
+    skipped[1].num_batches_tracked.copy_(without[1].num_batches_tracked)
+    assert same_weights(skipped, without)
+    assert (skipped.eval()(features).argmax(1) == labels).float().mean() > 0.9
+    assert (watched.fault.skipped_samples, watched.fault.occurrences) == (BAD, 18)
+
+
+def test_skip_under_a_grad_scaler_restores_the_buffers(watch):
+    def train():
+        model, scaler = with_batch_norm(), torch.amp.GradScaler("cpu")
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for x, y in loader_of(*poisoned("nan")[0]):
+            optimizer.zero_grad()
+            scaler.scale(F.cross_entropy(model(x), y)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        return model
+
+    watched = watch(train, on_fault="skip")
+    assert is_finite(watched.result)
+    assert watched.fault.skipped_samples == BAD
+
+
+def test_skip_gives_up_after_too_many_in_a_row(watch, monkeypatch):
+    monkeypatch.setenv("STEPWATCH_MAX_SKIPS_IN_A_ROW", "3")
+    model, (features, labels) = network(), classification()
+    features[16:] = torch.nan
+    watched = watch(lambda: fit(model, loader_of(features, labels)), on_fault="skip", raises=TrainingStopped)
+    assert "after 3 skipped updates in a row" in str(watched.error)
+    assert (is_finite(model), watched.run.step) == (True, 6)
+
+
+def test_skip_leaves_a_deliberate_probe_before_the_training_alone(watch):
+    def train():
+        table = nn.Embedding(3, 2)
+        with pytest.raises(IndexError):
+            table(torch.tensor([3]))
+        fit(network(), loader_of(*classification()))
+
+    assert watch(train, on_fault="skip").incidents == []

@@ -1,0 +1,186 @@
+"""`stepwatch run` as a stand-in for `python`, and what it does about bad input."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from support.workspace import wait_for
+
+POSIX_ONLY = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
+
+TRAINING = """
+    import sys
+    import torch
+    from torch.utils.data import DataLoader, TensorDataset
+
+    def train(bad_label=None, **options):
+        torch.manual_seed(0)
+        labels = torch.arange(64) % 3
+        if bad_label is not None:
+            labels[bad_label] = 3
+        model = torch.nn.Linear(4, 3)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for x, y in DataLoader(TensorDataset(torch.rand(64, 4), labels), 8, **options):
+            optimizer.zero_grad()
+            torch.nn.functional.cross_entropy(model(x), y).backward()
+            optimizer.step()
+        print(model.weight.sum().item())
+"""
+
+
+@pytest.fixture
+def script(workspace):
+    return lambda body, name="train.py": workspace.write(name, TRAINING + "    " + body.replace("\n", "\n    "))
+
+
+@pytest.mark.parametrize("how", [["tools/show.py"], ["-m", "tools.show"], ["-u", "-X", "utf8", "tools/show.py"]])
+def test_the_script_sees_what_python_would_show_it(workspace, how):
+    workspace.write("site/sitecustomize.py", "MINE = True")
+    workspace.write(
+        "tools/show.py",
+        """
+        import sys, sitecustomize
+        print(sys.argv, sys.path, __name__, sitecustomize.MINE, "torch" in sys.modules, input())
+        sys.exit(7)
+        """,
+    )
+    args, options = [*how, "--name", "its own", "--", "--help"], {"env": {"PYTHONPATH": "site"}, "input": "typed"}
+    bare, watched = workspace.python(*args, **options), workspace.stepwatch("run", "--name", "ours", *args, **options)
+    assert (watched.returncode, watched.stdout, watched.stderr) == (7, bare.stdout, "")
+    assert [(run["name"], run["status"], run["exit_code"]) for run in workspace.runs()] == [("ours", "failed", 7)]
+
+
+def test_a_fault_keeps_its_traceback_and_is_read_back_with_no_daemon(workspace, script):
+    path = script("train(bad_label=42)", "训练 一/训练.py")
+    bare, watched = (
+        workspace.python(path),
+        workspace.stepwatch("run", "--name", "第一 次 🎉", "--", sys.executable, path),
+    )
+    assert watched.returncode == bare.returncode == 1
+    assert watched.stderr.startswith(bare.stderr) or sys.version_info < (3, 11)
+    assert watched.stderr.count("fault[index-out-of-range] epoch 1, step 6") == 1
+    workspace.stop_daemon()
+    (incident,) = workspace.incidents()
+    assert (incident["file"], incident["samples"], incident["run_name"]) == (str(path), [42], "第一 次 🎉")
+    assert workspace.stepwatch("show", "last").stdout.partition("  snapshot:")[0] in watched.stderr
+    gbk = {"env": {"PYTHONIOENCODING": "gbk", "PYTHONUTF8": "0"}, "encoding": "gbk"}
+    for command in (["runs"], ["incidents"]):
+        assert "第一 次" in workspace.stepwatch(*command, **gbk).stdout
+    assert json.loads(workspace.stepwatch("runs", "--json", **gbk).stdout)[0]["name"] == "第一 次 🎉"
+    assert "训练.py" in workspace.stepwatch("show", incident["id"][:5], **gbk).stdout
+    assert workspace.stepwatch("daemon", "status").returncode == 1
+
+
+def test_watch_in_the_script_needs_no_command_and_does_not_report_twice_under_it(workspace, script):
+    path = script("import stepwatch\nstepwatch.watch(name='inner')\ntrain(bad_label=1)")
+    workspace.python(path)
+    workspace.stepwatch("run", path)
+    assert [(run["name"], run["status"], run["faults"]) for run in workspace.runs()] == [("inner", "failed", 1)] * 2
+
+
+def test_spawned_loader_workers_stay_unwatched(workspace, script):
+    path = script(
+        "import stepwatch\nstepwatch.watch()\n"
+        "def collate(rows):\n    assert 'hooks' not in torch.nn.Module.__call__.__code__.co_filename\n"
+        "    return torch.utils.data.default_collate(rows)\n"
+        "if __name__ == '__main__':\n    train(num_workers=1, multiprocessing_context='spawn', collate_fn=collate)"
+    )
+    done = workspace.python(path)
+    assert done.returncode == 0, done.stderr
+    assert [(run["status"], run["step"]) for run in workspace.runs()] == [("finished", 8)]
+
+
+def test_disabled_leaves_no_trace(workspace, script):
+    path = script("import stepwatch\nstepwatch.watch().log(a=1)\ntrain(bad_label=1)")
+    done = workspace.stepwatch("run", path, env={"STEPWATCH_DISABLED": "1"})
+    assert (done.returncode, "fault[" in done.stderr, workspace.home.root.exists()) == (1, False, False)
+
+
+def test_with_a_dead_daemon_the_evidence_waits_on_disk(workspace, script):
+    with socket.create_server(("127.0.0.1", 0)) as closed:
+        url = f"http://127.0.0.1:{closed.getsockname()[1]}"
+    done = workspace.stepwatch("run", script("train(bad_label=42)"), env={"STEPWATCH_URL": url})
+    assert done.stderr.count("no daemon answers") == 1
+    assert [incident["samples"] for incident in workspace.incidents()] == [[42]]
+    (run,) = workspace.client().runs()
+    assert (run.status, run.step, run.faults) == ("failed", 6, 1)
+    assert not list(workspace.home.spool.iterdir())
+
+
+def test_an_unwritable_home_does_not_stop_a_script_that_has_started(workspace, script):
+    path, blocked = script("import stepwatch\nstepwatch.watch()\ntrain()"), workspace.write("a file", "")
+    done = workspace.python(path, env={"STEPWATCH_HOME": str(blocked / "home")})
+    assert (done.returncode, len(done.stderr.splitlines())) == (0, 1)
+    assert "set STEPWATCH_HOME" in done.stderr
+
+
+@POSIX_ONLY
+def test_a_killed_script_is_recorded_and_posted_before_the_command_exits(workspace, script, receiver):
+    path = script("train()\nimport os, time\ntime.sleep(1)\nos.kill(os.getpid(), 9)")
+    assert workspace.stepwatch("run", "--webhook", receiver.url, path).returncode == -signal.SIGKILL
+    (incident,) = workspace.incidents()
+    assert (incident["rule"], incident["snapshot"], workspace.runs()[0]["status"]) == ("killed", None, "killed")
+    assert wait_for(lambda: receiver.received)[0]["id"] == incident["id"]
+
+
+@POSIX_ONLY
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGINT"])
+def test_a_signal_reaches_the_script_and_is_no_fault(workspace, name):
+    path = workspace.write("wait.py", "import time; print('ready', flush=True); time.sleep(200)")
+    number = getattr(signal, name)
+    process = workspace.start(
+        "run",
+        path,
+        stdout=subprocess.PIPE,
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(number, signal.SIG_DFL),
+    )
+    with process.stdout:
+        process.stdout.readline()
+        process.send_signal(number)
+        assert process.wait(60) == -number
+    assert (workspace.runs()[0]["status"], workspace.incidents()) == ("interrupted", [])
+
+
+@pytest.mark.parametrize(
+    ("args", "words"),
+    [
+        (["run"], "name a script"),
+        (["run", "absent.py"], "there is no script absent.py"),
+        (["run", "--", "absent-command"], "there is no command"),
+        (["run", "--nmae", "x", "ok.py"], "no such option: --nmae"),
+        (["run", "--on-fault", "halt", "ok.py"], "must be one of report, stop, skip, not 'halt'"),
+        (["run", "--webhook", "hooks.example/s3cr3t", "ok.py"], "must be a URL"),
+        (["runs", "--jsn"], "--jsn"),
+        (["show", "last"], "there is no incident yet"),
+        (["replay", "abc"], "there is no snapshot 'abc'"),
+        (["daemon", "--port", "many"], "--port"),
+        (["frobnicate"], "frobnicate"),
+    ],
+)
+def test_bad_input_gets_one_clear_line(workspace, args, words):
+    workspace.write("ok.py", "print('started')")
+    done = workspace.stepwatch(*args)
+    (line,) = done.stderr.splitlines()
+    assert (done.returncode != 0, done.stdout, "s3cr3t" in line) == (True, "", False)
+    assert words in line
+
+
+@pytest.mark.parametrize("command", ["daemon", "dashboard"])
+def test_a_busy_port_gets_one_clear_line(workspace, command):
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        done = workspace.stepwatch(command, "--port", busy.getsockname()[1])
+    (line,) = done.stderr.splitlines()
+    assert (done.returncode, "cannot listen on port" in line) == (1, True)
+
+
+def test_an_unwritable_home_gets_one_clear_line(workspace):
+    blocked = workspace.write("ok.py", "print('started')")
+    done = workspace.stepwatch("run", "ok.py", env={"STEPWATCH_HOME": str(blocked / "home")})
+    (line,) = done.stderr.splitlines()
+    assert (done.returncode, done.stdout, "cannot write to" in line) == (1, "", True)

@@ -1,0 +1,183 @@
+"""From a guilty row to its dataset index and its name, and what is wrong with a bad label."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, Subset, TensorDataset
+
+from support.watching import classification, fit, loader_of, network
+
+GUILTY = 150
+
+
+def dataset():
+    features, labels = classification(200)
+    labels[GUILTY] = 4
+    return TensorDataset(features, labels)
+
+
+def one_ahead(loader, copy=torch.clone):
+    batches = iter(loader)
+    ahead = [copy(tensor) for tensor in next(batches)]
+    for batch in batches:
+        current, ahead = ahead, [copy(tensor) for tensor in batch]
+        yield current
+    yield ahead
+
+
+def in_groups(loader):
+    batches = iter(loader)
+    while group := [batch for _, batch in zip(range(4), batches, strict=False)]:
+        yield from ([torch.tensor(tensor.numpy()) for tensor in batch] for batch in group)
+
+
+FEEDS = {
+    "shuffled": lambda: DataLoader(dataset(), 8, shuffle=True),
+    "workers": lambda: DataLoader(dataset(), 8, shuffle=True, num_workers=2),
+    "workers out of order": lambda: DataLoader(dataset(), 8, shuffle=True, num_workers=2, in_order=False),
+    "nested subsets": lambda: DataLoader(Subset(Subset(dataset(), range(199, 20, -1)), torch.arange(10, 170)), 8),
+    "no batching": lambda: DataLoader(dataset(), batch_size=None),
+    "prefetcher": lambda: one_ahead(DataLoader(dataset(), 8, shuffle=True)),
+    "prefetcher through numpy": lambda: one_ahead(DataLoader(dataset(), 8), lambda t: torch.tensor(t.numpy())),
+    "several fetched at once": lambda: in_groups(DataLoader(dataset(), 8)),
+    "some passed over": lambda: (b for n, b in enumerate(DataLoader(dataset(), 8)) if n % 3 != 2),
+    "collation that sorts": lambda: DataLoader(
+        dataset(),
+        8,
+        collate_fn=lambda rows: torch.utils.data.default_collate(sorted(rows, key=lambda row: float(row[0][0]))),
+    ),
+    "collation that filters": lambda: DataLoader(
+        dataset(), 8, collate_fn=lambda rows: torch.utils.data.default_collate([row for row in rows if row[1] != 0])
+    ),
+}
+
+
+@pytest.mark.parametrize("feed", FEEDS)
+def test_the_dataset_index_is_found(watch, feed):
+    assert watch(lambda: fit(network(), FEEDS[feed]()), raises=IndexError).fault.samples == [GUILTY]
+
+
+def test_an_iterable_dataset_has_rows_but_no_indices(watch):
+    class Stream(IterableDataset):
+        def __iter__(self):
+            return iter(dataset())
+
+    fault = watch(lambda: fit(network(), DataLoader(Stream(), 8)), raises=IndexError).fault
+    assert (fault.rows, fault.samples) == ([GUILTY % 8], [])
+
+
+class Folder(Dataset):
+    def __init__(self, name, bad=None):
+        self.samples = [(f"{name}/照片 {index}.png", 4 if index == bad else index % 4) for index in range(50)]
+
+    def __len__(self):
+        return len(self.samples)
+
+    def __getitem__(self, index):
+        return torch.rand(6), self.samples[index][1]
+
+
+def test_the_file_is_named(watch):
+    data = Subset(ConcatDataset([Folder("a"), Folder("b", bad=7)]), range(30, 100))
+    fault = watch(lambda: fit(network(), DataLoader(data, 8)), raises=IndexError).fault
+    assert (fault.samples, fault.sample_names) == ([57], ["b/照片 7.png"])
+
+
+def test_sequence_first_batches(watch):
+    def train():
+        texts = [torch.randint(1, 20, (length,)) for length in torch.randint(3, 9, (40,)).tolist()]
+        texts[21][1] = 20
+        batches = DataLoader(texts, 4, collate_fn=lambda rows: (pad_sequence(rows), torch.zeros(())))
+        fit(nn.Embedding(20, 3), batches, lambda output, _: output.mean())
+
+    watched = watch(train, raises=IndexError)
+    assert watched.fault.samples == [21]
+    assert "resize_token_embeddings" in watched.fault.fix
+
+
+def test_concatenated_graphs(watch):
+    def collate(graphs):
+        return torch.cat(graphs), torch.repeat_interleave(torch.tensor([len(graph) for graph in graphs]))
+
+    def train():
+        graphs = [torch.rand(nodes, 6) for nodes in torch.randint(2, 9, (40,)).tolist()]
+        graphs[21][1, 0] = torch.nan
+        fit(network(), DataLoader(graphs, 4, collate_fn=collate), lambda output, _: output.mean())
+
+    assert watch(train).fault.samples == [21]
+
+
+def test_a_list_of_samples_as_in_detection(watch):
+    def train():
+        items = [(torch.rand(n, 6), {"labels": torch.zeros(n, dtype=torch.long)}) for n in [2, 3, 5] * 8]
+        items[13][1]["labels"][1] = 9
+        model, batches = network(), DataLoader(items, 4, collate_fn=lambda rows: tuple(zip(*rows, strict=True)))
+        pairs = ((torch.cat(boxes), torch.cat([target["labels"] for target in targets])) for boxes, targets in batches)
+        fit(model, pairs)
+
+    assert watch(train, raises=IndexError).fault.samples == [13]
+
+
+def test_the_longest_sample_is_blamed_for_positions_from_arange(watch):
+    def train():
+        texts = [torch.ones(length, dtype=torch.long) for length in [5, 7, 6] * 8]
+        texts[13] = torch.ones(11, dtype=torch.long)
+        table = nn.Embedding(8, 3)
+        batches = DataLoader(texts, 4, collate_fn=lambda rows: (pad_sequence(rows, batch_first=True), None))
+        optimizer = torch.optim.SGD(table.parameters(), 0.1)
+        fit(lambda ids: table(torch.arange(ids.size(1))), batches, lambda output, _: output.mean(), optimizer=optimizer)
+
+    watched = watch(train, raises=IndexError)
+    assert watched.fault.samples == [13]
+    assert "needs 11 positions" in watched.text
+
+
+def test_a_loaders_own_error_names_the_batch(watch):
+    class Broken(Folder):
+        def __getitem__(self, index):
+            if index == 19:
+                raise OSError("image file is truncated")
+            return super().__getitem__(index)
+
+    watched = watch(lambda: fit(network(), DataLoader(Broken("a"), 8, num_workers=1)), raises=OSError)
+    assert (watched.fault.summary, watched.fault.step) == ("OSError: image file is truncated", 3)
+    assert "16, 17, 18, 19" in watched.text
+
+
+def maps(edit):
+    labels = torch.randint(0, 4, (48, 1, 3, 3)).repeat_interleave(4, 2).repeat_interleave(4, 3).float()
+    labels[20:] = edit(labels[20:])
+    return loader_of(torch.rand(48, 3, 12, 12), labels[:, 0].long())
+
+
+def with_void(labels):
+    return labels.masked_fill(labels == 3, 255)
+
+
+LABEL_FAULTS = {
+    "a stray label: the 144 labels before it were all in 0..3": lambda: fit(network(), DataLoader(dataset(), 8)),
+    "they count from 1": lambda: fit(network(), loader_of(torch.rand(64, 6), torch.arange(64) % 4 + 1, batch_size=32)),
+    "labels run up to 9, but 2 has only 4 outputs": lambda: fit(
+        network(), loader_of(torch.rand(40, 6), torch.arange(40) % 10, batch_size=20)
+    ),
+    "are 255, a usual void or padding value": lambda: fit(nn.Conv2d(3, 4, 1), maps(with_void)),
+    "the label map was interpolated": lambda: fit(
+        nn.Conv2d(3, 4, 1), maps(lambda m: F.avg_pool2d(with_void(m), 3, 1, 1))
+    ),
+    "grey levels, scaled up from class ids": lambda: fit(
+        nn.Conv2d(3, 4, 1), loader_of(torch.rand(8, 3, 4, 4), torch.randint(0, 4, (8, 4, 4)) * 85)
+    ),
+    "it was scaled like an image": lambda: fit(
+        nn.Conv2d(3, 4, 1),
+        loader_of(torch.rand(8, 3, 4, 4), (torch.randint(0, 4, (8, 4, 4)) / 255 - 0.5) / 0.5),
+        lambda output, target: F.cross_entropy(output, target.long()),
+    ),
+}
+
+
+@pytest.mark.parametrize("words", LABEL_FAULTS)
+def test_bad_labels_are_told_apart(watch, words):
+    (evidence,) = watch(LABEL_FAULTS[words], raises=IndexError).fault.evidence
+    assert words in evidence

@@ -1,0 +1,218 @@
+"""What every step sends, and how steps are told apart."""
+
+import collections
+import dataclasses
+import math
+import time
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.data import DataLoader, Dataset
+
+from support.watching import classification, fit, loader_of, network
+
+
+def test_a_step_carries_what_the_script_itself_computes(watch):
+    features, labels = classification(16)
+    expected = []
+
+    def train():
+        model = network()
+        optimizer = torch.optim.SGD(model.parameters(), 0.25)
+        for x, y in loader_of(features, labels):
+            output = model(x)
+            loss = F.cross_entropy(output, y)
+            optimizer.zero_grad()
+            loss.backward()
+            norm = nn.utils.clip_grad_norm_(model.parameters(), 1e-3)
+            optimizer.step()
+            expected.append((loss.item(), norm.item(), output.detach(), x, y))
+
+    steps = watch(train).steps()
+    assert [(step.step, step.epoch, step.learning_rate) for step in steps] == [(1, 1, 0.25), (2, 1, 0.25)]
+    for step, (loss, norm, output, x, y) in zip(steps, expected, strict=True):
+        assert step.loss == loss
+        assert step.gradient_norm == pytest.approx(norm, rel=1e-5)
+        for stats, tensor in ((step.fields["0"], x), (step.output, output)):
+            assert (stats.min, stats.max) == (tensor.min().item(), tensor.max().item())
+            assert (stats.mean, stats.std) == pytest.approx(
+                (tensor.mean().item(), tensor.std(correction=0).item()), abs=1e-5
+            )
+        assert dict(zip(step.labels.values, step.labels.counts, strict=True)) == collections.Counter(y.tolist())
+        assert step.memory.host > 10e6
+        assert step.memory.gpu_allocated is None or torch.cuda.is_initialized()
+    layers = steps[0].layers
+    assert layers["1"].activation.max <= 1
+    assert math.hypot(layers["0"].gradient_norm, layers["2"].gradient_norm) == pytest.approx(expected[0][1], rel=1e-5)
+
+
+def test_time_spent_in_the_loader_is_counted_as_waiting_for_data(watch):
+    class Slow(Dataset):
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, index):
+            time.sleep(0.01)
+            return torch.ones(6), 0
+
+    for step in watch(lambda: fit(network(), DataLoader(Slow(), batch_size=2))).steps():
+        assert step.seconds >= step.data_seconds >= 0.02
+
+
+@pytest.mark.parametrize("no_grad", [True, False])
+def test_validation_is_told_from_training(watch, no_grad):
+    def train():
+        model, training, validation = network(), loader_of(*classification(24)), loader_of(*classification(16))
+        for _ in range(2):
+            fit(model.train(), training)
+            with torch.set_grad_enabled(not no_grad):
+                for x, y in validation:
+                    nn.CrossEntropyLoss()(model.eval()(x), y)
+
+    watched = watch(train)
+    assert [(step.step, step.epoch) for step in watched.steps()] == [(1, 1), (2, 1), (3, 1), (4, 2), (5, 2), (6, 2)]
+    assert [(step.step, step.epoch) for step in watched.steps("eval")] == [(3, 1), (6, 2)]
+
+
+def test_a_peek_and_a_pass_for_statistics_are_neither_steps_nor_epochs(watch):
+    def train():
+        model, loader = network(), loader_of(*classification(24))
+        model(next(iter(loader))[0])
+        sum(x.mean() for x, _ in loader)
+        fit(model, loader)
+
+    assert [(step.step, step.epoch) for step in watch(train).steps()] == [(1, 1), (2, 1), (3, 1)]
+
+
+def test_two_optimizers_share_one_step(watch):
+    def train():
+        generator, critic = nn.Linear(2, 6), nn.Linear(6, 1)
+        optimizers = [torch.optim.Adam(model.parameters()) for model in (critic, generator)]
+        for real, _ in loader_of(*classification(24)):
+            for optimizer, sign in zip(optimizers, (1, -1), strict=True):
+                optimizer.zero_grad()
+                (sign * (critic(generator(torch.randn(8, 2))).mean() - critic(real).mean())).backward()
+                optimizer.step()
+
+    steps = watch(train).steps()
+    assert [step.step for step in steps] == [1, 2, 3]
+    assert all("loss 2" in step.metrics for step in steps)
+
+
+def test_two_loaders_in_step_make_one_step(watch):
+    def train():
+        model = network()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for (x, y), (extra, _) in zip(loader_of(*classification(24)), loader_of(*classification(24)), strict=True):
+            (F.cross_entropy(model(x), y) + model(extra).square().mean()).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    assert [(step.step, step.epoch) for step in watch(train).steps()] == [(1, 1), (2, 1), (3, 1)]
+
+
+def test_with_no_loader_and_no_optimizer_a_step_is_a_backward_pass(watch):
+    def train():
+        weight = torch.zeros(6, requires_grad=True)
+        for _ in range(5):
+            (torch.randn(8, 6) @ weight - 1).square().mean().backward()
+            with torch.no_grad():
+                weight -= 0.1 * weight.grad
+            weight.grad = None
+
+    steps = watch(train).steps()
+    assert [(step.step, step.epoch) for step in steps] == [(number, None) for number in range(1, 6)]
+    assert steps[0].loss == 1
+    assert all(step.gradient_norm > 0 for step in steps[1:])
+
+
+@pytest.mark.parametrize("cached", [lambda loader: list(loader) * 10, lambda loader: [next(iter(loader))] * 30])
+def test_batches_that_are_kept_and_used_again_still_stream(watch, cached):
+    steps = watch(lambda: fit(network(), cached(loader_of(*classification(24))))).steps()
+    assert 20 <= len(steps) <= 30
+
+
+def test_a_scaled_loss_and_its_gradients_are_reported_unscaled(watch):
+    def train(scaler):
+        torch.manual_seed(0)
+        model = network()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for x, y in loader_of(*classification(8)):
+            scaler.scale(F.cross_entropy(model(x), y)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+
+    (scaled,) = watch(lambda: train(torch.amp.GradScaler("cpu", init_scale=1024))).steps()
+    (plain,) = watch(lambda: train(torch.amp.GradScaler("cpu", enabled=False))).steps()
+    assert (scaled.loss_scale, plain.loss_scale) == (1024, None)
+    assert (scaled.loss, scaled.gradient_norm) == pytest.approx((plain.loss, plain.gradient_norm))
+
+
+@dataclasses.dataclass(slots=True)
+class Record:
+    inputs: dict
+    target: np.ndarray
+    names: list
+
+
+def test_fields_are_found_in_nested_batches(watch):
+    def collate(rows):
+        x = torch.stack(rows)
+        return Record({"views": [x, x + 100], "note": None}, np.zeros(len(rows), dtype=np.int64), ["a"] * len(rows))
+
+    def train():
+        loader = DataLoader(torch.rand(8, 6), batch_size=8, collate_fn=collate)
+        fit(network(), ((batch.inputs["views"][0], torch.from_numpy(batch.target)) for batch in loader))
+
+    (step,) = watch(train).steps()
+    assert list(step.fields) == ["inputs.views.0", "inputs.views.1", "target"]
+    assert step.fields["inputs.views.1"].min >= 100
+
+
+def test_labels_ignored_and_out_of_range_are_counted_apart(watch):
+    labels = torch.tensor([0, 1, 1, 255, 255, 9, 3, 3])
+    criterion = nn.CrossEntropyLoss(ignore_index=255)
+    (step,) = watch(lambda: fit(network(), loader_of(torch.rand(8, 6), labels), criterion), raises=IndexError).steps()
+    assert (step.labels.values, step.labels.counts) == ([0, 1, 3], [1, 2, 2])
+    assert (step.labels.classes, step.labels.ignored, step.labels.out_of_range) == (4, 2, 1)
+
+
+@pytest.mark.parametrize(
+    ("targets", "loss_of", "kind", "total"),
+    [
+        (torch.rand(8, 4).softmax(1), F.cross_entropy, "soft", 8),
+        (torch.randn(8, 4) * 50, F.mse_loss, "regression", 32),
+        (torch.randn(8, 4) * 50, lambda output, target: (output - target).abs().mean(), "regression", 32),
+        (torch.eye(8, 4), nn.BCEWithLogitsLoss(), "classes", 32),
+    ],
+)
+def test_other_kinds_of_label(watch, targets, loss_of, kind, total):
+    (step,) = watch(lambda: fit(network(), loader_of(torch.rand(8, 6), targets), loss_of)).steps()
+    assert (step.labels.kind, sum(step.labels.counts)) == (kind, pytest.approx(total))
+
+
+def test_a_large_vocabulary_is_binned(watch):
+    tokens = torch.randint(50_000, (2048,))
+    (step,) = watch(
+        lambda: fit(nn.Linear(1, 50_000), loader_of(torch.rand(2048, 1)[:300], tokens[:300], batch_size=300))
+    ).steps()
+    assert len(step.labels.values) <= 256
+    assert (sum(step.labels.counts), step.labels.classes) == (300, 50_000)
+
+
+def test_logged_metrics_arrive_and_a_bad_one_costs_a_line(watch, capsys):
+    def train(run):
+        fit(network(), loader_of(*classification(8)))
+        run.log(dice=0.8, tensor=torch.tensor(2.0), words="many")
+
+    (step,) = watch(train).steps("eval")
+    assert step.metrics == {"dice": 0.8, "tensor": 2.0}
+    assert "'words' is not a single number" in capsys.readouterr().err
+
+
+def test_layers_are_sampled_and_not_taken_on_every_step(watch):
+    steps = watch(lambda: fit(network(), loader_of(*classification(800), batch_size=1))).steps()
+    assert 2 <= sum(bool(step.layers) for step in steps) < len(steps) / 2

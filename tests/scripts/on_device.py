@@ -1,0 +1,155 @@
+"""Training on an accelerator, real or simulated: on_device.py DEVICE SCENARIO. It prints what it saw as JSON."""
+
+import contextlib
+import json
+import sys
+import warnings
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.data import DataLoader, TensorDataset
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from support import bad_calls
+
+import stepwatch
+
+DEVICE, SCENARIO = sys.argv[1:3]
+if DEVICE == "sim":
+    from support.simulated_device import counters
+
+
+@contextlib.contextmanager
+def counting():
+    """Counts the times that the host waits for the device, and on the simulated device the kernels."""
+    counted = {}
+    if DEVICE == "sim":
+        waits, kernels = counters.waits, counters.kernels
+        yield counted
+        counted.update(waits=counters.waits - waits, kernels=counters.kernels - kernels)
+        return
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        yield counted
+        torch.cuda.set_sync_debug_mode("default")
+    counted.update(waits=sum("called a synchronizing" in str(warning.message) for warning in caught))
+
+
+def data(bad_label=None, bad_input=None):
+    torch.manual_seed(0)
+    features, labels = torch.randn(320, 6), torch.randint(0, 4, (320,))
+    if bad_label is not None:
+        labels[bad_label] = 4
+    if bad_input is not None:
+        features[bad_input, 2] = torch.nan
+    return DataLoader(TensorDataset(features, labels), batch_size=8)
+
+
+def network(depth=1):
+    torch.manual_seed(0)
+    blocks = [layer for _ in range(depth) for layer in (nn.Linear(6, 6), nn.BatchNorm1d(6), nn.Tanh())]
+    model = nn.Sequential(*blocks, nn.Linear(6, 4)).to(DEVICE)
+    return model, torch.optim.SGD(model.parameters(), 0.05, momentum=0.9)
+
+
+def moved(batch):
+    return [tensor.to(DEVICE, non_blocking=True) for tensor in batch]
+
+
+def prefetched(loader):
+    batches = iter(loader)
+    ahead = moved(next(batches))
+    for batch in batches:
+        current, ahead = ahead, moved(batch)
+        yield current
+    yield ahead
+
+
+def train(model, optimizer, batches, accumulate=1):
+    for number, (x, y) in enumerate(batches, 1):
+        F.cross_entropy(model(x), y).backward()
+        if number % accumulate == 0:
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+def evaluate(model, loader):
+    model.eval()
+    with torch.no_grad():
+        for x, y in map(moved, loader):
+            F.cross_entropy(model(x), y)
+    model.train()
+
+
+def waits():
+    model, optimizer = network()
+    train(model, optimizer, map(moved, data()))
+    with counting() as plain:
+        train(model, optimizer, map(moved, data()))
+    with counting() as accumulating:
+        train(model, optimizer, map(moved, data()), accumulate=4)
+    with counting() as evaluating:
+        evaluate(model, data())
+    weights = sum(float(parameter.detach().double().sum()) for parameter in model.parameters())
+    return {"plain": plain["waits"], "accumulating": accumulating["waits"], "evaluating": evaluating["waits"], "weights": weights}
+
+
+def kernels():
+    """Of the step with the fewest, which is one that samples no layers."""
+    fewest = []
+    for depth in (1, 12):
+        model, optimizer = network(depth)
+        counts = []
+        for batch in data():
+            with counting() as counted:
+                train(model, optimizer, [moved(batch)])
+            counts.append(counted["kernels"])
+        fewest.append(min(counts[2:]))
+    return fewest
+
+
+def bad_label():
+    train(*network(), prefetched(data(bad_label=203)), accumulate=4)
+
+
+def bad_label_in_validation():
+    model, optimizer = network()
+    train(model, optimizer, map(moved, data()))
+    evaluate(model, data(bad_label=77))
+
+
+def nan_input():
+    model, optimizer = network()
+    train(model, optimizer, prefetched(data(bad_input=203)), accumulate=4)
+    return all(bool(tensor.isfinite().all()) for tensor in model.state_dict().values())
+
+
+def unguarded_kernel():
+    model, optimizer = network()
+    for x, y in map(moved, data(bad_label=203)):
+        # The out= form of an op has no guard.
+        torch.gather(x[:, :4], 1, y[:, None], out=x.new_empty(8, 1))
+        train(model, optimizer, [(x, y.clamp(max=3))])
+        float(x.sum())
+
+
+def every_op():
+    outcomes = {}
+    for name, case in bad_calls.CASES.items():
+        bare = bad_calls.train(case, case.good, DEVICE)
+        with stepwatch.watch(name=f"good {name}"):
+            same = torch.allclose(bad_calls.train(case, case.good, DEVICE), bare, rtol=0, atol=0 if DEVICE == "sim" else 1e-5)
+        try:
+            with stepwatch.watch(name=name):
+                bad_calls.train(case, case.bad, DEVICE)
+            raised = None
+        except RuntimeError as error:
+            raised = str(error)
+        outcomes[name] = {"same": same, "raised": raised, "alive": float(torch.ones(2, device=DEVICE).sum()) == 2}
+    return outcomes
+
+
+print(json.dumps(globals()[SCENARIO]()))

@@ -14,6 +14,5 @@ pages = [
     st.Page(incident.page, title="Incident · stepwatch", url_path="incident"),
 ]
 page = st.navigation(pages, position="hidden")
-markup.apply_style()
-markup.show("common.html", "masthead")
+markup.begin_page()
 page.run()

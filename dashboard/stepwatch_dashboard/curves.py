@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ COLOURS = (BLUE, "#e8890c", "#10a37f", "#a66bf0", "#d9559f", "#8b93a1", "#22b8cf
 DASHES = ([1, 0], [6, 3], [2, 2], [8, 3, 2, 3])
 HEIGHT = 240
 FEW_POINTS = 40
+VALIDATION = "validation"
 _OWN_COLOUR = {"expr": "scale('color', datum.line)"}
 _TICKS = "datum.value == 0 ? '0' : format(datum.value, inrange(abs(datum.value), [0.001, 99999]) ? ',.5~r' : '.2~e')"
 
@@ -35,15 +37,15 @@ class Line:
     name: str
     unit: float = 1
 
-    @property
+    @functools.cached_property
     def stretches(self) -> list[Stretch]:
         return [stretch for stretch in self.series.stretches if self.name in stretch.values]
 
 
-def look_controls() -> Look:
+def look_controls(disabled: bool = False) -> Look:
     """Inside a horizontal container."""
-    log = st.toggle("Log scale", key="log")
-    smoothing = st.slider("Smoothing", 0.0, 0.99, 0.0, key="smoothing", width=170)
+    log = st.toggle("Log scale", key="log", disabled=disabled)
+    smoothing = st.slider("Smoothing", 0.0, 0.99, 0.0, key="smoothing", width=130, disabled=disabled)
     zoom.control()
     return Look(log, smoothing)
 
@@ -72,8 +74,9 @@ def draw(title: str, lines: Sequence[Line], axis: StepAxis, look: Look, extra: t
     dash = by_line | {"scale": {"domain": labels, "range": DASHES}}
     y = quantity("mean", scale=_scale(points, look.log), axis=Y_AXIS | {"labelExpr": _TICKS})
     # The outline keeps a spike visible where smoothing has flattened the line and the band has no height.
-    band: Spec = {"type": "area", "fillOpacity": 0.16, "strokeOpacity": 0.35, "strokeWidth": 1}
+    band: Spec = {"type": "area", "strokeOpacity": 0.35, "strokeWidth": 1}
     band |= {"fill": _OWN_COLOUR, "stroke": _OWN_COLOUR}
+    band["fillOpacity"] = {"expr": f"datum.line == '{VALIDATION}' ? 0 : 0.16"}
     layers = [
         layer("points", band, x=X, y=y | {"field": "min"}, y2={"field": "max"}, detail={"field": "line"}),
         layer("points", {"type": "line", "strokeWidth": 1.6}, x=X, y=y, color=colour, strokeDash=dash),
@@ -86,7 +89,7 @@ def draw(title: str, lines: Sequence[Line], axis: StepAxis, look: Look, extra: t
     if extra:
         layers.append(extra[0])
         tables["extra"] = extra[1]
-    markup.title(title, _latest(lines[0]) if len(lines) < 3 else "", _problem(lines))
+    markup.title(title, _latest(lines), _problem(lines))
     axis.draw(title, layers, HEIGHT + 22 * (len(lines) > 1) * ((len(lines) + 2) // 3), **tables)
 
 
@@ -142,9 +145,15 @@ def _reading(line: Line, stretch: Stretch) -> str:
     return ", ".join(parts + [name for name, count in (("NaN", spread.nan), ("Inf", spread.inf)) if count])
 
 
-def _latest(line: Line) -> str:
-    spread = line.stretches[-1].values[line.name]
-    return " · ".join(filter(None, [number(spread.mean / line.unit) if spread.count else None, spread.dtype]))
+def _latest(lines: Sequence[Line]) -> str:
+    spreads = [line.stretches[-1].values[line.name] for line in lines]
+    if spreads[0].dtype or len(lines) > 2:
+        return spreads[0].dtype or ""
+    return " · ".join(
+        f"{line.label if len(lines) > 1 else ''} {number(spread.mean / line.unit)}"
+        for line, spread in zip(lines, spreads, strict=True)
+        if spread.count
+    )
 
 
 def _tips(lines: Sequence[Line], axis: StepAxis) -> Rows:
@@ -165,7 +174,7 @@ def _broken(lines: Sequence[Line], axis: StepAxis) -> Rows:
         {
             "x": axis.clamp(stretch.first),
             "shape": "diamond" if spread.nan else "triangle-up",
-            "tip": f"step {steps_text(stretch.first, stretch.last)} · {line.label}: {spread.nan:,} NaN, {spread.inf:,} Inf",
+            "tip": f"step {steps_text(stretch.first, stretch.last)} · {line.label}: {_reading(line, stretch)}",
         }
         for line in lines
         for stretch in line.stretches

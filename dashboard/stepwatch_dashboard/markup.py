@@ -11,13 +11,16 @@ from stepwatch.report import html, pictures, wording
 
 _FILES = resources.files("stepwatch_dashboard")
 _STYLE = html.style_sheet() + (_FILES / "templates" / "dashboard.css").read_text(encoding="utf-8")
+_SCRIPT = (_FILES / "templates" / "links.js").read_text(encoding="utf-8")
 _TEMPLATES = html.environment("stepwatch_dashboard")
 _TEMPLATES.filters.update(pace=wording.pace, duration=wording.duration, silence=wording.silence)
 _TEMPLATES.globals.update(now=time.time, icon=pictures.data_uri("image/svg+xml", (_FILES / "icon.svg").read_bytes()))
 
 
-def apply_style() -> None:
+def begin_page() -> None:
     st.html(f"<style>{_STYLE}</style>")
+    # The one place where scripts are allowed. No value of a user's goes into it.
+    st.html(f"{render('common.html', 'masthead')}<script>{_SCRIPT}</script>", unsafe_allow_javascript=True)
 
 
 def render(template: str, macro: str, *arguments: object) -> str:

@@ -35,7 +35,7 @@ def reset() -> None:
 
 def control() -> None:
     steps = current()
-    label = f"Steps {steps[0]:,} to {steps[1]:,}: show all" if steps else "Drag across a chart to zoom"
+    label = "Reset zoom" if steps else "Drag to zoom"
     st.button(label, key="unzoom", on_click=reset, disabled=not steps, type="secondary" if steps else "tertiary")
 
 

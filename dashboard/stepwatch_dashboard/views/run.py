@@ -33,13 +33,13 @@ def page(client: Client) -> None:
         markup.notice("No training step has been recorded.")
         return
     names = [name for name in _TABS if name != "Ranks" or len(detail.ranks) > 1]
-    with st.container(horizontal=True, vertical_alignment="center", gap="medium"):
+    with st.container(horizontal=True, vertical_alignment="center"):
         tab = st.segmented_control(
             "View", names, default=names[0], required=True, key="tab", label_visibility="collapsed"
         )
         st.space("stretch")
         rank = _choose_rank(detail)
-        look = curves.look_controls()
+        look = curves.look_controls(disabled=tab in ("Labels", "Layers"))
     reached = max([1, detail.verdict.run.step, *(incident.step for incident in detail.incidents)])
     first, last = zoom.current() or (0, reached)
     axis = StepAxis(first, last, detail.epochs, detail.incidents)

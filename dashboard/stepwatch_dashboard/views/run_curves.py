@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from stepwatch.summaries import Topic
 from stepwatch_dashboard import curves, markup
-from stepwatch_dashboard.curves import Line
+from stepwatch_dashboard.curves import VALIDATION, Line
 from stepwatch_dashboard.views.scope import Scope, choose
 
 TITLES = {
@@ -18,7 +18,7 @@ TITLES = {
 def show_curves(scope: Scope) -> None:
     training, evaluation = scope.series("curves"), scope.series("curves", phase="eval")
     charts = {title: [Line("training", training, name)] for name, title in TITLES.items()}
-    charts[TITLES["loss"]].append(Line("validation", evaluation, "loss"))
+    charts[TITLES["loss"]].append(Line(VALIDATION, evaluation, "loss"))
     timing = [Line("step", training, "seconds"), Line("waiting for data", training, "data_seconds")]
     del charts[TITLES["seconds"]]
     charts |= _both_phases(scope, "metrics", "Metric")
@@ -48,6 +48,6 @@ def show_ranks(scope: Scope) -> None:
 def _both_phases(scope: Scope, topic: Topic, noun: str) -> dict[str, list[Line]]:
     training, evaluation = scope.series(topic), scope.series(topic, phase="eval")
     return {
-        f"{noun} {name}": [Line("training", training, name), Line("validation", evaluation, name)]
+        f"{noun} {name}": [Line("training", training, name), Line(VALIDATION, evaluation, name)]
         for name in choose(f"{noun}s", list(dict.fromkeys(training.names + evaluation.names)))
     }

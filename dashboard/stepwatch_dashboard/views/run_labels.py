@@ -18,6 +18,8 @@ from stepwatch_dashboard.views.scope import Scope
 COLUMNS, HEAT_MAP_ROWS, BARS = 64, 40, 24
 HEIGHT = 340
 OUT_OF_RANGE = "✕ out of range"
+# Fading into the page, light or dark, so that a rare label looks like an absent one and not like its opposite.
+_SHARES = {"range": [f"{BLUE}20", BLUE], "interpolate": "rgb", "zero": True}
 
 
 def show(scope: Scope) -> None:
@@ -90,7 +92,7 @@ def _heat_map(title: str, history: LabelHistory, scope: Scope) -> None:
         x2={"field": "x2"},
         y=quantity("y", scale={"nice": False, "zero": False}, axis=ticks),
         y2={"field": "y2"},
-        color=quantity("share", scale={"scheme": "viridis", "type": "sqrt", "zero": True}, legend=legend),
+        color=quantity("share", scale=_SHARES, legend=legend),
         tooltip=TIP,
     )
     stray = sum(histogram.out_of_range for histogram in stretches)
@@ -109,19 +111,22 @@ def _bars(phase: str, epochs: dict[int, Histogram]) -> None:
     bars: Rows = []
     for epoch, histogram in epochs.items():
         counts = {_bin_name(position, width, kind): counted[epoch].get(position, 0) for position in positions}
+        # Where the class count is unknown, a label that the first epoch never had is the best sign of a stray.
+        new = [name for name, position in zip(counts, positions, strict=True) if position not in counted[min(epochs)]]
+        remarks = dict.fromkeys(new if kind == "classes" else (), "new") | {OUT_OF_RANGE: f"{histogram.out_of_range:,}"}
         if any(other.ignored for other in histograms):
             counts["ignored"] = histogram.ignored
         if any(other.out_of_range for other in histograms):
             counts[OUT_OF_RANGE] = histogram.out_of_range
         for name, count in counts.items():
-            share, stray = count / _total(histogram), f"{count:,.0f}" if name == OUT_OF_RANGE and count else ""
+            share, stray = count / _total(histogram), remarks.get(name, "") if count else ""
             tip = f"epoch {epoch} · {name}: {count:,.0f} ({share:.2%})"
             bars.append({"label": name, "epoch": f"epoch {epoch}", "share": share, "stray": stray, "tip": tip})
     names = [f"epoch {epoch}" for epoch in epochs]
     is_stray = f"datum.value == '{OUT_OF_RANGE}'"
     ticks = {
         "title": None,
-        "labelAngle": 0 if width == 1 and kind != "regression" and len(positions) < 7 else -45,
+        "labelAngle": 0 if all(len(bar["label"]) < 3 for bar in bars) else -45,
         "labelOverlap": False,
         "labelColor": {"condition": {"test": is_stray, "value": BAD}, "value": GREY},
     }

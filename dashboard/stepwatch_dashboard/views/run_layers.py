@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import statistics
 from typing import NamedTuple
 
 import streamlit as st
@@ -27,7 +28,7 @@ _GROWTH = quantity(
         "clamp": True,
     },
     legend={
-        "title": "times its first reading",
+        "title": "times its usual size",
         "orient": "bottom",
         "titleOrient": "left",
         "format": "~g",
@@ -55,7 +56,7 @@ def show(scope: Scope) -> None:
         wanted = st.text_input(
             "Layers", key="layers", placeholder="Filter layers by name", label_visibility="collapsed", width=260
         )
-    activations = scope.series("activations", most=COLUMNS)
+    activations = _with_output(scope.series("activations", most=COLUMNS), scope.series("curves", most=COLUMNS))
     series = activations if measure == "Activations" else scope.series(_MEASURES[measure], most=COLUMNS)
     growth, room = st.columns([3, 2], gap="medium")
     with growth:
@@ -68,6 +69,21 @@ def show(scope: Scope) -> None:
         markup.show("run.html", "headroom", sorted(peaks, key=lambda room: room.factor)[:HEADROOM_ROWS])
 
 
+def _with_output(layers: Series, curves: Series) -> Series:
+    """The model's own forward can do more than its last layer did. The same window gives both the same stretches."""
+    outputs = {s.first // curves.width: s.values["output"] for s in curves.stretches if "output" in s.values}
+    for stretch in layers.stretches:
+        if output := outputs.get(stretch.first // layers.width):
+            stretch.values["(model output)"] = output
+    return layers
+
+
+def _usual(readings: list[Spread]) -> float:
+    """Not the first reading: healthy layers grow a good deal from their initial values."""
+    sizes = [spread.magnitude for spread in readings if spread.magnitude] or [1]
+    return statistics.median_low(sizes[: len(sizes) // 2 + 1])
+
+
 def _readings(series: Series, name: str) -> list[Spread]:
     return [stretch.values[name] for stretch in series.stretches if name in stretch.values]
 
@@ -76,7 +92,7 @@ def _heat_map(series: Series, names: list[str], scope: Scope) -> None:
     per_row, axis = math.ceil(len(names) / MOST_ROWS), scope.axis
     groups = [names[start : start + per_row] for start in range(0, len(names), per_row)]
     rows = {group[0] + (f" +{len(group) - 1}" if len(group) > 1 else ""): group for group in groups}
-    first = {name: next((s.magnitude for s in _readings(series, name) if s.magnitude), 1) for name in names}
+    usual = {name: _usual(_readings(series, name)) for name in names}
     cells: Rows = []
     began = ""
     for stretch, after in zip(series.stretches, [*series.stretches[1:], None], strict=True):
@@ -86,7 +102,7 @@ def _heat_map(series: Series, names: list[str], scope: Scope) -> None:
         span = {"x": axis.clamp(start), "x2": axis.clamp(after.first if after else axis.last)}
         for row, group in rows.items():
             spreads = {name: stretch.values[name] for name in group if name in stretch.values}
-            growths = {name: math.inf if s.nan or s.inf else s.magnitude / first[name] for name, s in spreads.items()}
+            growths = {name: math.inf if s.nan or s.inf else s.magnitude / usual[name] for name, s in spreads.items()}
             if not growths:
                 continue
             worst = max(growths, key=growths.__getitem__)
@@ -94,19 +110,20 @@ def _heat_map(series: Series, names: list[str], scope: Scope) -> None:
             text = (
                 "NaN or Inf"
                 if is_broken
-                else f"{number(spreads[worst].magnitude)} ({growths[worst]:.3g} times its first)"
+                else f"{number(spreads[worst].magnitude)} ({growths[worst]:.3g} times the usual)"
             )
             growth = min(max(growths[worst], 1e-30), 1e30)
             cells.append(
                 span | {"row": row, "growth": growth, "broken": is_broken, "tip": f"step {steps} · {worst}: {text}"}
             )
             if not began and (grown := next((name for name, g in growths.items() if g >= NOTABLE_GROWTH), None)):
-                began = f"{grown} was the first to {'break' if is_broken else 'grow tenfold'}, by step {stretch.last:,}"
+                began = f"{grown} was the first to {'break' if math.isinf(growths[grown]) else 'grow tenfold'}"
+                began += f", by step {stretch.last:,}"
     y = {
         "field": "row",
         "type": "nominal",
         "scale": {"domain": list(rows)},
-        "axis": {"title": None, "labelLimit": 220, "labelFontSize": 11},
+        "axis": {"title": None, "labelLimit": 220, "labelFontSize": 11, "labelOverlap": False},
     }
     layers = [
         layer("cells", {"type": "rect"}, x=X, x2={"field": "x2"}, y=y, color=_GROWTH, tooltip=TIP),
@@ -115,7 +132,7 @@ def _heat_map(series: Series, names: list[str], scope: Scope) -> None:
     ]
     broken = [cell for cell in cells if cell["broken"]]
     markup.title("Growth", began or "no layer has grown tenfold", "◆ NaN or Inf" if broken else "")
-    axis.draw("layers", layers, 110 + len(rows) * (26 if len(rows) < 16 else 14), cells=cells, broken=broken)
+    axis.draw("layers", layers, 110 + len(rows) * (26 if len(rows) < 16 else 15), cells=cells, broken=broken)
     if per_row > 1:
         markup.title(
             "", f"Each row shows the worst of {per_row} neighbouring layers. Filter by name to see them apart."
@@ -128,6 +145,7 @@ def _headroom(series: Series, names: list[str]) -> list[Headroom]:
         readings = _readings(series, name)
         if (dtype := readings[-1].dtype) and dtype in LARGEST:
             peak = max(spread.magnitude for spread in readings)
-            has_overflowed = any(spread.nan or spread.inf for spread in readings)
+            # A NaN says nothing of size: one from anywhere soon fills every layer.
+            has_overflowed = any(spread.inf for spread in readings)
             found.append(Headroom(name, dtype, peak, 0 if has_overflowed else LARGEST[dtype] / max(peak, 1e-300)))
     return found

@@ -30,4 +30,5 @@ def run_demo(settings: Settings, with_dashboard: bool, port: int | None, in_brow
         print("\nWhat stepwatch found:")
         print_incidents(found)
         if dashboard:
-            dashboard.show(f"/incident?id={found[-1].id}" if found else "", in_browser)
+            finding = client.run(run).verdict.finding
+            dashboard.show(f"/incident?id={finding.id}" if finding else "", in_browser)

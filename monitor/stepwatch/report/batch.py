@@ -128,10 +128,13 @@ def _fill_table(view: BatchView, tabular: list[Field], texts: dict[str, list[str
             cells = [
                 Cell(fields.value_text(v), bool(b)) for v, b in zip(values[:, position], bad[:, position], strict=True)
             ]
-            columns.append((own, f"{own.name}[{position}]" if own.kind == "columns" else f"field {own.name}", cells))
+            columns.append((own, f"[{position}]" if own.kind == "columns" else "", cells))
     # Bad columns and labels come first, so that they are on the screen however wide the table is.
     columns.sort(key=lambda column: (not any(cell.bad for cell in column[2]), column[0].kind != "scalar"))
-    kept = [(header, cells) for _, header, cells in columns[:TABLE_COLUMNS]]
+    kept = [
+        (place if at and columns[at - 1][0] is own else f"field {own.name} {place}".rstrip(), cells)
+        for at, (own, place, cells) in enumerate(columns[:TABLE_COLUMNS])
+    ]
     kept += [(name, [Cell(text[row][:LONGEST_TEXT]) for row in rows]) for name, text in texts.items()]
     view.headers, view.hidden_columns = [header for header, _ in kept], max(0, len(columns) - TABLE_COLUMNS)
     for position, sample in enumerate(view.table):

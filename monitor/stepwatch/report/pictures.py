@@ -77,13 +77,13 @@ def _marked(picture: Image.Image, bad: Flags) -> Image.Image:
     pixels[rows, columns] = np.where(((rows + columns) % 12 < 8)[:, None], _RED, _WHITE)
     marked = Image.fromarray(pixels)
     if 0 < len(rows) < SMALL_SHARE * picture.width * picture.height:
-        margin = max(picture.size) // 24
+        margin = max(picture.size) // 14
         box = [
             int(columns.min()) - margin,
             int(rows.min()) - margin,
             int(columns.max()) + margin,
             int(rows.max()) + margin,
         ]
-        for colour, thickness in ((_WHITE, 5), (_RED, 3)):
+        for colour, thickness in ((_WHITE, 8), (_RED, 5)):
             ImageDraw.Draw(marked).rounded_rectangle(box, margin, outline=colour, width=thickness)
     return marked

@@ -42,6 +42,7 @@ def lead_up(reader: Reader, detail: IncidentDetail) -> LeadUp:
     first, last = max(0, min([incident.step - STEPS_BEFORE, *warned_at])), min(incident.step + STEPS_AFTER, 2**62)
     window = Window(rank=incident.rank, first=first, last=last, most=200)
     curves = reader.series(incident.run, "curves", window)
+    last = max([incident.step + 1, *(stretch.last for stretch in curves.stretches)])
     plots = {title: plot(curves, name, first, last, magnitude=name == "output") for name, title in _PLOTTED.items()}
     if "memory" in incident.rule or incident.rule == "killed":
         memory = reader.series(incident.run, "memory", window)

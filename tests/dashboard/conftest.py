@@ -1,0 +1,102 @@
+"""One daemon, one dashboard and one Chromium for all these tests. Each test makes runs of its own in them."""
+
+import subprocess
+import time
+from urllib.parse import urlsplit
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from stepwatch import services
+from stepwatch.records import Envelope, Incident, Run, Step, new_id
+from support.workspace import Workspace, wait_for
+
+expect.set_options(timeout=30_000)
+
+
+class Feed:
+    """Delivers a made-up run to a real daemon, as a probe would."""
+
+    def __init__(self, client, name):
+        self.client, self.run = client, Run(id=new_id(), name=name, host="test", started=time.time())
+        self.id, self._processes = self.run.id, {}
+
+    def steps(self, numbers, rank=0, phase="train", **values):
+        """Each value is a constant, or a function of the step's number."""
+        process, made = self._processes.setdefault((rank, phase), new_id()), []
+        for n in numbers:
+            own = {"loss": 1 / (n + 1)} | {key: value(n) if callable(value) else value for key, value in values.items()}
+            made.append(Step(**{"sequence": n, "step": n, "time": time.time(), "seconds": 0.1} | own, phase=phase))
+        self.client.deliver(Envelope(run=self.run, process=process, rank=rank, steps=made))
+        return self
+
+    def incident(self, rule="crash", severity="fault", **fields):
+        usual = {"id": new_id(), "time": time.time(), "step": 1, "summary": f"the {rule} summary", "fix": "mend it"}
+        incident = Incident(run=self.id, run_name=self.run.name, rule=rule, severity=severity, **usual | fields)
+        self.client.deliver(Envelope(run=self.run, process=new_id(), incidents=[incident]))
+        return incident
+
+    def end(self, status):
+        self.run.status, self.run.ended = status, time.time()
+        self.client.deliver(Envelope(run=self.run, process=new_id()))
+        return self
+
+
+@pytest.fixture(scope="package")
+def site(tmp_path_factory):
+    with Workspace(tmp_path_factory.mktemp("site")) as made:
+        yield made
+
+
+@pytest.fixture
+def client(site):
+    return site.client()
+
+
+@pytest.fixture
+def feed(client):
+    return lambda name="a run": Feed(client, name)
+
+
+@pytest.fixture(scope="package")
+def dashboard_url(site, browser):
+    site.start("dashboard", "--no-browser", stderr=subprocess.DEVNULL)
+    yield wait_for(lambda: services.find(site.home, "dashboard")).url
+    log = site.home.service_file("dashboard", "log").read_text()
+    assert "Traceback" not in log, log
+
+
+# For a package, not the session: Playwright keeps an event loop running, which other tests must not inherit.
+@pytest.fixture(scope="package")
+def browser(program):
+    chromium = program("chromium", "chromium-browser", "google-chrome")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium)
+
+
+@pytest.fixture(scope="package")
+def visitor(browser):
+    """Shared, for the sake of its cache."""
+    return browser.new_context(viewport={"width": 1400, "height": 1000})
+
+
+@pytest.fixture
+def page(visitor):
+    """A tab that may neither throw an error nor ask another machine for anything."""
+    errors, hosts = [], set()
+    with visitor.new_page() as tab:
+        tab.on("pageerror", lambda error: errors.append(str(error)))
+        tab.on("request", lambda request: hosts.add(urlsplit(request.url).hostname))
+        yield tab
+        assert tab.get_by_test_id("stException").all_inner_texts() == []
+    assert errors == []
+    assert hosts <= {"127.0.0.1", None}
+
+
+@pytest.fixture
+def visit(page, dashboard_url):
+    def go(path):
+        page.goto(dashboard_url + path)
+        return page
+
+    return go

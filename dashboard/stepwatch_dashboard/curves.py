@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import streamlit as st
@@ -55,7 +55,7 @@ def grid(columns: int = 2) -> Iterator[DeltaGenerator]:
     return itertools.chain.from_iterable(st.columns(columns, gap="medium") for _ in itertools.count())
 
 
-def draw_all(charts: dict[str, Sequence[Line]], axis: StepAxis, look: Look) -> int:
+def draw_all(charts: Mapping[str, Sequence[Line]], axis: StepAxis, look: Look) -> int:
     """Draws the charts that have something to show, and returns their number."""
     filled = {title: lines for title, lines in charts.items() if any(line.stretches for line in lines)}
     for (title, lines), cell in zip(filled.items(), grid(), strict=False):

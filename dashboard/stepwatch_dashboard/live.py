@@ -13,6 +13,8 @@ from stepwatch.home import Home
 from stepwatch_dashboard import markup
 
 REFRESH_SECONDS = 1
+SETTINGS = ("search", "states", "compared", "tab", "rank", "log", "smoothing", "measure", "layers")
+"""The keys of the widgets whose values outlast the daemon's absence."""
 
 
 def live(draw: Callable[[Client], None]) -> Callable[[], None]:
@@ -21,8 +23,14 @@ def live(draw: Callable[[Client], None]) -> Callable[[], None]:
     @functools.wraps(draw)
     def refresh() -> None:
         try:
-            draw(_client())
+            client = _client()
+            st.session_state.update(st.session_state.pop("set aside", {}))
+            draw(client)
         except DaemonUnavailable as error:
+            # Streamlit forgets the value of a widget that is not drawn.
+            st.session_state.setdefault(
+                "set aside", {k: st.session_state[k] for k in SETTINGS if k in st.session_state}
+            )
             markup.show("common.html", "away", str(error))
         except NotFound as error:
             markup.show("common.html", "missing", str(error))

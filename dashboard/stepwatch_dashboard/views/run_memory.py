@@ -43,8 +43,8 @@ def show(scope: Scope) -> None:
         with cell:
             lines = [Line(label, series, name, GB) for name, label in names.items()]
             curves.draw(f"{device} memory, GB", lines, axis, scope.look, (_FORECAST, forecasts[device]))
-            for text in dict.fromkeys(row["tip"] for row in forecasts[device]):
-                markup.title("", f"Dotted forecast: {text}")
+            if ends := [row["x"] for row in forecasts[device][1::2]]:
+                markup.title("", f"Dotted: the limit may be reached between steps {min(ends):,} and {max(ends):,}.")
 
 
 def _device_of(warning: Incident, devices: list[str]) -> str:

@@ -94,7 +94,7 @@ def _save(
     db: sqlite3.Connection, source: tuple[str, int, Phase], kind: _Kind[Summary], width: int, new: dict[int, Summary]
 ) -> None:
     for bucket, summary in new.items():
-        key = (*source, kind.topic, width, bucket)
+        key: tuple[object, ...] = (*source, kind.topic, width, bucket)
         known = db.execute(f"SELECT record FROM rollups WHERE {_KEY} AND bucket = ?", key).fetchone()
         merged = kind.merge([kind.decode(known[0]), summary]) if known else summary
         record = zlib.compress(msgspec.msgpack.encode(merged), 1)

@@ -37,7 +37,7 @@ def image(values: Array, bad: Flags, side: int) -> str:
     low, high = (levels[good].min(), levels[good].max()) if good.any() else (0, 1)
     scaled = (np.where(good, levels, low) - low) / ((high - low) or 1)
     pixels = np.broadcast_to((scaled * 255).round().astype(np.uint8), (*values.shape[:2], 3))
-    return _png(pixels, bad.any(-1), side)
+    return _png(pixels, np.asarray(bad.any(-1)), side)
 
 
 def mask(classes: Array, bad: Flags, side: int) -> str:

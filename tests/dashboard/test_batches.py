@@ -1,0 +1,105 @@
+"""Batches of every shape can be laid out, and what is wrong in them is marked."""
+
+import base64
+import io
+import math
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import save
+
+from stepwatch.errors import StepwatchError
+from stepwatch.records import Defect, Incident, Manifest, Node, SavedBatch
+from stepwatch.report.batch import lay_out
+from stepwatch.report.html import environment
+from stepwatch.report.tensors import load_tensors
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+def laid_out(tensors, rows=(1,), defect=None, size=3, **texts):
+    incident = Incident(
+        id="abcdef", run="abcdef", run_name="", rule="", severity="fault", time=0, step=1, summary="", fix=""
+    )
+    incident.rows = list(rows)
+    children = [Node("tensor", name) for name in tensors]
+    children += [Node("list", children=[Node("value", value=text) for text in column]) for column in texts.values()]
+    batch = SavedBatch(content=Node("dict", names=[*tensors, *texts], children=children), size=size)
+    manifest = Manifest(incident=incident, from_loader=True, batch=batch, weights="left-out", defect=defect)
+    view = lay_out(manifest, load_tensors(save(tensors)))
+    return view, str(environment().get_template("batch.html").module.section(view))
+
+
+def pixels(part):
+    return np.asarray(Image.open(io.BytesIO(base64.b64decode(part.picture.partition(",")[2]))))
+
+
+@pytest.mark.parametrize(
+    ("name", "sample", "kind"),
+    [
+        ("x", torch.rand(3, 8, 9), "image"),
+        ("x", torch.rand(8, 9, 4).half(), "image"),
+        ("x", torch.rand(1, 8, 9).double() * 1e308, "image"),
+        ("x", torch.arange(72, dtype=torch.uint8).view(8, 9), "image"),
+        ("x", torch.full((8, 9), math.nan), "image"),
+        ("x", torch.ones(8, 9, dtype=torch.int64), "mask"),
+        ("x", torch.ones(1, 8, 9, dtype=torch.bool), "mask"),
+        ("label", torch.ones(1, 8, 9), "mask"),
+        ("x", torch.arange(9), "tokens"),
+        ("x", torch.rand(4000), "other"),
+        ("x", torch.rand(500, 3), "other"),
+        ("x", torch.rand(2, 3, 8, 9), "other"),
+        ("x", torch.rand(200, dtype=torch.complex64), "other"),
+        ("x", torch.rand(0, 4), "other"),
+    ],
+)
+def test_what_a_field_is_shown_as(name, sample, kind):
+    view, page = laid_out({name: torch.stack([sample] * 3)})
+    assert [(card.row, card.parts[0].kind) for card in view.cards] == [(1, kind), (0, kind)]
+    assert ("data:image/png" in page) == (kind in ("image", "mask"))
+
+
+def test_channels_first_and_last_and_any_normalisation_give_the_same_picture():
+    images = torch.randint(256, (3, 3, 8, 9), dtype=torch.uint8)
+    view, _ = laid_out({"raw": images, "scaled": (images.permute(0, 2, 3, 1).contiguous() - 128.0) / 64})
+    raw, scaled = view.cards[0].parts
+    assert np.abs(pixels(raw).astype(int) - pixels(scaled)).max() <= 1
+
+
+def test_one_bad_pixel_in_a_large_image_can_be_seen():
+    images = torch.zeros(3, 1, 2000, 2000)
+    images[1, 0, 1500, 500] = math.inf
+    rows, columns = np.nonzero(pixels(laid_out({"x": images})[0].cards[0].parts[0])[..., 0] == 230)
+    assert len(rows) > 100
+    assert (rows.mean(), columns.mean()) == pytest.approx((288, 96), abs=2)
+
+
+def test_ignored_labels_and_other_fields_are_not_marked():
+    labels = torch.tensor([[0, -100, 2], [-100, 5, -1], [1, 1, 1]])
+    defect = Defect(field="y", low=0, high=4, ignore=-100, whole_numbers=True)
+    x, y = laid_out({"x": labels.clone(), "y": labels}, defect=defect)[0].cards[0].parts
+    assert [cell.text for cell in y.cells if cell.bad] == ["5", "-1"]
+    assert not x.problem
+
+
+def test_a_signal_is_sliced_around_its_first_bad_value():
+    signals = torch.zeros(3, 2, 1000)
+    signals[1, 1, 700] = math.nan
+    part = laid_out({"x": signals})[0].cards[0].parts[0]
+    assert [(cell.place, cell.text) for cell in part.cells if cell.bad] == [("[1, 700]", "NaN")]
+    assert "1 NaN" in part.caption
+
+
+def test_fields_without_rows_texts_and_dtypes_that_numpy_lacks():
+    tensors = {"edges": torch.ones(2, 7), "t": torch.tensor(math.nan), "q": torch.ones(3, 2).to(torch.float8_e4m3fn)}
+    view, page = laid_out(tensors, rows=(1, 99), path=["a.png", "<b>.png", "c.png"])
+    assert [(part.name, bool(part.problem)) for part in view.shared] == [("edges", False), ("t", True)]
+    assert view.fields[2] == ("q", "f8_e4m3 [3, 2]", "not shown")
+    assert "&lt;b&gt;.png" in page
+
+
+def test_a_damaged_file_is_named_as_such():
+    with pytest.raises(StepwatchError, match="the batch file is damaged"):
+        load_tensors(save({"x": torch.ones(9)})[:-5])

@@ -1,0 +1,153 @@
+"""Real failures of real training, as the incident page and the report show them."""
+
+import base64
+import io
+import re
+import shutil
+import zipfile
+
+import numpy as np
+import pytest
+from PIL import Image
+from playwright.sync_api import expect
+
+from stepwatch.snapshots import read_manifest
+
+SCRIPT = """
+    import contextlib
+    import torch
+    from torch import nn
+    from torch.nn import functional as F
+    from torch.utils.data import DataLoader, TensorDataset
+    import stepwatch
+
+    def train(name, model, inputs, targets, loss, prepare=lambda x: x, **options):
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        with contextlib.suppress(IndexError), stepwatch.watch(model, name=name, **options):
+            for x, y in DataLoader(TensorDataset(inputs, targets), batch_size=4):
+                optimizer.zero_grad()
+                loss(model(prepare(x)), y).backward()
+                optimizer.step()
+
+    torch.manual_seed(0)
+    photos = torch.rand(16, 12, 20, 3).bfloat16()
+    photos[10, :6, :10] = torch.nan
+    model = nn.Sequential(nn.Conv2d(3, 1, (12, 20)), nn.Flatten())
+    train("image", model, photos, torch.rand(16, 1), F.mse_loss, lambda x: x.float().permute(0, 3, 1, 2))
+
+    masks = torch.randint(3, (16, 8, 8))
+    masks[9, -1] = 255
+    train("segmentation", nn.Conv2d(3, 3, 1), torch.randn(16, 3, 8, 8), masks, F.cross_entropy)
+
+    tokens = torch.randint(50, (16, 300))
+    tokens[11, 250] = 77
+    model = nn.Sequential(nn.Embedding(50, 2), nn.Flatten(), nn.Linear(600, 2))
+    train("text", model, tokens, torch.randint(2, (16,)), F.cross_entropy)
+
+    table = torch.randn(16, 40)
+    table[13, 33] = torch.inf
+    train("tabular", nn.Linear(40, 2), table, torch.randint(2, (16,)), F.cross_entropy)
+    train("private", nn.Linear(40, 2), table, torch.randint(2, (16,)), F.cross_entropy, capture="indices")
+    train("pruned", nn.Linear(40, 2), table, torch.randint(2, (16,)), F.cross_entropy)
+"""
+
+
+@pytest.fixture(scope="module")
+def faults(site):
+    script = site.write("failures.py", SCRIPT)
+    done = site.python(script)
+    assert done.returncode == 0, done.stderr
+    # What the page shows of the source must not depend on the file.
+    script.unlink()
+    return {incident.run_name: incident for incident in site.client().incidents() if incident.file == str(script)}
+
+
+def marked_pixels(picture):
+    data = base64.b64decode(picture.get_attribute("src").partition(",")[2])
+    return (np.asarray(Image.open(io.BytesIO(data))) == (230, 30, 50)).all(-1)
+
+
+def test_an_image_is_shown_beside_a_normal_one_with_its_nans_marked(faults, visit):
+    page = visit(f"/incident?id={faults['image'].id[:6]}")
+    cards = page.locator(".cards article")
+    expect(cards.locator(".line")).to_have_text(
+        [re.compile(r"sample 10\s*row 2\s*✕ guilty"), re.compile(r"sample 8\s*row 0\s*normal")]
+    )
+    marked = marked_pixels(cards.first.locator("img"))
+    height, width = marked.shape
+    assert width / height == pytest.approx(20 / 12, rel=0.01)
+    assert marked[: height // 2, : width // 2].mean() > 0.5
+    assert not marked[height // 2 + 1 :].any()
+    assert not marked_pixels(cards.last.locator("img")).any()
+    expect(page.locator(".fields")).to_contain_text("bfloat16 [4, 12, 20, 3]")
+
+
+def test_a_mask_is_shown_with_its_void_pixels_marked_and_the_source_survives(faults, visit):
+    page = visit(f"/incident?id={faults['segmentation'].id}")
+    mask = page.locator(".cards .guilty .mask")
+    expect(mask).to_contain_text("8 bad (255), first at [7, 0]")
+    expect(mask.locator(".key")).to_have_text(["0", "1", "2"])
+    rows = np.nonzero(marked_pixels(mask.locator("img")).any(1))[0]
+    assert (rows.min(), rows.max()) == (336, 383)
+    expect(page.locator(".source .guilty")).to_contain_text("loss(model(prepare(x)), y).backward()")
+    expect(page.get_by_test_id("stCode")).to_have_text(f"stepwatch replay {faults['segmentation'].id[:8]}")
+
+
+def test_a_bad_token_is_marked_far_into_a_sequence(faults, visit):
+    mark = visit(f"/incident?id={faults['text'].id}").locator(".cards mark")
+    expect(mark).to_have_text(["77"])
+    expect(mark).to_have_attribute("title", "[250]")
+
+
+def test_a_bad_cell_comes_first_in_a_wide_table(faults, visit):
+    rows = visit(f"/incident?id={faults['tabular'].id}").locator(".numbers tr")
+    expect(rows.first.locator("th").nth(1)).to_have_text("field 0 [33]")
+    expect(rows.nth(1).locator("th")).to_have_text("✕ sample 13")
+    expect(rows.locator("mark")).to_have_text(["inf"])
+
+
+def test_private_data_shows_only_its_indices(faults, visit):
+    expect(visit(f"/incident?id={faults['private'].id}").locator(".batch")).to_contain_text("samples 12, 13, 14, 15")
+
+
+def test_a_snapshot_is_downloaded_whole_and_its_pruning_is_noticed(faults, visit, tmp_path):
+    fault = faults["pruned"]
+    page = visit(f"/incident?id={fault.id}")
+    with page.expect_download() as download:
+        page.get_by_role("button", name="Download snapshot").click()
+    with zipfile.ZipFile(download.value.path()) as archive:
+        archive.extractall(tmp_path)
+    assert read_manifest(tmp_path / fault.id).incident.id == fault.id
+    assert (tmp_path / fault.id / "state.safetensors").stat().st_size > 0
+
+    shutil.rmtree(fault.snapshot)
+    expect(page.locator(".batch")).to_contain_text("The snapshot has been deleted")
+    expect(page.get_by_role("button", name="Download snapshot")).to_have_count(0)
+    shutil.copytree(tmp_path / fault.id, fault.snapshot)
+    expect(page.locator(".batch mark")).to_have_text(["inf"])
+
+
+def test_an_incident_is_acknowledged_and_that_is_withdrawn(feed, client, visit):
+    incident = feed().incident()
+    page = visit(f"/incident?id={incident.id}")
+    page.get_by_role("button", name="Acknowledge", exact=True).click()
+    expect(page.locator(".banner")).to_contain_text("✓ acknowledged")
+    assert client.run(incident.run).verdict.acknowledged
+    page.get_by_role("button", name="Withdraw acknowledgement").click()
+    expect(page.locator(".banner")).not_to_contain_text("acknowledged")
+    assert client.incident(incident.id).acknowledged_at is None
+
+
+def test_the_report_is_one_file_and_needs_no_daemon(site, faults, page, tmp_path):
+    fault = faults["segmentation"]
+    site.stop_daemon()
+    assert site.stepwatch("report", fault.id[:8], "--output", tmp_path / "报告 1.html").returncode == 0
+    requests = []
+    page.on("request", lambda request: requests.append(request.url))
+    page.goto((tmp_path / "报告 1.html").as_uri())
+    expect(page.get_by_role("heading", level=1)).to_have_text(fault.summary)
+    expect(page.locator(".cards .guilty")).to_contain_text("8 bad (255)")
+    expect(page.locator(".plot").first).to_contain_text("Loss")
+    expect(page.locator(".command")).to_have_text(f"stepwatch replay {fault.id[:8]}")
+    assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
+    assert [url for url in requests if not url.startswith("data:")] == [page.url]

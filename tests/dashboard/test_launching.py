@@ -1,0 +1,37 @@
+"""`stepwatch dashboard` as a process."""
+
+import socket
+import subprocess
+
+import psutil
+from playwright.sync_api import expect
+
+from stepwatch import services
+from support.workspace import wait_for
+
+
+def test_a_fresh_home_shows_how_to_start_and_the_server_stays_on_loopback_and_ends_with_its_command(workspace, page):
+    command = workspace.start("dashboard", "--no-browser", stderr=subprocess.DEVNULL)
+    url = wait_for(lambda: services.find(workspace.home, "dashboard")).url
+    page.goto(url)
+    expect(page.locator(".welcome .command")).to_have_text("stepwatch run train.py")
+
+    (server,) = [child for child in psutil.Process(command.pid).children() if "streamlit" in child.cmdline()]
+    connections = server.net_connections() if hasattr(server, "net_connections") else server.connections()
+    assert {c.laddr.ip for c in connections if c.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
+
+    second = workspace.stepwatch("dashboard", "--no-browser")
+    assert (second.returncode, second.stderr) == (0, f"stepwatch: the dashboard is at {url}\n")
+
+    page.goto("about:blank")
+    command.terminate()
+    command.wait()
+    wait_for(lambda: not server.is_running())
+
+
+def test_a_busy_port_is_one_line(workspace):
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        done = workspace.stepwatch("dashboard", "--no-browser", "--port", busy.getsockname()[1])
+    assert done.returncode == 1
+    assert done.stderr.startswith("stepwatch: cannot listen on port")
+    assert done.stderr.count("\n") == 1

@@ -1,0 +1,211 @@
+"""The list of runs and a run's page, in Chromium."""
+
+import math
+import re
+
+from playwright.sync_api import expect
+
+from stepwatch.records import Labels, Layer, Memory, Stats, new_id
+
+HOSTILE = "<img src=x onerror=alert(1)> ![a](/a.png) [b](/b) **c** :red[d] $e$ :smile: `f` 训练"
+
+
+def chart(page, title):
+    return page.get_by_test_id("stColumn").filter(has=page.locator(".title b").get_by_text(title, exact=True))
+
+
+def ticks(chart, axis):
+    labels = chart.locator(f"[aria-label^='{axis}-axis'] .role-axis-label text").all_text_contents()
+    return [float(label.replace(",", "").replace("\N{MINUS SIGN}", "-")) for label in labels if label]
+
+
+def expect_axis(chart, axis, wording):
+    expect(chart.locator(f"[aria-label^='{axis}-axis']")).to_have_attribute("aria-label", re.compile(wording))
+
+
+def choose(page, box, *options):
+    for option in options:
+        page.get_by_role("combobox", name=box).fill(option)
+        page.get_by_role("option", name=option).click()
+    page.keyboard.press("Escape")
+
+
+def test_runs_are_listed_with_their_state_and_can_be_searched_and_filtered(feed, visit):
+    tag = new_id()
+    feed(f"{tag} steady").steps(range(1, 40), epoch=2, time=lambda n: n / 4)
+    feed(f"{tag} drifting").steps(range(1, 40)).incident("divergence", "warning")
+    page = visit("/")
+    page.get_by_label("Search").fill(tag)
+    page.keyboard.press("Enter")
+    rows = page.locator(".runs tr:has(td)")
+    expect(rows).to_have_text([re.compile("warned.*the divergence summary", re.S), re.compile("healthy")])
+    expect(rows.last).to_contain_text(re.compile(r"epoch 2, step 39.*0\.025.*4\.0 steps/s", re.S))
+    expect(rows.last.get_by_alt_text("loss, 0.025 to 0.5")).to_be_visible()
+
+    choose(page, "State", "warned")
+    expect(rows).to_have_count(1)
+    page.get_by_role("link", name="the divergence summary").click()
+    expect(page.get_by_role("heading", level=1)).to_have_text("the divergence summary")
+    page.go_back()
+    expect(page.get_by_label("Search")).to_be_visible()
+
+
+def test_runs_are_overlaid(feed, visit):
+    short, long = feed("short").steps(range(1, 50)), feed("long").steps(range(1, 301), metrics={"dice": 0.5})
+    page = visit("/")
+    choose(page, "Compare", short.id[:6], long.id[:6])
+    loss = chart(page, "Loss")
+    expect(loss.locator(".role-legend-label text")).to_have_text([f"{short.id[:6]} short", f"{long.id[:6]} long"])
+    expect(loss.locator(".mark-line path")).to_have_count(2)
+    expect_axis(loss, "X", "from 0 to 300")
+    expect(chart(page, "Metric dice")).to_be_visible()
+
+
+def test_a_live_run_updates_in_place_and_keeps_its_zoom_and_settings(feed, visit):
+    run = feed().steps(range(1, 101))
+    page = visit(f"/run?id={run.id[:8]}")
+    expect(page.get_by_role("heading", level=1)).to_have_text("Nothing wrong so far")
+    loss = chart(page, "Loss")
+    page.get_by_text("Log scale").click()
+    expect_axis(loss, "Y", "log scale")
+
+    drawing = loss.locator("svg.marks").element_handle()
+    run.steps(range(101, 201))
+    expect(page.locator(".figures")).to_contain_text("step 200")
+    expect_axis(loss, "X", "from 0 to 200")
+    assert drawing.evaluate("svg => svg.isConnected"), "the chart was drawn afresh, which flickers"
+
+    box = drawing.bounding_box()
+    page.mouse.move(box["x"] + box["width"] * 0.3, box["y"] + 100)
+    page.mouse.down()
+    page.mouse.move(box["x"] + box["width"] * 0.4, box["y"] + 100, steps=3)
+    run.steps([201])
+    expect(page.locator(".figures")).to_contain_text("step 201")
+    page.mouse.move(box["x"] + box["width"] * 0.7, box["y"] + 100, steps=3)
+    assert "steps=" not in page.url
+    page.mouse.up()
+    page.wait_for_url(re.compile("steps="))
+    first, last = map(int, re.search(r"steps=(\d+)-(\d+)", page.url).groups())
+    assert 30 < first < 70 < 120 < last < 160
+
+    run.steps(range(202, 301)).incident("divergence", "warning", step=300)
+    expect(page.get_by_role("heading", level=1)).to_have_text("the divergence summary")
+    expect_axis(loss, "X", f"from {first} to {last}")
+    expect_axis(chart(page, "Seconds per step"), "X", f"from {first} to {last}")
+    expect_axis(loss, "Y", "log scale")
+    page.get_by_role("button", name="Reset zoom").click()
+    expect_axis(loss, "X", "from 0 to 300")
+
+
+def test_a_spike_a_nan_and_an_inf_are_drawn_in_a_thinned_run(feed, visit):
+    odd = {1234: 900.0, 3001: math.nan, 4567: math.inf}
+    run = feed().steps(range(1, 6001), loss=lambda n: odd.get(n, 1.0), epoch=lambda n: 1 + n // 4000)
+    run.incident("nonfinite-forward", step=3001)
+    loss = chart(visit(f"/run?id={run.id}"), "Loss")
+    expect(loss.locator(".problem")).to_have_text("◆ 1 NaN ▲ 1 Inf")
+    expect(loss.locator("[aria-roledescription=point]")).to_have_count(2)
+    expect(loss.locator(".mark-text.role-mark text")).to_have_text(["epoch 1", "epoch 2", "✕"])
+    assert max(ticks(loss, "Y")) >= 800
+
+
+def test_inputs_and_labels(feed, visit):
+    def labels(n):
+        return Labels("classes", [0, 1, 2], [4, 3, 1], classes=3, out_of_range=2 * (n == 18))
+
+    fields = {"image": Stats("float32", -2, 6, 0.5, 1)}
+    run = feed().steps(range(1, 21), epoch=lambda n: 1 + n // 11, labels=labels, fields=fields)
+    page = visit(f"/run?id={run.id}")
+    page.get_by_text("Inputs", exact=True).click()
+    expect_axis(chart(page, "Field image"), "Y", "from .2 to 6")
+    page.get_by_text("Labels", exact=True).click()
+    over_time = chart(page, "Training labels")
+    expect(over_time.locator(".problem")).to_have_text("◆ 2 out of range")
+    expect(over_time.locator(".mark-rect.role-mark path[aria-label*=label]")).to_have_count(3 * 20)
+    expect_axis(chart(page, "Epoch 2 against epoch 1"), "X", "0, 1, 2, ✕ out of range")
+
+
+def test_layers_show_where_growth_began_and_the_room_that_is_left(feed, visit):
+    def layers(n):
+        sizes = {f"block.{k}": 1 + max(0, n - 60 - 5 * abs(k - 70)) * 400 for k in range(120)}
+        return {name: Layer(Stats("float16", -size, 1, 0, 1), 1, 1) for name, size in sizes.items()}
+
+    run = feed().steps(range(5, 101, 5), layers=layers)
+    page = visit(f"/run?id={run.id}")
+    page.get_by_text("Layers", exact=True).click()
+    expect(chart(page, "Growth")).to_contain_text("block.70 was the first to grow tenfold, by step 65")
+    expect(page.locator(".headroom tr").nth(1)).to_contain_text(re.compile(r"block.70\s*float16\s*16001\s*▲ 4.1"))
+    page.get_by_placeholder("Filter layers by name").fill("block.11")
+    page.keyboard.press("Enter")
+    expect_axis(chart(page, "Growth"), "Y", "11 values")
+    page.get_by_text("Gradients", exact=True).click()
+    expect(chart(page, "Growth")).to_contain_text("no layer has grown tenfold")
+
+
+def test_memory_with_its_limit_and_forecast_and_ranks_side_by_side(feed, visit):
+    def memory(n):
+        return Memory(host=n * 10**8, host_limit=16 * 10**9, gpu_allocated=10**9, gpu_limit=8 * 10**9)
+
+    run = feed().steps(range(1, 101), memory=memory).steps(range(1, 91), rank=1)
+    run.incident("memory-forecast", "warning", step=100, steps_left=(50, 80), summary="host memory keeps growing")
+    page = visit(f"/run?id={run.id}")
+    page.get_by_text("Memory", exact=True).click()
+    host = chart(page, "Host memory, GB")
+    expect(host).to_contain_text("limit 16")
+    expect(host).to_contain_text("between steps 150 and 180")
+    expect_axis(host, "X", "from 0 to 180")
+    expect(chart(page, "GPU memory, GB")).not_to_contain_text("between steps")
+    page.get_by_text("Ranks", exact=True).click()
+    expect(page.locator(".ranks tr").last).to_contain_text("10 behind")
+    expect(chart(page, "Loss").locator(".role-legend-label text")).to_have_text(["rank 0", "rank 1"])
+
+
+def test_hostile_text_stays_text_on_every_page(feed, visit):
+    stats = Stats("float16", 0, 1, 0.5, 1)
+    run = feed(HOSTILE).steps(
+        range(1, 9), metrics={HOSTILE: 1}, fields={HOSTILE: stats}, layers={HOSTILE: Layer(stats)}
+    )
+    texts = dict.fromkeys(("summary", "fix", "file", "op", "symptom", "source"), HOSTILE)
+    incident = run.incident(HOSTILE, **texts, line=1, context=[HOSTILE], context_start=1, evidence=[HOSTILE])
+    other = feed().steps([1, 2])
+
+    def expect_as_text(locator):
+        expect(locator).to_contain_text(HOSTILE)
+        assert page.locator("img[src=x], img[src$='a.png'], a[href$='/b'], .katex, strong").count() == 0
+
+    page = visit("/")
+    expect_as_text(page.locator(f"a[href='run?id={run.id}']"))
+    choose(page, "Compare", run.id[:6], other.id[:6])
+    expect_as_text(page.locator(".title", has_text="Metric"))
+    page.locator(f"a[href='run?id={run.id}']").click()
+    expect_as_text(page.get_by_role("heading", level=1))
+    expect_as_text(page.locator(".title", has_text="Metric"))
+    page.get_by_text("Inputs", exact=True).click()
+    expect_as_text(page.locator(".title", has_text="Field"))
+    page.get_by_text("Layers", exact=True).click()
+    expect_as_text(page.locator(".headroom"))
+    page.locator(f"a[href='incident?id={incident.id}']").click()
+    for part in (".fix", ".source .guilty", ".source .file", ".facts"):
+        expect_as_text(page.locator(part))
+
+
+def test_a_link_to_nothing_says_so(feed, visit):
+    expect(visit("/incident?id=**zz**").locator(".banner")).to_contain_text("There is no incident '**zz**'")
+    run = feed().steps(range(1, 11))
+    expect_axis(chart(visit(f"/run?id={run.id}&steps=9-oops&rank=x"), "Loss"), "X", "from 0 to 10")
+    expect(visit(f"/run?id={run.id}&steps=50-60").locator(".notice")).to_have_text(
+        "Nothing was recorded in these steps."
+    )
+
+
+def test_a_page_says_that_the_daemon_is_away_and_recovers(site, feed, visit):
+    run = feed().steps(range(1, 11))
+    page = visit(f"/run?id={run.id}")
+    page.get_by_text("Log scale").click()
+    expect_axis(chart(page, "Loss"), "Y", "log scale")
+    site.stop_daemon()
+    expect(page.get_by_role("alert")).to_contain_text("The daemon is away")
+    run.client = site.client()
+    run.steps([11])
+    expect(page.locator(".figures")).to_contain_text("step 11")
+    expect(page.get_by_text("The daemon is away")).to_have_count(0)
+    expect_axis(chart(page, "Loss"), "Y", "log scale")

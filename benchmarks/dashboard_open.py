@@ -31,6 +31,7 @@ from stepwatch.records import Envelope, Labels, Layer, Memory, Run, Stats, Step
 RUN = Run(id="be" * 6, name="a long run", host="benchmark", started=time.time())
 LAYER_INTERVAL, EPOCH_LENGTH, ENVELOPE_LENGTH = 250, 20_000, 4096
 CHARTS = 5
+# A line for each chart, and a second one in the chart of step times.
 CURVES_DRAWN = f"document.querySelectorAll('.mark-line.role-mark path').length >= {CHARTS + 1}"
 HEAT_MAP_DRAWN = "document.querySelectorAll('.mark-rect.role-mark path[fill^=rgb]').length > 100"
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -18,6 +19,8 @@ from stepwatch_dashboard.axis import BAD, BLUE, TIP, Y_AXIS, Rows, Spec, StepAxi
 COLOURS = (BLUE, "#e8890c", "#10a37f", "#a66bf0", "#d9559f", "#8b93a1", "#22b8cf", "#a3a021")
 DASHES = ([1, 0], [6, 3], [2, 2], [8, 3, 2, 3])
 HEIGHT = 240
+POINTS = 300
+"""About one for every two pixels. The browser, not the daemon, is what limits a page's speed."""
 FEW_POINTS = 40
 VALIDATION = "validation"
 _OWN_COLOUR = {"expr": "scale('color', datum.line)"}
@@ -28,6 +31,7 @@ _TICKS = "datum.value == 0 ? '0' : format(datum.value, inrange(abs(datum.value),
 class Look:
     log: bool = False
     smoothing: float = 0
+    from_zero: bool = False
 
 
 @dataclass(frozen=True)
@@ -68,20 +72,21 @@ def draw(title: str, lines: Sequence[Line], axis: StepAxis, look: Look, extra: t
     lines = [line for line in lines if line.stretches]
     points = [point for line in lines for point in _points(line, axis, look.smoothing)]
     labels = [line.label for line in lines]
-    legend = {"title": None, "orient": "bottom", "symbolType": "stroke", "offset": 6, "columns": 3, "labelLimit": 170}
+    legend = {"title": None, "orient": "bottom", "symbolType": "stroke", "offset": 6, "labelLimit": 170}
+    legend["columns"] = columns = 3 if max(map(len, labels)) > 10 else 4
     by_line: Spec = {"field": "line", "type": "nominal", "legend": legend if len(lines) > 1 else None}
     colour = by_line | {"scale": {"domain": labels, "range": COLOURS}}
     dash = by_line | {"scale": {"domain": labels, "range": DASHES}}
-    y = quantity("mean", scale=_scale(points, look.log), axis=Y_AXIS | {"labelExpr": _TICKS})
+    y = quantity("mean", scale=_scale(points, look), axis=Y_AXIS | {"labelExpr": _TICKS})
     # The outline keeps a spike visible where smoothing has flattened the line and the band has no height.
-    band: Spec = {"type": "area", "strokeOpacity": 0.35, "strokeWidth": 1}
+    band: Spec = {"type": "area", "aria": False, "strokeOpacity": 0.35, "strokeWidth": 1}
     band |= {"fill": _OWN_COLOUR, "stroke": _OWN_COLOUR}
     band["fillOpacity"] = {"expr": f"datum.line == '{VALIDATION}' ? 0 : 0.16"}
     layers = [
         layer("points", band, x=X, y=y | {"field": "min"}, y2={"field": "max"}, detail={"field": "line"}),
         layer("points", {"type": "line", "strokeWidth": 1.6}, x=X, y=y, color=colour, strokeDash=dash),
         layer("dots", {"type": "circle", "size": 24, "opacity": 1, "fill": _OWN_COLOUR}, x=X, y=y),
-        layer("tips", {"type": "rect", "opacity": 0}, x=X, x2={"field": "x2"}, tooltip=TIP),
+        layer("tips", {"type": "rect", "opacity": 0, "aria": False}, x=X, x2={"field": "x2"}, tooltip=TIP),
         BROKEN,
     ]
     dots = [point for point in points if point["dot"]]
@@ -90,7 +95,7 @@ def draw(title: str, lines: Sequence[Line], axis: StepAxis, look: Look, extra: t
         layers.append(extra[0])
         tables["extra"] = extra[1]
     markup.title(title, _latest(lines), _problem(lines))
-    axis.draw(title, layers, HEIGHT + 22 * (len(lines) > 1) * ((len(lines) + 2) // 3), **tables)
+    axis.draw(title, layers, HEIGHT + 22 * (len(lines) > 1) * math.ceil(len(lines) / columns), **tables)
 
 
 BROKEN = layer(
@@ -104,15 +109,16 @@ BROKEN = layer(
 
 def _points(line: Line, axis: StepAxis, smoothing: float) -> Rows:
     points: Rows = []
-    total = weight = 0.0
+    average = weight = 0.0
     stretches = line.stretches
     for stretch in stretches:
         spread = stretch.values[line.name]
         point = {"x": axis.clamp((stretch.first + stretch.last) / 2), "line": line.label, "dot": False}
         if spread.count:
-            # An exponential average that is not biased toward zero at its start.
-            total, weight = total * smoothing + spread.mean * (1 - smoothing), weight * smoothing + 1 - smoothing
-            point |= {"min": spread.min / line.unit, "max": spread.max / line.unit, "mean": total / weight / line.unit}
+            # An exponential average that is not biased toward zero at its start, and keeps a constant exact.
+            weight = weight * smoothing + 1
+            average = spread.mean if weight == 1 else average + (spread.mean - average) / weight
+            point |= {"min": spread.min / line.unit, "max": spread.max / line.unit, "mean": average / line.unit}
             point["dot"] = len(stretches) <= FEW_POINTS
         else:
             point |= {"min": None, "max": None, "mean": None}
@@ -124,11 +130,11 @@ def _points(line: Line, axis: StepAxis, smoothing: float) -> Rows:
     return points
 
 
-def _scale(points: Rows, log: bool) -> Spec:
+def _scale(points: Rows, look: Look) -> Spec:
     """On a log scale, this also lifts zeros to the least positive value."""
     values = [point[key] for point in points for key in ("min", "mean", "max") if point[key] is not None]
-    if not log or not any(values):
-        return {"zero": False}
+    if not look.log or not any(values):
+        return {"zero": look.from_zero}
     if min(values) < 0:
         return {"type": "symlog", "zero": False}
     least = min(value for value in values if value)

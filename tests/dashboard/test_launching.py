@@ -16,12 +16,14 @@ def test_a_fresh_home_shows_how_to_start_and_the_server_stays_on_loopback_and_en
     page.goto(url)
     expect(page.locator(".welcome .command")).to_have_text("stepwatch run train.py")
 
-    (server,) = [child for child in psutil.Process(command.pid).children() if "streamlit" in child.cmdline()]
+    (server,) = [child for child in psutil.Process(command.pid).children() if "stepwatch_dashboard" in child.cmdline()]
     connections = server.net_connections() if hasattr(server, "net_connections") else server.connections()
     assert {c.laddr.ip for c in connections if c.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
 
+    workspace.stop_daemon()
     second = workspace.stepwatch("dashboard", "--no-browser")
     assert (second.returncode, second.stderr) == (0, f"stepwatch: the dashboard is at {url}\n")
+    assert services.find(workspace.home, "daemon")
 
     page.goto("about:blank")
     command.terminate()

@@ -108,6 +108,16 @@ def test_a_spike_a_nan_and_an_inf_are_drawn_in_a_thinned_run(feed, visit):
     assert max(ticks(loss, "Y")) >= 800
 
 
+def test_a_constant_stays_flat_when_thinned_and_smoothed(feed, visit):
+    page = visit(f"/run?id={feed().steps(range(1, 2000), learning_rate=0.02).id}")
+    loss = chart(page, "Loss").locator(".mark-line path")
+    unsmoothed = loss.get_attribute("d")
+    page.get_by_role("slider").press("End")
+    expect(loss).not_to_have_attribute("d", unsmoothed)
+    line = chart(page, "Learning rate").locator(".mark-line path").get_attribute("d")
+    assert len(set(re.findall(r",([\d.]+)", line))) == 1
+
+
 def test_inputs_and_labels(feed, visit):
     def labels(n):
         return Labels("classes", [0, 1, 2], [4, 3, 1], classes=3, out_of_range=2 * (n == 18))

@@ -43,7 +43,7 @@ def page(client: Client) -> None:
     reached = max([1, detail.verdict.run.step, *(incident.step for incident in detail.incidents)])
     first, last = zoom.current() or (0, reached)
     axis = StepAxis(first, last, detail.epochs, detail.incidents)
-    _TABS[tab](Scope(client, detail, Window(rank=rank, first=first, last=last), axis, look))
+    _TABS[tab](Scope(client, detail, Window(rank=rank, first=first, last=last, most=curves.POINTS), axis, look))
 
 
 def _choose_rank(detail: RunDetail) -> int:

@@ -123,7 +123,7 @@ def _heat_map(series: Series, names: list[str], scope: Scope) -> None:
         "field": "row",
         "type": "nominal",
         "scale": {"domain": list(rows)},
-        "axis": {"title": None, "labelLimit": 220, "labelFontSize": 11, "labelOverlap": False},
+        "axis": {"title": None, "labelLimit": 220, "labelFontSize": 11, "labelOverlap": False, "labelFlush": False},
     }
     layers = [
         layer("cells", {"type": "rect"}, x=X, x2={"field": "x2"}, y=y, color=_GROWTH, tooltip=TIP),

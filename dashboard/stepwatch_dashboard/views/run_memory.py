@@ -7,7 +7,7 @@ import dataclasses
 from stepwatch.records import Incident
 from stepwatch.summaries import Series
 from stepwatch_dashboard import curves, markup
-from stepwatch_dashboard.axis import TIP, WARN, Rows, X, layer, quantity
+from stepwatch_dashboard.axis import BLUE, TIP, Rows, X, layer, quantity
 from stepwatch_dashboard.curves import Line
 from stepwatch_dashboard.views.scope import Scope
 
@@ -18,7 +18,7 @@ _DEVICES = {
 }
 _FORECAST = layer(
     "extra",
-    {"type": "line", "stroke": WARN, "strokeDash": [2, 3], "strokeWidth": 2, "clip": True},
+    {"type": "line", "stroke": BLUE, "strokeDash": [2, 3], "strokeWidth": 2, "clip": True},
     x=X,
     y=quantity("mean"),
     detail={"field": "tip"},
@@ -42,7 +42,13 @@ def show(scope: Scope) -> None:
     for (device, names), cell in zip(devices.items(), curves.grid(len(devices)), strict=False):
         with cell:
             lines = [Line(label, series, name, GB) for name, label in names.items()]
-            curves.draw(f"{device} memory, GB", lines, axis, scope.look, (_FORECAST, forecasts[device]))
+            curves.draw(
+                f"{device} memory, GB",
+                lines,
+                axis,
+                dataclasses.replace(scope.look, from_zero=True),
+                (_FORECAST, forecasts[device]),
+            )
             if ends := [row["x"] for row in forecasts[device][1::2]]:
                 markup.title("", f"Dotted: the limit may be reached between steps {min(ends):,} and {max(ends):,}.")
 

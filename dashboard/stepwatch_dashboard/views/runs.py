@@ -67,7 +67,7 @@ def _compare(client: Client, names: dict[str, str], last_step: int) -> None:
     with st.container(horizontal=True, vertical_alignment="center", gap="medium"):
         look = curves.look_controls()
     first, last = zoom.current() or (0, max(last_step, 1))
-    window = Window(first=first, last=last)
+    window = Window(first=first, last=last, most=curves.POINTS)
     found = {label: client.series(run, "curves", window) for run, label in names.items()}
     charts = {title: [Line(label, s, name) for label, s in found.items()] for name, title in TITLES.items()}
     metrics: dict[str, list[Line]] = {}

@@ -23,6 +23,7 @@ from stepwatch.home import Home
 
 USUAL_PORT = 8501
 START_SECONDS = 60
+KEEP_ALIVE_SECONDS = 60
 _STREAMLIT_OPTIONS = {
     "server.address": services.LOOPBACK,
     "server.headless": "true",
@@ -39,6 +40,7 @@ _STREAMLIT_OPTIONS = {
 
 @dataclass
 class Dashboard:
+    home: Home
     url: str
     server: subprocess.Popen[bytes] | None
     """None where another process serves it."""
@@ -48,16 +50,30 @@ class Dashboard:
         # With no display, Python would open a text browser in this terminal.
         if in_browser and (sys.platform != "linux" or os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")):
             webbrowser.open(self.url + path)
-        with contextlib.suppress(KeyboardInterrupt):
-            while self.server and self.server.poll() is None:
-                time.sleep(0.2)
+        if self.server:
+            with contextlib.suppress(KeyboardInterrupt):
+                self._stay(self.server)
+
+    def _stay(self, server: subprocess.Popen[bytes]) -> None:
+        asked_at = time.monotonic()
+        while server.poll() is None:
+            time.sleep(0.2)
+            # With no page open, the daemon would leave as idle, and the next visitor would find it away.
+            if time.monotonic() - asked_at > KEEP_ALIVE_SECONDS:
+                asked_at = time.monotonic()
+                with contextlib.suppress(StepwatchError):
+                    if client := Client.find(self.home):
+                        client.status()
+        if server.returncode:
+            raise StepwatchError(f"the dashboard stopped; see {self.home.service_file('dashboard', 'log')}")
 
 
 @contextlib.contextmanager
 def serving(home: Home, port: int | None) -> Iterator[Dashboard]:
     running = services.find(home.prepare(), "dashboard")
     if running and (port is None or running.url.endswith(f":{port}")):
-        yield Dashboard(running.url, None)
+        Client.start(home).status()
+        yield Dashboard(home, running.url, None)
         return
     port = _free_port(port)
     Client.start(home).status()
@@ -76,7 +92,7 @@ def serving(home: Home, port: int | None) -> Iterator[Dashboard]:
                 raise StepwatchError(f"the dashboard did not start; see {log}")
             time.sleep(0.1)
         with services.announced(home, "dashboard", url):
-            yield Dashboard(url, server)
+            yield Dashboard(home, url, server)
     finally:
         server.kill()
         server.wait()
@@ -90,7 +106,7 @@ def _command(port: int) -> list[str]:
     options = [f"--{name}={value}" for name, value in (_STREAMLIT_OPTIONS | {"server.port": str(port)}).items()]
     if "server.allowedHosts" in config.get_config_options():
         options += [f"--server.allowedHosts={host}" for host in (services.LOOPBACK, "localhost")]
-    return [sys.executable, "-m", "streamlit", "run", str(Path(package.origin).with_name("app.py")), *options]
+    return [sys.executable, "-m", "stepwatch_dashboard", "run", str(Path(package.origin).with_name("app.py")), *options]
 
 
 def _free_port(wanted: int | None) -> int:

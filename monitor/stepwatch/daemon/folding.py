@@ -122,4 +122,7 @@ def _merge_spreads(spreads: list[Spread]) -> Spread:
             count += spread.count
             share = spread.count / count
             mean = mean * (1 - share) + spread.mean * share
-    return Spread(low if count else 0, high if count else 0, mean, count, nan, inf, spreads[-1].dtype)
+    if not count:
+        low = high = 0
+    # Rounding must not move the mean of a constant.
+    return Spread(low, high, min(max(mean, low), high), count, nan, inf, spreads[-1].dtype)

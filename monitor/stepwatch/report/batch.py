@@ -149,7 +149,7 @@ def _part(own: Field, row: int) -> Part:
         return _sliced(own.name, own.kind, values, bad)
     part = Part(own.name, own.kind, fields.statistics(values), _problem(values, bad), _picture(own, row, PICTURE_SIDE))
     if own.kind == "mask":
-        classes = np.unique(values[~bad])[:LEGEND_LENGTH]
+        classes = np.unique(np.trunc(values[~bad].astype(np.float64)))[:LEGEND_LENGTH]
         part.cells = [Cell(fields.value_text(value), colour=pictures.colour_of(value)) for value in classes]
     return part
 

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import textwrap
 import time
 from importlib import resources
 
 import jinja2
 
 from stepwatch import explanation
+from stepwatch.records import Incident
 from stepwatch.report.batch import BatchView
 from stepwatch.report.story import LeadUp
 from stepwatch.summaries import IncidentDetail
+
+LINES_AFTER = 3
 
 
 def environment(*packages: str) -> jinja2.Environment:
@@ -28,6 +32,7 @@ def environment(*packages: str) -> jinja2.Environment:
         op_and_module=explanation.op_and_module,
         thousands="{:,}".format,
         clock=clock,
+        source_lines=source_lines,
     )
     return made
 
@@ -38,6 +43,15 @@ def style_sheet() -> str:
 
 def clock(moment: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(moment))
+
+
+def source_lines(incident: Incident) -> list[tuple[int | None, int, str]]:
+    """Each line's number, indentation and text, without the indentation that they all share."""
+    if incident.context_start is None or incident.line is None or not incident.context:
+        return [(incident.line, 0, incident.source or "")]
+    shown = incident.context[: incident.line - incident.context_start + 1 + LINES_AFTER]
+    lines = textwrap.dedent("\n".join(shown).expandtabs(4)).split("\n")
+    return [(n, len(text) - len(text.lstrip()), text) for n, text in enumerate(lines, incident.context_start)]
 
 
 def as_html(detail: IncidentDetail, lead_up: LeadUp, batch: BatchView | str) -> str:

@@ -1,15 +1,17 @@
-"""An incident as Markdown for a bug report. Users' text appears only in code blocks, and no sample's values do."""
+"""An incident as Markdown for a bug report. Users' text appears only in code blocks, and the samples are left out."""
 
 from __future__ import annotations
 
+import itertools
 import re
 
 from stepwatch.explanation import explain, number, printable
 from stepwatch.report.batch import BatchView
 from stepwatch.report.story import LeadUp
-from stepwatch.summaries import IncidentDetail, Spread
+from stepwatch.summaries import IncidentDetail, Spread, Stretch
 
-LEAD_UP_ROWS = 12
+# Back from the incident: the last steps one by one, and ever more of the earlier ones together.
+_DISTANCES = (256, 128, 64, 32, 16, 8, 4, 3, 2, 1, 0)
 _COLUMNS = {"loss": "loss", "gradient_norm": "gradient norm", "learning_rate": "learning rate"}
 
 
@@ -26,20 +28,27 @@ def as_markdown(detail: IncidentDetail, lead_up: LeadUp, batch: BatchView | str)
         lines = [f"step {other.step}: {other.severity}[{other.rule}] {other.summary}" for other in detail.earlier]
         sections += ["## Earlier in this run", _code("\n".join(lines))]
     if stretches := [stretch for stretch in lead_up.curves.stretches if stretch.first <= incident.step]:
-        rows = [["step", *_COLUMNS.values()], ["---:"] * (len(_COLUMNS) + 1)]
-        # Ever longer strides back in time: the last steps in detail, and the earlier ones for comparison.
-        distances = [round(1.6**n) - 1 for n in range(LEAD_UP_ROWS)]
-        for stretch in [stretches[-1 - d] for d in sorted(set(distances), reverse=True) if d < len(stretches)]:
-            rows.append([str(stretch.last), *(_cell(stretch.values.get(name)) for name in _COLUMNS)])
-        sections += ["## Lead-up", "\n".join(f"| {' | '.join(row)} |" for row in rows)]
+        sections += ["## Lead-up", "The highest values in each range of steps.", _table(stretches)]
     described = batch if isinstance(batch, str) else "\n".join(f"field {n}: {t}, {s}" for n, t, s in batch.fields)
     return "\n\n".join([*sections, "## Batch", _code(described)]) + "\n"
 
 
-def _cell(spread: Spread | None) -> str:
-    if spread is None:
-        return ""
-    return "NaN" if spread.nan else "Inf" if spread.inf else number(spread.max)
+def _table(stretches: list[Stretch]) -> str:
+    rows = [["steps", *_COLUMNS.values()], ["---:"] * (len(_COLUMNS) + 1)]
+    for further, nearer in itertools.pairwise(_DISTANCES):
+        if some := stretches[-further : -nearer or None]:
+            first, last = some[0].first, some[-1].last
+            cells = [
+                _highest([stretch.values[name] for stretch in some if name in stretch.values]) for name in _COLUMNS
+            ]
+            rows.append([str(last) if first == last else f"{first}-{last}", *cells])
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def _highest(spreads: list[Spread]) -> str:
+    if any(spread.nan or spread.inf for spread in spreads):
+        return "NaN" if any(spread.nan for spread in spreads) else "Inf"
+    return number(max(spread.max for spread in spreads)) if spreads else ""
 
 
 def _code(text: str) -> str:

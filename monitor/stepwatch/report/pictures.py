@@ -53,7 +53,7 @@ def data_uri(media_type: str, data: bytes) -> str:
 
 
 def _positions(classes: Array) -> Array:
-    return np.asarray(np.floor(classes.astype(np.float64)) % len(PALETTE)).astype(np.intp)
+    return np.asarray(np.trunc(classes.astype(np.float64)) % len(PALETTE)).astype(np.intp)
 
 
 def _png(pixels: Array, bad: Flags, side: int) -> str:

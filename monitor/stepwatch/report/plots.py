@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from stepwatch.explanation import number
@@ -10,7 +11,7 @@ from stepwatch.report.pictures import data_uri
 from stepwatch.summaries import Series
 
 LOG_RATIO = 1000
-"""Values that are never negative and span more than this are drawn on a log scale."""
+"""Positive values that span more than this are drawn on a log scale."""
 # An image cannot inherit the page's colours, so these read on both light and dark.
 _LINE, _BAD = "#3b82f6", "#ef4444"
 
@@ -24,18 +25,19 @@ class Plot:
     nonfinite_from: int | None
 
 
-def plot(series: Series, name: str, first: int, last: int, *, magnitude: bool = False) -> Plot | None:
+def plot(
+    series: Series, name: str, first: int, last: int, *, magnitude: bool = False, text: Callable[[float], str] = number
+) -> Plot | None:
     """Each stretch's highest value, so that no spike is lost, and a red bar wherever there was a NaN or an Inf."""
     found = [(stretch.first, stretch.values[name]) for stretch in series.stretches if name in stretch.values]
     if not found:
         return None
     values = {step: spread.magnitude if magnitude else spread.max for step, spread in found if spread.count}
     low, high = min(values.values(), default=math.nan), max(values.values(), default=math.nan)
-    floor = min((value for value in values.values() if value > 0), default=math.inf)
-    is_log = low >= 0 and high > LOG_RATIO * floor
+    is_log = low > 0 and high > LOG_RATIO * low
 
     def level(value: float) -> float:
-        return math.log(max(value, floor)) if is_log else value / 2
+        return math.log(value) if is_log else value / 2
 
     def x(step: int) -> float:
         return round(100 * (step - first) / max(last - first, 1), 2)
@@ -58,4 +60,4 @@ def plot(series: Series, name: str, first: int, last: int, *, magnitude: bool = 
         f'<path d="{line}" stroke="{_LINE}" stroke-width="1.5" {style}/>'
         f'<path d="{bars}" stroke="{_BAD}" stroke-width="3" {style}/></svg>'
     )
-    return Plot(data_uri("image/svg+xml", svg.encode()), number(low), number(high), is_log, min(broken, default=None))
+    return Plot(data_uri("image/svg+xml", svg.encode()), text(low), text(high), is_log, min(broken, default=None))

@@ -7,6 +7,7 @@ from typing import Protocol
 
 from stepwatch.client import DaemonUnavailable
 from stepwatch.errors import StepwatchError
+from stepwatch.explanation import size_text
 from stepwatch.home import BATCH_FILE, MANIFEST_FILE
 from stepwatch.records import Incident
 from stepwatch.report.batch import BatchView, lay_out
@@ -46,8 +47,8 @@ def lead_up(reader: Reader, detail: IncidentDetail) -> LeadUp:
     plots = {title: plot(curves, name, first, last, magnitude=name == "output") for name, title in _PLOTTED.items()}
     if "memory" in incident.rule or incident.rule == "killed":
         memory = reader.series(incident.run, "memory", window)
-        plots["GPU memory, bytes"] = plot(memory, "gpu_allocated", first, last)
-        plots["Host memory, bytes"] = plot(memory, "host", first, last)
+        plots["GPU memory"] = plot(memory, "gpu_allocated", first, last, text=size_text)
+        plots["Host memory"] = plot(memory, "host", first, last, text=size_text)
     marks = [marked for marked in (*detail.earlier, incident) if marked.step >= first]
     return LeadUp(first, last, {title: drawn for title, drawn in plots.items() if drawn}, curves, marks)
 

@@ -72,8 +72,8 @@ def draw(title: str, lines: Sequence[Line], axis: StepAxis, look: Look, extra: t
     lines = [line for line in lines if line.stretches]
     points = [point for line in lines for point in _points(line, axis, look.smoothing)]
     labels = [line.label for line in lines]
-    legend = {"title": None, "orient": "bottom", "symbolType": "stroke", "offset": 6, "labelLimit": 170}
-    legend["columns"] = columns = 3 if max(map(len, labels)) > 10 else 4
+    legend = {"title": None, "orient": "bottom", "symbolType": "stroke", "offset": 6, "labelLimit": 210}
+    legend["columns"] = columns = 2 if max(map(len, labels)) > 10 else 4
     by_line: Spec = {"field": "line", "type": "nominal", "legend": legend if len(lines) > 1 else None}
     colour = by_line | {"scale": {"domain": labels, "range": COLOURS}}
     dash = by_line | {"scale": {"domain": labels, "range": DASHES}}
@@ -156,7 +156,7 @@ def _latest(lines: Sequence[Line]) -> str:
     if spreads[0].dtype or len(lines) > 2:
         return spreads[0].dtype or ""
     return " · ".join(
-        f"{line.label if len(lines) > 1 else ''} {number(spread.mean / line.unit)}"
+        f"{f'{line.label}:' if len(lines) > 1 else ''} {number(spread.mean / line.unit)}"
         for line, spread in zip(lines, spreads, strict=True)
         if spread.count
     )

@@ -160,7 +160,7 @@ def test_memory_with_its_limit_and_forecast_and_ranks_side_by_side(feed, visit):
     page = visit(f"/run?id={run.id}")
     page.get_by_text("Memory", exact=True).click()
     host = chart(page, "Host memory, GB")
-    expect(host).to_contain_text("limit 16")
+    expect(host).to_contain_text("limit: 16")
     expect(host).to_contain_text("between steps 150 and 180")
     expect_axis(host, "X", "from 0 to 180")
     expect(chart(page, "GPU memory, GB")).not_to_contain_text("between steps")

@@ -20,7 +20,10 @@ def ticks(chart, axis):
 
 
 def expect_axis(chart, axis, wording):
-    expect(chart.locator(f"[aria-label^='{axis}-axis']")).to_have_attribute("aria-label", re.compile(wording))
+    # After a zoom, Streamlit may hold the old chart and the new one for a moment.
+    axes = chart.locator(f"[aria-label^='{axis}-axis']")
+    expect(axes.first).to_have_attribute("aria-label", re.compile(wording))
+    expect(axes).to_have_count(1)
 
 
 def choose(page, box, *options):

@@ -85,11 +85,8 @@ def test_every_guarded_op_and_its_backward_leave_the_context_alive(workspace, de
     for name, case in CASES.items():
         assert outcomes[name]["same"] and outcomes[name]["alive"], name
         assert "stepwatch caught a bad value" in outcomes[name]["raised"], name
-        assert (faults[name]["rule"], faults[name]["op"], faults[name]["samples"]) == (
-            case.rule,
-            case.op,
-            [GUILTY_SAMPLE],
-        )
+        assert (faults[name]["rule"], faults[name]["samples"]) == (case.rule, [GUILTY_SAMPLE]), name
+        assert case.op in f"{faults[name]['op']} {faults[name]['evidence']}", name
 
 
 @pytest.mark.cuda

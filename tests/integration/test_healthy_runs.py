@@ -188,6 +188,12 @@ def default_device_context():
             assert torch.empty(1).is_meta
         assert torch.empty(1).is_cpu
         fit(lambda _, output=output: output, [(x, y)], optimizer=optimizer)
+        torch.set_default_device("cpu")
+        fit(model, [(x, y)], optimizer=optimizer)
+        torch.set_default_device(None)
+    assert not any(
+        type(mode).__name__ == "DeviceContext" for mode in torch.overrides._get_current_function_mode_stack()
+    )
     return model
 
 
@@ -294,12 +300,17 @@ def test_a_model_pickles_and_copies_as_it_would_unwatched(watch):
     assert watch(train).result == train() == (train()[0], False)
 
 
+class Plain(nn.Sequential):
+    def forward(self, x):
+        return self[2](self[1](self[0](x)))
+
+
 @pytest.mark.parametrize("compiles", ["model", "in place", "loss", "whole step", "model with a break"])
 def test_compiled_code_has_the_same_graphs(watch, compiles):
     def train():
         torch.manual_seed(0)
         torch.compiler.reset()
-        graphs, model = [], network()
+        graphs, model = [], Plain(*network())
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
 
         def backend(graph, inputs):
@@ -348,6 +359,21 @@ def test_no_activation_and_no_deleted_model_is_kept_alive(watch):
     assert watch(train).result == ([], None)
 
 
+def test_a_warning_from_torch_names_the_users_line(watch):
+    def train():
+        with pytest.warns(UserWarning) as caught:
+            fit(
+                network(),
+                data(),
+                lambda out, y: F.mse_loss(out[:, :1], y.float()) + out[:1, 0].std().nan_to_num().detach(),
+            )
+        return {(warning.filename, warning.lineno, str(warning.message)) for warning in caught}
+
+    bare = train()
+    assert watch(train).result == bare
+    assert {filename for filename, _, _ in bare} == {__file__}
+
+
 def test_nothing_is_left_patched(watch):
     def patched():
         return (
@@ -370,7 +396,6 @@ def test_a_bug_of_ours_costs_one_line_and_no_step(watch, monkeypatch, capsys):
     bare = train()
     monkeypatch.setattr(readings.Readings, "norms", lambda *args: 1 / 0)
     assert same_weights(watch(train).result, bare)
-    lines = capsys.readouterr().err.splitlines()
-    assert len(lines) == len(containment.errors) <= 3
-    assert all("internal error" in line and "ZeroDivisionError" in line for line in lines)
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "internal error" in line and "ZeroDivisionError" in line
     containment.errors.clear()

@@ -69,7 +69,10 @@ def test_an_installed_copy_runs_a_script_and_serves_the_dashboard(workspace, pro
     )
     address = wait_for(lambda: services.find(workspace.home, "dashboard") or dashboard.poll() is not None)
     assert urllib.request.build_opener(urllib.request.ProxyHandler({})).open(address.url).status == 200
-    page = f"from streamlit.testing.v1 import AppTest as T; a = T.from_file({str(packages / 'stepwatch_dashboard' / 'app.py')!r})"
-    call(
-        python, "-c", f"{page}; a.run(timeout=120); assert not a.exception, a.exception; assert len(a.main)", **options
-    )
+    render = """
+        import sys
+        from streamlit.testing.v1 import AppTest
+        page = AppTest.from_file(sys.argv[1]).run(timeout=120)
+        assert not page.exception and len(page.main), page.exception
+    """
+    call(python, workspace.write("render.py", render), packages / "stepwatch_dashboard" / "app.py", **options)

@@ -102,9 +102,10 @@ def test_disabled_leaves_no_trace(workspace, script):
 
 
 def test_with_a_dead_daemon_the_evidence_waits_on_disk(workspace, script):
-    with socket.create_server(("127.0.0.1", 0)) as closed:
-        url = f"http://127.0.0.1:{closed.getsockname()[1]}"
-    done = workspace.stepwatch("run", script("train(bad_label=42)"), env={"STEPWATCH_URL": url})
+    with socket.socket() as not_listening:
+        not_listening.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{not_listening.getsockname()[1]}"
+        done = workspace.stepwatch("run", script("train(bad_label=42)"), env={"STEPWATCH_URL": url})
     assert done.stderr.count("no daemon answers") == 1
     assert [incident["samples"] for incident in workspace.incidents()] == [[42]]
     (run,) = workspace.client().runs()

@@ -134,7 +134,7 @@ def test_the_longest_sample_is_blamed_for_positions_from_arange(watch):
     assert "needs 11 positions" in watched.text
 
 
-def test_a_loaders_own_error_names_the_batch(watch):
+def test_a_loaders_own_error_names_the_sample(watch):
     class Broken(Folder):
         def __getitem__(self, index):
             if index == 19:
@@ -143,7 +143,7 @@ def test_a_loaders_own_error_names_the_batch(watch):
 
     watched = watch(lambda: fit(network(), DataLoader(Broken("a"), 8, num_workers=1)), raises=OSError)
     assert (watched.fault.summary, watched.fault.step) == ("OSError: image file is truncated", 3)
-    assert "16, 17, 18, 19" in watched.text
+    assert (watched.fault.samples, watched.fault.sample_names) == ([19], ["a/照片 19.png"])
 
 
 def maps(edit):

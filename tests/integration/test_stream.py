@@ -42,7 +42,7 @@ def test_a_step_carries_what_the_script_itself_computes(watch):
                 (tensor.mean().item(), tensor.std(correction=0).item()), abs=1e-5
             )
         assert dict(zip(step.labels.values, step.labels.counts, strict=True)) == collections.Counter(y.tolist())
-        assert step.memory.host > 10e6
+        assert step.memory.host_limit > step.memory.host > 10e6
         assert step.memory.gpu_allocated is None or torch.cuda.is_initialized()
     layers = steps[0].layers
     assert layers["1"].activation.max <= 1

@@ -72,8 +72,11 @@ class Workspace:
     def start(self, *args, env=None, **options):
         """Start stepwatch in the background. It is ended with the test."""
         command = [sys.executable, "-m", "stepwatch", *map(str, args)]
-        self._started.append(subprocess.Popen(command, cwd=self.folder, env=self.environment(env), **options))
-        return self._started[-1]
+        return self.adopt(subprocess.Popen(command, cwd=self.folder, env=self.environment(env), **options))
+
+    def adopt(self, process):
+        self._started.append(process)
+        return process
 
     def incidents(self):
         return json.loads(self.stepwatch("incidents", "--json").stdout)

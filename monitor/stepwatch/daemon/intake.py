@@ -12,7 +12,7 @@ import msgspec
 from stepwatch import spool
 from stepwatch.daemon.store import Store
 from stepwatch.home import Home
-from stepwatch.records import Envelope, Incident
+from stepwatch.records import Envelope, Incident, Receipt
 from stepwatch.rules import overflow_forecast
 
 MOST_FOLLOWED = 1024
@@ -24,16 +24,18 @@ class Intake:
         self._lock = threading.RLock()
         self._forecasts: OrderedDict[str, overflow_forecast.OverflowForecast] = OrderedDict()
 
-    def accept(self, envelope: Envelope) -> list[Incident]:
-        """Store an envelope and return the warnings that it raised."""
+    def accept(self, envelope: Envelope) -> Receipt:
+        """Store an envelope and reply with the warnings that it raised."""
         with self._lock:
             warnings = self._warnings(envelope)
             incidents = [*warnings, *envelope.incidents]
             webhooks = self._webhooks(envelope.run.id) if incidents else []
+            if envelope.incidents:
+                _link_warnings(envelope.incidents, [*self._store.incidents_of(envelope.run.id), *warnings])
             self._store.add(msgspec.structs.replace(envelope, incidents=incidents), webhooks)
         if incidents:
             self._on_incident()
-        return warnings
+        return Receipt(warnings)
 
     def drain_spool(self) -> None:
         with self._lock:
@@ -69,7 +71,13 @@ class Intake:
                     epoch=step.epoch,
                     summary=found.summary,
                     module=found.module,
+                    steps_left=found.steps_left,
                     fix=rule.advice,
                 )
                 return [warning]
         return []
+
+
+def _link_warnings(faults: list[Incident], known: list[Incident]) -> None:
+    for fault in faults:
+        fault.warned_by = [other.id for other in known if other.severity == "warning" and other.step <= fault.step]

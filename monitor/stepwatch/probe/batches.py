@@ -7,12 +7,13 @@ import re
 import shutil
 import weakref
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.data import default_collate
 
 from stepwatch.probe import datasets, internals, trees
 from stepwatch.probe.readings import readable
@@ -78,6 +79,7 @@ class Batch:
         self.serial, self.source, self.dataset, self.keys = next(_serials), source, dataset, keys
         self.fetched_at = FetchPlace.here() if source else None
         self.updates = 0
+        self.custom_collate: Callable[[list[Any]], Any] | None = None
         self.skeleton, given = trees.split(value, arrays=True)
         self.given = [weakref.ref(tensor) for tensor in given]
         copy_all = source is not None and source.feed.edited_in_place
@@ -101,13 +103,16 @@ class Batch:
 
     @property
     def size(self) -> int | None:
-        if isinstance(self.keys, list | tuple):
-            return len(self.keys)
-        lengths = Counter(len(tensor) for tensor in self.tensors if not tensor.is_nested and tensor.dim())
-        return lengths.most_common(1)[0][0] if lengths else None
-
-    def value(self) -> Any:
-        return trees.join(self.skeleton, self.tensors)
+        """The number of rows. With batching switched off, one dataset item is the whole batch."""
+        shapes = [tensor.shape for tensor in self.tensors if not tensor.is_nested and tensor.dim()]
+        lengths = Counter(shape[0] for shape in shapes)
+        commonest = lengths.most_common(1)[0][0] if lengths else None
+        if not isinstance(self.keys, list | tuple):
+            return 1 if isinstance(self.keys, int) else commonest
+        asked = len(self.keys)
+        # Fewer rows than indices may also be a sequence-first layout, if the second dimension fits in every field.
+        was_filtered = len(lengths) == 1 and len(shapes) < asked and any(asked not in shape[:2] for shape in shapes)
+        return commonest if self.custom_collate and was_filtered and commonest and commonest < asked else asked
 
     def loader_indices(self) -> list[int] | None:
         return None if self.keys is None else datasets.whole_numbers(self.keys)
@@ -116,12 +121,11 @@ class Batch:
         keys = self.loader_indices()
         return None if keys is None else [datasets.beneath_subsets(self.dataset, key)[1] for key in keys]
 
-    def samples(self, rows: list[int]) -> list[int]:
+    def samples(self, positions: list[int]) -> list[int]:
         indices = self.indices() or []
-        # With batching switched off, one dataset item is the whole batch.
-        return indices if len(indices) == 1 and rows else [indices[row] for row in rows if row < len(indices)]
+        return [indices[position] for position in positions if position < len(indices)]
 
-    def sample_names(self, rows: list[int]) -> list[str]:
+    def sample_names(self, rows: list[int], positions: list[int]) -> list[str]:
         size = self.size
         for path, leaf in trees.leaves(self.skeleton):
             column = self.tensors[leaf.position] if type(leaf) is trees.Leaf and self.tensors else leaf
@@ -133,8 +137,13 @@ class Batch:
             elif isinstance(column, list | tuple) and len(column) == size and (named or _look_like_files(column)):
                 return [valid_text(str(column[row]))[:300] for row in rows]
         keys = self.loader_indices() or []
-        files = [datasets.file_name(self.dataset, keys[row]) for row in rows if row < len(keys)]
+        files = [datasets.file_name(self.dataset, keys[at]) for at in positions if at < len(keys)]
         return [valid_text(file) for file in files if file]
+
+    def fed_by(self, iterator: Any) -> Batch:
+        if iterator._auto_collation and iterator._collate_fn is not default_collate:
+            self.custom_collate = iterator._collate_fn
+        return self
 
     def release(self) -> None:
         self.tensors = []

@@ -57,8 +57,10 @@ class Boundaries:
         if arrival.marked:
             if step.guessed and not step.fetched_since and not step.backwards:
                 return False
-            same_loader = any(new.source is old.source for new in arrival.marked for old in step.batches)
-            return same_loader or self.ends_at_fetch(step)
+            # It joins the step only as a second loader's batch for the same backward pass.
+            feeds = [batch.source.feed for batch in step.batches if batch.source and batch.source.in_progress]
+            is_second = bool(feeds) and all(new.source and new.source.feed not in feeds for new in arrival.marked)
+            return not (is_second and (step.in_training_mode or not step.called)) or self.ends_at_fetch(step)
         if step.fetched_since:
             source = step.batches[0].source
             return not step.built_graph or source is None or not source.in_progress or self._loaders.is_fresh(source)
@@ -103,7 +105,7 @@ class Boundaries:
         step.phase = phase
         source = step.batches[0].source if step.batches else None
         if phase == "train" and counts:
-            self.steps += 1
+            self.steps, step.is_counted = self.steps + 1, True
             if source:
                 self._count_pass(source)
         elif source and step.called and not source.feed.trains:

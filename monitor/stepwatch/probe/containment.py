@@ -29,7 +29,7 @@ def kills_the_device(error: BaseException) -> bool:
 
 
 class contained:
-    """Fences our bookkeeping, never the user's call. An error costs one line on stderr, once for each activity."""
+    """Fences our bookkeeping, never the user's call. The first error costs one line on stderr, and later ones none."""
 
     __slots__ = ("_activity",)
 
@@ -47,6 +47,8 @@ class contained:
             device.lost = True
         elif self._activity not in errors:
             errors[self._activity] = "".join(traceback.format_exception(error))
+            if len(errors) > 1:
+                return True
             place = traceback.extract_tb(trace)[-1]
             cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}, at {place.filename}:{place.lineno}"
             say(f"stepwatch: internal error while {self._activity} ({cause}); training is not affected")

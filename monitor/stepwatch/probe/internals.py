@@ -76,8 +76,9 @@ def add_function_mode(mode: TorchFunctionMode) -> None:
         _C._push_on_torch_function_stack(mode)
         return
     others = [other for other in _take_function_modes() if other is not mode]
-    # torch requires the default-device mode to stay at the very bottom.
-    others.insert(1 if others and isinstance(others[0], DeviceContext) else 0, mode)
+    # set_default_device needs its mode at the very bottom. `with torch.device(...)` pushes and pops like any other.
+    is_default_device = bool(others) and isinstance(others[0], DeviceContext) and hasattr(others[0], "old_device")
+    others.insert(int(is_default_device), mode)
     for other in others:
         _C._push_on_torch_function_stack(other)
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.data import IterableDataset
 
 from stepwatch.probe.batches import Batch, Feed, Pass
+from stepwatch.probe.readings import same_values
 
 MOST_WAITING = 64
 _DEEPEST_PREFETCH = 8
@@ -74,7 +75,7 @@ class Loaders:
 
     def delivered(self, iterator: Any, value: object, keys: object) -> Batch:
         source = self.pass_of(iterator)
-        batch = Batch(value, source, iterator._dataset, keys)
+        batch = Batch(value, source, iterator._dataset, keys).fed_by(iterator)
         for reference in batch.given:
             if (tensor := reference()) is not None:
                 self.origins.mark(tensor, batch)
@@ -92,6 +93,14 @@ class Loaders:
         source.exhausted = True
         if source.waiting:
             self._note_fresh(source)
+
+    def recognise(self, tensors: list[Tensor]) -> list[Batch]:
+        """By value, where several batches are waiting and a copy has lost its mark. Only on the host is that free."""
+        source = self._fresh[-1] if self._fresh else self._latest
+        if source is None or len(source.waiting) <= bool(self._fresh) or not tensors or not tensors[0].is_cpu:
+            return []
+        waiting = source.waiting[:_DEEPEST_PREFETCH]
+        return [b for b in waiting if any(t.is_cpu and same_values(tensors[0], t) for t in b.tensors)][:1]
 
     def guess(self) -> list[Batch]:
         """For a call whose inputs bear no mark: a batch from each loader that has been asked since the last step."""

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
+from pathlib import Path
 
 import psutil
 import torch
@@ -17,20 +19,36 @@ FRESH_SECONDS = 0.02
 class MemoryGauge:
     def __init__(self) -> None:
         self._process = psutil.Process()
-        self._latest = Memory()
+        self._latest, self._host_limit = Memory(), _host_limit()
         self._read_at = -FRESH_SECONDS
 
     def read(self) -> Memory:
         now = time.perf_counter()
         if now - self._read_at >= FRESH_SECONDS:
-            self._read_at, self._latest = now, Memory(self._process.memory_info().rss, *_gpu())
+            self._read_at, self._latest = now, Memory(self._process.memory_info().rss, host_limit=self._host_limit)
+            _add_gpu(self._latest)
         return self._latest
 
 
-def _gpu() -> tuple[int | None, int | None, int | None]:
+def _host_limit() -> int:
+    """The machine's memory, or less where a container or a scheduler's cgroup sets less."""
+    limits = [psutil.virtual_memory().total]
+    with contextlib.suppress(OSError, ValueError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            root, name = ("memory", "memory.limit_in_bytes") if "memory" in controllers else ("", "memory.max")
+            for folder in (Path(group), *Path(group).parents):
+                with contextlib.suppress(OSError, ValueError):
+                    limits.append(int(Path("/sys/fs/cgroup", root, *folder.parts[1:], name).read_text()))
+    return int(min(limits))
+
+
+def _add_gpu(memory: Memory) -> None:
     # Asking must not be what starts CUDA, and the user's peak counters are never reset.
     if device.lost or not torch.cuda.is_initialized():
-        return None, None, None
+        return
     counters = torch.cuda.memory_stats_as_nested_dict()
     allocated, reserved = (counters.get(name, {}).get("all", {}) for name in ("allocated_bytes", "reserved_bytes"))
-    return allocated.get("current"), reserved.get("current"), allocated.get("peak")
+    memory.gpu_allocated, memory.gpu_peak = allocated.get("current"), allocated.get("peak")
+    memory.gpu_reserved = reserved.get("current")
+    memory.gpu_limit = torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory

@@ -54,6 +54,14 @@ def has_nonfinite(tensor: Tensor) -> bool:
     return not all(math.isfinite(bound) for bound in torch.stack(torch.aminmax(values)).tolist())
 
 
+def same_values(copy: Tensor, original: Tensor) -> bool:
+    ours, theirs = readable(copy), readable(original)
+    if ours is None or theirs is None or ours.shape != theirs.shape or isinstance(copy, torch.nn.Parameter):
+        return False
+    ours, theirs = ours.cpu(), theirs.cpu().to(ours.dtype)
+    return bool(((ours == theirs) | (ours.isnan() & theirs.isnan())).all())
+
+
 def subsample(tensor: Tensor, most: int) -> Tensor:
     """At most `most` elements from all over the tensor, with no full-size temporary."""
     count = tensor.numel()

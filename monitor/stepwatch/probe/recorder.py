@@ -127,14 +127,14 @@ class Recorder(TorchFunctionMode):
             with contained("recording the loss code"):
                 call, tensors = self._begin_loose(func, nature, args, kwargs)
             try:
-                result = func(*args, **kwargs)
+                result = sites.caller_at(call.site)(func, args, kwargs) if call and call.site else func(*args, **kwargs)
             except Exception as error:
                 self._listener.loose_call_failed(error)
                 raise
             with contained("recording the loss code"):
                 if call:
                     self._after_loose(tensors, self.finish(call, result))
-                if nature.is_loss and len(args) > 1 and isinstance(args[1], Tensor):
+                if call and nature.is_loss and len(args) > 1 and isinstance(args[1], Tensor):
                     self._listener.saw_target(args[1])
             return result
         finally:

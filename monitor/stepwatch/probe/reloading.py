@@ -20,6 +20,7 @@ from torch import Tensor
 from stepwatch.probe import datasets, randomness
 from stepwatch.probe.batches import Batch
 from stepwatch.probe.diagnosis.sandbox import muted
+from stepwatch.probe.readings import same_values
 
 SECONDS = 3
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
@@ -95,9 +96,5 @@ def _likeness(batch: Batch, row: int, single: dict[str, Tensor]) -> int:
             ours, theirs = whole.select(axis, row), alone.select(axis, 0)
             front = ours[tuple(slice(size) for size in theirs.shape)]
             back = ours[tuple(slice(-size, None) for size in theirs.shape)]
-            score += any(_equal(part, theirs) for part in (front, back))
+            score += any(same_values(part, theirs) for part in (front, back))
     return score
-
-
-def _equal(first: Tensor, second: Tensor) -> bool:
-    return first.shape == second.shape and bool(((first == second) | (first.isnan() & second.isnan())).all())

@@ -14,7 +14,7 @@ from torch import Tensor
 from stepwatch import services
 from stepwatch.explanation import explain, say
 from stepwatch.home import Home
-from stepwatch.probe import sites
+from stepwatch.probe import reloading, sites
 from stepwatch.probe.batches import Batch, RecentBatches
 from stepwatch.probe.containment import contained
 from stepwatch.probe.diagnosis.finding import Finding
@@ -56,8 +56,9 @@ def as_incident(report: Report, run: str, run_name: str, rank: int, settings: Se
     names: list[str] = []
     if batch and finding.rows and settings.capture != "none":
         with contained("looking up a sample"):
-            samples = batch.samples(finding.rows) if finding.samples is None else finding.samples
-            names = [] if private else batch.sample_names(finding.rows)
+            positions = reloading.positions_of(batch, finding.rows) if batch.tensors else finding.rows
+            samples = batch.samples(positions) if finding.samples is None else finding.samples
+            names = [] if private else batch.sample_names(finding.rows, positions)
     symptom, summary = report.symptom, finding.summary
     # An error's message may quote the data.
     if private and symptom:

@@ -106,6 +106,8 @@ class Session:
             return
         self.probe.aside("ending the run", self.probe.finish, self._status == "interrupted")
         self.detach()
+        if self.probe.steps.errors.ended_the_run:
+            self._status = "failed"
         if self._unshown:
             say(self._unshown)
         with contained("ending the run"):

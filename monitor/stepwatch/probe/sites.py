@@ -9,14 +9,15 @@ import os
 import sys
 import sysconfig
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from types import CodeType, FrameType
-from typing import NamedTuple
+from types import CodeType, FrameType, FunctionType, TracebackType
+from typing import Any, NamedTuple
 
 import torch
 
 CONTEXT_LINES = 6
+_STAND_IN = "<stepwatch>"
 _OURS = tuple(str(Path(__file__).parents[1] / part) for part in ("probe", "integrations", "boot", "__init__.py"))
 _DEMO = str(Path(__file__).parents[1] / "demo")
 _PYTHON_AND_TORCH = (sysconfig.get_path("stdlib") + os.sep, str(Path(torch.__file__).parent) + os.sep)
@@ -60,11 +61,20 @@ def is_users(filename: str) -> bool:
     return not (installed or filename.startswith(("<", *_OURS, *_PYTHON_AND_TORCH)))
 
 
+@functools.lru_cache(maxsize=4096)
+def caller_at(site: Site) -> Callable[[Callable[..., Any], Any, dict[str, Any]], Any]:
+    """A function that makes a call as if from `site`, so that a warning from torch names the user's line."""
+    template = (lambda function, args, kwargs: function(*args, **kwargs)).__code__
+    code = template.replace(co_filename=site.filename, co_firstlineno=site.line, co_name=_STAND_IN)
+    frame = users_frame()
+    return FunctionType(code, {"__name__": frame.f_globals.get("__name__") if frame else "__main__"})
+
+
 def users_frame(stop: CodeType | None = None) -> FrameType | None:
     """The innermost frame of the user's on the stack, looking no further out than the code `stop`."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame.f_code is not stop:
-        if is_users(frame.f_code.co_filename):
+        if is_users(frame.f_code.co_filename) and frame.f_code.co_name != _STAND_IN:
             return frame
         frame = frame.f_back
     return None
@@ -77,7 +87,8 @@ def here(stop: CodeType | None = None) -> Site | None:
 
 def frames_of(error: BaseException) -> Iterator[tuple[FrameType, int]]:
     """Innermost first."""
-    return reversed(list(traceback.walk_tb(error.__traceback__)))
+    frames = reversed(list(traceback.walk_tb(error.__traceback__)))
+    return ((frame, line) for frame, line in frames if frame.f_code.co_name != _STAND_IN)
 
 
 def site_of(error: BaseException) -> Site | None:
@@ -87,12 +98,18 @@ def site_of(error: BaseException) -> Site | None:
 
 def hide_our_frames(error: BaseException) -> None:
     """Make a traceback read as it would without stepwatch."""
-    kept = error.__traceback__
-    while kept is not None and kept.tb_next is not None:
-        if is_ours(kept.tb_next.tb_frame.f_code.co_filename):
-            kept.tb_next = kept.tb_next.tb_next
-        else:
-            kept = kept.tb_next
+    kept: list[TracebackType] = []
+    trace, after_ours = error.__traceback__, False
+    while trace is not None:
+        code = trace.tb_frame.f_code
+        if not kept or not (is_ours(code.co_filename) or (after_ours and code.co_name in ("redispatch", _STAND_IN))):
+            kept.append(trace)
+        elif kept[-1].tb_frame.f_code.co_name == "handle_torch_function" and len(kept) > 2:
+            # The recorder calls the function anew, so its first frame goes too.
+            del kept[-2:]
+        trace, after_ours = trace.tb_next, is_ours(code.co_filename)
+    for outer, inner in zip(kept, [*kept[1:], None], strict=False):
+        outer.tb_next = inner
 
 
 def source_digests() -> dict[str, str]:

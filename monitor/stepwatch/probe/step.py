@@ -50,6 +50,7 @@ class LiveStep:
     started: float = field(default_factory=time.perf_counter)
     random: RandomState | None = None
     number: int = 0
+    is_counted: bool = False
     epoch: int | None = None
     phase: Phase | None = None
     """Settled by the first backward pass, by a fault or by the step's end."""
@@ -68,6 +69,8 @@ class LiveStep:
     backwards: int = 0
     updated: bool = False
     failed: bool = False
+    pinned: list[object] = field(default_factory=list)
+    """Its models, until its backward pass: a script that gives up on a NaN loss may let them go before we look."""
     buffers_before: dict[Model, BufferCopy] = field(default_factory=dict)
 
     seconds: float = 0

@@ -89,7 +89,7 @@ class Steps:
         """The step that a top-level call belongs to."""
         tape = self._recorder.tape
         continues = any(tensor.grad_fn is not None and tape.number_of(tensor) is not None for tensor in tensors)
-        arrival = Arrival(id(callee), self._loaders.origins.of(tensors), continues)
+        arrival = Arrival(id(callee), self._loaders.origins.of(tensors) or self._loaders.recognise(tensors), continues)
         if (previous := self.current) and self.boundaries.ends_at(previous, arrival):
             self.close()
             if previous.tape is tape and tape.calls and (previous.batches or not previous.backwards):
@@ -135,7 +135,8 @@ class Steps:
         for batch in step.batches:
             if batch.source and batch.modified:
                 batch.source.feed.edited_in_place = True
-        if step.batches or step.backwards:
+        is_dry_run = step.phase == "train" and not step.is_counted
+        if (step.batches or step.backwards) and not is_dry_run:
             if step.labels is None and step.batches and (target := label_field(step.batches[0])) is not None:
                 step.labels = LabelSample(target, self._readings)
             step.memory = self._memory.read()

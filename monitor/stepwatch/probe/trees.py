@@ -6,7 +6,7 @@ import dataclasses
 import enum
 from collections import UserDict
 from collections.abc import Iterator, Sequence
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -93,7 +93,7 @@ def build(kind: Any, keys: Sequence[Any], children: Sequence[Any]) -> Any:
         for key, child in zip(keys, children, strict=True):
             mapping[key] = child
         return mapping
-    instance = object.__new__(kind)
+    instance = SimpleNamespace() if kind is SimpleNamespace else object.__new__(kind)
     attributes = dict(zip(keys, children, strict=True))
     if issubclass(kind, UserDict):
         attributes = {"data": attributes}

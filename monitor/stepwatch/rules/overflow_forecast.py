@@ -37,6 +37,7 @@ MOST_SERIES = 8192
 class Forecast(NamedTuple):
     summary: str
     module: str | None
+    steps_left: tuple[int, int]
 
 
 class _Trend:
@@ -47,7 +48,7 @@ class _Trend:
         self._block: list[float] = []
         self._medians: deque[tuple[int, float]] = deque(maxlen=BLOCKS)
 
-    def add(self, step: int, level: float, limits: Limits) -> str | None:
+    def add(self, step: int, level: float, limits: Limits) -> tuple[str, tuple[int, int]] | None:
         self._block.append(level)
         if len(self._block) < self._size:
             return None
@@ -55,7 +56,7 @@ class _Trend:
         self._block.clear()
         return self._judge(limits) if len(self._medians) == BLOCKS else None
 
-    def _judge(self, limits: Limits) -> str | None:
+    def _judge(self, limits: Limits) -> tuple[str, tuple[int, int]] | None:
         (first_step, first), (step, level) = self._medians[0], self._medians[-1]
         if level < math.log(limits.alarming) or level - first < math.log(LEAST_GROWTH):
             return None
@@ -70,10 +71,8 @@ class _Trend:
         # The newest median describes the middle of its block.
         lag = (step - first_step) / (BLOCKS - 1) / 2
         soonest, latest = max(1, int(0.8 * (room / max(rates) - lag))), math.ceil(1.2 * room / min(rates))
-        return (
-            f"grew from {number(math.exp(first))} to {number(math.exp(level))} in {step - first_step} steps; "
-            f"at this rate it has {soonest} to {latest} steps left"
-        )
+        growth = f"grew from {number(math.exp(first))} to {number(math.exp(level))} in {step - first_step} steps"
+        return growth, (soonest, latest)
 
 
 class OverflowForecast:
@@ -94,8 +93,12 @@ class OverflowForecast:
             if subject not in self._trends and len(self._trends) < MOST_SERIES:
                 self._trends[subject] = [_Trend(size) for size in BLOCK_SIZES]
             for trend in self._trends.get(subject, ()):
-                if growth := trend.add(step.step, math.log(magnitude), limits):
-                    return Forecast(f"{subject} {growth} before it passes {dtype}'s {number(limits.largest)}", module)
+                if found := trend.add(step.step, math.log(magnitude), limits):
+                    growth, (soonest, latest) = found
+                    outlook = (
+                        f"at this rate it passes {dtype}'s {number(limits.largest)} in {soonest} to {latest} steps"
+                    )
+                    return Forecast(f"{subject} {growth}; {outlook}", module, (soonest, latest))
         return None
 
 

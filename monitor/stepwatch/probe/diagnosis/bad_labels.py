@@ -36,6 +36,8 @@ class Clues:
     earlier: Span
     layer: str | None
     """The layer whose width is the bound."""
+    is_table: bool
+    """The index picks rows of a weight."""
 
     @property
     def size(self) -> int:
@@ -48,10 +50,6 @@ class Clues:
     @property
     def subject(self) -> str:
         return f"field {self.field_name}" if self.field_name else "the target"
-
-    @property
-    def is_table(self) -> bool:
-        return self.violation.op.startswith("embedding")
 
     @property
     def is_label(self) -> bool:
@@ -68,7 +66,8 @@ def verdict_on(clues: Clues) -> Verdict:
 
 def _scaled(clues: Clues) -> Verdict | None:
     field = clues.field
-    if field is not None and field.is_floating_point() and bool((field != field.round()).any()):
+    is_cast = field is not None and field.is_floating_point() and field.numel() == clues.seen.numel()
+    if field is not None and is_cast and bool((field != field.round()).any()):
         low, high = float(field.min()), float(field.max())
         if high - low > 6 and len(field.unique()) > 256:
             return None

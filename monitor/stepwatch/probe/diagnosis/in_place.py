@@ -90,7 +90,7 @@ def _of_activation(saved: _Saved, writer: Place | None, site: Site | None) -> Fi
     summary = f"{what}, of shape {list(saved.tensor.shape)}, was changed in place, but backward needs it as it was"
     if writer is None:
         return Finding(inplace_modification.RULE, summary, site=site)
-    if writer.op in _OUT_OF_PLACE:
+    if writer.op in _OUT_OF_PLACE and writer.site and re.search(rf"[-+*/]=|\.{writer.op}_\(", writer.site.text):
         fix = f"write it out of place: {_OUT_OF_PLACE[writer.op]}"
     elif writer.op in ("copy", "index_put", "fill", "masked_fill"):
         fix = "change a copy: x = x.clone() before this line, or collect the pieces in a list and torch.stack them"

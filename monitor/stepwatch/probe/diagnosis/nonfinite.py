@@ -83,6 +83,8 @@ def _explain(rerun: Rerun, origin: Origin, symptom: Symptom, fails: Callable[[Ou
         finding.evidence.append("no sample is to blame: the weights are at fault")
     elif origin.kind != "op" and (from_batch := _from_the_batch(scene, symptom, origin)):
         from_batch.op, from_batch.module, from_batch.site = finding.op, finding.module, finding.site
+        # Moving a batch to its device or dtype is not where anything went wrong.
+        from_batch.op = None if from_batch.op == "cast" else from_batch.op
         finding = from_batch
     elif origin.kind != "op":
         finding.summary = (

@@ -24,7 +24,7 @@ def diagnose(scene: Scene, goal: Goal, violation: Violation, finding: Finding) -
     rerun, tracer = Rerun(scene, goal), Tracer(scene)
     error = rerun.run(tracer).error
     sources: frozenset[Field] | None = None
-    layer = None
+    layer, is_table = None, violation.op.startswith("embedding")
     if isinstance(error, Rejected):
         condition = error.condition
         finding.trial = Trial(rerun, lambda again: isinstance(again.error, Rejected))
@@ -34,6 +34,8 @@ def diagnose(scene: Scene, goal: Goal, violation: Violation, finding: Finding) -
         sources = tracer.trace_of(condition.tensor).fields if rerun.fields else None
         indexed = getattr(condition, "indexed", None)
         layer = None if indexed is None else tracer.trace_of(indexed).layer
+        if not is_table and indexed is not None and (weight := tracer.state_name(indexed)):
+            layer, is_table = weight, True
     if violation.has_nonfinite and (born := nonfinite.diagnose_error(scene, goal, violation.site)):
         born.evidence.append(f"then {violation.op}{f' at {violation.site}' if violation.site else ''} rejected it")
         return born
@@ -56,11 +58,16 @@ def diagnose(scene: Scene, goal: Goal, violation: Violation, finding: Finding) -
         finding.fix = _probability_fix(violation)
     elif violation.is_range:
         earlier = scene.workshop.history.of(scene.step.phase).labels
-        layer = layer or (
-            violation.module if violation.op.startswith("embedding") else _only_layer_of_width(scene, violation)
-        )
+        layer = layer or (violation.module if is_table else _only_layer_of_width(scene, violation))
         clues = Clues(
-            violation, violation.seen, finding.field_name, field.tensor if field else None, is_the_field, earlier, layer
+            violation,
+            violation.seen,
+            finding.field_name,
+            field.tensor if field else None,
+            is_the_field,
+            earlier,
+            layer,
+            is_table,
         )
         evidence, finding.fix = verdict_on(clues)
         finding.evidence += filter(None, [evidence])

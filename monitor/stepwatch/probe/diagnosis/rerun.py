@@ -17,7 +17,7 @@ from stepwatch.probe.containment import device
 from stepwatch.probe.diagnosis.finding import Scene
 from stepwatch.probe.diagnosis.sandbox import Abort, Sandbox, isolated, swapped
 from stepwatch.probe.models import unwrapped
-from stepwatch.probe.readings import has_nonfinite, readable
+from stepwatch.probe.readings import has_nonfinite, same_values
 from stepwatch.probe.sites import Site
 from stepwatch.probe.tape import Call, Operand, Outside
 
@@ -265,11 +265,3 @@ def _fields_like(tensor: Tensor, batches: list[Batch]) -> list[Field]:
                 return [Field(batch, name)]
     candidates = [Field(batch, name) for batch in batches for name in batch.fields]
     return [candidate for candidate in candidates if same_values(tensor, candidate.tensor)]
-
-
-def same_values(copy: Tensor, original: Tensor) -> bool:
-    ours, theirs = readable(copy), readable(original)
-    if ours is None or theirs is None or ours.shape != theirs.shape or isinstance(copy, nn.Parameter):
-        return False
-    ours, theirs = ours.cpu(), theirs.cpu().to(ours.dtype)
-    return bool(((ours == theirs) | (ours.isnan() & theirs.isnan())).all())

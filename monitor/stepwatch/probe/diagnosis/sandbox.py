@@ -98,10 +98,7 @@ def isolated(scene: Scene, modules: list[nn.Module], sandbox: Sandbox) -> Iterat
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(randomness.preserved())
         stack.enter_context(internals.running_eagerly())
-        stack.enter_context(warnings.catch_warnings())
-        warnings.simplefilter("ignore")
-        for stream in ("stdout", "stderr"):
-            stack.enter_context(swapped(sys, stream, _MutedHere(getattr(sys, stream))))
+        stack.enter_context(muted())
         stack.enter_context(swapped(workshop.recorder, "rerunning", True))
         stack.enter_context(swapped(workshop.guards, "strict", True))
         # A reentrant checkpoint differentiates with backward(), which would add to the real gradients.
@@ -116,6 +113,17 @@ def isolated(scene: Scene, modules: list[nn.Module], sandbox: Sandbox) -> Iterat
             if hooks := parameter._backward_hooks:
                 stack.callback(hooks.update, dict(hooks))
                 hooks.clear()
+        yield
+
+
+@contextlib.contextmanager
+def muted() -> Iterator[None]:
+    with (
+        warnings.catch_warnings(),
+        swapped(sys, "stdout", _MutedHere(sys.stdout)),
+        swapped(sys, "stderr", _MutedHere(sys.stderr)),
+    ):
+        warnings.simplefilter("ignore")
         yield
 
 

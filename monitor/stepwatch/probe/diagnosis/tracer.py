@@ -209,7 +209,7 @@ def _inherited(result: Tensor, name: str, pointwise: bool, carriers: list[tuple[
         # A mask is meant to hold -inf, so the op that made NaN of it is to blame. Data is not.
         data = (origin for _, origin in carriers if origin.kind != "op")
         given = next((origin for origin in data if origin.kind == "input" or origin.first_value > 0), None)
-        return None if "softmax" in name or name == "attention" else given
+        return None if given is None or "softmax" in name or name == "attention" else replace(given, deliberate=False)
     return carriers[0][1] if carriers else None
 
 
@@ -239,6 +239,8 @@ class _Birth(NamedTuple):
         element_wise = self.pointwise or self.name == "cast"
         numbers = [a for a in given if isinstance(a, Tensor) or (element_wise and type(a) in (int, float))]
         origin.operands = [_at(operand, result.shape, position) if element_wise else operand for operand in numbers]
+        if not result.dim():
+            origin.typical = max((_typical(operand) for operand in numbers if isinstance(operand, Tensor)), default=0.0)
         if self.trace.absorbed and any(isinstance(value, float) and value == 0 for value in origin.operands):
             return self.trace.absorbed
         filled = self.name in _FILLS or any(type(a) is float and math.isinf(a) for a in self.operands)
@@ -268,8 +270,13 @@ def _describe(kind: Any, place: Place, tensor: Tensor, bad: Tensor | None = None
     bad = ~values.isfinite() if bad is None else bad
     along_axes = [bad.movedim(axis, 0).reshape(bad.size(axis), -1).any(1).cpu() for axis in range(bad.dim())]
     nan = int((values.isnan() & bad).sum())
-    by_row = values.abs().nan_to_num(0, 0, 0).reshape(len(values) if values.dim() else 1, -1).amax(1)
-    # With one number and nothing to compare it with, there is no sign of an outlier.
-    typical = float(by_row.float().median()) if len(by_row) > 1 else 0.0
     first = float(values[bad].reshape(-1)[0]) if bad.any() else math.nan
-    return Origin(kind, place, nan, int(bad.sum()) - nan, values.dtype, along_axes, first, typical=typical)
+    return Origin(kind, place, nan, int(bad.sum()) - nan, values.dtype, along_axes, first, typical=_typical(values))
+
+
+def _typical(tensor: Tensor) -> float:
+    """The median of the rows' largest finite values. With one row there is nothing to compare, and it is 0."""
+    values = readable(tensor)
+    if values is None or not values.dim() or len(values) < 2 or not values.is_floating_point():
+        return 0.0
+    return float(values.abs().nan_to_num(0, 0, 0).reshape(len(values), -1).amax(1).cpu().double().median())

@@ -134,6 +134,8 @@ def _model_returned(probe: Probe, begun: Begun, module: nn.Module, results: list
         if floats:
             output = next((tensor for tensor in floats if tensor.dim()), floats[0])
             step.output, step.output_call = probe.readings.measure(output), begun.call
+    if has_graph and not step.backwards and (is_new or not step.built_graph):
+        step.pinned.append(module)
     step.built_graph |= has_graph
     step.in_training_mode |= has_graph and module.training
     if step.layers and has_graph and not module._modules:

@@ -151,6 +151,7 @@ BACKWARD: dict[str, Conditions] = {
     **_each("multilabel_margin_loss_backward", _multilabel(1)),
     **_each("_ctc_loss_backward _ctc_loss_backward.Tensor", _ctc(1)),
     **_each("embedding_dense_backward", _table_backward(rows=2)),
+    **_each("_embedding_bag_backward", _table_backward(rows=6)),
     **_each("_embedding_bag_dense_backward", _table_backward(rows=5)),
 }
 

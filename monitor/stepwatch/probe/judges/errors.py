@@ -12,7 +12,8 @@ from dataclasses import dataclass, field
 
 from torch import Tensor, nn
 
-from stepwatch.probe import sites
+from stepwatch.explanation import listed
+from stepwatch.probe import reloading, sites
 from stepwatch.probe.containment import contained, device, kills_the_device
 from stepwatch.probe.diagnosis import allocation, in_place, nonfinite, out_of_range
 from stepwatch.probe.diagnosis.finding import Finding
@@ -68,6 +69,7 @@ class ErrorJudge:
         self._failure: Failure | None = None
         self._survived: set[Site | None] = set()
         self._notes: list[_Noted] = []
+        self.ended_the_run = False
 
     @property
     def backlog(self) -> int:
@@ -107,7 +109,7 @@ class ErrorJudge:
         if failure := self._known(error):
             failure.module = failure.module or self._module_in(error)
             return failure
-        step.failed = True
+        step.failed, step.pinned = True, []
         device.lost |= kills_the_device(error)
         is_out_of_memory = allocation.is_out_of_memory(error)
         # A script that runs out of memory frees what it can and tries again, so nothing of that step may be held.
@@ -172,7 +174,7 @@ class ErrorJudge:
 
     def _report(self, failure: Failure, show: bool) -> Incident:
         court, values, step = self._court, self._values, failure.step
-        self._failure = None
+        self._failure, self.ended_the_run = None, True
         court.settle_phase(step)
         values.confirm_if_harmful()
         if not values.cause and (incident := values.confirm_as_final(failure.message, show)):
@@ -198,6 +200,11 @@ class ErrorJudge:
             return in_place.diagnose(
                 scene, failure.goal, failure.message, failure.site, failure.leaves, self._state.updated_at
             )
+        batch = failure.step.batch
+        if batch and batch.skeleton is None and (indices := batch.indices()):
+            plain.rows = reloading.failing_positions(batch)
+            if not plain.rows and self._court.policy.settings.capture != "none":
+                plain.evidence.append(f"the loader was making a batch of {listed('sample', indices)}")
         if device.lost:
             plain.evidence.append(
                 "a kernel with no guard ruined the device's context, so the cause may be an earlier line"

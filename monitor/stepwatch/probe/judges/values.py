@@ -56,6 +56,7 @@ class Check:
     diagnosis: Diagnosis | None = None
     state: State | None = None
     loop_went_on: bool = False
+    pinned: list[object] = field(default_factory=list)
 
     @property
     def bad_loss(self) -> bool:
@@ -103,7 +104,7 @@ class ValueJudge:
         return len(self._pending)
 
     def add(self, check: Check) -> None:
-        check.clearings = self._clearings
+        check.clearings, check.pinned, check.step.pinned = self._clearings, check.step.pinned, []
         if check.step.phase == "train":
             buffers = {(model, path): b for model in check.step.buffers_before for path, b in model.buffers().items()}
             if buffers:

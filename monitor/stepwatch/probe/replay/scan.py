@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 from stepwatch.probe.batches import Batch
 from stepwatch.probe.diagnosis.rerun import Field, Observed
 from stepwatch.probe.diagnosis.rows import Trial, guilty_rows, rows_of
+from stepwatch.probe.reloading import positions_of
 from stepwatch.records import Defect, Scan
 
 SECONDS_PER_BATCH = 600
@@ -38,11 +39,11 @@ def scan(iterator: Any, batch_size: int, inspect: Inspect) -> Scan:
     for key in keys:
         batch = Batch(None, dataset=dataset, keys=key)
         try:
-            batch = Batch(next(batches), dataset=dataset, keys=key)
+            batch = Batch(next(batches), dataset=dataset, keys=key).fed_by(iterator)
             rows = inspect(batch)
         except Exception:
             rows = None
-        guilty.update(batch.samples(rows or []))
+        guilty.update(batch.samples(positions_of(batch, rows)) if rows else [])
         unresolved.update(batch.indices() or [] if rows is None else [])
     result.checked, result.samples, result.unresolved = count, sorted(guilty), sorted(unresolved - guilty)
     return result

@@ -1,0 +1,59 @@
+import json
+import math
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from stepwatch.probe import trees
+from stepwatch.probe.readings import MOMENT_SAMPLE, Readings, subsample
+from stepwatch.probe.snapshot import nodes
+from stepwatch.probe.snapshot.writing import set_apart
+from stepwatch.records import Node, Stats, from_json, to_json
+
+quick = settings(max_examples=60, derandomize=True, deadline=None, database=None)
+
+
+@quick
+@pytest.mark.filterwarnings("error")
+@given(st.lists(st.floats(), min_size=1, max_size=20), st.sampled_from([1, MOMENT_SAMPLE]))
+def test_range_and_counts_are_exact_at_any_size(values, repeats):
+    stats = Readings().measure(torch.tensor(values * repeats, dtype=torch.float64)).stats()
+    finite = [value for value in values if math.isfinite(value)]
+    assert (stats.nan, stats.inf) == (repeats * sum(map(math.isnan, values)), repeats * sum(map(math.isinf, values)))
+    assert (stats.min, stats.max) == (min(finite), max(finite)) if finite else math.isnan(stats.min)
+    assert repr(from_json(to_json(stats), Stats)) == repr(stats)
+    json.loads(to_json(stats), parse_constant=pytest.fail)
+
+
+@pytest.mark.parametrize("layout", [lambda t: t, lambda t: t.permute(0, 2, 3, 1), lambda t: t[..., ::3]])
+def test_a_subsample_is_bounded_and_sees_every_channel(layout):
+    images = torch.arange(4.0).view(1, 4, 1, 1).repeat(16, 1, 64, 64)
+    sample = subsample(layout(images), 2048)
+    assert 1000 < len(sample) <= 2048
+    assert sample.mean().item() == pytest.approx(1.5, abs=0.05)
+
+
+@pytest.mark.parametrize("tensor", [torch.empty(0), torch.empty(2, device="meta"), torch.nn.UninitializedParameter()])
+def test_tensors_without_values_are_passed_over(tensor):
+    assert Readings().measure(tensor) is None
+
+
+plain = st.none() | st.booleans() | st.integers(-(2**63), 2**63 - 1) | st.floats() | st.text(max_size=4)
+tensors = st.lists(st.integers(0, 9), max_size=3).map(torch.tensor)
+nested = st.recursive(
+    plain | tensors,
+    lambda inner: (
+        st.lists(inner, max_size=3) | st.tuples(inner, inner) | st.dictionaries(st.text(max_size=2), inner, max_size=3)
+    ),
+    max_leaves=6,
+)
+
+
+@quick
+@given(nested)
+def test_a_nested_value_survives_a_snapshot(value):
+    saved = {}
+    node = from_json(to_json(set_apart(value, "value", saved)), Node)
+    assert repr(nodes.decode(node, saved)) == repr(trees.join(*trees.split(value))) == repr(value)

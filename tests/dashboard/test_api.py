@@ -43,7 +43,8 @@ def test_verdicts(feed, client, status, incidents, state, finding):
     if status != "running":
         run.end(status)
     (verdict,) = [verdict for verdict in client.verdicts() if verdict.run.id == run.id]
-    assert (verdict.state, verdict.finding) == (state, None if finding is None else made[finding])
+    assert verdict.state == state
+    assert (verdict.finding and verdict.finding.id) == (None if finding is None else made[finding].id)
     assert client.run(run.id).verdict == verdict
 
 

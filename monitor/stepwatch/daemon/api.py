@@ -20,7 +20,7 @@ from stepwatch.daemon import queries
 from stepwatch.daemon.intake import Intake
 from stepwatch.daemon.store import Store
 from stepwatch.home import Home
-from stepwatch.records import WIRE_VERSION, Count, Envelope, Phase, Receipt, from_json, to_json
+from stepwatch.records import WIRE_VERSION, Count, Envelope, Phase, from_json, to_json
 from stepwatch.summaries import Topic, Window
 
 LARGEST_BODY = 64 * 2**20
@@ -43,8 +43,7 @@ def create_app(
         envelope = await _read_envelope(request)
         # What a process spooled is older than what it sends now.
         await run_in_threadpool(intake.drain_spool)
-        answer = await run_in_threadpool(intake.accept, envelope)
-        return _json(Receipt(answer) if isinstance(answer, list) else answer)
+        return _json(await run_in_threadpool(intake.accept, envelope))
 
     def runs(request: Request) -> Response:
         intake.drain_spool()

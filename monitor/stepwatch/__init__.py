@@ -7,6 +7,7 @@ package does not import torch.
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from types import TracebackType
 from typing import TYPE_CHECKING, Literal, SupportsFloat
 
@@ -32,6 +33,11 @@ class Run:
         if self._session:
             self._session.log(metrics)
 
+    def alert(self, text: str) -> None:
+        """Raise a warning of your own, with the current batch. The same text again counts as a repeat."""
+        if self._session:
+            self._session.alert(str(text))
+
     def __enter__(self) -> Run:
         return self
 
@@ -52,6 +58,7 @@ def watch(
     on_fault: Literal["report", "stop", "skip"] | None = None,
     capture: Literal["full", "indices", "none"] | None = None,
     webhook: str | None = None,
+    valid: Mapping[str, tuple[float, float]] | None = None,
 ) -> Run:
     """Watch the training in this process, until the process or the `with` block ends.
 
@@ -68,7 +75,9 @@ def watch(
 
     if model is not None and not isinstance(model, nn.Module):
         raise StepwatchError(f"watch() takes a torch.nn.Module, not {type(model).__name__}; pass a name as name=...")
-    watching, owned = session.begin(name=name, on_fault=on_fault, capture=capture, webhook=webhook)
+    watching, owned = session.begin(
+        name=name, on_fault=on_fault, capture=capture, webhook=webhook, valid=valid and dict(valid)
+    )
     if watching and model is not None:
         watching.add_model(model)
     return Run(watching, owned)

@@ -25,7 +25,9 @@ def explain(incident: Incident, link: str | None = None) -> str:
         lines.append(f"  {culprit}")
     lines += [f"  {fact}" for fact in facts(incident)]
     lines.append("  fix: " + incident.fix.replace("\n", "\n       "))
-    command = f"stepwatch {'replay' if incident.snapshot else 'show'} {incident.id[:8]}"
+    command = (
+        f"stepwatch {'replay' if incident.snapshot and incident.severity == 'fault' else 'show'} {incident.id[:8]}"
+    )
     lines.append(f"  next: {command}    {link or 'stepwatch dashboard'}")
     return printable("\n".join(lines))
 
@@ -55,6 +57,10 @@ def facts(incident: Incident) -> list[str]:
         lines.append(f"it showed as {incident.symptom}")
     if incident.caused_by:
         lines.append(f"this follows from an earlier fault: stepwatch show {incident.caused_by[:8]}")
+    if incident.warned_by:
+        lines.append(f"it came after {listed('warning', [warning[:8] for warning in incident.warned_by])}")
+    if incident.resolved_at is not None:
+        lines.append(f"the condition ended at step {incident.resolved_at}")
     if incident.occurrences > 1:
         lines.append(f"it has happened {incident.occurrences:,} times")
     if incident.skipped_samples:

@@ -21,6 +21,7 @@ Count = Annotated[int, Meta(ge=0, le=2**62)]
 Phase = Literal["train", "eval"]
 Weights = Literal["before-update", "as-found", "left-out"]
 RunStatus = Literal["running", "finished", "failed", "interrupted", "killed"]
+Tuning = Literal["off"] | Annotated[float, Meta(ge=0.1, le=1000)]
 T = TypeVar("T")
 
 
@@ -89,6 +90,17 @@ class Memory(Struct, omit_defaults=True):
     gpu_peak: int | None = None
     host_limit: int | None = None
     gpu_limit: int | None = None
+    workers: int | None = None
+    graphs: int = 0
+    """How many forward passes' autograd graphs are alive."""
+
+
+class Edge(Struct):
+    """How near an op such as exp or log came to the edge of its domain."""
+
+    dtype: str
+    value: float
+    toward_zero: bool
 
 
 class Step(Struct, kw_only=True, omit_defaults=True):
@@ -111,6 +123,16 @@ class Step(Struct, kw_only=True, omit_defaults=True):
     layers: dict[str, Layer] = {}
     memory: Memory | None = None
     metrics: dict[str, float] = {}
+    job: Count = 0
+    """Rises when a fresh model takes over, as in the next fold."""
+    feed: str = ""
+    """Tells one loader from another."""
+    batches_left: Count | None = None
+    edges: dict[str, Edge] = {}
+    tables: dict[str, tuple[int, int]] = {}
+    """The largest index into each table, and the table's size."""
+    attention_score: float | None = None
+    update_ratio: float | None = None
 
 
 class Incident(Struct, kw_only=True):
@@ -147,6 +169,7 @@ class Incident(Struct, kw_only=True):
     """A forecast's range, counted from `step`."""
     resolved_at: Count | None = None
     """The step at which a warning's condition ended."""
+    updated_at: Count | None = None
     occurrences: Count = 1
     revision: Count = 0
     """Of two records with one id, the higher revision is the current one."""
@@ -162,10 +185,13 @@ class Envelope(Struct, kw_only=True):
     rank: Count = 0
     steps: list[Step] = []
     incidents: list[Incident] = []
+    rules: dict[str, Tuning] = {}
+    snapshots: dict[Id, str] = {}
+    """The folders that hold the batches for the daemon's own warnings."""
 
 
 class Receipt(Struct):
-    """The daemon's reply: the warnings that the delivered steps raised."""
+    """The daemon's reply: the warnings that the delivered steps opened. Each asks for its batch."""
 
     warnings: list[Incident] = []
 

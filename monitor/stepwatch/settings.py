@@ -13,6 +13,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from stepwatch.errors import StepwatchError
+from stepwatch.records import Tuning
 
 CONFIG_FILE = "stepwatch.toml"
 OnFault = Literal["report", "stop", "skip"]
@@ -28,9 +29,12 @@ class Settings(Struct, frozen=True, kw_only=True):
     max_weights_mb: Annotated[float, Meta(ge=0, le=1e9)] = 2048
     diagnosis_seconds: Annotated[float, Meta(ge=0)] = 30
     max_skips_in_a_row: Annotated[int, Meta(ge=1)] = 10
+    valid: dict[str, tuple[float, float]] = {}
+    rules: dict[str, Tuning] = {}
 
 
 _TYPES = {field.name: field.type for field in msgspec.structs.fields(Settings)}
+_TABLES = ("valid", "rules")
 
 
 def disabled() -> bool:
@@ -42,18 +46,22 @@ def load_settings(**given: object) -> Settings:
     values = {key: _checked(key, value, f"{CONFIG_FILE}: {key}") for key, value in _read_config().items()}
     for key in _TYPES:
         if text := os.environ.get(_variable(key)):
-            values[key] = _checked(key, text, _variable(key))
+            value = _checked(key, text, _variable(key))
+            values[key] = values.get(key, {}) | value if key in _TABLES else value
     return changed(Settings(**values), **given)
 
 
 def changed(settings: Settings, **given: object) -> Settings:
     values = {key: _checked(key, value, key) for key, value in given.items() if value is not None}
+    values |= {key: getattr(settings, key) | values[key] for key in _TABLES if key in values}
     return msgspec.structs.replace(settings, **values)
 
 
 def as_environment(settings: Settings) -> dict[str, str]:
     """The settings for a child process. The webhook is a secret, and stays in the run's launch file."""
     values = msgspec.structs.asdict(settings)
+    values["valid"] = ",".join(f"{name}={low!r}..{high!r}" for name, (low, high) in settings.valid.items())
+    values["rules"] = ",".join(f"{name}={tuning}" for name, tuning in settings.rules.items())
     return {_variable(key): str(value) for key, value in values.items() if value is not None and key != "webhook"}
 
 
@@ -75,9 +83,9 @@ def _variable(key: str) -> str:
 
 def _checked(key: str, value: object, where: str) -> Any:
     if key not in _TYPES:
-        close = difflib.get_close_matches(key, _TYPES, n=1)
-        hint = f"did you mean {close[0]}?" if close else f"the settings are {', '.join(_TYPES)}"
-        raise StepwatchError(f"{where} is not a setting; {hint}")
+        raise StepwatchError(f"{where} is not a setting; {_suggestion(key, list(_TYPES))}")
+    if key in _TABLES:
+        return _checked_table(key, value, where)
     kind = _TYPES[key]
     if key == "webhook":
         return check_url(str(value), where)
@@ -89,6 +97,36 @@ def _checked(key: str, value: object, where: str) -> Any:
         return msgspec.convert(value, kind, strict=False)
     except msgspec.ValidationError as error:
         raise StepwatchError(f"{where} cannot be {value!r}: {error}") from None
+
+
+def _suggestion(mistyped: str, names: list[str]) -> str:
+    close = difflib.get_close_matches(mistyped, names, n=1)
+    return f"did you mean {close[0]}?" if close else f"choose from {', '.join(names)}"
+
+
+def _checked_table(key: str, value: object, where: str) -> dict[str, Any]:
+    """A table in the file; NAME=VALUE,NAME=VALUE in a flag or a variable."""
+    form = "field=low..high" if key == "valid" else "rule=off, or rule=N for N times the usual evidence (0.1 to 1000)"
+    try:
+        if isinstance(value, str):
+            pairs = (entry.rsplit("=", 1) for entry in value.split(",") if entry)
+            value = {name.strip(): text.split("..") if key == "valid" else text.strip() for name, text in pairs}
+            value = {
+                name: v if v == "off" else [*map(float, v)] if key == "valid" else float(str(v))
+                for name, v in value.items()
+            }
+        table: dict[str, Any] = msgspec.convert(value, _TYPES[key])
+    except ValueError:
+        raise StepwatchError(f"{where} must be written as {form}") from None
+    if key == "valid" and (backwards := [name for name, (low, high) in table.items() if not low <= high]):
+        raise StepwatchError(f"{where}: the range of {backwards[0]} must give its lower end first")
+    if key == "rules" and table:
+        from stepwatch.rules.catalogue import explanations
+
+        names = [rule.name for rule in explanations()]
+        if unknown := [name for name in table if name not in names]:
+            raise StepwatchError(f"{where}: {unknown[0]} is not a rule; {_suggestion(unknown[0], names)}")
+    return table
 
 
 def _read_config() -> dict[str, object]:

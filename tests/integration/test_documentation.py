@@ -48,6 +48,10 @@ def test_every_field_is_documented(record, name):
     assert [field.name for field in msgspec.structs.fields(record) if f"`{field.name}`" not in page(name)] == []
 
 
+def test_the_rule_reference_is_the_rules_own_text(workspace):
+    assert snippets("rules.md", "text") == [workspace.stepwatch("rules").stdout]
+
+
 def test_links_lead_somewhere():
     for path in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
         for target in re.findall(r"\]\((?!http|#)([^)#]+)", path.read_text(encoding="utf-8")):

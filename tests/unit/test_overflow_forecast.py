@@ -14,7 +14,7 @@ def first_warning(curve, dtype, steps=4000):
         if size > LIMITS[dtype].largest:
             break
         step = Step(sequence=number, step=number, phase="train", time=0, seconds=0, output=Stats(dtype, -size, 0, 0, 0))
-        if found := rule.observe(step):
+        if (found := rule.observe(step)) is not None:
             return number, found
     return None
 

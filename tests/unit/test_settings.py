@@ -1,7 +1,7 @@
 import pytest
 
 from stepwatch import StepwatchError, watch
-from stepwatch.settings import load_settings
+from stepwatch.settings import as_environment, load_settings
 
 CONFIG = 'name = "试验 1"\non_fault = "stop"\nbatch_memory_mb = 8\n'
 
@@ -34,6 +34,9 @@ def test_arguments_beat_the_environment_which_beats_the_file(config, monkeypatch
         (b'on_falt = "stop"', "did you mean on_fault"),
         (b'capture = "index"', "must be one of full, indices, none"),
         (b"batch_memory_mb = -1", "batch_memory_mb cannot be -1"),
+        (b'[rules]\ndivergense = "off"', "did you mean divergence"),
+        (b"[rules]\ndivergence = false", "must be written as rule=off"),
+        (b"[valid]\nimage = [1, 0]", "lower end first"),
         (b"name = ", "not valid TOML"),
         ('name = "试验"'.encode("gbk"), "not UTF-8"),
     ],
@@ -42,6 +45,17 @@ def test_a_mistake_is_named(config, content, words):
     config.write_bytes(content)
     with pytest.raises(StepwatchError, match=words):
         load_settings()
+
+
+def test_tables_merge_and_pass_through_the_environment(config, monkeypatch):
+    config.write_text('[valid]\n"a.b" = [-1, inf]\n[rules]\ndivergence = 2')
+    settings = load_settings(valid="0=0..1.5", rules="label-shift=off")
+    assert settings.valid == {"a.b": (-1, float("inf")), "0": (0, 1.5)}
+    assert settings.rules == {"divergence": 2, "label-shift": "off"}
+    config.unlink()
+    for name, value in as_environment(settings).items():
+        monkeypatch.setenv(name, value)
+    assert load_settings() == settings
 
 
 def test_a_broken_file_does_not_stop_a_script_but_a_bad_argument_does(config, capsys, tmp_path):

@@ -33,7 +33,15 @@ Browser = Annotated[bool, typer.Option("--browser/--no-browser", help="Open the 
 
 app.command(context_settings={"allow_interspersed_args": False, "ignore_unknown_options": True})(script_commands.run)
 app.command()(script_commands.replay)
-script_commands.add_commands(app)
+
+
+@app.command()
+def rules() -> None:
+    """Explain every rule."""
+    from stepwatch.rules.catalogue import reference
+
+    print(reference())
+
 
 
 @app.command()

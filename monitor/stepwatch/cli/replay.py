@@ -42,7 +42,10 @@ def replay(
     home: Home, folder: Path, script: list[str] | None, *, ask: bool, pdb: bool, refetch: bool, scan: bool
 ) -> ReplayResult:
     # A snapshot never supplies a command. Only this home's own record of the run does.
-    launch = home.launch(read_manifest(folder).incident.run)
+    incident = read_manifest(folder).incident
+    if incident.severity != "fault":
+        raise StepwatchError(f"{incident.id[:8]} is a warning, and only a fault can be replayed")
+    launch = home.launch(incident.run)
     if script:
         command, directory = launching.parse_target(script).command, str(Path.cwd())
     elif launch and launch.command:

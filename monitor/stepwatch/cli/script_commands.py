@@ -19,6 +19,12 @@ def run(
     on_fault: Annotated[str | None, typer.Option(metavar="report|stop|skip", help="What to do about a fault.")] = None,
     capture: Annotated[str | None, typer.Option(metavar="full|indices|none", help="What a snapshot may hold.")] = None,
     webhook: Webhook = None,
+    valid: Annotated[
+        list[str] | None, typer.Option(metavar="FIELD=LOW..HIGH", help="A batch field's valid range.")
+    ] = None,
+    rule: Annotated[
+        list[str] | None, typer.Option(metavar="RULE=off|N", help="Silence a rule, or ask for N times the evidence.")
+    ] = None,
 ) -> None:
     """Run a training script as `python` would, and watch it."""
     from stepwatch.cli import supervisor
@@ -27,8 +33,9 @@ def run(
     # The parser drops the `--`, and it alone tells a command from a script.
     is_command = sys.argv[-len(words) - 1 :][:1] == ["--"]
     launched = launching.parse_target(words, is_command)
+    tables = {"valid": ",".join(valid or ()), "rules": ",".join(rule or ())}
     status = supervisor.supervise(
-        launched, lambda: load_settings(name=name, on_fault=on_fault, capture=capture, webhook=webhook)
+        launched, lambda: load_settings(name=name, on_fault=on_fault, capture=capture, webhook=webhook, **tables)
     )
     launching.exit_like(status)
 
@@ -56,7 +63,3 @@ def replay(
     result = replaying.replay(home, folder, script, ask=not yes, pdb=pdb, refetch=refetch, scan=scan)
     print_json(result) if as_json else print(replaying.describe(result))
     raise typer.Exit(1 if result.verdict == "could not reproduce" else 0)
-
-
-def add_commands(app: typer.Typer) -> None:
-    """Register further commands here."""

@@ -57,7 +57,9 @@ def supervise(target: launching.Target, settings_from: Callable[[], Settings], r
     status = launching.run_child(target.command, launching.with_boot(environment | ours))
     run.status, run.ended, run.exit_code = _outcome(status), time.time(), status
     try:
-        incidents = [_killed(home, run, status)] if run.status == "killed" else []
+        incidents = (
+            [_killed(home, run, status)] if run.status == "killed" and settings.rules.get("killed") != "off" else []
+        )
         _tell(home, run, incidents, wait=EXIT_SECONDS)
     except OSError as error:
         say(f"stepwatch: the end of the run could not be recorded ({error.strerror})")

@@ -2,40 +2,34 @@
 
 from __future__ import annotations
 
-import hashlib
 import threading
-from collections import OrderedDict
 from collections.abc import Callable
 
 import msgspec
 
 from stepwatch import spool
+from stepwatch.daemon.conditions import Conditions
 from stepwatch.daemon.store import Store
 from stepwatch.home import Home
 from stepwatch.records import Envelope, Incident, Receipt
-from stepwatch.rules import overflow_forecast
-
-MOST_FOLLOWED = 1024
 
 
 class Intake:
     def __init__(self, home: Home, store: Store, webhook: str | None, on_incident: Callable[[], None]) -> None:
         self._home, self._store, self._webhook, self._on_incident = home, store, webhook, on_incident
         self._lock = threading.RLock()
-        self._forecasts: OrderedDict[str, overflow_forecast.OverflowForecast] = OrderedDict()
+        self._conditions = Conditions(store)
 
     def accept(self, envelope: Envelope) -> Receipt:
-        """Store an envelope and reply with the warnings that it raised."""
+        """Store an envelope and reply with the warnings that it opened."""
         with self._lock:
-            warnings = self._warnings(envelope)
-            incidents = [*warnings, *envelope.incidents]
+            changed, opened = self._conditions.observe(envelope)
+            incidents = self._linked(envelope, changed) if changed or envelope.incidents or envelope.snapshots else []
             webhooks = self._webhooks(envelope.run.id) if incidents else []
-            if envelope.incidents:
-                _link_warnings(envelope.incidents, [*self._store.incidents_of(envelope.run.id), *warnings])
             self._store.add(msgspec.structs.replace(envelope, incidents=incidents), webhooks)
         if incidents:
             self._on_incident()
-        return Receipt(warnings)
+        return Receipt(opened)
 
     def drain_spool(self) -> None:
         with self._lock:
@@ -43,41 +37,22 @@ class Intake:
                 self.accept(envelope)
                 path.unlink(missing_ok=True)
 
+    def _linked(self, envelope: Envelope, warnings: list[Incident]) -> list[Incident]:
+        """What to store, once warnings have their snapshots and faults their warnings, in any order of arrival."""
+        to_store = {incident.id: incident for incident in (*warnings, *envelope.incidents)}
+        known = {incident.id: incident for incident in self._store.incidents_of(envelope.run.id)}
+        known |= {key: new for key, new in to_store.items() if key not in known or new.revision >= known[key].revision}
+        for incident in known.values():
+            before = (incident.snapshot, incident.warned_by)
+            incident.snapshot = envelope.snapshots.get(incident.id, incident.snapshot)
+            if incident.severity == "fault":
+                incident.warned_by = [
+                    w.id for w in known.values() if w.severity == "warning" and w.step <= incident.step
+                ]
+            if (incident.snapshot, incident.warned_by) != before:
+                to_store[incident.id] = incident
+        return list(to_store.values())
+
     def _webhooks(self, run: str) -> list[str]:
         launch = self._home.launch(run)
         return sorted({url for url in (self._webhook, launch.webhook if launch else None) if url})
-
-    def _warnings(self, envelope: Envelope) -> list[Incident]:
-        rule, run = overflow_forecast.RULE, envelope.run
-        # A derived id makes it one warning a run, across ranks and restarts of the daemon.
-        identity = hashlib.sha256(f"{run.id} {rule.name}".encode()).hexdigest()[:12]
-        if not envelope.steps or self._store.has_incident(identity):
-            return []
-        forecast = self._forecasts.pop(envelope.process, None) or overflow_forecast.OverflowForecast()
-        self._forecasts[envelope.process] = forecast
-        if len(self._forecasts) > MOST_FOLLOWED:
-            self._forecasts.popitem(last=False)
-        for step in envelope.steps:
-            if found := forecast.observe(step):
-                warning = Incident(
-                    id=identity,
-                    run=run.id,
-                    run_name=run.name,
-                    rank=envelope.rank,
-                    rule=rule.name,
-                    severity=rule.severity,
-                    time=step.time,
-                    step=step.step,
-                    epoch=step.epoch,
-                    summary=found.summary,
-                    module=found.module,
-                    steps_left=found.steps_left,
-                    fix=rule.advice,
-                )
-                return [warning]
-        return []
-
-
-def _link_warnings(faults: list[Incident], known: list[Incident]) -> None:
-    for fault in faults:
-        fault.warned_by = [other.id for other in known if other.severity == "warning" and other.step <= fault.step]

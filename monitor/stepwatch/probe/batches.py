@@ -30,6 +30,7 @@ _serials = itertools.count()
 class Feed:
     """One DataLoader, over all its passes."""
 
+    dataset: int = 0
     trains: bool = False
     evaluates: bool = False
     edited_in_place: bool = False
@@ -42,6 +43,7 @@ class Pass:
 
     feed: Feed
     iterator: weakref.ref[Any]
+    length: int | None = None
     exhausted: bool = False
     counted: bool = False
     lookahead: int | None = None
@@ -79,6 +81,7 @@ class Batch:
         self.serial, self.source, self.dataset, self.keys = next(_serials), source, dataset, keys
         self.fetched_at = FetchPlace.here() if source else None
         self.updates = 0
+        self.batches_left: int | None = None
         self.custom_collate: Callable[[list[Any]], Any] | None = None
         self.skeleton, given = trees.split(value, arrays=True)
         self.given = [weakref.ref(tensor) for tensor in given]
@@ -144,6 +147,15 @@ class Batch:
         if iterator._auto_collation and iterator._collate_fn is not default_collate:
             self.custom_collate = iterator._collate_fn
         return self
+
+    def feed_name(self, phase: str | None) -> str:
+        """Steady across loaders that are built anew for each epoch. One function often evaluates several datasets."""
+        line = self.fetched_at.site.line if self.fetched_at and self.fetched_at.site else 0
+        return (
+            f"line {line}"
+            if phase == "train"
+            else f"line {line}, dataset {self.source.feed.dataset if self.source else 0}"
+        )
 
     def release(self) -> None:
         self.tensors = []

@@ -57,6 +57,23 @@ def node_number(node: Any) -> int:
     return int(node._sequence_nr())
 
 
+def saved_tensor(node: Any, name: str) -> Tensor | None:
+    """What a node saved for backward. None behind a hook, because unpacking a checkpoint runs its forward pass."""
+    if getattr(getattr(node, f"_raw_saved_{name}", None), "unpack_hook", True) is not None:
+        return None
+    try:
+        saved = getattr(node, f"_saved_{name}")
+    except RuntimeError:
+        # Freed, or changed in place; backward will say so.
+        return None
+    return saved if isinstance(saved, Tensor) else None
+
+
+def saved_dimension(node: Any) -> int:
+    dimension = int(node._saved_dim)
+    return dimension - 2**64 if dimension >= 2**63 else dimension
+
+
 def dense_part(tensor: Tensor) -> Tensor:
     """The values that this process holds: a sparse tensor's stored ones, or a sharded tensor's own shard."""
     if tensor.is_sparse:

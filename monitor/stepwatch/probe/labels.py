@@ -25,7 +25,7 @@ class LabelSample:
     def __init__(
         self, target: Tensor, readings: Readings, classes: int | None = None, ignore: int | None = None
     ) -> None:
-        self._classes, self._ignore, self._whole_numbers = classes, ignore, not target.is_floating_point()
+        self._classes, self.ignore, self._whole_numbers = classes, ignore, not target.is_floating_point()
         may_be_soft = not self._whole_numbers and target.dim() == 2 and 1 < target.size(1) <= LABEL_SAMPLE
         self._columns = target.size(1) if may_be_soft else 0
         chosen = target[: LABEL_SAMPLE // self._columns] if may_be_soft else target
@@ -36,7 +36,7 @@ class LabelSample:
             return None
         values = self._reading.values
         if self._whole_numbers:
-            return _of_classes(values, self._classes, self._ignore)
+            return _of_classes(values, self._classes, self.ignore)
         known = values[np.abs(values) < 1e150]
         if self._columns and len(known) == len(values) and values.min() >= 0:
             rows = values.reshape(-1, self._columns)

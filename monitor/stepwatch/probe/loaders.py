@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 from torch.utils.data import IterableDataset
 
+from stepwatch.probe import datasets
 from stepwatch.probe.batches import Batch, Feed, Pass
 from stepwatch.probe.readings import same_values
 
@@ -54,7 +55,9 @@ class Loaders:
         if previous := self._passes.get(iterator):
             previous.exhausted = True
         self._requests.pop(iterator, None)
-        self._passes[iterator] = Pass(self._feeds.setdefault(loader, Feed()), weakref.ref(iterator))
+        feed = self._feeds.setdefault(loader, Feed(id(loader.dataset) % 999_983))
+        length = None if isinstance(loader.dataset, IterableDataset) else datasets.length(loader)
+        self._passes[iterator] = Pass(feed, weakref.ref(iterator), length)
 
     def pass_of(self, iterator: Any) -> Pass:
         if iterator not in self._passes:
@@ -76,6 +79,7 @@ class Loaders:
     def delivered(self, iterator: Any, value: object, keys: object) -> Batch:
         source = self.pass_of(iterator)
         batch = Batch(value, source, iterator._dataset, keys).fed_by(iterator)
+        batch.batches_left = None if source.length is None else max(0, source.length - iterator._num_yielded)
         for reference in batch.given:
             if (tensor := reference()) is not None:
                 self.origins.mark(tensor, batch)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import multiprocessing
 import time
 from pathlib import Path
 
@@ -10,24 +11,38 @@ import psutil
 import torch
 
 from stepwatch.probe.containment import device
+from stepwatch.probe.graph import HeldGraph
 from stepwatch.records import Memory
 
 # Asking costs tens of microseconds, which shows on steps that take less than a millisecond.
 FRESH_SECONDS = 0.02
+WORKERS_TIME_BUDGET = 0.003
 
 
 class MemoryGauge:
     def __init__(self) -> None:
         self._process = psutil.Process()
         self._latest, self._host_limit = Memory(), _host_limit()
-        self._read_at = -FRESH_SECONDS
+        self._read_at = self._workers_due = -FRESH_SECONDS
+        self._workers_bytes: int | None = None
 
     def read(self) -> Memory:
         now = time.perf_counter()
         if now - self._read_at >= FRESH_SECONDS:
             self._read_at, self._latest = now, Memory(self._process.memory_info().rss, host_limit=self._host_limit)
+            self._latest.workers, self._latest.graphs = self._workers(now), HeldGraph.count
             _add_gpu(self._latest)
         return self._latest
+
+    def _workers(self, now: float) -> int | None:
+        """Only their private memory: what a forked worker shares with this process is counted already."""
+        if now >= self._workers_due:
+            self._workers_bytes = None
+            for child in multiprocessing.active_children():
+                with contextlib.suppress(psutil.Error):
+                    self._workers_bytes = (self._workers_bytes or 0) + psutil.Process(child.pid).memory_full_info().uss
+            self._workers_due = now + (time.perf_counter() - now) / WORKERS_TIME_BUDGET
+        return self._workers_bytes
 
 
 def _host_limit() -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 import weakref
 from collections.abc import Iterable, Iterator
@@ -17,6 +18,7 @@ from stepwatch.probe.readings import Norms, Readings, readable
 LARGEST_FOLLOWED_BUFFER = 2**16
 _WRAPPERS = {"OptimizedModule": "_orig_mod", "DistributedDataParallel": "module", "DataParallel": "module"}
 _CALLERS_SEARCHED = 10
+_POSITION_TABLE = re.compile(r"(^|[._])(pos\w*|pe)$")
 Attributes = dict[str, dict[str, bool | int | float]]
 
 
@@ -45,6 +47,8 @@ class Model:
         self.parameters: list[Tensor] = []
         self.paths: dict[int, str] = {}
         self._buffer_slots: list[tuple[str, dict[str, Tensor | None], str]] = []
+        self.table_names: dict[int, str] = {}
+        self.sliced_tables: dict[str, int] = {}
         self.refresh()
         state = self.state()
         self._at_first: tuple[list[str], Norms] = (list(state), readings.norms(list(state.values())))
@@ -56,6 +60,12 @@ class Model:
         members = list(module.named_modules())
         self.parameters = list(module.parameters())
         self.paths = {id(member): _clean(path) for path, member in members}
+        self.table_names = {id(m.weight): self.label(_clean(p)) for p, m in members if isinstance(m, nn.Embedding)}
+        self.sliced_tables = {
+            self.label(path): max(tensor.shape[:-1])
+            for path, tensor in self.state().items()
+            if _POSITION_TABLE.search(path) and tensor.dim() in (2, 3) and id(tensor) not in self.table_names
+        }
         self._buffer_slots = [
             (f"{_clean(path)}.{name}".lstrip("."), member._buffers, name)
             for path, member in members
@@ -105,6 +115,8 @@ class Models:
         self._readings = readings
         self._models: dict[int, Model] = {}
         self._optimizers: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
+        self.job = 0
+        self._types_trained: set[tuple[type, int]] = set()
         self.tick = 0
         """Counts backward passes. What has not been used for a few of them is not part of the training now."""
 
@@ -127,6 +139,10 @@ class Models:
         if key not in models:
             for member in module.modules():
                 models.pop(id(member), None)
+            # A second model of the same build after some training is the next fold or trial. A copy is never trained.
+            build = (type(module), sum(1 for _ in module.parameters()))
+            self.job += build in self._types_trained and self.tick > 10 and module.training and torch.is_grad_enabled()
+            self._types_trained.add(build)
             name, taken = type(module).__name__, {model.name for model in models.values()}
             name = next(n for n in (name, *(f"{name}#{i}" for i in range(2, len(taken) + 3))) if n not in taken)
             models[key] = Model(module, name, not any(m.parameters for m in models.values()), self._readings)
@@ -151,14 +167,16 @@ class Models:
     def optimizers(self) -> list[Optimizer]:
         return list(self._optimizers)
 
+    def optimizers_in_use(self) -> list[Optimizer]:
+        return [optimizer for optimizer, last_used in self._optimizers.items() if self.tick - last_used <= 2]
+
     def in_use(self) -> list[Model]:
         return [model for model in self if self.tick - model.last_used <= 2]
 
     def trainable(self, loose: Iterable[Tensor]) -> list[Tensor]:
         found = {id(parameter): parameter for model in self.in_use() for parameter in model.parameters}
-        for optimizer, last_used in self._optimizers.items():
-            if self.tick - last_used <= 2:
-                found.update((id(parameter), parameter) for parameter in parameters_of(optimizer))
+        for optimizer in self.optimizers_in_use():
+            found.update((id(parameter), parameter) for parameter in parameters_of(optimizer))
         found.update((id(parameter), parameter) for parameter in loose)
         return list(found.values())
 

@@ -57,7 +57,7 @@ Observer = Callable[[Callable[..., Any], nn.Module, tuple[Any, ...], dict[str, A
 class Listener(Protocol):
     def before_loose_call(self, tensors: list[Tensor]) -> None: ...
     def used_parameter(self, tensors: list[Tensor]) -> None: ...
-    def saw_target(self, target: Tensor) -> None: ...
+    def saw_loss(self, output: object, target: Tensor) -> None: ...
     def loose_call_failed(self, error: Exception) -> None: ...
 
 
@@ -135,7 +135,7 @@ class Recorder(TorchFunctionMode):
                 if call:
                     self._after_loose(tensors, self.finish(call, result))
                 if call and nature.is_loss and len(args) > 1 and isinstance(args[1], Tensor):
-                    self._listener.saw_target(args[1])
+                    self._listener.saw_loss(args[0], args[1])
             return result
         finally:
             self.inside = False
@@ -153,6 +153,7 @@ class Recorder(TorchFunctionMode):
             _autocast_state() if internals.any_autocast_enabled() else {},
             randomness.torch_state() if random else None,
             training=getattr(callee, "training", None) if is_module else None,
+            newest_node=internals.newest_node_number(),
         )
         self.tape.calls.append(call)
         return call

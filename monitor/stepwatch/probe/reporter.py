@@ -22,7 +22,9 @@ from stepwatch.probe.sender import Sender
 from stepwatch.probe.snapshot import writing
 from stepwatch.probe.snapshot.writing import State
 from stepwatch.probe.step import LiveStep
+from stepwatch.probe.tape import Tape
 from stepwatch.records import Incident, Manifest, SavedBatch, Step, new_id, valid_text
+from stepwatch.rules import Rule
 from stepwatch.settings import Settings
 
 MOST_SKIPPED_LISTED = 10_000
@@ -101,6 +103,7 @@ class Reporter:
         self._by_cause: dict[object, Incident] = {}
         self._unsent: dict[str, Incident] = {}
         self._repeats_sent_at = 0.0
+        self._latest_of: dict[str, Batch] = {}
         self._sources: dict[str, str] | None = None
 
     def step(self, record: Step, batch: Batch | None) -> None:
@@ -110,13 +113,25 @@ class Reporter:
         self._sender.add_step(record)
         if batch and batch.source and self.settings.capture != "none":
             self._recent.add(batch)
+        if batch and (batch.is_private_copy or record.phase == "train"):
+            self._latest_of[record.phase] = batch
+        self.answer_requests()
         if self._unsent and time.monotonic() - self._repeats_sent_at > REPEAT_SECONDS:
             self.flush()
 
     def fault(self, report: Report) -> Incident:
         sender, finding = self._sender, report.finding
         new = as_incident(report, sender.run.id, sender.run.name, sender.rank, self.settings)
-        incident = self._by_cause.setdefault((new.rule, finding.site, new.op, new.phase), new)
+        if self.settings.rules.get(new.rule) == "off":
+            return new
+        subject = (
+            new.summary
+            if new.rule == "alert"
+            else finding.defect.field
+            if finding.defect and not finding.site
+            else None
+        )
+        incident = self._by_cause.setdefault((new.rule, finding.site, new.op, new.phase, subject), new)
         if report.skipped and len(incident.skipped_samples) < MOST_SKIPPED_LISTED and self.settings.capture != "none":
             whole_batch = report.step.batch.indices() if report.step.batch else None
             incident.skipped_samples = sorted({*incident.skipped_samples, *(new.samples or whole_batch or ())})
@@ -125,6 +140,19 @@ class Reporter:
         else:
             self.repeat(incident)
         return incident
+
+    def answer_requests(self) -> None:
+        """Save a batch for each of the daemon's warnings: the latest of that phase, as a reply takes a moment."""
+        while self._sender.requests:
+            warning = self._sender.requests.popleft()
+            batch = self._latest_of.get(warning.phase)
+            if batch and self.settings.capture != "none":
+                step = LiveStep(Tape(), batches=[batch])
+                report = Report(
+                    Finding(Rule(warning.rule, "warning", warning.fix), warning.summary), step, State.for_a_warning()
+                )
+                if self._save_batches(self._home.snapshots / warning.id, warning, report) and warning.snapshot:
+                    self._sender.snapshots[warning.id] = warning.snapshot
 
     def repeat(self, incident: Incident) -> None:
         incident.occurrences += 1
@@ -145,6 +173,8 @@ class Reporter:
             with contained("saving a snapshot"):
                 manifest = self._save_batches(folder, incident, report)
         self._sender.add_incident(msgspec.structs.replace(incident))
+        incident.warned_by = list(self._sender.warnings) if incident.severity == "fault" else []
+        self._sender.warnings += [incident.id] * (incident.severity == "warning")
         if report.show:
             say(self.explanation(incident))
         if manifest and not report.state.left_out:
@@ -177,7 +207,7 @@ class Reporter:
             defect=report.finding.defect,
             sources=sites.source_digests() | (self._sources or {}),
         )
-        if report.state.left_out:
+        if report.state.left_out and incident.severity == "fault":
             incident.evidence.append(f"the snapshot leaves out the weights: {report.state.left_out}")
         elif report.finding.weights == "as-found":
             incident.evidence.append("the snapshot holds the weights as they were found, not from before the update")

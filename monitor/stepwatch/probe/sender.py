@@ -7,6 +7,7 @@ import dataclasses
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from pathlib import Path
 
 from stepwatch import services, spool
@@ -15,7 +16,7 @@ from stepwatch.errors import StepwatchError
 from stepwatch.explanation import explain, say
 from stepwatch.home import Home
 from stepwatch.probe.containment import contained
-from stepwatch.records import Envelope, Incident, Run, RunStatus, Step, new_id
+from stepwatch.records import Envelope, Incident, Run, RunStatus, Step, Tuning, new_id
 
 MOST_QUEUED = 10_000
 MOST_PER_ENVELOPE = 200
@@ -30,6 +31,11 @@ class Sender:
         self._home, self.run, self.rank, self._process = home, run, rank, new_id()
         self._steps: deque[Step] = deque()
         self._in_flight: list[Step] = []
+        self.rules: dict[str, Tuning] = {}
+        self.warnings: list[str] = []
+        self.requests: deque[Incident] = deque()
+        """The daemon's warnings that still want a batch. Only the training thread may touch tensors."""
+        self.snapshots: dict[str, str] = {}
         self._incidents: deque[tuple[Incident, Path | None]] = deque()
         self._wake, self._closing = threading.Event(), False
         self._thread: threading.Thread | None = None
@@ -56,7 +62,7 @@ class Sender:
         self.start()
         self._wake.set()
 
-    def close(self, status: RunStatus | None) -> None:
+    def close(self, status: RunStatus | None, answer_requests: Callable[[], None]) -> None:
         """Deliver what is left within a deadline, and spool the rest. With no status, a supervisor tells the end."""
         if self._thread is None:
             return
@@ -66,12 +72,18 @@ class Sender:
         self._wake.set()
         self._thread.join(EXIT_SECONDS)
         steps = [*self._in_flight, *self._steps.copy()]
-        if steps or not self._delivered_at:
+        unanswered = bool(self.requests)
+        answer_requests()
+        if steps or unanswered or not self._delivered_at:
             self._spool(self._envelope(steps, []))
 
     def _work(self) -> None:
         while True:
             last_round = self._closing
+            if last_round:
+                # A short script may end before the daemon that it started is up.
+                with contextlib.suppress(StepwatchError):
+                    Client.wait(self._home, EXIT_SECONDS / 2)
             with contained("sending to the daemon"):
                 self._deliver(force=last_round)
             if last_round:
@@ -111,10 +123,20 @@ class Sender:
                 with contextlib.suppress(OSError):
                     path.unlink()
         for warning in receipt.warnings:
+            self.warnings.append(warning.id)
+            self.requests.append(warning)
             say(explain(warning, services.incident_link(self._home, warning.id)))
 
     def _envelope(self, steps: list[Step], incidents: list[Incident]) -> Envelope:
-        return Envelope(run=self.run, process=self._process, rank=self.rank, steps=steps, incidents=incidents)
+        return Envelope(
+            run=self.run,
+            process=self._process,
+            rank=self.rank,
+            steps=steps,
+            incidents=incidents,
+            rules=self.rules,
+            snapshots=self.snapshots.copy(),
+        )
 
     def _spool(self, envelope: Envelope) -> Path | None:
         try:

@@ -19,11 +19,15 @@ from stepwatch.explanation import say
 from stepwatch.home import Home, Launch, replayable_environment
 from stepwatch.probe import sites
 from stepwatch.probe.containment import contained
+from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.hooks import Hooks
 from stepwatch.probe.probe import Probe
-from stepwatch.probe.reporter import Reporter
+from stepwatch.probe.reporter import Report, Reporter
 from stepwatch.probe.sender import Sender
+from stepwatch.probe.snapshot.writing import State
+from stepwatch.probe.step import LiveStep
 from stepwatch.records import Run, RunStatus, new_id, valid_text
+from stepwatch.rules import alert
 from stepwatch.services import unwatched_environment
 from stepwatch.settings import Settings, changed, load_settings
 
@@ -48,6 +52,7 @@ class Session:
             script=valid_text(str(Path(script).absolute())) if script else None,
         )
         self._sender = Sender(self._home, run, _rank())
+        self._sender.rules = settings.rules
         self._reporter = Reporter(self._home, settings, self._sender)
         self.probe = Probe(settings, self._reporter)
         self._hooks = Hooks(self.probe, suspend)
@@ -86,6 +91,9 @@ class Session:
     def log(self, metrics: dict[str, SupportsFloat]) -> None:
         self.probe.aside("logging a metric", self._log, metrics)
 
+    def alert(self, text: str) -> None:
+        self.probe.aside("raising an alert", self._alert, text, sites.here())
+
     def escaped(self, error: BaseException) -> None:
         """Report the exception that ends the run, and put the explanation on it as a note."""
         if self._handled == id(error):
@@ -112,7 +120,7 @@ class Session:
             say(self._unshown)
         with contained("ending the run"):
             self._reporter.flush()
-            self._sender.close(None if self._supervised else self._status)
+            self._sender.close(None if self._supervised else self._status, self._reporter.answer_requests)
 
     def detach(self) -> None:
         global current
@@ -127,6 +135,13 @@ class Session:
             self._unshown = self._reporter.explanation(incident)
             if sys.version_info >= (3, 11):
                 error.add_note(self._unshown)
+
+    def _alert(self, text: str, site: sites.Site | None) -> None:
+        steps = self.probe.steps
+        latest = steps.current if steps.current and steps.current.batch else steps.trained_last
+        step = LiveStep(self.probe.recorder.tape, number=steps.boundaries.steps, epoch=steps.boundaries.epoch)
+        step.inputs = latest.batch if latest else None
+        self._reporter.fault(Report(Finding(alert.RULE, text, site=site), step, State.for_a_warning()))
 
     def _log(self, metrics: dict[str, SupportsFloat]) -> None:
         step = self.probe.steps.current

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import functools
 import hashlib
 import linecache
@@ -67,7 +68,9 @@ def caller_at(site: Site) -> Callable[[Callable[..., Any], Any, dict[str, Any]],
     template = (lambda function, args, kwargs: function(*args, **kwargs)).__code__
     code = template.replace(co_filename=site.filename, co_firstlineno=site.line, co_name=_STAND_IN)
     frame = users_frame()
-    return FunctionType(code, {"__name__": frame.f_globals.get("__name__") if frame else "__main__"})
+    module = frame.f_globals.get("__name__") if frame else "__main__"
+    # C code that imports a module looks for __builtins__ in its caller's globals.
+    return FunctionType(code, {"__name__": module, "__builtins__": builtins})
 
 
 def users_frame(stop: CodeType | None = None) -> FrameType | None:

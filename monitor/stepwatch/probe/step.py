@@ -4,18 +4,24 @@ from __future__ import annotations
 
 import time
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from stepwatch.probe.batches import Batch
+from stepwatch.probe.graph import GraphSample
 from stepwatch.probe.labels import LabelSample
 from stepwatch.probe.layers import LayerSample
 from stepwatch.probe.models import Model
 from stepwatch.probe.randomness import RandomState
 from stepwatch.probe.readings import Measure, Norms, Reading
+from stepwatch.probe.sites import Site
 from stepwatch.probe.tape import Call, Tape
 from stepwatch.records import Memory, Phase, Step
+
+if TYPE_CHECKING:
+    from stepwatch.probe.diagnosis.finding import Finding
 
 
 class BufferCopy:
@@ -87,6 +93,16 @@ class LiveStep:
     labels: LabelSample | None = None
     layers: LayerSample | None = None
     memory: Memory | None = None
+    job: int = 0
+    graph_is_due: bool = False
+    graph: GraphSample | None = None
+    loss_site: Site | None = None
+    tables: dict[str, tuple[Reading | int, int]] = field(default_factory=dict)
+    weights_before: Tensor | None = None
+    update_ratio: Reading | None = None
+    modes: dict[Model, bool] = field(default_factory=dict)
+    """Whether each model was in training mode for any of its calls."""
+    suspected: Finding | None = None
     metrics: dict[str, Reading | float] = field(default_factory=dict)
 
     @property
@@ -122,6 +138,13 @@ class LiveStep:
             labels=self.labels.histogram() if self.labels else None,
             layers=self.layers.layers(scale) if self.layers else {},
             memory=self.memory,
+            job=self.job,
+            feed=self.batches[0].feed_name(self.phase) if self.batches else "",
+            batches_left=self.batches[0].batches_left if self.batches else None,
+            edges=self.graph.edge_records() if self.graph else {},
+            tables={name: (int(_number(top) or 0), size) for name, (top, size) in self.tables.items()},
+            attention_score=self.graph.attention_score() if self.graph else None,
+            update_ratio=_number(self.update_ratio),
             metrics={name: value for name, value in metrics.items() if value is not None},
         )
 

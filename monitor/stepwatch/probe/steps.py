@@ -14,8 +14,11 @@ from stepwatch.probe.batches import Batch
 from stepwatch.probe.boundaries import Arrival, Boundaries
 from stepwatch.probe.diagnosis.finding import Workshop
 from stepwatch.probe.diagnosis.rerun import Goal
+from stepwatch.probe.graph import inspect_graph
 from stepwatch.probe.judges import Court
 from stepwatch.probe.judges.errors import ErrorJudge
+from stepwatch.probe.judges.habits import HabitJudge
+from stepwatch.probe.judges.ranges import RangeJudge
 from stepwatch.probe.judges.state import StateJudge
 from stepwatch.probe.judges.values import Check, ValueJudge
 from stepwatch.probe.labels import LabelSample, label_field
@@ -30,6 +33,7 @@ from stepwatch.probe.tape import Tape
 from stepwatch.records import Phase
 
 MOST_MEASURED_FIELDS = 32
+INSPECTIONS_PER_THOROUGH_ONE = 6
 # A loop that never updates must not queue checks without end.
 MOST_UNSETTLED_STEPS = 256
 MOST_UNSETTLED_NOTES = 8192
@@ -46,6 +50,8 @@ class Steps:
         self.values = ValueJudge(court)
         self.state = StateJudge(court, self.values)
         self.errors = ErrorJudge(court, self.values, self.state)
+        self.ranges, self.habits = RangeJudge(court), HabitJudge(court)
+        self._graph_due_at = self._inspections = 0
         self.current: LiveStep | None = None
         self.trained_last: LiveStep | None = None
         self.metrics: dict[str, Reading | float] = {}
@@ -55,7 +61,7 @@ class Steps:
 
     def open(self) -> LiveStep:
         if self.current is None:
-            self.current = LiveStep(self._recorder.tape)
+            self.current = LiveStep(self._recorder.tape, graph_is_due=self.boundaries.steps >= self._graph_due_at)
         return self.current
 
     def told(self, phase: Phase | None, epoch: int | None) -> None:
@@ -117,6 +123,15 @@ class Steps:
         for name, tensor in zip(batch.names[:MOST_MEASURED_FIELDS], batch.tensors, strict=False):
             if measure := self._readings.measure(tensor):
                 step.fields[prefix + name] = measure
+        self.ranges.add(step)
+
+    def inspect(self, step: LiveStep, roots: list[Tensor]) -> None:
+        thorough = self._inspections % INSPECTIONS_PER_THOROUGH_ONE == 0
+        step.graph = inspect_graph(roots, step.tape, self._readings, thorough=thorough)
+        # With no exp, log or the like to follow, only the thorough ones are worth their time.
+        skipped = 1 if step.graph.edges or not thorough else INSPECTIONS_PER_THOROUGH_ONE
+        self._inspections += skipped
+        self._graph_due_at = step.number - 1 + skipped * step.graph.interval
 
     def settle_phase(self, step: LiveStep) -> None:
         """For a step that a fault cuts short."""
@@ -139,7 +154,7 @@ class Steps:
         if (step.batches or step.backwards) and not is_dry_run:
             if step.labels is None and step.batches and (target := label_field(step.batches[0])) is not None:
                 step.labels = LabelSample(target, self._readings)
-            step.memory = self._memory.read()
+            step.memory, step.job = self._memory.read(), self._workshop.models.job
             step.metrics, self.metrics = self.metrics | step.metrics, {}
             self._unsent.append(step)
         if not step.backwards or not self._readings.would_wait or len(self._unsent) > MOST_UNSETTLED_STEPS:
@@ -153,6 +168,7 @@ class Steps:
         """Read what is waiting on the device, judge it, and send the steps that have ended."""
         self._readings.resolve()
         self.state.settle()
+        self.ranges.settle()
         self.errors.settle()
         self.values.settle()
         while self._unsent:
@@ -162,6 +178,10 @@ class Steps:
                 self._schedule.note(step.seconds, step.layers.seconds if step.layers else None)
             if not step.failed:
                 self._workshop.history.add(record, step.batch)
+            if not self.values.cause:
+                self.habits.step_ended(step)
+            # It holds the parameters, which must be free to go.
+            step.graph, step.modes = None, {}
             self._reports.step(record, step.batch)
 
     def send_late_metrics(self) -> None:

@@ -51,6 +51,8 @@ class Call:
     random: RandomState | None
     training: bool | None = None
     """A module's mode; None for a function."""
+    newest_node: int = -1
+    """The number of the last autograd node that was made before the call."""
     in_place: bool = False
     results: list[int] | None = None
     """None when the call has not returned."""

@@ -16,6 +16,7 @@ from stepwatch.probe.batches import Batch
 from stepwatch.probe.containment import device
 from stepwatch.probe.diagnosis.finding import Scene
 from stepwatch.probe.diagnosis.sandbox import Abort, Sandbox, isolated, swapped
+from stepwatch.probe.graph import graph_nodes
 from stepwatch.probe.models import unwrapped
 from stepwatch.probe.readings import has_nonfinite, same_values
 from stepwatch.probe.sites import Site
@@ -206,14 +207,7 @@ class _Values:
 
 def graph_leaves(roots: Sequence[Tensor]) -> list[Tensor]:
     """The trainable tensors that `roots` depend on, nearest first."""
-    nodes: list[Any] = [root.grad_fn for root in roots if root.grad_fn is not None]
-    seen = set(nodes)
-    for node in nodes:
-        for following, _ in node.next_functions:
-            if following is not None and following not in seen:
-                seen.add(following)
-                nodes.append(following)
-    return [node.variable for node in nodes if hasattr(node, "variable")]
+    return [node.variable for node in graph_nodes(list(roots)) if hasattr(node, "variable")]
 
 
 def _invoke(call: Call, tensors: list[Tensor]) -> object:

@@ -81,6 +81,10 @@ class BackwardEvents:
         loss, step.loss_scale = scaled or (probe.readings.scalar(roots[0]) if roots else None, None)
         if loss and len(step.losses) < MOST_LOSSES:
             step.losses = [*(step.losses if step.backwards else []), loss]
+        steps.habits.before_backward()
+        if step.graph_is_due and step.graph is None:
+            step.loss_site = step.loss_site or next((call.site for call in reversed(tape.calls)), None)
+            steps.inspect(step, roots)
         if steps.errors.backlog:
             steps.settle_if_free()
         return Check(step, tape, goal, sites.here(), loss=loss, scaled=scaled is not None)

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from stepwatch.probe import internals, trees
+from stepwatch.probe import internals, reach, trees
 from stepwatch.probe.batches import Batch, as_one_value
 from stepwatch.probe.containment import contained
+from stepwatch.probe.graph import HeldGraph
 from stepwatch.probe.models import Model
 from stepwatch.probe.probe import Args, Kwargs, Probe
 from stepwatch.probe.step import BufferCopy, LiveStep
@@ -85,6 +86,10 @@ def _begin(probe: Probe, callee: Any, args: Args, kwargs: Kwargs) -> Begun:
         model.last_used = probe.models.tick
         if callee.training and model not in step.buffers_before and (buffers := model.buffers()):
             step.buffers_before[model] = BufferCopy(buffers)
+        if not torch.is_grad_enabled() and not callee.training:
+            probe.steps.habits.evaluated(model)
+        elif model.sliced_tables and probe.steps.boundaries.steps % reach.STEPS_BETWEEN_LOOKS == 0:
+            reach.note_sliced_tables(step, model.sliced_tables, tensors)
         if step.layers and torch.is_grad_enabled():
             probe.recorder.observer = step.layers.observe
     begun = Begun(step, probe.recorder.begin(callee if is_module else callee.apply, arguments, tensors), model)
@@ -111,7 +116,7 @@ def _end(probe: Probe, begun: Begun, callee: Any, args: Args, result: object) ->
     elif not model:
         probe.recorder.follow_batch(trees.tensors_in(args), results)
     if isinstance(callee, nn.modules.loss._Loss) and len(args) > 1 and isinstance(args[1], Tensor):
-        probe.ops.saw_target(args[1])
+        probe.ops.saw_loss(args[0], args[1])
     is_scalar = len(results) == 1 and results[0].dim() == 0
     if is_scalar and not (has_graph or step.built_graph or step.losses) and "loss" in type(callee).__name__.lower():
         loss = probe.readings.scalar(results[0])
@@ -136,6 +141,9 @@ def _model_returned(probe: Probe, begun: Begun, module: nn.Module, results: list
             step.output, step.output_call = probe.readings.measure(output), begun.call
     if has_graph and not step.backwards and (is_new or not step.built_graph):
         step.pinned.append(module)
+    if has_graph and begun.model:
+        step.modes[begun.model] = step.modes.get(begun.model, False) or module.training
+        HeldGraph(next(tensor for tensor in results if tensor.requires_grad))
     step.built_graph |= has_graph
     step.in_training_mode |= has_graph and module.training
     if step.layers and has_graph and not module._modules:

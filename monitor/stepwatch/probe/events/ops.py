@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
+from stepwatch.probe import reach, sites
 from stepwatch.probe.batches import Batch, as_one_value
 from stepwatch.probe.guards.kernels import Note
 from stepwatch.probe.guards.violations import Violation
@@ -36,6 +37,16 @@ class OpEvents:
                 step.inputs = Batch(as_one_value(data, {}))
                 steps.measure(step, step.inputs)
 
+    def saw_loss(self, output: object, target: Tensor) -> None:
+        self.saw_target(target)
+        if (step := self._probe.steps.current) and isinstance(output, Tensor):
+            self._probe.steps.habits.saw_loss(step, output, target)
+
+    def saw_lookup(self, table: Tensor, indices: Tensor) -> None:
+        probe, step = self._probe, self._probe.steps.current
+        if step and probe.on_training_thread and probe.steps.boundaries.steps % reach.STEPS_BETWEEN_LOOKS == 0:
+            reach.note_lookup(step, probe.models, probe.readings, table, indices)
+
     def saw_target(self, target: Tensor, classes: int | None = None, ignore: int | None = None) -> None:
         step = self._probe.steps.current
         if step and step.labels is None and not target.requires_grad and (values := readable(target)) is not None:
@@ -44,6 +55,8 @@ class OpEvents:
     def saw_class_targets(self, target: Tensor, classes: int, ignore: int) -> None:
         if self._probe.on_training_thread:
             self.saw_target(target, classes, ignore)
+            if (step := self._probe.steps.current) and step.graph_is_due and not step.loss_site:
+                step.loss_site = sites.here()
 
     def may_repair(self, on_host: bool) -> bool:
         """Only where a check is sure to follow; elsewhere a repaired value would pass unnoticed."""

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
-from stepwatch.probe import internals, sites
+from stepwatch.probe import internals, reach, sites
 from stepwatch.probe.containment import contained
 from stepwatch.probe.probe import Args, Kwargs, Probe
 from stepwatch.probe.step import LiveStep
@@ -19,6 +19,7 @@ def zero_grad(probe: Probe, run: Callable[..., Any], args: Args, kwargs: Kwargs)
         if isinstance(args[0], Optimizer):
             probe.models.see_optimizer(args[0])
         probe.steps.values.gradients_cleared()
+        probe.steps.habits.cleared(args[0])
     return probe.unrecorded(run, args, kwargs)
 
 
@@ -82,6 +83,8 @@ def _check(probe: Probe, optimizer: Optimizer) -> None:
             note_learning_rate(probe, steps.trained_last, optimizer)
         steps.settle()
     steps.values.before_update(optimizer)
+    if (step := steps.trained_last) and step.graph and step.graph.leaves and not step.updated:
+        step.weights_before = reach.weight_sample(optimizer)
 
 
 def _check_and_act(probe: Probe, optimizer: Optimizer) -> None:
@@ -96,6 +99,12 @@ def _check_and_act(probe: Probe, optimizer: Optimizer) -> None:
 def _check_afterwards(probe: Probe, optimizer: Optimizer) -> None:
     if step := probe.steps.trained_last:
         note_learning_rate(probe, step, optimizer)
+        if step.weights_before is not None:
+            step.update_ratio, step.weights_before = (
+                reach.update_ratio(step.weights_before, optimizer, probe.readings),
+                None,
+            )
+        probe.steps.habits.after_update(optimizer, step)
         step.count_update()
         probe.steps.state.after_update(optimizer, step, sites.here())
         probe.steps.settle_if_free()

@@ -41,6 +41,7 @@ class Note:
 class Listener(Protocol):
     def may_repair(self, on_host: bool) -> bool: ...
     def saw_class_targets(self, target: Tensor, classes: int, ignore: int) -> None: ...
+    def saw_lookup(self, table: Tensor, indices: Tensor) -> None: ...
     def noted(self, note: Note) -> None: ...
     def rejected(self, violation: Violation, error: Exception) -> None: ...
 
@@ -112,7 +113,7 @@ class Guards:
                 return self._run_on_host(name, conditions, args, run)
             elif not (device.lost or internals.is_capturing_graph()) and self._listener.may_repair(on_host=False):
                 with contained("guarding an op"), internals.without_function_modes():
-                    self._show_targets(name, args)
+                    self._show_arguments(name, args)
                     args = self._repaired(name, conditions, args)
             return run(args)
         finally:
@@ -120,7 +121,7 @@ class Guards:
 
     def _run_on_host(self, name: str, conditions: Conditions, args: Sequence[Any], run: Callable[..., Any]) -> Any:
         with contained("guarding an op"):
-            self._show_targets(name, args)
+            self._show_arguments(name, args)
             if self._listener.may_repair(on_host=True):
                 args = self._repaired(name, conditions, args)
             elif name in catalogue.UNCHECKED_ON_THE_HOST and (found := _first_broken(conditions, args)):
@@ -137,8 +138,10 @@ class Guards:
                     )
             raise
 
-    def _show_targets(self, name: str, args: Sequence[Any]) -> None:
-        if name in catalogue.CLASS_LOSSES and args[0].dim():
+    def _show_arguments(self, name: str, args: Sequence[Any]) -> None:
+        if name == "embedding":
+            self._listener.saw_lookup(args[0], args[1])
+        elif name in catalogue.CLASS_LOSSES and args[0].dim():
             self._listener.saw_class_targets(args[1], args[0].size(min(1, args[0].dim() - 1)), int(args[4]))
 
     def _repaired(self, name: str, conditions: Conditions, given: Sequence[Any]) -> list[Any]:

@@ -49,7 +49,9 @@ class Replay:
         self._verdicts = Verdicts(self._manifest, order.refetch)
         self._director = SnapshotDirector(self, contents, order.refetch, self._verdicts.doubts.append)
         # "stop" has a bad gradient judged before a hand-written update can spread it.
-        self.probe = Probe(Settings(on_fault="stop"), self, self._director)
+        defect = self._manifest.defect if self._manifest.incident.rule == "input-out-of-range" else None
+        valid = {defect.field: (defect.low, defect.high)} if defect else {}
+        self.probe = Probe(Settings(on_fault="stop", valid=valid), self, self._director)
         self._breakpoint = Breakpoint(self._manifest.incident, self.probe) if order.pdb else None
         self.is_live = False
 
@@ -89,9 +91,11 @@ class Replay:
             self._conclude(self._verdicts.passed())
 
     def fault(self, report: Report) -> Incident:
-        if not self.is_live:
-            self.give_up(f"the script failed before it reached the step: {report.finding.summary}")
-        self._conclude(self._verdicts.found(report.finding, report.symptom), report.finding)
+        if report.finding.rule.severity == "fault":
+            if not self.is_live:
+                self.give_up(f"the script failed before it reached the step: {report.finding.summary}")
+            self._conclude(self._verdicts.found(report.finding, report.symptom), report.finding)
+        return self._manifest.incident
 
     def repeat(self, incident: Incident) -> None:
         """The first fault ends a replay."""

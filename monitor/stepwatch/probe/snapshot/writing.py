@@ -57,6 +57,11 @@ class State:
             return cls(left_out="they are sharded or quantised")
         return state
 
+    @classmethod
+    def for_a_warning(cls) -> State:
+        """Saving the weights would hold up a run that may well be healthy."""
+        return cls(left_out="a warning's snapshot holds only the batch")
+
     def frozen(self) -> State:
         if not self.is_copy:
             self.tensors = {

@@ -1,0 +1,128 @@
+"""Lead time and false alarms of the warnings.
+
+    python benchmarks/warnings/measure.py FOLDER [--tuning]
+
+Each training's stream is recorded into FOLDER once, by the real probe. After that the trend rules are scored on the
+recordings in seconds. The pretrained workload needs `pip install transformers`.
+"""
+
+import argparse
+import multiprocessing
+import statistics
+from collections import Counter, defaultdict
+from pathlib import Path
+
+import msgspec
+import torch
+import workloads
+
+from stepwatch.probe import containment
+from stepwatch.probe.hooks import Hooks
+from stepwatch.probe.probe import Probe
+from stepwatch.probe.reporter import as_incident
+from stepwatch.records import Incident, Step
+from stepwatch.rules import ENDED
+from stepwatch.rules.catalogue import Watchers
+from stepwatch.settings import Settings
+
+LEAST_LEAD = 20
+
+
+class Recording(msgspec.Struct):
+    """It stands in for the probe's reporter."""
+
+    steps: list[msgspec.Raw] = []
+    incidents: list[Incident] = []
+    onset: int | None = None
+
+    def step(self, record, batch):
+        self.steps.append(msgspec.Raw(msgspec.msgpack.encode(record)))
+
+    def fault(self, report):
+        self.incidents.append(as_incident(report, "000000", "", 0, Settings()))
+        return self.incidents[-1]
+
+    def repeat(self, incident):
+        pass
+
+
+def path_of(folder, run):
+    return folder / f"{'-'.join(map(str, run))}.msgpack"
+
+
+def record(job):
+    folder, run = job
+    torch.set_num_threads(1)
+    recording = Recording()
+    probe = Probe(Settings(), recording)
+    hooks = Hooks(probe, lambda: None)
+    hooks.install()
+    recording.onset = workloads.train(*run)
+    probe.aside("ending the run", probe.finish, False)
+    hooks.remove()
+    assert not containment.errors, containment.errors
+    path_of(folder, run).write_bytes(msgspec.msgpack.encode(recording))
+
+
+def score(recording):
+    """Each rule's first warning, the first fault's step, and the number of training steps."""
+    first = {i.rule: (i.step, i.summary) for i in recording.incidents if i.severity == "warning"}
+    watchers, step = Watchers({}), None
+    for raw in recording.steps:
+        step = msgspec.msgpack.decode(raw, type=Step)
+        for rule, condition in watchers.observe(step):
+            if condition is not ENDED:
+                first.setdefault(rule.name, (step.step, condition.summary))
+    return first, min((i.step for i in recording.incidents if i.severity == "fault"), default=None), step.step
+
+
+def report(folder, runs):
+    healthy, alarms, results = Counter(), Counter(), defaultdict(list)
+    for run in runs:
+        recording = msgspec.msgpack.decode(path_of(folder, run).read_bytes(), type=Recording)
+        (first, fault, steps), drift = score(recording), run[2]
+        too_early = {rule: found for rule, found in first.items() if not drift or found[0] <= recording.onset}
+        for rule, (step, summary) in too_early.items():
+            alarms[rule] += 1
+            print(f"false alarm in {run}: {rule} at step {step}: {summary}")
+        if not drift:
+            healthy.update(runs=1, steps=steps)
+            alarms["a fault"] += fault is not None
+            continue
+        # A drift that ends in no fault is measured against the end of its run.
+        end, rules = fault or steps, workloads.DRIFTS[drift][0]
+        step, rule = min(((first[r][0], r) for r in rules if r in first and r not in too_early), default=(end, None))
+        results[drift].append((end - step, step - recording.onset, rule, fault is not None))
+        if end - step < LEAST_LEAD:
+            print(f"missed {run}: onset {recording.onset}, warned at {step if rule else None}, fault at {fault}")
+    print(f"{healthy['runs']} healthy runs, {healthy['steps']:,} steps; false alarms: {dict(+alarms) or 'none'}")
+    for drift, found in results.items():
+        warned = [row for row in found if row[0] >= LEAST_LEAD]
+        leads, delays = [row[0] for row in warned if row[3]], [row[1] for row in warned]
+        print(
+            f"{drift}: {len(warned)} of {len(found)} warned, by {dict(Counter(row[2] for row in warned))}; "
+            f"median lead {statistics.median(leads) if leads else None} over {len(leads)} faults; "
+            f"median delay {statistics.median(delays) if delays else None}"
+        )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--tuning", action="store_true", help="use the half that is for tuning the rules")
+    args = parser.parse_args()
+    args.folder.mkdir(parents=True, exist_ok=True)
+    runs = [run for run in workloads.runs() if (run[1] % 2 == 0) == args.tuning]
+    missing = [(args.folder, run) for run in runs if not path_of(args.folder, run).exists()]
+    # A process for each run, so that one run's memory is not the next one's.
+    context = multiprocessing.get_context(
+        "forkserver" if "forkserver" in multiprocessing.get_all_start_methods() else "spawn"
+    )
+    context.set_forkserver_preload(["torch", "torch._dynamo"])
+    with context.Pool(maxtasksperchild=1) as pool:
+        pool.map(record, missing, chunksize=1)
+    report(args.folder, runs)
+
+
+if __name__ == "__main__":
+    main()

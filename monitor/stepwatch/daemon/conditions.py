@@ -1,0 +1,98 @@
+"""Runs the trend rules. Each rule's condition is one incident in a run, which opens, is updated and is resolved."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+from collections import OrderedDict
+
+from stepwatch.daemon.store import Store
+from stepwatch.records import Envelope, Incident, Step
+from stepwatch.rules import ENDED, Condition, Rule
+from stepwatch.rules.catalogue import Watchers
+
+MOST_FOLLOWED = 256
+MOST_STEPS_REPLAYED = 20_000
+STEPS_BETWEEN_UPDATES = 100
+
+log = logging.getLogger(__name__)
+
+
+class Conditions:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._followed: OrderedDict[str, Watchers] = OrderedDict()
+
+    def observe(self, envelope: Envelope) -> tuple[list[Incident], list[Incident]]:
+        """The warnings that the envelope's steps have changed, and those among them that are new."""
+        try:
+            watchers = self._watchers(envelope) if envelope.steps else None
+            news = [(step, *found) for step in envelope.steps if watchers for found in watchers.observe(step)]
+        except Exception:
+            # The steps must still be stored.
+            log.exception("the trend rules failed on run %s", envelope.run.id)
+            return [], []
+        stored = self._store.incidents_of(envelope.run.id) if news else []
+        known = {incident.id: incident for incident in stored}
+        # What follows from a fault is no news.
+        faults = [i.step for i in (*stored, *envelope.incidents) if i.rule.startswith("nonfinite") and not i.skipped_samples]
+        changed: dict[str, Incident] = {}
+        opened = []
+        for step, rule, condition in news:
+            # A derived id makes it one incident across ranks and restarts of the daemon.
+            identity = hashlib.sha256(f"{envelope.run.id} {rule.name}".encode()).hexdigest()[:12]
+            if identity in known:
+                if _update(known[identity], step, condition):
+                    changed[identity] = known[identity]
+            elif condition is not ENDED and not any(0 <= step.step - fault <= STEPS_BETWEEN_UPDATES for fault in faults):
+                known[identity] = changed[identity] = _open(identity, envelope, step, rule, condition)
+                opened.append(known[identity])
+        return list(changed.values()), opened
+
+    def _watchers(self, envelope: Envelope) -> Watchers:
+        watchers = self._followed.pop(envelope.process, None)
+        if watchers is None:
+            # The rules are pure, so a restarted daemon gets their state back from the stored steps.
+            watchers = Watchers(envelope.rules)
+            for step in self._store.latest_steps(envelope.run.id, envelope.process, MOST_STEPS_REPLAYED):
+                watchers.observe(step)
+        self._followed[envelope.process] = watchers
+        if len(self._followed) > MOST_FOLLOWED:
+            self._followed.popitem(last=False)
+        return watchers
+
+
+def _open(identity: str, envelope: Envelope, step: Step, rule: Rule, condition: Condition) -> Incident:
+    return Incident(
+        id=identity,
+        run=envelope.run.id,
+        run_name=envelope.run.name,
+        rank=envelope.rank,
+        rule=rule.name,
+        severity=rule.severity,
+        time=step.time,
+        step=step.step,
+        epoch=step.epoch,
+        phase=step.phase,
+        summary=condition.summary,
+        fix=condition.fix or rule.advice,
+        module=condition.module,
+        field=condition.field,
+        steps_left=condition.steps_left,
+    )
+
+
+def _update(incident: Incident, step: Step, condition: Condition) -> bool:
+    """The summary stays as it was at the incident's own step. The latest state goes into the evidence."""
+    if condition is ENDED:
+        if incident.resolved_at is not None:
+            return False
+        incident.resolved_at = step.step
+    elif incident.resolved_at is not None or step.step - (incident.updated_at or incident.step) >= STEPS_BETWEEN_UPDATES:
+        incident.occurrences += incident.resolved_at is not None
+        incident.resolved_at, incident.updated_at = None, step.step
+        incident.evidence = [f"at step {step.step}: {condition.summary}"]
+    else:
+        return False
+    incident.revision += 1
+    return True

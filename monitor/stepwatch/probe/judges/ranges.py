@@ -1,0 +1,64 @@
+"""Batch fields against the ranges that the user has declared."""
+
+from __future__ import annotations
+
+from stepwatch.explanation import listed, number, say
+from stepwatch.probe.diagnosis.finding import Finding
+from stepwatch.probe.diagnosis.rerun import Field
+from stepwatch.probe.diagnosis.rows import rows_of
+from stepwatch.probe.judges import Court
+from stepwatch.probe.reporter import Report
+from stepwatch.probe.step import LiveStep
+from stepwatch.records import Defect
+from stepwatch.rules import input_out_of_range
+
+
+class RangeJudge:
+    def __init__(self, court: Court) -> None:
+        self._court = court
+        self._pending: list[LiveStep] = []
+        self._has_looked_for_typos = False
+
+    def add(self, step: LiveStep) -> None:
+        if self._court.policy.settings.valid and step not in self._pending:
+            self._pending.append(step)
+
+    def settle(self) -> None:
+        steps, self._pending = self._pending, []
+        for step in steps:
+            valid = self._court.policy.settings.valid
+            if step.fields and not self._has_looked_for_typos:
+                self._has_looked_for_typos = True
+                if unknown := [name for name in valid if name not in step.fields]:
+                    say(f"stepwatch: `valid` names {unknown[0]}, but the batch has {listed('field', [*step.fields])}")
+            for name, (low, high) in valid.items():
+                stats = step.fields[name].stats() if name in step.fields else None
+                if stats and (stats.nan or stats.inf or stats.min < low or stats.max > high):
+                    self._judge(
+                        step, Defect(field=name, low=low, high=high, ignore=step.labels.ignore if step.labels else None)
+                    )
+
+    def _judge(self, step: LiveStep, defect: Defect) -> None:
+        court, batch = self._court, step.batch
+        if batch is None or defect.field not in batch.fields:
+            return
+        field = Field(batch, defect.field)
+        values = field.tensor.cpu()
+        # What the loss ignores is valid for a label.
+        defect.ignore = None if values.is_floating_point() else defect.ignore
+        values = values if values.is_floating_point() else values.long()
+        bad = ~((values >= defect.low) & (values <= defect.high))
+        bad = bad if defect.ignore is None else bad & (values != defect.ignore)
+        if not bad.any():
+            return
+        court.settle_phase(step)
+        declared = f"{number(defect.low)}..{number(defect.high)}"
+        summary = (
+            f"batch field {defect.field} holds {number(float(values[bad][0]))}, outside its declared range {declared}"
+        )
+        finding = Finding(
+            input_out_of_range.RULE, summary, rows=rows_of(field, bad), field_name=defect.field, defect=defect
+        )
+        skipped = court.policy.skips and step.phase == "train"
+        incident = court.reports.fault(Report(finding, step, court.state(step, step.tape), skipped=skipped))
+        court.policy.apply(incident, step, has_update=skipped)

@@ -1,0 +1,41 @@
+"""How far a step reaches into the model's tables, and how far an update moves its weights."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from stepwatch.probe.models import Models, parameters_of
+from stepwatch.probe.readings import Reading, Readings, readable, subsample
+from stepwatch.probe.step import LiveStep
+
+MOST_TABLES = 16
+STEPS_BETWEEN_LOOKS = 4
+_WEIGHTS_COMPARED = 8
+
+
+def note_lookup(step: LiveStep, models: Models, readings: Readings, table: Tensor, indices: Tensor) -> None:
+    name = next((name for model in models if (name := model.table_names.get(id(table)))), None)
+    values = readable(indices)
+    if name and values is not None and name not in step.tables and len(step.tables) < MOST_TABLES:
+        step.tables[name] = (readings.take(values.amax().reshape(1)), table.size(0))
+
+
+def note_sliced_tables(step: LiveStep, sizes: dict[str, int], inputs: list[Tensor]) -> None:
+    """A position table that is sliced, as in `pe[:, :length]`, is never looked up."""
+    if inputs and not inputs[0].is_nested and inputs[0].dim() in (2, 3):
+        step.tables.update((name, (inputs[0].size(1) - 1, size)) for name, size in sizes.items())
+
+
+def weight_sample(optimizer: Optimizer) -> Tensor | None:
+    weights = [values for p in parameters_of(optimizer) if p.dim() > 1 and (values := readable(p)) is not None]
+    chosen = [w for w in weights[:: len(weights) // _WEIGHTS_COMPARED + 1] if w.device == weights[0].device]
+    return torch.cat([subsample(weight, 512).float() for weight in chosen]) if chosen else None
+
+
+def update_ratio(before: Tensor, optimizer: Optimizer, readings: Readings) -> Reading | None:
+    after = weight_sample(optimizer)
+    if after is None or after.shape != before.shape:
+        return None
+    return readings.scalar((after - before).norm() / before.norm())

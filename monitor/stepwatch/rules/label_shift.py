@@ -1,0 +1,143 @@
+"""The label histogram has changed by more than it varied before, a common class has vanished, or the share of ignored
+labels has jumped. Each loader has its own baseline, and data that is sorted by class stays quiet."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict, deque
+from dataclasses import dataclass, field
+
+from stepwatch.records import Labels, Step
+from stepwatch.rules import ENDED, Condition, Rule
+
+RULE = Rule("label-shift", "warning", "check what changed in the labels, the sampler or the masking")
+
+GROUPS = 32
+WINDOW_STEPS = 16
+WINDOW_LABELS = 200
+LEAST_STEPS_WITHOUT_A_PASS = {True: 200, False: 2000}
+"""By whether the run has no epochs at all."""
+MOST_LOADERS = 64
+
+
+@dataclass
+class _Tally:
+    counts: defaultdict[int, float] = field(default_factory=lambda: defaultdict(float))
+    total: float = 0
+    ignored: int = 0
+    steps: int = 0
+
+    def add(self, counts: dict[int, float], ignored: int, steps: int) -> None:
+        for group, count in counts.items():
+            self.counts[group] += count
+        self.total, self.ignored, self.steps = (
+            self.total + sum(counts.values()),
+            self.ignored + ignored,
+            self.steps + steps,
+        )
+
+    def share(self, group: int) -> float:
+        return self.counts.get(group, 0) / (self.total or 1)
+
+    @property
+    def ignored_share(self) -> float:
+        return self.ignored / (self.ignored + self.total or 1)
+
+    def distance(self, other: _Tally) -> float:
+        return sum(abs(self.share(group) - other.share(group)) for group in {*self.counts, *other.counts}) / 2
+
+
+class _Loader:
+    def __init__(self, this_pass: int | None, labels: Labels) -> None:
+        self.first_pass = self.this_pass = this_pass
+        self.width = max(1, math.ceil((labels.classes or GROUPS) / GROUPS))
+        self.window, self.baseline = _Tally(), _Tally()
+        self.examples: deque[_Tally] = deque(maxlen=64)
+        self.widest = 0.0
+        self.ignored = (1.0, 0.0)
+        self.windows = self.odd = 0
+        self.present: Counter[int] = Counter()
+        self.absent_for: defaultdict[int, float] = defaultdict(float)
+
+    def absorb(self, window: _Tally, is_armed: bool) -> None:
+        self.baseline.add(window.counts, window.ignored, window.steps)
+        self.windows += 1
+        self.present.update(window.counts.keys())
+        self.ignored = min(self.ignored[0], window.ignored_share), max(self.ignored[1], window.ignored_share)
+        if not is_armed:
+            self.examples.append(window)
+            self.widest = max(self.widest, *(example.distance(self.baseline) for example in self.examples))
+
+    def change(self, window: _Tally, windows_needed: float) -> str | None:
+        baseline = self.baseline
+        if not self.ignored[0] - 0.25 <= window.ignored_share <= self.ignored[1] + 0.25:
+            return f"{window.ignored_share:.0%} of the labels are ignored, against {baseline.ignored_share:.0%} before"
+        noise = math.sqrt(len(baseline.counts) / (window.total or 1))
+        if window.total and window.distance(baseline) > max(1.5 * self.widest, noise) + 0.12:
+            group = max({*baseline.counts, *window.counts}, key=lambda g: abs(window.share(g) - baseline.share(g)))
+            now, before = window.share(group), baseline.share(group)
+            return f"{self._name(group)} makes up {now:.0%} of the labels, against {before:.0%} before"
+        for group in baseline.counts:
+            self.absent_for[group] = 0 if group in window.counts else self.absent_for[group] + window.total
+            was_everywhere = self.present[group] >= 0.9 * (self.windows - self.absent_for[group] / (window.total or 1))
+            is_long = self.absent_for[group] > 1.5 * (windows_needed - 1) * window.total
+            if was_everywhere and is_long and self.absent_for[group] * baseline.share(group) > 30:
+                return f"{self._name(group)} made up {baseline.share(group):.0%} of the labels, and has vanished"
+        return None
+
+    def _name(self, group: int) -> str:
+        first = group * self.width
+        return f"class {first}" if self.width == 1 else f"the range {first}..{first + self.width - 1}"
+
+
+class LabelShift:
+    def __init__(self, patience: float = 1) -> None:
+        self._patience = patience
+        self._loaders: dict[tuple[object, ...], _Loader] = {}
+        self._open: _Loader | None = None
+
+    def observe(self, step: Step) -> Condition | None:
+        labels = step.labels
+        key = (step.phase, step.feed, labels and labels.classes)
+        if labels is None or labels.kind == "regression" or not step.step:
+            return None
+        this_pass = step.epoch if step.phase == "train" else step.step
+        if key not in self._loaders:
+            if len(self._loaders) >= MOST_LOADERS:
+                return None
+            self._loaders[key] = _Loader(this_pass, labels)
+        loader, news = self._loaders[key], None
+        # An evaluation is compared as a whole.
+        if step.phase == "eval" and this_pass != loader.this_pass:
+            news = self._close_window(loader, step)
+        loader.this_pass = this_pass
+        counts: defaultdict[int, float] = defaultdict(float)
+        for value, count in zip(labels.values, labels.counts, strict=False):
+            counts[int(value) // loader.width % (8 * GROUPS) if math.isfinite(value) else 0] += count
+        loader.window.add(counts, labels.ignored, 1)
+        window = loader.window
+        is_full = window.steps >= WINDOW_STEPS and window.total + window.ignored >= WINDOW_LABELS
+        if step.phase == "train" and is_full:
+            news = self._close_window(loader, step)
+        return news
+
+    def _close_window(self, loader: _Loader, step: Step) -> Condition | None:
+        window, loader.window = loader.window, _Tally()
+        is_training = step.phase == "train"
+        long_enough = loader.baseline.steps >= LEAST_STEPS_WITHOUT_A_PASS[step.epoch is None]
+        has_seen_enough = loader.windows >= (3 if is_training else 1)
+        is_armed = has_seen_enough and (loader.this_pass != loader.first_pass or long_enough)
+        needed = (2 if is_training else 1) * self._patience
+        change = loader.change(window, needed) if is_armed else None
+        if change:
+            loader.odd += 1
+            if loader.odd >= needed:
+                self._open = loader
+                return Condition(change)
+            return None
+        loader.odd = 0
+        loader.absorb(window, is_armed)
+        if self._open is loader:
+            self._open = None
+            return ENDED
+        return None

@@ -1,0 +1,84 @@
+"""GPU or host memory, loader workers included, keeps growing from step to step toward its limit. Warm-up, a cache that
+fills in the first epoch and memory that is released with each epoch do not count."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from stepwatch.explanation import size_text
+from stepwatch.records import Memory, Step
+from stepwatch.rules import ENDED, Condition, Rule
+from stepwatch.rules._trend import Lapse, Trends, Window
+
+RULE = Rule("memory-forecast", "warning", "find what is kept from every step, such as a list of outputs, and bound it")
+
+GROWTH_WITH_GRAPHS = 50e6
+GROWTH_WITHOUT_A_CAUSE = 400e6
+GROWTH_NEAR_THE_LIMIT = 100e6
+LEAST_GRAPHS = 50
+
+
+class MemoryForecast:
+    def __init__(self, patience: float = 1) -> None:
+        self._patience = patience
+        # A block's minimum leaves out the peaks of large batches.
+        self._trends, self._lapse = Trends((12, 25, 50, 100, 200, 400, 800, 3200), min), Lapse()
+        self._first_epoch: int | None = None
+        self._epoch: int | None = None
+        self._second_epoch_began: int | None = None
+        self._epoch_began = self._epoch_length = 0
+
+    def observe(self, step: Step) -> Condition | None:
+        if step.phase != "train" or step.memory is None:
+            return None
+        self._follow_epochs(step)
+        found = None
+        for kind, used, limit in _readings(step.memory):
+            for window in self._trends.add(kind, step.step, used):
+                if window.rises_steadily(slowest=0.5) and self._is_leak(window, step, limit):
+                    self._lapse.confirm(window)
+                    found = _condition(kind, window, limit, step.memory)
+        return found or (ENDED if self._lapse.is_over(step.step) else None)
+
+    def _follow_epochs(self, step: Step) -> None:
+        if self._first_epoch is None:
+            self._first_epoch = self._epoch = step.epoch
+        if step.epoch != self._epoch:
+            self._second_epoch_began = self._second_epoch_began or step.step
+            self._epoch, self._epoch_length, self._epoch_began = step.epoch, step.step - self._epoch_began, step.step
+
+    def _is_leak(self, window: Window, step: Step, limit: int) -> bool:
+        growth, soonest = window.rise / self._patience, window.steps_until(limit)[0]
+        if step.memory and step.memory.graphs >= max(LEAST_GRAPHS, window.span / 2):
+            return growth >= GROWTH_WITH_GRAPHS
+        if growth >= GROWTH_NEAR_THE_LIMIT and soonest < min(3 * window.span, step.batches_left or 3 * window.span):
+            return True
+        if step.batches_left is None:
+            return growth >= GROWTH_WITHOUT_A_CAUSE
+        outlasts_an_epoch = (
+            window.span > self._epoch_length and (self._second_epoch_began or step.step) <= window.steps[2]
+        )
+        return outlasts_an_epoch and growth >= GROWTH_WITHOUT_A_CAUSE / 2
+
+
+def _readings(memory: Memory) -> Iterator[tuple[str, int, int]]:
+    if memory.host and memory.host_limit:
+        yield "host", memory.host + (memory.workers or 0), memory.host_limit
+    if memory.gpu_allocated and memory.gpu_limit:
+        yield "GPU", memory.gpu_allocated, memory.gpu_limit
+
+
+def _condition(kind: str, window: Window, limit: int, memory: Memory) -> Condition:
+    # The peak within a step is what meets the limit.
+    headroom = (memory.gpu_peak or 0) - (memory.gpu_allocated or 0) if kind == "GPU" else 0
+    left = window.steps_until(limit - headroom)
+    summary = (
+        f"{kind} memory grew by {size_text(window.rise)} in {window.span} steps, to {size_text(window.levels[-1])}; "
+        f"at this rate it reaches its limit of {size_text(limit)} in {left[0]:,} to {left[1]:,} steps"
+    )
+    if memory.graphs < LEAST_GRAPHS:
+        return Condition(summary, steps_left=left)
+    fix = "keep the number and not its graph: total += loss.item(), outputs.append(output.detach())"
+    return Condition(
+        f"{summary}. The autograd graphs of {memory.graphs:,} forward passes are still held", steps_left=left, fix=fix
+    )

@@ -1,0 +1,160 @@
+"""Silent bugs beside their deliberate look-alikes, declared ranges, and a warning's way through the daemon."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import stepwatch
+from stepwatch.records import Envelope, Run, Stats, Step, new_id
+from support.watching import classification, fit, loader_of, network
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+def data():
+    return loader_of(*classification(640), batch_size=16, shuffle=True)
+
+
+def head(replaced):
+    model = network()
+    optimizer = torch.optim.SGD((model if replaced else model[2]).parameters(), 0.1)
+    if replaced:
+        model[2] = nn.Linear(16, 4)
+    fit(model, data(), epochs=4, optimizer=optimizer)
+
+
+def head_updated_by_hand():
+    model = network()
+    optimizer = torch.optim.SGD(model[0].parameters(), 0.1)
+    for batch in list(data()) * 4:
+        model.zero_grad()
+        fit(model, [batch], optimizer=optimizer)
+        for parameter in model[2].parameters():
+            parameter.data -= 0.1 * parameter.grad
+
+
+def clearing(clear, every=1):
+    model = network()
+    optimizer = torch.optim.Adam(model.parameters())
+    for step, (x, y) in enumerate(data(), 1):
+        F.cross_entropy(model(x), y).backward()
+        if step % every == 0:
+            optimizer.step()
+            clear(model)
+
+
+def regression(loss_of):
+    fit(network(1), loader_of(torch.randn(32, 6), torch.randn(32)), loss_of)
+
+
+def modes(after_validation):
+    model = nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 4))
+    for _ in range(2):
+        fit(model, data())
+        with torch.no_grad():
+            model.eval()(torch.randn(4, 6))
+        after_validation(model)
+
+
+def units(offset):
+    features, labels = classification(1600)
+    model = nn.Sequential(nn.Linear(6, 64), nn.ReLU(), nn.Linear(64, 4))
+    batches = loader_of(features * 0.3 + offset, labels, batch_size=32, shuffle=True)
+    fit(model, batches, epochs=6, optimizer=torch.optim.Adam(model.parameters(), 0.05))
+
+
+SILENT = {
+    "frozen-parameter": lambda: head(replaced=True),
+    "gradients-not-cleared": lambda: clearing(lambda model: None),
+    "loss-broadcast": lambda: regression(F.mse_loss),
+    "loss-broadcast in a module": lambda: regression(nn.L1Loss()),
+    "double-softmax": lambda: fit(nn.Sequential(network(), nn.Softmax(1)), data()),
+    "double-softmax of a sigmoid": lambda: regression(
+        lambda out, y: F.binary_cross_entropy_with_logits(out.sigmoid().view(-1), y.sigmoid())
+    ),
+    "eval-mode-training": lambda: modes(lambda model: None),
+    "dead-units": lambda: units(offset=20),
+}
+DELIBERATE = {
+    "a backbone left out of the optimizer": lambda: head(replaced=False),
+    "a head updated by hand": head_updated_by_hand,
+    "accumulation": lambda: clearing(lambda model: model.zero_grad(), every=3),
+    "gradients zeroed by hand": lambda: clearing(lambda model: [p.grad.data.zero_() for p in model.parameters()]),
+    "a pairwise loss": lambda: regression(lambda out, y: F.mse_loss(out, y[None])),
+    "log_softmax before the loss": lambda: fit(nn.Sequential(network(), nn.LogSoftmax(1)), data()),
+    "softmax inside the model": lambda: fit(nn.Sequential(network(), nn.Softmax(1), nn.Linear(4, 4)), data()),
+    "BatchNorm frozen later": lambda: modes(lambda model: model.train()[1].eval()),
+    "ordinary sparse units": lambda: units(offset=0),
+}
+
+
+@pytest.mark.parametrize("name", SILENT)
+def test_a_silent_bug_is_one_warning_with_a_batch(watch, name):
+    (warning,) = watch(SILENT[name]).incidents
+    assert (warning.rule, warning.severity) == (name.split()[0], "warning")
+    assert stepwatch.load_snapshot(warning.id).indices
+
+
+@pytest.mark.parametrize("name", DELIBERATE)
+def test_its_look_alike_stays_quiet(watch, name):
+    assert watch(DELIBERATE[name]).incidents == []
+
+
+def test_a_silenced_rule_says_nothing(watch, monkeypatch):
+    monkeypatch.setenv("STEPWATCH_RULES", "double-softmax=off")
+    assert watch(SILENT["double-softmax"]).incidents == []
+
+
+def test_a_declared_range_is_a_fault_with_its_sample(watch):
+    features, labels = torch.rand(96, 6), torch.arange(96) % 4
+    features[41, 2], labels[3] = 1.25, -100
+    watched = watch(lambda: fit(network(), loader_of(features, labels), epochs=2), valid={"0": (0, 1), "1": (0, 3)})
+    fault = watched.fault
+    assert (fault.rule, fault.step, fault.samples, fault.occurrences) == ("input-out-of-range", 6, [41], 2)
+    assert fault.summary == "batch field 0 holds 1.25, outside its declared range 0..1"
+
+
+def test_the_script_can_raise_its_own_warning(watch):
+    def train(run):
+        fit(network(), loader_of(*classification(16)))
+        for text in ("no progress", "no progress", "disk nearly full"):
+            run.alert(text)
+
+    found = [(i.rule, i.summary, i.step, i.occurrences) for i in watch(train).incidents]
+    assert found == [("alert", "no progress", 2, 2), ("alert", "disk nearly full", 2, 1)]
+
+
+def test_a_forecast_reaches_the_terminal_gets_a_batch_and_is_listed_by_the_fault(watch, capsys):
+    def train():
+        offsets = iter(range(999))
+
+        def loss_of(output, labels):
+            return F.cross_entropy(output, labels) + (1e-37 * (output.tanh() + 0.4 * next(offsets)).exp()).tanh().mean()
+
+        fit(network(), data(), loss_of, epochs=6)
+
+    watched = watch(train)
+    (warning,) = (incident for incident in watched.incidents if incident.severity == "warning")
+    assert (warning.rule, watched.fault.warned_by) == ("overflow-forecast", [warning.id])
+    assert "the result of exp at test_warnings.py" in warning.summary
+    assert warning.steps_left[0] <= watched.fault.step - warning.step <= warning.steps_left[1]
+    assert warning.summary in capsys.readouterr().err
+    assert len(stepwatch.load_snapshot(warning.snapshot).batch) == 2
+
+
+def test_a_condition_opens_once_across_a_restart_and_resolves(workspace):
+    run, process = Run(id=new_id(), name="run", host="here", started=1), new_id()
+
+    def deliver(numbers, top):
+        image = {"image": Stats("float32", 0, top, top / 2, top / 4)}
+        common = {"phase": "train", "time": 1, "seconds": 1, "fields": image}
+        steps = [Step(sequence=n, step=n, epoch=n // 50 + 1, **common) for n in numbers]
+        return workspace.client().deliver(Envelope(run=run, process=process, steps=steps)).warnings
+
+    assert deliver(range(1, 100), top=1) == []
+    workspace.stop_daemon()
+    assert [(warning.rule, warning.step) for warning in deliver(range(100, 120), top=255)] == [("input-shift", 104)]
+    assert deliver(range(120, 250), top=255) == deliver(range(250, 300), top=1) == []
+    (warning,) = workspace.client().incidents()
+    assert (warning.step, warning.updated_at, warning.resolved_at) == (104, 204, 269)

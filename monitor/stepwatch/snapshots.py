@@ -23,7 +23,11 @@ def find_snapshot(home: Home, wanted: str | os.PathLike[str]) -> Path:
         return Path(name).absolute()
     folders = [path.parent for path in home.snapshots.glob(f"[!.]*/{MANIFEST_FILE}")]
     if name == "last" and folders:
-        return max(folders, key=lambda folder: read_manifest(folder).incident.time)
+        incidents = {folder: read_manifest(folder).incident for folder in folders}
+        run = max(incidents.values(), key=lambda incident: incident.time).run
+        # Within the latest run a fault comes before a later warning, whose snapshot holds only a batch.
+        ranks = {folder: (i.run == run, i.severity == "fault", i.time) for folder, i in incidents.items()}
+        return max(folders, key=ranks.__getitem__)
     matches = [folder for folder in folders if name and folder.name.startswith(name)]
     if len(matches) > 1:
         raise StepwatchError(f"{name!r} matches {len(matches)} snapshots; type more of the id")

@@ -348,7 +348,7 @@ def test_compiled_code_has_the_same_graphs(watch, compiles):
 
 def test_no_activation_and_no_deleted_model_is_kept_alive(watch):
     def train():
-        model, outputs = network(), []
+        model, outputs = network().append(nn.BatchNorm1d(4)), []
         model.register_forward_hook(lambda module, args, output: outputs.append(weakref.ref(output)))
         fit(model, data())
         weight = weakref.ref(model[0].weight)

@@ -33,9 +33,11 @@ def images(low, high):
     return {"fields": {"image": Stats("float32", low, high, (low + high) / 2, spread)}}
 
 
-def labels(weights, ignored=0):
-    drawn = collections.Counter(noise.choices(range(len(weights)), weights, k=32))
-    return {"labels": Labels("classes", list(drawn), list(drawn.values()), classes=len(weights), ignored=ignored)}
+def labels(weights, ignored=0, padding=0):
+    drawn = collections.Counter(noise.choices(range(len(weights)), weights, k=32 - ignored))
+    return {
+        "labels": Labels("classes", list(drawn), list(drawn.values()), classes=len(weights), ignored=ignored + padding)
+    }
 
 
 def memory(megabytes, graphs=0):
@@ -61,7 +63,7 @@ FIRING = {
     "input-shift of normalisation": (lambda n: images(0, 1) if n <= 200 else images(-2.1, 2.6), 201, 210, "-2.1..2.6"),
     "label-shift": (lambda n: labels([1] * 6 if n <= 200 else [9, 1, 1, 0, 0, 0]), 201, 250, "class 0 makes up"),
     "label-shift of one class": (lambda n: labels([1] * 9 + [n <= 200]), 201, 280, "class 9 made up"),
-    "label-shift of the ignored share": (lambda n: labels([1] * 6, 2 if n <= 200 else 90), 201, 250, "are ignored"),
+    "label-shift of the ignored share": (lambda n: labels([1] * 6, 2 if n <= 200 else 24), 201, 250, "are ignored"),
 }
 
 
@@ -90,6 +92,8 @@ QUIET = {
     "a new fold": lambda n: images(0, 1 if n < 500 else 255) | {"job": n // 500},
     "darker validation": lambda n: images(0, 1) if n % 10 else images(0, 0.01) | {"phase": "eval"},
     "classes in order": lambda n: labels([k == (n - 1) % EPOCH // 20 for k in range(5)]),
+    "more padding once batches are shuffled": lambda n: labels([1] * 6, padding=0 if n <= EPOCH else 40),
+    "a recurrent cell beside a cache": lambda n: memory(min(n, EPOCH), graphs=300),
     "a very rare class": lambda n: labels([100, 50, 0.1]),
     "a thousand classes": lambda n: labels([1] * 1000),
 }

@@ -27,7 +27,8 @@ _TRACKERS_OFF = {"WANDB_MODE": "disabled", "COMET_MODE": "DISABLED", "NEPTUNE_MO
 def snapshot_of(home: Home, wanted: str, incidents: Callable[[], Sequence[Incident]]) -> Path:
     if not Path(wanted, MANIFEST_FILE).is_file():
         try:
-            incident = pick(incidents(), wanted, "incident")
+            candidates = [i for i in incidents() if wanted != "last" or i.severity == "fault"]
+            incident = pick(candidates, wanted, "incident")
         except NotFound:
             return find_snapshot(home, wanted)
         wanted = incident.caused_by or incident.id

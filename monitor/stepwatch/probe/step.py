@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -77,7 +78,7 @@ class LiveStep:
     failed: bool = False
     pinned: list[object] = field(default_factory=list)
     """Its models, until its backward pass: a script that gives up on a NaN loss may let them go before we look."""
-    buffers_before: dict[Model, BufferCopy] = field(default_factory=dict)
+    buffers_before: WeakKeyDictionary[Model, BufferCopy] = field(default_factory=WeakKeyDictionary)
 
     seconds: float = 0
     ended_at: float = 0

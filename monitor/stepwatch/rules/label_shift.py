@@ -43,6 +43,10 @@ class _Tally:
     def ignored_share(self) -> float:
         return self.ignored / (self.ignored + self.total or 1)
 
+    @property
+    def per_step(self) -> float:
+        return self.total / (self.steps or 1)
+
     def distance(self, other: _Tally) -> float:
         return sum(abs(self.share(group) - other.share(group)) for group in {*self.counts, *other.counts}) / 2
 
@@ -54,7 +58,7 @@ class _Loader:
         self.window, self.baseline = _Tally(), _Tally()
         self.examples: deque[_Tally] = deque(maxlen=64)
         self.widest = 0.0
-        self.ignored = (1.0, 0.0)
+        self.ignored, self.per_step = (1.0, 0.0), (math.inf, 0.0)
         self.windows = self.odd = 0
         self.present: Counter[int] = Counter()
         self.absent_for: defaultdict[int, float] = defaultdict(float)
@@ -64,13 +68,16 @@ class _Loader:
         self.windows += 1
         self.present.update(window.counts.keys())
         self.ignored = min(self.ignored[0], window.ignored_share), max(self.ignored[1], window.ignored_share)
+        self.per_step = min(self.per_step[0], window.per_step), max(self.per_step[1], window.per_step)
         if not is_armed:
             self.examples.append(window)
             self.widest = max(self.widest, *(example.distance(self.baseline) for example in self.examples))
 
     def change(self, window: _Tally, windows_needed: float) -> str | None:
         baseline = self.baseline
-        if not self.ignored[0] - 0.25 <= window.ignored_share <= self.ignored[1] + 0.25:
+        # More padding, as when sorted batches give way to shuffled ones, leaves the real labels as many as they were.
+        as_many = 0.75 * self.per_step[0] <= window.per_step <= 1.33 * self.per_step[1]
+        if not as_many and not self.ignored[0] - 0.25 <= window.ignored_share <= self.ignored[1] + 0.25:
             return f"{window.ignored_share:.0%} of the labels are ignored, against {baseline.ignored_share:.0%} before"
         noise = math.sqrt(len(baseline.counts) / (window.total or 1))
         if window.total and window.distance(baseline) > max(1.5 * self.widest, noise) + 0.12:

@@ -16,6 +16,7 @@ GROWTH_WITH_GRAPHS = 50e6
 GROWTH_WITHOUT_A_CAUSE = 400e6
 GROWTH_NEAR_THE_LIMIT = 100e6
 LEAST_GRAPHS = 50
+FIRST_STEPS = 5
 
 
 class MemoryForecast:
@@ -26,18 +27,22 @@ class MemoryForecast:
         self._first_epoch: int | None = None
         self._epoch: int | None = None
         self._second_epoch_began: int | None = None
-        self._epoch_began = self._epoch_length = 0
+        self._epoch_began = self._epoch_length = self._steps = self._usual_graphs = 0
 
     def observe(self, step: Step) -> Condition | None:
         if step.phase != "train" or step.memory is None:
             return None
         self._follow_epochs(step)
-        found = None
+        self._steps += 1
+        if self._steps <= FIRST_STEPS:
+            # A loop that calls a cell for each time step holds many graphs all along.
+            self._usual_graphs = max(self._usual_graphs, step.memory.graphs)
+        found, kept_graphs = None, step.memory.graphs - 2 * self._usual_graphs
         for kind, used, limit in _readings(step.memory):
             for window in self._trends.add(kind, step.step, used):
-                if window.rises_steadily(slowest=0.5) and self._is_leak(window, step, limit):
+                if window.rises_steadily(slowest=0.5) and self._is_leak(window, step, limit, kept_graphs):
                     self._lapse.confirm(window)
-                    found = _condition(kind, window, limit, step.memory)
+                    found = _condition(kind, window, limit, step.memory, kept_graphs)
         return found or (ENDED if self._lapse.is_over(step.step) else None)
 
     def _follow_epochs(self, step: Step) -> None:
@@ -47,9 +52,9 @@ class MemoryForecast:
             self._second_epoch_began = self._second_epoch_began or step.step
             self._epoch, self._epoch_length, self._epoch_began = step.epoch, step.step - self._epoch_began, step.step
 
-    def _is_leak(self, window: Window, step: Step, limit: int) -> bool:
+    def _is_leak(self, window: Window, step: Step, limit: int, kept_graphs: int) -> bool:
         growth, soonest = window.rise / self._patience, window.steps_until(limit)[0]
-        if step.memory and step.memory.graphs >= max(LEAST_GRAPHS, window.span / 2):
+        if kept_graphs >= max(LEAST_GRAPHS, window.span / 2):
             return growth >= GROWTH_WITH_GRAPHS
         if growth >= GROWTH_NEAR_THE_LIMIT and soonest < min(3 * window.span, step.batches_left or 3 * window.span):
             return True
@@ -68,7 +73,7 @@ def _readings(memory: Memory) -> Iterator[tuple[str, int, int]]:
         yield "GPU", memory.gpu_allocated, memory.gpu_limit
 
 
-def _condition(kind: str, window: Window, limit: int, memory: Memory) -> Condition:
+def _condition(kind: str, window: Window, limit: int, memory: Memory, kept_graphs: int) -> Condition:
     # The peak within a step is what meets the limit.
     headroom = (memory.gpu_peak or 0) - (memory.gpu_allocated or 0) if kind == "GPU" else 0
     left = window.steps_until(limit - headroom)
@@ -76,7 +81,7 @@ def _condition(kind: str, window: Window, limit: int, memory: Memory) -> Conditi
         f"{kind} memory grew by {size_text(window.rise)} in {window.span} steps, to {size_text(window.levels[-1])}; "
         f"at this rate it reaches its limit of {size_text(limit)} in {left[0]:,} to {left[1]:,} steps"
     )
-    if memory.graphs < LEAST_GRAPHS:
+    if kept_graphs < LEAST_GRAPHS:
         return Condition(summary, steps_left=left)
     fix = "keep the number and not its graph: total += loss.item(), outputs.append(output.detach())"
     return Condition(

@@ -153,7 +153,8 @@ class HabitJudge:
         if was_training:
             self._modes[model] = _Mode(has_trained=True)
             return
-        mode.steps_in_eval_mode += mode.has_trained and mode.was_evaluated
+        # An adversarial attack or a saliency map also runs backward in eval mode, but updates nothing.
+        mode.steps_in_eval_mode += mode.has_trained and mode.was_evaluated and step.updated
         if module is None or mode.steps_in_eval_mode != self._needed(eval_mode_training.RULE, STEPS_IN_A_ROW):
             return
         names = [

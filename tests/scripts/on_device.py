@@ -94,7 +94,12 @@ def waits():
     with counting() as evaluating:
         evaluate(model, data())
     weights = sum(float(parameter.detach().double().sum()) for parameter in model.parameters())
-    return {"plain": plain["waits"], "accumulating": accumulating["waits"], "evaluating": evaluating["waits"], "weights": weights}
+    return {
+        "plain": plain["waits"],
+        "accumulating": accumulating["waits"],
+        "evaluating": evaluating["waits"],
+        "weights": weights,
+    }
 
 
 def kernels():
@@ -141,7 +146,9 @@ def every_op():
     for name, case in bad_calls.CASES.items():
         bare = bad_calls.train(case, case.good, DEVICE)
         with stepwatch.watch(name=f"good {name}"):
-            same = torch.allclose(bad_calls.train(case, case.good, DEVICE), bare, rtol=0, atol=0 if DEVICE == "sim" else 1e-5)
+            same = torch.allclose(
+                bad_calls.train(case, case.good, DEVICE), bare, rtol=0, atol=0 if DEVICE == "sim" else 1e-5
+            )
         try:
             with stepwatch.watch(name=name):
                 bad_calls.train(case, case.bad, DEVICE)

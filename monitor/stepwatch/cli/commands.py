@@ -43,7 +43,6 @@ def rules() -> None:
     print(reference())
 
 
-
 @app.command()
 def demo(
     dashboard: Annotated[bool, typer.Option("--dashboard/--no-dashboard", help="Leave the dashboard open.")] = True,

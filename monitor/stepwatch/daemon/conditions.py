@@ -35,7 +35,9 @@ class Conditions:
         stored = self._store.incidents_of(envelope.run.id) if news else []
         known = {incident.id: incident for incident in stored}
         # What follows from a fault is no news.
-        faults = [i.step for i in (*stored, *envelope.incidents) if i.rule.startswith("nonfinite") and not i.skipped_samples]
+        faults = [
+            i.step for i in (*stored, *envelope.incidents) if i.rule.startswith("nonfinite") and not i.skipped_samples
+        ]
         changed: dict[str, Incident] = {}
         opened = []
         for step, rule, condition in news:
@@ -44,7 +46,9 @@ class Conditions:
             if identity in known:
                 if _update(known[identity], step, condition):
                     changed[identity] = known[identity]
-            elif condition is not ENDED and not any(0 <= step.step - fault <= STEPS_BETWEEN_UPDATES for fault in faults):
+            elif condition is not ENDED and not any(
+                0 <= step.step - fault <= STEPS_BETWEEN_UPDATES for fault in faults
+            ):
                 known[identity] = changed[identity] = _open(identity, envelope, step, rule, condition)
                 opened.append(known[identity])
         return list(changed.values()), opened
@@ -88,7 +92,9 @@ def _update(incident: Incident, step: Step, condition: Condition) -> bool:
         if incident.resolved_at is not None:
             return False
         incident.resolved_at = step.step
-    elif incident.resolved_at is not None or step.step - (incident.updated_at or incident.step) >= STEPS_BETWEEN_UPDATES:
+    elif (
+        incident.resolved_at is not None or step.step - (incident.updated_at or incident.step) >= STEPS_BETWEEN_UPDATES
+    ):
         incident.occurrences += incident.resolved_at is not None
         incident.resolved_at, incident.updated_at = None, step.step
         incident.evidence = [f"at step {step.step}: {condition.summary}"]

@@ -36,5 +36,9 @@ torch.manual_seed(0)
 held_out = torch.randint(50, (100,))
 held_out[73] = 50
 model = MF(50)
-train(model, DataLoader(TensorDataset(torch.arange(400) % 50, torch.rand(400)), 20), torch.optim.SGD(model.parameters(), 0.1))
+train(
+    model,
+    DataLoader(TensorDataset(torch.arange(400) % 50, torch.rand(400)), 20),
+    torch.optim.SGD(model.parameters(), 0.1),
+)
 validate(model, DataLoader(TensorDataset(held_out, torch.rand(100)), 20))

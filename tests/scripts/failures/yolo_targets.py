@@ -20,11 +20,15 @@ def compute_loss(p, targets):
 
 
 torch.manual_seed(0)
-boxes = [torch.cat([torch.randint(3, (n, 1)).float(), torch.rand(n, 2)], 1) for n in torch.randint(1, 5, (90,)).tolist()]
+boxes = [
+    torch.cat([torch.randint(3, (n, 1)).float(), torch.rand(n, 2)], 1) for n in torch.randint(1, 5, (90,)).tolist()
+]
 boxes[61][0, 0] = 15
 model = nn.Conv2d(3, 3, 4, 4)
 optimizer = torch.optim.SGD(model.parameters(), 0.01)
-for imgs, targets in torch.utils.data.DataLoader([(torch.rand(3, 16, 16), b) for b in boxes], 6, True, collate_fn=collate):
+for imgs, targets in torch.utils.data.DataLoader(
+    [(torch.rand(3, 16, 16), b) for b in boxes], 6, True, collate_fn=collate
+):
     compute_loss(model(imgs), targets).backward()
     optimizer.step()
     optimizer.zero_grad()

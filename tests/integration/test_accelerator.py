@@ -91,6 +91,31 @@ def test_every_guarded_op_and_its_backward_leave_the_context_alive(workspace, de
 
 @pytest.mark.cuda
 @NO_CUDA
+def test_a_whole_step_can_be_captured_as_a_graph(watch):
+    def capture():
+        model, x = torch.nn.Linear(4, 3).cuda(), torch.rand(8, 4, device="cuda")
+        y, optimizer = torch.arange(8, device="cuda") % 3, torch.optim.SGD(model.parameters(), 0.1)
+
+        def step():
+            optimizer.zero_grad()
+            torch.nn.functional.cross_entropy(model(x), y).backward()
+            optimizer.step()
+
+        with torch.cuda.stream(torch.cuda.Stream()):
+            step()
+        torch.cuda.synchronize()
+        graph, before = torch.cuda.CUDAGraph(), model.weight.detach().clone()
+        with torch.cuda.graph(graph):
+            step()
+        graph.replay()
+        return torch.equal(before, model.weight)
+
+    watched = watch(capture)
+    assert (watched.result, watched.incidents) == (False, [])
+
+
+@pytest.mark.cuda
+@NO_CUDA
 def test_guards_stand_aside_during_graph_capture(watch):
     def capture():
         table, ids = torch.nn.Embedding(4, 2).cuda(), torch.tensor([1, 3], device="cuda")

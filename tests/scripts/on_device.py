@@ -12,9 +12,8 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from support import bad_calls
-
 import stepwatch
+from support import bad_calls
 
 DEVICE, SCENARIO = sys.argv[1:3]
 if DEVICE == "sim":

@@ -200,7 +200,8 @@ class Hooks:
             recorder.enter()
             with contained("recording a compiled call"):
                 given = frame.f_locals
-                begun = forward.begin_compiled(probe, given["fn"], given["args"], given["kwargs"])
+                if not internals.is_tracing():
+                    begun = forward.begin_compiled(probe, given["fn"], given["args"], given["kwargs"])
         self._compiled_call, recorder.observer = _CompiledCall(frame, at_top_level, begun, recorder.observer), None
 
     def _leave_compiled(self, call: _CompiledCall) -> None:

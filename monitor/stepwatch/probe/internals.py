@@ -28,16 +28,13 @@ _FAKE = _C._TorchDispatchModeKey.FAKE
 
 
 def is_tracing() -> bool:
-    """True where tensors stand for values to come: in jit.trace, export, torch.func and the like."""
-    return bool(_C._get_tracing_state() or _C._are_functorch_transforms_active() or _C._get_dispatch_mode(_FAKE))
+    """True where tensors stand for values to come: in jit.trace, export, torch.func and CUDA graph capture."""
+    traced = _C._get_tracing_state() or _C._are_functorch_transforms_active() or _C._get_dispatch_mode(_FAKE)
+    return bool(traced) or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
 
 
 def in_backward() -> bool:
     return bool(_C._current_graph_task_id() != -1)
-
-
-def is_capturing_graph() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def storage_key(tensor: Tensor) -> int:

@@ -27,7 +27,11 @@ class BackwardEvents:
         self._scaled: tuple[Reading | None, Reading | None] | None = None
 
     def scaling(self, scaler: object, loss: object) -> None:
-        if isinstance(loss, Tensor) and (scale := internals.loss_scale(scaler)) is not None:
+        if (
+            isinstance(loss, Tensor)
+            and not internals.is_tracing()
+            and (scale := internals.loss_scale(scaler)) is not None
+        ):
             self._scaled = self._probe.readings.scalar(loss), self._probe.readings.scalar(scale)
 
     def backward(self, run: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:

@@ -25,7 +25,7 @@ def zero_grad(probe: Probe, run: Callable[..., Any], args: Args, kwargs: Kwargs)
 
 def scaler_step(probe: Probe, run: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
     """On an overflow the scaler never calls the optimizer, so the optimizer's own hook would not do."""
-    if not probe.on_training_thread:
+    if not probe.on_training_thread or internals.is_tracing():
         return run(*args, **kwargs)
     probe.aside("checking before the update", _check, probe, args[1] if len(args) > 1 else kwargs.get("optimizer"))
     probe.raise_if_asked()
@@ -36,7 +36,7 @@ def scaler_step(probe: Probe, run: Callable[..., Any], args: Args, kwargs: Kwarg
 
 def before_step(probe: Probe, optimizer: Optimizer, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
     probe.refuse_in_rerun("updates weights")
-    if probe.in_backward or not probe.on_training_thread:
+    if probe.in_backward or not probe.on_training_thread or internals.is_tracing():
         return None
     closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
     if not callable(closure):
@@ -62,7 +62,7 @@ def before_step(probe: Probe, optimizer: Optimizer, args: Args, kwargs: Kwargs) 
 
 
 def after_step(probe: Probe, optimizer: Optimizer) -> None:
-    if not probe.in_backward and probe.on_training_thread:
+    if not probe.in_backward and probe.on_training_thread and not internals.is_tracing():
         probe.in_line_search = False
         probe.aside("checking after the update", _check_afterwards, probe, optimizer)
         probe.raise_if_asked()

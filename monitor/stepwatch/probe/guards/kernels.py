@@ -111,7 +111,7 @@ class Guards:
                 self._reject_if_broken(name, conditions, args)
             elif args[0].is_cpu:
                 return self._run_on_host(name, conditions, args, run)
-            elif not (device.lost or internals.is_capturing_graph()) and self._listener.may_repair(on_host=False):
+            elif not device.lost and self._listener.may_repair(on_host=False):
                 with contained("guarding an op"), internals.without_function_modes():
                     self._show_arguments(name, args)
                     args = self._repaired(name, conditions, args)

@@ -159,13 +159,15 @@ def test_memory_with_its_limit_and_forecast_and_ranks_side_by_side(feed, visit):
         return Memory(host=n * 10**8, host_limit=16 * 10**9, gpu_allocated=10**9, gpu_limit=8 * 10**9)
 
     run = feed().steps(range(1, 101), memory=memory).steps(range(1, 91), rank=1)
-    run.incident("memory-forecast", "warning", step=100, steps_left=(50, 80), summary="host memory keeps growing")
+    (warning,) = (incident for incident in run.client.incidents() if incident.run == run.id)
+    soonest, latest = (warning.step + left for left in warning.steps_left)
+    assert soonest <= 160 <= latest
     page = visit(f"/run?id={run.id}")
     page.get_by_text("Memory", exact=True).click()
     host = chart(page, "Host memory, GB")
     expect(host).to_contain_text("limit: 16")
-    expect(host).to_contain_text("between steps 150 and 180")
-    expect_axis(host, "X", "from 0 to 180")
+    expect(host).to_contain_text(f"between steps {soonest} and {latest}")
+    expect_axis(host, "X", f"from 0 to {latest}")
     expect(chart(page, "GPU memory, GB")).not_to_contain_text("between steps")
     page.get_by_text("Ranks", exact=True).click()
     expect(page.locator(".ranks tr").last).to_contain_text("10 behind")

@@ -12,6 +12,8 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
+from stepwatch.vitals import Vitals
+
 WIRE_VERSION = 1
 SNAPSHOT_VERSION = 1
 
@@ -20,7 +22,7 @@ Id = Annotated[str, Meta(pattern=r"^[0-9a-f]{6,32}\Z")]
 Count = Annotated[int, Meta(ge=0, le=2**62)]
 Phase = Literal["train", "eval"]
 Weights = Literal["before-update", "as-found", "left-out"]
-RunStatus = Literal["running", "finished", "failed", "interrupted", "killed"]
+RunStatus = Literal["running", "finished", "failed", "interrupted", "preempted", "killed"]
 Tuning = Literal["off"] | Annotated[float, Meta(ge=0.1, le=1000)]
 T = TypeVar("T")
 
@@ -35,6 +37,10 @@ class Run(Struct, kw_only=True):
     ended: float | None = None
     exit_code: int | None = None
     dropped_steps: int = 0
+    owner: str | None = None
+    project: str | None = None
+    attempt: Count = 0
+    """Rises when a requeued or resumed job continues the run."""
 
 
 class RunSummary(Run, kw_only=True):
@@ -188,6 +194,7 @@ class Envelope(Struct, kw_only=True):
     rules: dict[str, Tuning] = {}
     snapshots: dict[Id, str] = {}
     """The folders that hold the batches for the daemon's own warnings."""
+    vitals: Vitals | None = None
 
 
 class Receipt(Struct):

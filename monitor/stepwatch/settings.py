@@ -22,9 +22,12 @@ Capture = Literal["full", "indices", "none"]
 
 class Settings(Struct, frozen=True, kw_only=True):
     name: str | None = None
+    project: str | None = None
+    owner: str | None = None
     on_fault: OnFault = "report"
     capture: Capture = "full"
     webhook: str | None = None
+    sync: bool = True
     batch_memory_mb: Annotated[float, Meta(ge=0, le=1e9)] = 256
     max_weights_mb: Annotated[float, Meta(ge=0, le=1e9)] = 2048
     diagnosis_seconds: Annotated[float, Meta(ge=0)] = 30
@@ -43,7 +46,7 @@ def disabled() -> bool:
 
 def load_settings(**given: object) -> Settings:
     """Merge every source. A value of None in `given` means that it was not given."""
-    values = {key: _checked(key, value, f"{CONFIG_FILE}: {key}") for key, value in _read_config().items()}
+    values = {key: _checked(key, value, f"{CONFIG_FILE}: {key}") for key, value in read_toml(Path(CONFIG_FILE)).items()}
     for key in _TYPES:
         if text := os.environ.get(_variable(key)):
             value = _checked(key, text, _variable(key))
@@ -89,7 +92,7 @@ def _checked(key: str, value: object, where: str) -> Any:
     kind = _TYPES[key]
     if key == "webhook":
         return check_url(str(value), where)
-    if key == "name" and isinstance(value, str):
+    if key in ("name", "project", "owner") and isinstance(value, str):
         return value
     if get_origin(kind) is Literal and value not in get_args(kind):
         raise StepwatchError(f"{where} must be one of {', '.join(get_args(kind))}, not {value!r}")
@@ -129,18 +132,18 @@ def _checked_table(key: str, value: object, where: str) -> dict[str, Any]:
     return table
 
 
-def _read_config() -> dict[str, object]:
+def read_toml(path: Path) -> dict[str, object]:
     try:
-        data = Path(CONFIG_FILE).read_bytes()
+        data = path.read_bytes()
     except FileNotFoundError:
         return {}
     except OSError as error:
-        raise StepwatchError(f"cannot read {CONFIG_FILE}: {error.strerror}") from None
+        raise StepwatchError(f"cannot read {path}: {error.strerror}") from None
     # Notepad adds a byte order mark, and PowerShell's `>` writes UTF-16.
     encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     try:
         return msgspec.toml.decode(data.decode(encoding), type=dict[str, object])
     except UnicodeDecodeError:
-        raise StepwatchError(f"{CONFIG_FILE} is not UTF-8; save it again with that encoding") from None
+        raise StepwatchError(f"{path} is not UTF-8; save it again with that encoding") from None
     except msgspec.DecodeError as error:
-        raise StepwatchError(f"{CONFIG_FILE} is not valid TOML: {error}") from None
+        raise StepwatchError(f"{path} is not valid TOML: {error}") from None

@@ -10,12 +10,13 @@ import typer
 
 from stepwatch import services
 from stepwatch.cli import script_commands
+from stepwatch.cli.daemon import daemon
 from stepwatch.cli.shared import AsJson, Webhook, print_json, read_records
-from stepwatch.client import Client, pick
+from stepwatch.client import pick
 from stepwatch.errors import StepwatchError
-from stepwatch.explanation import explain, say
+from stepwatch.explanation import explain
 from stepwatch.home import Home
-from stepwatch.settings import check_url, load_settings
+from stepwatch.settings import load_settings
 
 app = typer.Typer(
     add_completion=False,
@@ -23,7 +24,6 @@ app = typer.Typer(
     rich_markup_mode=None,
     help="A flight recorder for PyTorch training.",
 )
-daemon = typer.Typer(invoke_without_command=True, rich_markup_mode=None)
 app.add_typer(daemon, name="daemon")
 
 IncidentId = Annotated[str, typer.Argument(metavar="ID", help="An incident's id, a unique prefix of one, or `last`.")]
@@ -122,40 +122,3 @@ def status(
         print_json(current_verdicts())
     else:
         watch_status() if watch else print_status()
-
-
-@daemon.callback()
-def serve(
-    context: typer.Context,
-    port: Annotated[int, typer.Option(min=0, max=65535, help="The port on 127.0.0.1. By default, a free one.")] = 0,
-    webhook: Webhook = None,
-) -> None:
-    """Run the daemon in the foreground. Watching starts one by itself, so this is rarely needed."""
-    if context.invoked_subcommand is None:
-        from stepwatch.daemon.server import Daemon
-
-        Daemon(Home.current(), webhook and check_url(webhook, "--webhook")).serve(port)
-
-
-@daemon.command("status")
-def daemon_status() -> None:
-    """Say whether the daemon is up. The exit status is 1 if it is not."""
-    client = Client.find(Home.current())
-    if client is None:
-        print("the daemon is not running")
-        raise typer.Exit(1)
-    found = client.status()
-    print(f"the daemon is running at {client.url} (process {found['pid']}, {found['alerts_waiting']} alerts waiting)")
-
-
-@daemon.command()
-def stop() -> None:
-    """Stop this home's daemon."""
-    address = services.find(Home.current(), "daemon")
-    if address is None:
-        say("the daemon is not running")
-        return
-    Client(address.url, address.token).stop()
-    if not services.wait_for_exit(address):
-        raise StepwatchError(f"the daemon (process {address.pid}) has not stopped")
-    say("the daemon has stopped")

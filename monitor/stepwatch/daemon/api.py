@@ -17,6 +17,7 @@ from starlette.responses import FileResponse, Response
 from starlette.routing import Route
 
 from stepwatch.daemon import queries
+from stepwatch.daemon.alerts import Alerts
 from stepwatch.daemon.intake import Intake
 from stepwatch.daemon.store import Store
 from stepwatch.home import Home
@@ -34,10 +35,16 @@ class StepsQuery(msgspec.Struct, forbid_unknown_fields=True):
 
 
 def create_app(
-    home: Home, store: Store, intake: Intake, token: str, on_request: Callable[[], None], stop: Callable[[], None]
+    home: Home,
+    store: Store,
+    intake: Intake,
+    alerts: Alerts,
+    token: str,
+    on_request: Callable[[], None],
+    stop: Callable[[], None],
 ) -> Starlette:
     def status(request: Request) -> Response:
-        return _json({"pid": os.getpid(), "version": WIRE_VERSION, "alerts_waiting": len(store.alerts())})
+        return _json({"pid": os.getpid(), "version": WIRE_VERSION, "alerts_waiting": alerts.waiting()})
 
     async def envelopes(request: Request) -> Response:
         envelope = await _read_envelope(request)

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from collections.abc import Sequence
 
 import msgspec
 
 from stepwatch import spool
 from stepwatch.daemon.conditions import Conditions
-from stepwatch.daemon.store import Store
+from stepwatch.daemon.store import Listener, Store
 from stepwatch.home import Home
 from stepwatch.records import Envelope, Incident, Receipt
 
 
 class Intake:
-    def __init__(self, home: Home, store: Store, webhook: str | None, on_incident: Callable[[], None]) -> None:
-        self._home, self._store, self._webhook, self._on_incident = home, store, webhook, on_incident
+    def __init__(self, home: Home, store: Store, listeners: Sequence[Listener]) -> None:
+        self._home, self._store, self._listeners = home, store, listeners
         self._lock = threading.RLock()
         self._conditions = Conditions(store)
 
@@ -25,10 +25,7 @@ class Intake:
         with self._lock:
             changed, opened = self._conditions.observe(envelope)
             incidents = self._linked(envelope, changed) if changed or envelope.incidents or envelope.snapshots else []
-            webhooks = self._webhooks(envelope.run.id) if incidents else []
-            self._store.add(msgspec.structs.replace(envelope, incidents=incidents), webhooks)
-        if incidents:
-            self._on_incident()
+            self._store.add(msgspec.structs.replace(envelope, incidents=incidents), self._listeners)
         return Receipt(opened)
 
     def drain_spool(self) -> None:
@@ -52,7 +49,3 @@ class Intake:
             if (incident.snapshot, incident.warned_by) != before:
                 to_store[incident.id] = incident
         return list(to_store.values())
-
-    def _webhooks(self, run: str) -> list[str]:
-        launch = self._home.launch(run)
-        return sorted({url for url in (self._webhook, launch.webhook if launch else None) if url})

@@ -6,6 +6,7 @@ import contextlib
 from collections import defaultdict
 from pathlib import Path
 
+from stepwatch.daemon.alerts.outbox import Outbox
 from stepwatch.daemon.store import Store
 from stepwatch.daemon.verdicts import judge
 from stepwatch.home import BATCH_FILE, CONTEXT_FILE, MANIFEST_FILE, STATE_FILE, Home
@@ -54,7 +55,7 @@ def incident_detail(home: Home, store: Store, incident_id: str) -> IncidentDetai
         incident=incident,
         earlier=earlier,
         acknowledged_at=store.acknowledgements().get(incident.id),
-        deliveries=store.deliveries(incident.id),
+        deliveries=Outbox(store).deliveries(incident.id),
         snapshot_files=sizes,
     )
 

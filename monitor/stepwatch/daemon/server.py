@@ -13,10 +13,10 @@ import filelock
 import uvicorn
 
 from stepwatch import services
+from stepwatch.daemon.alerts import Alerts
 from stepwatch.daemon.api import create_app
 from stepwatch.daemon.intake import Intake
 from stepwatch.daemon.store import Store
-from stepwatch.daemon.webhooks import WebhookSender
 from stepwatch.errors import StepwatchError
 from stepwatch.home import Home
 
@@ -45,14 +45,14 @@ class Daemon:
             stack.callback(self._lock().release)
             listener = stack.enter_context(services.listen(port))
             store = stack.enter_context(closing(Store(home.database)))
-            webhooks = WebhookSender(home, store)
-            webhooks.start()
-            stack.callback(webhooks.finish)
-            intake = Intake(home, store, self._webhook, webhooks.wake)
-            app = create_app(home, store, intake, token, self._touch, self._stopping.set)
+            alerts = Alerts(home, store, self._webhook)
+            alerts.start()
+            stack.callback(alerts.finish)
+            intake = Intake(home, store, [alerts])
+            app = create_app(home, store, intake, alerts, token, self._touch, self._stopping.set)
             config = uvicorn.Config(app, log_level="warning", lifespan="off", ws="none", timeout_graceful_shutdown=3)
             server = uvicorn.Server(config)
-            keeper = threading.Thread(target=self._keep_house, args=(server, store, intake), daemon=True)
+            keeper = threading.Thread(target=self._keep_house, args=(server, alerts, intake), daemon=True)
             keeper.start()
             stack.callback(keeper.join)
             stack.callback(self._stopping.set)
@@ -78,12 +78,12 @@ class Daemon:
     def _touch(self) -> None:
         self._last_request = time.monotonic()
 
-    def _keep_house(self, server: uvicorn.Server, store: Store, intake: Intake) -> None:
+    def _keep_house(self, server: uvicorn.Server, alerts: Alerts, intake: Intake) -> None:
         while not self._stopping.wait(0.5) and self._home.root.exists():
             try:
                 intake.drain_spool()
                 idle = self._idle_seconds is not None and time.monotonic() - self._last_request > self._idle_seconds
-                if idle and not store.alerts():
+                if idle and not alerts.waiting():
                     break
             except Exception:
                 log.exception("the spool could not be taken in")

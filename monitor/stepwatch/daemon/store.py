@@ -9,59 +9,29 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import NamedTuple
-from urllib.parse import urlsplit
+from typing import Protocol
 
 import msgspec
 
 from stepwatch.daemon import rollups
 from stepwatch.errors import StepwatchError
 from stepwatch.records import Envelope, Incident, Phase, Run, RunSummary, Step
-from stepwatch.summaries import Delivery, Epoch, LabelHistory, Rank, Series, Topic, Window
+from stepwatch.summaries import Epoch, LabelHistory, Rank, Series, Topic, Window
 
 PACE_STEPS = 50
 """Speed is measured over this many of the latest steps."""
 
-# Entry N takes a database from version N to N + 1. A released entry is never edited.
+# Folder N takes a database from version N - 1 to N. A released folder is never edited.
 # Records are stored as MessagePack because SQLite would turn a NaN into NULL.
-MIGRATIONS = (
-    """
-    CREATE TABLE runs (id TEXT PRIMARY KEY, started REAL NOT NULL, record BLOB NOT NULL);
-    CREATE TABLE steps (
-        run TEXT NOT NULL, process TEXT NOT NULL, sequence INTEGER NOT NULL, rank INTEGER NOT NULL,
-        phase TEXT NOT NULL, step INTEGER NOT NULL, time REAL NOT NULL, height REAL NOT NULL,
-        record BLOB NOT NULL, UNIQUE (run, process, sequence)
-    );
-    CREATE INDEX steps_in_order ON steps (run, rank, phase, step, height);
-    CREATE TABLE rollups (
-        run TEXT NOT NULL, rank INTEGER NOT NULL, phase TEXT NOT NULL, topic TEXT NOT NULL, width INTEGER NOT NULL,
-        bucket INTEGER NOT NULL, record BLOB NOT NULL, PRIMARY KEY (run, rank, phase, topic, width, bucket)
-    );
-    CREATE TABLE ranks (run TEXT NOT NULL, rank INTEGER NOT NULL, PRIMARY KEY (run, rank));
-    CREATE TABLE epochs (
-        run TEXT NOT NULL, epoch INTEGER NOT NULL, first_step INTEGER NOT NULL, PRIMARY KEY (run, epoch)
-    );
-    CREATE TABLE incidents (
-        id TEXT PRIMARY KEY, run TEXT NOT NULL, severity TEXT NOT NULL, time REAL NOT NULL,
-        revision INTEGER NOT NULL, record BLOB NOT NULL
-    );
-    CREATE INDEX incidents_of_run ON incidents (run, severity);
-    CREATE TABLE outbox (
-        id INTEGER PRIMARY KEY, incident TEXT NOT NULL, url TEXT NOT NULL,
-        attempts INTEGER NOT NULL DEFAULT 0, due REAL NOT NULL DEFAULT 0,
-        outcome TEXT NOT NULL DEFAULT 'waiting', tried REAL, failure TEXT
-    );
-    CREATE INDEX outbox_by_outcome ON outbox (outcome, due);
-    CREATE TABLE acknowledgements (incident TEXT PRIMARY KEY, time REAL NOT NULL);
-    """,
+MIGRATIONS = tuple(
+    "".join(script.read_text(encoding="utf-8") for script in sorted(folder.glob("*.sql")))
+    for folder in sorted((Path(__file__).parent / "migrations").iterdir(), key=lambda folder: int(folder.name))
 )
 
 
-class Alert(NamedTuple):
-    id: int
-    url: str
-    attempts: int
-    incident: Incident
+class Listener(Protocol):
+    def record(self, db: sqlite3.Connection, envelope: Envelope, new: Sequence[Incident]) -> None:
+        """Called in the transaction that stores an envelope. `new` holds its incidents that were unknown until now."""
 
 
 class Store:
@@ -102,14 +72,15 @@ class Store:
         with self._lock:
             self._db.close()
 
-    def add(self, envelope: Envelope, webhooks: Sequence[str] = ()) -> None:
-        """Store an envelope, and queue an alert for each incident that is new, in one transaction."""
+    def add(self, envelope: Envelope, listeners: Sequence[Listener] = ()) -> None:
+        """Store an envelope, and whatever the listeners make of it, in one transaction."""
         with self._lock, self._db:
             self._update_run(envelope)
             if envelope.steps:
                 self._add_steps(envelope)
-            for incident in envelope.incidents:
-                self._add_incident(incident, webhooks)
+            new = [incident for incident in envelope.incidents if self._add_incident(incident)]
+            for listener in listeners:
+                listener.record(self._db, envelope, new)
 
     def runs(self) -> list[RunSummary]:
         counts = self._rows("SELECT run, severity, count(*) FROM incidents GROUP BY run, severity")
@@ -191,29 +162,11 @@ class Store:
         else:
             self._rows("DELETE FROM acknowledgements WHERE incident = ?", incident)
 
-    def deliveries(self, incident: str) -> list[Delivery]:
-        query = "SELECT url, outcome, attempts, tried, failure FROM outbox WHERE incident = ? ORDER BY id"
-        return [
-            Delivery(host=_host(url), outcome=outcome, attempts=attempts, time=tried, failure=failure)
-            for url, outcome, attempts, tried, failure in self._rows(query, incident)
-        ]
-
-    def alerts(self, due_by: float = math.inf) -> list[Alert]:
-        rows = self._rows(
-            "SELECT outbox.id, url, attempts, record FROM outbox JOIN incidents ON incidents.id = incident"
-            " WHERE outcome = 'waiting' AND due <= ? ORDER BY outbox.id",
-            due_by,
-        )
-        return [Alert(id, url, tries, msgspec.msgpack.decode(record, type=Incident)) for id, url, tries, record in rows]
-
-    def postpone_alert(self, alert: Alert, until: float, failure: str | None = None) -> None:
-        query = "UPDATE outbox SET attempts = attempts + 1, tried = ?, failure = ?, due = ? WHERE id = ?"
-        self._rows(query, time.time(), failure, until, alert.id)
-
-    def remove_alert(self, alert: Alert, failure: str | None = None) -> None:
-        """Take an alert out of the queue. Its outcome is kept, but not the secret part of its URL."""
-        query = "UPDATE outbox SET attempts = attempts + 1, tried = ?, failure = ?, outcome = ?, url = ? WHERE id = ?"
-        self._rows(query, time.time(), failure, "failed" if failure else "delivered", f"//{_host(alert.url)}", alert.id)
+    @contextmanager
+    def transaction(self) -> Iterator[sqlite3.Connection]:
+        """For the parts that keep tables of their own. Everything else waits meanwhile, so keep it short."""
+        with self._lock, self._db:
+            yield self._db
 
     def _rows(self, query: str, *values: object) -> list[sqlite3.Row]:
         with self._lock, self._db:
@@ -248,31 +201,28 @@ class Store:
                 [(run, epoch, step) for epoch, step in starts.items()],
             )
 
-    def _add_incident(self, incident: Incident, webhooks: Sequence[str]) -> None:
+    def _add_incident(self, incident: Incident) -> bool:
         known = self._db.execute("SELECT revision FROM incidents WHERE id = ?", (incident.id,)).fetchone()
         if known and known[0] > incident.revision:
-            return
+            return False
         columns = (incident.id, incident.run, incident.severity, incident.time, incident.revision)
         self._db.execute(
             "INSERT OR REPLACE INTO incidents VALUES (?, ?, ?, ?, ?, ?)", (*columns, msgspec.msgpack.encode(incident))
         )
-        if not known:
-            self._db.executemany(
-                "INSERT INTO outbox (incident, url) VALUES (?, ?)", [(incident.id, u) for u in webhooks]
-            )
+        return not known
 
 
 def _merge(stored: Run, told: Run) -> None:
-    """Deliveries come from several processes and in any order, so an ended run never starts again."""
+    """Deliveries come in any order, so only a later attempt starts an ended run again."""
     stored.dropped_steps = max(stored.dropped_steps, told.dropped_steps)
+    if told.attempt < stored.attempt:
+        return
+    if told.attempt > stored.attempt:
+        stored.attempt, stored.status, stored.ended, stored.exit_code = told.attempt, "running", None, None
     if told.status == "running":
         stored.name = told.name
     elif stored.exit_code is None:
         stored.status, stored.ended, stored.exit_code = told.status, told.ended, told.exit_code
-
-
-def _host(url: str) -> str:
-    return urlsplit(url).netloc.rpartition("@")[2]
 
 
 def _height(step: Step) -> float:

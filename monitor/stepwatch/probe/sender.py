@@ -17,6 +17,7 @@ from stepwatch.explanation import explain, say
 from stepwatch.home import Home
 from stepwatch.probe.containment import contained
 from stepwatch.records import Envelope, Incident, Run, RunStatus, Step, Tuning, new_id
+from stepwatch.vitals import Vitals
 
 MOST_QUEUED = 10_000
 MOST_PER_ENVELOPE = 200
@@ -36,6 +37,8 @@ class Sender:
         self.requests: deque[Incident] = deque()
         """The daemon's warnings that still want a batch. Only the training thread may touch tensors."""
         self.snapshots: dict[str, str] = {}
+        self.vitals: Callable[[], Vitals | None] = lambda: None
+        """Called on the sender's thread for each envelope."""
         self._incidents: deque[tuple[Incident, Path | None]] = deque()
         self._wake, self._closing = threading.Event(), False
         self._thread: threading.Thread | None = None
@@ -136,6 +139,7 @@ class Sender:
             incidents=incidents,
             rules=self.rules,
             snapshots=self.snapshots.copy(),
+            vitals=self.vitals(),
         )
 
     def _spool(self, envelope: Envelope) -> Path | None:

@@ -12,7 +12,7 @@ import urllib.request
 import msgspec
 
 from stepwatch import services
-from stepwatch.daemon.store import Alert, Store
+from stepwatch.daemon.alerts.outbox import Alert, Outbox
 from stepwatch.home import Home
 from stepwatch.records import to_json
 
@@ -29,9 +29,9 @@ class _NoRedirects(urllib.request.HTTPRedirectHandler):
 
 
 class WebhookSender(threading.Thread):
-    def __init__(self, home: Home, store: Store) -> None:
+    def __init__(self, home: Home, outbox: Outbox) -> None:
         super().__init__(name="webhooks", daemon=True)
-        self._home, self._store = home, store
+        self._home, self._outbox = home, outbox
         self._wake = threading.Event()
         self._stopping = False
 
@@ -48,7 +48,7 @@ class WebhookSender(threading.Thread):
             self._wake.wait(1)
             self._wake.clear()
             try:
-                for alert in self._store.alerts(due_by=time.time()):
+                for alert in self._outbox.alerts(due_by=time.time()):
                     self._attempt(alert)
             except Exception:
                 log.exception("the outbox could not be worked through")
@@ -62,7 +62,7 @@ class WebhookSender(threading.Thread):
         except (OSError, ValueError, http.client.HTTPException) as error:
             self._failed(alert, type(getattr(error, "reason", error)).__name__, retry=True)
         else:
-            self._store.remove_alert(alert)
+            self._outbox.remove_alert(alert)
 
     def _post(self, alert: Alert) -> None:
         link = services.incident_link(self._home, alert.incident.id)
@@ -77,8 +77,8 @@ class WebhookSender(threading.Thread):
 
     def _failed(self, alert: Alert, cause: str, *, retry: bool) -> None:
         if retry and alert.attempts + 1 < MOST_ATTEMPTS:
-            self._store.postpone_alert(alert, time.time() + min(2**alert.attempts, LONGEST_PAUSE_SECONDS), cause)
+            self._outbox.postpone_alert(alert, time.time() + min(2**alert.attempts, LONGEST_PAUSE_SECONDS), cause)
             log.warning("the webhook for incident %s failed (%s); it will be tried again", alert.incident.id, cause)
         else:
-            self._store.remove_alert(alert, cause)
+            self._outbox.remove_alert(alert, cause)
             log.error("the webhook for incident %s failed (%s); giving up", alert.incident.id, cause)

@@ -19,6 +19,7 @@ from starlette.routing import Route
 from stepwatch.daemon import queries
 from stepwatch.daemon.alerts import Alerts
 from stepwatch.daemon.intake import Intake
+from stepwatch.daemon.metrics import Metrics
 from stepwatch.daemon.store import Store
 from stepwatch.home import Home
 from stepwatch.records import WIRE_VERSION, Count, Envelope, Phase, from_json, to_json
@@ -39,6 +40,7 @@ def create_app(
     store: Store,
     intake: Intake,
     alerts: Alerts,
+    metrics: Metrics,
     token: str,
     on_request: Callable[[], None],
     stop: Callable[[], None],
@@ -104,6 +106,10 @@ def create_app(
             raise HTTPException(404, "no such snapshot file")
         return FileResponse(path)
 
+    def exposition(request: Request) -> Response:
+        body, content_type = metrics.render(request.headers.get("accept", ""))
+        return Response(body, headers={"Content-Type": content_type})
+
     def shut_down(request: Request) -> Response:
         stop()
         return _json({})
@@ -119,7 +125,7 @@ def create_app(
             except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
                 raise HTTPException(400, str(error)) from None
 
-        return Route(f"/api/v1{path}", endpoint, methods=[method])
+        return Route(path if path == "/metrics" else f"/api/v1{path}", endpoint, methods=[method])
 
     return Starlette(
         routes=[
@@ -136,6 +142,7 @@ def create_app(
             route("PUT", "/incidents/{incident}/acknowledgement", acknowledgement),
             route("DELETE", "/incidents/{incident}/acknowledgement", acknowledgement),
             route("GET", "/incidents/{incident}/snapshot/{name}", snapshot),
+            route("GET", "/metrics", exposition),
             route("POST", "/stop", shut_down),
         ]
     )

@@ -16,6 +16,8 @@ from stepwatch import services
 from stepwatch.daemon.alerts import Alerts
 from stepwatch.daemon.api import create_app
 from stepwatch.daemon.intake import Intake
+from stepwatch.daemon.lookout import Lookout
+from stepwatch.daemon.metrics import Metrics
 from stepwatch.daemon.store import Store
 from stepwatch.errors import StepwatchError
 from stepwatch.home import Home
@@ -48,11 +50,12 @@ class Daemon:
             alerts = Alerts(home, store, self._webhook)
             alerts.start()
             stack.callback(alerts.finish)
-            intake = Intake(home, store, [alerts])
-            app = create_app(home, store, intake, alerts, token, self._touch, self._stopping.set)
+            lookout, metrics = Lookout(home, store), Metrics(store)
+            intake = Intake(home, store, [alerts, lookout, metrics])
+            app = create_app(home, store, intake, alerts, metrics, token, self._touch, self._stopping.set)
             config = uvicorn.Config(app, log_level="warning", lifespan="off", ws="none", timeout_graceful_shutdown=3)
             server = uvicorn.Server(config)
-            keeper = threading.Thread(target=self._keep_house, args=(server, alerts, intake), daemon=True)
+            keeper = threading.Thread(target=self._keep_house, args=(server, alerts, lookout, intake), daemon=True)
             keeper.start()
             stack.callback(keeper.join)
             stack.callback(self._stopping.set)
@@ -78,12 +81,14 @@ class Daemon:
     def _touch(self) -> None:
         self._last_request = time.monotonic()
 
-    def _keep_house(self, server: uvicorn.Server, alerts: Alerts, intake: Intake) -> None:
+    def _keep_house(self, server: uvicorn.Server, alerts: Alerts, lookout: Lookout, intake: Intake) -> None:
         while not self._stopping.wait(0.5) and self._home.root.exists():
             try:
                 intake.drain_spool()
+                for envelope in lookout.check():
+                    intake.accept(envelope)
                 idle = self._idle_seconds is not None and time.monotonic() - self._last_request > self._idle_seconds
-                if idle and not alerts.waiting():
+                if idle and not alerts.waiting() and not lookout.is_waiting():
                     break
             except Exception:
                 log.exception("the spool could not be taken in")

@@ -22,6 +22,7 @@ from stepwatch.probe.containment import contained
 from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.hooks import Hooks
 from stepwatch.probe.probe import Probe
+from stepwatch.probe.pulse import Pulse
 from stepwatch.probe.reporter import Report, Reporter
 from stepwatch.probe.sender import Sender
 from stepwatch.probe.snapshot.writing import State
@@ -55,6 +56,7 @@ class Session:
         self._sender.rules = settings.rules
         self._reporter = Reporter(self._home, settings, self._sender)
         self.probe = Probe(settings, self._reporter)
+        self._pulse = Pulse(self._home, self._sender, self.probe)
         self._hooks = Hooks(self.probe, suspend)
         self._status: RunStatus = "finished"
         self._handled: int | None = None
@@ -65,6 +67,7 @@ class Session:
         global current
         current = self
         self._hooks.install()
+        self._pulse.start()
         sys.excepthook = self._excepthook
         atexit.register(self._at_exit)
         # A spawned child that is still importing the script may turn out to be a loader's worker.
@@ -126,6 +129,7 @@ class Session:
         global current
         current = None
         self._hooks.remove()
+        self._pulse.stop()
         atexit.unregister(self._at_exit)
         if sys.excepthook == self._excepthook:
             sys.excepthook = self._previous_excepthook

@@ -146,6 +146,8 @@ class Incident(Struct, kw_only=True):
     run: Id
     run_name: str
     rank: Count = 0
+    ranks: list[int] = []
+    """Every rank that the fault reached or concerns."""
     rule: str
     severity: Literal["fault", "warning"]
     time: float
@@ -247,6 +249,8 @@ class Defect(Struct, kw_only=True):
     high: float = math.inf
     ignore: int | None = None
     whole_numbers: bool = False
+    longest: int | None = None
+    """Positions at or beyond this along the last axis are at fault."""
 
 
 class Manifest(Struct, kw_only=True):

@@ -10,6 +10,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from stepwatch.records import Count, Id, Incident, Phase, RunSummary
+from stepwatch.vitals import Activity, Machine, Outcome, Usage
 
 State = Literal["healthy", "warned", "faulted", "stalled", "killed", "finished"]
 Topic = Literal["curves", "metrics", "inputs", "memory", "activations", "gradients", "weights"]
@@ -42,6 +43,24 @@ class Epoch(Struct):
     first_step: int
 
 
+class Process(Struct, kw_only=True):
+    """A training process, as it was last heard of."""
+
+    run: Id
+    rank: int
+    host: str
+    pid: int
+    heard: float
+    activity: Activity | None = None
+    """None until a witness has reported."""
+    quiet_seconds: float = 0
+    outcome: Outcome | None = None
+    """None while it lives."""
+    usage: Usage | None = None
+    gpus: list[str] = []
+    """The UUIDs of the GPUs that it uses."""
+
+
 class RunDetail(Struct, kw_only=True):
     verdict: Verdict
     ranks: list[Rank]
@@ -49,6 +68,10 @@ class RunDetail(Struct, kw_only=True):
     """Of very many epochs, every n-th."""
     incidents: list[Incident]
     acknowledged: list[Id]
+    processes: list[Process] = []
+    """Those of the latest attempt, by rank."""
+    machines: list[Machine] = []
+    """The last reading of each of their hosts, with all its GPUs."""
 
 
 class Window(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
@@ -121,6 +144,9 @@ class Delivery(Struct, kw_only=True):
     attempts: int
     time: float | None = None
     failure: str | None = None
+    destination: str | None = None
+    """Its name in alerts.toml."""
+    all_clear: bool = False
 
 
 class IncidentDetail(Struct, kw_only=True):

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from stepwatch import services, spool
+from stepwatch import links, services, spool
 from stepwatch.cli import launching
 from stepwatch.client import Client
 from stepwatch.errors import StepwatchError
@@ -70,7 +70,7 @@ def _tell(home: Home, run: Run, incidents: list[Incident], wait: float) -> None:
     envelope = Envelope(run=run, process=new_id(), incidents=incidents)
     path = spool.put(home, envelope)
     for incident in incidents:
-        say(explain(incident, services.incident_link(home, incident.id)))
+        say(explain(incident, links.printed_link(home, incident.id)))
     with contextlib.suppress(StepwatchError):
         if wait:
             dataclasses.replace(Client.wait(home, wait), timeout=wait).deliver(envelope)

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from stepwatch.daemon.store import Store
 from stepwatch.home import Home
 from stepwatch.records import Envelope, Incident
-from stepwatch.vitals import Vitals
+from stepwatch.summaries import Process
+from stepwatch.vitals import Machine, Vitals
 
 
 class Lookout:
@@ -27,3 +28,11 @@ class Lookout:
     def is_waiting(self) -> bool:
         """Whether a process is still expected to report, so that the daemon must stay."""
         return False
+
+    def processes(self) -> list[Process]:
+        """The training processes that are alive. Safe on any thread."""
+        return []
+
+    def machines(self) -> list[Machine]:
+        """This host, and each one with a living process. Safe on any thread."""
+        return []

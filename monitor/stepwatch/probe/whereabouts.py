@@ -1,0 +1,100 @@
+"""Notes what the training thread is about to do, and with which samples, in case it never comes back."""
+
+from __future__ import annotations
+
+import threading
+import time
+from array import array
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from torch import Tensor
+from torch.utils.data import Subset
+
+from stepwatch.deaths.marks import BETWEEN_PASSES, COMPUTING, HEADER, LOADING, NO_EPOCH
+from stepwatch.vitals import MOST_SAMPLES
+
+if TYPE_CHECKING:
+    from stepwatch.probe.probe import Probe
+    from stepwatch.probe.step import LiveStep
+
+REPEAT_SECONDS = 0.25
+
+
+class Whereabouts:
+    """Does nothing until it is given somewhere to write."""
+
+    def __init__(self) -> None:
+        self._probe: Probe | None = None
+        self._write: Callable[[bytes, float], None] = lambda mark, now: None
+        self._keys: object = None
+        self._samples = b""
+        self._computing: tuple[int, bool, object] | None = None
+        self._written_at = 0.0
+
+    def attach(self, probe: Probe, write: Callable[[bytes, float], None]) -> None:
+        self._probe, self._write = probe, write
+
+    def detach(self) -> None:
+        self._probe = None
+
+    def loading(self, dataset: object, keys: object) -> None:
+        if (probe := self._probe) and threading.get_ident() == probe.recorder.thread:
+            self._mark(probe, LOADING, probe.steps.boundaries.steps, False, True, self._packed(probe, dataset, keys))
+
+    def between_passes(self) -> None:
+        if (probe := self._probe) and threading.get_ident() == probe.recorder.thread:
+            self._mark(probe, BETWEEN_PASSES, probe.steps.boundaries.steps, False, False, b"")
+
+    def computing(self, step: LiveStep) -> None:
+        if not (probe := self._probe):
+            return
+        boundaries, batch = probe.steps.boundaries, step.batches[0] if step.batches else None
+        trains = boundaries.looks_like_training(step)
+        number = step.number if step.phase else boundaries.steps + trains
+        what = (number, trains, batch and batch.serial)
+        if what == self._computing and time.time() - self._written_at < REPEAT_SECONDS:
+            return
+        samples = self._packed(probe, batch.dataset, batch.keys) if batch else b""
+        self._mark(probe, COMPUTING, number, not trains, bool(batch and batch.batches_left), samples)
+        self._computing = what
+
+    def _mark(self, probe: Probe, stage: int, number: int, evaluating: bool, mid_pass: bool, samples: bytes) -> None:
+        now = self._written_at = time.time()
+        epoch, trained = probe.steps.boundaries.epoch, probe.steps.trained_last
+        memory = (trained.memory.host or 0) if trained and trained.memory else 0
+        header = HEADER.pack(
+            now, number, NO_EPOCH if epoch is None else epoch, memory, stage, evaluating, mid_pass, len(samples)
+        )
+        self._computing = None
+        self._write(header + samples, now)
+
+    def _packed(self, probe: Probe, dataset: object, keys: object) -> bytes:
+        if probe.policy.settings.capture == "none":
+            return b""
+        if keys is not self._keys:
+            self._keys, self._samples = keys, _indices(dataset, keys)
+        return self._samples
+
+
+def _indices(dataset: object, keys: Any) -> bytes:
+    """The indices beneath any Subsets. Unlike `Batch.indices` it runs no Python for each sample, and gives up early."""
+    if isinstance(keys, int | np.integer):
+        keys = [keys]
+    if not isinstance(keys, list | tuple | np.ndarray):
+        return b""
+    try:
+        keys = keys[:MOST_SAMPLES]
+        # Tensors would pass for integers too, at a price.
+        if not isinstance(keys[0], int | np.integer):
+            return b""
+        while isinstance(dataset, Subset):
+            chosen: Any = dataset.indices
+            if isinstance(chosen, Tensor):
+                chosen = chosen.numpy()
+            keys = chosen[list(keys)].tolist() if isinstance(chosen, np.ndarray) else [*map(chosen.__getitem__, keys)]
+            dataset = dataset.dataset
+        return array("q", keys).tobytes()
+    except (TypeError, LookupError, OverflowError):
+        return b""

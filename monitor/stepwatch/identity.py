@@ -97,9 +97,13 @@ def rank() -> int:
     return next((int(os.environ[name]) for name in names if os.environ.get(name, "").isdecimal()), 0)
 
 
-def expects_a_group() -> bool:
-    """Whether this process seems to be one of several ranks."""
-    return bool(_spawn_index()) or max(_number("WORLD_SIZE"), _number("OMPI_COMM_WORLD_SIZE"), _slurm_tasks()) > 1
+def world_size() -> int:
+    """By the environment, as `rank` is."""
+    return max(_number("WORLD_SIZE") or _number("OMPI_COMM_WORLD_SIZE") or _slurm_tasks(), 1)
+
+
+def is_spawned_rank() -> bool:
+    return _spawn_index() is not None
 
 
 def note_move(home: Home, first_id: str, run: Run, *, interrupted: bool = False) -> None:

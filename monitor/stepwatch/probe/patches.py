@@ -1,0 +1,97 @@
+"""Changes to other libraries that last as long as a session. This module does not import torch."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import wrapt
+
+from stepwatch.probe.containment import contained
+
+Function = Callable[..., Any]
+
+
+class Patches:
+    def __init__(self) -> None:
+        self._undo: list[Callable[[], object]] = []
+        self._active = True
+
+    def around(self, owner: Any, name: str, handle: Function) -> None:
+        """Have `handle(original, *args, **kwargs)` stand in for a function. One that this version lacks is left out."""
+        original = vars(owner).get(name)
+        if original is None:
+            return
+
+        @functools.wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            # Someone may have kept the wrapper, or wrapped it again.
+            return handle(original, *args, **kwargs) if self._active else original(*args, **kwargs)
+
+        def undo() -> None:
+            if vars(owner).get(name) is wrapper:
+                setattr(owner, name, original)
+
+        setattr(owner, name, wrapper)
+        self.on_removal(undo)
+
+    def before(self, owner: Any, name: str, note: Function) -> None:
+        """Have `note` called with the function's arguments first."""
+
+        def handle(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+            with contained(f"following {name}"):
+                note(*args, **kwargs)
+            return original(*args, **kwargs)
+
+        self.around(owner, name, handle)
+
+    def after(self, owner: Any, name: str, note: Function) -> None:
+        """Have `note` called with the function's result, and then its arguments."""
+
+        def handle(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+            result = original(*args, **kwargs)
+            with contained(f"following {name}"):
+                note(result, *args, **kwargs)
+            return result
+
+        self.around(owner, name, handle)
+
+    def once_imported(self, name: str, patch: Callable[[ModuleType], object]) -> None:
+        """Call `patch` if and when the script has imported a module."""
+        # A hook cannot be taken back, so it must let go of the session.
+        waiting = [patch]
+        self.on_removal(waiting.clear)
+
+        def imported(module: ModuleType) -> None:
+            if waiting:
+                with contained(f"following {name}"):
+                    waiting.pop()(module)
+
+        if not _is_loading(name):
+            wrapt.register_post_import_hook(imported, name)
+            return
+        # This module's own import of torch has begun the session. It is complete by the time a model is built.
+        retry = Patches()
+        self.on_removal(retry.remove)
+
+        def module_built(*args: object, **kwargs: object) -> None:
+            if not _is_loading(name):
+                retry.remove()
+                wrapt.register_post_import_hook(imported, name)
+
+        retry.before(sys.modules["torch"].nn.Module, "__init__", module_built)
+
+    def on_removal(self, undo: Callable[[], object]) -> None:
+        self._undo.append(undo)
+
+    def remove(self) -> None:
+        self._active = False
+        while self._undo:
+            self._undo.pop()()
+
+
+def _is_loading(name: str) -> bool:
+    return bool(getattr(getattr(sys.modules.get(name), "__spec__", None), "_initializing", False))

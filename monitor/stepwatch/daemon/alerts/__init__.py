@@ -1,34 +1,167 @@
-"""Tells people about incidents."""
+"""Tells people about incidents. An alert is stored with its incident, and stays until it has been delivered."""
 
 from __future__ import annotations
 
+import logging
 import sqlite3
-from collections.abc import Sequence
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
 
-from stepwatch.daemon.alerts.outbox import Outbox
-from stepwatch.daemon.alerts.webhooks import WebhookSender
+from stepwatch.daemon.alerts import destinations, outbox
+from stepwatch.daemon.alerts.destinations import FILE, UNNAMED, Configuration, Destination
+from stepwatch.daemon.alerts.lanes import Lane
+from stepwatch.daemon.alerts.outbox import HELD, Backlog, News, Outbox
+from stepwatch.daemon.alerts.protocols import Outcome
 from stepwatch.daemon.store import Store
 from stepwatch.home import Home
 from stepwatch.records import Envelope, Incident
+
+ALL_CLEAR_RULES = ("stalled", "killed")
+"""These say that a run has stopped, so whoever was woken wants to know when it goes on. Trends come and go quietly."""
+ABSENT_SECONDS = 60
+"""How long a destination may be missing from the file, as it is while an editor saves."""
+ROUND_SECONDS = 0.5
+FINISH_SECONDS = 5
+RESULTS = ("delivered", "postponed", "failed")
+UNNAMED_LABEL = "(webhook)"
+
+log = logging.getLogger(__name__)
 
 
 class Alerts:
     def __init__(self, home: Home, store: Store, webhook: str | None) -> None:
         self._home, self._webhook, self._outbox = home, webhook, Outbox(store)
-        self._sender = WebhookSender(home, self._outbox)
+        self._lock = threading.Lock()
+        self._configuration = Configuration()
+        self._attempts: Counter[tuple[str, str]] = Counter()
+        self._addresses: dict[str, tuple[str, str | None]] = {}
+        self._absent_since: dict[str, float] = {}
+        self._lanes: dict[str, Lane] = {}
+        self._wake, self._stopping = threading.Event(), threading.Event()
+        self._thread = threading.Thread(target=self._dispatch, name="alerts", daemon=True)
 
     def start(self) -> None:
-        self._sender.start()
+        if destinations.is_exposed(self._home):
+            log.warning("other users can read %s; run chmod 600 on it", self._home.root / FILE)
+        self._thread.start()
 
     def finish(self) -> None:
-        self._sender.finish()
+        self._stopping.set()
+        self._wake.set()
+        deadline = time.monotonic() + FINISH_SECONDS
+        self._thread.join(FINISH_SECONDS)
+        for lane in list(self._lanes.values()):
+            lane.free.wait(max(0, deadline - time.monotonic()))
 
     def waiting(self) -> int:
-        return len(self._outbox.alerts())
+        return sum(backlog.size for backlog in self.backlogs())
+
+    def backlogs(self) -> list[Backlog]:
+        return self._outbox.backlogs()
+
+    def attempts(self) -> Counter[tuple[str, str]]:
+        """Since the daemon started, by the destination's label and the result."""
+        with self._lock:
+            return self._attempts.copy()
+
+    @property
+    def configuration(self) -> Configuration:
+        return self._configuration
 
     def record(self, db: sqlite3.Connection, envelope: Envelope, new: Sequence[Incident]) -> None:
-        if new:
-            launch = self._home.launch(envelope.run.id)
-            urls = sorted({url for url in (self._webhook, launch.webhook if launch else None) if url})
-            db.executemany("INSERT INTO outbox (incident, url) VALUES (?, ?)", [(i.id, u) for i in new for u in urls])
-            self._sender.wake()
+        found = [news for news in _news(envelope, new) if not outbox.is_known(db, news)]
+        if not found:
+            return
+        configuration, launch = self._reload(), self._home.launch(envelope.run.id)
+        for news in found:
+            webhook = launch.webhook if launch and news.incident.run == envelope.run.id else None
+            outbox.add(db, news, configuration.recipients(news.run, news.incident, webhook))
+            if configuration.problems:
+                outbox.hold(db, news)
+        self._wake.set()
+
+    def _reload(self) -> Configuration:
+        # The file is small, and on a network file system its time stamp cannot be trusted.
+        with self._lock:
+            before, now = self._configuration, destinations.load(self._home, self._webhook, self._configuration)
+            self._configuration = now
+        if now.problems != before.problems:
+            for problem in now.problems:
+                log.error("%s (alerts are held until this is corrected)", problem)
+        if now.destinations != before.destinations or (before.problems and not now.problems):
+            log.info("alerts go to: %s", ", ".join(map(str, now.destinations)) or "each run's own webhook")
+        return now
+
+    def _dispatch(self) -> None:
+        while not self._stopping.is_set():
+            self._wake.clear()
+            try:
+                self._round()
+            except sqlite3.Error as error:
+                log.error("the outbox cannot be worked through (%s)", error)
+                self._stopping.wait(5)
+            except Exception:
+                log.exception("the outbox could not be worked through")
+                self._stopping.wait(30)
+            self._wake.wait(ROUND_SECONDS)
+
+    def _round(self) -> None:
+        configuration = self._reload()
+        named = {destination.name: destination for destination in configuration.destinations if destination.name}
+        addresses = {name: (destination.url, destination.secret) for name, destination in named.items()}
+        for name, address in addresses.items():
+            if self._addresses.get(name, address) != address:
+                self._outbox.hurry(name)
+            self._absent_since.pop(name, None)
+        self._addresses |= addresses
+        self._lanes = {url: lane for url, lane in self._lanes.items() if not lane.can_be_forgotten()}
+        for backlog in self._outbox.backlogs():
+            if destination := configuration.unnamed(backlog.url) if backlog.url else named.get(backlog.destination):
+                if backlog.due <= time.time():
+                    self._lane(destination).offer(destination, configuration)
+            elif configuration.problems:
+                self._absent_since.clear()
+            elif backlog.destination == HELD:
+                self._release(configuration)
+            else:
+                self._note_absence(backlog.destination)
+
+    def _release(self, configuration: Configuration) -> None:
+        for entry in self._outbox.due(HELD, 1000):
+            self._outbox.release(entry, configuration.recipients(entry.news.run, entry.news.incident, None))
+            self._wake.set()
+
+    def _note_absence(self, name: str) -> None:
+        now = time.monotonic()
+        if now - self._absent_since.setdefault(name, now) >= ABSENT_SECONDS:
+            self._outbox.abandon(name, f"the destination was removed from {FILE}")
+            log.warning("%s is no longer in %s, so the alerts that waited for it are dropped", name, FILE)
+
+    def _lane(self, destination: Destination) -> Lane:
+        if destination.url not in self._lanes:
+            lane = Lane(self._home, self._outbox, destination.service, self._stopping, self._done)
+            self._lanes[destination.url] = lane
+        return self._lanes[destination.url]
+
+    def _done(self, destination: Destination, outcome: Outcome | None) -> None:
+        if outcome:
+            result = "postponed" if outcome.retry else "failed" if outcome.failure else "delivered"
+            with self._lock:
+                self._attempts[label(destination.key), result] += 1
+            self._wake.set()
+
+
+def label(key: str) -> str:
+    """A destination's name. Bare URLs share one, because every run may bring another."""
+    return "(held)" if key == HELD else UNNAMED_LABEL if key.startswith(UNNAMED) else key
+
+
+def _news(envelope: Envelope, new: Sequence[Incident]) -> Iterator[News]:
+    now = time.time()
+    for incident in new:
+        yield News("incident.opened", incident, envelope.run, now)
+    for incident in envelope.incidents:
+        if incident.rule in ALL_CLEAR_RULES and incident.resolved_at is not None:
+            yield News("incident.resolved", incident, envelope.run, now)

@@ -1,0 +1,38 @@
+"""`stepwatch alerts` and its subcommands."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+import typer
+
+from stepwatch.cli.shared import AsJson, print_json
+from stepwatch.explanation import printable, say
+from stepwatch.home import Home
+
+alerts = typer.Typer(rich_markup_mode=None, help="Check where alerts go.")
+
+
+@alerts.command()
+def test(
+    name: Annotated[str | None, typer.Argument(help="A destination in alerts.toml. By default, all of them.")] = None,
+    webhook: Annotated[str | None, typer.Option(metavar="URL", help="Try this URL instead.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Send a test message to each destination, and say what happened. The exit status is 1 if any failed."""
+    from stepwatch.daemon.alerts.destinations import FILE, is_exposed
+    from stepwatch.daemon.alerts.trial import try_destinations
+
+    home = Home.current().prepare()
+    trials, problems = try_destinations(home, name, webhook)
+    for problem in problems:
+        say(f"stepwatch: {printable(problem)}")
+    if is_exposed(home):
+        say(f"stepwatch: other users can read {home.root / FILE}; run chmod 600 on it")
+    if as_json:
+        print_json(trials)
+    else:
+        for trial in trials:
+            print(printable(str(trial)))
+    if problems or any(trial.failure for trial in trials):
+        raise typer.Exit(1)

@@ -201,9 +201,7 @@ def _public_url(value: object, where: str) -> str:
     url = check_url(_text(value, where), where).rstrip("/")
     is_webhook = recognise(url).name != "generic"
     if is_webhook or "@" in urlsplit(url).netloc or re.search(r"[?#<>|`]", url) or len(url.encode()) > 200:
-        raise StepwatchError(
-            f"{where} goes into every message: give the dashboard's address, with no token or query"
-        )
+        raise StepwatchError(f"{where} goes into every message: give the dashboard's address, with no token or query")
     return url
 
 

@@ -35,7 +35,7 @@ def explain(incident: Incident, link: str | None = None) -> str:
 def moment(incident: Incident) -> str:
     step = f"step {incident.step}" if incident.phase == "train" else f"evaluation after step {incident.step}"
     epoch = "" if incident.epoch is None else f"epoch {incident.epoch}, "
-    return (f"rank {incident.rank}, " if incident.rank else "") + epoch + step
+    return (f"rank {incident.rank}, " if incident.rank or incident.ranks else "") + epoch + step
 
 
 def op_and_module(incident: Incident) -> str:
@@ -44,7 +44,7 @@ def op_and_module(incident: Incident) -> str:
 
 def samples_text(incident: Incident) -> str | None:
     if not incident.rows:
-        return None
+        return f"in flight: {listed('sample', incident.samples)}" if incident.samples else None
     place = f"{listed('row', incident.rows)} of the batch" + (f", field {incident.field}" if incident.field else "")
     text = f"{listed('sample', incident.samples)} ({place})" if incident.samples else place
     return text + (f": {_some(incident.sample_names)}" if incident.sample_names else "")
@@ -57,6 +57,8 @@ def facts(incident: Incident) -> list[str]:
         lines.append(f"it showed as {incident.symptom}")
     if incident.caused_by:
         lines.append(f"this follows from an earlier fault: stepwatch show {incident.caused_by[:8]}")
+    if others := [rank for rank in incident.ranks if rank != incident.rank]:
+        lines.append(f"it also reached {listed('rank', others)}")
     if incident.warned_by:
         lines.append(f"it came after {listed('warning', [warning[:8] for warning in incident.warned_by])}")
     if incident.resolved_at is not None:

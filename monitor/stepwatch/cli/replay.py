@@ -22,6 +22,15 @@ from stepwatch.snapshots import find_snapshot, read_manifest
 
 # A replay is no experiment, and must not appear as one in the user's tracker.
 _TRACKERS_OFF = {"WANDB_MODE": "disabled", "COMET_MODE": "DISABLED", "NEPTUNE_MODE": "debug"}
+_LAUNCHERS = {
+    *("torchrun", "torch.distributed.run", "torch.distributed.launch", "accelerate", "accelerate.commands.launch"),
+    *("deepspeed", "srun", "mpirun", "mpiexec"),
+}
+_ONE_RANK = {
+    **dict.fromkeys(("RANK", "LOCAL_RANK", "GROUP_RANK", "NODE_RANK", "MASTER_PORT"), "0"),
+    **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), "1"),
+    "MASTER_ADDR": "127.0.0.1",
+}
 
 
 def snapshot_of(home: Home, wanted: str, incidents: Callable[[], Sequence[Incident]]) -> Path:
@@ -54,6 +63,7 @@ def replay(
     else:
         why = "did not come from a script file" if launch else "was made elsewhere"
         raise StepwatchError(f"this snapshot {why}; name the script yourself: stepwatch replay ID -- train.py [args]")
+    command = without_launcher(command)
     say(
         printable(
             f"stepwatch: replay runs your script up to its training loop, in {directory}:\n  {shlex.join(command)}"
@@ -62,6 +72,7 @@ def replay(
     if ask and sys.stdin.isatty() and not typer.confirm("Go ahead?", err=True):
         raise StepwatchError("the replay was not started")
     environment = (launch.environment if launch else {}) | services.unwatched_environment() | _TRACKERS_OFF
+    environment |= _ONE_RANK if incident.ranks else {}
     with tempfile.TemporaryDirectory(prefix="stepwatch-") as scratch:
         result_file = Path(scratch, "result.json")
         order = ReplayOrder(snapshot=str(folder), result_file=str(result_file), pdb=pdb, refetch=refetch, scan=scan)
@@ -73,6 +84,22 @@ def replay(
     return ReplayResult(
         reproduced=False, verdict="could not reproduce", reason=f"the script ended with status {status} before the step"
     )
+
+
+def without_launcher(command: list[str]) -> list[str]:
+    """The command that one of a launcher's workers ran."""
+    through_python = command[1:2] == ["-m"] and len(command) > 2
+    launcher = command[2] if through_python else Path(command[0]).stem
+    if launcher not in _LAUNCHERS:
+        return command
+    words = command[3 if through_python else 1 :]
+    start = next((at for at, word in enumerate(words) if word.endswith(".py") or word in ("-m", "--module")), None)
+    if start is None:
+        raise StepwatchError(
+            "cannot tell the script from its launcher; use stepwatch replay ID -- train.py [args]"
+        )
+    python = command[0] if through_python else sys.executable
+    return without_launcher([python, "-m" if words[start] == "--module" else words[start], *words[start + 1 :]])
 
 
 def describe(result: ReplayResult) -> str:

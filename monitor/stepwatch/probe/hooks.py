@@ -49,6 +49,7 @@ class Hooks:
         self._hook_backward()
         self._hook_updates()
         self._hook_loaders()
+        self._hook_process_group()
         self._probe.guards.install()
         wrapt.register_post_import_hook(self._hook_compiler, "torch._dynamo.eval_frame")
 
@@ -172,6 +173,14 @@ class Hooks:
         self._around(base, "_next_index", next_index)
         self._around(base, "__next__", lambda original, args, _: fetch.fetch(probe, original, args[0]))
         self._patch(dataloader._DatasetKind, "create_fetcher", fetcher, staticmethod)
+
+    def _hook_process_group(self) -> None:
+        def destroy(original: Function, args: Args, kwargs: Kwargs) -> Any:
+            self._probe.aside("reporting an error", self._probe.leaving_the_group, sys.exc_info()[1])
+            return original(*args, **kwargs)
+
+        if torch.distributed.is_available():
+            self._around(torch.distributed, "destroy_process_group", destroy)
 
     def _hook_compiler(self, eval_frame: Any) -> None:
         """Dynamo switches itself on and off around every compiled call, whenever the function was compiled."""

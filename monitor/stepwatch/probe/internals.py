@@ -84,6 +84,16 @@ def loss_scale(scaler: object) -> Tensor | None:
     return getattr(scaler, "_scale", None)
 
 
+def default_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def lets_replicas_differ(wrapper: Any) -> bool:
+    """True of a DistributedDataParallel with uneven inputs, or with a hook that averages only now and then."""
+    hooks = (getattr(hook, "__name__", "") for hook, _ in getattr(wrapper, "_comm_hooks", ()))
+    return bool(wrapper._join_config.enable) or any("local" in name.lower() for name in hooks)
+
+
 def add_function_mode(mode: TorchFunctionMode) -> None:
     """Put `mode` beneath the user's own modes, so that their `with` blocks still pop what they pushed."""
     if not _C._len_torch_function_stack():

@@ -12,6 +12,7 @@ from torch.utils.data import IterableDataset
 from stepwatch.probe import datasets
 from stepwatch.probe.batches import Batch, Feed, Pass
 from stepwatch.probe.readings import same_values
+from stepwatch.probe.whereabouts import Whereabouts
 
 MOST_WAITING = 64
 _DEEPEST_PREFETCH = 8
@@ -41,6 +42,7 @@ class Origins:
 class Loaders:
     def __init__(self, most_bytes: float) -> None:
         self.origins = Origins()
+        self.whereabouts = Whereabouts()
         self._most_bytes = most_bytes
         self._feeds: weakref.WeakKeyDictionary[Any, Feed] = weakref.WeakKeyDictionary()
         self._passes: weakref.WeakKeyDictionary[Any, Pass] = weakref.WeakKeyDictionary()
@@ -66,9 +68,17 @@ class Loaders:
 
     def requested(self, iterator: Any, keys: object) -> None:
         """The sampler gave `keys`. Workers answer later and perhaps out of order, under the task's number."""
+        kept = None
         if not isinstance(iterator._dataset, IterableDataset):
             kept = list(keys) if isinstance(keys, list) else keys
             self._requests.setdefault(iterator, {})[getattr(iterator, "_send_idx", 0)] = kept
+        if not iterator._num_workers:
+            self.whereabouts.loading(iterator._dataset, kept)
+
+    def awaiting(self, iterator: Any) -> None:
+        """The loop is about to wait for a worker's batch."""
+        if iterator._num_workers:
+            self.whereabouts.loading(iterator._dataset, self._requests.get(iterator, {}).get(iterator._rcvd_idx))
 
     def answered_keys(self, iterator: Any) -> object:
         requests, outstanding = self._requests.get(iterator, {}), getattr(iterator, "_task_info", ())
@@ -93,6 +103,7 @@ class Loaders:
         return Batch(None, self.pass_of(iterator), iterator._dataset, self.answered_keys(iterator))
 
     def ended(self, iterator: Any) -> None:
+        self.whereabouts.between_passes()
         source = self.pass_of(iterator)
         source.exhausted = True
         if source.waiting:

@@ -17,6 +17,7 @@ from stepwatch.probe.readings import Norms, Readings, readable
 
 LARGEST_FOLLOWED_BUFFER = 2**16
 _WRAPPERS = {"OptimizedModule": "_orig_mod", "DistributedDataParallel": "module", "DataParallel": "module"}
+_SHARDING = {"FSDPModule", "FullyShardedDataParallel", "DeepSpeedEngine"}
 _CALLERS_SEARCHED = 10
 _POSITION_TABLE = re.compile(r"(^|[._])(pos\w*|pe)$")
 Attributes = dict[str, dict[str, bool | int | float]]
@@ -26,6 +27,12 @@ def unwrapped(module: nn.Module) -> nn.Module:
     while inner := _WRAPPERS.get(type(module).__name__):
         module = getattr(module, inner)
     return module
+
+
+def is_sharded(module: nn.Module) -> bool:
+    """By name, because importing FSDP takes a second."""
+    kinds = {kind.__name__ for member in module.modules() for kind in type(member).__mro__}
+    return bool(kinds & _SHARDING) or any(hasattr(parameter, "device_mesh") for parameter in module.parameters())
 
 
 def has_state(module: nn.Module) -> bool:

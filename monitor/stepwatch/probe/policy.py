@@ -8,17 +8,20 @@ from torch.optim import Optimizer
 from stepwatch.errors import TrainingStopped
 from stepwatch.explanation import say
 from stepwatch.probe.models import Models, parameters_of
+from stepwatch.probe.ranks.agreement import Agreement
 from stepwatch.probe.step import LiveStep
 from stepwatch.records import Incident
 from stepwatch.settings import Settings
 
 
 class Policy:
-    def __init__(self, settings: Settings, models: Models) -> None:
-        self.settings, self._models = settings, models
+    def __init__(self, settings: Settings, models: Models, agreement: Agreement) -> None:
+        self.settings, self._models, self.agreement = settings, models, agreement
         self.interruption: Exception | None = None
         """Raised into the script as soon as our own work is out of the way."""
         self.raised: Exception | None = None
+        self._held: Exception | None = None
+        """A stop that waits for the next update, where the other ranks will hear of it."""
         self.is_dropping = False
         self._skips_in_a_row = 0
         self._skipped_at = -1
@@ -32,17 +35,32 @@ class Policy:
     def stops(self) -> bool:
         return self.settings.on_fault == "stop"
 
+    @property
+    def is_acting(self) -> bool:
+        return self.is_dropping or self._held is not None
+
+    @property
+    def outlasts_a_bad_index(self) -> bool:
+        """The step must get as far as its update, even on the host."""
+        return self.skips or (self.stops and self.agreement.is_unanimous)
+
     def apply(self, incident: Incident, step: LiveStep, *, has_update: bool) -> None:
         if self.stops:
-            self.interruption = TrainingStopped(f"stepwatch stopped the run: {_headline(incident)}")
+            self._stop(f"stepwatch stopped the run: {_headline(incident)}")
         elif self.skips and has_update:
             self._skip(incident, step)
         elif self.settings.on_fault == "skip" and has_update and not self._has_explained:
             self._has_explained = True
             say('stepwatch: on_fault="skip" needs a torch optimizer, and none is in use; the update goes ahead')
 
-    def refuse(self, incident: Incident) -> None:
+    def release(self) -> None:
+        self.interruption, self._held = self._held or self.interruption, None
+
+    def refuse(self, incident: Incident, step: LiveStep) -> None:
         """The op would have killed the device's context, so the script must not go on as if it had worked."""
+        if self._held and step.phase == "train":
+            return
+        self.release()
         self.interruption = self.interruption or RuntimeError(
             f"stepwatch caught a bad value before the kernel ran: {_headline(incident)}"
         )
@@ -76,11 +94,15 @@ class Policy:
         self._skips_in_a_row += not self.is_dropping
         self.is_dropping = True
         if self._skips_in_a_row > (most := self.settings.max_skips_in_a_row):
-            self.interruption = TrainingStopped(
-                f"stepwatch gave up after {most} skipped updates in a row: {_headline(incident)}"
-            )
+            self._stop(f"stepwatch gave up after {most} skipped updates in a row: {_headline(incident)}")
+
+    def _stop(self, message: str) -> None:
+        self._held = TrainingStopped(message)
+        if not self.agreement.is_unanimous:
+            self.release()
 
 
 def _headline(incident: Incident) -> str:
     place = f", at {incident.file}:{incident.line}" if incident.file else ""
-    return f"{incident.summary}{place} (stepwatch show {incident.id[:8]})"
+    rank = f" on rank {incident.rank}" if incident.ranks else ""
+    return f"{incident.summary}{rank}{place} (stepwatch show {incident.id[:8]})"

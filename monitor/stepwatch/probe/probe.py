@@ -19,6 +19,7 @@ from stepwatch.probe.judges.errors import Failure
 from stepwatch.probe.loaders import Loaders
 from stepwatch.probe.models import Model, Models
 from stepwatch.probe.policy import Policy
+from stepwatch.probe.ranks.agreement import Agreement
 from stepwatch.probe.readings import Readings
 from stepwatch.probe.recorder import Recorder
 from stepwatch.probe.reporter import Reports
@@ -66,9 +67,10 @@ class Probe:
         self.ops = OpEvents(self)
         self.recorder = Recorder(self.loaders.origins, self.ops)
         self.guards = Guards(self.ops)
-        self.policy = Policy(settings, self.models)
+        self.policy = Policy(settings, self.models, Agreement(reports.claims.board, self.readings))
         self.workshop = Workshop(self.models, self.recorder, self.guards, History(), settings.diagnosis_seconds)
         self.steps = Steps(self.workshop, self.readings, self.loaders, reports, self.policy)
+        self._explained: tuple[tuple[int, str], Incident] | None = None
         self.in_backward = False
         self.in_line_search = False
         """An optimizer is trying points that it may then reject."""
@@ -110,13 +112,21 @@ class Probe:
     def escaped(self, error: BaseException) -> Incident | None:
         """An exception has ended the run. Returns the incident that explains it, if one is still to be shown."""
         steps = self.steps
+        if self._explained and self._explained[0] == (id(error), str(error)):
+            return self._explained[1]
         failure = None if error is self.policy.raised else steps.errors.known(error) or self.failed(error)
         if failure is None:
             return None
         steps.settle_phase(failure.step)
         steps.close()
         steps.settle()
-        return steps.errors.escaped(failure)
+        self._explained = (id(error), str(error)), steps.errors.escaped(failure)
+        return self._explained[1]
+
+    def leaving_the_group(self, error: BaseException | None) -> None:
+        """In a `finally`, this makes the other ranks fail, and their launcher then ends this one unheard."""
+        if error and self.steps.errors.known(error):
+            self.escaped(error)
 
     def finish(self, interrupted: bool) -> None:
         steps = self.steps

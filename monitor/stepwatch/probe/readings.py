@@ -139,6 +139,10 @@ class Measure:
             self._exact = _count_nonfinite(tensor)
 
     @property
+    def ready(self) -> bool:
+        return self._sample.ready
+
+    @property
     def has_nan(self) -> bool:
         return bool(np.isnan((self._range or self._sample).values).any())
 

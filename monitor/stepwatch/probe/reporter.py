@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,13 +13,17 @@ import msgspec
 from safetensors import SafetensorError
 from torch import Tensor
 
-from stepwatch import services
+from stepwatch import links, services, spool
+from stepwatch.client import Client
+from stepwatch.errors import StepwatchError
 from stepwatch.explanation import explain, say
 from stepwatch.home import Home
 from stepwatch.probe import reloading, sites
 from stepwatch.probe.batches import Batch, RecentBatches
 from stepwatch.probe.containment import contained
 from stepwatch.probe.diagnosis.finding import Finding
+from stepwatch.probe.ranks.board import Board
+from stepwatch.probe.ranks.claims import Claims, shared_id
 from stepwatch.probe.sender import Sender
 from stepwatch.probe.snapshot import writing
 from stepwatch.probe.snapshot.writing import State
@@ -30,6 +36,7 @@ from stepwatch.settings import Settings
 MOST_SKIPPED_LISTED = 10_000
 REPEAT_SECONDS = 5
 LONGEST_TEXT = 1000
+SECONDS_TO_HEAR_OF_A_DEATH = 2
 
 
 @dataclass
@@ -46,9 +53,13 @@ class Report:
 
 
 class Reports(Protocol):
+    claims: Claims
+
     def step(self, record: Step, batch: Batch | None) -> None: ...
     def fault(self, report: Report) -> Incident: ...
     def repeat(self, incident: Incident) -> None: ...
+    def follow(self, incident: Incident) -> None: ...
+    def fault_of_another_rank(self) -> Incident | None: ...
 
 
 def as_incident(report: Report, run: str, run_name: str, rank: int, settings: Settings) -> Incident:
@@ -100,9 +111,11 @@ class Reporter:
     def __init__(self, home: Home, settings: Settings, sender: Sender) -> None:
         self._home, self.settings, self._sender = home, settings, sender
         self._recent = RecentBatches(settings.batch_memory_mb * 1e6)
+        self.claims = Claims(Board())
+        self._followed: set[str] = set()
         self._by_cause: dict[object, Incident] = {}
         self._unsent: dict[str, Incident] = {}
-        self._repeats_sent_at = 0.0
+        self._repeats_sent_at, self._began = 0.0, time.time()
         self._latest_of: dict[str, Batch] = {}
         self._sources: dict[str, str] | None = None
 
@@ -131,15 +144,48 @@ class Reporter:
             if finding.defect and not finding.site
             else None
         )
-        incident = self._by_cause.setdefault((new.rule, finding.site, new.op, new.phase, subject), new)
+        cause = (new.rule, finding.site, new.op, new.phase, subject)
+        is_first, elsewhere = cause not in self._by_cause, None
+        if is_first and self.claims.board.has_company:
+            new.id, new.ranks = shared_id(sender.run, cause), [sender.rank]
+            elsewhere = self.claims.reported_elsewhere(new.id)
+        incident = self._by_cause.setdefault(cause, elsewhere or new)
         if report.skipped and len(incident.skipped_samples) < MOST_SKIPPED_LISTED and self.settings.capture != "none":
             whole_batch = report.step.batch.indices() if report.step.batch else None
             incident.skipped_samples = sorted({*incident.skipped_samples, *(new.samples or whole_batch or ())})
         if incident is new:
-            self._publish(incident, report)
+            with self.claims.board.busy():
+                self._publish(incident, report)
+                self.claims.published(incident)
         else:
-            self.repeat(incident)
+            self.follow(incident)
+            if not (is_first and incident.step == new.step):
+                self.repeat(incident)
+        if incident.severity == "fault" and new.phase == "train":
+            self.claims.announce(incident, new.step)
         return incident
+
+    def follow(self, incident: Incident) -> None:
+        """Another rank has reported what this one has met."""
+        if incident.ranks and self._sender.rank not in incident.ranks:
+            incident.ranks = sorted([*incident.ranks, self._sender.rank])
+            if incident.id not in self._followed or incident.skipped_samples:
+                self._followed.add(incident.id)
+                self._unsent[incident.id] = incident
+
+    def fault_of_another_rank(self) -> Incident | None:
+        """From the spool or the daemon, because the rank that failed may have taken the store with it."""
+        run, deadline = self._sender.run, time.monotonic() + SECONDS_TO_HEAR_OF_A_DEATH
+        while True:
+            known = [i for _, envelope in spool.waiting(self._home) for i in envelope.incidents if i.run == run.id]
+            with contextlib.suppress(StepwatchError):
+                client = Client.find(self._home)
+                known += dataclasses.replace(client, timeout=2).run(run.id).incidents if client else []
+            faults = [i for i in known if i.severity == "fault" and i.time >= self._began and i.resolved_at is None]
+            theirs = [fault for fault in faults if fault.rank != self._sender.rank and not fault.skipped_samples]
+            if theirs or time.monotonic() > deadline:
+                return max(theirs, key=lambda fault: fault.time, default=None)
+            time.sleep(0.2)
 
     def answer_requests(self) -> None:
         """Save a batch for each of the daemon's warnings: the latest of that phase, as a reply takes a moment."""
@@ -165,6 +211,7 @@ class Reporter:
             self._sender.add_incident(msgspec.structs.replace(self._unsent.popitem()[1]))
 
     def explanation(self, incident: Incident) -> str:
+        """For a note on an exception. Its link lets no one in, because tracebacks get pasted."""
         return explain(incident, services.incident_link(self._home, incident.id))
 
     def _publish(self, incident: Incident, report: Report) -> None:
@@ -176,7 +223,7 @@ class Reporter:
         incident.warned_by = list(self._sender.warnings) if incident.severity == "fault" else []
         self._sender.warnings += [incident.id] * (incident.severity == "warning")
         if report.show:
-            say(self.explanation(incident))
+            say(explain(incident, links.printed_link(self._home, incident.id)))
         if manifest and not report.state.left_out:
             with contained("saving the weights"):
                 try:

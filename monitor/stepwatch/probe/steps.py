@@ -26,6 +26,7 @@ from stepwatch.probe.layers import LayerSample, Schedule
 from stepwatch.probe.loaders import Loaders
 from stepwatch.probe.memory import MemoryGauge
 from stepwatch.probe.policy import Policy
+from stepwatch.probe.ranks.replicas import Replicas
 from stepwatch.probe.readings import Reading, Readings
 from stepwatch.probe.reporter import Reports
 from stepwatch.probe.step import LiveStep
@@ -51,6 +52,8 @@ class Steps:
         self.state = StateJudge(court, self.values)
         self.errors = ErrorJudge(court, self.values, self.state)
         self.ranges, self.habits = RangeJudge(court), HabitJudge(court)
+        self.replicas = Replicas(reports.claims.board, workshop.models, readings)
+        self._policy = policy
         self._graph_due_at = self._inspections = 0
         self.current: LiveStep | None = None
         self.trained_last: LiveStep | None = None
@@ -74,6 +77,7 @@ class Steps:
         self.boundaries.framework_phase, self.boundaries.framework_epoch = phase, epoch
 
     def before_fetch(self) -> None:
+        self._policy.agreement.join(self._policy.settings.on_fault)
         self.values.loop_went_on()
         self.errors.loop_went_on()
         if self.current and self.boundaries.ends_at_fetch(self.current):
@@ -106,10 +110,12 @@ class Steps:
         step.tape = self._recorder.tape
         self.bind(step, arrival.marked)
         if torch.is_grad_enabled() and not step.built_graph:
+            self._policy.agreement.count_heads(self._policy.settings.on_fault)
             if step.random is None or (not step.batches and step.data_seconds is None):
                 step.random = randomness.whole_state()
             if step.layers is None and self._schedule.is_due():
                 step.layers = LayerSample(self._workshop.models, self._readings)
+        self._loaders.whereabouts.computing(step)
         return step
 
     def bind(self, step: LiveStep, marked: list[Batch]) -> None:

@@ -97,6 +97,8 @@ def _blame(
             is_as_long = seen.dim() > 0 and field.tensor.dim() > 1 and field.tensor.size(1) == seen.size(-1)
             if is_as_long and (rows := overlong_rows(field.tensor, int(violation.high) + 1)):
                 _name(finding, field, rows)
+                if field.tensor.dim() == 2:
+                    finding.defect = Defect(field=field.name, longest=int(violation.high) + 1)
                 break
         return None, False
 

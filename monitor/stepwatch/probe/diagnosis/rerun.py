@@ -17,7 +17,7 @@ from stepwatch.probe.containment import device
 from stepwatch.probe.diagnosis.finding import Scene
 from stepwatch.probe.diagnosis.sandbox import Abort, Sandbox, isolated, swapped
 from stepwatch.probe.graph import graph_nodes
-from stepwatch.probe.models import unwrapped
+from stepwatch.probe.models import is_sharded, unwrapped
 from stepwatch.probe.readings import has_nonfinite, same_values
 from stepwatch.probe.sites import Site
 from stepwatch.probe.tape import Call, Operand, Outside
@@ -120,6 +120,8 @@ class Rerun:
             return Outcome(error=Abort("the device can no longer be used"))
         callees = [call.callee() for call in self.calls]
         modules = [unwrapped(callee) for callee in callees if isinstance(callee, nn.Module)]
+        if any(map(is_sharded, modules)):
+            return Outcome(error=Abort("the model is sharded, and one rank cannot run it; `stepwatch replay` can"))
         with isolated(self.scene, modules, mode), swapped(self.scene.workshop.recorder, "observer", mode.observe):
             mode.began()
             buffers = [(m, path) for m in mode.models for path, b in m.buffers().items() if not has_nonfinite(b)]

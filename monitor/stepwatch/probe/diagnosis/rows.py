@@ -15,6 +15,7 @@ from torch import Tensor
 from stepwatch.probe.batches import Batch
 from stepwatch.probe.diagnosis.rerun import Field, Observed, Outcome, Rerun, Substitute
 from stepwatch.probe.diagnosis.sandbox import Abort
+from stepwatch.records import Defect
 
 SEARCH_SECONDS = 2.5
 _DONORS_TRIED = 4
@@ -30,6 +31,15 @@ class Trial(NamedTuple):
     rerun: Rerun
     fails: Callable[[Outcome], bool]
     other_batch: Substitute = lambda field, tensor: tensor
+
+
+def defective(tensor: Tensor, defect: Defect) -> Tensor:
+    """True at each value that is outside the defect's range, or is not finite."""
+    values = tensor.cpu().double()
+    # A float field that is used as an index is cut to whole numbers first.
+    judged = values.trunc() if defect.whole_numbers else values
+    bad = ~(values.isfinite() & (judged >= defect.low) & (judged <= defect.high))
+    return bad if defect.ignore is None else bad & (values != defect.ignore)
 
 
 def rows_of(field: Field, bad: Tensor) -> list[int]:

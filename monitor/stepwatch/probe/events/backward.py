@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from stepwatch.probe import internals, sites, trees
@@ -14,6 +15,7 @@ from stepwatch.probe.diagnosis.rerun import Goal
 from stepwatch.probe.events.update import note_learning_rate
 from stepwatch.probe.judges.values import Check
 from stepwatch.probe.probe import Args, Kwargs, Probe
+from stepwatch.probe.ranks.agreement import spoil_gradients
 from stepwatch.probe.readings import Reading
 from stepwatch.probe.tape import Tape
 
@@ -75,6 +77,7 @@ class BackwardEvents:
         if not step.batches:
             steps.bind(step, [step.touched] if step.touched else [])
         steps.boundaries.settle(step, "train")
+        probe.loaders.whereabouts.computing(step)
         if all(tape.number_of(root) is not None for root in roots):
             goal = Goal([tape.operand(root) for root in roots], [tape.operand(seed) for seed in seeds], backward=True)
         else:
@@ -91,6 +94,12 @@ class BackwardEvents:
             steps.inspect(step, roots)
         if steps.errors.backlog:
             steps.settle_if_free()
+        if diverged := steps.replicas.before_backward():
+            steps.habits.warn(diverged, step)
+        if probe.policy.agreement.is_unanimous and roots:
+            steps.ranges.settle()
+            if flags := [torch.tensor(True)] if probe.policy.is_acting else steps.errors.unread_flags():
+                spoil_gradients(roots[0], flags)
         return Check(step, tape, goal, sites.here(), loss=loss, scaled=scaled is not None)
 
     def _end(self, check: Check) -> None:
@@ -103,7 +112,9 @@ class BackwardEvents:
         pairs = [(p, gradient) for p in probe.models.trainable(loose) if (gradient := p.grad) is not None]
         check.parameters = [parameter for parameter, _ in pairs]
         # Taken now, because clipping would spread one NaN over every gradient.
-        step.gradients = check.gradients = probe.readings.norms([gradient for _, gradient in pairs])
+        gradients = [gradient for _, gradient in pairs]
+        step.gradients = check.gradients = probe.readings.norms(gradients)
+        probe.policy.agreement.after_backward(gradients, step.gradients)
         probe.models.tick += 1
         if step.layers and step.backwards == 1:
             step.layers.note_parameters()
@@ -115,6 +126,7 @@ class BackwardEvents:
         else:
             # With no optimizer, the update may follow at any moment.
             steps.settle()
+            steps.values.before_update(None)
             step.count_update()
         if not step.batches:
             probe.recorder.tape = Tape(check.tape)

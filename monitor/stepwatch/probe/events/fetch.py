@@ -22,6 +22,7 @@ def fetch(probe: Probe, next_batch: NextBatch, iterator: Any) -> Any:
     try:
         with contained("ending a step"):
             probe.steps.before_fetch()
+            probe.loaders.awaiting(iterator)
         probe.raise_if_asked()
         started = time.perf_counter()
         value = _take(probe, next_batch, iterator)

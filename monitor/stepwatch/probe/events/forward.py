@@ -84,6 +84,8 @@ def _begin(probe: Probe, callee: Any, args: Args, kwargs: Kwargs) -> Begun:
     if model:
         probe.director.before_model(model, step)
         model.last_used = probe.models.tick
+        if torch.is_grad_enabled():
+            probe.steps.replicas.called(callee)
         if callee.training and model not in step.buffers_before and (buffers := model.buffers()):
             step.buffers_before[model] = BufferCopy(buffers)
         if not torch.is_grad_enabled() and not callee.training:

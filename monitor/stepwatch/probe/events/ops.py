@@ -63,7 +63,7 @@ class OpEvents:
         probe, step = self._probe, self._probe.steps.current
         if not on_host:
             return probe.in_backward or (step is not None and probe.on_training_thread)
-        if not probe.policy.skips or not probe.on_training_thread:
+        if not probe.policy.outlasts_a_bad_index or not probe.on_training_thread:
             return False
         return probe.in_backward or (step is not None and probe.steps.boundaries.looks_like_training(step))
 

@@ -5,16 +5,20 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
 from stepwatch.probe import internals, reach, sites
 from stepwatch.probe.containment import contained
+from stepwatch.probe.models import parameters_of
 from stepwatch.probe.probe import Args, Kwargs, Probe
 from stepwatch.probe.step import LiveStep
 
 
 def zero_grad(probe: Probe, run: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+    if probe.policy.agreement.is_open and probe.on_training_thread:
+        probe.aside("checking a discarded update", _check_discarded, probe, args[0])
+        probe.raise_if_asked()
     with contained("noting zero_grad"):
         if isinstance(args[0], Optimizer):
             probe.models.see_optimizer(args[0])
@@ -78,13 +82,22 @@ def _check(probe: Probe, optimizer: Optimizer) -> None:
     steps = probe.steps
     probe.director.before_update(optimizer)
     probe.models.see_optimizer(optimizer)
-    if steps.values.backlog or steps.errors.backlog:
+    probe.policy.agreement.before_update(optimizer)
+    if steps.values.backlog or steps.errors.backlog or probe.policy.agreement.is_open:
         if steps.trained_last:
             note_learning_rate(probe, steps.trained_last, optimizer)
         steps.settle()
     steps.values.before_update(optimizer)
     if (step := steps.trained_last) and step.graph and step.graph.leaves and not step.updated:
         step.weights_before = reach.weight_sample(optimizer)
+
+
+def _check_discarded(probe: Probe, owner: Optimizer | nn.Module) -> None:
+    """This rank's script passes over the update. Another rank's may be about to apply the same gradients."""
+    if probe.steps.values.are_all_cleared(parameters_of(owner) if isinstance(owner, Optimizer) else owner.parameters()):
+        probe.steps.settle()
+        probe.steps.values.decide(harmful=False)
+        probe.policy.update_is_over()
 
 
 def _check_and_act(probe: Probe, optimizer: Optimizer) -> None:
@@ -105,6 +118,7 @@ def _check_afterwards(probe: Probe, optimizer: Optimizer) -> None:
                 None,
             )
         probe.steps.habits.after_update(optimizer, step)
+        probe.steps.replicas.after_update(optimizer)
         step.count_update()
         probe.steps.state.after_update(optimizer, step, sites.here())
         probe.steps.settle_if_free()

@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from stepwatch.probe.diagnosis.finding import Workshop
+from stepwatch.probe.diagnosis.finding import Finding, Workshop
 from stepwatch.probe.policy import Policy
 from stepwatch.probe.readings import Readings
 from stepwatch.probe.reporter import Reports
 from stepwatch.probe.snapshot.writing import State
 from stepwatch.probe.step import LiveStep
 from stepwatch.probe.tape import Tape
+from stepwatch.records import Incident
+from stepwatch.rules import nonfinite_state
 
 
 @dataclass
@@ -23,6 +25,17 @@ class Court:
     reports: Reports
     policy: Policy
     settle_phase: Callable[[LiveStep], None]
+
+    def explained_elsewhere(self, finding: Finding, step: LiveStep, *, has_bad_loss: bool) -> Incident | None:
+        """A NaN that this rank cannot trace to its own step may have come from another rank."""
+        claims = self.reports.claims
+        is_own = finding.rule is not nonfinite_state.RULE and (finding.op or finding.defect)
+        if claims.board.size == 1 or is_own or step.phase != "train":
+            return None
+        incident = claims.better_witness(self.workshop.models.tick, step.number, has_bad_loss=has_bad_loss)
+        if incident:
+            self.reports.follow(incident)
+        return incident
 
     def state(self, step: LiveStep, tape: Tape) -> State:
         models = self.workshop.models

@@ -32,6 +32,9 @@ from stepwatch.records import Incident
 from stepwatch.rules import crash, index_out_of_range, probability_out_of_range
 
 _SPEAKS_OF_NAN = re.compile(r"\bnans?\b|\binf\b|non-?finite|not finite|satisfy the constraint|within the support", re.I)
+_SPEAKS_OF_A_LOST_RANK = re.compile(
+    r"^Dist\w*Error|Connection (closed|reset) by peer|gloo/transport|NCCL (error|communicator was aborted)"
+)
 
 
 @dataclass(eq=False)
@@ -83,6 +86,9 @@ class ErrorJudge:
         found = self._court.readings.take(note.any_broken.reshape(1))
         self._notes.append(_Noted(note, found, step, tape, Goal(calls=tape.calls[-1:])))
 
+    def unread_flags(self) -> list[Tensor]:
+        return [noted.note.any_broken for noted in self._notes if noted.note.repaired]
+
     def settle(self) -> None:
         notes, self._notes = self._notes, []
         noted = next((noted for noted in notes if noted.found.first), None)
@@ -102,7 +108,7 @@ class ErrorJudge:
         if not noted.note.repaired:
             self._values.cause = incident
         elif not skipped:
-            court.policy.refuse(incident)
+            court.policy.refuse(incident, step)
 
     def failed(self, error: BaseException, step: LiveStep, tape: Tape, in_training: bool) -> Failure:
         """Called at each of our hooks that the error passes on its way out."""
@@ -176,11 +182,16 @@ class ErrorJudge:
         court, values, step = self._court, self._values, failure.step
         self._failure, self.ended_the_run = None, True
         court.settle_phase(step)
+        lost_a_rank = court.reports.claims.board.has_company and bool(_SPEAKS_OF_A_LOST_RANK.search(failure.message))
+        if lost_a_rank and (incident := court.reports.fault_of_another_rank()):
+            return incident
         values.confirm_if_harmful()
         if not values.cause and (incident := values.confirm_as_final(failure.message, show)):
             return incident
         finding = Finding(crash.RULE, failure.message, module=failure.module, site=failure.site)
-        with contained("diagnosing an error"):
+        if lost_a_rank:
+            finding.fix = "another rank has ended, or did not reach this point; read its output first"
+        with contained("diagnosing an error"), court.reports.claims.board.busy():
             finding = self._diagnose(failure, finding)
         if step.updated:
             finding.weights = "as-found"
@@ -223,7 +234,7 @@ class ErrorJudge:
         if explained and violation.has_nonfinite:
             finding.fix = "fix the earlier fault; this error follows from it"
             return finding
-        with contained("diagnosing a bad value"):
+        with contained("diagnosing a bad value"), self._court.reports.claims.board.busy():
             return out_of_range.diagnose(self._court.workshop.scene(step, tape), goal, violation, finding)
         return finding
 

@@ -128,7 +128,7 @@ class HabitJudge:
             summary = (
                 f"the last {streak} updates by {type(optimizer).__name__} each used the sum of all gradients so far"
             )
-            self._warn(Finding(gradients_not_cleared.RULE, summary, site=sites.here()), step)
+            self.warn(Finding(gradients_not_cleared.RULE, summary, site=sites.here()), step)
 
     def step_ended(self, step: LiveStep) -> None:
         """Called once the step's readings are on the host."""
@@ -165,7 +165,7 @@ class HabitJudge:
         updated = {id(p) for optimizer in self._models.optimizers_in_use() for p in parameters_of(optimizer)}
         if names and any(p.requires_grad and id(p) in updated for p in model.parameters):
             summary = f"{model.name} has trained in eval mode since an evaluation; see {listed('layer', names)}"
-            self._warn(Finding(eval_mode_training.RULE, summary, module=names[0]), step)
+            self.warn(Finding(eval_mode_training.RULE, summary, module=names[0]), step)
 
     def _judge_units(self, graph: GraphSample, step: LiveStep) -> None:
         owners = (
@@ -192,7 +192,7 @@ class HabitJudge:
                 and units.most_active > 2.5 * alive
             ):
                 summary = f"{1 - alive:.0%} of the ReLU units after {name} were 0 for the last {units.rows:,} rows"
-                self._warn(Finding(dead_units.RULE, summary, module=name), step)
+                self.warn(Finding(dead_units.RULE, summary, module=name), step)
 
     def _judge_frozen(self, graph: GraphSample, step: LiveStep) -> None:
         optimizers = self._models.optimizers()
@@ -225,7 +225,7 @@ class HabitJudge:
                 known.get(id(p), f"of shape {list(p.shape)} that is not registered in the model") for p in suspects
             ]
             summary = f"gradients reach {listed('parameter', names)}, which no optimizer updates"
-            self._warn(
+            self.warn(
                 Finding(
                     frozen_parameter.RULE, summary, module=known.get(id(suspects[0]), "").rpartition(".")[0] or None
                 ),
@@ -255,9 +255,9 @@ class HabitJudge:
     def _warn_if_habitual(self, finding: Finding, step: LiveStep) -> None:
         self._seen[finding.rule.name] += 1
         if self._seen[finding.rule.name] >= self._needed(finding.rule, 1):
-            self._warn(finding, step)
+            self.warn(finding, step)
 
-    def _warn(self, finding: Finding, step: LiveStep) -> None:
+    def warn(self, finding: Finding, step: LiveStep) -> None:
         if finding.rule.name not in self._warned:
             self._warned.add(finding.rule.name)
             self._court.reports.fault(Report(finding, step, State.for_a_warning()))

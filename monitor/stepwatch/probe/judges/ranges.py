@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from stepwatch.explanation import listed, number, say
+from stepwatch.probe.containment import device
 from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.diagnosis.rerun import Field
-from stepwatch.probe.diagnosis.rows import rows_of
+from stepwatch.probe.diagnosis.rows import defective, rows_of
 from stepwatch.probe.judges import Court
 from stepwatch.probe.reporter import Report
 from stepwatch.probe.step import LiveStep
@@ -24,7 +25,8 @@ class RangeJudge:
             self._pending.append(step)
 
     def settle(self) -> None:
-        steps, self._pending = self._pending, []
+        steps = [step for step in self._pending if all(measure.ready for measure in step.fields.values())]
+        self._pending = [step for step in self._pending if step not in steps and not device.lost]
         for step in steps:
             valid = self._court.policy.settings.valid
             if step.fields and not self._has_looked_for_typos:
@@ -46,9 +48,7 @@ class RangeJudge:
         values = field.tensor.cpu()
         # What the loss ignores is valid for a label.
         defect.ignore = None if values.is_floating_point() else defect.ignore
-        values = values if values.is_floating_point() else values.long()
-        bad = ~((values >= defect.low) & (values <= defect.high))
-        bad = bad if defect.ignore is None else bad & (values != defect.ignore)
+        bad = defective(values, defect)
         if not bad.any():
             return
         court.settle_phase(step)

@@ -113,7 +113,8 @@ class StateJudge:
                     f"the weights are float16, in which eps={epsilon:g} and small squared gradients round to 0"
                 )
                 finding.fix = "keep the weights in float32 and use torch.autocast, or pass eps=1e-4 to the optimizer"
-        values.cause = values.latest = court.reports.fault(
+        incident = court.explained_elsewhere(finding, scan.step, has_bad_loss=False)
+        values.cause = values.latest = incident or court.reports.fault(
             Report(finding, scan.step, court.state(scan.step, scan.step.tape))
         )
         court.policy.apply(values.cause, scan.step, has_update=False)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -90,6 +91,8 @@ class ValueJudge:
         self._court = court
         self._pending: list[Check] = []
         self._suspect: Check | None = None
+        self._undecided: Check | None = None
+        """Among ranks, the latest backward pass until its update."""
         self.cause: Incident | None = None
         """The fault that explains bad values, from its report until a step is clean again."""
         self.latest: Incident | None = None
@@ -110,6 +113,11 @@ class ValueJudge:
             if buffers:
                 check.buffers, check.buffer_norms = list(buffers), self._court.readings.norms(list(buffers.values()))
         self._pending.append(check)
+        if check.gradients and self._court.policy.agreement.is_open:
+            self._undecided = check
+
+    def are_all_cleared(self, cleared: Iterable[Tensor]) -> bool:
+        return self._undecided is not None and {*map(id, cleared)} >= {*map(id, self._undecided.parameters)}
 
     def gradients_cleared(self) -> None:
         self._clearings += 1
@@ -132,15 +140,35 @@ class ValueJudge:
         if self._suspect and self._suspect.step is step:
             self._suspect = None
 
-    def before_update(self, optimizer: Optimizer) -> None:
-        suspect = self._suspect
-        if suspect is None or suspect.gradients is None:
-            return
-        applied = any(p.grad is not None and has_nonfinite(p.grad) for p in parameters_of(optimizer))
-        # Gradients that were bad and are not any more have been dealt with by the script.
-        untouched = suspect.bad_loss and not suspect.bad_gradients and suspect.clearings == self._clearings
-        if applied or untouched:
-            self._confirm(suspect)
+    def before_update(self, optimizer: Optimizer | None) -> None:
+        suspect, harmful = self._suspect, False
+        if optimizer and suspect and suspect.gradients:
+            applied = any(p.grad is not None and has_nonfinite(p.grad) for p in parameters_of(optimizer))
+            # Gradients that were bad and are not any more have been dealt with by the script.
+            untouched = suspect.bad_loss and not suspect.bad_gradients and suspect.clearings == self._clearings
+            harmful = applied or untouched
+        self.decide(harmful=harmful)
+
+    def decide(self, *, harmful: bool) -> None:
+        """Act on the gradients if they would do harm here, or if another rank says that they would there."""
+        policy, suspect, latest, self._undecided = self._court.policy, self._suspect, self._undecided, None
+        wanted: bool | None = harmful
+        if latest:
+            wanted = policy.agreement.ask(
+                self._court.workshop.models.tick,
+                wanted=harmful or policy.is_acting,
+                explained=self.cause is not None,
+                routine=latest.scaled or not self._has_optimizer,
+            )
+        if wanted is None and policy.agreement.is_unanimous:
+            # The other ranks go ahead, so dropping the update here would only part this one's weights from theirs.
+            policy.update_is_over()
+            if suspect and harmful:
+                self._confirm(suspect, may_drop=False)
+        elif wanted or harmful:
+            if (check := suspect or latest) and not policy.is_acting and (harmful or not self.cause):
+                self._confirm(check)
+            policy.release()
 
     def confirm_if_harmful(self) -> None:
         """A hand-written update gives no signal; it shows only in the weights."""
@@ -179,7 +207,7 @@ class ValueJudge:
             if check.gradients and not check.bad_gradients:
                 self.cause = None
             return
-        if self.cause or self._court.policy.is_dropping:
+        if self.cause or self._court.policy.is_acting:
             self.ruined.update(check.ruined_buffers)
             return
         self._streak += 1
@@ -236,10 +264,11 @@ class ValueJudge:
         *,
         persistent: bool = False,
         ending: bool = False,
+        may_drop: bool = True,
     ) -> Incident | None:
         court, policy = self._court, self._court.policy
         self._suspect = None
-        has_update = check.gradients is not None and not ending
+        has_update = check.gradients is not None and may_drop and not ending
         skipped = policy.skips and has_update
         affordable = check.diagnosis or skipped or ending or persistent or self._can_afford_diagnosis()
         if self._has_noted_harmless and not (affordable or check.bad_gradients or check.ruined_buffers):
@@ -259,8 +288,11 @@ class ValueJudge:
                 finding.evidence.append(
                     f"it has gone on for {max(self._streak, self._scaler_streak)} steps, so nothing is being learnt"
                 )
-            state = check.state or court.state(check.step, check.tape)
-            self.latest = court.reports.fault(Report(finding, check.step, state, symptom, skipped=skipped, show=show))
+            self.latest = court.explained_elsewhere(finding, check.step, has_bad_loss=check.bad_loss)
+            if self.latest is None:
+                state = check.state or court.state(check.step, check.tape)
+                report = Report(finding, check.step, state, symptom, skipped=skipped, show=show)
+                self.latest = court.reports.fault(report)
         self._streak = 0
         if not skipped:
             self.cause = self.latest
@@ -272,7 +304,7 @@ class ValueJudge:
     def _diagnose(self, check: Check) -> Diagnosis:
         started, symptom = time.monotonic(), check.symptom()
         diagnosis = Diagnosis(Finding(symptom.rule, symptom.text, site=symptom.site))
-        with contained("diagnosing a NaN"):
+        with contained("diagnosing a NaN"), self._court.reports.claims.board.busy():
             diagnosis = nonfinite.diagnose(self._court.workshop.scene(check.step, check.tape), check.goal, symptom)
         self._diagnoses += 1
         self._diagnosis_seconds += time.monotonic() - started

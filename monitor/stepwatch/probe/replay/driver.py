@@ -20,7 +20,10 @@ from stepwatch.probe.containment import contained
 from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.hooks import Hooks
 from stepwatch.probe.probe import Director, Probe
+from stepwatch.probe.ranks.board import Board
+from stepwatch.probe.ranks.claims import Claims
 from stepwatch.probe.replay import scan
+from stepwatch.probe.replay.alone import run_as_the_only_rank
 from stepwatch.probe.replay.debugger import Breakpoint, interact
 from stepwatch.probe.replay.director import SnapshotDirector
 from stepwatch.probe.replay.verdicts import Verdicts
@@ -46,6 +49,9 @@ class Replay:
     def __init__(self, order: ReplayOrder) -> None:
         contents = Contents(Path(order.snapshot))
         self._order, self._manifest = order, contents.manifest
+        self.claims = Claims(Board())
+        if self._manifest.incident.ranks:
+            run_as_the_only_rank()
         self._verdicts = Verdicts(self._manifest, order.refetch)
         self._director = SnapshotDirector(self, contents, order.refetch, self._verdicts.doubts.append)
         # "stop" has a bad gradient judged before a hand-written update can spread it.
@@ -99,6 +105,12 @@ class Replay:
 
     def repeat(self, incident: Incident) -> None:
         """The first fault ends a replay."""
+
+    def follow(self, incident: Incident) -> None:
+        """A replay has one rank."""
+
+    def fault_of_another_rank(self) -> Incident | None:
+        return None
 
     def _trace(self, frame: FrameType, event: str, argument: Any) -> Any:
         error = argument[1] if event == "exception" else None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import time
 from collections.abc import Callable
 from typing import Any
@@ -11,8 +10,9 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from stepwatch.probe.batches import Batch
+from stepwatch.probe.diagnosis.bad_labels import overlong_rows
 from stepwatch.probe.diagnosis.rerun import Field, Observed
-from stepwatch.probe.diagnosis.rows import Trial, guilty_rows, rows_of
+from stepwatch.probe.diagnosis.rows import Trial, defective, guilty_rows, rows_of
 from stepwatch.probe.reloading import positions_of
 from stepwatch.records import Defect, Scan
 
@@ -52,11 +52,9 @@ def scan(iterator: Any, batch_size: int, inspect: Inspect) -> Scan:
 def by_values(defect: Defect) -> Inspect:
     def inspect(batch: Batch) -> list[int] | None:
         field = Field(batch, defect.field)
-        values = field.tensor.double()
-        # A float field that is used as an index is cut to whole numbers first.
-        judged = values.trunc() if defect.whole_numbers else values
-        bad = ~(values.isfinite() & (judged >= defect.low) & (judged <= defect.high))
-        bad &= values != (math.nan if defect.ignore is None else defect.ignore)
+        if defect.longest is not None:
+            return overlong_rows(field.tensor, defect.longest)
+        bad = defective(field.tensor, defect)
         return (rows_of(field, bad) or None) if bad.any() else []
 
     return inspect

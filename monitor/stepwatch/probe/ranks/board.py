@@ -1,0 +1,98 @@
+"""Notes that ranks leave for each other in the process group's key-value store.
+
+Unlike a collective, a note cannot be mismatched with the script's own, and a rank that never answers costs only a
+bounded wait. The store is looked up for each use: holding it would keep its port bound after the script has let go.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+
+from stepwatch.probe import internals
+
+PATIENCE_SECONDS = 5.0
+PATIENCE_AFTER_AN_ABSENCE = 0.25
+LONGEST_WAIT_SECONDS = 180
+_YES = 2**32
+_watches = itertools.count()
+
+
+class Tally(NamedTuple):
+    answers: int
+    yes: int
+
+
+class Board:
+    def __init__(self) -> None:
+        self._prefix: str | None = None
+        self._patience = PATIENCE_SECONDS
+        self._is_broken = self._has_talked = False
+
+    @property
+    def size(self) -> int:
+        """The number of ranks; 1 where there is no one to talk to."""
+        return dist.get_world_size() if dist.is_available() and dist.is_initialized() and not self._is_broken else 1
+
+    @property
+    def has_company(self) -> bool:
+        """Also true before the group is made, and after it has gone."""
+        return self.size > 1 or self._has_talked or os.environ.get("WORLD_SIZE", "1") not in ("", "1")
+
+    def add(self, key: str, amount: int = 0) -> int:
+        return int(self._ask(lambda store, name: store.add(name, amount), key) or 0)
+
+    def put(self, key: str, value: bytes) -> None:
+        self._ask(lambda store, name: store.set(name, value), key)
+        self.add(f"{key}/writes", 1)
+
+    def get(self, key: str) -> bytes | None:
+        # The store's own `get` blocks until the key exists.
+        return self._ask(lambda store, name: store.get(name), key) if self.add(f"{key}/writes") else None
+
+    def answer(self, question: str, yes: bool) -> None:
+        self.add(question, 1 + _YES * yes)
+
+    def tally(self, question: str) -> Tally:
+        yes, answers = divmod(self.add(question), _YES)
+        return Tally(answers, yes)
+
+    @contextlib.contextmanager
+    def busy(self) -> Iterator[None]:
+        """Asks the others to wait for as long as it takes to diagnose or save something."""
+        self.add("busy", 1)
+        try:
+            yield
+        finally:
+            self.add("busy", -1)
+
+    def wait(self, is_done: Callable[[], object]) -> bool:
+        started = active_at = time.monotonic()
+        while not is_done():
+            now = time.monotonic()
+            active_at = now if self.add("busy") else active_at
+            if self.size == 1 or now - active_at > self._patience or now - started > LONGEST_WAIT_SECONDS:
+                self._patience = PATIENCE_AFTER_AN_ABSENCE
+                return False
+            time.sleep(min(0.001 + (now - started) / 10, 0.1))
+        self._patience = PATIENCE_SECONDS
+        return True
+
+    def _ask(self, request: Callable[[Any, str], Any], key: str) -> Any:
+        if self.size == 1:
+            return None
+        # The store outlives an elastic restart, and a scoped watch.
+        self._prefix = self._prefix or f"stepwatch/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_watches)}/"
+        self._has_talked = True
+        try:
+            return request(internals.default_store(), self._prefix + key)
+        except (RuntimeError, OSError):
+            # The process that served it has gone.
+            self._is_broken = True
+            return None

@@ -41,9 +41,16 @@ def readable(tensor: Tensor) -> Tensor | None:
             return None
     if tensor.is_nested or tensor.is_meta or not tensor.numel() or (device.lost and not tensor.is_cpu):
         return None
+    if _is_freed(tensor):
+        return None
     if tensor.dtype not in _NUMERIC:
         return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else None
     return tensor
+
+
+def _is_freed(tensor: Tensor) -> bool:
+    """FSDP frees a parameter's memory between uses, and reading it then is a segfault."""
+    return (tensor.is_cpu or tensor.is_cuda) and not tensor.untyped_storage().nbytes()
 
 
 def has_nonfinite(tensor: Tensor) -> bool:
@@ -197,7 +204,7 @@ class Readings:
         groups: dict[tuple[torch.device, torch.dtype], tuple[list[int], list[Tensor]]] = {}
         for position, tensor in enumerate(tensors):
             ordinary = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
-            values = tensor if ordinary and not device.lost and not tensor.is_meta else readable(tensor)
+            values = tensor if ordinary and not device.lost and not (tensor.is_meta or _is_freed(tensor)) else readable(tensor)
             if values is not None:
                 positions, members = groups.setdefault((values.device, values.dtype), ([], []))
                 positions.append(position)

@@ -161,7 +161,7 @@ class Reporter:
             self.follow(incident)
             if not (is_first and incident.step == new.step):
                 self.repeat(incident)
-        if incident.severity == "fault" and new.phase == "train":
+        if incident.severity == "fault" and (new.phase == "train" or self.settings.on_fault == "stop"):
             self.claims.announce(incident, new.step)
         return incident
 

@@ -72,6 +72,10 @@ class Check:
                 gradient is not None and has_nonfinite(gradient) for gradient in gradients
             )
 
+    def undiagnosed(self) -> Diagnosis:
+        symptom = self.symptom()
+        return Diagnosis(Finding(symptom.rule, symptom.text, site=symptom.site))
+
     def symptom(self) -> Symptom:
         if self.loss and self.bad_loss:
             return Symptom(nonfinite_forward.RULE, f"the loss is {number(float(self.loss.values[0]))}", self.site)
@@ -167,6 +171,8 @@ class ValueJudge:
                 self._confirm(suspect, may_drop=False)
         elif wanted or harmful:
             if (check := suspect or latest) and not policy.is_acting and (harmful or not self.cause):
+                # With no suspect here, running the step again could only find a scaler's routine overflow.
+                check.diagnosis = check.diagnosis if suspect else check.undiagnosed()
                 self._confirm(check)
             policy.release()
 
@@ -302,8 +308,7 @@ class ValueJudge:
         return self.latest
 
     def _diagnose(self, check: Check) -> Diagnosis:
-        started, symptom = time.monotonic(), check.symptom()
-        diagnosis = Diagnosis(Finding(symptom.rule, symptom.text, site=symptom.site))
+        started, symptom, diagnosis = time.monotonic(), check.symptom(), check.undiagnosed()
         with contained("diagnosing a NaN"), self._court.reports.claims.board.busy():
             diagnosis = nonfinite.diagnose(self._court.workshop.scene(check.step, check.tape), check.goal, symptom)
         self._diagnoses += 1

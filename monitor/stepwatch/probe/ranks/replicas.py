@@ -23,6 +23,7 @@ from stepwatch.rules import ranks_diverged
 FIRST_LOOK = 4
 LONGEST_INTERVAL = 256
 LOOKS_IN_A_ROW = 2
+LOOKS_KEPT = 16
 # Replicas agree to the bit on like hardware. Unlike GPUs round differently.
 TOLERANCE = 1e-4
 _HALF_TOLERANCE = 2e-2
@@ -36,7 +37,7 @@ class _Look(NamedTuple):
 
 
 class Replicas:
-    """At the same updates each rank takes its weights' norms. One posts them, and the others compare a look later."""
+    """At the same updates each rank takes its weights' norms. Two post them, and all compare a look later."""
 
     def __init__(self, board: Board, models: Models, readings: Readings) -> None:
         self._board, self._models, self._readings = board, models, readings
@@ -47,7 +48,7 @@ class Replicas:
         self._wrapper: weakref.ref[DistributedDataParallel] | None = None
         self._updates = self._differences = 0
         self._due_at = FIRST_LOOK
-        self._looks: list[_Look] = []
+        self._look: _Look | None = None
         self._is_posted = self._is_deliberate = self._is_local = False
 
     def called(self, module: nn.Module) -> None:
@@ -73,23 +74,24 @@ class Replicas:
         wrapper = self._wrapper() if self._wrapper else None
         if wrapper is None or self._is_deliberate or internals.lets_replicas_differ(wrapper):
             return None
-        if self._looks and not self._is_posted and self._looks[-1].norms.ready:
+        if self._look and not self._is_posted and self._look.norms.ready:
             self._is_posted = True
-            if dist.get_rank() == (first := _first_rank(wrapper)):
-                look = self._looks[-1]
-                self._board.put(self._key(first), np.append(look.norms.each(), look.updates).tobytes())
+            if dist.get_rank() in _references(wrapper):
+                look = self._look
+                self._board.put(self._key(dist.get_rank(), look), np.append(look.norms.each(), look.updates).tobytes())
         if self._updates < self._due_at:
             return None
-        finding = self._compare(self._looks.pop(), _first_rank(wrapper)) if self._looks else None
+        other = next((rank for rank in _references(wrapper) if rank != dist.get_rank()), None)
+        finding = self._compare(self._look, other) if self._look and other is not None else None
         self._due_at += min(self._due_at, LONGEST_INTERVAL)
         shared = {n: p for n, p in wrapper.module.named_parameters() if n not in wrapper.parameters_to_ignore}
         tolerance = _HALF_TOLERANCE if any(p.element_size() < 4 for p in shared.values()) else TOLERANCE
-        self._looks = [_Look(self._updates, list(shared), self._readings.norms(list(shared.values())), tolerance)]
+        self._look = _Look(self._updates, list(shared), self._readings.norms(list(shared.values())), tolerance)
         self._is_posted = False
         return finding
 
-    def _compare(self, look: _Look, first: int) -> Finding | None:
-        posted = self._board.get(self._key(first)) if dist.get_rank() != first else None
+    def _compare(self, look: _Look, other: int) -> Finding | None:
+        posted = self._board.get(self._key(other, look))
         theirs: Values = np.frombuffer(posted or b"")
         if len(theirs) != len(look.names) + 1 or theirs[-1] != look.updates or not look.norms.ready:
             return None
@@ -99,13 +101,13 @@ class Replicas:
         self._differences = self._differences + 1 if apart else 0
         if self._differences != LOOKS_IN_A_ROW:
             return None
-        summary = f"after {look.updates} updates, rank {dist.get_rank()} and rank {first} hold different weights"
+        summary = f"after {look.updates} updates, rank {dist.get_rank()} and rank {other} hold different weights"
         finding = Finding(ranks_diverged.RULE, summary, module=apart[0].rpartition(".")[0] or None)
         finding.evidence.append(f"{len(apart)} of {len(look.names)} differ: {listed('parameter', apart)}")
         return finding
 
-    def _key(self, rank: int) -> str:
-        return f"weights/{self._job}/{rank}"
+    def _key(self, rank: int, look: _Look) -> str:
+        return f"weights/{self._job}/{rank}/{look.updates % (LOOKS_KEPT * LONGEST_INTERVAL)}"
 
 
 def _trains(optimizer: Optimizer, wrapper: DistributedDataParallel) -> bool:
@@ -113,5 +115,6 @@ def _trains(optimizer: Optimizer, wrapper: DistributedDataParallel) -> bool:
     return any(parameter is first for parameter in parameters_of(optimizer))
 
 
-def _first_rank(wrapper: DistributedDataParallel) -> int:
-    return dist.get_global_rank(wrapper.process_group, 0)
+def _references(wrapper: DistributedDataParallel) -> list[int]:
+    """Two, because ranks that have stopped talking also drift apart in time, and only the later one can compare."""
+    return dist.get_process_group_ranks(wrapper.process_group)[:2]

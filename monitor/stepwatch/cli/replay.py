@@ -95,9 +95,7 @@ def without_launcher(command: list[str]) -> list[str]:
     words = command[3 if through_python else 1 :]
     start = next((at for at, word in enumerate(words) if word.endswith(".py") or word in ("-m", "--module")), None)
     if start is None:
-        raise StepwatchError(
-            "cannot tell the script from its launcher; use stepwatch replay ID -- train.py [args]"
-        )
+        raise StepwatchError("cannot tell the script from its launcher; use stepwatch replay ID -- train.py [args]")
     python = command[0] if through_python else sys.executable
     return without_launcher([python, "-m" if words[start] == "--module" else words[start], *words[start + 1 :]])
 

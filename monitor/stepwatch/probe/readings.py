@@ -204,7 +204,11 @@ class Readings:
         groups: dict[tuple[torch.device, torch.dtype], tuple[list[int], list[Tensor]]] = {}
         for position, tensor in enumerate(tensors):
             ordinary = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
-            values = tensor if ordinary and not device.lost and not (tensor.is_meta or _is_freed(tensor)) else readable(tensor)
+            values = (
+                tensor
+                if ordinary and not device.lost and not (tensor.is_meta or _is_freed(tensor))
+                else readable(tensor)
+            )
             if values is not None:
                 positions, members = groups.setdefault((values.device, values.dtype), ([], []))
                 positions.append(position)

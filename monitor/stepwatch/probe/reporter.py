@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import re
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -37,6 +39,7 @@ MOST_SKIPPED_LISTED = 10_000
 REPEAT_SECONDS = 5
 LONGEST_TEXT = 1000
 SECONDS_TO_HEAR_OF_A_DEATH = 2
+_URL = re.compile(r"https?://[^\s'\"]+")
 
 
 @dataclass
@@ -94,8 +97,8 @@ def as_incident(report: Report, run: str, run_name: str, rank: int, settings: Se
         module=finding.module,
         file=valid_text(site.file) if site else None,
         line=site.line if site else None,
-        source=_text(site.text) if site else None,
-        context=[_text(line) for line in site.context()] if site else [],
+        source=_source(site.text, settings) if site else None,
+        context=[_source(line, settings) for line in site.context()] if site else [],
         context_start=site.context_start if site else None,
         samples=samples,
         sample_names=names,
@@ -112,6 +115,7 @@ class Reporter:
         self._home, self.settings, self._sender = home, settings, sender
         self._recent = RecentBatches(settings.batch_memory_mb * 1e6)
         self.claims = Claims(Board())
+        self.on_incident: Callable[[Incident], None] = lambda incident: None
         self._followed: set[str] = set()
         self._by_cause: dict[object, Incident] = {}
         self._unsent: dict[str, Incident] = {}
@@ -191,6 +195,7 @@ class Reporter:
         """Save a batch for each of the daemon's warnings: the latest of that phase, as a reply takes a moment."""
         while self._sender.requests:
             warning = self._sender.requests.popleft()
+            self.on_incident(warning)
             batch = self._latest_of.get(warning.phase)
             if batch and self.settings.capture != "none":
                 step = LiveStep(Tape(), batches=[batch])
@@ -230,6 +235,7 @@ class Reporter:
                     writing.write_state(folder, manifest, report.state, report.finding.weights)
                 except (OSError, SafetensorError) as error:
                     say(f"stepwatch: the weights could not be saved ({error})")
+        self.on_incident(incident)
 
     def _save_batches(self, folder: Path, incident: Incident, report: Report) -> Manifest | None:
         step, full = report.step, self.settings.capture == "full"
@@ -268,6 +274,12 @@ class Reporter:
             incident.evidence.append(_text(f"the snapshot could not be saved ({error})"))
             return None
         return manifest
+
+
+def _source(line: str, settings: Settings) -> str:
+    """A script that passes its webhook to `watch` has that secret in its source."""
+    line = line.replace(settings.webhook, "***") if settings.webhook else line
+    return _text(_URL.sub("***", line) if "hook" in line.lower() else line)
 
 
 def _text(text: str) -> str:

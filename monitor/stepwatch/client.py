@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import http.client
-import os
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import TypeVar
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import BinaryIO, TypeVar
 from urllib.parse import urlencode, urlsplit
 
 import msgspec
 
-from stepwatch import services
+from stepwatch import lease, services, wire
 from stepwatch.errors import StepwatchError
-from stepwatch.home import Home
+from stepwatch.home import Home, daemon_url
 from stepwatch.records import Envelope, Incident, Phase, Receipt, RunSummary, Step, from_json
 from stepwatch.settings import check_url
 from stepwatch.summaries import IncidentDetail, LabelHistory, RunDetail, Series, Topic, Verdict, Window
@@ -26,9 +27,20 @@ Identified = TypeVar("Identified", Incident, RunSummary)
 class DaemonUnavailable(StepwatchError):
     """No daemon answered."""
 
+    timed_out = False
+
+
+class Refused(StepwatchError):
+    """The daemon will never take this request."""
+
 
 class NotFound(StepwatchError):
     """The daemon has no such run, incident or file."""
+
+
+class _Exported(msgspec.Struct):
+    rank: int
+    steps: list[Step]
 
 
 @dataclass(frozen=True)
@@ -36,12 +48,15 @@ class Client:
     url: str
     token: str | None = field(default=None, repr=False)
     timeout: float = 15
+    connection: http.client.HTTPConnection | None = field(default=None, repr=False, compare=False)
 
     @classmethod
     def find(cls, home: Home) -> Client | None:
         """The daemon that STEPWATCH_URL names, or this home's if it is up."""
-        if url := os.environ.get("STEPWATCH_URL"):
-            return cls(check_url(url, "STEPWATCH_URL").rstrip("/"), os.environ.get("STEPWATCH_TOKEN"))
+        if url := daemon_url():
+            if urlsplit(check_url(url, "STEPWATCH_URL")).username or urlsplit(url).query or not url.isascii():
+                raise StepwatchError("STEPWATCH_URL must be a plain address; the token goes in STEPWATCH_TOKEN")
+            return cls(url, services.chosen_token())
         address = services.find(home, "daemon")
         return cls(address.url, address.token) if address else None
 
@@ -54,13 +69,30 @@ class Client:
     def wait(cls, home: Home, seconds: float) -> Client:
         deadline = time.monotonic() + seconds
         while (client := cls.find(home)) is None:
+            if holder := lease.holder_elsewhere(home):
+                raise DaemonUnavailable(f"the daemon for {home.root} is on {holder.host}; run this command there")
+            if not services.reports_locally(home):
+                raise DaemonUnavailable("no daemon is started while STEPWATCH_SPOOL_ONLY is set")
             if time.monotonic() > deadline:
                 raise DaemonUnavailable(f"the daemon did not start; see {home.service_file('daemon', 'log')}")
-            time.sleep(0.05)
+            time.sleep(0.02)
         return client
 
+    def connected(self, timeout: float) -> Client:
+        """A client for one thread, which keeps its connection open between calls."""
+        client = replace(self, timeout=timeout)
+        return replace(client, connection=client._new_connection())
+
     def deliver(self, envelope: Envelope) -> Receipt:
-        return from_json(self._call("POST", "/envelopes", msgspec.msgpack.encode(envelope)), Receipt)
+        reply = self._call("POST", "/envelopes", wire.encode(envelope))
+        try:
+            return from_json(reply, Receipt)
+        except msgspec.DecodeError:
+            raise DaemonUnavailable(f"what answers at {self.url} is not a stepwatch daemon") from None
+
+    def upload(self, incident: str, file: Path) -> None:
+        with file.open("rb") as content:
+            self._call("PUT", f"/incidents/{incident}/snapshot/{file.name}", content, file.stat().st_size)
 
     def runs(self) -> list[RunSummary]:
         return from_json(self._call("GET", "/runs"), list[RunSummary])
@@ -92,30 +124,65 @@ class Client:
     def snapshot_file(self, incident: str, name: str) -> bytes:
         return self._call("GET", f"/incidents/{incident}/snapshot/{name}")
 
+    def all_steps(self, run: str) -> Iterator[tuple[int, list[Step]]]:
+        """Every stored step with its rank, some hundreds at a time."""
+        with self._response("GET", f"/runs/{run}/export") as response:
+            pending = b""
+            # Not readline(), which takes a reply that is cut short for its end.
+            while chunk := response.read(2**20):
+                *lines, pending = (pending + chunk).split(b"\n")
+                for line in lines:
+                    block = from_json(line, _Exported)
+                    yield block.rank, block.steps
+
+    def remove_run(self, run: str) -> None:
+        self._call("DELETE", f"/runs/{run}")
+
+    def tidy(self) -> dict[str, int]:
+        return from_json(self._call("POST", "/tidy"), dict[str, int])
+
     def status(self) -> dict[str, int]:
         return from_json(self._call("GET", "/status"), dict[str, int])
 
     def stop(self) -> None:
         self._call("POST", "/stop")
 
-    def _call(self, method: str, path: str, body: bytes | None = None) -> bytes:
+    def _new_connection(self) -> http.client.HTTPConnection:
         # http.client, because the higher-level clients send even loopback traffic to http_proxy.
         parts = urlsplit(self.url)
         kind = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
-        connection = kind(parts.hostname or "", parts.port, timeout=self.timeout)
+        return kind(parts.hostname or "", parts.port, timeout=self.timeout, blocksize=2**18)
+
+    def _call(self, method: str, path: str, body: bytes | BinaryIO | None = None, size: int | None = None) -> bytes:
+        with self._response(method, path, body, size) as response:
+            return response.read()
+
+    @contextmanager
+    def _response(
+        self, method: str, path: str, body: bytes | BinaryIO | None = None, size: int | None = None
+    ) -> Iterator[http.client.HTTPResponse]:
+        connection = self.connection or self._new_connection()
         headers = {"Content-Type": "application/msgpack", "Authorization": f"Bearer {self.token or ''}"}
+        if size is not None:
+            headers |= {"Content-Type": "application/octet-stream", "Content-Length": str(size)}
         try:
-            connection.request(method, f"{parts.path}/api/v1{path}", body, headers)
+            connection.request(method, f"{urlsplit(self.url).path}/api/v1{path}", body, headers)
             response = connection.getresponse()
+            if response.status == 200:
+                yield response
+                return
             data = response.read()
         except (OSError, http.client.HTTPException) as error:
-            raise DaemonUnavailable(f"no daemon answers at {self.url} ({error})") from None
-        finally:
             connection.close()
-        if response.status == 200:
-            return data
+            failure = DaemonUnavailable(f"no daemon answers at {self.url} ({error})")
+            failure.timed_out = isinstance(error, TimeoutError)
+            raise failure from None
+        finally:
+            if connection is not self.connection:
+                connection.close()
         cause = " ".join(data[:300].decode(errors="replace").split())
-        raise (NotFound if response.status == 404 else StepwatchError)(f"the daemon said {response.status}: {cause}")
+        kind = {400: Refused, 404: NotFound, 413: Refused}.get(response.status, StepwatchError)
+        raise kind(f"the daemon said {response.status}: {cause}")
 
 
 def _query(window: Window) -> str:

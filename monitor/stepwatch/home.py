@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
+import psutil
 
 from stepwatch.errors import StepwatchError
 from stepwatch.records import new_id
@@ -20,6 +21,13 @@ MANIFEST_FILE = "snapshot.json"
 BATCH_FILE = "batch.safetensors"
 CONTEXT_FILE = "context.safetensors"
 STATE_FILE = "state.safetensors"
+UPLOADED_FILES = (BATCH_FILE, MANIFEST_FILE, CONTEXT_FILE)
+"""What a daemon with another home gets of a snapshot. The weights stay where the run was."""
+
+_NETWORK_FILE_SYSTEM = re.compile(
+    r"nfs|cifs|smb|afp|afs|webdav|lustre|gpfs|beegfs|ceph|gluster|panfs|weka|pvfs|ocfs|gfs2|9p|drvfs|vboxsf|vmhgfs"
+    r"|prl_fs|virtiofs|fakeowner|(mac|osx)?fuse(?!blk|\.fuse-overlayfs)"
+)
 
 _SECRET_NAME = re.compile(r"token|secret|passw|credential|auth|key|cookie|session|proxy|webhook|url|dsn", re.I)
 _LAUNCHER_NAME = re.compile(r"STEPWATCH_|SLURM_|TORCHELASTIC_|MASTER_|(LOCAL_|GROUP_|ROLE_|NODE_)?(RANK|WORLD_SIZE)$")
@@ -61,13 +69,25 @@ class Home:
     def launches(self) -> Path:
         return self.root / "launches"
 
+    @property
+    def replies(self) -> Path:
+        return self.root / "replies"
+
+    @property
+    def lease(self) -> Path:
+        return self.root / "lease"
+
+    @property
+    def limits(self) -> Path:
+        return self.root / "limits.toml"
+
     def service_file(self, service: str, suffix: str) -> Path:
         # A home may be shared by several hosts, and a port or a process id means something on only one.
         return self.root / f"{service}-{socket.gethostname()}.{suffix}"
 
     def prepare(self) -> Home:
         try:
-            for folder in (self.root, self.spool, self.snapshots, self.launches):
+            for folder in (self.root, self.spool, self.snapshots, self.launches, self.replies, self.lease):
                 folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=self.root).close()
         except OSError as error:
@@ -94,6 +114,30 @@ def replayable_environment(environment: Mapping[str, str]) -> dict[str, str]:
         for name, value in environment.items()
         if not (_SECRET_NAME.search(name) or _LAUNCHER_NAME.match(name))
     }
+
+
+def is_spool_only() -> bool:
+    return os.environ.get("STEPWATCH_SPOOL_ONLY", "").strip().lower() not in ("", "0", "false", "no")
+
+
+def daemon_url() -> str | None:
+    """The daemon that takes the place of the home's own."""
+    return None if is_spool_only() else os.environ.get("STEPWATCH_URL", "").strip().rstrip("/") or None
+
+
+def is_on_network(path: Path) -> bool:
+    """Whether the file system is one that several hosts, or a host and its virtual machine, share."""
+    path = path.resolve()
+    # On Windows, resolving turns a mapped drive into its server's name.
+    if path.drive.startswith("\\\\"):
+        return True
+    try:
+        mounts = [mount for mount in psutil.disk_partitions(all=True) if path.is_relative_to(mount.mountpoint)]
+    except OSError:
+        return False
+    # Of two mounts on one folder, the later hides the earlier.
+    nearest = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
+    return nearest is not None and _NETWORK_FILE_SYSTEM.match(nearest.fstype.lower()) is not None
 
 
 def write_private(path: Path, data: bytes) -> None:

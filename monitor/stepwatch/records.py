@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
-from stepwatch.vitals import Vitals
+from stepwatch.vitals import Stack, Vitals
 
 WIRE_VERSION = 1
 SNAPSHOT_VERSION = 1
@@ -20,6 +20,10 @@ SNAPSHOT_VERSION = 1
 # Ids become file names, so nothing else may pass for one.
 Id = Annotated[str, Meta(pattern=r"^[0-9a-f]{6,32}\Z")]
 Count = Annotated[int, Meta(ge=0, le=2**62)]
+LONGEST_NAME = 4096
+Name = Annotated[str, Meta(max_length=LONGEST_NAME)]
+Text = Annotated[str, Meta(max_length=16 * LONGEST_NAME)]
+Time = Annotated[float, Meta(ge=0, le=1e11)]
 Phase = Literal["train", "eval"]
 Weights = Literal["before-update", "as-found", "left-out"]
 RunStatus = Literal["running", "finished", "failed", "interrupted", "preempted", "killed"]
@@ -29,18 +33,21 @@ T = TypeVar("T")
 
 class Run(Struct, kw_only=True):
     id: Id
-    name: str
-    host: str
-    started: float
-    script: str | None = None
+    name: Name
+    host: Name
+    started: Time
+    script: Name | None = None
     status: RunStatus = "running"
-    ended: float | None = None
+    ended: Time | None = None
     exit_code: int | None = None
-    dropped_steps: int = 0
-    owner: str | None = None
-    project: str | None = None
+    dropped_steps: Count = 0
+    """In an envelope, by its process; from the daemon, by all the run's processes."""
+    owner: Name | None = None
+    project: Name | None = None
     attempt: Count = 0
     """Rises when a requeued or resumed job continues the run."""
+    merged_into: Id | None = None
+    """The run that this one turned out to be part of. It is listed only if it has records of its own."""
 
 
 class RunSummary(Run, kw_only=True):
@@ -53,16 +60,16 @@ class RunSummary(Run, kw_only=True):
     warnings: int = 0
 
 
-class Stats(Struct, omit_defaults=True):
+class Stats(Struct, omit_defaults=True, gc=False):
     """One tensor. The four numbers describe its finite elements."""
 
-    dtype: str
+    dtype: Name
     min: float
     max: float
     mean: float
     std: float
-    nan: int = 0
-    inf: int = 0
+    nan: Count = 0
+    inf: Count = 0
 
     @property
     def magnitude(self) -> float:
@@ -77,17 +84,17 @@ class Labels(Struct, omit_defaults=True):
     counts: list[float]
     width: float = 1
     classes: int | None = None
-    ignored: int = 0
-    out_of_range: int = 0
+    ignored: Count = 0
+    out_of_range: Count = 0
 
 
-class Layer(Struct, omit_defaults=True):
+class Layer(Struct, omit_defaults=True, gc=False):
     activation: Stats | None = None
     gradient_norm: float | None = None
     weight_norm: float | None = None
 
 
-class Memory(Struct, omit_defaults=True):
+class Memory(Struct, omit_defaults=True, gc=False):
     """Bytes. A reading that cannot be had is absent, never zero."""
 
     host: int | None = None
@@ -104,7 +111,7 @@ class Memory(Struct, omit_defaults=True):
 class Edge(Struct):
     """How near an op such as exp or log came to the edge of its domain."""
 
-    dtype: str
+    dtype: Name
     value: float
     toward_zero: bool
 
@@ -116,26 +123,26 @@ class Step(Struct, kw_only=True, omit_defaults=True):
     step: Count
     epoch: Count | None = None
     phase: Phase
-    time: float
+    time: Time
     seconds: float
     data_seconds: float | None = None
     loss: float | None = None
     learning_rate: float | None = None
     gradient_norm: float | None = None
     loss_scale: float | None = None
-    fields: dict[str, Stats] = {}
+    fields: dict[Name, Stats] = {}
     output: Stats | None = None
     labels: Labels | None = None
-    layers: dict[str, Layer] = {}
+    layers: dict[Name, Layer] = {}
     memory: Memory | None = None
-    metrics: dict[str, float] = {}
+    metrics: dict[Name, float] = {}
     job: Count = 0
     """Rises when a fresh model takes over, as in the next fold."""
-    feed: str = ""
+    feed: Name = ""
     """Tells one loader from another."""
     batches_left: Count | None = None
-    edges: dict[str, Edge] = {}
-    tables: dict[str, tuple[int, int]] = {}
+    edges: dict[Name, Edge] = {}
+    tables: dict[Name, tuple[int, int]] = {}
     """The largest index into each table, and the table's size."""
     attention_score: float | None = None
     update_ratio: float | None = None
@@ -144,34 +151,34 @@ class Step(Struct, kw_only=True, omit_defaults=True):
 class Incident(Struct, kw_only=True):
     id: Id
     run: Id
-    run_name: str
+    run_name: Name
     rank: Count = 0
     ranks: list[int] = []
     """Every rank that the fault reached or concerns."""
-    rule: str
+    rule: Name
     severity: Literal["fault", "warning"]
-    time: float
+    time: Time
     step: Count
     epoch: Count | None = None
     phase: Phase = "train"
-    summary: str
-    fix: str
-    op: str | None = None
-    module: str | None = None
-    file: str | None = None
+    summary: Text
+    fix: Text
+    op: Name | None = None
+    module: Name | None = None
+    file: Name | None = None
     line: int | None = None
-    source: str | None = None
-    context: list[str] = []
+    source: Text | None = None
+    context: list[Text] = []
     """The source lines around `line`, beginning at `context_start`."""
     context_start: int | None = None
     samples: list[int] = []
-    sample_names: list[str] = []
+    sample_names: list[Text] = []
     rows: list[int] = []
-    field: str | None = None
-    evidence: list[str] = []
-    symptom: str | None = None
+    field: Name | None = None
+    evidence: list[Text] = []
+    symptom: Text | None = None
     caused_by: Id | None = None
-    snapshot: str | None = None
+    snapshot: Name | None = None
     warned_by: list[Id] = []
     steps_left: tuple[Count, Count] | None = None
     """A forecast's range, counted from `step`."""
@@ -182,6 +189,8 @@ class Incident(Struct, kw_only=True):
     revision: Count = 0
     """Of two records with one id, the higher revision is the current one."""
     skipped_samples: list[int] = []
+    stacks: list[Stack] = []
+    """Every thread's, where a process died or stalled."""
 
 
 class Envelope(Struct, kw_only=True):
@@ -191,10 +200,10 @@ class Envelope(Struct, kw_only=True):
     run: Run
     process: Id
     rank: Count = 0
-    steps: list[Step] = []
-    incidents: list[Incident] = []
-    rules: dict[str, Tuning] = {}
-    snapshots: dict[Id, str] = {}
+    steps: Annotated[list[Step], Meta(max_length=50_000)] = []
+    incidents: Annotated[list[Incident], Meta(max_length=1000)] = []
+    rules: dict[Name, Tuning] = {}
+    snapshots: dict[Id, Name] = {}
     """The folders that hold the batches for the daemon's own warnings."""
     vitals: Vitals | None = None
 

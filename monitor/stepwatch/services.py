@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import errno
+import ipaddress
 import os
 import socket
 import subprocess
@@ -14,8 +16,9 @@ from pathlib import Path
 import msgspec
 import psutil
 
+from stepwatch import lease, spool
 from stepwatch.errors import StepwatchError
-from stepwatch.home import Home, write_private
+from stepwatch.home import Home, daemon_url, is_spool_only, write_private
 
 LOOPBACK = "127.0.0.1"
 BOOT_FOLDER = str(Path(__file__).parent / "boot")
@@ -66,12 +69,48 @@ def announced(home: Home, service: str, url: str, token: str | None = None) -> I
         path.unlink(missing_ok=True)
 
 
-def listen(port: int) -> socket.socket:
+def listen(port: int, host: str = LOOPBACK) -> socket.socket:
     try:
-        return socket.create_server((LOOPBACK, port))
-    except OSError as error:
-        cause = os.strerror(error.errno) if error.errno else str(error)
-        raise StepwatchError(f"cannot listen on port {port} ({cause}); choose another with --port") from None
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        dual = host == "::" and socket.has_dualstack_ipv6()
+        listener = socket.create_server((host, port), family=family, backlog=1024, dualstack_ipv6=dual)
+    except (OSError, UnicodeError, TypeError) as error:
+        number = getattr(error, "errno", None) or 0
+        cause = os.strerror(number) if number > 0 else "no such address"
+        if number in (errno.EADDRINUSE, errno.EACCES):
+            raise StepwatchError(f"cannot listen on port {port} ({cause}); choose another with --port") from None
+        raise StepwatchError(f"cannot listen on {host!r} ({cause}); give --host an address of this machine") from None
+    # Accepted sockets inherit it. Without it, each reply on a kept connection is 40 ms late.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def chosen_token() -> str | None:
+    """STEPWATCH_TOKEN, without the line end that a file of secrets often adds."""
+    token = os.environ.get("STEPWATCH_TOKEN", "").strip()
+    if not (token.isascii() and token.isprintable()):
+        raise StepwatchError("STEPWATCH_TOKEN may hold only printable ASCII characters")
+    return token or None
+
+
+def reports_locally(home: Home) -> bool:
+    """Whether it is a daemon on this host, with this home, that takes this process's envelopes."""
+    return not (daemon_url() or is_spool_only() or lease.holder_elsewhere(home))
+
+
+def courier_name(home: Home) -> str:
+    return f"courier-{spool.folder(home).name}"
+
+
+def undelivered(home: Home) -> list[Path]:
+    return spool.files(spool.folder(home), (spool.URGENT, spool.ROUTINE, spool.SNAPSHOT))
 
 
 def unwatched_environment() -> dict[str, str]:
@@ -83,17 +122,30 @@ def unwatched_environment() -> dict[str, str]:
     return environment
 
 
-def start_daemon(home: Home) -> None:
-    """Start a local daemon unless one is up, without waiting for it. Of several that race, one stays."""
-    if os.environ.get("STEPWATCH_URL") or find(home, "daemon"):
-        return
+def start_daemon(home: Home) -> bool:
+    """Start whatever will empty the spool, unless it is up, and say whether it was started. Of racers, one stays.
+
+    That is the home's daemon, or for STEPWATCH_URL the courier.
+    """
+    if daemon_url():
+        service, module, is_needed = courier_name(home), "stepwatch.courier", bool(undelivered(home))
+    else:
+        service, module, is_needed = "daemon", "stepwatch.daemon", reports_locally(home)
+    if not is_needed or find(home, service):
+        return False
+    start_detached(home, service, ["-m", module])
+    return True
+
+
+def start_detached(home: Home, service: str, arguments: list[str]) -> None:
+    """Start Python, unwatched, so that it outlives this process."""
     if sys.platform == "win32":
         flags = subprocess.CREATE_NO_WINDOW | subprocess.CREATE_NEW_PROCESS_GROUP
     else:
         flags = 0
-    with home.service_file("daemon", "log").open("ab") as log:
+    with home.service_file(service, "log").open("ab") as log:
         process = subprocess.Popen(
-            [sys.executable, "-m", "stepwatch.daemon"],
+            [sys.executable, *arguments],
             # Not the user's folder: their modules would shadow ours, and Windows could not delete it.
             cwd=home.root,
             env=unwatched_environment() | {"STEPWATCH_HOME": str(home.root)},
@@ -104,7 +156,7 @@ def start_daemon(home: Home) -> None:
             start_new_session=True,
             creationflags=flags,
         )
-    _started.append(process)
+    _started[:] = [*(earlier for earlier in _started if earlier.poll() is None), process]
 
 
 def incident_link(home: Home, incident: str) -> str | None:

@@ -13,6 +13,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from stepwatch.errors import StepwatchError
+from stepwatch.home import Home
 from stepwatch.records import Tuning
 
 CONFIG_FILE = "stepwatch.toml"
@@ -36,6 +37,17 @@ class Settings(Struct, frozen=True, kw_only=True):
     rules: dict[str, Tuning] = {}
 
 
+Megabytes = Annotated[float, Meta(gt=0, le=1e9)]
+
+
+class Limits(Struct, frozen=True, kw_only=True):
+    """How much disk a home may take. They belong to the home, not to one run."""
+
+    history_mb: Megabytes = 2048
+    snapshots_mb: Megabytes = 10240
+    spool_mb: Megabytes = 512
+
+
 _TYPES = {field.name: field.type for field in msgspec.structs.fields(Settings)}
 _TABLES = ("valid", "rules")
 
@@ -52,6 +64,20 @@ def load_settings(**given: object) -> Settings:
             value = _checked(key, text, _variable(key))
             values[key] = values.get(key, {}) | value if key in _TABLES else value
     return changed(Settings(**values), **given)
+
+
+def load_limits(home: Home) -> Limits:
+    names, values = list(Limits.__struct_fields__), {}
+    given = [(key, value, f"{home.limits}: {key}") for key, value in read_toml(home.limits).items()]
+    given += [(key, text, _variable(key)) for key in names if (text := os.environ.get(_variable(key)))]
+    for key, value, where in given:
+        if key not in names:
+            raise StepwatchError(f"{where} is not a limit; {_suggestion(key, names)}")
+        try:
+            values[key] = msgspec.convert(value, Megabytes, strict=False)
+        except msgspec.ValidationError:
+            raise StepwatchError(f"{where} must be a number of megabytes above 0, not {value!r}") from None
+    return Limits(**values)
 
 
 def changed(settings: Settings, **given: object) -> Settings:

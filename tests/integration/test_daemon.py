@@ -111,7 +111,7 @@ def test_a_bad_envelope_is_refused_with_its_cause(shared_daemon, body, words):
     request = urllib.request.Request(f"{shared_daemon.url}/api/v1/envelopes", body, headers)
     with pytest.raises(urllib.error.HTTPError) as refusal:
         urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request)
-    assert (refusal.value.code, words in refusal.value.read().decode()) == (400, True)
+    assert (refusal.value.code, words in refusal.value.read().decode()) == (409 if words == "newer" else 400, True)
 
 
 def test_a_newer_database_is_refused_and_left_alone(workspace):

@@ -1,7 +1,9 @@
 """Runs stepwatch as a user does: real processes, in a folder and a home of their own."""
 
+import contextlib
 import json
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -9,7 +11,7 @@ import time
 
 import psutil
 
-from stepwatch import services
+from stepwatch import services, spool
 from stepwatch.client import Client
 from stepwatch.home import Home
 
@@ -39,8 +41,9 @@ class Workspace:
                     member.kill()
             process.wait()
         self.stop_daemon()
-        log = self.home.service_file("daemon", "log")
-        assert not log.exists() or "Traceback" not in log.read_text(), log.read_text()
+        self.stop_couriers()
+        for log in [*self.home.root.glob("daemon-*.log"), *self.home.root.glob("courier-*.log")]:
+            assert "Traceback" not in log.read_text(), log.read_text()
 
     def write(self, name, text):
         path = self.folder / name
@@ -91,3 +94,11 @@ class Workspace:
         if address := services.find(self.home, "daemon"):
             Client(address.url, address.token).stop()
             assert services.wait_for_exit(address)
+
+    def stop_couriers(self):
+        """A courier leaves when nothing is left for it, also one that is only just starting."""
+        for folder in spool.folders_for_other_daemons(self.home):
+            shutil.rmtree(folder, ignore_errors=True)
+        for path in self.home.root.glob("courier-*.json"):
+            with contextlib.suppress(FileNotFoundError):
+                assert services.wait_for_exit(services.Address(**json.loads(path.read_bytes())))

@@ -8,8 +8,9 @@ from typing import Annotated
 
 import typer
 
-from stepwatch import services
+from stepwatch import links
 from stepwatch.cli import script_commands
+from stepwatch.cli.alerts import alerts
 from stepwatch.cli.daemon import daemon
 from stepwatch.cli.shared import AsJson, Webhook, print_json, read_records
 from stepwatch.client import pick
@@ -25,6 +26,7 @@ app = typer.Typer(
     help="A flight recorder for PyTorch training.",
 )
 app.add_typer(daemon, name="daemon")
+app.add_typer(alerts, name="alerts")
 
 IncidentId = Annotated[str, typer.Argument(metavar="ID", help="An incident's id, a unique prefix of one, or `last`.")]
 DashboardPort = Annotated[int | None, typer.Option(min=1, max=65535, help="The dashboard's port: 8501, or a free one.")]
@@ -90,7 +92,7 @@ def show(incident_id: IncidentId, as_json: AsJson = False) -> None:
     if as_json:
         print_json(incident)
         return
-    print(explain(incident, services.incident_link(Home.current(), incident.id)))
+    print(explain(incident, links.printed_link(Home.current(), incident.id, sys.stdout)))
     if incident.snapshot:
         print(f"  snapshot: {incident.snapshot}")
 

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import time
 from typing import Annotated
 
 import typer
 
-from stepwatch import services
+from stepwatch import lease, services
 from stepwatch.cli.shared import Webhook
 from stepwatch.client import Client
 from stepwatch.errors import StepwatchError
-from stepwatch.explanation import say
+from stepwatch.explanation import printable, say
 from stepwatch.home import Home
 from stepwatch.settings import check_url
+
+STOP_SECONDS = 90
+"""NFS may hide a new file for a minute."""
 
 daemon = typer.Typer(invoke_without_command=True, rich_markup_mode=None)
 
@@ -20,20 +24,26 @@ daemon = typer.Typer(invoke_without_command=True, rich_markup_mode=None)
 @daemon.callback()
 def serve(
     context: typer.Context,
-    port: Annotated[int, typer.Option(min=0, max=65535, help="The port on 127.0.0.1. By default, a free one.")] = 0,
+    host: Annotated[
+        str, typer.Option(metavar="ADDRESS", help="Where to listen. Any but loopback needs STEPWATCH_TOKEN.")
+    ] = services.LOOPBACK,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="By default, a free one.")] = 0,
     webhook: Webhook = None,
 ) -> None:
-    """Run the daemon in the foreground. Watching starts one by itself, so this is rarely needed."""
+    """Run the daemon in the foreground. Watching starts a temporary one where none is up."""
     if context.invoked_subcommand is None:
         from stepwatch.daemon.server import Daemon
 
-        Daemon(Home.current(), webhook and check_url(webhook, "--webhook")).serve(port)
+        Daemon(Home.current(), webhook and check_url(webhook, "--webhook")).serve(port, host)
 
 
 @daemon.command("status")
 def daemon_status() -> None:
     """Say whether the daemon is up. The exit status is 1 if it is not."""
     client = Client.find(Home.current())
+    if client is None and (holder := lease.holder_elsewhere(Home.current())):
+        print(printable(f"the daemon is running on {holder.host}, and follows this home's spool"))
+        return
     if client is None:
         print("the daemon is not running")
         raise typer.Exit(1)
@@ -44,11 +54,19 @@ def daemon_status() -> None:
 @daemon.command()
 def stop() -> None:
     """Stop this home's daemon."""
-    address = services.find(Home.current(), "daemon")
-    if address is None:
+    home = Home.current()
+    if address := services.find(home, "daemon"):
+        Client(address.url, address.token).stop()
+        if not services.wait_for_exit(address):
+            raise StepwatchError(f"the daemon (process {address.pid}) has not stopped")
+    elif holder := lease.holder_elsewhere(home):
+        lease.ask_to_stop(home)
+        deadline = time.monotonic() + STOP_SECONDS
+        while lease.holder_elsewhere(home):
+            if time.monotonic() > deadline:
+                raise StepwatchError(f"the daemon on {holder.host} has not stopped")
+            time.sleep(0.2)
+    else:
         say("the daemon is not running")
         return
-    Client(address.url, address.token).stop()
-    if not services.wait_for_exit(address):
-        raise StepwatchError(f"the daemon (process {address.pid}) has not stopped")
     say("the daemon has stopped")

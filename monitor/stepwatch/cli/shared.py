@@ -20,10 +20,12 @@ Webhook = Annotated[str | None, typer.Option(metavar="URL", help="Post each inci
 
 
 def reader() -> Client | OfflineReader:
+    home = Home.current()
+    if client := Client.find(home):
+        return client
     from stepwatch.offline import OfflineReader
 
-    home = Home.current()
-    return Client.find(home) or OfflineReader(home)
+    return OfflineReader(home)
 
 
 def read_records() -> tuple[Sequence[RunSummary], Sequence[Incident]]:

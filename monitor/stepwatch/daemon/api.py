@@ -2,31 +2,60 @@
 
 from __future__ import annotations
 
-import hmac
+import asyncio
+import contextlib
+import functools
 import inspect
+import logging
 import os
-from collections.abc import Awaitable, Callable
+import sqlite3
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from dataclasses import dataclass
 from typing import Annotated, TypeVar, get_args
 
 import msgspec
 from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
-from starlette.requests import Request
-from starlette.responses import FileResponse, Response
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import FileResponse, PlainTextResponse, Response, StreamingResponse
 from starlette.routing import Route
 
-from stepwatch.daemon import queries
+from stepwatch import wire
+from stepwatch.daemon import queries, uploads
 from stepwatch.daemon.alerts import Alerts
+from stepwatch.daemon.following import Follower
+from stepwatch.daemon.gate import Gate
 from stepwatch.daemon.intake import Intake
+from stepwatch.daemon.lookout import Lookout
 from stepwatch.daemon.metrics import Metrics
 from stepwatch.daemon.store import Store
+from stepwatch.daemon.upkeep import Upkeep
+from stepwatch.errors import StepwatchError
 from stepwatch.home import Home
-from stepwatch.records import WIRE_VERSION, Count, Envelope, Phase, from_json, to_json
+from stepwatch.records import WIRE_VERSION, Count, Phase, to_json
 from stepwatch.summaries import Topic, Window
 
-LARGEST_BODY = 64 * 2**20
+SMALL_BODY = 2**18
+"""Decoded at once, to see whether it holds an incident."""
+CATCH_UP_SECONDS = 3
 Query = TypeVar("Query")
+Handler = Callable[[Request], Response | Awaitable[Response]]
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Parts:
+    home: Home
+    store: Store
+    intake: Intake
+    follower: Follower
+    upkeep: Upkeep
+    alerts: Alerts
+    lookout: Lookout
+    metrics: Metrics
 
 
 class StepsQuery(msgspec.Struct, forbid_unknown_fields=True):
@@ -35,31 +64,38 @@ class StepsQuery(msgspec.Struct, forbid_unknown_fields=True):
     most: Annotated[int, msgspec.Meta(ge=1, le=100_000)] = 500
 
 
-def create_app(
-    home: Home,
-    store: Store,
-    intake: Intake,
-    alerts: Alerts,
-    metrics: Metrics,
-    token: str,
-    on_request: Callable[[], None],
-    stop: Callable[[], None],
-) -> Starlette:
+def create_app(parts: Parts, gate: Gate, on_request: Callable[[], None], stop: Callable[[], None]) -> Starlette:
+    home, store = parts.home, parts.store
+    queue_of_steps = asyncio.Lock()
+
+    async def health(request: Request) -> Response:
+        return PlainTextResponse("ok")
+
     def status(request: Request) -> Response:
-        return _json({"pid": os.getpid(), "version": WIRE_VERSION, "alerts_waiting": alerts.waiting()})
+        return _json({"pid": os.getpid(), "version": WIRE_VERSION, "alerts_waiting": parts.alerts.waiting()})
 
     async def envelopes(request: Request) -> Response:
-        envelope = await _read_envelope(request)
-        # What a process spooled is older than what it sends now.
-        await run_in_threadpool(intake.drain_spool)
-        return _json(await run_in_threadpool(intake.accept, envelope))
+        body = b"".join([chunk async for chunk in _body(request, wire.LARGEST_ENVELOPE)])
+        is_msgpack = request.headers.get("content-type", "").startswith("application/msgpack")
+        decode = wire.decode if is_msgpack else wire.decode_json
+        envelope = decode(body) if len(body) <= SMALL_BODY else None
+        # An incident does not queue behind other ranks' steps.
+        if envelope and envelope.incidents:
+            return _json(await run_in_threadpool(parts.intake.accept, envelope))
+        async with queue_of_steps:
+            return _json(await run_in_threadpool(lambda: parts.intake.accept(envelope or decode(body))))
+
+    def catch_up() -> None:
+        # What has been stored can be read even while the disk is full.
+        with contextlib.suppress(sqlite3.OperationalError):
+            parts.follower.catch_up(CATCH_UP_SECONDS)
 
     def runs(request: Request) -> Response:
-        intake.drain_spool()
+        catch_up()
         return _json(store.runs())
 
     def verdicts(request: Request) -> Response:
-        intake.drain_spool()
+        catch_up()
         return _json(queries.verdicts(store))
 
     def known_run(request: Request) -> str:
@@ -74,6 +110,18 @@ def create_app(
         query = _query(request, StepsQuery)
         return _json(store.steps(known_run(request), query.rank, query.phase, query.most))
 
+    def export(request: Request) -> Response:
+        blocks = store.all_steps(known_run(request))
+        lines = (to_json({"rank": rank, "steps": steps}) + b"\n" for rank, steps in blocks)
+        return StreamingResponse(lines, media_type="application/x-ndjson")
+
+    def remove_run(request: Request) -> Response:
+        parts.upkeep.remove_run(known_run(request))
+        return _json({})
+
+    def tidy(request: Request) -> Response:
+        return _json(parts.upkeep.tidy())
+
     def series(request: Request) -> Response:
         topic: Topic = request.path_params["topic"]
         if topic not in get_args(Topic):
@@ -84,7 +132,7 @@ def create_app(
         return _finite_json(store.labels(known_run(request), _query(request, Window)))
 
     def incidents(request: Request) -> Response:
-        intake.drain_spool()
+        catch_up()
         return _json(store.incidents())
 
     def known_incident(request: Request) -> str:
@@ -106,35 +154,41 @@ def create_app(
             raise HTTPException(404, "no such snapshot file")
         return FileResponse(path)
 
+    async def upload(request: Request) -> Response:
+        name, incident = request.path_params["name"], await run_in_threadpool(known_incident, request)
+        await uploads.receive(home, incident, name, _body(request, uploads.largest(name)))
+        return _json({})
+
     def exposition(request: Request) -> Response:
-        body, content_type = metrics.render(request.headers.get("accept", ""))
+        body, content_type = parts.metrics.render(request.headers.get("accept", ""))
         return Response(body, headers={"Content-Type": content_type})
 
     def shut_down(request: Request) -> Response:
         stop()
         return _json({})
 
-    def route(method: str, path: str, handler: Callable[[Request], Response | Awaitable[Response]]) -> Route:
+    def route(method: str, path: str, handler: Handler) -> Route:
+        is_async = inspect.iscoroutinefunction(handler)
+
         async def endpoint(request: Request) -> Response:
-            if not hmac.compare_digest(request.headers.get("authorization", "").encode(), f"Bearer {token}".encode()):
-                raise HTTPException(401, "the token is missing or wrong; set STEPWATCH_TOKEN")
+            gate.check(request.headers)
             on_request()
-            try:
-                response = await run_in_threadpool(handler, request)
+            with _as_status():
+                response = handler(request) if is_async else await run_in_threadpool(handler, request)
                 return await response if inspect.isawaitable(response) else response
-            except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-                raise HTTPException(400, str(error)) from None
 
         return Route(path if path == "/metrics" else f"/api/v1{path}", endpoint, methods=[method])
 
-    return Starlette(
+    app = Starlette(
         routes=[
-            route("GET", "/status", status),
             route("POST", "/envelopes", envelopes),
+            route("GET", "/status", status),
             route("GET", "/runs", runs),
             route("GET", "/verdicts", verdicts),
             route("GET", "/runs/{run}", run),
+            route("DELETE", "/runs/{run}", remove_run),
             route("GET", "/runs/{run}/steps", steps),
+            route("GET", "/runs/{run}/export", export),
             route("GET", "/runs/{run}/series/{topic}", series),
             route("GET", "/runs/{run}/labels", labels),
             route("GET", "/incidents", incidents),
@@ -142,25 +196,46 @@ def create_app(
             route("PUT", "/incidents/{incident}/acknowledgement", acknowledgement),
             route("DELETE", "/incidents/{incident}/acknowledgement", acknowledgement),
             route("GET", "/incidents/{incident}/snapshot/{name}", snapshot),
-            route("GET", "/metrics", exposition),
+            route("PUT", "/incidents/{incident}/snapshot/{name}", upload),
+            route("POST", "/tidy", tidy),
             route("POST", "/stop", shut_down),
+            route("GET", "/metrics", exposition),
+            Route("/healthz", health),
         ]
     )
+    # Its redirects would repeat whatever Host a stranger sends.
+    app.router.redirect_slashes = False
+    return app
 
 
-async def _read_envelope(request: Request) -> Envelope:
-    body = bytearray()
+@contextlib.contextmanager
+def _as_status() -> Iterator[None]:
+    try:
+        yield
+    except (wire.BadEnvelope, msgspec.DecodeError) as error:
+        raise HTTPException(400, str(error)[:300]) from None
+    except ClientDisconnect:
+        raise HTTPException(400, "the body was cut short") from None
+    except wire.NewerEnvelope as error:
+        raise HTTPException(409, str(error)) from None
+    except (sqlite3.OperationalError, OSError, StepwatchError) as error:
+        _log_once_a_minute(cause := getattr(error, "strerror", None) or str(error), int(time.monotonic() / 60))
+        raise HTTPException(503, cause) from None
+
+
+@functools.lru_cache(maxsize=8)
+def _log_once_a_minute(cause: str, minute: int) -> None:
+    log.error("requests are being turned away (%s)", cause)
+
+
+async def _body(request: Request, largest: int) -> AsyncIterator[bytes]:
+    too_large = HTTPException(413, f"this body may hold at most {largest >> 20} MiB")
+    if int(request.headers.get("content-length", 0)) > largest:
+        raise too_large
     async for chunk in request.stream():
-        body += chunk
-        if len(body) > LARGEST_BODY:
-            raise HTTPException(413, f"an envelope may hold at most {LARGEST_BODY} bytes")
-    if request.headers.get("content-type") == "application/msgpack":
-        envelope = msgspec.msgpack.decode(body, type=Envelope)
-    else:
-        envelope = from_json(bytes(body), Envelope)
-    if envelope.version > WIRE_VERSION:
-        raise HTTPException(400, f"format {envelope.version} is newer than this daemon; upgrade stepwatch here")
-    return envelope
+        if (largest := largest - len(chunk)) < 0:
+            raise too_large
+        yield chunk
 
 
 def _query(request: Request, kind: type[Query]) -> Query:

@@ -7,12 +7,14 @@ import logging
 from collections import OrderedDict
 
 from stepwatch.daemon.store import Store
-from stepwatch.records import Envelope, Incident, Step
+from stepwatch.records import LONGEST_NAME, Envelope, Incident, Step
 from stepwatch.rules import ENDED, Condition, Rule
 from stepwatch.rules.catalogue import Watchers
 
-MOST_FOLLOWED = 256
+MOST_FOLLOWED = 1024
 MOST_STEPS_REPLAYED = 20_000
+MOST_STEPS_REPLAYED_FOR_OTHER_RANKS = 2000
+"""Fewer, or a restart under a large job would take minutes."""
 STEPS_BETWEEN_UPDATES = 100
 
 log = logging.getLogger(__name__)
@@ -21,22 +23,24 @@ log = logging.getLogger(__name__)
 class Conditions:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._followed: OrderedDict[str, Watchers] = OrderedDict()
+        self._followed: OrderedDict[tuple[str, str], Watchers] = OrderedDict()
 
-    def observe(self, envelope: Envelope) -> tuple[list[Incident], list[Incident]]:
+    def forget(self, run: str) -> None:
+        for key in [key for key in self._followed if key[0] == run]:
+            del self._followed[key]
+
+    def observe(self, envelope: Envelope, stored: dict[str, Incident]) -> tuple[list[Incident], list[Incident]]:
         """The warnings that the envelope's steps have changed, and those among them that are new."""
-        try:
-            watchers = self._watchers(envelope) if envelope.steps else None
-            news = [(step, *found) for step in envelope.steps if watchers for found in watchers.observe(step)]
-        except Exception:
-            # The steps must still be stored.
-            log.exception("the trend rules failed on run %s", envelope.run.id)
+        watchers = self._watchers(envelope) if envelope.steps else None
+        news = _news(watchers, envelope.run.id, envelope.steps) if watchers else []
+        if not news:
             return [], []
-        stored = self._store.incidents_of(envelope.run.id) if news else []
-        known = {incident.id: incident for incident in stored}
+        known = dict(stored)
         # What follows from a fault is no news.
         faults = [
-            i.step for i in (*stored, *envelope.incidents) if i.rule.startswith("nonfinite") and not i.skipped_samples
+            incident.step
+            for incident in (*stored.values(), *envelope.incidents)
+            if incident.rule.startswith("nonfinite") and not incident.skipped_samples
         ]
         changed: dict[str, Incident] = {}
         opened = []
@@ -54,16 +58,26 @@ class Conditions:
         return list(changed.values()), opened
 
     def _watchers(self, envelope: Envelope) -> Watchers:
-        watchers = self._followed.pop(envelope.process, None)
+        key = (envelope.run.id, envelope.process)
+        watchers = self._followed.pop(key, None)
         if watchers is None:
             # The rules are pure, so a restarted daemon gets their state back from the stored steps.
             watchers = Watchers(envelope.rules)
-            for step in self._store.latest_steps(envelope.run.id, envelope.process, MOST_STEPS_REPLAYED):
-                watchers.observe(step)
-        self._followed[envelope.process] = watchers
+            most = MOST_STEPS_REPLAYED_FOR_OTHER_RANKS if envelope.rank else MOST_STEPS_REPLAYED
+            _news(watchers, envelope.run.id, self._store.latest_steps(*key, most))
+        self._followed[key] = watchers
         if len(self._followed) > MOST_FOLLOWED:
             self._followed.popitem(last=False)
         return watchers
+
+
+def _news(watchers: Watchers, run: str, steps: list[Step]) -> list[tuple[Step, Rule, Condition]]:
+    try:
+        return [(step, *found) for step in steps for found in watchers.observe(step)]
+    except Exception:
+        # The steps must still be stored.
+        log.exception("the trend rules failed on run %s", run)
+        return []
 
 
 def _open(identity: str, envelope: Envelope, step: Step, rule: Rule, condition: Condition) -> Incident:
@@ -78,7 +92,7 @@ def _open(identity: str, envelope: Envelope, step: Step, rule: Rule, condition: 
         step=step.step,
         epoch=step.epoch,
         phase=step.phase,
-        summary=condition.summary,
+        summary=condition.summary[:LONGEST_NAME],
         fix=condition.fix or rule.advice,
         module=condition.module,
         field=condition.field,

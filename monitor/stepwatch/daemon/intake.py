@@ -3,49 +3,80 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
 
 import msgspec
 
-from stepwatch import spool
 from stepwatch.daemon.conditions import Conditions
+from stepwatch.daemon.merging import merged
 from stepwatch.daemon.store import Listener, Store
-from stepwatch.home import Home
 from stepwatch.records import Envelope, Incident, Receipt
+
+MOST_RUNS_REMEMBERED = 256
 
 
 class Intake:
-    def __init__(self, home: Home, store: Store, listeners: Sequence[Listener]) -> None:
-        self._home, self._store, self._listeners = home, store, listeners
-        self._lock = threading.RLock()
+    def __init__(self, store: Store, listeners: Sequence[Listener]) -> None:
+        self._store, self._listeners = store, listeners
+        self._lock = threading.Lock()
         self._conditions = Conditions(store)
+        self._incidents: OrderedDict[str, dict[str, Incident]] = OrderedDict()
 
     def accept(self, envelope: Envelope) -> Receipt:
         """Store an envelope and reply with the warnings that it opened."""
         with self._lock:
-            changed, opened = self._conditions.observe(envelope)
-            incidents = self._linked(envelope, changed) if changed or envelope.incidents or envelope.snapshots else []
-            self._store.add(msgspec.structs.replace(envelope, incidents=incidents), self._listeners)
+            known = self._incidents_of(envelope.run.id)
+            try:
+                changed, opened = self._conditions.observe(envelope, known)
+                incidents = _linked(envelope, changed, known)
+                self._store.add(msgspec.structs.replace(envelope, incidents=incidents), self._listeners)
+            except BaseException:
+                # The envelope will come again, and must then open the same warnings.
+                self._forget(envelope.run.id)
+                raise
+            if incidents:
+                del self._incidents[envelope.run.id]
         return Receipt(opened)
 
-    def drain_spool(self) -> None:
+    def remove_run(self, run: str, from_store: Callable[[], None]) -> None:
         with self._lock:
-            for path, envelope in spool.waiting(self._home):
-                self.accept(envelope)
-                path.unlink(missing_ok=True)
+            from_store()
+            self._forget(run)
+            for listener in self._listeners:
+                if forget := getattr(listener, "forget", None):
+                    forget(run)
 
-    def _linked(self, envelope: Envelope, warnings: list[Incident]) -> list[Incident]:
-        """What to store, once warnings have their snapshots and faults their warnings, in any order of arrival."""
-        to_store = {incident.id: incident for incident in (*warnings, *envelope.incidents)}
-        known = {incident.id: incident for incident in self._store.incidents_of(envelope.run.id)}
-        known |= {key: new for key, new in to_store.items() if key not in known or new.revision >= known[key].revision}
-        for incident in known.values():
-            before = (incident.snapshot, incident.warned_by)
-            incident.snapshot = envelope.snapshots.get(incident.id, incident.snapshot)
-            if incident.severity == "fault":
-                incident.warned_by = [
-                    w.id for w in known.values() if w.severity == "warning" and w.step <= incident.step
-                ]
-            if (incident.snapshot, incident.warned_by) != before:
-                to_store[incident.id] = incident
-        return list(to_store.values())
+    def _incidents_of(self, run: str) -> dict[str, Incident]:
+        """Remembered until one of them changes."""
+        if run not in self._incidents:
+            self._incidents[run] = {incident.id: incident for incident in self._store.incidents_of(run)}
+            if len(self._incidents) > MOST_RUNS_REMEMBERED:
+                self._incidents.popitem(last=False)
+        self._incidents.move_to_end(run)
+        return self._incidents[run]
+
+    def _forget(self, run: str) -> None:
+        self._incidents.pop(run, None)
+        self._conditions.forget(run)
+
+
+def _linked(envelope: Envelope, warnings: list[Incident], stored: dict[str, Incident]) -> list[Incident]:
+    """What to store, once warnings have their snapshots and faults their warnings, in any order of arrival."""
+    has_new_snapshot = any(key in stored and stored[key].snapshot is None for key in envelope.snapshots)
+    if not (warnings or envelope.incidents or has_new_snapshot):
+        return []
+    to_store = {warning.id: warning for warning in warnings}
+    for told in envelope.incidents:
+        earlier = to_store.get(told.id) or stored.get(told.id)
+        to_store[told.id] = merged(earlier, told) if earlier else told
+    known = stored | to_store
+    all_warnings = [incident for incident in known.values() if incident.severity == "warning"]
+    for incident in known.values():
+        before = (incident.snapshot, incident.warned_by)
+        incident.snapshot = incident.snapshot or envelope.snapshots.get(incident.id)
+        if incident.severity == "fault":
+            incident.warned_by = [warning.id for warning in all_warnings if warning.step <= incident.step]
+        if (incident.snapshot, incident.warned_by) != before:
+            to_store[incident.id] = incident
+    return list(to_store.values())

@@ -2,28 +2,42 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 import os
 import secrets
+import socket
+import sqlite3
+import sys
 import threading
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 
 import filelock
 import uvicorn
 
-from stepwatch import services
+from stepwatch import lease, services
 from stepwatch.daemon.alerts import Alerts
-from stepwatch.daemon.api import create_app
+from stepwatch.daemon.api import Parts, create_app
+from stepwatch.daemon.following import Follower
+from stepwatch.daemon.gate import Gate
 from stepwatch.daemon.intake import Intake
 from stepwatch.daemon.lookout import Lookout
 from stepwatch.daemon.metrics import Metrics
 from stepwatch.daemon.store import Store
+from stepwatch.daemon.upkeep import Upkeep
 from stepwatch.errors import StepwatchError
-from stepwatch.home import Home
+from stepwatch.home import Home, is_on_network
+from stepwatch.lease import Lease, LeaseLost
+from stepwatch.records import Envelope
+from stepwatch.settings import load_limits
 
 IDLE_SECONDS = 600
 HANDOVER_SECONDS = 15
+ROUND_SECONDS = 0.25
+TIDY_SECONDS = 60
+CHECKPOINT_SECONDS = 5
 
 log = logging.getLogger(__name__)
 
@@ -34,35 +48,48 @@ class AlreadyRunning(StepwatchError):
 
 class Daemon:
     def __init__(self, home: Home, webhook: str | None = None, idle_seconds: float | None = None) -> None:
+        """With `idle_seconds` it is a temporary daemon, as watching starts."""
         self._home, self._webhook, self._idle_seconds = home, webhook, idle_seconds
         self._last_request = time.monotonic()
         self._stopping = threading.Event()
+        self._unstored: list[Envelope] = []
+        self._checked_at = 0.0
+        self._failure: StepwatchError | None = None
 
-    def serve(self, port: int = 0) -> None:
+    def serve(self, port: int = 0, host: str = services.LOOPBACK) -> None:
+        token = _token_for(host)
         logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
         home = self._home.prepare()
+        if self._idle_seconds is None:
+            load_limits(home)
         os.umask(0o077)
-        token = os.environ.get("STEPWATCH_TOKEN") or secrets.token_urlsafe(24)
         with ExitStack() as stack:
             stack.callback(self._lock().release)
-            listener = stack.enter_context(services.listen(port))
-            store = stack.enter_context(closing(Store(home.database)))
+            listener = stack.enter_context(services.listen(port, host))
+            held = self._lease()
+            stack.callback(held.release)
+            self._repeat(stack, lease.RENEW_SECONDS, "keeping the lease", lambda: self._keep(held))
+            store = stack.enter_context(closing(Store(home.database, held.confirm)))
             alerts = Alerts(home, store, self._webhook)
             alerts.start()
             stack.callback(alerts.finish)
-            lookout, metrics = Lookout(home, store), Metrics(store)
-            intake = Intake(home, store, [alerts, lookout, metrics])
-            app = create_app(home, store, intake, alerts, metrics, token, self._touch, self._stopping.set)
-            config = uvicorn.Config(app, log_level="warning", lifespan="off", ws="none", timeout_graceful_shutdown=3)
-            server = uvicorn.Server(config)
-            keeper = threading.Thread(target=self._keep_house, args=(server, alerts, lookout, intake), daemon=True)
-            keeper.start()
-            stack.callback(keeper.join)
-            stack.callback(self._stopping.set)
-            url = f"http://{services.LOOPBACK}:{listener.getsockname()[1]}"
-            stack.enter_context(services.announced(home, "daemon", url, token))
-            log.info("the daemon for %s listens on %s", home.root, url)
+            lookout = Lookout(home, store)
+            metrics = Metrics(store, home, alerts, lookout)
+            intake = Intake(store, [alerts, lookout, metrics])
+            follower, upkeep = Follower(home, intake, self._touch), Upkeep(home, store, intake)
+            parts = Parts(home, store, intake, follower, upkeep, alerts, lookout, metrics)
+            server = _server(create_app(parts, Gate(token, host), self._touch, self._stopping.set))
+            self._repeat(stack, ROUND_SECONDS, "following the spool", lambda: self._look_round(parts))
+            self._repeat(stack, CHECKPOINT_SECONDS, "writing the database", store.checkpoint)
+            self._repeat(stack, TIDY_SECONDS, "tidying the home", upkeep.tidy)
+            threading.Thread(target=self._stop_in_time, args=(server,), daemon=True).start()
+            stack.enter_context(services.announced(home, "daemon", _url(listener, to_connect=True), token))
+            log.info("the daemon for %s listens on %s", home.root, _url(listener, to_connect=False))
+            if is_on_network(home.root):
+                log.info("the home is on a network file system, so the database keeps a rollback journal")
             server.run([listener])
+        if self._failure:
+            raise self._failure
 
     def _lock(self) -> filelock.BaseFileLock:
         """Wait for a daemon that is on its way out, but not for one that is serving."""
@@ -74,23 +101,122 @@ class Daemon:
                 return lock
             except filelock.Timeout:
                 if services.find(self._home, "daemon") or time.monotonic() > deadline:
-                    raise AlreadyRunning(
-                        f"a daemon is already running for {self._home.root}; end it with `stepwatch daemon stop`"
-                    ) from None
+                    raise self._already_running("") from None
+            except (OSError, NotImplementedError) as error:
+                raise StepwatchError(f"cannot lock a file in {self._home.root} ({error})") from None
+
+    def _lease(self) -> Lease:
+        """Another host's daemon may be dead, as when a container is made anew. Only waiting tells."""
+        is_temporary = self._idle_seconds is not None
+        deadline, has_said = time.monotonic() + (0 if is_temporary else lease.LAPSE_SECONDS + 2), False
+        try:
+            while (held := Lease.take(self._home, is_temporary)) is None:
+                holder = lease.holder_elsewhere(self._home) or lease.Holder("another host")
+                if time.monotonic() >= deadline:
+                    raise self._already_running(f" on {holder.host}")
+                if not has_said:
+                    log.info("waiting to see whether the daemon on %s leaves", holder.host)
+                if holder.temporary:
+                    lease.ask_to_stop(self._home)
+                has_said = True
+                time.sleep(0.25)
+        except OSError as error:
+            raise StepwatchError(f"cannot write to {self._home.root} ({error.strerror})") from None
+        return held
+
+    def _already_running(self, where: str) -> AlreadyRunning:
+        return AlreadyRunning(
+            f"a daemon is already running for {self._home.root}{where}; end it with `stepwatch daemon stop`"
+        )
 
     def _touch(self) -> None:
         self._last_request = time.monotonic()
 
-    def _keep_house(self, server: uvicorn.Server, alerts: Alerts, lookout: Lookout, intake: Intake) -> None:
-        while not self._stopping.wait(0.5) and self._home.root.exists():
+    def _keep(self, held: Lease) -> None:
+        held.renew()
+        if held.is_asked_to_stop():
+            self._stopping.set()
+
+    def _look_round(self, parts: Parts) -> None:
+        while not parts.follower.catch_up(1):
+            if self._stopping.is_set():
+                return
+        # Only now: the end of a run that seems dead may have been waiting in the spool.
+        if time.monotonic() - self._checked_at >= 2 * ROUND_SECONDS and not self._unstored:
+            self._checked_at, self._unstored = time.monotonic(), parts.lookout.check()
+        while self._unstored:
+            envelope = self._unstored.pop(0)
             try:
-                intake.drain_spool()
-                for envelope in lookout.check():
-                    intake.accept(envelope)
-                idle = self._idle_seconds is not None and time.monotonic() - self._last_request > self._idle_seconds
-                if idle and not alerts.waiting() and not lookout.is_waiting():
-                    break
-            except Exception:
-                log.exception("the spool could not be taken in")
-                self._stopping.wait(30)
+                parts.intake.accept(envelope)
+            except sqlite3.OperationalError:
+                self._unstored.insert(0, envelope)
+                raise
+        is_idle = self._idle_seconds is not None and time.monotonic() - self._last_request > self._idle_seconds
+        if is_idle and not parts.alerts.waiting() and not parts.lookout.is_waiting():
+            self._stopping.set()
+
+    def _repeat(self, stack: ExitStack, seconds: float, activity: str, chore: Callable[[], object]) -> None:
+        """On a thread of its own, until the stack unwinds."""
+        is_over = threading.Event()
+
+        def work() -> None:
+            pause, said = min(seconds, CHECKPOINT_SECONDS), None
+            while not is_over.wait(pause):
+                pause = seconds
+                try:
+                    chore()
+                    said = None
+                except LeaseLost as error:
+                    self._failure = error if self._home.lease.exists() else None
+                    self._stopping.set()
+                    return
+                except (StepwatchError, sqlite3.Error, OSError) as error:
+                    if said != (said := str(error)):
+                        log.error("%s has failed, and will be tried again (%s)", activity, error)
+                except Exception:
+                    log.exception("%s has failed", activity)
+                    pause = max(seconds, 30)
+
+        thread = threading.Thread(target=work, name=activity, daemon=True)
+        thread.start()
+        stack.callback(thread.join)
+        stack.callback(is_over.set)
+
+    def _stop_in_time(self, server: uvicorn.Server) -> None:
+        self._stopping.wait()
         server.should_exit = True
+
+
+def _token_for(host: str) -> str:
+    if token := services.chosen_token():
+        return token
+    if not services.is_loopback(host):
+        raise StepwatchError(f"other machines can reach {host or 'every address'}, so set STEPWATCH_TOKEN to a secret")
+    return secrets.token_urlsafe(24)
+
+
+def _server(app: Callable[..., object]) -> uvicorn.Server:
+    # A thread that comes back from SQLite waits this long for one that is drawing a chart, at every statement.
+    sys.setswitchinterval(0.001)
+    # Steps hold no cycles, and are made in such numbers that looking for some would take a tenth of the time.
+    gc.freeze()
+    gc.set_threshold(50_000)
+    config = uvicorn.Config(
+        app,
+        log_level="error",
+        access_log=False,
+        lifespan="off",
+        ws="none",
+        proxy_headers=False,
+        server_header=False,
+        timeout_keep_alive=30,
+        timeout_graceful_shutdown=3,
+    )
+    return uvicorn.Server(config)
+
+
+def _url(listener: socket.socket, to_connect: bool) -> str:
+    host, port = listener.getsockname()[:2]
+    if to_connect:
+        host = {"0.0.0.0": services.LOOPBACK, "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

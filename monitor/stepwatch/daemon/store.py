@@ -2,54 +2,53 @@
 
 from __future__ import annotations
 
-import math
+import itertools
 import sqlite3
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, get_args
 
 import msgspec
 
-from stepwatch.daemon import rollups
-from stepwatch.errors import StepwatchError
+from stepwatch.daemon import blocks, charts, database
+from stepwatch.daemon.blocks import Block, Pace
+from stepwatch.daemon.merging import merged
+from stepwatch.daemon.rollups import OF_STREAM, Stream
 from stepwatch.records import Envelope, Incident, Phase, Run, RunSummary, Step
 from stepwatch.summaries import Epoch, LabelHistory, Rank, Series, Topic, Window
 
-PACE_STEPS = 50
-"""Speed is measured over this many of the latest steps."""
+_GRAVITY = ("running", "finished", "interrupted", "preempted", "failed", "killed")
+_BULKY_TABLES = ("blocks", "rollups", "epoch_labels")
 
-# Folder N takes a database from version N - 1 to N. A released folder is never edited.
-# Records are stored as MessagePack because SQLite would turn a NaN into NULL.
-MIGRATIONS = tuple(
-    "".join(script.read_text(encoding="utf-8") for script in sorted(folder.glob("*.sql")))
-    for folder in sorted((Path(__file__).parent / "migrations").iterdir(), key=lambda folder: int(folder.name))
-)
+
+class _StoredRun(RunSummary, kw_only=True):
+    step_attempt: int = 0
+    """The attempt that `step` is from."""
 
 
 class Listener(Protocol):
+    """One that keeps something of a run in memory may also have `forget(run)`, which is called when it is pruned."""
+
     def record(self, db: sqlite3.Connection, envelope: Envelope, new: Sequence[Incident]) -> None:
         """Called in the transaction that stores an envelope. `new` holds its incidents that were unknown until now."""
 
 
 class Store:
-    def __init__(self, path: Path | None) -> None:
-        """Open or create the database at `path`; with None, one in memory."""
-        self._lock = threading.Lock()
-        with _readable(path):
-            self._db = sqlite3.connect(path or ":memory:", check_same_thread=False)
-            version = _version(self._db, path)
-            self._db.execute("PRAGMA journal_mode = WAL")
-            for number, script in enumerate(MIGRATIONS[version:], version + 1):
-                self._db.executescript(f"BEGIN; {script} PRAGMA user_version = {number}; COMMIT;")
+    def __init__(self, path: Path | None, may_write: Callable[[], None] = lambda: None) -> None:
+        """Open or create the database at `path`; with None, one in memory. `may_write` raises to forbid a write."""
+        self._lock, self._may_write = threading.Lock(), may_write
+        self._db = database.open_for_writing(path)
+        self._has_log = self._rows("PRAGMA journal_mode")[0][0] == "wal"
+        self._wait_for_disk(False)
 
     @classmethod
     def copy_without_steps(cls, path: Path) -> Store:
         store = cls(None)
-        with cls.reading(path) as source:
-            for table in ("runs", "incidents", "outbox", "acknowledgements"):
+        with cls.reading(path) as source, store._db:
+            for table in set(database.tables_with(store._db)).difference(_BULKY_TABLES):
                 for row in source._rows(f"SELECT * FROM {table}"):
                     store._db.execute(f"INSERT INTO {table} VALUES ({', '.join('?' * len(row))})", row)
         return store
@@ -58,15 +57,11 @@ class Store:
     @contextmanager
     def reading(cls, path: Path) -> Iterator[Store]:
         """The database at `path`, read-only; an empty one if there is none yet."""
-        with _readable(path), closing(cls(None)) as store:
-            if path.exists():
-                db = sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True)
-                with closing(db), closing(store._db):
-                    if _version(db, path):
-                        store._db = db
-                    yield store
-            else:
-                yield store
+        with database.explained(path), closing(cls(None)) as store:
+            if db := database.open_for_reading(path):
+                store._db.close()
+                store._db = db
+            yield store
 
     def close(self) -> None:
         with self._lock:
@@ -74,13 +69,30 @@ class Store:
 
     def add(self, envelope: Envelope, listeners: Sequence[Listener] = ()) -> None:
         """Store an envelope, and whatever the listeners make of it, in one transaction."""
-        with self._lock, self._db:
-            self._update_run(envelope)
-            if envelope.steps:
-                self._add_steps(envelope)
-            new = [incident for incident in envelope.incidents if self._add_incident(incident)]
-            for listener in listeners:
-                listener.record(self._db, envelope, new)
+        with self._lock:
+            self._may_write()
+            # Steps need only outlive the daemon. An incident or an ending must outlive the power as well.
+            self._wait_for_disk(bool(envelope.incidents) or envelope.run.status != "running")
+            with self._db:
+                if envelope.steps:
+                    envelope = msgspec.structs.replace(envelope, steps=self._add_steps(envelope))
+                self._update_run(envelope)
+                new = [incident for incident in envelope.incidents if self._add_incident(incident)]
+                for listener in listeners:
+                    listener.record(self._db, envelope, new)
+
+    def checkpoint(self, shrink: bool = False) -> None:
+        """Move the write-ahead log into the main file, which is all that a reader on another host sees."""
+        with self.transaction() as db:
+            if self._has_log:
+                db.execute(f"PRAGMA wal_checkpoint({'TRUNCATE' if shrink else 'PASSIVE'})").fetchall()
+
+    def reopen(self, run: str) -> None:
+        """A run that was given up for dead has been heard again."""
+        with self.transaction():
+            if stored := self._run(run):
+                stored.status, stored.ended, stored.exit_code = "running", None, None
+                self._save_run(stored)
 
     def runs(self) -> list[RunSummary]:
         counts = self._rows("SELECT run, severity, count(*) FROM incidents GROUP BY run, severity")
@@ -89,45 +101,58 @@ class Store:
         runs = [msgspec.msgpack.decode(record, type=RunSummary) for (record,) in rows]
         for run in runs:
             run.faults, run.warnings = count.get((run.id, "fault"), 0), count.get((run.id, "warning"), 0)
-        return runs
+        return [run for run in runs if not run.merged_into or run.step or run.faults or run.warnings]
 
     def has_run(self, run: str) -> bool:
         return bool(self._rows("SELECT 1 FROM runs WHERE id = ?", run))
 
     def steps(self, run: str, rank: int, phase: Phase, most: int) -> list[Step]:
         """At most `most` steps: from each stretch the one with the highest loss, so that spikes and NaNs stay."""
-        where = "WHERE run = ? AND rank = ? AND phase = ?"
-        ((last,),) = self._rows(f"SELECT coalesce(max(step), 0) FROM steps {where}", run, rank, phase)
-        rows = self._rows(
-            f"SELECT record FROM (SELECT rowid AS id, max(height) FROM steps {where} GROUP BY step / ?) AS kept"
-            " JOIN steps ON steps.rowid = kept.id ORDER BY step",
-            *(run, rank, phase, last // most + 1),
-        )
-        return [msgspec.msgpack.decode(record, type=Step) for (record,) in rows]
+        stream = Stream(run, rank, phase)
+        ((last,),) = self._rows(f"SELECT coalesce(max(last_step), 0) FROM streams WHERE {OF_STREAM}", *stream)
+        return blocks.highest(self._blocks(stream), last // most + 1)
+
+    def all_steps(self, run: str) -> Iterator[tuple[int, list[Step]]]:
+        """Every stored step with its rank, a block at a time: by rank, and training before evaluation."""
+        for rank, phase in self._rows("SELECT rank, phase FROM streams WHERE run = ? ORDER BY rank, phase DESC", run):
+            for block in self._blocks(Stream(run, rank, phase)):
+                yield rank, sorted(block.steps(), key=lambda step: step.sequence)
 
     def latest_steps(self, run: str, process: str, most: int) -> list[Step]:
         """One process's newest steps, oldest first, from which a restarted daemon rebuilds its trends."""
-        query = "SELECT record FROM steps WHERE run = ? AND process = ? ORDER BY sequence DESC LIMIT ?"
-        return [
-            msgspec.msgpack.decode(record, type=Step) for (record,) in reversed(self._rows(query, run, process, most))
-        ]
+        steps: list[Step] = []
+        query = "SELECT state, record, last_sequence FROM blocks WHERE run = ? AND process = ?"
+        with self._lock, closing(self._db.execute(f"{query} ORDER BY last_sequence DESC", (run, process))) as rows:
+            for state, record, last_sequence in rows:
+                # The two phases' blocks overlap.
+                if state == blocks.THINNED or (len(steps) >= most and steps[-most].sequence > last_sequence):
+                    break
+                steps += Block(state, record).steps()
+                if len(steps) >= most:
+                    steps.sort(key=lambda step: step.sequence)
+        return sorted(steps, key=lambda step: step.sequence)[-most:]
 
     def series(self, run: str, topic: Topic, window: Window) -> Series:
-        return rollups.series(self._rows, run, topic, window)
+        with self._unchanging():
+            fetched = charts.fetch(self._db, run, topic, window)
+        return charts.series(fetched, topic)
 
     def labels(self, run: str, window: Window) -> LabelHistory:
-        return rollups.labels(self._rows, run, window)
+        with self._unchanging():
+            fetched, epochs = charts.fetch(self._db, run, "labels", window), charts.fetch_epochs(self._db, run, window)
+        return charts.labels(fetched, epochs)
 
     def ranks(self, run: str) -> list[int]:
         """The ranks that have sent a training step."""
-        return [rank for (rank,) in self._rows("SELECT rank FROM ranks WHERE run = ? ORDER BY rank", run)]
+        query = "SELECT rank FROM streams WHERE run = ? AND phase = 'train' ORDER BY rank"
+        return [rank for (rank,) in self._rows(query, run)]
 
     def progress(self, run: str, rank: int) -> Rank:
-        newest = "FROM steps WHERE run = ? AND rank = ? AND phase = 'train' ORDER BY step DESC LIMIT ?"
-        last = msgspec.msgpack.decode(self._rows(f"SELECT record {newest}", run, rank, 1)[0][0], type=Step)
-        step, moment = self._rows(f"SELECT step, time {newest}", run, rank, PACE_STEPS)[-1]
-        pace = (last.step - step) / (last.time - moment) if last.time > moment and last.step > step else None
-        return Rank(rank=rank, step=last.step, time=last.time, loss=last.loss, steps_per_second=pace)
+        ((record,),) = self._rows(f"SELECT pace FROM streams WHERE {OF_STREAM}", run, rank, "train")
+        pace = msgspec.msgpack.decode(record, type=Pace)
+        (first, began), (last, ended) = pace.moments[0], pace.moments[-1]
+        speed = (last - first) / (ended - began) if ended > began and last > first else None
+        return Rank(rank=rank, step=last, time=ended, loss=pace.loss, steps_per_second=speed)
 
     def epochs(self, run: str, most: int) -> list[Epoch]:
         ((count,),) = self._rows("SELECT count(*) FROM epochs WHERE run = ?", run)
@@ -157,90 +182,117 @@ class Store:
         return {row[0]: row[1] for row in self._rows("SELECT incident, time FROM acknowledgements")}
 
     def acknowledge(self, incident: str, seen: bool) -> None:
-        if seen:
-            self._rows("INSERT OR IGNORE INTO acknowledgements VALUES (?, ?)", incident, time.time())
-        else:
-            self._rows("DELETE FROM acknowledgements WHERE incident = ?", incident)
+        with self.transaction() as db:
+            if seen:
+                db.execute("INSERT OR IGNORE INTO acknowledgements VALUES (?, ?)", (incident, time.time()))
+            else:
+                db.execute("DELETE FROM acknowledgements WHERE incident = ?", (incident,))
 
     @contextmanager
     def transaction(self) -> Iterator[sqlite3.Connection]:
         """For the parts that keep tables of their own. Everything else waits meanwhile, so keep it short."""
         with self._lock, self._db:
+            self._may_write()
             yield self._db
 
-    def _rows(self, query: str, *values: object) -> list[sqlite3.Row]:
+    @contextmanager
+    def _unchanging(self) -> Iterator[None]:
+        """Also where the database is read while a daemon writes it."""
         with self._lock, self._db:
+            self._db.execute("BEGIN")
+            yield
+
+    def _rows(self, query: str, *values: object) -> list[sqlite3.Row]:
+        with self._lock:
             return self._db.execute(query, values).fetchall()
 
-    def _update_run(self, envelope: Envelope) -> None:
-        row = self._db.execute("SELECT record FROM runs WHERE id = ?", (envelope.run.id,)).fetchone()
-        run = msgspec.msgpack.decode(row[0] if row else msgspec.msgpack.encode(envelope.run), type=RunSummary)
-        _merge(run, envelope.run)
-        for step in envelope.steps:
-            if step.phase == "train" and step.step >= run.step:
-                run.step, run.epoch, run.loss = step.step, step.epoch, step.loss
+    def _wait_for_disk(self, wanted: bool) -> None:
+        # Without a write-ahead log, not waiting could corrupt the file.
+        if self._has_log:
+            self._db.execute(f"PRAGMA synchronous = {'FULL' if wanted else 'NORMAL'}")
+
+    def _blocks(self, stream: Stream) -> Iterator[Block]:
+        """A loose block may be packed at any time, so those are read at once. The others keep their ids."""
+        query = f"SELECT id, CASE state WHEN {blocks.LOOSE} THEN record END FROM blocks WHERE {OF_STREAM}"
+        for identity, loose in self._rows(f"{query} ORDER BY first_step, id", *stream):
+            if loose:
+                yield Block(blocks.LOOSE, loose)
+            else:
+                rows = self._rows(f"SELECT state, record FROM blocks WHERE id = ? AND {OF_STREAM}", identity, *stream)
+                yield from itertools.starmap(Block, rows)
+
+    def _run(self, run: str) -> _StoredRun | None:
+        row = self._db.execute("SELECT record FROM runs WHERE id = ?", (run,)).fetchone()
+        return msgspec.msgpack.decode(row[0], type=_StoredRun) if row else None
+
+    def _save_run(self, run: RunSummary) -> None:
         self._db.execute(
-            "INSERT OR REPLACE INTO runs VALUES (?, ?, ?)", (run.id, run.started, msgspec.msgpack.encode(run))
+            "INSERT INTO runs VALUES (?, ?, ?) ON CONFLICT (id) DO UPDATE SET record = excluded.record",
+            (run.id, run.started, msgspec.msgpack.encode(run)),
         )
 
-    def _add_steps(self, envelope: Envelope) -> None:
-        run, rank, new = envelope.run.id, envelope.rank, []
-        for step in envelope.steps:
-            columns = (run, envelope.process, step.sequence, rank, step.phase, step.step, step.time, _height(step))
-            query = "INSERT OR IGNORE INTO steps VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)"
-            # A step that is delivered twice must be counted once.
-            if self._db.execute(query, (*columns, msgspec.msgpack.encode(step))).rowcount:
-                new.append(step)
-        rollups.add(self._db, run, rank, new)
-        if training := [step for step in new if step.phase == "train"]:
-            self._db.execute("INSERT OR IGNORE INTO ranks VALUES (?, ?)", (run, rank))
-            starts = {step.epoch: step.step for step in reversed(training) if step.epoch is not None}
-            self._db.executemany(
-                "INSERT INTO epochs VALUES (?, ?, ?)"
-                " ON CONFLICT (run, epoch) DO UPDATE SET first_step = min(first_step, excluded.first_step)",
-                [(run, epoch, step) for epoch, step in starts.items()],
+    def _update_run(self, envelope: Envelope) -> None:
+        told = envelope.run
+        run = self._run(told.id) or _StoredRun(**msgspec.structs.asdict(told))
+        _merge(run, told)
+        if told.dropped_steps:
+            self._db.execute(
+                "INSERT INTO drops VALUES (?, ?, ?)"
+                " ON CONFLICT (run, process) DO UPDATE SET steps = max(steps, excluded.steps)",
+                (run.id, envelope.process, told.dropped_steps),
             )
+            ((total,),) = self._db.execute("SELECT total(steps) FROM drops WHERE run = ?", (run.id,))
+            run.dropped_steps = min(int(total), 2**62)
+        training = [step for step in reversed(envelope.steps) if step.phase == "train"]
+        last = max(training, key=lambda step: step.step, default=None)
+        # A resumed attempt goes back to its checkpoint's step.
+        if last and (told.attempt, last.step) >= (run.step_attempt, run.step):
+            run.step_attempt, run.step, run.epoch, run.loss = told.attempt, last.step, last.epoch, last.loss
+        self._save_run(run)
+
+    def _add_steps(self, envelope: Envelope) -> list[Step]:
+        """A step that is delivered twice must be counted once. These are the new ones."""
+        run = envelope.run.id
+        new = blocks.not_yet_received(self._db, run, envelope.process, envelope.steps)
+        for phase in get_args(Phase):
+            own = [step for step in new if step.phase == phase]
+            blocks.add(self._db, Stream(run, envelope.rank, phase), envelope.process, own)
+        starts = {s.epoch: s.step for s in reversed(new) if s.phase == "train" and s.epoch is not None}
+        self._db.executemany(
+            "INSERT INTO epochs VALUES (?, ?, ?) ON CONFLICT (run, epoch)"
+            " DO UPDATE SET first_step = excluded.first_step WHERE excluded.first_step < first_step",
+            [(run, epoch, step) for epoch, step in starts.items()],
+        )
+        return new
 
     def _add_incident(self, incident: Incident) -> bool:
-        known = self._db.execute("SELECT revision FROM incidents WHERE id = ?", (incident.id,)).fetchone()
-        if known and known[0] > incident.revision:
-            return False
+        row = self._db.execute("SELECT run, record FROM incidents WHERE id = ?", (incident.id,)).fetchone()
+        if row:
+            if row[0] != incident.run:
+                return False
+            incident = merged(msgspec.msgpack.decode(row[1], type=Incident), incident)
         columns = (incident.id, incident.run, incident.severity, incident.time, incident.revision)
         self._db.execute(
             "INSERT OR REPLACE INTO incidents VALUES (?, ?, ?, ?, ?, ?)", (*columns, msgspec.msgpack.encode(incident))
         )
-        return not known
+        return not row
 
 
-def _merge(stored: Run, told: Run) -> None:
+def _merge(stored: RunSummary, told: Run) -> None:
     """Deliveries come in any order, so only a later attempt starts an ended run again."""
-    stored.dropped_steps = max(stored.dropped_steps, told.dropped_steps)
+    stored.merged_into = stored.merged_into or told.merged_into
     if told.attempt < stored.attempt:
         return
     if told.attempt > stored.attempt:
         stored.attempt, stored.status, stored.ended, stored.exit_code = told.attempt, "running", None, None
+        stored.host = told.host
+    stored.owner, stored.project = told.owner or stored.owner, told.project or stored.project
     if told.status == "running":
         stored.name = told.name
-    elif stored.exit_code is None:
+    elif _weight(told) > _weight(stored):
         stored.status, stored.ended, stored.exit_code = told.status, told.ended, told.exit_code
 
 
-def _height(step: Step) -> float:
-    if step.loss is None:
-        return -math.inf
-    return step.loss if math.isfinite(step.loss) else math.inf
-
-
-def _version(db: sqlite3.Connection, path: Path | None) -> int:
-    version: int = db.execute("PRAGMA user_version").fetchone()[0]
-    if version > len(MIGRATIONS):
-        raise StepwatchError(f"{path} was written by a newer stepwatch (format {version}); upgrade stepwatch")
-    return version
-
-
-@contextmanager
-def _readable(path: Path | None) -> Iterator[None]:
-    try:
-        yield
-    except sqlite3.Error as error:
-        raise StepwatchError(f"cannot open the database {path}: {error}") from None
+def _weight(ending: Run) -> tuple[bool, int]:
+    """Several ranks and supervisors tell one ending. An exit code outweighs a guess, and then the worst counts."""
+    return ending.exit_code is not None, _GRAVITY.index(ending.status)

@@ -1,53 +1,77 @@
-"""Carries steps and incidents to the daemon from a background thread. The training thread never waits for it."""
+"""Carries steps and incidents to the daemon from a background thread. The training thread never waits for it.
+
+What no daemon takes goes to the spool, from where this thread, the home's daemon or the courier delivers it later.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from stepwatch import services, spool
-from stepwatch.client import Client
+import msgspec
+
+from stepwatch import courier, links, services, spool, wire
+from stepwatch.client import Client, DaemonUnavailable, Refused
 from stepwatch.errors import StepwatchError
 from stepwatch.explanation import explain, say
-from stepwatch.home import Home
+from stepwatch.home import Home, is_spool_only
+from stepwatch.probe.backlog import Backlog
 from stepwatch.probe.containment import contained
+from stepwatch.probe.uploads import Uploads
 from stepwatch.records import Envelope, Incident, Run, RunStatus, Step, Tuning, new_id
 from stepwatch.vitals import Vitals
 
-MOST_QUEUED = 10_000
-MOST_PER_ENVELOPE = 200
+MOST_QUEUED = 20_000
+FULL_ENVELOPE = 500
+"""In steps. A layer's statistics count for a tenth of one."""
 PAUSE_SECONDS = 0.25
 HEARTBEAT_SECONDS = 5
+SPOOL_SECONDS = 2
+LONGEST_SPOOL_SECONDS = 60
+ANSWER_SECONDS = 5
 RESTART_SECONDS = 20
 EXIT_SECONDS = 2
+EXIT_SECONDS_WITHOUT_A_DAEMON = 1
 
 
 class Sender:
     def __init__(self, home: Home, run: Run, rank: int) -> None:
-        self._home, self.run, self.rank, self._process = home, run, rank, new_id()
-        self._steps: deque[Step] = deque()
-        self._in_flight: list[Step] = []
+        self.run, self.rank = run, rank
+        """Read anew for each envelope, so they may be replaced until the first one."""
         self.rules: dict[str, Tuning] = {}
         self.warnings: list[str] = []
         self.requests: deque[Incident] = deque()
         """The daemon's warnings that still want a batch. Only the training thread may touch tensors."""
         self.snapshots: dict[str, str] = {}
         self.vitals: Callable[[], Vitals | None] = lambda: None
-        """Called on the sender's thread for each envelope."""
-        self._incidents: deque[tuple[Incident, Path | None]] = deque()
-        self._wake, self._closing = threading.Event(), False
+        """Called for each envelope, mostly on the sender's thread."""
+        self._home, self.process = home, new_id()
+        self._steps: deque[Step] = deque()
+        self._in_flight: list[Step] = []
+        self._incidents: dict[str, tuple[Incident, Path | None]] = {}
+        self._overflowed = self._refused = 0
+        self._backlog, self._uploads = Backlog(home), Uploads(home)
+        self._client: Client | None = None
         self._thread: threading.Thread | None = None
-        self._has_complained = False
-        self._daemon_asked_at = self._delivered_at = 0.0
+        self._wake, self._answered = threading.Event(), threading.Event()
+        self._last_round_done, self._lock = threading.Event(), threading.Lock()
+        self._closing = self._abandoned = self._has_complained = self._has_spooled = self._is_answering = False
+        self._end_is_delivered = False
+        self._daemon_asked_at = self._sent_at = self._failed_at = -float("inf")
+
+    @property
+    def is_started(self) -> bool:
+        return self._thread is not None
 
     def start(self) -> None:
         if self._thread is None:
             self._thread = threading.Thread(target=self._work, name="stepwatch-sender", daemon=True)
+            # PyCharm and VS Code would otherwise freeze it at a breakpoint, and the run would look dead.
+            vars(self._thread).update(pydev_do_not_trace=True, is_pydev_daemon_thread=True)
             self._ask_for_daemon()
             self._thread.start()
 
@@ -56,12 +80,23 @@ class Sender:
         if len(self._steps) >= MOST_QUEUED:
             with contextlib.suppress(IndexError):
                 self._steps.popleft()
-                self.run.dropped_steps += 1
+                self._overflowed += 1
         self._steps.append(step)
 
     def add_incident(self, incident: Incident) -> None:
         """It is on disk when this returns."""
-        self._incidents.append((incident, self._spool(self._envelope([], [incident]))))
+        path = None
+        try:
+            path = spool.put(self._home, self._envelope([], [incident]))
+        except OSError as error:
+            self._cannot_write(error)
+        with self._lock:
+            _, superseded = self._incidents.get(incident.id, (None, None))
+            self._incidents[incident.id] = incident, path
+        if path and superseded:
+            spool.remove(superseded)
+        if incident.snapshot:
+            self._uploads.add(incident.id)
         self.start()
         self._wake.set()
 
@@ -71,69 +106,196 @@ class Sender:
             return
         if status:
             self.run.status, self.run.ended = status, time.time()
-        self._closing, self._delivered_at = True, 0.0
+        began, self._closing = time.monotonic(), True
         self._wake.set()
-        self._thread.join(EXIT_SECONDS)
-        steps = [*self._in_flight, *self._steps.copy()]
-        unanswered = bool(self.requests)
-        answer_requests()
-        if steps or unanswered or not self._delivered_at:
-            self._spool(self._envelope(steps, []))
+        if not self._last_round_done.wait(EXIT_SECONDS_WITHOUT_A_DAEMON) and self._is_answering:
+            self._last_round_done.wait(EXIT_SECONDS - EXIT_SECONDS_WITHOUT_A_DAEMON)
+        # The last steps may have opened warnings, whose batches make for one more delivery.
+        if self.requests:
+            answer_requests()
+            self._end_is_delivered = False
+        self._answered.set()
+        self._thread.join(max(0, began + EXIT_SECONDS - time.monotonic()) if self._is_answering else 0)
+        self._abandoned = True
+        self._note_snapshots()
+        if not self._end_is_delivered:
+            self._spool_steps()
+        if self._backlog.entries or self._incidents or self._uploads.notes:
+            self._ask_for_daemon(unless_within=RESTART_SECONDS if services.reports_locally(self._home) else 0)
+        if dropped := self._dropped_steps():
+            say(f"stepwatch: {dropped:,} step records were dropped; neither the daemon nor the spool could take them")
+
+    def complain(self, text: str) -> None:
+        if not self._has_complained:
+            self._has_complained = True
+            say(f"stepwatch: {text}")
 
     def _work(self) -> None:
-        while True:
-            last_round = self._closing
-            if last_round:
-                # A short script may end before the daemon that it started is up.
-                with contextlib.suppress(StepwatchError):
-                    Client.wait(self._home, EXIT_SECONDS / 2)
+        while not self._closing:
             with contained("sending to the daemon"):
-                self._deliver(force=last_round)
-            if last_round:
-                return
+                if not self._try_to_deliver():
+                    self._do_without_daemon()
             self._wake.wait(PAUSE_SECONDS)
             self._wake.clear()
+        with contained("sending to the daemon"):
+            self._last_round()
+        self._last_round_done.set()
+        self._drop_client()
 
-    def _deliver(self, force: bool) -> None:
+    def _last_round(self) -> None:
+        if self._client is None and time.monotonic() - self._daemon_asked_at < RESTART_SECONDS:
+            # A short script may end before the daemon that it started is up.
+            with contextlib.suppress(StepwatchError):
+                Client.wait(self._home, EXIT_SECONDS_WITHOUT_A_DAEMON)
+        self._end_is_delivered = self._try_to_deliver(is_last=True)
+        self._last_round_done.set()
+        self._answered.wait()
+        if self._is_answering and not self._abandoned:
+            self._uploads.wait()
+            if not self._end_is_delivered or self._uploads.notes:
+                self._end_is_delivered = self._try_to_deliver(is_last=True)
+                self._uploads.wait()
+
+    def _try_to_deliver(self, is_last: bool = False) -> bool:
+        if time.monotonic() - self._failed_at < SPOOL_SECONDS and not is_last:
+            return False
+        was_connected = self._client is not None
         try:
-            client = Client.find(self._home)
-            if client is None:
-                self._delivered_at = 0.0
-                if time.monotonic() - self._daemon_asked_at > RESTART_SECONDS and not self._closing:
-                    self.complain("the daemon is not running; starting it again")
-                    self._ask_for_daemon()
-                return
-            client = dataclasses.replace(client, timeout=5)
-            due = force or time.monotonic() - self._delivered_at > HEARTBEAT_SECONDS
-            while due or self._in_flight or self._steps or self._incidents:
-                self._send_one(client)
-                due = False
-                if len(self._steps) < MOST_PER_ENVELOPE and not self._closing:
-                    break
+            if not (self._client or is_spool_only()):
+                found = Client.find(self._home)
+                self._client = found and found.connected(ANSWER_SECONDS)
+            if self._client:
+                self._deliver(self._client, is_last)
+                return not self._abandoned
         except StepwatchError as error:
-            self._delivered_at = 0.0
+            self._drop_client()
+            if was_connected and isinstance(error, DaemonUnavailable) and not error.timed_out:
+                # The connection was old, or the daemon has been restarted.
+                return self._try_to_deliver(is_last)
+            self._failed_at = time.monotonic()
             self.complain(f"{error}; findings are kept in {self._home.spool}")
+        self._is_answering = False
+        return False
 
-    def _send_one(self, client: Client) -> None:
-        while self._steps and len(self._in_flight) < MOST_PER_ENVELOPE:
-            self._in_flight.append(self._steps.popleft())
-        incidents = list(self._incidents.copy())
-        receipt = client.deliver(self._envelope(self._in_flight, [incident for incident, _ in incidents]))
-        self._in_flight, self._delivered_at = [], time.monotonic()
-        for _, path in incidents:
-            self._incidents.popleft()
+    def _deliver(self, client: Client, is_last: bool) -> None:
+        self._note_snapshots()
+        uploads = list(self._uploads.notes.copy())
+        self._send_incidents(client)
+        # Oldest first, because the trend rules pass over a step that comes late.
+        while self._backlog.entries and not self._abandoned:
+            self._forward_oldest(client)
+            self._send_incidents(client)
+            if len(self._steps) > MOST_QUEUED / 2:
+                self._spool_steps()
+        is_due = is_last or time.monotonic() - self._sent_at > HEARTBEAT_SECONDS
+        while (is_due or self._in_flight or self._steps) and not self._abandoned:
+            self._send_steps(client)
+            self._send_incidents(client)
+            is_due = False
+            if len(self._steps) < FULL_ENVELOPE and not is_last:
+                break
+        self._take_replies()
+        self._uploads.start(client, uploads)
+
+    def _send_incidents(self, client: Client) -> None:
+        for entry in list(self._incidents.copy().values()):
+            incident, path = entry
+            try:
+                client.deliver(self._envelope([], [incident]))
+            except Refused:
+                if path:
+                    self._forward(client, path)
+            self._is_answering = True
+            with self._lock:
+                if self._incidents.get(incident.id) is entry:
+                    del self._incidents[incident.id]
             if path:
-                with contextlib.suppress(OSError):
-                    path.unlink()
-        for warning in receipt.warnings:
+                spool.remove(path)
+
+    def _send_steps(self, client: Client) -> None:
+        envelope = self._envelope(self._next_steps(), [])
+        try:
+            self._show(client.deliver(envelope).warnings)
+        except Refused:
+            try:
+                self._show(client.deliver(wire.decode_own(wire.encode(envelope))).warnings)
+            except (Refused, wire.BadEnvelope) as error:
+                self._refused += len(envelope.steps)
+                self.complain(f"some steps were refused ({error})")
+        self._in_flight, self._sent_at, self._is_answering = [], time.monotonic(), True
+
+    def _forward_oldest(self, client: Client) -> None:
+        oldest = self._backlog.entries[0]
+        if not self._forward(client, oldest.path):
+            self._refused += oldest.steps
+        self._backlog.forget(oldest)
+
+    def _forward(self, client: Client, path: Path) -> bool:
+        try:
+            if delivered := courier.forward(client, path):
+                self._is_answering = True
+                self._show(delivered[1].warnings)
+        except Refused as error:
+            self.complain(str(error))
+            return False
+        return True
+
+    def _do_without_daemon(self) -> None:
+        self._backlog.forget_taken()
+        self._take_replies()
+        self._note_snapshots()
+        # Fewer and larger files while nobody takes them.
+        pause = min(max(SPOOL_SECONDS, self._backlog.age / 20), LONGEST_SPOOL_SECONDS)
+        if time.monotonic() - self._sent_at >= pause or len(self._steps) > MOST_QUEUED / 4:
+            self._spool_steps()
+        if self._ask_for_daemon(unless_within=RESTART_SECONDS) and services.reports_locally(self._home):
+            self.complain("the daemon is not running; starting it again")
+        elif self._backlog.age > 2 * LONGEST_SPOOL_SECONDS:
+            self.complain(f"no daemon is following {self._home.spool}, so nobody is alerted; start `stepwatch daemon`")
+
+    def _spool_steps(self) -> None:
+        """If the disk refuses them, they stay in memory."""
+        self._sent_at, self._has_spooled = time.monotonic(), True
+        try:
+            for _ in range(len(self._steps) + 1):
+                self._backlog.put(self._envelope(self._next_steps(), []))
+                self._in_flight = []
+                if not (self._steps or self._in_flight):
+                    break
+            if self._abandoned and self._backlog.dropped_steps:
+                # The count in the file before this one was taken before that file pushed others out.
+                spool.put(self._home, self._envelope([], []))
+        except OSError as error:
+            self._cannot_write(error)
+
+    def _next_steps(self) -> list[Step]:
+        """They stay in `_in_flight` until they are safe."""
+        with self._lock, contextlib.suppress(IndexError):
+            steps = self._in_flight
+            weight = FULL_ENVELOPE if steps else 0.0
+            while weight < FULL_ENVELOPE:
+                steps.append(self._steps.popleft())
+                weight += 1 + len(steps[-1].layers) / 10
+        return steps
+
+    def _take_replies(self) -> None:
+        if self._has_spooled:
+            self._show(spool.take_replies(self._home, self.process))
+
+    def _show(self, warnings: Iterable[Incident]) -> None:
+        for warning in warnings:
             self.warnings.append(warning.id)
             self.requests.append(warning)
-            say(explain(warning, services.incident_link(self._home, warning.id)))
+            say(explain(warning, links.printed_link(self._home, warning.id)))
+
+    def _note_snapshots(self) -> None:
+        for warning in self.snapshots.copy():
+            self._uploads.add(warning)
 
     def _envelope(self, steps: list[Step], incidents: list[Incident]) -> Envelope:
         return Envelope(
-            run=self.run,
-            process=self._process,
+            run=msgspec.structs.replace(self.run, dropped_steps=self._dropped_steps()),
+            process=self.process,
             rank=self.rank,
             steps=steps,
             incidents=incidents,
@@ -142,21 +304,24 @@ class Sender:
             vitals=self.vitals(),
         )
 
-    def _spool(self, envelope: Envelope) -> Path | None:
-        try:
-            return spool.put(self._home, envelope)
-        except OSError as error:
-            self.complain(f"cannot write to {self._home.spool} ({error.strerror})")
-            return None
+    def _dropped_steps(self) -> int:
+        return self._overflowed + self._refused + self._backlog.dropped_steps
 
-    def _ask_for_daemon(self) -> None:
+    def _ask_for_daemon(self, unless_within: float = 0) -> bool:
+        """Whether one has been started."""
+        if time.monotonic() - self._daemon_asked_at < unless_within:
+            return False
         self._daemon_asked_at = time.monotonic()
         try:
-            services.start_daemon(self._home)
+            return services.start_daemon(self._home)
         except OSError as error:
             self.complain(f"cannot start the daemon ({error.strerror})")
+            return False
 
-    def complain(self, text: str) -> None:
-        if not self._has_complained:
-            self._has_complained = True
-            say(f"stepwatch: {text}")
+    def _drop_client(self) -> None:
+        if self._client and self._client.connection:
+            self._client.connection.close()
+        self._client = None
+
+    def _cannot_write(self, error: OSError) -> None:
+        self.complain(f"cannot write to {self._home.spool} ({error.strerror})")

@@ -1,0 +1,100 @@
+"""Carries what waits in the spool to a daemon. As a program, it does so for STEPWATCH_URL after a run has gone."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import time
+from pathlib import Path
+
+from stepwatch import services, spool, tidying
+from stepwatch.client import Client, NotFound, Refused
+from stepwatch.errors import StepwatchError
+from stepwatch.home import UPLOADED_FILES, Home, is_spool_only
+from stepwatch.records import Envelope, Receipt
+from stepwatch.settings import load_limits
+from stepwatch.snapshots import LARGEST_UPLOAD
+from stepwatch.wire import BadEnvelope
+
+PATIENCE_SECONDS = 3600
+"""After this long without an answer it leaves the rest to the next run."""
+LONGEST_PAUSE = 5
+
+
+def hand_over(home: Home, envelope: Envelope, seconds: float) -> None:
+    """Put an envelope on disk, and deliver it if a daemon answers within `seconds`. If not, one will take it later."""
+    path = spool.put(home, envelope)
+    if seconds and not is_spool_only():
+        with contextlib.suppress(StepwatchError):
+            dataclasses.replace(Client.wait(home, seconds), timeout=seconds).deliver(envelope)
+            spool.remove(path)
+            return
+    services.start_daemon(home)
+
+
+def forward(client: Client, path: Path) -> tuple[str, Receipt] | None:
+    """Deliver and delete one file. The result is the process that wrote it, and the daemon's reply."""
+    try:
+        envelope = spool.read(path)
+        receipt = client.deliver(envelope)
+    except FileNotFoundError:
+        return None
+    except (BadEnvelope, Refused, OSError) as error:
+        spool.set_aside(path)
+        raise Refused(f"{path.name} was set aside: {error}") from None
+    spool.remove(path)
+    return envelope.process, receipt
+
+
+def upload(client: Client, home: Home, note: Path) -> None:
+    """Send the daemon what it lacks of a snapshot. It lacks nothing if it shares this home."""
+    incident = spool.incident_of(note)
+    with contextlib.suppress(NotFound, Refused, OSError):
+        known = client.incident(incident).snapshot_files
+        for name in UPLOADED_FILES:
+            path = home.snapshots / incident / name
+            if name not in known and path.stat().st_size <= LARGEST_UPLOAD:
+                client.upload(incident, path)
+    spool.remove(note)
+
+
+def _deliver_all(home: Home, client: Client) -> bool:
+    """False if it has given up."""
+    pause, deadline = 0.25, time.monotonic() + PATIENCE_SECONDS
+    while paths := services.undelivered(home):
+        try:
+            for path in paths:
+                if path.suffix == spool.SNAPSHOT:
+                    upload(client, home, path)
+                elif delivered := forward(client, path):
+                    spool.reply(home, delivered[0], delivered[1].warnings)
+                pause, deadline = 0.25, time.monotonic() + PATIENCE_SECONDS
+        except StepwatchError as error:
+            if pause < LONGEST_PAUSE:
+                print(time.strftime("%Y-%m-%d %H:%M:%S"), error, flush=True)
+            if time.monotonic() > deadline:
+                return False
+            pause = min(2 * pause, LONGEST_PAUSE)
+        time.sleep(pause)
+    return True
+
+
+def main() -> None:
+    import filelock
+
+    home = Home.current()
+    client, name = Client.find(home), services.courier_name(home)
+    lock, goes_on = filelock.FileLock(home.service_file(name, "lock"), timeout=1), True
+    # Looks once more after it has stopped being announced: a run that saw it then has started no other.
+    while client and goes_on and services.undelivered(home):
+        try:
+            with lock, services.announced(home, name, client.url):
+                goes_on = _deliver_all(home, client)
+        except filelock.Timeout:
+            return
+    with contextlib.suppress(StepwatchError):
+        tidying.tidy_files(home, load_limits(home))
+
+
+if __name__ == "__main__":
+    main()

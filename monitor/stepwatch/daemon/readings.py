@@ -1,0 +1,211 @@
+"""Steps' numbers as arrays, which can be merged again and again without losing a spike or a NaN."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from stepwatch.records import Memory, Stats, Step
+from stepwatch.summaries import Spread, Stretch, Topic
+
+_CURVES = ("loss", "learning_rate", "gradient_norm", "loss_scale", "seconds", "data_seconds", "output")
+_curves_of = operator.attrgetter(*_CURVES)
+_numbers_of = operator.attrgetter("min", "max", "mean", "nan", "inf")
+NAME, FIRST, LAST = range(3)
+MIN, MAX, MEAN, COUNT, NAN, INF = range(6)
+
+Column = tuple[str, Sequence[int], Sequence[float | Stats | None]]
+"""A quantity's name, the steps' numbers, and its reading at each."""
+
+
+def _curves(steps: Sequence[Step]) -> list[Column]:
+    numbers = [step.step for step in steps]
+    return list(zip(_CURVES, itertools.repeat(numbers), zip(*map(_curves_of, steps), strict=True), strict=False))
+
+
+def _memory(steps: Sequence[Step]) -> list[Column]:
+    numbers = [step.step for step in steps if step.memory]
+    rows = [msgspec.structs.astuple(step.memory) for step in steps if step.memory]
+    return list(zip(Memory.__struct_fields__, itertools.repeat(numbers), zip(*rows, strict=True), strict=False))
+
+
+def _named(table: str, part: str | None = None) -> Callable[[Sequence[Step]], list[Column]]:
+    def columns(steps: Sequence[Step]) -> list[Column]:
+        found: dict[str, tuple[list[int], list[float | Stats | None]]] = {}
+        for step in filter(operator.attrgetter(table), steps):
+            for name, value in getattr(step, table).items():
+                numbers, readings = found.get(name) or found.setdefault(name, ([], []))
+                numbers.append(step.step)
+                readings.append(getattr(value, part) if part else value)
+        return [(name, *column) for name, column in found.items()]
+
+    return columns
+
+
+TOPICS: dict[Topic, Callable[[Sequence[Step]], list[Column]]] = {
+    "curves": _curves,
+    "metrics": _named("metrics"),
+    "inputs": _named("fields"),
+    "memory": _memory,
+    "activations": _named("layers", "activation"),
+    "gradients": _named("layers", "gradient_norm"),
+    "weights": _named("layers", "weight_norm"),
+}
+
+
+class _Stored(msgspec.Struct, array_like=True):
+    names: list[str]
+    dtypes: dict[str, str]
+    places: bytes
+    values: bytes
+
+
+@dataclass(frozen=True)
+class Readings:
+    """Each column of the two arrays is one quantity over one stretch of steps."""
+
+    names: list[str]
+    dtypes: dict[str, str]
+    places: NDArray[np.int64]
+    """NAME, FIRST and LAST."""
+    values: NDArray[np.float64]
+    """MIN to INF. With no finite reading, MIN is +inf and MAX is -inf, which merging passes over."""
+
+    def __len__(self) -> int:
+        return int(self.places.shape[1])
+
+    @classmethod
+    def of(cls, steps: Sequence[Step], topic: Topic) -> Readings:
+        names: list[str] = []
+        dtypes: dict[str, str] = {}
+        plain, tensors = _Gathered(), _Gathered()
+        for name, numbers, readings in TOPICS[topic](steps):
+            if (missing := readings.count(None)) == len(readings):
+                continue
+            if missing:
+                numbers = [number for number, reading in zip(numbers, readings, strict=True) if reading is not None]
+                readings = [reading for reading in readings if reading is not None]
+            if isinstance(latest := readings[-1], Stats):
+                dtypes[name] = latest.dtype
+            (tensors if name in dtypes else plain).add(len(names), numbers, readings)
+            names.append(name)
+        places = np.concatenate([plain.places(), tensors.places()], axis=1)
+        return cls(names, dtypes, places, np.concatenate([_of_numbers(plain), _of_tensors(tensors)], axis=1))
+
+    @classmethod
+    def joined(cls, parts: Sequence[Readings]) -> Readings:
+        """`parts` is not empty, and is in the order of the steps."""
+        index: dict[str, int] = {}
+        dtypes: dict[str, str] = {}
+        renamed, names, mapping = [], None, np.empty(0, np.int64)
+        for part in parts:
+            if part.names != names:
+                names = part.names
+                mapping = np.array([index.setdefault(name, len(index)) for name in names], np.int64)
+            dtypes |= part.dtypes
+            renamed.append(mapping[part.places[NAME]])
+        places = np.concatenate([part.places for part in parts], axis=1)
+        places[NAME] = np.concatenate(renamed)
+        return cls(list(index), dtypes, places, np.concatenate([part.values for part in parts], axis=1))
+
+    @classmethod
+    def decode(cls, data: bytes) -> Readings:
+        stored = msgspec.msgpack.decode(data, type=_Stored)
+        places, values = np.frombuffer(stored.places, "<i8"), np.frombuffer(stored.values, "<f8")
+        return cls(stored.names, stored.dtypes, places.reshape(3, -1), values.reshape(6, -1))
+
+    def encode(self) -> bytes:
+        places, values = self.places.astype("<i8").tobytes(), self.values.astype("<f8").tobytes()
+        return msgspec.msgpack.encode(_Stored(self.names, self.dtypes, places, values))
+
+    def span(self) -> tuple[int, int]:
+        return int(self.places[FIRST].min()), int(self.places[LAST].max())
+
+    def within(self, first: int, last: int) -> Readings:
+        chosen = (self.places[FIRST] >= first) & (self.places[FIRST] <= last)
+        return (
+            self if chosen.all() else Readings(self.names, self.dtypes, self.places[:, chosen], self.values[:, chosen])
+        )
+
+    def grouped(self, width: int) -> Readings:
+        """One column for each quantity in each stretch of `width` steps, ordered by quantity and then by stretch."""
+        if not len(self):
+            return self
+        stretches = self.places[FIRST] // width
+        order = np.lexsort((stretches, self.places[NAME]))
+        places, values, stretches = self.places.take(order, 1), self.values.take(order, 1), stretches[order]
+        begins = np.concatenate([[True], (stretches[1:] != stretches[:-1]) | (places[NAME, 1:] != places[NAME, :-1])])
+        starts = np.flatnonzero(begins)
+        low, high = np.minimum.reduceat(values[MIN], starts), np.maximum.reduceat(values[MAX], starts)
+        counts = np.add.reduceat(values[COUNT:], starts, axis=1)
+        # Shares and not sums, which could overflow. Rounding must not move the mean of a constant.
+        shares = values[COUNT] / np.maximum(counts[0], 1)[np.cumsum(begins) - 1]
+        with np.errstate(over="ignore"):
+            mean = np.add.reduceat(values[MEAN] * shares, starts)
+        mean = np.where(counts[0] > 0, np.minimum(np.maximum(mean, low), high), 0)
+        first, last = np.minimum.reduceat(places[FIRST], starts), np.maximum.reduceat(places[LAST], starts)
+        places = np.stack([places[NAME, starts], first, last])
+        return Readings(self.names, self.dtypes, places, np.vstack([low, high, mean, counts]))
+
+    def stretches(self, width: int) -> list[Stretch]:
+        if not len(self):
+            return []
+        grouped = self.grouped(width)
+        order = np.argsort(grouped.places[FIRST] // width, kind="stable")
+        places, values = grouped.places.take(order, 1), grouped.values.take(order, 1)
+        bounds = np.where(values[COUNT] > 0, values[:COUNT], 0).tolist()
+        counts = np.minimum(values[COUNT:], 2**62).astype(np.int64).tolist()
+        names = np.array(self.names, object)[places[NAME]].tolist()
+        spreads = list(map(Spread, *bounds, *counts, map(self.dtypes.get, names)))
+        starts = np.flatnonzero(np.diff(places[FIRST] // width, prepend=-1))
+        firsts, lasts = np.minimum.reduceat(places[FIRST], starts), np.maximum.reduceat(places[LAST], starts)
+        edges = itertools.pairwise([*starts.tolist(), len(names)])
+        return [
+            Stretch(first, last, dict(zip(names[start:end], spreads[start:end], strict=True)))
+            for first, last, (start, end) in zip(firsts.tolist(), lasts.tolist(), edges, strict=True)
+        ]
+
+
+class _Gathered:
+    """Many columns end to end, so that NumPy is called once however many layers there are."""
+
+    def __init__(self) -> None:
+        self.names: list[int] = []
+        self.lengths: list[int] = []
+        self.numbers: list[int] = []
+        self.readings: list[object] = []
+
+    def add(self, name: int, numbers: Sequence[int], readings: Sequence[object]) -> None:
+        self.names.append(name)
+        self.lengths.append(len(numbers))
+        self.numbers += numbers
+        self.readings += readings
+
+    def places(self) -> NDArray[np.int64]:
+        numbers = np.array(self.numbers, np.int64)
+        return np.stack([np.repeat(np.array(self.names, np.int64), self.lengths), numbers, numbers])
+
+
+def _of_numbers(gathered: _Gathered) -> NDArray[np.float64]:
+    numbers = np.array(gathered.readings, np.float64)
+    return _columns(np.isfinite(numbers), numbers, numbers, numbers, np.isnan(numbers), np.isinf(numbers))
+
+
+def _of_tensors(gathered: _Gathered) -> NDArray[np.float64]:
+    flat = itertools.chain.from_iterable(map(_numbers_of, gathered.readings))
+    low, high, mean, nan, inf = np.fromiter(flat, np.float64).reshape(-1, 5).T
+    with np.errstate(invalid="ignore"):
+        mean = np.where(np.isfinite(mean), mean, low / 2 + high / 2)
+    return _columns(np.isfinite(low) & np.isfinite(high), low, high, mean, nan, inf)
+
+
+def _columns(finite: NDArray[np.bool_], *rows: NDArray[np.float64] | NDArray[np.bool_]) -> NDArray[np.float64]:
+    low, high, mean, nan, inf = rows
+    bounds = np.where(finite, low, np.inf), np.where(finite, high, -np.inf), np.where(finite, mean, 0.0)
+    return np.stack([*bounds, finite, nan, inf])

@@ -1,0 +1,54 @@
+"""Sends snapshots to a daemon that has another home, on a thread of their own so that heartbeats go on."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import threading
+from collections import deque
+from pathlib import Path
+
+from stepwatch import courier, spool
+from stepwatch.client import Client
+from stepwatch.errors import StepwatchError
+from stepwatch.home import Home, daemon_url
+from stepwatch.probe.containment import contained
+
+
+class Uploads:
+    def __init__(self, home: Home) -> None:
+        self._home = home
+        self._known: set[str] = set()
+        self.notes: deque[Path] = deque()
+        self._thread: threading.Thread | None = None
+
+    def add(self, incident: str) -> None:
+        """Noted on disk, so that the courier can finish what this process does not."""
+        if daemon_url() and incident not in self._known:
+            self._known.add(incident)
+            with contextlib.suppress(OSError):
+                if (self._home.snapshots / incident).is_dir():
+                    self.notes.append(spool.put_snapshot(self._home, incident))
+
+    def start(self, client: Client, notes: list[Path]) -> None:
+        """Upload those of the notes whose incidents the daemon has by now."""
+        if notes and not (self._thread and self._thread.is_alive()):
+            arguments = (dataclasses.replace(client, connection=None), notes)
+            thread = threading.Thread(target=self._work, args=arguments, name="stepwatch-uploads", daemon=True)
+            try:
+                thread.start()
+                self._thread = thread
+            except RuntimeError:
+                # Python 3.12 starts no thread once it is exiting.
+                self._work(*arguments)
+
+    def wait(self) -> None:
+        if self._thread:
+            self._thread.join()
+
+    def _work(self, client: Client, notes: list[Path]) -> None:
+        with contained("uploading a snapshot"), contextlib.suppress(StepwatchError):
+            for note in notes:
+                if note in self.notes:
+                    courier.upload(client, self._home, note)
+                    self.notes.remove(note)

@@ -1,5 +1,6 @@
 """A webhook receiver on loopback."""
 
+import contextlib
 import json
 import threading
 import time
@@ -52,6 +53,11 @@ class Receiver:
                     outer.received.append(request.body)
                 outer.requests.append(request)
                 outer.answering.wait()
+                # The sender may have given up by now.
+                with contextlib.suppress(ConnectionError):
+                    self.answer(reply)
+
+            def answer(self, reply):
                 self.send_response(reply.status)
                 for name, value in (reply.headers or {}).items():
                     self.send_header(name, value)

@@ -22,8 +22,8 @@ HELD = ""
 _JOINED = "outbox JOIN incidents ON incidents.id = outbox.incident JOIN runs ON runs.id = incidents.run"
 # An all-clear must not overtake its alert.
 _NEXT_IN_LINE = (
-    "NOT EXISTS (SELECT 1 FROM outbox AS earlier WHERE earlier.incident = outbox.incident"
-    " AND earlier.destination = outbox.destination AND earlier.outcome = 'waiting' AND earlier.id < outbox.id)"
+    "(event = 'incident.opened' OR (SELECT outcome FROM outbox AS alert WHERE alert.incident = outbox.incident"
+    " AND alert.destination = outbox.destination AND alert.event = 'incident.opened') IS NOT 'waiting')"
 )
 
 

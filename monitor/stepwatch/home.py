@@ -14,6 +14,7 @@ from pathlib import Path
 import msgspec
 import psutil
 
+from stepwatch import redaction
 from stepwatch.errors import StepwatchError
 from stepwatch.records import new_id
 
@@ -34,7 +35,7 @@ _LAUNCHER_NAME = re.compile(r"STEPWATCH_|SLURM_|TORCHELASTIC_|MASTER_|(LOCAL_|GR
 
 
 class Launch(msgspec.Struct, kw_only=True):
-    """How a run was started. It may hold secrets, so it never passes through the API or a snapshot.
+    """How a run was started. Its webhook is a secret, so it never passes through the API or a snapshot.
 
     Its presence in this home is also what permits running `command` or calling `webhook`.
     """
@@ -43,6 +44,8 @@ class Launch(msgspec.Struct, kw_only=True):
     directory: str
     environment: dict[str, str]
     webhook: str | None = None
+    redacted: bool = False
+    """Whether placeholders stand for secrets in `command`."""
 
 
 @dataclass(frozen=True)
@@ -97,6 +100,13 @@ class Home:
         return self
 
     def save_launch(self, run: str, launch: Launch) -> None:
+        command, secrets = redaction.redact(launch.command or [])
+        environment = {
+            name: value for name, value in launch.environment.items() if not redaction.holds_a_secret(value, secrets)
+        }
+        launch = msgspec.structs.replace(
+            launch, command=command or None, environment=environment, redacted=launch.redacted or bool(secrets)
+        )
         # The standard encoder keeps file names that are not valid Unicode.
         write_private(self.launches / f"{run}.json", json.dumps(msgspec.to_builtins(launch)).encode())
 

@@ -28,6 +28,7 @@ app = typer.Typer(
 app.add_typer(daemon, name="daemon")
 app.add_typer(alerts, name="alerts")
 
+RUN_HELP = "A run's id, a unique prefix of one, or `last`."
 IncidentId = Annotated[str, typer.Argument(metavar="ID", help="An incident's id, a unique prefix of one, or `last`.")]
 DashboardPort = Annotated[int | None, typer.Option(min=1, max=65535, help="The dashboard's port: 8501, or a free one.")]
 Browser = Annotated[bool, typer.Option("--browser/--no-browser", help="Open the dashboard in a browser.")]
@@ -108,6 +109,36 @@ def report(
     from stepwatch.cli.report import write_report
 
     write_report(incident_id, output)
+
+
+@app.command()
+def export(
+    run: Annotated[str, typer.Argument(metavar="[RUN]", help=RUN_HELP, show_default=False)] = "last",
+    output: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A .csv or .json file. By default, CSV on stdout.")
+    ] = None,
+    chosen: Annotated[str | None, typer.Option("--format", metavar="csv|json", help="By default, the file's.")] = None,
+    only_incidents: Annotated[bool, typer.Option("--incidents", help="The incidents instead of the steps.")] = False,
+) -> None:
+    """Write a run's steps as CSV, or the whole run as JSON. By default, the last run."""
+    from stepwatch.cli import exporting
+
+    exporting.export(run, output, chosen, only_incidents)
+
+
+@app.command()
+def prune(
+    wanted: Annotated[list[str] | None, typer.Argument(metavar="[RUN]...", help=RUN_HELP, show_default=False)] = None,
+    days: Annotated[
+        float | None, typer.Option("--older-than", min=0, metavar="DAYS", help="The runs that ended before that.")
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="List the runs, and delete nothing.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Also runs that have not ended.")] = False,
+) -> None:
+    """Delete runs with their snapshots. With none named, only thin what exceeds the home's limits."""
+    from stepwatch.cli import pruning
+
+    pruning.prune(wanted or [], days, dry_run, force)
 
 
 @app.command()

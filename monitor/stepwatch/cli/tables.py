@@ -33,6 +33,9 @@ def print_runs(runs: Sequence[RunSummary]) -> None:
     ]
     headers = ("id", "started", "status", "epoch", "step", "loss", "faults", "warnings", "name")
     _print(headers, rows, NO_RUNS)
+    for run in runs:
+        if run.dropped_steps:
+            print(f"{run.id[:8]}: {run.dropped_steps:,} step records were dropped on their way to the daemon")
 
 
 def print_incidents(incidents: Sequence[Incident]) -> None:

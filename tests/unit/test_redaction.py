@@ -1,0 +1,50 @@
+import shlex
+
+import pytest
+
+from stepwatch.redaction import redact
+
+HF = "hf_" + "aB3" * 11
+
+
+@pytest.mark.parametrize(
+    ("given", "stored"),
+    [
+        ("--hf-token abc --lr 1", "--hf-token REDACTED --lr 1"),
+        ("--api_key=abc", "--api_key=REDACTED"),
+        ("--wandbApiKey abc", "--wandbApiKey REDACTED"),
+        ("--password 1234", "--password REDACTED"),
+        ("--db-password 'two words'", "--db-password REDACTED"),
+        ("--token -aB3x", "--token REDACTED"),
+        ("+logger.wandb.api_key=abc", "+logger.wandb.api_key=REDACTED"),
+        ("HF_TOKEN=abc python", "HF_TOKEN=REDACTED python"),
+        ("--key 0123456789abcdef0123456789", "--key REDACTED"),
+        (f"train.py {HF}", "train.py REDACTED"),
+        ("--db postgres://ann:p@ss@db/x", "--db postgres://ann:REDACTED@db/x"),
+        ("--data 'https://a.example/d?v=1&sig=abc&n=2'", "--data 'https://a.example/d?v=1&sig=REDACTED&n=2'"),
+        ("--notify https://hooks.slack.com/services/T/B/x", "--notify https://hooks.slack.com/REDACTED"),
+        ("--slack-webhook https://a.example/x", "--slack-webhook REDACTED"),
+        ("--header 'Authorization: Bearer abcdefgh1'", "--header 'Authorization: REDACTED REDACTED'"),
+        ("bash -c 'python t.py --token abc --lr 1'", "bash -c 'python t.py --token REDACTED --lr 1'"),
+        ("""--config '{"lr": 1, "secret": "a b"}'""", """--config '{"lr": 1, "secret": "REDACTED"}'"""),
+    ],
+)
+def test_a_secret_is_replaced(given, stored):
+    assert redact(shlex.split(given)).words == shlex.split(stored)
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        "--max-tokens 512 --tokenizer bert-base --max_token 4096 --num_tokens=100000",
+        "--pad-token PAD --token '<s>' --placeholder_token sks --eos_token=end",
+        "--key image --label_key=target --keypoints 17",
+        "--use_auth_token --lr 1 --use_auth_token True",
+        "--token-file /home/ann/token --credentials service.json --secret '${oc.env:KEY}'",
+        "--passes 3 --pass 2 --author ann --bypass all",
+        "--data https://a.example/data.zip?version=2 --repo git@a.example:ann/x --model sk-learn-baseline-for-digits",
+        "--resume runs/0123456789abcdef0123456789/last.pt",
+    ],
+)
+def test_what_only_looks_like_one_stays(given):
+    assert redact(shlex.split(given)) == (shlex.split(given), [])

@@ -182,6 +182,8 @@ class Incident(Struct, kw_only=True):
     warned_by: list[Id] = []
     steps_left: tuple[Count, Count] | None = None
     """A forecast's range, counted from `step`."""
+    quantity: Name | None = None
+    """What the forecast is about, by its name in the run's series, such as `gpu_allocated`."""
     resolved_at: Count | None = None
     """The step at which a warning's condition ended."""
     updated_at: Count | None = None

@@ -30,7 +30,6 @@ from stepwatch.daemon.upkeep import Upkeep
 from stepwatch.errors import StepwatchError
 from stepwatch.home import Home, is_on_network
 from stepwatch.lease import Lease, LeaseLost
-from stepwatch.records import Envelope
 from stepwatch.settings import load_limits
 
 IDLE_SECONDS = 600
@@ -52,7 +51,6 @@ class Daemon:
         self._home, self._webhook, self._idle_seconds = home, webhook, idle_seconds
         self._last_request = time.monotonic()
         self._stopping = threading.Event()
-        self._unstored: list[Envelope] = []
         self._checked_at = 0.0
         self._failure: StepwatchError | None = None
 
@@ -142,15 +140,10 @@ class Daemon:
             if self._stopping.is_set():
                 return
         # Only now: the end of a run that seems dead may have been waiting in the spool.
-        if time.monotonic() - self._checked_at >= 2 * ROUND_SECONDS and not self._unstored:
-            self._checked_at, self._unstored = time.monotonic(), parts.lookout.check()
-        while self._unstored:
-            envelope = self._unstored.pop(0)
-            try:
+        if time.monotonic() - self._checked_at >= 1.5 * ROUND_SECONDS:
+            self._checked_at = time.monotonic()
+            for envelope in parts.lookout.check():
                 parts.intake.accept(envelope)
-            except sqlite3.OperationalError:
-                self._unstored.insert(0, envelope)
-                raise
         is_idle = self._idle_seconds is not None and time.monotonic() - self._last_request > self._idle_seconds
         if is_idle and not parts.alerts.waiting() and not parts.lookout.is_waiting():
             self._stopping.set()

@@ -103,6 +103,11 @@ class Store:
             run.faults, run.warnings = count.get((run.id, "fault"), 0), count.get((run.id, "warning"), 0)
         return [run for run in runs if not run.merged_into or run.step or run.faults or run.warnings]
 
+    def run(self, run: str) -> RunSummary | None:
+        """Without its counts of faults and warnings."""
+        rows = self._rows("SELECT record FROM runs WHERE id = ?", run)
+        return msgspec.msgpack.decode(rows[0][0], type=RunSummary) if rows else None
+
     def has_run(self, run: str) -> bool:
         return bool(self._rows("SELECT 1 FROM runs WHERE id = ?", run))
 

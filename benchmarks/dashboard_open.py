@@ -22,7 +22,7 @@ from pathlib import Path
 import streamlit
 from playwright.sync_api import sync_playwright
 
-from stepwatch import services
+from stepwatch import links, services
 from stepwatch.client import Client
 from stepwatch.daemon.store import Store
 from stepwatch.home import Home
@@ -82,14 +82,14 @@ def timed(action, page, condition):
     return time.perf_counter() - started
 
 
-def one_round(browser, url, client):
+def one_round(browser, address, client):
     """The same visitor, from an empty browser cache."""
     with browser.new_context(viewport={"width": 1400, "height": 1000}) as context:
-        page, link, seconds = context.new_page(), f"{url}/run?id={RUN.id}", {}
+        page, link, seconds = context.new_page(), links.link(address, f"/run?id={RUN.id}", "terminal"), {}
         seconds["open a link, empty browser cache"] = timed(lambda: page.goto(link), page, CURVES_DRAWN)
         page.goto("about:blank")
         seconds["open a link again"] = timed(lambda: page.goto(link), page, CURVES_DRAWN)
-        page.goto(url)
+        page.goto(address.url)
         name = page.get_by_role("link", name=RUN.name)
         name.wait_for()
         seconds["open from the list of runs"] = timed(name.click, page, CURVES_DRAWN)
@@ -115,7 +115,7 @@ def measure(home, rounds, chromium):
                 sys.exit("the dashboard did not start")
             time.sleep(0.1)
         browser = stack.enter_context(sync_playwright()).chromium.launch(executable_path=chromium)
-        first, *rest = (one_round(browser, address.url, client) for _ in range(rounds + 1))
+        first, *rest = (one_round(browser, address, client) for _ in range(rounds + 1))
         print(f"{client.runs()[0].step:,} steps; {os.cpu_count()} cores, {platform.machine()};", end=" ")
         print(f"Streamlit {streamlit.__version__}, Chromium {browser.version}")
     print(f"{'the first visit since the server started':42}{next(iter(first.values())):6.2f} s")

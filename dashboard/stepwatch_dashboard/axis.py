@@ -85,7 +85,7 @@ class StepAxis:
 
 _ENDS = layer(
     "ends",
-    {"type": "rule", "opacity": 0},
+    {"type": "rule", "opacity": 0, "aria": False},
     x=quantity("x", scale={"nice": False, "zero": False}, axis={"title": None, "tickMinStep": 1, "tickCount": 6}),
 ) | {
     # One rectangle follows the pointer. The other reaches the server, and only on release, or it would zoom mid-drag.
@@ -104,8 +104,9 @@ _ENDS = layer(
     ]
 }
 _IS_EPOCH = f"datum.colour == '{GREY}'"
+_DASHED: Spec = {"type": "rule", "aria": False, "strokeDash": [4, 3], "opacity": 0.7}
 _NOTES = [
-    layer("notes", {"type": "rule", "strokeDash": [4, 3], "stroke": {"expr": "datum.colour"}, "opacity": 0.7}, x=X),
+    layer("notes", _DASHED | {"stroke": {"expr": "datum.colour"}}, x=X),
     layer(
         "notes",
         {

@@ -74,18 +74,23 @@ def draw(title: str, lines: Sequence[Line], axis: StepAxis, look: Look, extra: t
     labels = [line.label for line in lines]
     legend = {"title": None, "orient": "bottom", "symbolType": "stroke", "offset": 6, "labelLimit": 210}
     legend["columns"] = columns = 2 if max(map(len, labels)) > 10 else 4
-    by_line: Spec = {"field": "line", "type": "nominal", "legend": legend if len(lines) > 1 else None}
-    colour = by_line | {"scale": {"domain": labels, "range": COLOURS}}
-    dash = by_line | {"scale": {"domain": labels, "range": DASHES}}
+    # The browser interprets each expression and scale for every point, so a lone line does without them.
+    own_colour = _OWN_COLOUR if len(lines) > 1 else BLUE
+    by_line = {
+        channel: {"field": "line", "type": "nominal", "legend": legend, "scale": {"domain": labels, "range": looks}}
+        for channel, looks in (("color", COLOURS), ("strokeDash", DASHES))
+        if len(lines) > 1
+    }
     y = quantity("mean", scale=_scale(points, look), axis=Y_AXIS | {"labelExpr": _TICKS})
     # The outline keeps a spike visible where smoothing has flattened the line and the band has no height.
     band: Spec = {"type": "area", "aria": False, "strokeOpacity": 0.35, "strokeWidth": 1}
-    band |= {"fill": _OWN_COLOUR, "stroke": _OWN_COLOUR}
-    band["fillOpacity"] = {"expr": f"datum.line == '{VALIDATION}' ? 0 : 0.16"}
+    band |= {"fill": own_colour, "stroke": own_colour, "fillOpacity": 0.16}
+    if VALIDATION in labels:
+        band["fillOpacity"] = {"expr": f"datum.line == '{VALIDATION}' ? 0 : 0.16"}
     layers = [
         layer("points", band, x=X, y=y | {"field": "min"}, y2={"field": "max"}, detail={"field": "line"}),
-        layer("points", {"type": "line", "strokeWidth": 1.6}, x=X, y=y, color=colour, strokeDash=dash),
-        layer("dots", {"type": "circle", "size": 24, "opacity": 1, "fill": _OWN_COLOUR}, x=X, y=y),
+        layer("points", {"type": "line", "aria": False, "strokeWidth": 1.6, "color": BLUE}, x=X, y=y, **by_line),
+        layer("dots", {"type": "circle", "size": 24, "opacity": 1, "fill": own_colour}, x=X, y=y),
         layer("tips", {"type": "rect", "opacity": 0, "aria": False}, x=X, x2={"field": "x2"}, tooltip=TIP),
         BROKEN,
     ]

@@ -23,7 +23,7 @@ def live(draw: Callable[[Client], None]) -> Callable[[], None]:
     @functools.wraps(draw)
     def refresh() -> None:
         try:
-            client = _client()
+            client = current_client()
             st.session_state.update(st.session_state.pop("set aside", {}))
             draw(client)
         except DaemonUnavailable as error:
@@ -43,7 +43,7 @@ def live(draw: Callable[[Client], None]) -> Callable[[], None]:
     return page
 
 
-def _client() -> Client:
+def current_client() -> Client:
     home = Home.current()
     if client := Client.find(home):
         return client

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from importlib import resources
+from typing import Literal
 
 import streamlit as st
 
@@ -17,6 +18,11 @@ _TEMPLATES.filters.update(pace=wording.pace, duration=wording.duration, silence=
 _TEMPLATES.globals.update(now=time.time, icon=pictures.data_uri("image/svg+xml", (_FILES / "icon.svg").read_bytes()))
 
 
+def compile_templates() -> None:
+    for name in _TEMPLATES.list_templates(["html"]):
+        _TEMPLATES.get_template(name)
+
+
 def begin_page() -> None:
     st.html(f"<style>{_STYLE}</style>")
     # The one place where scripts are allowed. No value of a user's goes into it.
@@ -27,8 +33,8 @@ def render(template: str, macro: str, *arguments: object) -> str:
     return str(getattr(_TEMPLATES.get_template(template).module, macro)(*arguments))
 
 
-def show(template: str, macro: str, *arguments: object) -> None:
-    st.html(render(template, macro, *arguments))
+def show(template: str, macro: str, *arguments: object, width: Literal["stretch", "content"] = "stretch") -> None:
+    st.html(render(template, macro, *arguments), width=width)
 
 
 def notice(text: str) -> None:

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from stepwatch import services
+from stepwatch import links, services
 from stepwatch.records import Envelope, Incident, Run, Step, new_id
 from support.workspace import Workspace, wait_for
 
@@ -59,9 +59,11 @@ def feed(client):
 
 
 @pytest.fixture(scope="package")
-def dashboard_url(site, browser):
+def dashboard(site, visitor):
     site.start("dashboard", "--no-browser", stderr=subprocess.DEVNULL)
-    yield wait_for(lambda: services.find(site.home, "dashboard")).url
+    address = wait_for(lambda: services.find(site.home, "dashboard"))
+    visitor.request.get(links.link(address, "", "once"))
+    yield address
     log = site.home.service_file("dashboard", "log").read_text()
     assert "Traceback" not in log, log
 
@@ -94,9 +96,9 @@ def page(visitor):
 
 
 @pytest.fixture
-def visit(page, dashboard_url):
+def visit(page, dashboard):
     def go(path):
-        page.goto(dashboard_url + path)
+        page.goto(dashboard.url + path)
         return page
 
     return go

@@ -1,5 +1,8 @@
 """The whole path: the demo's fault reaches the terminal, the daemon, a webhook and the browser."""
 
+import re
+from pathlib import Path
+
 from playwright.sync_api import expect
 
 from stepwatch import services
@@ -10,7 +13,7 @@ def test_the_demo_breaks_in_epoch_3_and_everyone_hears_of_it(workspace, receiver
     terminal = workspace.folder / "terminal.txt"
     with terminal.open("wb") as output:
         demo = workspace.start("demo", "--no-browser", "--webhook", receiver.url, stdout=output, stderr=output)
-    wait_for(lambda: demo.poll() is not None or "the dashboard is at" in terminal.read_text("utf-8"), seconds=240)
+    wait_for(lambda: demo.poll() is not None or "a new browser needs" in terminal.read_text("utf-8"), seconds=240)
     printed = terminal.read_text("utf-8")
     assert demo.poll() is None, printed
 
@@ -27,7 +30,9 @@ def test_the_demo_breaks_in_epoch_3_and_everyone_hears_of_it(workspace, receiver
     posted = wait_for(lambda: next((body for body in receiver.received if body["id"] == fault.id), None))
     assert (posted["summary"], posted["link"]) == (fault.summary, link)
 
-    page.goto(link)
+    assert page.goto(link).status == 401
+    page.get_by_label("Paste the link").fill(Path(re.search(r"the token in (.*), or", printed)[1]).read_text().strip())
+    page.keyboard.press("Enter")
     expect(page.get_by_role("heading", level=1)).to_have_text(fault.summary)
     expect(page.locator(".source .guilty")).to_contain_text("return scores / self.temperature")
     expect(page.locator(".incidents")).to_contain_text(warning.summary)

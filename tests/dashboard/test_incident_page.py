@@ -114,7 +114,7 @@ def test_a_snapshot_is_downloaded_whole_and_its_pruning_is_noticed(faults, visit
     fault = faults["pruned"]
     page = visit(f"/incident?id={fault.id}")
     with page.expect_download() as download:
-        page.get_by_role("button", name="Download snapshot").click()
+        page.get_by_role("link", name="Download snapshot").click()
     with zipfile.ZipFile(download.value.path()) as archive:
         archive.extractall(tmp_path)
     assert read_manifest(tmp_path / fault.id).incident.id == fault.id
@@ -122,7 +122,7 @@ def test_a_snapshot_is_downloaded_whole_and_its_pruning_is_noticed(faults, visit
 
     shutil.rmtree(fault.snapshot)
     expect(page.locator(".batch")).to_contain_text("The snapshot has been deleted")
-    expect(page.get_by_role("button", name="Download snapshot")).to_have_count(0)
+    expect(page.get_by_role("link", name="Download snapshot")).to_have_count(0)
     shutil.copytree(tmp_path / fault.id, fault.snapshot)
     expect(page.locator(".batch mark")).to_have_text(["inf"])
 

@@ -6,14 +6,14 @@ import subprocess
 import psutil
 from playwright.sync_api import expect
 
-from stepwatch import services
+from stepwatch import links, services
 from support.workspace import wait_for
 
 
 def test_a_fresh_home_shows_how_to_start_and_the_server_stays_on_loopback_and_ends_with_its_command(workspace, page):
     command = workspace.start("dashboard", "--no-browser", stderr=subprocess.DEVNULL)
-    url = wait_for(lambda: services.find(workspace.home, "dashboard")).url
-    page.goto(url)
+    address = wait_for(lambda: services.find(workspace.home, "dashboard"))
+    page.goto(links.link(address, "", "terminal"))
     expect(page.locator(".welcome .command")).to_have_text("stepwatch run train.py")
 
     (server,) = [child for child in psutil.Process(command.pid).children() if "stepwatch_dashboard" in child.cmdline()]
@@ -22,13 +22,21 @@ def test_a_fresh_home_shows_how_to_start_and_the_server_stays_on_loopback_and_en
 
     workspace.stop_daemon()
     second = workspace.stepwatch("dashboard", "--no-browser")
-    assert (second.returncode, second.stderr) == (0, f"stepwatch: the dashboard is at {url}\n")
+    assert (second.returncode, f"the dashboard is at {address.url}/?token=" in second.stderr) == (0, True)
     assert services.find(workspace.home, "daemon")
 
     page.goto("about:blank")
     command.terminate()
     command.wait()
     wait_for(lambda: not server.is_running())
+
+    command = workspace.start("dashboard", "--no-browser", stderr=subprocess.DEVNULL)
+    page.goto(wait_for(lambda: services.find(workspace.home, "dashboard")).url)
+    expect(page.locator(".welcome"), "a browser stays let in when the dashboard starts again").to_be_visible()
+    page.goto("about:blank")
+    (server,) = [child for child in psutil.Process(command.pid).children() if "stepwatch_dashboard" in child.cmdline()]
+    command.kill()
+    assert services.wait_for_exit(services.Address("", server.pid, server.create_time()))
 
 
 def test_a_busy_port_is_one_line(workspace):

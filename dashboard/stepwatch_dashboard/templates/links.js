@@ -2,7 +2,7 @@
 if (!window.stepwatchFollowsLinks) {
   window.stepwatchFollowsLinks = true;
   document.addEventListener("click", (event) => {
-    const link = event.target.closest(".sw a");
+    const link = event.target.closest(".sw a:not([download])");
     if (!link || event.button || event.ctrlKey || event.metaKey || event.shiftKey || event.altKey) return;
     event.preventDefault();
     history.pushState({}, "", link.href);

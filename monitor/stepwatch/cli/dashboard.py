@@ -1,12 +1,15 @@
-"""Starts the Streamlit server for the dashboard, on loopback only."""
+"""Starts the dashboard's server, and tells its owner how to get in."""
 
 from __future__ import annotations
 
 import contextlib
 import http.client
-import importlib.util
+import json
 import os
+import secrets
 import signal
+import socket
+import stat
 import subprocess
 import sys
 import time
@@ -14,45 +17,46 @@ import webbrowser
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import urlsplit
 
-from stepwatch import services
+from stepwatch import links, passes, services
 from stepwatch.client import Client
+from stepwatch.daemon.alerts import destinations
 from stepwatch.errors import StepwatchError
 from stepwatch.explanation import say
-from stepwatch.home import Home
+from stepwatch.home import Home, write_private
 
 USUAL_PORT = 8501
 START_SECONDS = 60
 KEEP_ALIVE_SECONDS = 60
-_STREAMLIT_OPTIONS = {
-    "server.address": services.LOOPBACK,
-    "server.headless": "true",
-    "server.fileWatcherType": "none",
-    "browser.gatherUsageStats": "false",
-    "client.toolbarMode": "minimal",
-    "client.showErrorLinks": "false",
-    "runner.magicEnabled": "false",
-    "theme.light.primaryColor": "#2563eb",
-    "theme.dark.primaryColor": "#3b82f6",
-    "global.developmentMode": "false",
-}
+_LOOPBACK_OF_WILDCARD = {"0.0.0.0": services.LOOPBACK, "::": "::1"}
 
 
 @dataclass
 class Dashboard:
     home: Home
-    url: str
+    address: services.Address
     server: subprocess.Popen[bytes] | None
     """None where another process serves it."""
 
     def show(self, path: str, in_browser: bool) -> None:
-        say(f"stepwatch: the dashboard is at {self.url}{path}" + (" (Ctrl-C closes it)" if self.server else ""))
+        kind = _pass_for_stderr()
+        link = links.link(self.address, path, kind)
+        say(f"stepwatch: the dashboard is at {link}" + (" (Ctrl-C closes it)" if self.server else ""))
+        if kind != "terminal":
+            say(f"stepwatch: {self._other_ways_in(kind)}")
         # With no display, Python would open a text browser in this terminal.
         if in_browser and (sys.platform != "linux" or os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")):
-            webbrowser.open(self.url + path)
+            # Other users can read a browser's command line.
+            webbrowser.open(links.link(self.address, path, "once"))
         if self.server:
             with contextlib.suppress(KeyboardInterrupt):
                 self._stay(self.server)
+
+    def _other_ways_in(self, kind: passes.Kind | None) -> str:
+        opening = "that link lets in one browser, within five minutes; others need" if kind else "a new browser needs"
+        token = "STEPWATCH_TOKEN" if services.chosen_token() else _token_file(self.home)
+        return f"{opening} the token in {token}, or the link that `stepwatch dashboard` prints on a terminal"
 
     def _stay(self, server: subprocess.Popen[bytes]) -> None:
         asked_at = time.monotonic()
@@ -69,59 +73,112 @@ class Dashboard:
 
 
 @contextlib.contextmanager
-def serving(home: Home, port: int | None) -> Iterator[Dashboard]:
-    running = services.find(home.prepare(), "dashboard")
-    if running and (port is None or running.url.endswith(f":{port}")):
+def serving(home: Home, port: int | None, host: str = services.LOOPBACK) -> Iterator[Dashboard]:
+    token = _token(home.prepare(), host)
+    running = services.find(home, "dashboard")
+    if running and host == services.LOOPBACK and port in (None, urlsplit(running.url).port):
         Client.start(home).status()
-        yield Dashboard(home, running.url, None)
+        yield Dashboard(home, running, None)
         return
-    port = _free_port(port)
+    public_url = _public_url(home)
+    # A public URL leads to a fixed port. If that is taken, passes would go to whoever took it.
+    port = _free_port(host, port or (USUAL_PORT if public_url else None))
+    url = public_url or _own_url(host, port)
     Client.start(home).status()
-    url, log = f"http://{services.LOOPBACK}:{port}", home.service_file("dashboard", "log")
-    # So that a plain `kill` also reaches the clean-up below.
+    # So that a plain `kill` also reaches the clean-up.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with _server(home, host, port, token, url) as server, services.announced(home, "dashboard", url, token):
+        yield Dashboard(home, services.Address(url, os.getpid(), time.time(), token), server)
+
+
+@contextlib.contextmanager
+def _server(home: Home, host: str, port: int, token: str, url: str) -> Iterator[subprocess.Popen[bytes]]:
+    log = home.service_file("dashboard", "log")
     with log.open("wb") as output:
-        environment = services.unwatched_environment() | {"STEPWATCH_HOME": str(home.root)}
         server = subprocess.Popen(
-            _command(port), cwd=home.root, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output
+            [sys.executable, "-m", "stepwatch_dashboard"],
+            cwd=home.root,
+            env=services.unwatched_environment() | {"STEPWATCH_HOME": str(home.root)},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=output,
         )
-    try:
-        deadline = time.monotonic() + START_SECONDS
-        while not _is_healthy(port):
-            if server.poll() is not None or time.monotonic() > deadline:
+    with server:
+        try:
+            assert server.stdin and server.stdout
+            # Not as arguments, which other users can read.
+            order = {"host": host, "port": port, "token": token, "url": url, "parent": os.getpid()}
+            order["names"] = _further_names(host)
+            with contextlib.suppress(OSError), server.stdin:
+                server.stdin.write(json.dumps(order).encode())
+            if not (server.stdout.readline() and _is_healthy(host, port)):
                 raise StepwatchError(f"the dashboard did not start; see {log}")
-            time.sleep(0.1)
-        with services.announced(home, "dashboard", url):
-            yield Dashboard(home, url, server)
-    finally:
-        server.kill()
-        server.wait()
+            yield server
+        finally:
+            server.kill()
 
 
-def _command(port: int) -> list[str]:
-    from streamlit import config
+def _token(home: Home, host: str) -> str:
+    """The same from one start to the next, so that a browser stays let in."""
+    if token := services.chosen_token():
+        return token
+    if not services.is_loopback(host):
+        raise StepwatchError(f"other machines could reach {host}, so set STEPWATCH_TOKEN to a long random text first")
+    with contextlib.suppress(OSError, UnicodeDecodeError):
+        if token := _token_file(home).read_text(encoding="utf-8-sig").strip():
+            return token
+    token = secrets.token_urlsafe(24)
+    write_private(_token_file(home), f"{token}\n".encode())
+    return token
 
-    package = importlib.util.find_spec("stepwatch_dashboard")
-    assert package and package.origin
-    options = [f"--{name}={value}" for name, value in (_STREAMLIT_OPTIONS | {"server.port": str(port)}).items()]
-    if "server.allowedHosts" in config.get_config_options():
-        options += [f"--server.allowedHosts={host}" for host in (services.LOOPBACK, "localhost")]
-    return [sys.executable, "-m", "stepwatch_dashboard", "run", str(Path(package.origin).with_name("app.py")), *options]
+
+def _token_file(home: Home) -> Path:
+    return home.root / "dashboard.token"
 
 
-def _free_port(wanted: int | None) -> int:
+def _pass_for_stderr() -> passes.Kind | None:
+    """A file may be read by others. A pipe may end in one, or in an editor's console, or in `ssh HOST COMMAND`."""
+    if links.is_terminal(sys.stderr):
+        return "terminal"
+    with contextlib.suppress(OSError, ValueError, AttributeError):
+        # Slurm's pipes always end in the job's log.
+        if stat.S_ISFIFO(os.fstat(sys.stderr.fileno()).st_mode) and "SLURM_JOB_ID" not in os.environ:
+            return "once"
+    return None
+
+
+def _public_url(home: Home) -> str | None:
+    configuration = destinations.load(home)
+    for problem in configuration.problems:
+        if problem.startswith(destinations.PUBLIC_URL_VARIABLE):
+            raise StepwatchError(problem)
+    return configuration.public_url
+
+
+def _further_names(host: str) -> list[str]:
+    names = [host, *os.environ.get("STEPWATCH_ALLOWED_HOSTS", "").split(",")]
+    return names if services.is_loopback(host) else [*names, socket.getfqdn(), f"{socket.gethostname()}.local"]
+
+
+def _own_url(host: str, port: int) -> str:
+    name = socket.gethostname() if host in _LOOPBACK_OF_WILDCARD else host
+    return f"http://[{name}]:{port}" if ":" in name else f"http://{name}:{port}"
+
+
+def _free_port(host: str, wanted: int | None) -> int:
     try:
-        listener = services.listen(wanted or USUAL_PORT)
+        listener = services.listen(wanted or USUAL_PORT, host)
     except StepwatchError:
         if wanted:
             raise
-        listener = services.listen(0)
+        listener = services.listen(0, host)
     with listener:
         return int(listener.getsockname()[1])
 
 
-def _is_healthy(port: int) -> bool:
-    with contextlib.closing(http.client.HTTPConnection(services.LOOPBACK, port, timeout=2)) as connection:
+def _is_healthy(host: str, port: int) -> bool:
+    connection = http.client.HTTPConnection(_LOOPBACK_OF_WILDCARD.get(host, host), port, timeout=START_SECONDS)
+    with contextlib.closing(connection):
         try:
             connection.request("GET", "/_stcore/health")
             return connection.getresponse().status == 200

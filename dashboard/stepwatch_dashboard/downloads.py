@@ -1,0 +1,51 @@
+"""An incident's files, at addresses of their own. Streamlit's download buttons go stale with each refresh of a page."""
+
+from __future__ import annotations
+
+import io
+import zipfile
+from collections.abc import Callable
+
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse, Response
+from starlette.routing import Route
+
+from stepwatch.client import Client, NotFound, pick
+from stepwatch.errors import StepwatchError
+from stepwatch.report import story
+from stepwatch.report.html import as_html
+from stepwatch.summaries import IncidentDetail
+from stepwatch_dashboard.live import current_client
+
+
+def _report(client: Client, detail: IncidentDetail) -> bytes:
+    return as_html(detail, story.lead_up(client, detail), story.saved_batch(client, detail)).encode()
+
+
+def _snapshot(client: Client, detail: IncidentDetail) -> bytes:
+    if not detail.snapshot_files:
+        raise NotFound("this incident has no snapshot")
+    file, incident = io.BytesIO(), detail.incident.id
+    with zipfile.ZipFile(file, "w") as archive:
+        for name in detail.snapshot_files:
+            archive.writestr(f"{incident}/{name}", client.snapshot_file(incident, name))
+    return file.getvalue()
+
+
+def _route(name: str, suffix: str, make: Callable[[Client, IncidentDetail], bytes]) -> Route:
+    def endpoint(request: Request) -> Response:
+        try:
+            client = current_client()
+            incident = pick(client.incidents(), request.query_params.get("id", ""), "incident").id
+            content = make(client, client.incident(incident))
+        except StepwatchError as error:
+            return PlainTextResponse(str(error), 404 if isinstance(error, NotFound) else 503)
+        headers = {"Content-Disposition": f'attachment; filename="{name}-{incident[:8]}{suffix}"'}
+        # Streamlit leaves alone what names its encoding, and compressing weights would be slow.
+        headers |= {"Cache-Control": "no-store", "Content-Encoding": "identity"}
+        return Response(content, headers=headers, media_type="application/octet-stream")
+
+    return Route(f"/download/{name}", endpoint)
+
+
+ROUTES = [_route("incident", ".html", _report), _route("snapshot", ".zip", _snapshot)]

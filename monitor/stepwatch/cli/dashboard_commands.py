@@ -1,0 +1,41 @@
+"""The options of the commands that serve the dashboard."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+import typer
+
+from stepwatch import services
+from stepwatch.cli.shared import Webhook
+from stepwatch.home import Home
+from stepwatch.settings import load_settings
+
+Port = Annotated[int | None, typer.Option(min=1, max=65535, help="The dashboard's port: 8501, or a free one.")]
+Browser = Annotated[bool, typer.Option("--browser/--no-browser", help="Open the dashboard in a browser.")]
+
+
+def demo(
+    dashboard: Annotated[bool, typer.Option("--dashboard/--no-dashboard", help="Leave the dashboard open.")] = True,
+    port: Port = None,
+    browser: Browser = True,
+    webhook: Webhook = None,
+) -> None:
+    """Train a small network that breaks in epoch 3, and show what stepwatch finds."""
+    from stepwatch.cli.demo import run_demo
+
+    run_demo(load_settings(name="demo", on_fault="report", capture="full", webhook=webhook), dashboard, port, browser)
+
+
+def dashboard(
+    host: Annotated[
+        str, typer.Option(metavar="ADDRESS", help="Where to listen. Any but loopback needs STEPWATCH_TOKEN.")
+    ] = services.LOOPBACK,
+    port: Port = None,
+    browser: Browser = True,
+) -> None:
+    """Open the dashboard, and keep it up until Ctrl-C."""
+    from stepwatch.cli.dashboard import serving
+
+    with serving(Home.current(), port, host) as page:
+        page.show("", browser)

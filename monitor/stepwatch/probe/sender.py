@@ -6,6 +6,7 @@ What no daemon takes goes to the spool, from where this thread, the home's daemo
 from __future__ import annotations
 
 import contextlib
+import itertools
 import threading
 import time
 from collections import deque
@@ -28,8 +29,11 @@ from stepwatch.vitals import Vitals
 MOST_QUEUED = 20_000
 FULL_ENVELOPE = 500
 """In steps. A layer's statistics count for a tenth of one."""
-PAUSE_SECONDS = 0.25
-HEARTBEAT_SECONDS = 5
+PAUSE_SECONDS = 1
+"""A round costs the run about a millisecond however little it carries. An incident never waits for one."""
+FIRST_PAUSE_SECONDS = 0.25
+FIRST_ROUNDS = 20
+HEARTBEAT_SECONDS = 4
 SPOOL_SECONDS = 2
 LONGEST_SPOOL_SECONDS = 60
 ANSWER_SECONDS = 5
@@ -49,6 +53,8 @@ class Sender:
         self.snapshots: dict[str, str] = {}
         self.vitals: Callable[[], Vitals | None] = lambda: None
         """Called for each envelope, mostly on the sender's thread."""
+        self.collect: Callable[[], None] = lambda: None
+        """Called before each round, to finish step records off the training thread. It calls `add_step`."""
         self._home, self.process = home, new_id()
         self._steps: deque[Step] = deque()
         self._in_flight: list[Step] = []
@@ -106,6 +112,8 @@ class Sender:
             return
         if status:
             self.run.status, self.run.ended = status, time.time()
+        with contained("collecting steps"):
+            self.collect()
         began, self._closing = time.monotonic(), True
         self._wake.set()
         if not self._last_round_done.wait(EXIT_SECONDS_WITHOUT_A_DAEMON) and self._is_answering:
@@ -131,11 +139,15 @@ class Sender:
             say(f"stepwatch: {text}")
 
     def _work(self) -> None:
-        while not self._closing:
+        for number in itertools.count():
+            if self._closing:
+                break
+            with contained("collecting steps"):
+                self.collect()
             with contained("sending to the daemon"):
                 if not self._try_to_deliver():
                     self._do_without_daemon()
-            self._wake.wait(PAUSE_SECONDS)
+            self._wake.wait(FIRST_PAUSE_SECONDS if number < FIRST_ROUNDS else PAUSE_SECONDS)
             self._wake.clear()
         with contained("sending to the daemon"):
             self._last_round()

@@ -25,6 +25,18 @@ class _Versioned(msgspec.Struct):
     version: int = WIRE_VERSION
 
 
+class _Incidents(msgspec.Struct):
+    incidents: list[msgspec.Raw] = []
+
+
+def holds_incidents(data: bytes) -> bool:
+    """Without decoding its steps."""
+    try:
+        return bool(msgspec.msgpack.decode(data, type=_Incidents).incidents)
+    except _MALFORMED:
+        return False
+
+
 def encode(envelope: Envelope) -> bytes:
     try:
         return msgspec.msgpack.encode(envelope)

@@ -11,6 +11,7 @@ import os
 import sqlite3
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Annotated, TypeVar, get_args
 
@@ -37,8 +38,6 @@ from stepwatch.home import Home
 from stepwatch.records import WIRE_VERSION, Count, Phase, to_json
 from stepwatch.summaries import Topic, Window
 
-SMALL_BODY = 2**18
-"""Decoded at once, to see whether it holds an incident."""
 CATCH_UP_SECONDS = 3
 Query = TypeVar("Query")
 Handler = Callable[[Request], Response | Awaitable[Response]]
@@ -66,7 +65,7 @@ class StepsQuery(msgspec.Struct, forbid_unknown_fields=True):
 
 def create_app(parts: Parts, gate: Gate, on_request: Callable[[], None], stop: Callable[[], None]) -> Starlette:
     home, store = parts.home, parts.store
-    queue_of_steps = asyncio.Lock()
+    step_lane, incident_lane = ThreadPoolExecutor(1, "steps"), ThreadPoolExecutor(1, "incidents")
 
     async def health(request: Request) -> Response:
         return PlainTextResponse("ok")
@@ -78,12 +77,9 @@ def create_app(parts: Parts, gate: Gate, on_request: Callable[[], None], stop: C
         body = b"".join([chunk async for chunk in _body(request, wire.LARGEST_ENVELOPE)])
         is_msgpack = request.headers.get("content-type", "").startswith("application/msgpack")
         decode = wire.decode if is_msgpack else wire.decode_json
-        envelope = decode(body) if len(body) <= SMALL_BODY else None
         # An incident does not queue behind other ranks' steps.
-        if envelope and envelope.incidents:
-            return _json(await run_in_threadpool(parts.intake.accept, envelope))
-        async with queue_of_steps:
-            return _json(await run_in_threadpool(lambda: parts.intake.accept(envelope or decode(body))))
+        lane = incident_lane if is_msgpack and wire.holds_incidents(body) else step_lane
+        return _json(await asyncio.wrap_future(lane.submit(lambda: parts.intake.accept(decode(body)))))
 
     def catch_up() -> None:
         # What has been stored can be read even while the disk is full.

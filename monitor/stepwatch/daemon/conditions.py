@@ -73,7 +73,7 @@ class Conditions:
 
 def _news(watchers: Watchers, run: str, steps: list[Step]) -> list[tuple[Step, Rule, Condition]]:
     try:
-        return [(step, *found) for step in steps for found in watchers.observe(step)]
+        return watchers.observe_all(steps)
     except Exception:
         # The steps must still be stored.
         log.exception("the trend rules failed on run %s", run)

@@ -26,6 +26,8 @@ def open_for_writing(path: Path | None) -> sqlite3.Connection:
     with explained(path), ExitStack() as on_failure:
         db = on_failure.enter_context(closing(sqlite3.connect(path or ":memory:", check_same_thread=False)))
         version = _version(db, path)
+        db.execute("PRAGMA page_size = 8192")
+        db.execute("PRAGMA secure_delete = FAST")
         db.execute("PRAGMA auto_vacuum = INCREMENTAL")
         # A write-ahead log needs memory that all its users share, and two hosts share none.
         db.execute(f"PRAGMA journal_mode = {'TRUNCATE' if path and is_on_network(path) else 'WAL'}")

@@ -9,8 +9,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import msgspec
+import numpy as np
 
-from stepwatch.records import Labels, Step
+from stepwatch.records import Step
 from stepwatch.summaries import Histogram
 
 MOST_CLASS_BINS = 1024
@@ -29,9 +30,14 @@ class Histograms:
 
     @classmethod
     def of(cls, steps: Sequence[Step], width: int = 1) -> Histograms:
-        labelled = [(step.step, step.labels) for step in steps if step.labels and 1e-300 < step.labels.width < 1e280]
-        alike = itertools.groupby(labelled, lambda pair: (pair[0] // width, pair[1].kind, pair[1].width))
-        return cls([_added_up(list(group)) for _, group in alike])
+        """One for each stretch of `width` steps, or more where the steps' bins differ."""
+        alike: defaultdict[tuple[int, str, float], list[Step]] = defaultdict(list)
+        for step in steps:
+            if (labels := step.labels) and 1e-300 < labels.width < 1e280 and len(labels.values) == len(labels.counts):
+                # Each step bins its regression targets in its own way. On a grid of powers of two they can be added up.
+                grid = 2.0 ** math.ceil(math.log2(labels.width)) if labels.kind == "regression" else labels.width
+                alike[step.step // width, labels.kind, grid].append(step)
+        return cls(_added_up(list(alike.values()), [grid for _, _, grid in alike]) if alike else [])
 
     @classmethod
     def joined(cls, parts: Sequence[Histograms]) -> Histograms:
@@ -57,29 +63,41 @@ class Histograms:
         return Histograms([merge_histograms(stretches[stretch]) for stretch in sorted(stretches)])
 
 
-def _added_up(alike: list[tuple[int, Labels]]) -> Histogram:
-    numbers, histograms = zip(*alike, strict=True)
-    totals: defaultdict[float, float] = defaultdict(float)
-    for labels in histograms:
-        for value, count in zip(labels.values, labels.counts, strict=False):
-            totals[value] += count
-    kind, width = histograms[0].kind, histograms[0].width
-    # Each step bins its regression targets in its own way. On a grid of powers of two they can be added up.
-    middle, width = (width / 2, 2.0 ** math.ceil(math.log2(width))) if kind == "regression" else (0, width)
-    counts: defaultdict[int, float] = defaultdict(float)
-    for value, count in totals.items():
-        if abs(position := (value + middle) / width) < _MOST and abs(count) < _MOST:
-            counts[math.floor(position)] += count
-    return Histogram(
-        first=min(numbers),
-        last=max(numbers),
-        kind=kind,
-        width=width,
-        counts=dict(counts),
-        classes=max([labels.classes or 0 for labels in histograms]) or None,
-        ignored=min(sum([labels.ignored for labels in histograms]), _MOST),
-        out_of_range=min(sum([labels.out_of_range for labels in histograms]), _MOST),
-    )
+def _added_up(groups: list[list[Step]], grids: list[float]) -> list[Histogram]:
+    every = [step.labels for group in groups for step in group if step.labels]
+    sizes, lengths = [len(group) for group in groups], [len(labels.values) for labels in every]
+    values = np.fromiter(itertools.chain.from_iterable([labels.values for labels in every]), np.float64)
+    counts = np.fromiter(itertools.chain.from_iterable([labels.counts for labels in every]), np.float64)
+    middles = np.repeat([labels.width / 2 if labels.kind == "regression" else 0 for labels in every], lengths)
+    owners = np.repeat(np.repeat(np.arange(len(groups)), sizes), lengths)
+    with np.errstate(all="ignore"):
+        positions = np.floor((values + middles) / np.array(grids)[owners])
+    usable = (np.abs(positions) < _MOST) & (np.abs(counts) < _MOST)
+    bins, bin_of = np.unique(positions[usable].astype(np.int64), return_inverse=True)
+    cells, cell_of = np.unique(owners[usable] * len(bins) + bin_of, return_inverse=True)
+    totals, numbers = np.bincount(cell_of, counts[usable]).tolist(), bins[cells % max(len(bins), 1)].tolist()
+    edges = itertools.pairwise(np.searchsorted(cells, np.arange(len(groups) + 1) * len(bins)).tolist())
+    starts = np.cumsum([0, *sizes[:-1]])
+
+    def of_groups(ufunc: np.ufunc, numbers: list[int]) -> list[int]:
+        return [min(int(n), _MOST) for n in ufunc.reduceat(np.array(numbers, np.float64), starts).tolist()]
+
+    classes = of_groups(np.maximum, [labels.classes or 0 for labels in every])
+    ignored = of_groups(np.add, [labels.ignored for labels in every])
+    out_of_range = of_groups(np.add, [labels.out_of_range for labels in every])
+    return [
+        Histogram(
+            first=min([step.step for step in groups[n]]),
+            last=max([step.step for step in groups[n]]),
+            kind=every[starts[n]].kind,
+            width=grids[n],
+            counts=dict(zip(numbers[start:end], totals[start:end], strict=True)),
+            classes=classes[n] or None,
+            ignored=ignored[n],
+            out_of_range=out_of_range[n],
+        )
+        for n, (start, end) in enumerate(edges)
+    ]
 
 
 def merge_histograms(histograms: Sequence[Histogram]) -> Histogram:

@@ -5,12 +5,14 @@ from __future__ import annotations
 import itertools
 import math
 import statistics
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from array import array
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 BLOCKS = 5
 MOST_SERIES = 4096
+MOST_PUT_OFF = 96
+Summary = Callable[[list[float]], float]
 
 
 class Window(NamedTuple):
@@ -32,8 +34,10 @@ class Window(NamedTuple):
 
     def rises_steadily(self, slowest: float = 1 / 3, latest: float = 0.7) -> bool:
         """A jump, or growth that is levelling off, is not a trend to extend."""
+        if not self.levels[-1] > self.levels[0]:
+            return False
         mean, rates = self.rise / self.span, self.rates
-        return mean > 0 and min(rates) >= slowest * mean and rates[-1] >= latest * mean
+        return min(rates) >= slowest * mean and rates[-1] >= latest * mean
 
     def steps_until(self, level: float) -> tuple[int, int]:
         room, rates = max(level - self.levels[-1], 0), self.rates
@@ -47,24 +51,62 @@ class Window(NamedTuple):
 class Trends:
     """Many named series."""
 
-    def __init__(self, sizes: Sequence[int], summary: Callable[[list[float]], float] = statistics.median) -> None:
+    def __init__(self, sizes: Sequence[int], summary: Summary = statistics.median) -> None:
         self._sizes, self._summary = sizes, summary
-        self._series: dict[str, list[tuple[list[float], deque[tuple[int, float]]]]] = {}
+        self._series: dict[str, _Series] = {}
 
-    def add(self, name: str, step: int, value: float) -> Iterator[Window]:
-        """The windows that this value completes."""
-        if name not in self._series and len(self._series) < MOST_SERIES:
-            self._series[name] = [([], deque(maxlen=BLOCKS)) for _ in self._sizes]
-        windows = []
-        for size, (block, points) in zip(self._sizes, self._series.get(name, ()), strict=False):
-            if math.isfinite(value) and not (points and points[-1][0] >= step):
-                block.append(value)
+    def add(self, name: str, step: int, value: float, alarming: float = -math.inf) -> Sequence[Window]:
+        """The windows that this finite value completes. Those whose last level is below `alarming` may be left out.
+
+        This runs for every quantity of every step, so a value is only noted until someone may want its window.
+        """
+        series = self._series.get(name)
+        if series is None:
+            if len(self._series) >= MOST_SERIES:
+                return ()
+            series = self._series[name] = _Series(self._sizes, self._summary)
+        if step <= series.last_step:
+            return ()
+        series.last_step = step
+        series.steps.append(step)
+        series.values.append(value)
+        if value > series.peak:
+            series.peak = value
+        if len(series.values) < (MOST_PUT_OFF if series.peak < alarming else series.due):
+            return ()
+        return series.catch_up()
+
+
+class _Series:
+    __slots__ = ("_scales", "_sizes", "_summary", "due", "last_step", "peak", "steps", "values")
+
+    def __init__(self, sizes: Sequence[int], summary: Summary) -> None:
+        self._sizes, self._summary = sizes, summary
+        self._scales: list[tuple[int, list[float], list[tuple[int, float]]]] = []
+        """Each size's unfinished block and latest points. Most layers' series are too short to need them."""
+        self.steps, self.values = array("q"), array("d")
+        self.last_step, self.due = -1, min(sizes)
+        self.peak = -math.inf
+        """No value in an unfinished block is higher."""
+
+    def catch_up(self) -> list[Window]:
+        steps, values, windows = self.steps, self.values.tolist(), []
+        self.steps, self.values, self.due = array("q"), array("d"), MOST_PUT_OFF
+        self._scales = self._scales or [(size, [], []) for size in self._sizes]
+        for size, block, points in self._scales:
+            earlier = len(block)
+            block += values
             if len(block) >= size:
-                points.append((step, self._summary(block)))
-                block.clear()
-                if len(points) == BLOCKS:
+                for end in range(size, len(block) + 1, size)[-BLOCKS:]:
+                    points.append((steps[end - earlier - 1], self._summary(block[end - size : end])))
+                del block[:end], points[:-BLOCKS]
+                if not block and len(points) == BLOCKS:
                     windows.append(Window(*zip(*points, strict=True)))
-        return iter(windows)
+            if size - len(block) < self.due:
+                self.due = size - len(block)
+        if len(self._scales[-1][1]) < len(values):
+            self.peak = max([max(block) for _, block, _ in self._scales if block], default=-math.inf)
+        return windows
 
 
 class Lapse:

@@ -6,7 +6,6 @@ from __future__ import annotations
 import math
 import statistics
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from stepwatch.explanation import number
 from stepwatch.records import Step
@@ -18,14 +17,10 @@ RULE = Rule("divergence", "warning", "lower the learning rate or check its sched
 START_VALUES = 15
 
 
-class _Series(NamedTuple):
-    subject: str
-    value: float
-    floor: float
-    """Below this it is never alarming, however much it has grown."""
-    times_the_start: float
-    must_accelerate: bool = True
-    """Values in reinforcement learning and in GANs grow a long way when all is well, but ever more slowly."""
+_Series = tuple[str, float, float, float, bool]
+"""Its subject; its value; the floor below which it is never alarming; how many times its start is alarming; and whether
+it must accelerate, as values in reinforcement learning and in GANs grow a long way when all is well, but ever more
+slowly."""
 
 
 class Divergence:
@@ -33,29 +28,36 @@ class Divergence:
         self._patience = patience
         self._trends = Trends((3, 8, 32, 128))
         self._starts: dict[str, list[float]] = {}
+        self._began: dict[str, float] = {}
         self._open: tuple[str, float] | None = None
 
     def observe(self, step: Step) -> Condition | None:
         found = None
-        for series in _series(step) if step.phase == "train" else ():
-            if not 0 < series.value < math.inf:
+        for subject, value, floor, times_the_start, must_accelerate in _series(step) if step.phase == "train" else ():
+            if not 0 < value < math.inf:
                 continue
-            start = self._starts.setdefault(series.subject, [])
-            if len(start) < START_VALUES:
-                start.append(series.value)
-            for window in self._trends.add(series.subject, step.step, math.log(series.value)):
-                # The lower of the two, so that a run that diverges from its first step has a start to compare with.
-                began = min(statistics.median(start), max(start[:3]))
-                bar = math.log(max(series.floor, series.times_the_start * began) * self._patience)
-                if window.levels[-1] > bar and _keeps_growing(window, bar, series.must_accelerate):
-                    self._open = self._open or (series.subject, bar)
+            began = self._began.get(subject) or self._note_start(subject, value)
+            bar = math.log(max(floor, times_the_start * began) * self._patience)
+            is_open = self._open is not None and self._open[0] == subject
+            for window in self._trends.add(subject, step.step, math.log(value), -math.inf if is_open else bar):
+                if window.levels[-1] > bar and _keeps_growing(window, bar, must_accelerate):
+                    self._open = self._open or (subject, bar)
                     then, now = number(math.exp(window.levels[0])), number(math.exp(window.levels[-1]))
                     course = f"grew from {then} to {now} in {window.span} steps; it began at {number(began)}"
-                    found = found or Condition(f"{series.subject} {course}")
-                elif self._open and self._open[0] == series.subject and max(window.levels) < self._open[1] - 0.7:
+                    found = found or Condition(f"{subject} {course}")
+                elif self._open and self._open[0] == subject and max(window.levels) < self._open[1] - 0.7:
                     self._open = None
                     return ENDED
         return found
+
+    def _note_start(self, subject: str, value: float) -> float:
+        start = self._starts.setdefault(subject, [])
+        start.append(value)
+        # The lower of the two, so that a run that diverges from its first step has a start to compare with.
+        began = min(statistics.median(start), max(start[:3]))
+        if len(start) == START_VALUES:
+            self._began[subject] = began
+        return began
 
 
 def _keeps_growing(window: Window, bar: float, must_accelerate: bool) -> bool:
@@ -69,14 +71,14 @@ def _series(step: Step) -> Iterator[_Series]:
     classes = step.labels.classes if step.labels and step.labels.kind == "classes" else None
     if step.loss is not None:
         if classes and step.loss > 0:
-            yield _Series("the loss", step.loss, 4 * math.log(max(classes, 2)), 4, must_accelerate=False)
+            yield "the loss", step.loss, 4 * math.log(max(classes, 2)), 4, False
         else:
-            yield _Series("the loss", abs(step.loss), 10 if step.epoch else 1000, 50)
+            yield "the loss", abs(step.loss), 10 if step.epoch else 1000, 50, True
     if step.gradient_norm is not None:
-        yield _Series("the gradient norm", step.gradient_norm, 1000, 1000)
+        yield "the gradient norm", step.gradient_norm, 1000, 1000, True
     if classes and step.output:
-        yield _Series("the largest logit", step.output.magnitude, 300, 100)
+        yield "the largest logit", step.output.magnitude, 300, 100, True
     if step.attention_score is not None:
-        yield _Series("the bound on the attention scores", step.attention_score, 2000, 100)
+        yield "the bound on the attention scores", step.attention_score, 2000, 100, True
     if step.update_ratio is not None:
-        yield _Series("the ratio of an update to the weights", step.update_ratio, 0.3, 30)
+        yield "the ratio of an update to the weights", step.update_ratio, 0.3, 30, True

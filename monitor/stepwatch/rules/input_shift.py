@@ -24,7 +24,10 @@ class _Range:
     high: float = -math.inf
 
     def add(self, value: float) -> None:
-        self.low, self.high = min(self.low, value), max(self.high, value)
+        if value < self.low:
+            self.low = value
+        if value > self.high:
+            self.high = value
 
 
 @dataclass
@@ -39,18 +42,19 @@ class _Baseline:
     odd: int = 0
     usual: int = 0
 
-    def absorb(self, stats: Stats) -> None:
+    def absorb(self, stats: Stats, size: float) -> None:
         self.batches += 1
-        for seen, value in ((self.values, stats.min), (self.values, stats.max), (self.means, stats.mean)):
-            seen.add(value)
+        self.values.add(stats.min)
+        self.values.add(stats.max)
+        self.means.add(stats.mean)
         self.spreads.add(stats.std)
-        self.sizes.add(stats.magnitude)
+        self.sizes.add(size)
 
-    def is_left_by(self, stats: Stats, has_seen_a_pass: bool) -> bool:
+    def is_left_by(self, stats: Stats, size: float, has_seen_a_pass: bool) -> bool:
         is_steady = has_seen_a_pass and self.batches >= 5 and self.spreads.high < 2 * self.spreads.low
         factor = 2.5 if is_steady else 8 if has_seen_a_pass else 20
-        larger = stats.std > factor * self.spreads.high > 0 and stats.magnitude > factor / 2 * self.sizes.high
-        smaller = stats.std < self.spreads.low / factor and stats.magnitude < self.sizes.low / factor * 2
+        larger = stats.std > factor * self.spreads.high > 0 and size > factor / 2 * self.sizes.high
+        smaller = stats.std < self.spreads.low / factor and size < self.sizes.low / factor * 2
         if larger or smaller or not has_seen_a_pass:
             return larger or smaller
         moved = (
@@ -58,13 +62,13 @@ class _Baseline:
             > (1 if is_steady else 4) * self.spreads.high
             > 0
         )
-        return moved or stats.magnitude > 30 * self.first_size > 0
+        return moved or size > 30 * self.first_size > 0
 
 
 class InputShift:
     def __init__(self, patience: float = 1) -> None:
         self._patience = patience
-        self._baselines: dict[tuple[str, str], _Baseline] = {}
+        self._baselines: dict[tuple[str, str, str], _Baseline] = {}
         self._open: _Baseline | None = None
 
     def observe(self, step: Step) -> Condition | None:
@@ -73,22 +77,23 @@ class InputShift:
         news = None
         for name, stats in step.fields.items() if step.step else ():
             # Ids and lengths have no scale.
-            if stats.dtype.startswith(("int", "bool")) or not math.isfinite(stats.std + stats.magnitude):
+            if stats.dtype.startswith(("int", "bool")) or not math.isfinite(stats.std + (size := stats.magnitude)):
                 continue
-            key = (f"{step.phase} {step.feed}", name)
-            if key in self._baselines or len(self._baselines) < MOST_FIELDS:
-                baseline = self._baselines.setdefault(key, _Baseline(this_pass))
-                news = self._judge(baseline, step, name, stats, this_pass != baseline.first_pass) or news
+            baseline = self._baselines.get(key := (step.phase, step.feed, name))
+            if baseline is None and len(self._baselines) < MOST_FIELDS:
+                baseline = self._baselines[key] = _Baseline(this_pass)
+            if baseline:
+                news = self._judge(baseline, step, name, stats, size, this_pass != baseline.first_pass) or news
         return news
 
     def _judge(
-        self, baseline: _Baseline, step: Step, name: str, stats: Stats, has_seen_a_pass: bool
+        self, baseline: _Baseline, step: Step, name: str, stats: Stats, size: float, has_seen_a_pass: bool
     ) -> Condition | None:
         if not has_seen_a_pass:
-            baseline.first_size = max(baseline.sizes.high, stats.magnitude)
+            baseline.first_size = max(baseline.sizes.high, size)
         is_armed = has_seen_a_pass or baseline.batches >= LEAST_BATCHES_WITHOUT_A_PASS[step.epoch is None]
         needed = STEPS_IN_A_ROW[step.phase] * self._patience
-        if is_armed and baseline.is_left_by(stats, has_seen_a_pass):
+        if is_armed and baseline.is_left_by(stats, size, has_seen_a_pass):
             baseline.odd, baseline.usual = baseline.odd + 1, 0
             if baseline.odd < needed:
                 return None
@@ -98,7 +103,7 @@ class InputShift:
             return Condition(
                 f"batch field {name} was in {was} for {baseline.batches:,} batches; now it is in {now}", field=name
             )
-        baseline.absorb(stats)
+        baseline.absorb(stats, size)
         baseline.odd, baseline.usual = 0, baseline.usual + 1
         if self._open is baseline and baseline.usual >= 4 * needed:
             self._open = None

@@ -18,6 +18,20 @@ WINDOW_LABELS = 200
 LEAST_STEPS_WITHOUT_A_PASS = {True: 200, False: 2000}
 """By whether the run has no epochs at all."""
 MOST_LOADERS = 64
+MOST_LABELS_REMEMBERED = 1024
+
+
+class _Groups(dict[float, int]):
+    """The group of each label. Looking it up is faster than working it out."""
+
+    def __init__(self, width: int) -> None:
+        self._width = width
+
+    def __missing__(self, value: float) -> int:
+        group = int(value) // self._width % (8 * GROUPS) if math.isfinite(value) else 0
+        if len(self) < MOST_LABELS_REMEMBERED:
+            self[value] = group
+        return group
 
 
 @dataclass
@@ -36,6 +50,14 @@ class _Tally:
             self.steps + steps,
         )
 
+    def add_labels(self, labels: Labels, groups: _Groups) -> None:
+        counts = self.counts
+        for value, count in zip(labels.values, labels.counts, strict=False):
+            counts[groups[value]] += count
+        self.total += sum(labels.counts)
+        self.ignored += labels.ignored
+        self.steps += 1
+
     def share(self, group: int) -> float:
         return self.counts.get(group, 0) / (self.total or 1)
 
@@ -48,15 +70,24 @@ class _Tally:
         return self.total / (self.steps or 1)
 
     def distance(self, other: _Tally) -> float:
-        return sum(abs(self.share(group) - other.share(group)) for group in {*self.counts, *other.counts}) / 2
+        own, others, total, others_total = self.counts.get, other.counts.get, self.total or 1, other.total or 1
+        return sum([abs(own(g, 0) / total - others(g, 0) / others_total) for g in {*self.counts, *other.counts}]) / 2
+
+
+@dataclass
+class _Example:
+    window: _Tally
+    farthest: float = math.inf
+    """A bound on its distance from the baseline."""
 
 
 class _Loader:
     def __init__(self, this_pass: int | None, labels: Labels) -> None:
         self.first_pass = self.this_pass = this_pass
         self.width = max(1, math.ceil((labels.classes or GROUPS) / GROUPS))
+        self.groups = _Groups(self.width)
         self.window, self.baseline = _Tally(), _Tally()
-        self.examples: deque[_Tally] = deque(maxlen=64)
+        self.examples: deque[_Example] = deque(maxlen=64)
         self.widest = 0.0
         self.ignored, self.per_step = (1.0, 0.0), (math.inf, 0.0)
         self.windows = self.odd = 0
@@ -64,14 +95,21 @@ class _Loader:
         self.absent_for: defaultdict[int, float] = defaultdict(float)
 
     def absorb(self, window: _Tally, is_armed: bool) -> None:
+        before = None if is_armed else _Tally(self.baseline.counts.copy(), self.baseline.total)
         self.baseline.add(window.counts, window.ignored, window.steps)
         self.windows += 1
         self.present.update(window.counts.keys())
         self.ignored = min(self.ignored[0], window.ignored_share), max(self.ignored[1], window.ignored_share)
         self.per_step = min(self.per_step[0], window.per_step), max(self.per_step[1], window.per_step)
-        if not is_armed:
-            self.examples.append(window)
-            self.widest = max(self.widest, *(example.distance(self.baseline) for example in self.examples))
+        if before:
+            self.examples.append(_Example(window))
+            # No example has moved further from the baseline than the baseline has moved, so few need measuring again.
+            moved = before.distance(self.baseline)
+            for example in self.examples:
+                example.farthest += moved
+                if example.farthest > self.widest:
+                    example.farthest = example.window.distance(self.baseline)
+                    self.widest = max(self.widest, example.farthest)
 
     def change(self, window: _Tally, windows_needed: float) -> str | None:
         baseline = self.baseline
@@ -118,11 +156,8 @@ class LabelShift:
         if step.phase == "eval" and this_pass != loader.this_pass:
             news = self._close_window(loader, step)
         loader.this_pass = this_pass
-        counts: defaultdict[int, float] = defaultdict(float)
-        for value, count in zip(labels.values, labels.counts, strict=False):
-            counts[int(value) // loader.width % (8 * GROUPS) if math.isfinite(value) else 0] += count
-        loader.window.add(counts, labels.ignored, 1)
         window = loader.window
+        window.add_labels(labels, loader.groups)
         is_full = window.steps >= WINDOW_STEPS and window.total + window.ignored >= WINDOW_LABELS
         if step.phase == "train" and is_full:
             news = self._close_window(loader, step)

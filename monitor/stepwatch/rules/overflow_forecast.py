@@ -10,7 +10,7 @@ from typing import NamedTuple
 from stepwatch.explanation import number
 from stepwatch.records import Step
 from stepwatch.rules import ENDED, Condition, Rule
-from stepwatch.rules._trend import Lapse, Trends
+from stepwatch.rules._trend import Lapse, Trends, Window
 
 RULE = Rule(
     "overflow-forecast",
@@ -32,12 +32,13 @@ LEAST_GROWTH = 4
 HORIZON_IN_WINDOWS = 25
 
 
-class _Value(NamedTuple):
-    subject: str
-    module: str | None
-    dtype: str
-    size: float
-    shrinks: bool = False
+_ALARMING_LEVELS = {
+    (dtype, shrinks): math.log(limits.alarming)
+    for shrinks, table in ((False, LIMITS), (True, LIMITS_NEAR_ZERO))
+    for dtype, limits in table.items()
+}
+_Value = tuple[str, str | None, str, float, bool]
+"""Its subject, module, dtype and size, and whether the danger is that it shrinks."""
 
 
 class OverflowForecast:
@@ -48,41 +49,47 @@ class OverflowForecast:
     def observe(self, step: Step) -> Condition | None:
         found = None
         for value in _values(step) if step.phase == "train" else ():
-            limits = (LIMITS_NEAR_ZERO if value.shrinks else LIMITS).get(value.dtype)
-            if limits is None or not 0 < value.size < math.inf:
+            subject, _, dtype, size, shrinks = value
+            alarming = _ALARMING_LEVELS.get((dtype, shrinks))
+            if alarming is None or not 0 < size < math.inf:
                 continue
-            sign, edge = -1 if value.shrinks else 1, math.log(limits.largest)
-            for window in self._trends.add(value.subject, step.step, sign * math.log(value.size)):
-                level = window.levels[-1]
-                is_large = math.log(limits.alarming) <= level < edge and window.rise >= self._least_rise
-                # float16 is so narrow that healthy values come near its limit, and the trend has to be cleaner.
-                is_steady = window.rises_steadily() if value.dtype == "float16" else window.rises_steadily(0.1, 0.5)
-                if is_large and is_steady and edge - level <= HORIZON_IN_WINDOWS * window.rise:
-                    self._lapse.confirm(window)
-                    then, now = (number(math.exp(sign * window.levels[at])) for at in (0, -1))
-                    left = window.steps_until(edge)
-                    end = (
-                        f"rounds to 0 in {value.dtype}"
-                        if value.shrinks
-                        else f"passes {value.dtype}'s {number(limits.largest)}"
-                    )
-                    course = f"{'shrank' if value.shrinks else 'grew'} from {then} to {now} in {window.span} steps"
-                    summary = f"{value.subject} {course}; at this rate it {end} in {left[0]} to {left[1]} steps"
-                    found = found or Condition(summary, value.module, steps_left=left)
+            level = -math.log(size) if shrinks else math.log(size)
+            for window in self._trends.add(subject, step.step, level, alarming):
+                if window.levels[-1] >= alarming and (condition := self._forecast(value, window)):
+                    found = found or condition
         return found or (ENDED if self._lapse.is_over(step.step) else None)
+
+    def _forecast(self, value: _Value, window: Window) -> Condition | None:
+        subject, module, dtype, _, shrinks = value
+        largest = (LIMITS_NEAR_ZERO if shrinks else LIMITS)[dtype].largest
+        level, edge = window.levels[-1], math.log(largest)
+        if level >= edge or window.rise < self._least_rise or edge - level > HORIZON_IN_WINDOWS * window.rise:
+            return None
+        # float16 is so narrow that healthy values come near its limit, and the trend has to be cleaner.
+        if not (window.rises_steadily() if dtype == "float16" else window.rises_steadily(0.1, 0.5)):
+            return None
+        self._lapse.confirm(window)
+        then, now = (number(math.exp(-window.levels[at] if shrinks else window.levels[at])) for at in (0, -1))
+        left = window.steps_until(edge)
+        end = f"rounds to 0 in {dtype}" if shrinks else f"passes {dtype}'s {number(largest)}"
+        course = f"{'shrank' if shrinks else 'grew'} from {then} to {now} in {window.span} steps"
+        summary = f"{subject} {course}; at this rate it {end} in {left[0]} to {left[1]} steps"
+        return Condition(summary, module, steps_left=left)
 
 
 def _values(step: Step) -> Iterator[_Value]:
     """In the order of the computation, so that the earliest place that grows is the one named."""
     for name, stats in step.fields.items():
-        yield _Value(f"batch field {name}", None, stats.dtype, stats.magnitude)
+        if stats.dtype in LIMITS:
+            yield f"batch field {name}", None, stats.dtype, stats.magnitude, False
     for name, layer in step.layers.items():
         if layer.activation:
-            yield _Value(f"the output of {name}", name, layer.activation.dtype, layer.activation.magnitude)
+            yield f"the output of {name}", name, layer.activation.dtype, layer.activation.magnitude, False
     if step.output:
-        yield _Value("the model's output", None, step.output.dtype, step.output.magnitude)
+        yield "the model's output", None, step.output.dtype, step.output.magnitude, False
     for name, edge in step.edges.items():
-        yield _Value(name, None, edge.dtype, edge.value, edge.toward_zero)
-    for subject, size in (("the loss", step.loss), ("the gradient norm", step.gradient_norm)):
-        if size is not None:
-            yield _Value(subject, None, "float32", abs(size))
+        yield name, None, edge.dtype, edge.value, edge.toward_zero
+    if step.loss is not None:
+        yield "the loss", None, "float32", abs(step.loss), False
+    if step.gradient_norm is not None:
+        yield "the gradient norm", None, "float32", abs(step.gradient_norm), False

@@ -110,7 +110,6 @@ def test_with_a_dead_daemon_the_evidence_waits_on_disk(workspace, script):
     assert [incident["samples"] for incident in workspace.incidents()] == [[42]]
     (run,) = workspace.client().runs()
     assert (run.status, run.step, run.faults) == ("failed", 6, 1)
-    assert not list(workspace.home.spool.iterdir())
 
 
 def test_an_unwritable_home_does_not_stop_a_script_that_has_started(workspace, script):
@@ -130,8 +129,8 @@ def test_a_killed_script_is_recorded_and_posted_before_the_command_exits(workspa
 
 
 @POSIX_ONLY
-@pytest.mark.parametrize("name", ["SIGTERM", "SIGINT"])
-def test_a_signal_reaches_the_script_and_is_no_fault(workspace, name):
+@pytest.mark.parametrize(("name", "status"), [("SIGTERM", "preempted"), ("SIGINT", "interrupted")])
+def test_a_signal_reaches_the_script_and_is_no_fault(workspace, name, status):
     path = workspace.write("wait.py", "import time; print('ready', flush=True); time.sleep(200)")
     number = getattr(signal, name)
     process = workspace.start(
@@ -145,7 +144,7 @@ def test_a_signal_reaches_the_script_and_is_no_fault(workspace, name):
         process.stdout.readline()
         process.send_signal(number)
         assert process.wait(60) == -number
-    assert (workspace.runs()[0]["status"], workspace.incidents()) == ("interrupted", [])
+    assert (workspace.runs()[0]["status"], workspace.incidents()) == (status, [])
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import FrameType
 from typing import IO, NamedTuple, NoReturn
@@ -25,6 +25,12 @@ class Target(NamedTuple):
     command: list[str]
     name: str
     script: str | None = None
+
+
+class Exit(NamedTuple):
+    pid: int
+    status: int
+    """Negative for a signal."""
 
 
 def parse_target(words: Sequence[str], is_command: bool = False) -> Target:
@@ -59,13 +65,25 @@ def with_boot(environment: dict[str, str]) -> dict[str, str]:
 def run_child(
     command: list[str], environment: dict[str, str], directory: str | None = None, stdout: IO[str] | None = None
 ) -> int:
-    """The child's exit status, negative for a signal. Signals sent to this process are passed on to it."""
+    return follow_child(command, environment, lambda: None, directory, stdout).status
+
+
+def follow_child(
+    command: list[str],
+    environment: dict[str, str],
+    on_sigterm: Callable[[], None],
+    directory: str | None = None,
+    stdout: IO[str] | None = None,
+) -> Exit:
+    """Signals sent to this process are passed on to the child."""
     try:
         child = subprocess.Popen(command, env=environment, cwd=directory, stdout=stdout, close_fds=False)
     except OSError as error:
         raise StepwatchError(f"cannot start {error.filename or command[0]}: {error.strerror}") from None
 
     def forward(number: int, frame: FrameType | None) -> None:
+        if number == signal.SIGTERM:
+            on_sigterm()
         # The terminal signals the whole foreground group, and a second Ctrl-C would cut the script's clean-up short.
         if not (signal.Signals(number).name in _FROM_THE_KEYBOARD and _owns_a_terminal()):
             child.send_signal(number)
@@ -75,7 +93,7 @@ def run_child(
         number: signal.signal(number, forward) for number in numbers if signal.getsignal(number) is not signal.SIG_IGN
     }
     try:
-        return child.wait()
+        return Exit(child.pid, child.wait())
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)

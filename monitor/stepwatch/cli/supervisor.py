@@ -5,25 +5,26 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
-import signal
-import socket
 import time
 from collections.abc import Callable
 from pathlib import Path
 
-from stepwatch import links, services, spool
-from stepwatch.cli import launching
+from msgspec.structs import replace
+
+from stepwatch import courier, identity, links, services
+from stepwatch.cli import aftermath, launching
 from stepwatch.client import Client
+from stepwatch.deaths import system
+from stepwatch.deaths.box import Box, Status, sweep
+from stepwatch.deaths.summons import summon_witness
 from stepwatch.errors import StepwatchError
-from stepwatch.explanation import explain, say, size_text
+from stepwatch.explanation import explain, say
 from stepwatch.home import Home, Launch, replayable_environment
-from stepwatch.records import Envelope, Incident, Run, RunStatus, Step, new_id, valid_text
-from stepwatch.rules import killed
+from stepwatch.records import Envelope, Incident, new_id
 from stepwatch.settings import Settings, as_environment, disabled
+from stepwatch.vitals import Ending
 
 EXIT_SECONDS = 3
-_DELIBERATE_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGPIPE", "SIGUSR1", "SIGUSR2")
-_WINDOWS_CTRL_C, _WINDOWS_CRASHES = 0xC000013A, 0xC0000000
 
 
 def supervise(target: launching.Target, settings_from: Callable[[], Settings], run_id: str | None = None) -> int:
@@ -31,12 +32,11 @@ def supervise(target: launching.Target, settings_from: Callable[[], Settings], r
     if disabled():
         return launching.run_child(target.command, environment)
     settings, home = settings_from(), Home.current().prepare()
-    name, script = valid_text(settings.name or target.name), target.script and valid_text(target.script)
-    run = Run(id=run_id or new_id(), name=name, host=socket.gethostname(), started=time.time(), script=script)
     # Checks STEPWATCH_URL while an error can still be reported.
     Client.find(home)
     if settings.webhook and os.environ.get("STEPWATCH_URL"):
         say("stepwatch: a daemon with another home ignores this webhook; use `stepwatch daemon --webhook` there")
+    own = _own_status(home, target, settings, run_id)
     launch = Launch(
         command=target.command,
         directory=str(Path.cwd()),
@@ -44,76 +44,80 @@ def supervise(target: launching.Target, settings_from: Callable[[], Settings], r
         webhook=settings.webhook,
     )
     try:
-        home.save_launch(run.id, launch)
-        _tell(home, run, [], wait=0)
-        services.start_daemon(home)
+        home.save_launch(own.run.id, launch)
+        box = Box.create(home, own)
+        courier.hand_over(home, own.envelope(own.vitals(None)), 0)
     except OSError as error:
         raise StepwatchError(f"cannot write to {home.root} ({error.strerror})") from None
+    if own.has_own_witness:
+        summon_witness(home, box)
     ours = as_environment(settings) | {
-        "STEPWATCH_NAME": name,
-        "STEPWATCH_RUN": run.id,
+        "STEPWATCH_NAME": own.run.name,
+        "STEPWATCH_RUN": own.run.id,
+        "STEPWATCH_SUPERVISOR": own.process,
         "STEPWATCH_HOME": str(home.root),
     }
-    status = launching.run_child(target.command, launching.with_boot(environment | ours))
-    run.status, run.ended, run.exit_code = _outcome(status), time.time(), status
     try:
-        incidents = (
-            [_killed(home, run, status)] if run.status == "killed" and settings.rules.get("killed") != "off" else []
-        )
-        _tell(home, run, incidents, wait=EXIT_SECONDS)
+        exit_ = launching.follow_child(target.command, launching.with_boot(environment | ours), box.note_termination)
+    except StepwatchError:
+        box.end(Ending(time=time.time(), outcome="failed"))
+        raise
+    try:
+        _tell_the_end(home, own, box, exit_)
     except OSError as error:
         say(f"stepwatch: the end of the run could not be recorded ({error.strerror})")
-    return status
+    box.remove()
+    sweep(home)
+    return exit_.status
 
 
-def _tell(home: Home, run: Run, incidents: list[Incident], wait: float) -> None:
-    envelope = Envelope(run=run, process=new_id(), incidents=incidents)
-    path = spool.put(home, envelope)
-    for incident in incidents:
-        say(explain(incident, links.printed_link(home, incident.id)))
-    with contextlib.suppress(StepwatchError):
-        if wait:
-            dataclasses.replace(Client.wait(home, wait), timeout=wait).deliver(envelope)
-            path.unlink(missing_ok=True)
-
-
-def _outcome(status: int) -> RunStatus:
-    if status == 0:
-        return "finished"
-    if status in (130, _WINDOWS_CTRL_C) or _signal_name(status) in _DELIBERATE_SIGNALS:
-        return "interrupted"
-    return "killed" if status < 0 or _WINDOWS_CRASHES <= status < 0xD0000000 else "failed"
-
-
-def _signal_name(status: int) -> str:
-    try:
-        return signal.Signals(-status).name
-    except ValueError:
-        return f"status {status:#x}"
-
-
-def _killed(home: Home, run: Run, status: int) -> Incident:
-    steps: list[Step] = []
-    step, epoch = 0, None
-    with contextlib.suppress(StepwatchError):
-        client = dataclasses.replace(Client.wait(home, EXIT_SECONDS), timeout=EXIT_SECONDS)
-        step, epoch = next(((known.step, known.epoch) for known in client.runs() if known.id == run.id), (0, None))
-        steps = client.steps(run.id)
-    name, evidence = _signal_name(status), ["the step is the last one that reached the daemon"]
-    memory = [s.memory.host for s in steps if s.memory and s.memory.host]
-    if len(memory) > 1:
-        evidence.append(f"host memory went from {size_text(memory[0])} to {size_text(memory[-1])}")
-    hint = ", which is how the kernel and schedulers end a job that exceeds its memory" if name == "SIGKILL" else ""
-    return Incident(
-        id=new_id(),
-        run=run.id,
-        run_name=run.name,
-        rule=killed.RULE.name,
-        severity=killed.RULE.severity,
-        time=time.time(),
-        step=step,
-        epoch=epoch,
-        summary=f"the process was ended by {name}{hint}",
-        fix=killed.RULE.advice,
-        evidence=evidence,
+def _own_status(home: Home, target: launching.Target, settings: Settings, run_id: str | None) -> Status:
+    run = identity.new_run(
+        home,
+        name=settings.name or target.name,
+        script=target.script,
+        command=target.command,
+        owner=settings.owner,
+        project=settings.project,
     )
+    pid = os.getpid()
+    return Status(
+        run=replace(run, id=run_id or run.id),
+        process=new_id(),
+        pid=pid,
+        born=system.birth(pid),
+        time=time.time(),
+        rank=identity.rank(),
+        rules=settings.rules,
+        is_supervisor=True,
+        announced=True,
+        has_own_witness=not services.reports_locally(home),
+    )
+
+
+def _tell_the_end(home: Home, own: Status, box: Box, exit_: launching.Exit) -> None:
+    found = aftermath.examine(home, own, identity.latest(home, own.run), exit_, box.was_terminated())
+    for incident in found.incidents:
+        if not incident.step:
+            _add_last_step(home, incident)
+    for envelope in found.endings:
+        courier.hand_over(home, envelope, 0)
+    ended = replace(own.run, status=found.outcome, ended=time.time(), exit_code=exit_.status)
+    *left, run = identity.endings(home, ended)
+    # It is the run that ended badly, if at all. The supervisor is no process to blame.
+    vitals = own.vitals(None, ending=Ending(time=time.time(), outcome="finished"))
+    for other in left:
+        courier.hand_over(home, Envelope(run=other, process=own.process, vitals=vitals), 0)
+    courier.hand_over(
+        home, Envelope(run=run, process=own.process, incidents=found.incidents, vitals=vitals), EXIT_SECONDS
+    )
+    for incident in found.incidents:
+        say(explain(incident, links.printed_link(home, incident.id)))
+
+
+def _add_last_step(home: Home, incident: Incident) -> None:
+    """For a death that left no box, such as a crash while Python shuts down."""
+    with contextlib.suppress(StepwatchError):
+        if client := Client.find(home):
+            run = dataclasses.replace(client, timeout=EXIT_SECONDS).run(incident.run).verdict.run
+            incident.step, incident.epoch = run.step, run.epoch

@@ -7,6 +7,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from stepwatch.daemon.alerts.outbox import Outbox
+from stepwatch.daemon.lookout.roll import Roll
 from stepwatch.daemon.store import Store
 from stepwatch.daemon.verdicts import judge
 from stepwatch.home import BATCH_FILE, CONTEXT_FILE, MANIFEST_FILE, STATE_FILE, Home
@@ -29,6 +30,8 @@ def run_detail(store: Store, run_id: str) -> RunDetail | None:
     run = next((run for run in store.runs() if run.id == run_id), None)
     if run is None:
         return None
+    with store.transaction() as db:
+        roll = Roll.load(db, run.id)
     incidents, acknowledged = store.incidents_of(run.id), store.acknowledgements()
     return RunDetail(
         verdict=_verdict(store, run, incidents, acknowledged),
@@ -36,6 +39,8 @@ def run_detail(store: Store, run_id: str) -> RunDetail | None:
         epochs=store.epochs(run.id, MOST_EPOCHS),
         incidents=incidents,
         acknowledged=[incident.id for incident in incidents if incident.id in acknowledged],
+        processes=roll.processes(),
+        machines=roll.machines(),
     )
 
 

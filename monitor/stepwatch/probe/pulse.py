@@ -1,28 +1,208 @@
-"""What this process tells the daemon about being alive."""
+"""Keeps this process's box up to date, so that a witness can tell when it has stalled and how it died."""
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
 
+from stepwatch import identity, services
+from stepwatch.deaths import marks, system
+from stepwatch.deaths.box import Box, Slot, Status, framed
+from stepwatch.deaths.summons import summon_witness
 from stepwatch.home import Home
+from stepwatch.probe import memory, threads
+from stepwatch.probe.containment import contained
+from stepwatch.probe.last_words import LastWords
 from stepwatch.probe.probe import Probe
 from stepwatch.probe.sender import Sender
 from stepwatch.records import RunStatus
-from stepwatch.vitals import Vitals
+from stepwatch.vitals import Ending, Outcome, Position, Vitals
+
+BEAT_SECONDS = 0.5
+QUIET_SECONDS = 2
+"""After this long without progress, each beat carries the stacks."""
+BEATS_BEFORE_A_WITNESS = 2
+BEATS_BETWEEN_DAEMON_CHECKS = 60
+MOST_LOOPS = 32
+TREND_POINTS = 8
 
 
 class Pulse:
+    """It can be started again after it has been stopped."""
+
     def __init__(self, home: Home, sender: Sender, probe: Probe) -> None:
         self._home, self._sender, self._probe = home, sender, probe
+        self._heart: _Heart | None = None
+        self._unwrap: list[Callable[[], None]] = []
 
     @property
     def was_terminated(self) -> bool:
         """Whether SIGTERM has arrived, whoever handled it."""
-        return False
+        return self._heart is not None and self._heart.box.was_terminated()
 
     def start(self) -> None:
-        self._sender.vitals = lambda: Vitals(pid=os.getpid())
+        # The sender complains of a home that cannot be written to.
+        with contextlib.suppress(OSError):
+            self._heart = _Heart(self._home, self._sender, self._probe)
+            self._sender.vitals = self._heart.vitals
+            # These end the process, or its Python, with no exit handlers and no trace of the status.
+            self._wrap("_exit", self._exit)
+            self._wrap("execv", self._exec)
+            self._wrap("execve", self._exec)
+            self._heart.start()
 
     def stop(self, outcome: RunStatus = "finished") -> None:
         """The process stops being watched. Also called in a forked child, which must leave the parent's files alone."""
-        self._sender.vitals = lambda: None
+        heart, self._heart = self._heart, None
+        while self._unwrap:
+            self._unwrap.pop()()
+        if heart:
+            heart.stop("finished" if outcome == "running" else outcome)
+
+    def _exit(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with contained("ending the run"):
+            failed = any((*args, *kwargs.values()))
+            self.stop("preempted" if self.was_terminated else "failed" if failed else "finished")
+            self._sender.close(None, lambda: None)
+        return original(*args, **kwargs)
+
+    def _exec(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with self._heart.box.ended_unless_this_returns() if self._heart else contextlib.nullcontext():
+            return original(*args, **kwargs)
+
+    def _wrap(self, name: str, handle: Callable[..., Any]) -> None:
+        original, heart, pid = getattr(os, name), self._heart, os.getpid()
+
+        @functools.wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if self._heart is heart and os.getpid() == pid:
+                return handle(original, *args, **kwargs)
+            return original(*args, **kwargs)
+
+        # So that it pickles, by the name under which it is found.
+        wrapper.__module__ = "os"
+        setattr(os, name, wrapper)
+        self._unwrap.append(lambda: setattr(os, name, original) if getattr(os, name) is wrapper else None)
+
+
+class _Heart:
+    """One box, from its making to its ending."""
+
+    def __init__(self, home: Home, sender: Sender, probe: Probe) -> None:
+        self._home, self._sender, self._probe = home, sender, probe
+        pid = os.getpid()
+        self._status = Status(
+            run=sender.run,
+            process=sender.process,
+            pid=pid,
+            born=system.birth(pid),
+            time=time.time(),
+            supervisor=os.environ.get("STEPWATCH_SUPERVISOR"),
+            has_own_witness=not services.reports_locally(home),
+            memory_limit=system.memory_limit(pid),
+            oom_counter=system.oom_counter(pid),
+        )
+        self.box = Box.create(home, self._status)
+        self._marks, self._statuses = Slot(self.box.mark_file), Slot(self.box.status_file)
+        self._last_words = LastWords(self.box)
+        self._mark = b""
+        self._trend_stride = 1
+        self._ending: Ending | None = None
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._work, name="stepwatch-pulse", daemon=True)
+        # Or else PyCharm and VS Code stop it at a breakpoint.
+        vars(self._thread).update(pydev_do_not_trace=True, is_pydev_daemon_thread=True)
+
+    def start(self) -> None:
+        self._probe.loaders.whereabouts.attach(self._probe, self._write_mark, self._look_around)
+        self._thread.start()
+        self._last_words.install()
+        self._beat()
+
+    def stop(self, outcome: Outcome) -> None:
+        self._probe.loaders.whereabouts.detach()
+        is_own = os.getpid() == self._status.pid
+        if is_own:
+            self._ending = Ending(time=time.time(), outcome=outcome)
+            self._stopping.set()
+            if self._thread.is_alive():
+                self._thread.join(1)
+        self._last_words.remove()
+        self._marks.close()
+        self._statuses.close()
+        if self._ending and outcome == "finished":
+            self.box.remove()
+        elif self._ending:
+            self.box.end(self._ending)
+
+    def vitals(self) -> Vitals:
+        return self._status.vitals(marks.unpack(self._mark), ending=self._ending)
+
+    def _write_mark(self, mark: bytes) -> None:
+        self._mark = mark
+        self._marks.write(mark)
+
+    def _look_around(self) -> None:
+        """Now and then, on the training thread, as a backward pass begins."""
+        status = self._status
+        status.stacks, status.at_prompt = [], False
+        status.loops = [*dict.fromkeys([*threads.loops_here(), *status.loops])][:MOST_LOOPS]
+        status.gpus = memory.gpus_in_use()
+        if position := marks.unpack(self._mark):
+            self._extend_trend(position)
+        # The next beat may never come.
+        self._describe()
+
+    def _work(self) -> None:
+        beats, has_summoned, status = 0, False, self._status
+        while not self._stopping.wait(BEAT_SECONDS):
+            with contained("keeping a pulse"), contextlib.suppress(OSError):
+                self._last_words.renew()
+                self._beat()
+                beats += status.announced or bool(self._mark)
+                if beats % BEATS_BETWEEN_DAEMON_CHECKS == BEATS_BEFORE_A_WITNESS and not has_summoned:
+                    # The home's daemon may move to another host.
+                    status.has_own_witness |= not services.reports_locally(self._home)
+                    if has_summoned := status.has_own_witness:
+                        summon_witness(self._home, self.box)
+
+    def _beat(self) -> None:
+        status, position = self._status, marks.unpack(self._mark)
+        is_quiet = position is not None and abs(time.time() - position.time) > QUIET_SECONDS
+        status.stacks = threads.all_stacks(self._probe.recorder.thread) if is_quiet else []
+        status.is_interactive = hasattr(sys, "ps1")
+        status.at_prompt = status.is_interactive and (is_quiet or position is None) and threads.is_at_prompt()
+        status.oom_kills = system.oom_kills(status.oom_counter)
+        target = self._thread.native_id if sys.platform == "linux" else status.pid
+        status.dump_target = target if self._last_words.dumps_on_request else None
+        self._describe()
+
+    def _describe(self) -> None:
+        status, sender = self._status, self._sender
+        status.run, status.rank, status.rules = sender.run, sender.rank, sender.rules
+        status.announced, status.thread, status.time = sender.is_started, self._probe.recorder.thread, time.time()
+        status.world_size = max(status.world_size, _world_size())
+        self._statuses.write(framed(status))
+
+    def _extend_trend(self, position: Position) -> None:
+        trend = self._status.memory_trend
+        if position.memory and (not trend or position.step >= trend[-1][0] + self._trend_stride):
+            trend = [*trend, (position.step, position.memory)]
+            if len(trend) > TREND_POINTS:
+                trend = trend[::2]
+                self._trend_stride = (trend[-1][0] - trend[0][0]) // (len(trend) - 1)
+            self._status.memory_trend = trend
+
+
+def _world_size() -> int:
+    distributed = sys.modules.get("torch.distributed")
+    with contextlib.suppress(AttributeError, RuntimeError, ValueError):
+        if distributed and distributed.is_initialized():
+            return int(distributed.get_world_size())
+    return identity.world_size()

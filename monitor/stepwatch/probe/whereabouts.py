@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from stepwatch.probe.step import LiveStep
 
 REPEAT_SECONDS = 0.25
+LOOK_SECONDS = 2
 
 
 class Whereabouts:
@@ -27,14 +28,18 @@ class Whereabouts:
 
     def __init__(self) -> None:
         self._probe: Probe | None = None
-        self._write: Callable[[bytes, float], None] = lambda mark, now: None
+        self._write: Callable[[bytes], None] = lambda mark: None
+        self._look_around: Callable[[], None] = lambda: None
+        self._backwards = self._look_at = 0
+        self._looked_at = 0.0
         self._keys: object = None
         self._samples = b""
         self._computing: tuple[int, bool, object] | None = None
         self._written_at = 0.0
 
-    def attach(self, probe: Probe, write: Callable[[bytes, float], None]) -> None:
-        self._probe, self._write = probe, write
+    def attach(self, probe: Probe, write: Callable[[bytes], None], look_around: Callable[[], None]) -> None:
+        self._probe, self._write, self._look_around = probe, write, look_around
+        self._backwards = self._look_at = 0
 
     def detach(self) -> None:
         self._probe = None
@@ -54,11 +59,15 @@ class Whereabouts:
         trains = boundaries.looks_like_training(step)
         number = step.number if step.phase else boundaries.steps + trains
         what = (number, trains, batch and batch.serial)
-        if what == self._computing and time.time() - self._written_at < REPEAT_SECONDS:
-            return
-        samples = self._packed(probe, batch.dataset, batch.keys) if batch else b""
-        self._mark(probe, COMPUTING, number, not trains, bool(batch and batch.batches_left), samples)
-        self._computing = what
+        if what != self._computing or abs(time.time() - self._written_at) > REPEAT_SECONDS:
+            samples = self._packed(probe, batch.dataset, batch.keys) if batch else b""
+            self._mark(probe, COMPUTING, number, not trains, bool(batch and batch.batches_left), samples)
+            self._computing = what
+        if step.phase == "train" and not step.backwards:
+            self._backwards += 1
+            if self._backwards > self._look_at or abs(self._written_at - self._looked_at) > LOOK_SECONDS:
+                self._look_at, self._looked_at = 2 * self._backwards - 1, self._written_at
+                self._look_around()
 
     def _mark(self, probe: Probe, stage: int, number: int, evaluating: bool, mid_pass: bool, samples: bytes) -> None:
         now = self._written_at = time.time()
@@ -68,7 +77,7 @@ class Whereabouts:
             now, number, NO_EPOCH if epoch is None else epoch, memory, stage, evaluating, mid_pass, len(samples)
         )
         self._computing = None
-        self._write(header + samples, now)
+        self._write(header + samples)
 
     def _packed(self, probe: Probe, dataset: object, keys: object) -> bytes:
         if probe.policy.settings.capture == "none":

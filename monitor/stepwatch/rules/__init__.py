@@ -20,6 +20,8 @@ class Condition(NamedTuple):
     field: str | None = None
     steps_left: tuple[int, int] | None = None
     fix: str | None = None
+    quantity: str | None = None
+    """The series that it is about, where the rule follows several."""
 
 
 ENDED = Condition("")

@@ -1,38 +1,253 @@
-"""Notices what a process cannot report itself."""
+"""Notices what a process cannot report itself: its death, a stall, a failing GPU."""
 
 from __future__ import annotations
 
 import sqlite3
-from collections.abc import Sequence
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
+from stepwatch.daemon.lookout import stalls
+from stepwatch.daemon.lookout.gpu_errors import gpu_incidents
+from stepwatch.daemon.lookout.neighbours import Neighbours
+from stepwatch.daemon.lookout.roll import Entry, Roll, newest_of_each_host, save
 from stepwatch.daemon.store import Store
+from stepwatch.deaths import autopsy, kills
+from stepwatch.deaths.box import boxes_of
+from stepwatch.deaths.machine import Host
+from stepwatch.deaths.witness import LONGEST_TICK
 from stepwatch.home import Home
-from stepwatch.records import Envelope, Incident
+from stepwatch.records import Envelope, Incident, Run
+from stepwatch.rules import killed, stalled
 from stepwatch.summaries import Process
-from stepwatch.vitals import Machine, Vitals
+from stepwatch.vitals import Ending, Machine, Outcome
+
+GRACE_SECONDS = 1
+"""After a death, for the supervisor and the other ranks to have their say."""
+FINISH_SECONDS = 7
+"""Longer than a heartbeat, for a run whose processes have all left without ending it."""
+RESTART_SECONDS = 60
+"""A new daemon's extra patience: a sender that nobody listened to has slowed down."""
+SAVE_SECONDS = 5
+_WORST_FIRST: tuple[Outcome, ...] = ("failed", "preempted", "interrupted", "finished")
+
+
+@dataclass
+class _Watched:
+    """Times are on the lookout's own clock, which stands still while the daemon is down or asleep."""
+
+    roll: Roll
+    last_ending: float
+    has_news: bool = True
+    heard: dict[str, float] = field(default_factory=dict)
+    saved: dict[str, float] = field(default_factory=dict)
 
 
 class Lookout:
-    def __init__(self, home: Home, store: Store) -> None:
-        self._home, self._store = home, store
-        self._latest: dict[str, Vitals] = {}
+    def __init__(self, home: Home, store: Store, clock: Callable[[], float] = time.monotonic) -> None:
+        self._home, self._store, self._clock = home, store, clock
+        self._host = Host()
+        self._neighbours = Neighbours(home, self._host)
+        self._checked_at: float | None = None
+        self._now = 0.0
+        # Taken inside the store's lock, and so never held while asking the store.
+        self._lock = threading.Lock()
+        self._runs: dict[str, _Watched] = {}
 
     def record(self, db: sqlite3.Connection, envelope: Envelope, new: Sequence[Incident]) -> None:
-        if envelope.vitals:
-            self._latest[envelope.process] = envelope.vitals
+        if (vitals := envelope.vitals) is None:
+            return
+        with self._lock:
+            run, process = envelope.run.id, envelope.process
+            watched = self._runs.get(run) or self._runs.setdefault(run, _Watched(Roll.load(db, run), self._now))
+            before = watched.roll.entries.get(process)
+            if (entry := watched.roll.note(envelope, vitals)) is None:
+                return
+            watched.heard[process] = self._now
+            if before is None and not entry.outcome:
+                self._leave_other_runs(db, entry)
+            if entry.outcome and (before is None or not before.outcome):
+                watched.last_ending = self._now
+            has_changed = before is None or _state(before) != _state(entry)
+            watched.has_news |= has_changed
+            if has_changed or vitals.ending or self._now - watched.saved.get(process, 0) > SAVE_SECONDS:
+                watched.saved[process] = self._now
+                save(db, entry)
 
     def check(self) -> list[Envelope]:
         """Called twice a second, once the spool has been taken in. The envelopes are accepted like any other."""
-        return []
+        if self._checked_at is None:
+            self._begin()
+        checked_at, self._checked_at = self._checked_at, self._clock()
+        seconds = 0 if checked_at is None else min(self._checked_at - checked_at, LONGEST_TICK)
+        self._now += seconds
+        envelopes = self._neighbours.look(seconds)
+        with self._lock:
+            runs = list(self._runs.values())
+        for watched in runs:
+            self._count_the_silent(watched)
+            if watched.has_news:
+                envelopes += self._review(watched)
+        return envelopes
 
     def is_waiting(self) -> bool:
         """Whether a process is still expected to report, so that the daemon must stay."""
-        return False
+        return bool(self._runs)
 
     def processes(self) -> list[Process]:
         """The training processes that are alive. Safe on any thread."""
-        return []
+        with self._lock:
+            return [p for watched in self._runs.values() for p in watched.roll.processes() if not p.outcome]
 
     def machines(self) -> list[Machine]:
         """This host, and each one with a living process. Safe on any thread."""
-        return []
+        with self._lock:
+            others = [m for watched in self._runs.values() for m in watched.roll.machines(only_of_the_living=True)]
+        return newest_of_each_host([*others, *filter(None, [self._host.latest])])
+
+    def forget(self, run: str) -> None:
+        with self._lock:
+            self._runs.pop(run, None)
+
+    def close(self) -> None:
+        self._host.close()
+
+    def _begin(self) -> None:
+        self._host.start()
+        with self._store.transaction() as db, self._lock:
+            for (run,) in db.execute("SELECT DISTINCT run FROM processes WHERE NOT settled").fetchall():
+                self._runs.setdefault(run, _Watched(Roll.load(db, run), self._now))
+            for watched in self._runs.values():
+                watched.heard = dict.fromkeys(watched.roll.entries, self._now + RESTART_SECONDS)
+
+    def _leave_other_runs(self, db: sqlite3.Connection, entry: Entry) -> None:
+        """A rank may join another's run, and a resumed run the one that it continues."""
+        for watched in self._runs.values():
+            known = watched.roll.entries.get(entry.process)
+            if known and known is not entry and not known.outcome and known.vitals.time <= entry.vitals.time:
+                save(db, watched.roll.end(entry.process, Ending(time=entry.vitals.time, outcome="finished")))
+                watched.has_news = True
+
+    def _count_the_silent(self, watched: _Watched) -> None:
+        with self._lock:
+            silences = [(e, self._now - watched.heard.setdefault(e.process, self._now)) for e in watched.roll.living]
+        for entry, silence in silences:
+            if silence > _silence_allowed(entry):
+                ending = self._ending_in_a_shared_home(entry) or Ending(
+                    time=entry.vitals.time, outcome="killed", silent_seconds=silence
+                )
+                with self._store.transaction() as db, self._lock:
+                    if watched.roll.entries.get(entry.process) is entry:
+                        save(db, watched.roll.end(entry.process, ending))
+                        watched.has_news, watched.last_ending = True, self._now
+
+    def _ending_in_a_shared_home(self, entry: Entry) -> Ending | None:
+        """A scheduler may end the witness together with its process."""
+        for box in boxes_of(self._home, entry.run.id, f"{entry.process}-"):
+            if ending := box.ending() or autopsy.from_signals(box, entry.vitals.time):
+                return ending
+        return None
+
+    def _review(self, watched: _Watched) -> list[Envelope]:
+        """Whatever the store lacks. It is asked again until it lacks nothing."""
+        with self._lock:
+            entries, waited = list(watched.roll.entries.values()), self._now - watched.last_ending
+            if waited < GRACE_SECONDS and any(entry.outcome for entry in entries):
+                return []
+            watched.has_news = False
+        try:
+            envelopes, is_settled = self._conclude(watched.roll.run, entries, waited)
+        except Exception:
+            watched.has_news = True
+            raise
+        has_ended = all(entry.outcome for entry in entries)
+        is_stalling = any(e.vitals.checkup and e.vitals.checkup.activity == "stalled" for e in entries if not e.outcome)
+        if envelopes or is_stalling or (has_ended and not is_settled):
+            watched.has_news = True
+        elif has_ended:
+            with self._store.transaction() as db, self._lock:
+                if not watched.has_news:
+                    db.execute("UPDATE processes SET settled = 1 WHERE run = ?", (watched.roll.run,))
+                    self._runs.pop(watched.roll.run, None)
+        return envelopes
+
+    def _conclude(self, run_id: str, entries: list[Entry], waited: float) -> tuple[list[Envelope], bool]:
+        """What to tell the store, and whether the run's status is as it should be."""
+        stored = self._store.run(run_id)
+        if stored is None or not entries:
+            return [], True
+        known = self._store.incidents_of(run_id)
+        incidents = [*_resolved(known, entries), *_new(known, entries)]
+        if stored.exit_code is not None and stored.status in ("preempted", "interrupted"):
+            # The supervisor knows better what ended its processes.
+            incidents = [i for i in incidents if i.rule != killed.RULE.name or i.resolved_at is not None]
+        # Under the stored name, and with no count of its own.
+        run = replace(entries[0].run, name=stored.name, status="running", ended=None, exit_code=None, dropped_steps=0)
+        is_current = stored.attempt == run.attempt
+        was_a_guess = stored.status == "killed" and stored.exit_code is None and is_current
+        if was_a_guess and not kills.victims(entries) and any(i.rule == killed.RULE.name for i in known):
+            self._store.reopen(run_id)
+            stored.status = "running"
+        ended = _ended(run, entries) if is_current and stored.exit_code is None else None
+        # The other ranks of a dead one say for themselves that they failed, or were told to stop.
+        overrules = ended and ended.status == "killed" != stored.status and any(entry.is_rank for entry in entries)
+        is_due = ended is not None and (stored.status == "running" or bool(overrules))
+        if ended and is_due and (ended.status != "finished" or waited > FINISH_SECONDS):
+            return [Envelope(run=ended, process=run_id, incidents=incidents)], False
+        return [Envelope(run=run, process=run_id, incidents=incidents)] if incidents else [], not is_due
+
+
+def _state(entry: Entry) -> object:
+    """What an incident may depend on."""
+    checkup = entry.vitals.checkup
+    return entry.vitals.ending, checkup and (checkup.activity, checkup.gpu_errors)
+
+
+def _silence_allowed(entry: Entry) -> float:
+    tuning, checkup = entry.rules.get(killed.RULE.name, 1.0), entry.vitals.checkup
+    # A suspended job's witness is suspended too.
+    least = 86400 if checkup and checkup.activity == "paused" else killed.SILENT_SECONDS
+    return least * (1 if tuning == "off" else tuning)
+
+
+def _new(known: Sequence[Incident], entries: Sequence[Entry]) -> Iterator[Incident]:
+    known_ids = {incident.id for incident in known}
+    found = [*gpu_incidents(entries), *stalls.new_stalls(entries, known, time.time())]
+    for death in kills.victims(entries):
+        # Ranks that lose their machines one after the other are one incident.
+        has_been_told = death[0].is_rank and any(_is_open_death(i, entries) and i.ranks for i in known)
+        if death[0].wants(killed.RULE) and not has_been_told:
+            found.append(kills.incident_of(death, entries))
+    return (incident for incident in found if incident.id not in known_ids)
+
+
+def _resolved(known: Sequence[Incident], entries: Sequence[Entry]) -> Iterator[Incident]:
+    step = max((entry.vitals.position.step for entry in entries if entry.vitals.position), default=0)
+    for incident in known:
+        if incident.resolved_at is None and (
+            (incident.rule == stalled.RULE.name and stalls.is_over(incident, entries))
+            or (incident.rule == killed.RULE.name and not _is_open_death(incident, entries))
+        ):
+            yield replace(incident, resolved_at=max(step, incident.step), revision=incident.revision + 1)
+
+
+def _is_open_death(incident: Incident, entries: Sequence[Entry]) -> bool:
+    """It is over once the process that fell silent has been heard again, or a later attempt has taken over."""
+    if incident.rule != killed.RULE.name or incident.resolved_at is not None:
+        return False
+    if incident.fix == killed.SILENCE:
+        return any(entry.is_presumed_dead for entry in entries)
+    is_from_this_attempt = incident.time > max(entry.run.started for entry in entries) or not entries[0].run.attempt
+    return is_from_this_attempt or any(entry.outcome == "killed" for entry in entries)
+
+
+def _ended(run: Run, entries: Sequence[Entry]) -> Run | None:
+    endings = [entry.vitals.ending for entry in entries if entry.vitals.ending]
+    if len(endings) < len(entries):
+        return None
+    outcomes = {ending.outcome for ending in endings}
+    status = "killed" if kills.victims(entries) else next((o for o in _WORST_FIRST if o in outcomes), "killed")
+    return replace(run, status=status, ended=max(ending.time for ending in endings))

@@ -1,0 +1,44 @@
+"""The daemon as the witness of the processes on its own host.
+
+It goes by the boxes in its home, never by an envelope: a client cannot make it read a file or signal a process.
+"""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from stepwatch.deaths import box
+from stepwatch.deaths.machine import Host
+from stepwatch.deaths.witness import Witness
+from stepwatch.home import Home
+from stepwatch.records import Envelope
+
+SWEEP_SECONDS = 300
+
+
+class Neighbours:
+    def __init__(self, home: Home, host: Host) -> None:
+        self._home, self._host = home, host
+        self._witnesses: dict[Path, Witness] = {}
+        self._done_with: set[Path] = set()
+        self._since_sweep = 0.0
+
+    def look(self, seconds: float) -> list[Envelope]:
+        boxes = {found.folder: found for found in box.boxes_here(self._home)}
+        self._done_with &= boxes.keys()
+        for folder in boxes.keys() - self._witnesses.keys() - self._done_with:
+            if status := boxes[folder].status():
+                self._witnesses[folder] = Witness(boxes[folder], status, self._host)
+        envelopes = []
+        # Oldest first: a process that makes itself a new box ends in the old one and lives in the new.
+        for folder, witness in list(self._witnesses.items()):
+            if not witness.status.has_own_witness and (envelope := witness.look(seconds)):
+                envelopes.append(envelope)
+            if witness.has_finished or witness.status.has_own_witness:
+                self._done_with.add(folder)
+                del self._witnesses[folder]
+        self._since_sweep += seconds
+        if self._since_sweep > SWEEP_SECONDS:
+            self._since_sweep = 0
+            box.sweep(self._home)
+        return envelopes

@@ -1,0 +1,105 @@
+"""What is known of one process of a run, and what the incidents about such processes have in common."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+from pathlib import PureWindowsPath
+
+from msgspec import Struct
+
+from stepwatch.deaths.stacks import is_users
+from stepwatch.records import Id, Incident, Run, Tuning
+from stepwatch.rules import Rule
+from stepwatch.vitals import Outcome, Position, Stack, Vitals
+
+MOST_THREADS_IN_TEXT = 6
+FRAMES_IN_TEXT = 5
+
+
+class Account(Struct, kw_only=True):
+    run: Run
+    process: Id
+    rank: int
+    rules: dict[str, Tuning]
+    vitals: Vitals
+
+    @property
+    def outcome(self) -> Outcome | None:
+        return self.vitals.ending.outcome if self.vitals.ending else None
+
+    @property
+    def is_rank(self) -> bool:
+        """One of several that can only go on together."""
+        return self.vitals.world_size > 1
+
+    def wants(self, rule: Rule) -> bool:
+        return self.rules.get(rule.name) != "off"
+
+
+def incident_id(*facts: object) -> str:
+    """Whoever reports the same event arrives at the same id, so it is one incident."""
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:12]
+
+
+def incident_about(account: Account, rule: Rule, identity: str, time: float, summary: str) -> Incident:
+    position = account.vitals.position
+    return Incident(
+        id=identity,
+        run=account.run.id,
+        run_name=account.run.name,
+        rank=account.rank,
+        rule=rule.name,
+        severity=rule.severity,
+        time=time,
+        step=position.step if position else 0,
+        epoch=position.epoch if position else None,
+        phase="eval" if position and position.evaluating else "train",
+        summary=summary,
+        fix=rule.advice,
+        samples=position.samples if position else [],
+    )
+
+
+def add_scene(incident: Incident, account: Account) -> None:
+    told = account.vitals.ending or account.vitals.checkup
+    if not (told and (scene := told.scene)):
+        return
+    if site := scene.site:
+        incident.file, incident.line = site.file, site.line
+        incident.context, incident.context_start = scene.context, scene.context_start
+        at = site.line - (scene.context_start or 0)
+        incident.source = scene.context[at].strip() if 0 <= at < len(scene.context) else None
+    incident.stacks = stacks_of(account)
+    incident.evidence += [
+        f"thread {stack.thread}: {stack_text(stack)}" for stack in scene.stacks[:MOST_THREADS_IN_TEXT] if stack.frames
+    ]
+
+
+def stacks_of(account: Account) -> list[Stack]:
+    told = account.vitals.ending or account.vitals.checkup
+    stacks = told.scene.stacks if told and told.scene else []
+    return [Stack(thread=stack.thread, rank=account.rank, frames=stack.frames) for stack in stacks]
+
+
+def stack_text(stack: Stack) -> str:
+    """The innermost frame, and then the user's own."""
+    frames = [*stack.frames[:1], *(frame for frame in stack.frames[1:] if is_users(frame.file))][:FRAMES_IN_TEXT]
+    # A Windows path knows both kinds of slash.
+    return " < ".join(f"{f.function} ({PureWindowsPath(f.file).name}:{f.line})" for f in frames)
+
+
+def doing(position: Position | None) -> str:
+    """A phrase to append, where the step's number does not say it all."""
+    phrases = {"loading": " after asking its loader for a batch", "between-passes": " after a pass over its loader"}
+    return phrases.get(position.stage, "") if position else ""
+
+
+def span(seconds: float) -> str:
+    if seconds >= 120:
+        return f"{seconds / 3600:.1f} h" if seconds >= 7200 else f"{seconds / 60:.0f} min"
+    return f"{seconds:.0f} s"
+
+
+def ranks_of(accounts: Sequence[Account]) -> list[int]:
+    return sorted({account.rank for account in accounts})

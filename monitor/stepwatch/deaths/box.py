@@ -1,0 +1,259 @@
+"""A process's black box: a folder that it keeps up to date, from which others can tell what became of it.
+
+Nothing is flushed to disk. What a process has written outlives it, though not its machine.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import shutil
+import signal
+import struct
+import tempfile
+import time
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from stepwatch.deaths import marks, system
+from stepwatch.home import Home, is_on_network
+from stepwatch.records import Envelope, Id, Run, Tuning, new_id
+from stepwatch.vitals import Checkup, Ending, Position, Stack, Vitals
+
+T = TypeVar("T")
+
+KEPT_SECONDS = 600
+"""After an ending, so that the supervisor and the other ranks' witnesses can read it."""
+ABANDONED_SECONDS = 7 * 86400
+_FRAME = struct.Struct("=II")
+_LONGEST_FILE = 4 * 2**20
+
+
+class Loop(Struct, frozen=True):
+    """The lines of a loop in which backward passes have run."""
+
+    file: str
+    first: int
+    last: int
+    innermost: bool
+
+
+class Status(Struct, kw_only=True, omit_defaults=True):
+    run: Run
+    process: Id
+    pid: int
+    born: float
+    time: float
+    rank: int = 0
+    world_size: int = 1
+    rules: dict[str, Tuning] = {}
+    is_supervisor: bool = False
+    supervisor: Id | None = None
+    """The `stepwatch run` that started it."""
+    announced: bool = False
+    """It reports to a daemon. Launchers and helper processes import torch too, and never do."""
+    has_own_witness: bool = False
+    thread: int | None = None
+    """The training thread."""
+    dump_target: int | None = None
+    """Where SIGURG makes it write its stacks: on Linux the id of one of our own threads, so that no other is woken."""
+    loops: list[Loop] = []
+    stacks: list[Stack] = []
+    """While it makes no progress. The training thread's comes first."""
+    is_interactive: bool = False
+    at_prompt: bool = False
+    gpus: list[str] = []
+    memory_trend: list[tuple[int, int]] = []
+    memory_limit: int | None = None
+    oom_counter: str | None = None
+    oom_kills: int | None = None
+
+    def vitals(self, position: Position | None, checkup: Checkup | None = None, ending: Ending | None = None) -> Vitals:
+        return Vitals(
+            pid=self.pid,
+            time=time.time(),
+            supervisor=self.is_supervisor,
+            world_size=self.world_size,
+            position=position,
+            memory_trend=self.memory_trend,
+            memory_limit=self.memory_limit,
+            checkup=checkup,
+            ending=ending,
+        )
+
+    def envelope(self, vitals: Vitals) -> Envelope:
+        run = msgspec.structs.replace(self.run, status="running", ended=None)
+        return Envelope(run=run, process=self.process, rank=self.rank, rules=self.rules, vitals=vitals)
+
+
+class Pace(Struct):
+    """The longest spells without progress that have ended, apart from those that were reported as stalls."""
+
+    longest: float = 0
+    longest_stall: float = 0
+
+
+class Box:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._live = folder / "live"
+        self.mark_file, self.status_file = self._live / "mark", self._live / "status"
+        # These are written from within signal handlers.
+        self.crash_file, self.dump_file = folder / "crash", self._live / "dump"
+        self.sigterm_file, self.sighup_file = folder / "sigterm", folder / "sighup"
+        self.handled_file = folder / "handled"
+
+    @classmethod
+    def create(cls, home: Home, status: Status) -> Box:
+        box = cls(_folder(home) / f"{status.run.id}-{status.process}-{new_id()}-{system.place()}")
+        for folder in (home.root, box.folder.parent, box.folder):
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        # What is written on every step must never wait for a file server.
+        if os.name == "posix" and is_on_network(home.root):
+            box._live.symlink_to(tempfile.mkdtemp(prefix="stepwatch-"))
+        else:
+            box._live.mkdir()
+        _write(box.status_file, status)
+        return box
+
+    def mark(self) -> bytes:
+        return _read(self.mark_file)
+
+    def position(self) -> Position | None:
+        return marks.unpack(self.mark())
+
+    def status(self) -> Status | None:
+        return _record(self.status_file, Status)
+
+    def ending(self) -> Ending | None:
+        return _record(self.folder / "ending", Ending)
+
+    def end(self, ending: Ending) -> None:
+        with contextlib.suppress(OSError):
+            _write(self.folder / "ending", ending)
+
+    @contextlib.contextmanager
+    def ended_unless_this_returns(self) -> Iterator[None]:
+        self.end(Ending(time=time.time(), outcome="finished"))
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError):
+                (self.folder / "ending").unlink()
+
+    def pace(self) -> Pace:
+        return _record(self._live / "pace", Pace) or Pace()
+
+    def keep_pace(self, pace: Pace) -> None:
+        with contextlib.suppress(OSError):
+            _write(self._live / "pace", pace)
+
+    def crash(self) -> str:
+        return _read(self.crash_file).decode("ascii", "replace")
+
+    def dumps(self) -> str:
+        return _read(self.dump_file).decode("ascii", "replace")
+
+    def note_termination(self) -> None:
+        with contextlib.suppress(OSError):
+            self.sigterm_file.write_bytes(b"SIGTERM")
+
+    def was_terminated(self) -> bool:
+        return bool(_read(self.sigterm_file)) or signal.SIGTERM in _read(self.handled_file)
+
+    def was_interrupted(self) -> bool:
+        return signal.SIGINT in _read(self.handled_file)
+
+    def was_hung_up(self) -> bool:
+        return bool(_read(self.sighup_file))
+
+    def remove(self) -> None:
+        if self._live.is_symlink() and (local := self._live.resolve()).name.startswith("stepwatch-"):
+            shutil.rmtree(local, ignore_errors=True)
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+
+class Slot:
+    """A file that stays open and is overwritten. A failure leaves the last value in it."""
+
+    def __init__(self, path: Path) -> None:
+        self._file = io.FileIO(path, "w")
+
+    def write(self, data: bytes) -> None:
+        try:  # noqa: SIM105 - this runs on every step
+            _overwrite(self._file.fileno(), data, 0)
+        except (OSError, ValueError):
+            pass
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._file.close()
+
+
+def framed(record: object) -> bytes:
+    """With its length and checksum, since it is overwritten in place while others read it."""
+    data = msgspec.msgpack.encode(record)
+    return _FRAME.pack(len(data), zlib.crc32(data)) + data
+
+
+def boxes_here(home: Home) -> list[Box]:
+    return [Box(path) for path in _entries(home) if path.name.endswith(system.place())]
+
+
+def boxes_of(home: Home, run: str, process: str = "") -> list[Box]:
+    """On any host that shares the home."""
+    return [Box(path) for path in _entries(home) if path.name.startswith(f"{run}-{process}")]
+
+
+def sweep(home: Home) -> None:
+    for folder in _entries(home):
+        with contextlib.suppress(OSError):
+            ended = (folder / "ending").exists()
+            if time.time() - folder.stat().st_mtime > (KEPT_SECONDS if ended else ABANDONED_SECONDS):
+                Box(folder).remove()
+
+
+def _folder(home: Home) -> Path:
+    return home.root / "processes"
+
+
+def _entries(home: Home) -> Iterator[Path]:
+    with contextlib.suppress(OSError):
+        yield from sorted(_folder(home).iterdir())
+
+
+def _read(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return file.read(min(os.fstat(file.fileno()).st_size, _LONGEST_FILE))
+    except OSError:
+        return b""
+
+
+def _write(path: Path, record: object) -> None:
+    path.write_bytes(framed(record))
+
+
+def _record(path: Path, kind: type[T]) -> T | None:
+    data = _read(path)
+    try:
+        length, checksum = _FRAME.unpack_from(data)
+        data = data[_FRAME.size : _FRAME.size + length]
+        return msgspec.msgpack.decode(data, type=kind) if zlib.crc32(data) == checksum else None
+    except (struct.error, msgspec.DecodeError):
+        return None
+
+
+def _seek_and_write(descriptor: int, data: bytes, offset: int) -> int:
+    os.lseek(descriptor, offset, os.SEEK_SET)
+    return os.write(descriptor, data)
+
+
+# Not a memory map: on a full disk, writing to one kills the process.
+_overwrite = getattr(os, "pwrite", _seek_and_write)

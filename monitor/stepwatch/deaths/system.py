@@ -1,0 +1,101 @@
+"""What the operating system says of a process: whether it lives, and what its cgroup allows it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import os
+import re
+import socket
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal
+
+import psutil
+
+ROOT = Path("/")
+_OOM_KILLS = re.compile(rb"^oom_kill (\d+)", re.M)
+
+
+@functools.cache
+def place() -> str:
+    """The same for processes whose ids mean the same. A container or a reboot changes it, though not the host name."""
+    try:
+        facts = Path("/proc/sys/kernel/random/boot_id").read_text() + str(Path("/proc/self/ns/pid").readlink())
+    except OSError:
+        facts = socket.gethostname()
+    return hashlib.sha256(facts.encode()).hexdigest()[:12]
+
+
+def birth(pid: int) -> float:
+    """Tells a process from a later one with the same id."""
+    return _look_up(pid)[0]
+
+
+def state(pid: int, born: float) -> Literal["running", "stopped", "gone"]:
+    try:
+        found, status = _look_up(pid)
+    except (FileNotFoundError, ProcessLookupError, psutil.NoSuchProcess):
+        return "gone"
+    if abs(found - born) > 1 or status in ("Z", "X", psutil.STATUS_ZOMBIE):
+        return "gone"
+    return "stopped" if status in ("T", "t", psutil.STATUS_STOPPED) else "running"
+
+
+def _look_up(pid: int) -> tuple[float, str]:
+    if sys.platform == "linux":
+        # In ticks since boot: psutil's start time moves whenever the clock is set.
+        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+        if not fields:
+            raise ProcessLookupError(pid)
+        return float(fields[19]), fields[0].decode()
+    process = psutil.Process(pid)
+    return process.create_time(), process.status()
+
+
+def memory_limit(pid: int, root: Path = ROOT) -> int:
+    """The machine's memory, or less where a container or a scheduler sets less."""
+    limits = [psutil.virtual_memory().total]
+    for folder in _groups(pid, "memory", root):
+        for name in ("memory.max", "memory.limit_in_bytes"):
+            with contextlib.suppress(OSError, ValueError):
+                limits.append(int((folder / name).read_text()))
+    return int(min(limits))
+
+
+def cores_limit(pid: int, root: Path = ROOT) -> float | None:
+    limits: list[float] = [os.cpu_count() or 0]
+    with contextlib.suppress(AttributeError, psutil.Error):
+        limits.append(len(psutil.Process(pid).cpu_affinity()))
+    for folder in _groups(pid, "cpu", root):
+        for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            with contextlib.suppress(OSError, ValueError, ZeroDivisionError):
+                quota, period = " ".join((folder / name).read_text() for name in names).split()
+                limits.append(int(quota) / int(period))
+    return min((limit for limit in limits if limit > 0), default=None)
+
+
+def oom_counter(pid: int, root: Path = ROOT) -> str | None:
+    """The file in which the kernel counts the OOM kills nearest to this process."""
+    names = ("memory.events", "memory.oom_control")
+    files = [*(folder / name for folder in _groups(pid, "memory", root) for name in names), root / "proc/vmstat"]
+    return next((str(file) for file in files if oom_kills(str(file)) is not None), None)
+
+
+def oom_kills(counter: str | None) -> int | None:
+    with contextlib.suppress(OSError):
+        if counter and (found := _OOM_KILLS.search(Path(counter).read_bytes())):
+            return int(found[1])
+    return None
+
+
+def _groups(pid: int, controller: str, root: Path) -> Iterator[Path]:
+    """The process's cgroup and those above it, in either version of the hierarchy."""
+    with contextlib.suppress(OSError, ValueError):
+        for line in (root / f"proc/{pid}/cgroup").read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            if not controllers or controller in controllers.split(","):
+                mount = root / "sys/fs/cgroup" / (controller if controllers else "")
+                yield from (mount.joinpath(*folder.parts[1:]) for folder in (Path(group), *Path(group).parents))

@@ -1,0 +1,10 @@
+"""The training loop has made no progress for ten times as long as it ever paused before, and for at least a minute.
+A breakpoint, Ctrl-Z and work outside the loop do not count. It resolves when the run goes on."""
+
+from stepwatch.rules import Rule
+
+RULE = Rule("stalled", "fault", "see in the stacks what the training thread waits for, and which thread should give it")
+
+LOADER = "a loader's worker does not answer: run with num_workers=0 to see where, and try these samples alone"
+RANKS = "make every rank take the same number of steps and call the same collectives, also when it skips a batch"
+NETWORK = "check the network between the ranks; NCCL_DEBUG=INFO and TORCH_DISTRIBUTED_DEBUG=DETAIL say more"

@@ -1,0 +1,210 @@
+"""What the daemon concludes from heartbeats and witnesses' reports, on a clock that the test turns."""
+
+import subprocess
+import sys
+
+import pytest
+
+from stepwatch.daemon.lookout import Lookout
+from stepwatch.daemon.store import Store
+from stepwatch.deaths import system
+from stepwatch.deaths.box import Box, Status
+from stepwatch.home import Home
+from stepwatch.records import Envelope, Run
+from stepwatch.vitals import Checkup, Ending, GpuError, Position, Vitals
+
+RUN = "abcdef"
+
+
+class Scene:
+    def __init__(self, home):
+        self.home, self.store, self.now = home, Store(None), 1000.0
+        self.lookout = Lookout(home, self.store, lambda: self.now)
+        self.wait(0.5)
+
+    def restart(self):
+        self.lookout.close()
+        self.lookout = Lookout(self.home, self.store, lambda: self.now)
+
+    def wait(self, seconds):
+        for _ in range(int(2 * seconds)):
+            self.now += 0.5
+            for envelope in self.lookout.check():
+                self.store.add(envelope, [self.lookout])
+
+    def hear(self, rank=0, ranks=1, attempt=0, step=7, run=RUN, ending=None, died=None, activity=None, **checkup):
+        self.now += 0.01
+        vitals = Vitals(
+            pid=1,
+            time=self.now,
+            world_size=ranks,
+            position=Position(time=900 + step, stage="computing", step=step, samples=[rank]),
+            ending=ending and Ending(**{"time": died or self.now} | ending),
+            checkup=activity and Checkup(time=self.now, activity=activity, **checkup),
+        )
+        told = Run(id=run, name="a run", host="node", started=self.now, attempt=attempt)
+        self.store.add(Envelope(run=told, process=f"{attempt}0000{rank}", rank=rank, vitals=vitals), [self.lookout])
+
+    @property
+    def found(self):
+        """The status, and the incidents that are still open."""
+        incidents = [(i.rule, i.rank) for i in self.store.incidents() if i.resolved_at is None]
+        return self.store.run(RUN).status, incidents
+
+
+@pytest.fixture
+def scene(tmp_path):
+    made = Scene(Home(tmp_path))
+    yield made
+    made.lookout.close()
+    made.store.close()
+
+
+KILLED, FAILED, PREEMPTED = ({"outcome": outcome} for outcome in ("killed", "failed", "preempted"))
+
+
+def test_silence_is_a_death_and_is_taken_back_when_the_network_heals(scene):
+    scene.hear()
+    scene.wait(110)
+    scene.hear()
+    scene.wait(110)
+    assert (scene.found, scene.lookout.is_waiting()) == (("running", []), True)
+    scene.wait(15)
+    assert (scene.found, scene.lookout.is_waiting()) == (("killed", [("killed", 0)]), False)
+    scene.hear(step=99)
+    scene.wait(1)
+    assert (scene.found, scene.store.incidents()[0].resolved_at) == (("running", []), 99)
+    scene.wait(125)
+    assert (scene.found, len(scene.store.incidents())) == (("killed", [("killed", 0)]), 2)
+
+
+@pytest.mark.parametrize("restarts", [False, True], ids=["asleep", "down"])
+def test_time_in_which_the_daemon_could_not_listen_does_not_count(scene, restarts):
+    scene.hear()
+    scene.now += 86400
+    if restarts:
+        scene.restart()
+    scene.wait(100)
+    assert scene.found == ("running", [])
+    scene.wait(100)
+    assert scene.found == ("killed", [("killed", 0)])
+
+
+def test_a_suspended_job_may_be_silent(scene):
+    scene.hear(activity="paused")
+    scene.wait(600)
+    assert scene.found == ("running", [])
+
+
+def test_a_silent_process_that_left_word_of_sigterm_in_a_shared_home_was_preempted(scene):
+    scene.hear()
+    folder = scene.home.root / "processes" / f"{RUN}-000000-1-elsewhere"
+    folder.mkdir(parents=True)
+    Box(folder).note_termination()
+    scene.wait(125)
+    assert scene.found == ("preempted", [])
+
+
+def test_a_host_that_goes_down_with_its_ranks_is_one_incident(scene):
+    for rank in range(4):
+        scene.hear(rank, 4)
+        scene.wait(3)
+    scene.wait(130)
+    assert scene.found == ("killed", [("killed", 0)])
+
+
+def test_a_requeued_job_resolves_its_death_and_forgets_its_old_processes(scene):
+    scene.hear(0, 2)
+    scene.hear(1, 2, ending=KILLED)
+    scene.wait(2)
+    assert scene.found == ("running", [("killed", 1)])
+    for _ in range(3):
+        scene.hear(attempt=1)
+        scene.wait(100)
+    assert scene.found == ("running", [])
+
+
+def test_a_process_that_joins_another_run_is_not_missed_in_the_first(scene):
+    scene.hear()
+    for _ in range(3):
+        scene.hear(run="fedcba")
+        scene.wait(100)
+    assert scene.found == ("finished", [])
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "expected"),
+    [
+        (KILLED, PREEMPTED, ("killed", [("killed", 0)])),
+        (KILLED, FAILED, ("killed", [("killed", 0)])),
+        (KILLED, KILLED, ("killed", [("killed", 0)])),
+        (KILLED, KILLED | {"signal": "SIGSEGV"}, ("killed", [("killed", 1)])),
+        (KILLED, {"outcome": "interrupted"}, ("interrupted", [])),
+        (FAILED, KILLED, ("failed", [])),
+        (FAILED, KILLED | {"signal": "SIGABRT"}, ("failed", [])),
+        (PREEMPTED, PREEMPTED, ("preempted", [])),
+    ],
+)
+def test_ranks_that_end_because_another_did_are_not_blamed(scene, first, second, expected):
+    scene.hear(1, 2, ending=second, died=995)
+    scene.hear(0, 2, ending=first, died=990)
+    scene.wait(3)
+    assert (scene.found, scene.lookout.is_waiting()) == (expected, False)
+
+
+@pytest.mark.parametrize(
+    ("other", "blamed"),
+    [
+        ({"activity": "stalled"}, [1]),
+        ({"activity": "elsewhere"}, [1]),
+        ({"activity": "waiting", "in_collective": True, "step": 6}, [1]),
+        ({"activity": "stalled", "in_collective": True, "step": 8}, [0]),
+        ({"ending": {"outcome": "finished"}}, [0]),
+        ({"activity": "elsewhere", "busy": True}, []),
+        ({"activity": "training"}, []),
+        ({"activity": "waiting"}, []),
+        ({"activity": "paused"}, []),
+    ],
+)
+def test_a_rank_may_wait_as_long_as_another_works(scene, other, blamed):
+    scene.hear(1, 2, **other)
+    scene.hear(0, 2, activity="stalled", in_collective=True)
+    scene.wait(3)
+    assert scene.found == ("running", [("stalled", rank) for rank in blamed])
+
+
+def test_a_stall_outlasts_a_restart_and_resolves_with_progress(scene):
+    scene.hear(activity="stalled")
+    scene.wait(1)
+    scene.restart()
+    for activity in ("training", "waiting", "stalled"):
+        scene.hear(activity=activity)
+        scene.wait(1)
+        assert scene.found == ("running", [("stalled", 0)])
+    scene.hear(activity="training", step=8)
+    scene.wait(1)
+    assert [incident.resolved_at for incident in scene.store.incidents()] == [8]
+
+
+@pytest.mark.parametrize(
+    ("xid", "ending", "is_reported"), [(48, None, True), (31, None, False), (31, FAILED, True), (45, FAILED, False)]
+)
+def test_an_xid_that_a_neighbour_may_have_caused_counts_only_if_the_run_fails(scene, xid, ending, is_reported):
+    scene.hear(activity="training", ending=ending, gpu_errors=[GpuError(time=910, uuid="a", kind="xid", number=xid)])
+    scene.wait(3)
+    assert scene.found[1] == [("gpu-error", 0)] * is_reported
+
+
+@pytest.mark.parametrize(("kills_since", "words"), [(1, "OOM killer"), (0, "most likely of SIGKILL")])
+def test_a_local_death_is_told_within_seconds_even_if_the_daemon_was_down_for_it(scene, tmp_path, kills_since, words):
+    with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as process:
+        born = system.birth(process.pid)
+        process.kill()
+    counter = tmp_path / "memory.events"
+    counter.write_text(f"oom_kill {3 + kills_since}\n")
+    run = Run(id=RUN, name="a run", host="here", started=0)
+    facts = {"announced": True, "oom_counter": str(counter), "oom_kills": 3}
+    Box.create(scene.home, Status(run=run, process=RUN, pid=process.pid, born=born, time=1, **facts))
+    scene.wait(2)
+    assert scene.found == ("killed", [("killed", 0)])
+    assert words in scene.store.incidents()[0].summary

@@ -80,7 +80,9 @@ class Steps:
     def at(self, number, rank=0):
         stock = self._plain if (number + rank) % LAYER_INTERVAL else self._layered
         place = {"epoch": (number - 1) // EPOCH_LENGTH + 1, "batches_left": -number % EPOCH_LENGTH}
-        return replace(stock[(number + 77 * rank) % len(stock)], sequence=number, step=number, time=time.time(), **place)
+        return replace(
+            stock[(number + 77 * rank) % len(stock)], sequence=number, step=number, time=time.time(), **place
+        )
 
 
 @contextmanager
@@ -175,8 +177,12 @@ def many_ranks(home, steps, ranks, rate):
         warnings = [incident.rule for incident in client.incidents() if incident.id not in raised]
     delays = [next((at for at, body in arrivals if key.encode() in body), math.inf) - t for key, t in raised.items()]
     print(f"{ranks} ranks offered {each * ranks:,} records in {offered:.1f} s ({each * ranks / offered:,.0f} a second)")
-    print(f"  the last was stored {stored_by - offered:.2f} s later; {each * ranks - stored} were lost; other incidents: {warnings}")
-    print(f"  CPU for each: {spent[0] / stored * 1e6:.0f} us in the daemon, {spent[1] / stored * 1e6:.0f} us in the ranks")
+    print(
+        f"  the last was stored {stored_by - offered:.2f} s later; {each * ranks - stored} were lost; other incidents: {warnings}"
+    )
+    print(
+        f"  CPU for each: {spent[0] / stored * 1e6:.0f} us in the daemon, {spent[1] / stored * 1e6:.0f} us in the ranks"
+    )
     print(f"  fault to webhook: {spread(delays)}")
     print(f"  a chart meanwhile: {spread(readings)}")
     print(f"  the daemon's memory after each tenth, in MB: {[memory[n] for n in sorted(memory) if n]}")
@@ -204,7 +210,7 @@ def one_long_run(home, steps):
 def median_time(client, run, topic, window):
     """For 500 stretches, with the reply decoded."""
     times = []
-    
+
     for _ in range(3):
         began = time.perf_counter()
         client.labels(run.id, window) if topic == "labels" else client.series(run.id, topic, window)

@@ -9,15 +9,14 @@ from typing import Annotated
 import typer
 
 from stepwatch import links
-from stepwatch.cli import script_commands
+from stepwatch.cli import dashboard_commands, script_commands
 from stepwatch.cli.alerts import alerts
 from stepwatch.cli.daemon import daemon
-from stepwatch.cli.shared import AsJson, Webhook, print_json, read_records
+from stepwatch.cli.shared import AsJson, print_json, read_records
 from stepwatch.client import pick
 from stepwatch.errors import StepwatchError
 from stepwatch.explanation import explain
 from stepwatch.home import Home
-from stepwatch.settings import load_settings
 
 app = typer.Typer(
     add_completion=False,
@@ -30,8 +29,6 @@ app.add_typer(alerts, name="alerts")
 
 RUN_HELP = "A run's id, a unique prefix of one, or `last`."
 IncidentId = Annotated[str, typer.Argument(metavar="ID", help="An incident's id, a unique prefix of one, or `last`.")]
-DashboardPort = Annotated[int | None, typer.Option(min=1, max=65535, help="The dashboard's port: 8501, or a free one.")]
-Browser = Annotated[bool, typer.Option("--browser/--no-browser", help="Open the dashboard in a browser.")]
 
 
 app.command(context_settings={"allow_interspersed_args": False, "ignore_unknown_options": True})(script_commands.run)
@@ -46,26 +43,8 @@ def rules() -> None:
     print(reference())
 
 
-@app.command()
-def demo(
-    dashboard: Annotated[bool, typer.Option("--dashboard/--no-dashboard", help="Leave the dashboard open.")] = True,
-    port: DashboardPort = None,
-    browser: Browser = True,
-    webhook: Webhook = None,
-) -> None:
-    """Train a small network that breaks in epoch 3, and show what stepwatch finds."""
-    from stepwatch.cli.demo import run_demo
-
-    run_demo(load_settings(name="demo", on_fault="report", capture="full", webhook=webhook), dashboard, port, browser)
-
-
-@app.command()
-def dashboard(port: DashboardPort = None, browser: Browser = True) -> None:
-    """Open the dashboard, and keep it up until Ctrl-C."""
-    from stepwatch.cli.dashboard import serving
-
-    with serving(Home.current(), port) as page:
-        page.show("", browser)
+app.command()(dashboard_commands.demo)
+app.command()(dashboard_commands.dashboard)
 
 
 @app.command()

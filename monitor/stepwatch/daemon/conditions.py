@@ -97,6 +97,7 @@ def _open(identity: str, envelope: Envelope, step: Step, rule: Rule, condition: 
         module=condition.module,
         field=condition.field,
         steps_left=condition.steps_left,
+        quantity=condition.quantity,
     )
 
 

@@ -71,7 +71,7 @@ class Daemon:
             alerts = Alerts(home, store, self._webhook)
             alerts.start()
             stack.callback(alerts.finish)
-            lookout = Lookout(home, store)
+            lookout = stack.enter_context(closing(Lookout(home, store)))
             metrics = Metrics(store, home, alerts, lookout)
             intake = Intake(store, [alerts, lookout, metrics])
             follower, upkeep = Follower(home, intake, self._touch), Upkeep(home, store, intake)

@@ -239,6 +239,9 @@ class Store:
     def _update_run(self, envelope: Envelope) -> None:
         told = envelope.run
         run = self._run(told.id) or _StoredRun(**msgspec.structs.asdict(told))
+        if envelope.vitals and envelope.vitals.supervisor:
+            # It knows only the name that the run began with.
+            told = msgspec.structs.replace(told, name=run.name)
         _merge(run, told)
         if told.dropped_steps:
             self._db.execute(

@@ -81,9 +81,9 @@ def _condition(kind: str, window: Window, limit: int, memory: Memory, kept_graph
         f"{kind} memory grew by {size_text(window.rise)} in {window.span} steps, to {size_text(window.levels[-1])}; "
         f"at this rate it reaches its limit of {size_text(limit)} in {left[0]:,} to {left[1]:,} steps"
     )
+    quantity = "host" if kind == "host" else "gpu_allocated"
     if kept_graphs < LEAST_GRAPHS:
-        return Condition(summary, steps_left=left)
+        return Condition(summary, steps_left=left, quantity=quantity)
     fix = "keep the number and not its graph: total += loss.item(), outputs.append(output.detach())"
-    return Condition(
-        f"{summary}. The autograd graphs of {memory.graphs:,} forward passes are still held", steps_left=left, fix=fix
-    )
+    summary += f". The autograd graphs of {memory.graphs:,} forward passes are still held"
+    return Condition(summary, steps_left=left, fix=fix, quantity=quantity)

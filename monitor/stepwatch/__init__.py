@@ -7,6 +7,7 @@ package does not import torch.
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Mapping
 from types import TracebackType
 from typing import TYPE_CHECKING, Literal, SupportsFloat
@@ -25,18 +26,18 @@ __all__ = ["Run", "StepwatchError", "TrainingStopped", "load_snapshot", "watch"]
 class Run:
     """What `watch` returns. As a context manager it ends the run at the end of the block."""
 
-    def __init__(self, _session: Session | None, _owned: bool) -> None:
-        self._session, self._owned = _session, _owned
+    def __init__(self, _is_open: bool, _owned: Session | None) -> None:
+        self._is_open, self._owned = _is_open, _owned
 
     def log(self, **metrics: SupportsFloat) -> None:
         """Add numbers to the current step, as in `run.log(dice=0.8)`. A tensor on a GPU is read without a wait."""
-        if self._session:
-            self._session.log(metrics)
+        if watching := self._session():
+            watching.log(metrics)
 
     def alert(self, text: str) -> None:
         """Raise a warning of your own, with the current batch. The same text again counts as a repeat."""
-        if self._session:
-            self._session.alert(str(text))
+        if watching := self._session():
+            watching.alert(str(text))
 
     def __enter__(self) -> Run:
         return self
@@ -44,11 +45,20 @@ class Run:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        if self._session and self._owned:
+        if self._owned:
             if error:
-                self._session.escaped(error)
-            self._session.close()
-        self._session = None
+                self._owned.escaped(error)
+            self._owned.close()
+        self._is_open, self._owned = False, None
+
+    def __reduce__(self) -> tuple[type[Run], tuple[bool, None]]:
+        # It may be handed to `mp.spawn`, or kept in a module that is copied or saved.
+        return Run, (self._is_open, None)
+
+    def _session(self) -> Session | None:
+        """Looked up each time, because a rank that was forked or spawned has a session of its own."""
+        module = sys.modules.get("stepwatch.probe.session") if self._is_open else None
+        return module.current if module else None
 
 
 def watch(
@@ -68,7 +78,7 @@ def watch(
     from stepwatch.settings import disabled
 
     if disabled():
-        return Run(None, False)
+        return Run(False, None)
     from torch import nn
 
     from stepwatch.probe import session
@@ -80,7 +90,7 @@ def watch(
     )
     if watching and model is not None:
         watching.add_model(model)
-    return Run(watching, owned)
+    return Run(True, watching if owned else None)
 
 
 def load_snapshot(incident: str | os.PathLike[str] = "last") -> Snapshot:

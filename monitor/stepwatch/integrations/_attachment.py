@@ -1,45 +1,53 @@
-"""What every framework adapter does with the probe."""
+"""What every framework's callback does. It only begins the run: `probe/frameworks/` follows the trainer."""
 
 from __future__ import annotations
 
+import weakref
+from collections.abc import Mapping
 from typing import Any
 
-from torch import nn
+# Under `stepwatch run`, importing torch starts the probe, which must not be half imported then.
+import torch  # noqa: F401
 
-import stepwatch
+from stepwatch.identity import Checkpoint
 from stepwatch.probe import session
-from stepwatch.records import Phase
-from stepwatch.settings import Settings, changed
+from stepwatch.settings import Capture, OnFault, Settings, changed, disabled
 
 
 class Attachment:
-    """Starts watching when the framework starts, or joins the run that is being watched already."""
-
-    def __init__(self, **options: Any) -> None:
-        changed(Settings(), **options)
-        self._options = options
-        self._run: stepwatch.Run | None = None
+    def __init__(
+        self,
+        *,
+        name: str | None = None,
+        on_fault: OnFault | None = None,
+        capture: Capture | None = None,
+        webhook: str | None = None,
+        valid: Mapping[str, tuple[float, float]] | None = None,
+    ) -> None:
+        self._options: dict[str, object] = {
+            "name": name,
+            "on_fault": on_fault,
+            "capture": capture,
+            "webhook": webhook,
+            "valid": valid and dict(valid),
+        }
+        changed(Settings(), **self._options)
+        self._last: tuple[weakref.ref[object], Checkpoint] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         # Trainers are pickled with their callbacks, to be sent to other processes.
-        return {"_options": self._options, "_run": None}
+        return vars(self) | {"_last": None}
 
-    def begin(self, model: nn.Module | None = None) -> None:
-        run = stepwatch.watch(model, **self._options)
-        self._run = self._run or run
+    def _begin(self, trainer: object) -> None:
+        """Join the run that is being watched, or begin one. The same trainer again, as for a test, continues its run."""
+        if disabled():
+            return
+        if (before := session.current) and before.trainer and before.is_spent:
+            before.close()
+        continuing = self._last[1] if self._last and self._last[0]() is trainer else None
+        watching, owned = session.begin(continuing, **self._options)
+        if watching and (owned or watching.trainer and watching.probe.steps.errors.has_failure):
+            watching.trainer, watching.on_close = weakref.ref(trainer), self._remember
 
-    def at(self, phase: Phase | None, epoch: int | None) -> None:
-        if session.current:
-            session.current.probe.aside("following the framework", session.current.probe.steps.told, phase, epoch)
-
-    def failed(self, error: BaseException) -> None:
-        """The caller may catch it and try again, as a batch-size finder does, so the run stays open."""
-        if session.current and isinstance(error, Exception):
-            session.current.probe.aside("noting an error", session.current.probe.failed, error)
-        self.at(None, None)
-
-    def end(self) -> None:
-        self.at(None, None)
-        if self._run:
-            self._run.__exit__(None, None, None)
-            self._run = None
+    def _remember(self, ended: session.Session) -> None:
+        self._last = (ended.trainer, ended.checkpoint()) if ended.trainer else None

@@ -1,47 +1,34 @@
-"""`Trainer(callbacks=[StepwatchCallback()])`, for `lightning.pytorch`."""
+"""`Trainer(callbacks=[StepwatchCallback()])`, for `lightning.pytorch` and for `pytorch_lightning`."""
 
 from __future__ import annotations
 
-from typing import Literal
-
-from lightning.pytorch import Callback, LightningModule, Trainer
+import importlib
+import importlib.util
+import sys
+from typing import TYPE_CHECKING, Any
 
 from stepwatch.integrations._attachment import Attachment
 
 __all__ = ["StepwatchCallback"]
 
+_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 
-class StepwatchCallback(Callback):
-    """Watches each `fit`, `validate`, `test` or `predict` as a run. The arguments are those of `stepwatch.watch`."""
 
-    def __init__(
-        self,
-        *,
-        name: str | None = None,
-        on_fault: Literal["report", "stop", "skip"] | None = None,
-        capture: Literal["full", "indices", "none"] | None = None,
-        webhook: str | None = None,
-    ) -> None:
-        self._attachment = Attachment(name=name, on_fault=on_fault, capture=capture, webhook=webhook)
+def _callback_classes() -> tuple[type, ...]:
+    """The two packages share no class. The script has usually imported the one that it uses."""
+    imported = [name for name in _PACKAGES if name in sys.modules]
+    names = imported or [name for name in _PACKAGES if importlib.util.find_spec(name.partition(".")[0])]
+    return tuple(importlib.import_module(name).Callback for name in names or _PACKAGES)
 
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._attachment.begin()
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._attachment.begin(pl_module)
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback
+else:
+    Callback = type("Callback", _callback_classes(), {})
 
-    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._attachment.at("train", trainer.current_epoch)
 
-    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._attachment.at("eval", trainer.current_epoch)
+class StepwatchCallback(Attachment, Callback):
+    """Watches `fit`, `validate`, `test` and `predict`. The arguments are those of `stepwatch.watch`."""
 
-    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        # Validation may come in the middle of an epoch.
-        self._attachment.at(None, trainer.current_epoch)
-
-    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        self._attachment.failed(exception)
-
-    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._attachment.end()
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._begin(trainer)

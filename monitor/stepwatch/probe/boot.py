@@ -2,7 +2,7 @@
 
 import os
 
-from stepwatch.probe import session
+from stepwatch.probe import children, session
 
 
 def start() -> None:
@@ -11,5 +11,5 @@ def start() -> None:
 
         session.suspend()
         start_replay(order)
-    elif "STEPWATCH_RUN" in os.environ:
+    elif "STEPWATCH_RUN" in os.environ and not (children.inherited or children.is_helper()):
         session.begin()

@@ -96,7 +96,7 @@ class Membership:
         self._save(
             Launch(
                 command=[sys.executable, *arguments] if self.run.script else None,
-                directory=str(Path.cwd()),
+                directory=_starting_folder(self.run.script),
                 environment=replayable_environment(unwatched_environment()),
                 webhook=webhook,
             )
@@ -105,3 +105,11 @@ class Membership:
     def _save(self, launch: Launch) -> None:
         if self.rank == 0 or self._home.launch(self.run.id) is None:
             self._home.save_launch(self.run.id, launch)
+
+
+def _starting_folder(script: str | None) -> str:
+    """The script may have changed folder by now, as Hydra does. Python made its path absolute before that."""
+    given = Path(sys.argv[0] if sys.argv else "")
+    if script and not given.is_absolute() and given.parts and Path(script).parts[-len(given.parts) :] == given.parts:
+        return str(Path(*Path(script).parts[: -len(given.parts)]))
+    return str(Path.cwd())

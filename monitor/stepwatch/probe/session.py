@@ -1,171 +1,245 @@
-"""One watched run in this process, from installing the hooks to its last delivery."""
+"""The watching of this process, from installing the hooks to the last delivery."""
 
 from __future__ import annotations
 
 import atexit
-import multiprocessing
+import contextlib
 import os
-import socket
 import sys
 import time
-from pathlib import Path
+import weakref
+from collections.abc import Callable, Iterator, Mapping
 from types import TracebackType
 from typing import SupportsFloat
 
-from torch import Tensor, nn
+import torch.distributed as dist
+from msgspec.structs import replace
+from torch import nn
 
+from stepwatch import identity, services
 from stepwatch.errors import StepwatchError
 from stepwatch.explanation import say
-from stepwatch.home import Home, Launch, replayable_environment
-from stepwatch.probe import sites
+from stepwatch.home import Home
+from stepwatch.probe import children, frameworks, sites
 from stepwatch.probe.containment import contained
-from stepwatch.probe.diagnosis.finding import Finding
-from stepwatch.probe.hooks import Hooks
+from stepwatch.probe.membership import Membership
+from stepwatch.probe.patches import Patches
 from stepwatch.probe.probe import Probe
-from stepwatch.probe.pulse import Pulse
-from stepwatch.probe.reporter import Report, Reporter
-from stepwatch.probe.sender import Sender
-from stepwatch.probe.snapshot.writing import State
-from stepwatch.probe.step import LiveStep
-from stepwatch.records import Run, RunStatus, new_id, valid_text
-from stepwatch.rules import alert
-from stepwatch.services import unwatched_environment
+from stepwatch.probe.recording import Recording
+from stepwatch.records import Incident, Run, RunStatus, valid_text
 from stepwatch.settings import Settings, changed, load_settings
 
-MOST_METRICS = 256
 # A launcher's own report that a worker failed. The worker has said why.
 _LAUNCHERS_ERRORS = ("ChildFailedError", "ProcessRaisedException", "ProcessExitedException")
 
 current: Session | None = None
 suspended = False
-"""True in a process that must stay unwatched: a loader's worker, a forked child or a replay."""
+"""True in a process that must stay unwatched: a loader's worker or a replay."""
 
 
 class Session:
     def __init__(self, settings: Settings) -> None:
-        self._home, self._supervised = Home.current(), "STEPWATCH_RUN" in os.environ
-        script = getattr(sys.modules.get("__main__"), "__file__", None)
-        run = Run(
-            id=os.environ.get("STEPWATCH_RUN") or new_id(),
-            name=valid_text(settings.name or Path(script or "python").stem),
-            host=socket.gethostname(),
-            started=time.time(),
-            script=valid_text(str(Path(script).absolute())) if script else None,
-        )
-        self._sender = Sender(self._home, run, _rank())
-        self._sender.rules = settings.rules
-        self._reporter = Reporter(self._home, settings, self._sender)
-        self.probe = Probe(settings, self._reporter)
-        self._pulse = Pulse(self._home, self._sender, self.probe)
-        self._hooks = Hooks(self.probe, suspend)
+        self.home, self.settings = Home.current(), settings
+        self.trainer: weakref.ref[object] | None = None
+        """The trainer whose callback began the session, and with which it ends."""
+        self.on_close: Callable[[Session], None] = lambda session: None
+        self.is_spent = False
+        """Its training is over, as after a notebook's cell, so the next `watch()` is for another run."""
+        self.tell_framework: Callable[[Incident], None] | None = None
+        self._membership = Membership(self.home, settings)
+        self._recording = self._new_recording()
+        self._patches = Patches()
         self._status: RunStatus = "finished"
-        self._handled: int | None = None
-        self._unshown: str | None = None
+        self._handled: tuple[int, str] | None = None
         self._previous_excepthook = sys.excepthook
 
-    def start(self) -> None:
+    @property
+    def probe(self) -> Probe:
+        return self._recording.probe
+
+    @property
+    def steps(self) -> int:
+        return self.probe.steps.boundaries.steps
+
+    def start(self, continuing: identity.Checkpoint | None = None) -> None:
         global current
         current = self
-        self._hooks.install()
-        self._pulse.start()
+        self._recording.start()
         sys.excepthook = self._excepthook
         atexit.register(self._at_exit)
-        # A spawned child that is still importing the script may turn out to be a loader's worker.
-        if not self._supervised and not getattr(multiprocessing.current_process(), "_inheriting", False):
-            try:
-                self._save_launch(self._home.prepare())
-                self._sender.start()
-            except (StepwatchError, OSError) as error:
-                self._sender.complain(str(error))
+        children.pass_on(self._patches, self.heritage)
+        children.follow_the_exit(self._patches, lambda error: self.escaped(error, as_note=False), self.close)
+        if dist.is_available():
+            self._patches.after(dist.distributed_c10d, "_update_default_pg", lambda *_: self._join_group())
+        frameworks.follow(self, self._patches)
+        self._join_group()
+        if continuing:
+            self.resume(continuing, continuing.steps)
+        self._announce(at_once=not self._membership.is_provisional)
 
     def adjust(self, **given: object) -> None:
         """A second `watch()`, or one under `stepwatch run`, joins this session."""
-        settings = self._reporter.settings = self.probe.policy.settings = changed(self._reporter.settings, **given)
-        if settings.name:
-            self._sender.run.name = valid_text(settings.name)
-        if given.get("webhook") and (launch := self._home.launch(self._sender.run.id)):
-            launch.webhook = settings.webhook
+        self.settings = changed(self.settings, **given)
+        if self.is_spent:
+            self.next_run()
+        self._recording.adjust(self.settings)
+        if given.get("name") and self.settings.name:
+            self._membership.run.name = self._recording.sender.run.name = valid_text(self.settings.name)
+        if given.get("webhook") and (launch := self.home.launch(self._membership.run.id)):
+            launch.webhook = self.settings.webhook
             with contained("saving the webhook"):
-                self._home.save_launch(self._sender.run.id, launch)
+                self.home.save_launch(self._membership.run.id, launch)
+
+    def belongs_to(self, trainer: object) -> bool:
+        return self.trainer is not None and self.trainer() is trainer
 
     def add_model(self, model: nn.Module) -> None:
         self.probe.aside("looking at the model", self.probe.models.add, model)
 
-    def log(self, metrics: dict[str, SupportsFloat]) -> None:
-        self.probe.aside("logging a metric", self._log, metrics)
+    def log(self, metrics: Mapping[str, SupportsFloat], *, complain: bool = True) -> None:
+        self.probe.aside("logging a metric", self._recording.log, metrics, complain)
 
     def alert(self, text: str) -> None:
-        self.probe.aside("raising an alert", self._alert, text, sites.here())
+        self.probe.aside("raising an alert", self._recording.alert, text, sites.here())
 
-    def escaped(self, error: BaseException) -> None:
-        """Report the exception that ends the run, and put the explanation on it as a note."""
-        if self._handled == id(error):
+    def heritage(self) -> children.Heritage:
+        return children.Heritage(self.settings, self._membership.run, self._membership.rank)
+
+    def checkpoint(self) -> identity.Checkpoint:
+        run = self._membership.run
+        return identity.Checkpoint(run.id, run.attempt, run.name, self.steps)
+
+    def resume(self, checkpoint: identity.Checkpoint | None, steps: int) -> None:
+        """Go on from a checkpoint: with its run, if that is known, and in any case with the count of steps."""
+        if self.steps:
             return
-        self._handled = id(error)
+        self.probe.steps.boundaries.steps = steps
+        if checkpoint and (run := self._membership.continuing(checkpoint)):
+            self._move(run, self._membership.rank)
+
+    def escaped(self, error: BaseException, *, as_note: bool = True) -> None:
+        """Report the exception that ends the run or the job. The explanation goes on it as a note, or is printed."""
+        if current is not self or self._handled == (id(error), type(error).__name__):
+            return
+        self._handled = (id(error), type(error).__name__)
         if isinstance(error, KeyboardInterrupt):
             self._status = "interrupted"
         elif isinstance(error, SystemExit):
-            self._status = "failed" if error.code else "finished"
+            # Lightning answers Ctrl-C by exiting with status 1.
+            if error.code and self._status != "interrupted":
+                self._status = "failed"
         else:
             self._status = "failed"
             if type(error).__name__ not in _LAUNCHERS_ERRORS:
-                self.probe.aside("reporting an error", self._explain, error)
+                self.probe.aside("reporting an error", self._recording.explain, error, as_note)
+                if not as_note:
+                    self._recording.show_explanation()
+
+    def next_job(self) -> None:
+        """The run goes on with a new model and new data, of which nothing learnt so far holds."""
+        with self.paused():
+            pass
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Nothing is watched meanwhile, and what follows is a new job."""
+        with contained("ending a job"):
+            self._status = self._recording.finish(self._status)
+            self._recording.deliver(None)
+        steps, job = self.steps, self.probe.models.job + (self.probe.steps.trained_last is not None)
+        self._recording = self._new_recording()
+        try:
+            yield
+        finally:
+            with contained("beginning a job"):
+                self._recording = self._new_recording()
+                self.probe.steps.boundaries.steps, self.probe.models.job = steps, job
+                if current is self:
+                    self._recording.start()
+                    self._announce(at_once=True)
+
+    def next_run(self) -> None:
+        """End the run and watch on. The next one appears with its first step."""
+        self.is_spent, self.tell_framework = False, None
+        if self._membership.is_guest:
+            self.next_job()
+            return
+        with contained("beginning the next run"):
+            self._recording.deliver(self._membership.ending_to_tell(self._recording.finish(self._status)))
+            self._membership, self._status = Membership(self.home, self.settings), "finished"
+            self._recording = self._new_recording()
+            self._recording.start()
+            self._announce(at_once=False)
 
     def close(self) -> None:
-        global current
         if current is not self:
             return
-        self.probe.aside("ending the run", self.probe.finish, self._status == "interrupted")
-        self.detach()
-        if self.probe.steps.errors.ended_the_run:
-            self._status = "failed"
-        if self._unshown:
-            say(self._unshown)
+        status = self._recording.finish(self._status)
+        self._let_go()
         with contained("ending the run"):
-            self._reporter.flush()
-            self._sender.close(None if self._supervised else self._status, self._reporter.answer_requests)
+            self.on_close(self)
+            self._recording.deliver(self._membership.ending_to_tell(status))
 
     def detach(self) -> None:
+        self._recording.stop()
+        self._let_go()
+
+    def _let_go(self) -> None:
         global current
         current = None
-        self._hooks.remove()
-        self._pulse.stop()
+        self._patches.remove()
         atexit.unregister(self._at_exit)
         if sys.excepthook == self._excepthook:
             sys.excepthook = self._previous_excepthook
 
-    def _explain(self, error: BaseException) -> None:
-        if incident := self.probe.escaped(error):
-            self._unshown = self._reporter.explanation(incident)
-            if sys.version_info >= (3, 11):
-                error.add_note(self._unshown)
+    def _new_recording(self) -> Recording:
+        recording = Recording(self.home, self.settings, self._membership.run, self._membership.rank, suspend)
+        recording.reporter.on_incident = self._tell_framework
+        return recording
 
-    def _alert(self, text: str, site: sites.Site | None) -> None:
-        steps = self.probe.steps
-        latest = steps.current if steps.current and steps.current.batch else steps.trained_last
-        step = LiveStep(self.probe.recorder.tape, number=steps.boundaries.steps, epoch=steps.boundaries.epoch)
-        step.inputs = latest.batch if latest else None
-        self._reporter.fault(Report(Finding(alert.RULE, text, site=site), step, State.for_a_warning()))
+    def _announce(self, at_once: bool) -> None:
+        if self._membership.is_guest:
+            return
+        try:
+            self.home.prepare()
+            self._membership.save_launch(self.settings.webhook)
+            if at_once:
+                self._recording.sender.start()
+            else:
+                services.start_daemon(self.home)
+        except (StepwatchError, OSError) as error:
+            self._recording.sender.complain(str(error))
 
-    def _log(self, metrics: dict[str, SupportsFloat]) -> None:
-        step = self.probe.steps.current
-        logged = step.metrics if step and step.called else self.probe.steps.metrics
-        for name, value in metrics.items():
-            try:
-                reading = self.probe.readings.scalar(value) if isinstance(value, Tensor) else float(value)
-            except (TypeError, ValueError):
-                reading = None
-            if reading is None:
-                self._sender.complain(f"the metric {name!r} is not a single number, and is left out")
-            elif len(logged) < MOST_METRICS:
-                logged[valid_text(name)] = reading
+    def _join_group(self) -> None:
+        was_provisional = self._membership.is_provisional
+        if place := self._membership.agreed_with_group():
+            self._move(*place)
+            if was_provisional:
+                self._announce(at_once=True)
+
+    def _move(self, run: Run, rank: int) -> None:
+        before = self._membership.run
+        if (run, rank) == (before, self._membership.rank):
+            return
+        self._membership.move(run, rank)
+        self._recording.move(run, rank)
+        if run.id != before.id:
+            ending = {} if self._membership.is_guest else {"status": "finished", "ended": time.time()}
+            self._recording.tell(replace(before, merged_into=run.id, **ending))
+
+    def _tell_framework(self, incident: Incident) -> None:
+        try:
+            if self.tell_framework:
+                self.tell_framework(incident)
+        except Exception as error:
+            self._recording.sender.complain(f"the trainer's logger did not take a finding ({error})")
 
     def _excepthook(self, kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         if current is self:
             self.escaped(error)
             sites.hide_our_frames(error)
             if self._previous_excepthook is sys.__excepthook__ and sys.version_info >= (3, 11):
-                self._unshown = None
+                self._recording.unshown = None
         self._previous_excepthook(kind, error, trace)
 
     def _at_exit(self) -> None:
@@ -175,34 +249,28 @@ class Session:
             self.escaped(error)
         self.close()
 
-    def _save_launch(self, home: Home) -> None:
-        from_a_file = self._sender.run.script is not None
-        launch = Launch(
-            command=[sys.executable, *sys.orig_argv[1:]] if from_a_file else None,
-            directory=str(Path.cwd()),
-            environment=replayable_environment(unwatched_environment()),
-            webhook=self._reporter.settings.webhook,
-        )
-        home.save_launch(self._sender.run.id, launch)
 
-
-def begin(**given: object) -> tuple[Session | None, bool]:
+def begin(continuing: identity.Checkpoint | None = None, /, **given: object) -> tuple[Session | None, bool]:
     """The session to use, if any, and whether this call started it. A bad argument raises; nothing else does."""
     changed(Settings(), **given)
-    if current or suspended:
-        if current:
-            current.adjust(**given)
+    if current:
+        current.adjust(**given)
         return current, False
+    if suspended or children.is_starting() or children.is_loader_worker():
+        return None, False
     try:
-        session = Session(load_settings(**given))
+        settings = changed(children.inherited.settings, **given) if children.inherited else load_settings(**given)
     except StepwatchError as error:
         # Not the defaults instead: they might save data that the broken file declares private.
         say(f"stepwatch: this run is not watched: {error}")
         return None, False
+    session = None
     with contained("starting to watch"):
-        session.start()
+        session = Session(settings)
+        session.start(continuing)
         return session, True
-    session.detach()
+    if session:
+        session.detach()
     return None, False
 
 
@@ -213,11 +281,13 @@ def suspend() -> None:
         current.detach()
 
 
-def _rank() -> int:
-    text = os.environ.get("RANK") or os.environ.get("SLURM_PROCID") or os.environ.get("LOCAL_RANK") or ""
-    return int(text) if text.isdecimal() else 0
+def _forked() -> None:
+    """The child has our hooks and queues, but not the thread that empties them."""
+    if session := current:
+        with contained("leaving the parent's run"):
+            session.detach()
+            children.wait_for_training(session.heritage())
 
 
 if hasattr(os, "register_at_fork"):
-    # The child has our hooks and queues, but not the thread that empties them.
-    os.register_at_fork(after_in_child=lambda: suspend() if current else None)
+    os.register_at_fork(after_in_child=_forked)

@@ -1,0 +1,40 @@
+"""Accelerate. Its loaders and optimizers wrap torch's, which the probe sees by itself; that leaves its trackers."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from stepwatch.probe.frameworks.follower import as_scalars, write_text
+from stepwatch.records import Incident
+
+if TYPE_CHECKING:
+    from stepwatch.probe.patches import Patches
+    from stepwatch.probe.session import Session
+
+
+class AccelerateFollower:
+    def __init__(self, session: Session, patches: Patches, package: ModuleType) -> None:
+        self._session = session
+        patches.after(package.Accelerator, "init_trackers", self._trackers_made)
+        patches.before(package.Accelerator, "log", self._logged)
+
+    def _trackers_made(self, _: None, accelerator: Any, *args: object, **kwargs: object) -> None:
+        self._log_to(accelerator, None)
+
+    def _logged(self, accelerator: Any, values: Mapping[str, Any], step: int | None = None, *args: object, **kwargs: object) -> None:
+        self._session.log(values, complain=False)
+        self._log_to(accelerator, step)
+
+    def _log_to(self, accelerator: Any, step: int | None) -> None:
+        if accelerator.trackers and accelerator.is_main_process:
+            self._session.tell_framework = functools.partial(_log_finding, accelerator.trackers, step)
+
+
+def _log_finding(trackers: list[Any], step: int | None, incident: Incident) -> None:
+    """At the script's latest step: some trackers drop whatever is logged for an earlier one."""
+    for tracker in trackers:
+        tracker.log(as_scalars(incident), step=step)
+        write_text(getattr(tracker, "writer", None), incident, step or 0)

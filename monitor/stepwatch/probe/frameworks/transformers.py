@@ -1,0 +1,66 @@
+"""The Hugging Face Trainer. Its callbacks get no batch and no NaN loss; the probe has both from torch."""
+
+from __future__ import annotations
+
+import functools
+import traceback
+from types import FrameType, ModuleType
+from typing import TYPE_CHECKING, Any
+
+from stepwatch.probe.frameworks.follower import Follower, as_scalars, write_text
+from stepwatch.records import Incident
+
+if TYPE_CHECKING:
+    from stepwatch.probe.patches import Patches
+    from stepwatch.probe.session import Session
+
+_BOOKKEEPING = ("epoch", "runtime", "_per_second", "total_flos", "preparation_time")
+
+
+class TransformersFollower(Follower):
+    def __init__(self, session: Session, patches: Patches, module: ModuleType) -> None:
+        super().__init__(session)
+        self._epoch: int | None = None
+        """From 0, like the whole part of the epoch that the Trainer logs. None outside `train`."""
+        patches.after(module.CallbackHandler, "call_event", self._after_callbacks)
+
+    def _after_callbacks(self, _: object, handler: Any, event: str, args: Any, state: Any, /, *rest: Any, **given: Any) -> None:
+        match event:
+            case "on_train_begin":
+                self._epoch = None
+            case "on_epoch_begin":
+                if self._epoch is None:
+                    self._begin(handler, args, state)
+                self._epoch = int(state.epoch or 0) if self._epoch is None else self._epoch + 1
+                self._at(None, self._epoch)
+            case "on_log":
+                logs = {name: value for name, value in given["logs"].items() if not name.endswith(_BOOKKEEPING)}
+                self._session.log(logs, complain=False)
+            case "on_save":
+                self._saved(f"{args.output_dir}/checkpoint-{state.global_step}", state.global_step)
+            case "on_train_end":
+                self._epoch = None
+                self._ended(handler.model)
+            case "on_evaluate" | "on_predict" if self._epoch is None and not _training_call():
+                self._ended(handler.model)
+
+    def _begin(self, handler: Any, args: Any, state: Any) -> None:
+        self._will_train(handler.model)
+        if state.global_step and (call := _training_call()):
+            batches = state.global_step * args.gradient_accumulation_steps
+            self._resumed(call.f_locals["resume_from_checkpoint"], state.global_step, batches)
+        # Not Trainer.log: that would print the finding to stdout, and store it in each later checkpoint.
+        loggers = [each for each in handler.callbacks if type(each).__module__.startswith("transformers.integrations")]
+        self._session.tell_framework = functools.partial(_log_finding, loggers, args, state)
+
+
+def _training_call() -> FrameType | None:
+    """The frame of `Trainer.train`, which tells no callback where it resumes from."""
+    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_globals.get("__name__") == "transformers.trainer")
+    return next((frame for frame in frames if frame.f_code.co_name == "train"), None)
+
+
+def _log_finding(loggers: list[Any], args: Any, state: Any, incident: Incident) -> None:
+    for logger in loggers:
+        logger.on_log(args, state, None, logs=as_scalars(incident))
+        write_text(getattr(logger, "tb_writer", None), incident, state.global_step)

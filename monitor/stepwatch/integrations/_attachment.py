@@ -39,14 +39,14 @@ class Attachment:
         return vars(self) | {"_last": None}
 
     def _begin(self, trainer: object) -> None:
-        """Join the run that is being watched, or begin one. The same trainer again, as for a test, continues its run."""
+        """Join the run that is being watched, or begin one. A trainer that goes on to test continues its run."""
         if disabled():
             return
         if (before := session.current) and before.trainer and before.is_spent:
             before.close()
         continuing = self._last[1] if self._last and self._last[0]() is trainer else None
         watching, owned = session.begin(continuing, **self._options)
-        if watching and (owned or watching.trainer and watching.probe.steps.errors.has_failure):
+        if watching and (owned or (watching.trainer and watching.probe.steps.errors.has_failure)):
             watching.trainer, watching.on_close = weakref.ref(trainer), self._remember
 
     def _remember(self, ended: session.Session) -> None:

@@ -10,7 +10,7 @@ __all__ = ["StepwatchHandler"]
 
 
 class StepwatchHandler(Attachment):
-    """Watches an engine while it runs, with the evaluators that it runs. The arguments are those of `stepwatch.watch`."""
+    """Watches an engine, and the evaluators that it runs. The arguments are those of `stepwatch.watch`."""
 
     def attach(self, engine: Engine) -> None:
         engine.add_event_handler(Events.STARTED, self._begin)

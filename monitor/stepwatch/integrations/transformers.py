@@ -15,13 +15,17 @@ __all__ = ["StepwatchCallback"]
 class StepwatchCallback(Attachment, TrainerCallback):
     """Watches `train`, `evaluate` and `predict`. The arguments are those of `stepwatch.watch`."""
 
-    def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any) -> None:
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any
+    ) -> None:
         # No hook tells of an exception. A run that is still open was left by one, such as that of a pruned trial.
         if (watching := session.current) and watching.trainer and not watching.probe.steps.errors.has_failure:
             watching.close()
         self._begin(given["model"])
 
-    def on_prediction_step(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any) -> None:
+    def on_prediction_step(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any
+    ) -> None:
         # No hook comes before an evaluation's first batch.
         if not session.current:
             self._begin(given["model"])

@@ -24,7 +24,9 @@ class AccelerateFollower:
     def _trackers_made(self, _: None, accelerator: Any, *args: object, **kwargs: object) -> None:
         self._log_to(accelerator, None)
 
-    def _logged(self, accelerator: Any, values: Mapping[str, Any], step: int | None = None, *args: object, **kwargs: object) -> None:
+    def _logged(
+        self, accelerator: Any, values: Mapping[str, Any], step: int | None = None, *args: object, **kwargs: object
+    ) -> None:
         self._session.log(values, complain=False)
         self._log_to(accelerator, step)
 

@@ -49,7 +49,7 @@ class IgniteFollower(Follower):
             self._session.resume(None, engine.state.iteration)
         self._at(None, engine.state.epoch)
         if loggers := _loggers_of(engine):
-            self._session.tell_framework = functools.partial(_log_finding, loggers, self._outermost)
+            self._session.tell_framework = functools.partial(_log_finding, loggers, weakref.ref(engine))
 
     def _after_handlers(self, _: None, engine: Any, event_name: object, /, *args: object, **kwargs: object) -> None:
         events, is_outermost = self._events, self._is_outermost(engine)

@@ -24,7 +24,9 @@ class TransformersFollower(Follower):
         """From 0, like the whole part of the epoch that the Trainer logs. None outside `train`."""
         patches.after(module.CallbackHandler, "call_event", self._after_callbacks)
 
-    def _after_callbacks(self, _: object, handler: Any, event: str, args: Any, state: Any, /, *rest: Any, **given: Any) -> None:
+    def _after_callbacks(
+        self, _: object, handler: Any, event: str, args: Any, state: Any, /, *rest: Any, **given: Any
+    ) -> None:
         match event:
             case "on_train_begin":
                 self._epoch = None
@@ -56,7 +58,9 @@ class TransformersFollower(Follower):
 
 def _training_call() -> FrameType | None:
     """The frame of `Trainer.train`, which tells no callback where it resumes from."""
-    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_globals.get("__name__") == "transformers.trainer")
+    frames = (
+        frame for frame, _ in traceback.walk_stack(None) if frame.f_globals.get("__name__") == "transformers.trainer"
+    )
     return next((frame for frame in frames if frame.f_code.co_name == "train"), None)
 
 

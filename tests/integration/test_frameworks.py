@@ -22,10 +22,10 @@ from stepwatch.integrations import lightning as for_lightning
 from stepwatch.integrations import transformers as for_transformers
 from stepwatch.probe import session
 from stepwatch.records import new_id
+from stepwatch.summaries import Window
 from support import trainers
 from support.trainers import BATCHES, Job
 from support.watching import Watched, classification, is_finite, loader_of, network, same_weights
-from support.workspace import wait_for
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -85,8 +85,9 @@ def train(framework, way, job, watched, **options):
 
 
 def metric(watched, name):
-    steps = watched.steps() + watched.steps("eval")
-    return {step.step: step.metrics[name] for step in steps if name in step.metrics}
+    """By step, as the dashboard gets it."""
+    both = [watched.client.series(watched.run.id, "metrics", Window(phase=phase)) for phase in ("train", "eval")]
+    return {each.first: each.values[name].mean for series in both for each in series.stretches if name in each.values}
 
 
 def tensorboard(folder):
@@ -259,7 +260,7 @@ def test_the_trainers_evaluate_continues_the_run_of_its_train(job, watched):
         trainer = trainers.transformers_trainer(job)
         trainer.train()
         result = trainer.evaluate(metric_key_prefix="test")
-    assert (metric(watched, "test_loss"), watched.run.status) == ({12: result["test_loss"]}, "finished")
+    assert (metric(watched, "test_loss"), watched.run.status) == ({12: pytest.approx(result["test_loss"])}, "finished")
 
 
 @resumable
@@ -316,9 +317,8 @@ def test_ignites_evaluations_of_two_datasets_keep_their_metrics_apart(watch):
         return found
 
     result = watch(evaluate_twice)
-    logged = [step.metrics for step in result.client.steps(result.run.id, "eval", most=100_000)]
-    print(logged, metric(result, "accuracy"), metric(result, "accuracy 2"))
-    assert [*metric(result, "accuracy 2").values()] == result.result[1::2]
+    logged = [metric(result, name)[step] for step in (12, 24) for name in ("accuracy", "accuracy 2")]
+    assert logged == pytest.approx(result.result)
 
 
 def test_an_error_that_ignites_own_handler_takes_stays_taken(daemon):

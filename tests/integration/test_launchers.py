@@ -7,6 +7,7 @@ import textwrap
 
 import pytest
 
+from stepwatch.summaries import Window
 from support.workspace import wait_for
 
 FORKS = pytest.mark.skipif(sys.platform != "linux", reason="torch is safe to fork only on Linux")
@@ -51,10 +52,7 @@ def outline(workspace):
     """Each run's status and attempt, and the step that each of its ranks reached."""
     client = workspace.client()
     wait_for(lambda: not list(workspace.home.spool.glob("*.json")))
-    return [
-        (run.status, run.attempt, [max((s.step for s in client.steps(run.id, rank=n)), default=0) for n in (0, 1)])
-        for run in client.runs()
-    ]
+    return [(run.status, run.attempt, [rank.step for rank in client.run(run.id).ranks]) for run in client.runs()]
 
 
 def test_torchrun_with_watch_survives_a_restart_and_keeps_scoped_watches_apart(workspace, script):
@@ -117,10 +115,10 @@ def test_spawned_ranks_join_their_parents_run_and_helpers_stay_unwatched(workspa
     assert (done.returncode, done.stdout, done.stderr.count("fault[crash]")) == (1, "[False] []\n", 1)
     ((status, _, steps),) = outline(workspace)
     (incident,) = workspace.incidents()
-    assert (status, steps[1], incident["rank"]) == ("failed", 4, 1)
+    assert (status, steps[-1], incident["rank"]) == ("failed", 4, 1)
     assert "in a spawned rank" in incident["source"]
-    logged = [step.metrics for step in workspace.client().steps(incident["run"], "eval", rank=1)]
-    assert logged == [{"index": 0}]
+    (logged,) = workspace.client().series(incident["run"], "metrics", Window(rank=1, phase="eval")).stretches
+    assert logged.values["index"].mean == 0
 
 
 @FORKS

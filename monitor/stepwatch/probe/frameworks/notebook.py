@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
-
-from stepwatch.probe.containment import contained
 
 if TYPE_CHECKING:
     from stepwatch.probe.patches import Patches
@@ -13,16 +12,16 @@ if TYPE_CHECKING:
 
 
 class NotebookFollower:
-    def __init__(self, session: Session, patches: Patches, package: ModuleType) -> None:
-        self._session, self._steps_before = session, 0
-        if shell := package.get_ipython():
-            shell.events.register("post_run_cell", self._cell_ended)
-            patches.on_removal(lambda: shell.events.unregister("post_run_cell", self._cell_ended))
+    def __init__(self, session: Session, patches: Patches, module: ModuleType) -> None:
+        self._session, self._steps_before, self._shown_before = session, 0, id(_last_shown())
+        patches.after(module.EventManager, "trigger", self._after_event)
 
-    def _cell_ended(self, result: Any) -> None:
-        with contained("ending a cell"):
-            self._judge(result and result.error_in_exec)
-            self._steps_before = self._session.steps
+    def _after_event(self, _: None, events: object, event: str, /, *args: Any, **kwargs: object) -> None:
+        if event == "post_run_cell":
+            # `%run` shows its script's error itself, and the cell succeeds.
+            shown = _last_shown() if id(_last_shown()) != self._shown_before else None
+            self._judge((args[0] and args[0].error_in_exec) or shown)
+            self._steps_before, self._shown_before = self._session.steps, id(_last_shown())
 
     def _judge(self, error: BaseException | None) -> None:
         session, probe = self._session, self._session.probe
@@ -39,3 +38,7 @@ class NotebookFollower:
             probe.aside("ending a cell", probe.steps.told, None, None)
             probe.aside("ending a cell", probe.steps.settle)
             session.is_spent |= has_trained
+
+
+def _last_shown() -> BaseException | None:
+    return getattr(sys, "last_value", None)

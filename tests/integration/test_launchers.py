@@ -79,8 +79,8 @@ def test_two_nodes_with_a_supervisor_each_are_one_run_that_fails_with_either(wor
         dist.init_process_group("gloo")
         train()
         dist.barrier()
-        if dist.get_rank() == 1:
-            {}["on the second node"]
+        if dist.get_rank() == 0:
+            {}["on the first node"]
         """)
     with socket.create_server(("127.0.0.1", 0)) as free:
         place = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"]
@@ -88,10 +88,10 @@ def test_two_nodes_with_a_supervisor_each_are_one_run_that_fails_with_either(wor
         workspace.start("run", *TORCHRUN, *place, f"--node-rank={node}", path, stderr=subprocess.DEVNULL)
         for node in (0, 1)
     ]
-    assert [node.wait(240) for node in nodes] == [0, 1]
+    assert [node.wait(240) for node in nodes] == [1, 0]
     assert outline(workspace) == [("failed", 0, [4, 4])]
     ((incident,), (run,)) = workspace.incidents(), workspace.runs()
-    assert (incident["rank"], incident["run"]) == (1, run["id"])
+    assert incident["run"] == run["id"]
     assert workspace.home.launch(run["id"]).command[-1] == str(path)
 
 

@@ -31,7 +31,7 @@ class Membership:
         """`stepwatch run`, or the parent process, has begun the run and will tell how it ends."""
         self.rank = heritage.rank if heritage and not identity.is_spawned_rank() else identity.rank()
         self.run = (
-            replace(heritage.run, dropped_steps=0)
+            replace(heritage.run)
             if heritage
             else identity.new_run(
                 home,

@@ -9,7 +9,7 @@ from typing import SupportsFloat
 from msgspec.structs import replace
 from torch import Tensor
 
-from stepwatch import identity, spool
+from stepwatch import courier, identity
 from stepwatch.explanation import say
 from stepwatch.home import Home
 from stepwatch.probe import sites
@@ -34,7 +34,7 @@ class Recording:
         self, home: Home, settings: Settings, run: Run, rank: int, in_loader_worker: Callable[[], None]
     ) -> None:
         self._home = home
-        self.sender = Sender(home, replace(run, dropped_steps=0), rank)
+        self.sender = Sender(home, replace(run), rank)
         self.sender.rules = settings.rules
         self.reporter = Reporter(home, settings, self.sender)
         self.probe = Probe(settings, self.reporter)
@@ -52,7 +52,7 @@ class Recording:
 
     def move(self, run: Run, rank: int) -> None:
         self._pulse.stop()
-        self.sender.run, self.sender.rank = replace(run, dropped_steps=self.sender.run.dropped_steps), rank
+        self.sender.run, self.sender.rank = replace(run), rank
         self._pulse.start()
 
     def finish(self, status: RunStatus) -> RunStatus:
@@ -85,7 +85,7 @@ class Recording:
     def tell(self, run: Run) -> None:
         """About another run than the one being recorded."""
         try:
-            spool.put(self._home, Envelope(run=run, process=new_id(), rank=self.sender.rank))
+            courier.hand_over(self._home, Envelope(run=run, process=new_id(), rank=self.sender.rank), seconds=0)
         except OSError as error:
             self.sender.complain(f"cannot write to {self._home.spool} ({error.strerror})")
 

@@ -134,6 +134,7 @@ class Session:
                 self.probe.aside("reporting an error", self._recording.explain, error, as_note)
                 if not as_note:
                     self._recording.show_explanation()
+                    sites.hide_our_frames(error)
 
     def next_job(self) -> None:
         """The run goes on with a new model and new data, of which nothing learnt so far holds."""

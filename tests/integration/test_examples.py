@@ -55,7 +55,9 @@ def test_an_example_finds_its_sample(run_example, file):
 def test_the_accelerate_example_under_its_launcher(workspace):
     done = workspace.python("-m", "accelerate.commands.launch", "--cpu", EXAMPLES / "accelerate_loop.py")
     assert (done.returncode, done.stdout) == (0, "weights are finite: True\n"), done.stderr
-    assert [(incident["rule"], incident["samples"]) for incident in workspace.incidents()] == [("nonfinite-input", [130])]
+    assert [(incident["rule"], incident["samples"]) for incident in workspace.incidents()] == [
+        ("nonfinite-input", [130])
+    ]
     assert [(run["name"], run["status"], run["step"]) for run in workspace.runs()] == [("prices", "finished", 64)]
 
 

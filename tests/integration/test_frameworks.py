@@ -249,7 +249,10 @@ def test_a_fault_in_lightnings_sanity_check_is_one_of_evaluation(job, watched):
 
 def test_lightnings_test_continues_the_run_of_its_fit(job, watched):
     with watching("callback", job, watched):
-        model, trainer = trainers.lightning_module(lightning.pytorch, job), trainers.lightning_trainer(lightning.pytorch, job)
+        model, trainer = (
+            trainers.lightning_module(lightning.pytorch, job),
+            trainers.lightning_trainer(lightning.pytorch, job),
+        )
         trainer.fit(model, job.loaders()[0])
         (result,) = trainer.test(model, job.loaders()[1], verbose=False)
     assert (metric(watched, "score"), watched.run.status) == ({12: pytest.approx(result["score"])}, "finished")

@@ -229,7 +229,11 @@ LIGHTNING = """
 
 @pytest.mark.parametrize(
     ("strategy", "how"),
-    [("ddp", "watch"), pytest.param("ddp_fork", "callback", marks=FORKS), pytest.param("ddp_fork", "watch", marks=FORKS)],
+    [
+        ("ddp", "watch"),
+        pytest.param("ddp_fork", "callback", marks=FORKS),
+        pytest.param("ddp_fork", "watch", marks=FORKS),
+    ],
 )
 def test_lightnings_ranks_are_one_run_which_a_resume_continues(workspace, script, strategy, how):
     succeeded(workspace.python(script(LIGHTNING), strategy, how))

@@ -79,7 +79,10 @@ def test_an_error_in_a_cell_is_explained_at_once_and_the_next_try_is_watched(she
     for _ in range(2):
         assert isinstance(shell.run_cell(TRAINING, store_history=True).error_in_exec, IndexError)
         told = capsys.readouterr().err
-        assert (told.count("fault[index-out-of-range] epoch 1, step 6"), "cross_entropy(model(x), y)" in told) == (1, True)
+        assert (told.count("fault[index-out-of-range] epoch 1, step 6"), "cross_entropy(model(x), y)" in told) == (
+            1,
+            True,
+        )
     assert shell.run_cell("labels[42] = 0" + TRAINING).success
     assert outline() == [("failed", 6, [("index-out-of-range", [42])])] * 2 + [("finished", 12, [])]
 
@@ -125,7 +128,7 @@ def sweep(tmp_path, monkeypatch):
 
 def job(config):
     features, labels = classification(800)
-    if config.kind == "nan":
+    if config.kind == "missing":
         features[17] = math.nan
     elif config.kind == "label":
         labels[42] = 4
@@ -141,13 +144,15 @@ def test_each_job_of_a_sweep_has_its_own_baselines(sweep, outline, daemon, name)
     sweep(job, "plain,rescaled,plain")
     assert outline() == [("finished", 300, [])]
     (run,) = (run for run in daemon.runs() if run.name == name)
-    assert {(step.job, (step.step - 1) // 100, step.epoch) for step in daemon.steps(run.id)} == {(n, n, 1) for n in range(3)}
+    assert {(step.job, (step.step - 1) // 100, step.epoch) for step in daemon.steps(run.id)} == {
+        (n, n, 1) for n in range(3)
+    }
 
 
 def test_every_error_that_hydra_takes_is_reported(sweep, outline, name, capsys):
     stepwatch.watch(name=name)
     with pytest.raises(SystemExit):
-        sweep(job, "nan,label,typo,plain")
+        sweep(job, "missing,label,typo,plain")
     faults = [("nonfinite-input", [17]), ("index-out-of-range", [42]), ("crash", [])]
     assert outline() == [("failed", 306, faults)]
     assert capsys.readouterr().err.count("fault[") == 3
@@ -165,7 +170,7 @@ def test_jobs_that_call_watch_are_runs_of_their_own(sweep, outline, name):
 
 def test_each_fold_of_a_plain_loop_is_judged_afresh(outline, name):
     stepwatch.watch(name=name)
-    for kind in ("plain", "rescaled", "nan", "plain", "label"):
+    for kind in ("plain", "rescaled", "missing", "plain", "label"):
         try:
             job(type("Config", (), {"kind": kind}))
         except IndexError as error:

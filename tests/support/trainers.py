@@ -155,7 +155,9 @@ def transformers_trainer(job):
         use_cpu=True,
         disable_tqdm=True,
     )
-    rows = [[{"features": x, "labels": y} for x, y in zip(*part, strict=True)] for part in (job.training, job.validation)]
+    rows = [
+        [{"features": x, "labels": y} for x, y in zip(*part, strict=True)] for part in (job.training, job.validation)
+    ]
     callbacks = [] if job.callback is None else [StepwatchCallback(**job.callback)]
     return Trainer(Classifier(), arguments, train_dataset=rows[0], eval_dataset=rows[1], callbacks=callbacks)
 
@@ -177,7 +179,9 @@ def with_accelerate(job):
 
     AcceleratorState._reset_state(reset_partial_state=True)
     with contextlib.nullcontext() if job.callback is None else stepwatch.watch(**job.callback):
-        accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2, log_with="tensorboard", project_dir=job.folder)
+        accelerator = Accelerator(
+            cpu=True, gradient_accumulation_steps=2, log_with="tensorboard", project_dir=job.folder
+        )
         accelerator.init_trackers("job")
         model = network()
         prepared = accelerator.prepare(model, torch.optim.Adam(model.parameters(), 0.01), *job.loaders())

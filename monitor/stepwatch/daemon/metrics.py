@@ -86,11 +86,7 @@ class _Scrape(Collector):
 
 
 class Metrics:
-    def __init__(
-        self, store: Store, home: Home | None = None, alerts: Alerts | None = None, lookout: Lookout | None = None
-    ) -> None:
-        home = home or Home.current()
-        alerts, lookout = alerts or Alerts(home, store, None), lookout or Lookout(home, store)
+    def __init__(self, store: Store, home: Home, alerts: Alerts, lookout: Lookout) -> None:
         self._store, self._home, self._alerts, self._lookout = store, home, alerts, lookout
         self._lock, self._started = threading.Lock(), time.time()
         self._steps = 0

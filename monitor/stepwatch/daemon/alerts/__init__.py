@@ -75,8 +75,8 @@ class Alerts:
         if not found:
             return
         configuration, launch = self._reload(), self._home.launch(envelope.run.id)
+        webhook = launch.webhook if launch else None
         for news in found:
-            webhook = launch.webhook if launch and news.incident.run == envelope.run.id else None
             outbox.add(db, news, configuration.recipients(news.run, news.incident, webhook))
             if configuration.problems:
                 outbox.hold(db, news)

@@ -111,7 +111,7 @@ class Lane:
 
     def _alert(self, news: News, configuration: Configuration) -> Alert:
         age = time.time() - (news.incident.time if news.event == "incident.opened" else news.queued)
-        late = int(age) if LATE_SECONDS < age < 2**32 else None
+        late = int(age) if age > LATE_SECONDS else None
         link = configuration.link(self._home, news.incident.id)
         return Alert(news.event, news.incident, news.run, link, late)
 

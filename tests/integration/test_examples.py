@@ -1,6 +1,7 @@
 """Each example finds what it says that it finds."""
 
 import contextlib
+import re
 import runpy
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ import pytest
 
 import stepwatch
 from stepwatch.probe import session
+from support.watching import network
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 # The run's name, the error that ends the script, and the fault's rule and sample.
@@ -76,3 +78,14 @@ def test_distilgpt2_needs_its_embedding_resized(run_example, distilgpt2):
     assert (fault.rule, fault.samples, fault.module) == ("index-out-of-range", [2], "transformer.wte")
     assert ("50257" in fault.summary.replace(",", ""), "resize" in fault.fix) == (True, True)
     assert run_example("distilgpt2_added_token.py", "arithmetic", None, "--resize") == []
+
+
+def test_the_manuals_snippets_run(tmp_path):
+    from ignite.engine import Engine
+    from transformers import TrainingArguments
+
+    page = (EXAMPLES.parent / "docs" / "frameworks.md").read_text(encoding="utf-8")
+    names = {"model": network(), "engine": Engine(lambda *_: None), "arguments": TrainingArguments(tmp_path)}
+    for snippet in re.findall(r"```python\n(.*?)```", page, re.S):
+        exec(snippet, names)
+    assert names["trainer"].pop_callback(names["StepwatchCallback"])

@@ -157,6 +157,20 @@ def test_an_alert_that_the_receiver_chokes_on_holds_up_no_other(desk, receiver, 
     assert [body["id"] for body in receiver.received] == [second.id, first.id]
 
 
+def test_a_late_failure_at_the_old_url_does_not_undo_a_delivery(desk, receiver):
+    with Receiver() as old:
+        old.statuses = [404]
+        old.answering.clear()
+        configure(desk.home, lab={"url": old.url})
+        incident = desk.fault()
+        wait_for(lambda: old.requests)
+        configure(desk.home, lab={"url": receiver.url})
+        desk.settle()
+        old.answering.set()
+        wait_for(lambda: desk.alerts.attempts()["lab", "failed"])
+    assert [(fate.outcome, fate.failure) for fate in desk.fates(incident)] == [("delivered", None)]
+
+
 def test_a_deleted_webhook_is_left_alone(desk, receiver):
     receiver.statuses = [410]
     desk.start(receiver.url)

@@ -15,6 +15,7 @@ from stepwatch.daemon.alerts.lanes import Lane
 from stepwatch.daemon.alerts.outbox import HELD, Backlog, News, Outbox
 from stepwatch.daemon.alerts.protocols import Outcome
 from stepwatch.daemon.store import Store
+from stepwatch.errors import StepwatchError
 from stepwatch.home import Home
 from stepwatch.records import Envelope, Incident
 
@@ -99,7 +100,7 @@ class Alerts:
             self._wake.clear()
             try:
                 self._round()
-            except sqlite3.Error as error:
+            except (sqlite3.Error, StepwatchError) as error:
                 log.error("the outbox cannot be worked through (%s)", error)
                 self._stopping.wait(5)
             except Exception:

@@ -15,6 +15,7 @@ from stepwatch.daemon.alerts.destinations import Configuration, Destination
 from stepwatch.daemon.alerts.messages import LATE_SECONDS, Alert
 from stepwatch.daemon.alerts.outbox import Entry, News, Outbox
 from stepwatch.daemon.alerts.protocols import Outcome, Service
+from stepwatch.errors import StepwatchError
 from stepwatch.home import Home
 
 LONGEST_PAUSE_SECONDS = 300
@@ -129,7 +130,7 @@ class Lane:
                 self._outbox.settle(entries, None)
                 self._outbox.hurry(destination.key)
                 log.info("%s took %s", destination, what)
-        except sqlite3.Error as error:
+        except (sqlite3.Error, StepwatchError) as error:
             log.error("what became of the alert for %s cannot be stored (%s)", what, error)
             return False
         return True

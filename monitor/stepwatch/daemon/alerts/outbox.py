@@ -140,7 +140,9 @@ class Outbox:
             db.execute("DELETE FROM outbox WHERE id = ?", (entry.id,))
 
     def _attempted(self, entries: Sequence[Entry], changes: str, *values: object) -> None:
-        query = f"UPDATE outbox SET attempts = attempts + 1, tried = ?, {changes} WHERE id = ?"
+        # A post to a URL that has since been corrected may end after the one that delivered.
+        row = "id = ? AND outcome != 'delivered'"
+        query = f"UPDATE outbox SET attempts = attempts + 1, tried = ?, {changes} WHERE {row}"
         with self._store.transaction() as db:
             db.executemany(query, [(time.time(), *values, entry.id) for entry in entries])
 

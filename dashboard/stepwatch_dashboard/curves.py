@@ -49,7 +49,7 @@ class Line:
 def look_controls(disabled: bool = False) -> Look:
     """Inside a horizontal container."""
     log = st.toggle("Log scale", key="log", disabled=disabled)
-    smoothing = st.slider("Smoothing", 0.0, 0.99, 0.0, key="smoothing", width=130, disabled=disabled)
+    smoothing = st.slider("Smoothing", 0.0, 0.99, 0.0, key="smoothing", width=220, disabled=disabled)
     zoom.control()
     return Look(log, smoothing)
 
@@ -69,17 +69,21 @@ def draw_all(charts: Mapping[str, Sequence[Line]], axis: StepAxis, look: Look) -
 
 
 def draw(title: str, lines: Sequence[Line], axis: StepAxis, look: Look, extra: tuple[Spec, Rows] | None = None) -> None:
-    lines = [line for line in lines if line.stretches]
+    # A line's look goes by its place among them all, so that a run keeps its colour in a chart that lacks another.
+    places = [place for place, line in enumerate(lines) if line.stretches]
+    lines = [lines[place] for place in places]
+    colours, dashes = ([looks[place % len(looks)] for place in places] for looks in (COLOURS, DASHES))
+    has_legend = places != [0]
     points = [point for line in lines for point in _points(line, axis, look.smoothing)]
     labels = [line.label for line in lines]
     legend = {"title": None, "orient": "bottom", "symbolType": "stroke", "offset": 6, "labelLimit": 210}
     legend["columns"] = columns = 2 if max(map(len, labels)) > 10 else 4
     # The browser interprets each expression and scale for every point, so a lone line does without them.
-    own_colour = _OWN_COLOUR if len(lines) > 1 else BLUE
+    own_colour = _OWN_COLOUR if has_legend else BLUE
     by_line = {
         channel: {"field": "line", "type": "nominal", "legend": legend, "scale": {"domain": labels, "range": looks}}
-        for channel, looks in (("color", COLOURS), ("strokeDash", DASHES))
-        if len(lines) > 1
+        for channel, looks in (("color", colours), ("strokeDash", dashes))
+        if has_legend
     }
     y = quantity("mean", scale=_scale(points, look), axis=Y_AXIS | {"labelExpr": _TICKS})
     # The outline keeps a spike visible where smoothing has flattened the line and the band has no height.
@@ -100,7 +104,7 @@ def draw(title: str, lines: Sequence[Line], axis: StepAxis, look: Look, extra: t
         layers.append(extra[0])
         tables["extra"] = extra[1]
     markup.title(title, _latest(lines), _problem(lines))
-    axis.draw(title, layers, HEIGHT + 22 * (len(lines) > 1) * math.ceil(len(lines) / columns), **tables)
+    axis.draw(title, layers, HEIGHT + 22 * has_legend * math.ceil(len(lines) / columns), **tables)
 
 
 BROKEN = layer(

@@ -10,11 +10,12 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
-from stepwatch.client import Client, NotFound, pick
+from stepwatch.client import Client, NotFound
 from stepwatch.errors import StepwatchError
 from stepwatch.report import story
 from stepwatch.report.html import as_html
 from stepwatch.summaries import IncidentDetail
+from stepwatch_dashboard import lookup
 from stepwatch_dashboard.live import current_client
 
 
@@ -36,11 +37,11 @@ def _route(name: str, suffix: str, make: Callable[[Client, IncidentDetail], byte
     def endpoint(request: Request) -> Response:
         try:
             client = current_client()
-            incident = pick(client.incidents(), request.query_params.get("id", ""), "incident").id
-            content = make(client, client.incident(incident))
+            detail = lookup.incident(client, request.query_params.get("id", ""))
+            content = make(client, detail)
         except StepwatchError as error:
             return PlainTextResponse(str(error), 404 if isinstance(error, NotFound) else 503)
-        headers = {"Content-Disposition": f'attachment; filename="{name}-{incident[:8]}{suffix}"'}
+        headers = {"Content-Disposition": f'attachment; filename="{name}-{detail.incident.id[:8]}{suffix}"'}
         # Streamlit leaves alone what names its encoding, and compressing weights would be slow.
         headers |= {"Cache-Control": "no-store", "Content-Encoding": "identity"}
         return Response(content, headers=headers, media_type="application/octet-stream")

@@ -8,6 +8,7 @@ from typing import Literal
 
 import streamlit as st
 
+from stepwatch.explanation import listed
 from stepwatch.report import html, pictures, wording
 
 _FILES = resources.files("stepwatch_dashboard")
@@ -15,7 +16,8 @@ _STYLE = html.style_sheet() + (_FILES / "templates" / "dashboard.css").read_text
 _SCRIPT = (_FILES / "templates" / "links.js").read_text(encoding="utf-8")
 _TEMPLATES = html.environment("stepwatch_dashboard")
 _TEMPLATES.filters.update(pace=wording.pace, duration=wording.duration, silence=wording.silence)
-_TEMPLATES.globals.update(now=time.time, icon=pictures.data_uri("image/svg+xml", (_FILES / "icon.svg").read_bytes()))
+_TEMPLATES.globals.update(now=time.time, listed=listed)
+_TEMPLATES.globals.update(icon=pictures.data_uri("image/svg+xml", (_FILES / "icon.svg").read_bytes()))
 
 
 def compile_templates() -> None:

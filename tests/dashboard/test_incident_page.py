@@ -44,6 +44,14 @@ SCRIPT = """
     model = nn.Sequential(nn.Embedding(50, 2), nn.Flatten(), nn.Linear(600, 2))
     train("text", model, tokens, torch.randint(2, (16,)), F.cross_entropy)
 
+    class Positions(nn.Embedding):
+        def forward(self, ids):
+            return super().forward(torch.arange(ids.size(1))).sum() * ids.float()
+
+    padded = torch.zeros(16, 12, dtype=torch.long)
+    padded[:, :6], padded[2] = 1, torch.arange(100, 112)
+    train("too long", Positions(9, 1), padded, torch.zeros(16, 12), F.mse_loss)
+
     table = torch.randn(16, 40)
     table[13, 33] = torch.inf
     train("tabular", nn.Linear(40, 2), table, torch.randint(2, (16,)), F.cross_entropy)
@@ -97,6 +105,12 @@ def test_a_bad_token_is_marked_far_into_a_sequence(faults, visit):
     mark = visit(f"/incident?id={faults['text'].id}").locator(".cards mark")
     expect(mark).to_have_text(["77"])
     expect(mark).to_have_attribute("title", "[250]")
+
+
+def test_tokens_beyond_the_last_position_are_marked_and_padding_is_not(faults, visit):
+    batch = visit(f"/incident?id={faults['too long'].id}").locator(".batch")
+    expect(batch.locator("mark")).to_have_text(["109", "110", "111"])
+    expect(batch).to_contain_text(re.compile(r"field 0 may be at most 9 long.*3 too many, from \[9\] on", re.S))
 
 
 def test_a_bad_cell_comes_first_in_a_wide_table(faults, visit):

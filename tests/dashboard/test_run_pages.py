@@ -6,6 +6,7 @@ import re
 from playwright.sync_api import expect
 
 from stepwatch.records import Labels, Layer, Memory, Stats, new_id
+from stepwatch.vitals import Frame, Stack
 
 HOSTILE = "<img src=x onerror=alert(1)> ![a](/a.png) [b](/b) **c** :red[d] $e$ :smile: `f` 训练"
 
@@ -53,6 +54,20 @@ def test_runs_are_listed_with_their_state_and_can_be_searched_and_filtered(feed,
     expect(page.get_by_label("Search")).to_be_visible()
 
 
+def test_runs_are_found_by_owner_and_project_and_tell_of_dropped_steps(feed, visit):
+    run, owner = feed("an ordinary name"), new_id()
+    run.run.owner, run.run.project, run.run.dropped_steps = owner, HOSTILE, 1200
+    run.steps([1, 2])
+    feed().steps([1])
+    page = visit("/")
+    page.get_by_label("Search").fill(f"{owner.upper()} 训练")
+    page.keyboard.press("Enter")
+    expect(page.locator(".runs .name")).to_contain_text([f"{HOSTILE} · by {owner}"])
+    expect(page.locator(".runs .name")).to_have_count(1)
+    page.get_by_role("link", name="an ordinary name").click()
+    expect(page.locator(".banner")).to_contain_text("1,200 steps never reached the daemon")
+
+
 def test_runs_are_overlaid(feed, visit):
     short, long = feed("short").steps(range(1, 50)), feed("long").steps(range(1, 301), metrics={"dice": 0.5})
     page = visit("/")
@@ -61,7 +76,9 @@ def test_runs_are_overlaid(feed, visit):
     expect(loss.locator(".role-legend-label text")).to_have_text([f"{short.id[:6]} short", f"{long.id[:6]} long"])
     expect(loss.locator(".mark-line path")).to_have_count(2)
     expect_axis(loss, "X", "from 0 to 300")
-    expect(chart(page, "Metric dice")).to_be_visible()
+    expect(chart(page, "Metric dice").locator(".mark-line path")).to_have_attribute(
+        "stroke", loss.locator(".mark-line path").last.get_attribute("stroke")
+    )
 
 
 def test_a_live_run_updates_in_place_and_keeps_its_zoom_and_settings(feed, visit):
@@ -180,6 +197,7 @@ def test_hostile_text_stays_text_on_every_page(feed, visit):
         range(1, 9), metrics={HOSTILE: 1}, fields={HOSTILE: stats}, layers={HOSTILE: Layer(stats)}
     )
     texts = dict.fromkeys(("summary", "fix", "file", "op", "symptom", "source"), HOSTILE)
+    texts["stacks"] = [Stack(thread=HOSTILE, frames=[Frame(HOSTILE, 1, HOSTILE)])]
     incident = run.incident(HOSTILE, **texts, line=1, context=[HOSTILE], context_start=1, evidence=[HOSTILE])
     other = feed().steps([1, 2])
 
@@ -199,7 +217,7 @@ def test_hostile_text_stays_text_on_every_page(feed, visit):
     page.get_by_text("Layers", exact=True).click()
     expect_as_text(page.locator(".headroom"))
     page.locator(f"a[href='incident?id={incident.id}']").click()
-    for part in (".fix", ".source .guilty", ".source .file", ".facts"):
+    for part in (".fix", ".source .guilty", ".source .file", ".facts", ".stack summary", ".stack .guilty"):
         expect_as_text(page.locator(part))
 
 

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import streamlit as st
 
-from stepwatch.client import Client, pick
+from stepwatch.client import Client
 from stepwatch.report import story
 from stepwatch.report.batch import BatchView
 from stepwatch.summaries import IncidentDetail
-from stepwatch_dashboard import markup
+from stepwatch_dashboard import lookup, markup
 from stepwatch_dashboard.live import live
 
 
 @live
 def page(client: Client) -> None:
-    detail = client.incident(pick(client.incidents(), st.query_params.get("id", "last"), "incident").id)
+    detail = lookup.incident(client, st.query_params.get("id", "last"))
     incident = detail.incident
     if st.query_params.get("id") != incident.id:
         st.query_params["id"] = incident.id
@@ -22,6 +22,8 @@ def page(client: Client) -> None:
     lead_up = story.lead_up(client, detail)
     actions = st.container(horizontal=True, vertical_alignment="center")
     markup.show("incident.html", "story", detail, lead_up, True)
+    if incident.stacks:
+        markup.show("incident.html", "threads", incident)
     batch = _batch(client, detail, incident.id, detail.snapshot_files)
     markup.show("batch.html", "section", batch)
     markup.show("incident.html", "handling", detail)

@@ -2,44 +2,49 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import streamlit as st
 
-from stepwatch.client import Client, pick
+from stepwatch.client import Client
 from stepwatch.summaries import RunDetail, Window
-from stepwatch_dashboard import curves, markup, zoom
+from stepwatch_dashboard import curves, lookup, markup, zoom
 from stepwatch_dashboard.axis import StepAxis
 from stepwatch_dashboard.live import live
 from stepwatch_dashboard.views import run_curves, run_labels, run_layers, run_memory
 from stepwatch_dashboard.views.scope import Scope
 
-_TABS = {
+_TABS: dict[str, Callable[[Scope], None]] = {
     "Curves": run_curves.show_curves,
     "Inputs": run_curves.show_inputs,
     "Labels": run_labels.show,
     "Layers": run_layers.show,
     "Memory": run_memory.show,
     "Ranks": run_curves.show_ranks,
+    "Machine": lambda scope: markup.show("machine.html", "hosts", scope.detail),
 }
 
 
 @live
 def page(client: Client) -> None:
-    detail = client.run(pick(client.runs(), st.query_params.get("id", "last"), "run").id)
+    detail = lookup.run(client, st.query_params.get("id", "last"))
     # So that `last`, or a prefix, goes on meaning this run when another one starts.
     if st.query_params.get("id") != detail.verdict.run.id:
         st.query_params["id"] = detail.verdict.run.id
     markup.show("run.html", "verdict", detail)
     if not detail.ranks:
         markup.notice("No training step has been recorded.")
+        markup.show("machine.html", "hosts", detail)
         return
-    names = [name for name in _TABS if name != "Ranks" or len(detail.ranks) > 1]
+    is_empty = {"Ranks": len(detail.ranks) == 1, "Machine": not detail.processes}
+    names = [name for name in _TABS if not is_empty.get(name)]
     with st.container(horizontal=True, vertical_alignment="center"):
         tab = st.segmented_control(
             "View", names, default=names[0], required=True, key="tab", label_visibility="collapsed"
         )
         st.space("stretch")
         rank = _choose_rank(detail)
-        look = curves.look_controls(disabled=tab in ("Labels", "Layers"))
+        look = curves.look_controls(disabled=tab in ("Labels", "Layers", "Machine"))
     reached = max([1, detail.verdict.run.step, *(incident.step for incident in detail.incidents)])
     first, last = zoom.current() or (0, reached)
     axis = StepAxis(first, last, detail.epochs, detail.incidents)

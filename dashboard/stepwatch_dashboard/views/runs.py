@@ -27,8 +27,9 @@ def page(client: Client) -> None:
         markup.show("runs.html", "welcome")
         return
     names = {verdict.run.id: f"{verdict.run.id[:6]} {verdict.run.name}" for verdict in verdicts}
-    searching, filtering, comparing = st.columns([3, 3, 4])
-    words = searching.text_input("Search", key="search", placeholder="Name, id, host or finding").casefold().split()
+    searching, filtering, comparing = st.columns([3, 2, 5])
+    hint = "Name, id, project, owner, host or finding"
+    words = searching.text_input("Search", key="search", placeholder=hint).casefold().split()
     states = filtering.multiselect("State", get_args(State), key="states", placeholder="Any")
     compared = comparing.multiselect(
         "Compare",
@@ -51,7 +52,9 @@ def page(client: Client) -> None:
 
 def _text(verdict: Verdict) -> str:
     run, finding = verdict.run, verdict.finding
-    return f"{run.name} {run.id} {run.host} {f'{finding.rule} {finding.summary}' if finding else ''}".casefold()
+    texts = [run.name, run.id, run.host, run.project, run.owner, run.status]
+    texts += [finding.rule, finding.summary] if finding else []
+    return " ".join(filter(None, texts)).casefold()
 
 
 def _list_more() -> None:
@@ -70,9 +73,7 @@ def _compare(client: Client, names: dict[str, str], last_step: int) -> None:
     window = Window(first=first, last=last, most=curves.POINTS)
     found = {label: client.series(run, "curves", window) for run, label in names.items()}
     charts = {title: [Line(label, s, name) for label, s in found.items()] for name, title in TITLES.items()}
-    metrics: dict[str, list[Line]] = {}
-    for run, label in names.items():
-        series = client.series(run, "metrics", window)
-        for name in series.names:
-            metrics.setdefault(f"Metric {name}", []).append(Line(label, series, name))
-    curves.draw_all(charts | dict(list(metrics.items())[:MOST_CHARTS]), StepAxis(first, last), look)
+    metrics = {label: client.series(run, "metrics", window) for run, label in names.items()}
+    for name in list(dict.fromkeys(name for series in metrics.values() for name in series.names))[:MOST_CHARTS]:
+        charts[f"Metric {name}"] = [Line(label, series, name) for label, series in metrics.items()]
+    curves.draw_all(charts, StepAxis(first, last), look)

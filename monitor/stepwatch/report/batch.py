@@ -114,6 +114,8 @@ def lay_out(manifest: Manifest, tensors: dict[str, Tensor]) -> BatchView:
 
 def _bounds(manifest: Manifest) -> str | None:
     defect = manifest.defect
+    if defect and defect.longest is not None:
+        return f"field {defect.field} may be at most {defect.longest:,} long"
     if defect is None or not (math.isfinite(defect.low) or math.isfinite(defect.high)):
         return None
     return f"field {defect.field} must lie in {number(defect.low)}..{number(defect.high)}"
@@ -146,7 +148,10 @@ def _part(own: Field, row: int) -> Part:
     if own.kind == "scalar":
         return Part(own.name, "scalar", cells=[Cell(fields.value_text(values.flat[0]), bool(bad.any()))])
     if own.kind not in ("image", "mask"):
-        return _sliced(own.name, own.kind, values, bad)
+        part = _sliced(own.name, own.kind, values, bad)
+        if own.longest is not None and bad.any():
+            part.problem = f"{int(bad.sum()):,} too many, from {_place(int(bad.argmax()), bad.shape)} on"
+        return part
     part = Part(own.name, own.kind, fields.statistics(values), _problem(values, bad), _picture(own, row, PICTURE_SIDE))
     if own.kind == "mask":
         classes = np.unique(np.trunc(values[~bad].astype(np.float64)))[:LEGEND_LENGTH]

@@ -28,12 +28,14 @@ class Field:
     bad: Flags
     kind: Kind
     """What one sample of it is."""
+    longest: int | None = None
+    """Set where its length is at fault, and not its values."""
 
 
 def field_of(name: str, values: Array, defect: Defect | None) -> Field:
     own = defect if defect and defect.field == name else None
     kind = _kind(name, values, own)
-    return Field(name, values, bad_values(values, own), kind)
+    return Field(name, values, bad_values(values, own), kind, own.longest if own else None)
 
 
 def bad_values(values: Array, defect: Defect | None) -> Flags:
@@ -42,9 +44,21 @@ def bad_values(values: Array, defect: Defect | None) -> Flags:
         judged = np.trunc(values) if defect.whole_numbers and values.dtype.kind == "f" else values
         # As float64, or a bound would be rounded to the field's own precision.
         bad = bad | (judged < np.float64(defect.low)) | (judged > np.float64(defect.high))
+        if defect.longest is not None and values.ndim:
+            bad = bad | _beyond(values, defect.longest)
         if defect.ignore is not None:
             bad &= values != np.float64(defect.ignore)
     return np.asarray(bad)
+
+
+def _beyond(values: Array, longest: int) -> Flags:
+    """What lies past the last position, without the padding that ends the shorter rows."""
+    is_late = np.broadcast_to(np.arange(values.shape[-1]) >= longest, values.shape)
+    if not is_late.any():
+        return is_late
+    kinds, counts = np.unique(values[is_late], return_counts=True)
+    is_token = values != kinds[counts.argmax()]
+    return np.asarray(is_late & np.logical_or.accumulate(is_token[..., ::-1], axis=-1)[..., ::-1])
 
 
 def statistics(values: Array) -> str:

@@ -7,9 +7,11 @@ import time
 from importlib import resources
 
 import jinja2
+import msgspec
 
 from stepwatch import explanation
 from stepwatch.records import Incident
+from stepwatch.report import stacks
 from stepwatch.report.batch import BatchView
 from stepwatch.report.story import LeadUp
 from stepwatch.summaries import IncidentDetail
@@ -27,12 +29,13 @@ def environment(*packages: str) -> jinja2.Environment:
         number=explanation.number,
         size=explanation.size_text,
         moment=explanation.moment,
-        facts=explanation.facts,
+        facts=facts,
         samples=explanation.samples_text,
         op_and_module=explanation.op_and_module,
         thousands="{:,}".format,
         clock=clock,
         source_lines=source_lines,
+        stacks=stacks.grouped,
     )
     return made
 
@@ -43,6 +46,11 @@ def style_sheet() -> str:
 
 def clock(moment: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(moment))
+
+
+def facts(incident: Incident) -> list[str]:
+    """Without those that give other incidents by their ids, or that the page shows as a badge."""
+    return explanation.facts(msgspec.structs.replace(incident, warned_by=[], caused_by=None, resolved_at=None))
 
 
 def source_lines(incident: Incident) -> list[tuple[int | None, int, str]]:

@@ -6,6 +6,7 @@ import itertools
 import re
 
 from stepwatch.explanation import explain, number, printable
+from stepwatch.report import stacks
 from stepwatch.report.batch import BatchView
 from stepwatch.report.story import LeadUp
 from stepwatch.summaries import IncidentDetail, Spread, Stretch
@@ -24,6 +25,12 @@ def as_markdown(detail: IncidentDetail, lead_up: LeadUp, batch: BatchView | str)
             for line, text in enumerate(incident.context, incident.context_start)
         ]
         sections += ["## Source", _code("\n".join(lines))]
+    if incident.stacks:
+        threads = (
+            "\n".join([group.title, *(f"  {call.place} in {call.function}" for call in group.calls)])
+            for group in stacks.grouped(incident)
+        )
+        sections += ["## Stacks", "The innermost call comes first.", _code("\n\n".join(threads))]
     if detail.earlier:
         lines = [f"step {other.step}: {other.severity}[{other.rule}] {other.summary}" for other in detail.earlier]
         sections += ["## Earlier in this run", _code("\n".join(lines))]

@@ -28,7 +28,7 @@ class Plot:
 def plot(
     series: Series, name: str, first: int, last: int, *, magnitude: bool = False, text: Callable[[float], str] = number
 ) -> Plot | None:
-    """Each stretch's highest value, so that no spike is lost, and a red bar wherever there was a NaN or an Inf."""
+    """Each stretch's highest value, so that no spike is lost, and a red band wherever there was a NaN or an Inf."""
     found = [(stretch.first, stretch.values[name]) for stretch in series.stretches if name in stretch.values]
     if not found:
         return None
@@ -53,11 +53,13 @@ def plot(
             line += f"L{x(step)} {y(values[step])}" if pen_is_down else f"M{x(step)} {y(values[step])}h0"
         pen_is_down = step in values
     broken = [step for step, spread in found if spread.nan or spread.inf]
-    bars = "".join(f"M{x(step)} 2V30" for step in broken)
+    shade = "".join(f"M{x(step)} 0H{x(step + series.width)}V100H{x(step)}z" for step in broken)
+    edge = "".join(f"M{x(step)} 3H{x(step + series.width)}" for step in broken)
     style = 'fill="none" stroke-linecap="round" stroke-linejoin="round" vector-effect="non-scaling-stroke"'
     svg = (
         '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 100 100" preserveAspectRatio="none">'
+        f'<path d="{shade}" fill="{_BAD}" opacity=".22"/>'
         f'<path d="{line}" stroke="{_LINE}" stroke-width="1.5" {style}/>'
-        f'<path d="{bars}" stroke="{_BAD}" stroke-width="3" {style}/></svg>'
+        f'<path d="{edge}" stroke="{_BAD}" stroke-width="3" {style}/></svg>'
     )
     return Plot(data_uri("image/svg+xml", svg.encode()), text(low), text(high), is_log, min(broken, default=None))

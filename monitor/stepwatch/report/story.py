@@ -13,11 +13,13 @@ from stepwatch.records import Incident
 from stepwatch.report.batch import BatchView, lay_out
 from stepwatch.report.plots import Plot, plot
 from stepwatch.report.tensors import load_tensors
+from stepwatch.rules import killed, memory_forecast, out_of_memory
 from stepwatch.snapshots import parse_manifest
 from stepwatch.summaries import IncidentDetail, Series, Topic, Window
 
 STEPS_BEFORE, STEPS_AFTER = 150, 5
 _PLOTTED = {"loss": "Loss", "gradient_norm": "Gradient norm", "output": "Model output, largest magnitude"}
+_ABOUT_MEMORY = {module.RULE.name for module in (killed, memory_forecast, out_of_memory)}
 
 
 class Reader(Protocol):
@@ -45,7 +47,7 @@ def lead_up(reader: Reader, detail: IncidentDetail) -> LeadUp:
     curves = reader.series(incident.run, "curves", window)
     last = max([incident.step + 1, *(stretch.last for stretch in curves.stretches)])
     plots = {title: plot(curves, name, first, last, magnitude=name == "output") for name, title in _PLOTTED.items()}
-    if "memory" in incident.rule or incident.rule == "killed":
+    if incident.rule in _ABOUT_MEMORY:
         memory = reader.series(incident.run, "memory", window)
         plots["GPU memory"] = plot(memory, "gpu_allocated", first, last, text=size_text)
         plots["Host memory"] = plot(memory, "host", first, last, text=size_text)
@@ -56,14 +58,15 @@ def lead_up(reader: Reader, detail: IncidentDetail) -> LeadUp:
 def saved_batch(reader: Reader, detail: IncidentDetail) -> BatchView | str:
     """The batch, or a sentence on why there is none to show."""
     incident = detail.incident
-    if not incident.snapshot:
-        return "No batch was saved with this incident."
     if not {MANIFEST_FILE, BATCH_FILE} <= detail.snapshot_files.keys():
-        return f"The snapshot has been deleted, or is on another machine. It was saved in {incident.snapshot}."
+        if incident.snapshot:
+            return f"The snapshot has been deleted, or is on another machine. It was saved in {incident.snapshot}."
+        in_flight = f" The one in flight held samples {_indices(incident.samples)}." if not incident.rows else ""
+        return f"No batch was saved with this incident.{in_flight if incident.samples else ''}"
     try:
         manifest = parse_manifest(reader.snapshot_file(incident.id, MANIFEST_FILE))
         if manifest.batch.content is None:
-            indices = ", ".join(map(str, manifest.batch.indices or ()))
+            indices = _indices(manifest.batch.indices or [])
             return "The batch's content was not saved, as under capture=indices." + (
                 f" It held samples {indices}." if indices else ""
             )
@@ -72,3 +75,7 @@ def saved_batch(reader: Reader, detail: IncidentDetail) -> BatchView | str:
         raise
     except StepwatchError as error:
         return f"The snapshot cannot be read: {error}."
+
+
+def _indices(samples: list[int]) -> str:
+    return ", ".join(map(str, samples))

@@ -78,6 +78,7 @@ def test_a_deadlock_shows_every_thread_and_resolves(fates):
     assert "lock.acquire()" in incident.source
     assert [stack.thread for stack in incident.stacks] == ["MainThread", "holder"]
     assert fates.detail("deadlock").verdict.state == "stalled"
+    wait_for(lambda: f"next: stepwatch show {incident.id[:8]}" in fates.log.read_text())
     fates.tell("deadlock")
     assert fates.incident("deadlock", lambda incident: incident.resolved_at).resolved_at >= 6
     assert fates.ended("deadlock").verdict.state == "finished"

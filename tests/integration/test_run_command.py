@@ -147,6 +147,39 @@ def test_a_signal_reaches_the_script_and_is_no_fault(workspace, name, status):
     assert (workspace.runs()[0]["status"], workspace.incidents()) == (status, [])
 
 
+@POSIX_ONLY
+def test_a_requeued_job_continues_its_run_though_sigkill_ended_its_grace(workspace):
+    path = workspace.write(
+        "job.py",
+        """
+        import os, signal, time
+        if "SLURM_RESTART_COUNT" not in os.environ:
+            signal.signal(signal.SIGTERM, lambda *_: os.kill(os.getpid(), signal.SIGKILL))
+            print("ready", flush=True)
+            time.sleep(200)
+        """,
+    )
+    job = {"SLURM_JOB_ID": "77", "STEPWATCH_OWNER": "vision", "STEPWATCH_PROJECT": "unet"}
+    process = workspace.start("run", path, env=job, stdout=subprocess.PIPE)
+    with process.stdout:
+        process.stdout.readline()
+        process.terminate()
+        assert process.wait(60) == -signal.SIGKILL
+    assert [run["status"] for run in workspace.runs()] == ["preempted"]
+    workspace.stepwatch("run", path, env=job | {"SLURM_RESTART_COUNT": "1"})
+    (run,) = workspace.runs()
+    assert (run["status"], run["attempt"], run["owner"], run["project"]) == ("finished", 1, "vision", "unet")
+    assert workspace.incidents() == []
+
+
+@POSIX_ONLY
+def test_a_supervisor_that_is_killed_with_its_script_is_missed_by_the_daemon(workspace):
+    client, path = workspace.client(), workspace.write("job.py", "import os, signal; os.killpg(0, signal.SIGKILL)")
+    assert workspace.start("run", path, start_new_session=True).wait(60) == -signal.SIGKILL
+    assert [incident.rule for incident in wait_for(client.incidents)] == ["killed"]
+    assert client.runs()[0].status == "killed"
+
+
 @pytest.mark.parametrize(
     ("args", "words"),
     [

@@ -12,16 +12,16 @@ SCRIPT = Path(__file__).parents[1] / "scripts" / "fates.py"
 class Fates:
     def __init__(self, workspace, client, names, env=None):
         self.folder, self.client = workspace.folder, client
-        self._log = self.folder / "fates.log"
+        self.log = self.folder / "fates.log"
         # A stall after 6 seconds.
         environment = workspace.environment({"STEPWATCH_RULES": "stalled=0.1"} | (env or {}))
-        with self._log.open("a") as log:
+        with self.log.open("a") as log:
             command = [sys.executable, SCRIPT, *names]
             workspace.adopt(subprocess.Popen(command, cwd=self.folder, env=environment, stdout=log, stderr=log))
 
     def detail(self, name, until=lambda detail: True):
         def look():
-            assert INTERNAL_ERROR not in self._log.read_text()
+            assert INTERNAL_ERROR not in self.log.read_text()
             run = next((run for run in self.client.runs() if run.name == name), None)
             return run and until(detail := self.client.run(run.id)) and detail
 

@@ -1,6 +1,7 @@
 """How long a process may be quiet, and what its stack says of it."""
 
 import textwrap
+import threading
 
 import pytest
 
@@ -66,7 +67,9 @@ def test_the_limit_follows_the_runs_own_pauses(pause, expected):
 SCRIPT = """
     def step():
         backward()
-    for epoch in range(1):
+    epoch = 0
+    while epoch < 1:
+        epoch += 1
         at("epoch")
         for batch in range(2):
             try:
@@ -92,7 +95,7 @@ def test_a_line_is_placed_by_the_loops_around_the_backward_pass(tmp_path):
     path.write_text(textwrap.dedent(SCRIPT))
 
     def at(expected):
-        frames = threads.all_stacks(threads.threading.get_ident())[0].frames
+        frames = threads.all_stacks(threading.get_ident())[0].frames
         places.append((expected, [frame for frame in frames if frame.file == str(path)]))
 
     names = {"at": at, "backward": lambda: loops.update(threads.loops_here())}

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from stepwatch import courier, identity, links, services
+from stepwatch import courier, identity, links, services, spool
 from stepwatch.cli import aftermath, launching
 from stepwatch.client import Client
 from stepwatch.deaths import system
@@ -19,7 +19,7 @@ from stepwatch.deaths.box import Box, Status, sweep
 from stepwatch.deaths.summons import summon_witness
 from stepwatch.errors import StepwatchError
 from stepwatch.explanation import explain, say
-from stepwatch.home import Home, Launch, replayable_environment
+from stepwatch.home import Home, Launch, daemon_url, replayable_environment
 from stepwatch.records import Envelope, Incident, new_id
 from stepwatch.settings import Settings, as_environment, disabled
 from stepwatch.vitals import Ending
@@ -34,7 +34,7 @@ def supervise(target: launching.Target, settings_from: Callable[[], Settings], r
     settings, home = settings_from(), Home.current().prepare()
     # Checks STEPWATCH_URL while an error can still be reported.
     Client.find(home)
-    if settings.webhook and os.environ.get("STEPWATCH_URL"):
+    if settings.webhook and daemon_url():
         say("stepwatch: a daemon with another home ignores this webhook; use `stepwatch daemon --webhook` there")
     own = _own_status(home, target, settings, run_id)
     launch = Launch(
@@ -101,13 +101,13 @@ def _tell_the_end(home: Home, own: Status, box: Box, exit_: launching.Exit) -> N
         if not incident.step:
             _add_last_step(home, incident)
     for envelope in found.endings:
-        courier.hand_over(home, envelope, 0)
+        spool.put(home, envelope)
     ended = replace(own.run, status=found.outcome, ended=time.time(), exit_code=exit_.status)
     *left, run = identity.endings(home, ended)
     # It is the run that ended badly, if at all. The supervisor is no process to blame.
     vitals = own.vitals(None, ending=Ending(time=time.time(), outcome="finished"))
     for other in left:
-        courier.hand_over(home, Envelope(run=other, process=own.process, vitals=vitals), 0)
+        spool.put(home, Envelope(run=other, process=own.process, vitals=vitals))
     courier.hand_over(
         home, Envelope(run=run, process=own.process, incidents=found.incidents, vitals=vitals), EXIT_SECONDS
     )

@@ -23,7 +23,7 @@ from msgspec import Struct
 
 from stepwatch.deaths import marks, system
 from stepwatch.home import Home, is_on_network
-from stepwatch.records import Envelope, Id, Run, Tuning, new_id
+from stepwatch.records import Envelope, Id, Incident, Run, Tuning, new_id
 from stepwatch.vitals import Checkup, Ending, Position, Stack, Vitals
 
 T = TypeVar("T")
@@ -153,6 +153,16 @@ class Box:
     def keep_pace(self, pace: Pace) -> None:
         with contextlib.suppress(OSError):
             _write(self._live / "pace", pace)
+
+    def leave_notice(self, stall: Incident) -> None:
+        """For the process to show on its terminal."""
+        with contextlib.suppress(OSError):
+            _write(self.folder / "notice", stall)
+
+    def take_notice(self) -> Incident | None:
+        if stall := _record(self.folder / "notice", Incident):
+            (self.folder / "notice").unlink()
+        return stall
 
     def crash(self) -> str:
         return _read(self.crash_file).decode("ascii", "replace")

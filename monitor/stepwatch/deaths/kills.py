@@ -72,6 +72,8 @@ def incident_of(death: Death, accounts: Sequence[Account], by_supervisor: bool =
         if others := [rank for rank in dead if rank != account.rank]:
             incident.evidence.append(f"{listed('rank', others)} died too")
     add_scene(incident, account)
+    if ending.scene and ending.signal in (None, "SIGKILL"):
+        incident.evidence.append("the stacks are from the last look before it died")
     return incident
 
 

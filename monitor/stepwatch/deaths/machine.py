@@ -84,14 +84,14 @@ class Tree:
         self.busy = self.has_stopped_child = False
 
     def read(self, now: float) -> None:
-        counters, memory, stopped = {}, None, False
+        counters, memory, states = {}, None, set()
         for process in self._members():
             with contextlib.suppress(psutil.Error), process.oneshot():
                 if process.pid != self._pid and _OUR_PROGRAMS.intersection(process.cmdline()):
                     continue
                 counters[process.pid] = (sum(process.cpu_times()[:4]), _transferred(process))
                 memory = (memory or 0) + _own_memory(process, is_child=process.pid != self._pid)
-                stopped |= process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+                states.add(process.status())
         if self._pid not in counters:
             return
         usage = Usage(processes=len(counters), memory=memory, memory_limit=system.memory_limit(self._pid))
@@ -105,8 +105,10 @@ class Tree:
                 / (now - self._read_at)
                 for i in (0, 1)
             )
-            self.busy = usage.cores > BUSY_CORES or transfer > BUSY_BYTES_PER_SECOND
-        self._counters, self._read_at, self.usage, self.has_stopped_child = counters, now, usage, stopped
+            waits_for_a_disk = psutil.STATUS_DISK_SLEEP in states
+            self.busy = usage.cores > BUSY_CORES or transfer > BUSY_BYTES_PER_SECOND or waits_for_a_disk
+        self.has_stopped_child = bool(states & {psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP})
+        self._counters, self._read_at, self.usage = counters, now, usage
 
     def _members(self) -> list[psutil.Process]:
         try:

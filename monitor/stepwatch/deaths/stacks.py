@@ -29,6 +29,7 @@ _DEBUGGER = re.compile(r"/(bdb|i?pdb|pydevd\w*)\.py$|/(debugpy|ipdb|pudb)/")
 _ASKING_FUNCTIONS = ("interact", "_input_request", "unix_getpass", "win_getpass", "mainloop", "start_main_loop")
 _ASKING_CALL = re.compile(r"\b(input|waitKey|waitforbuttonpress|show)\(|\bstdin\b")
 _STEP_MACHINERY = re.compile(r"/stepwatch/probe/events/|/torch/utils/data/dataloader\.py$|/torch/optim/")
+_SAVING = re.compile(r"(^|_)(save|upload|push_to_hub)(_|$)")
 _COLLECTIVE = re.compile(r"/torch/distributed/(distributed_c10d|_functional_collectives|algorithms/join)\.py$")
 _SYNCHRONISES_RANKS = re.compile(r"/torch/(autograd/|nn/parallel/distributed|distributed/)")
 
@@ -89,6 +90,9 @@ def awaits_a_person(frames: Sequence[Frame]) -> bool:
 
 def region(frames: Sequence[Frame], loops: Sequence[Loop]) -> Region:
     within = [loop for loop in loops for f in frames if f.file == loop.file and loop.first <= f.line <= loop.last]
+    # A first checkpoint is as unfamiliar within an epoch as between two.
+    if within and any(_SAVING.search(frame.function) for frame in frames):
+        return "epoch"
     if any(loop.innermost for loop in within) or any(_STEP_MACHINERY.search(_slashed(f.file)) for f in frames):
         return "step"
     if is_in_collective(frames):

@@ -11,10 +11,11 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from stepwatch import identity, services
+from stepwatch import identity, links, services
 from stepwatch.deaths import marks, system
 from stepwatch.deaths.box import Box, Slot, Status, framed
 from stepwatch.deaths.summons import summon_witness
+from stepwatch.explanation import explain, say
 from stepwatch.home import Home
 from stepwatch.probe import memory, threads
 from stepwatch.probe.containment import contained
@@ -138,7 +139,8 @@ class _Heart:
         self._statuses.close()
         if self._ending and outcome == "finished":
             self.box.remove()
-        elif self._ending:
+        # Windows keeps a file that the witness is reading, and a box without an ending would mean a death.
+        if self._ending and self.box.folder.exists():
             self.box.end(self._ending)
 
     def vitals(self) -> Vitals:
@@ -165,6 +167,8 @@ class _Heart:
             with contained("keeping a pulse"), contextlib.suppress(OSError):
                 self._last_words.renew()
                 self._beat()
+                if status.stacks and (stall := self.box.take_notice()):
+                    say(explain(stall, links.printed_link(self._home, stall.id)))
                 beats += status.announced or bool(self._mark)
                 if beats % BEATS_BETWEEN_DAEMON_CHECKS == BEATS_BEFORE_A_WITNESS and not has_summoned:
                     # The home's daemon may move to another host.

@@ -16,7 +16,8 @@ from stepwatch.probe import sites
 from stepwatch.records import valid_text
 from stepwatch.vitals import MOST_THREADS, Frame, Stack
 
-_JUMPS = {*dis.hasjrel, *dis.hasjabs}
+# The exception is what `yield from` and `await` compile to.
+_JUMPS = {*dis.hasjrel, *dis.hasjabs} - {dis.opmap.get("JUMP_BACKWARD_NO_INTERRUPT")}
 
 
 def loops_here() -> list[Loop]:
@@ -68,9 +69,11 @@ def _loops(code: CodeType) -> Sequence[tuple[int, int]]:
     lines = {offset: line for start, end, line in code.co_lines() if line for offset in range(start, end, 2)}
     ends: dict[int, int] = {}
     for instruction in dis.get_instructions(code):
+        # Since Python 3.12 the exception handlers stand at the end, and jump back without being loops.
+        if instruction.opname == "PUSH_EXC_INFO" and sys.version_info >= (3, 12):
+            break
         start, end = instruction.argval, instruction.offset
-        # Since Python 3.12 exception handlers stand at the end, and jump back to a later line.
-        if instruction.opcode in _JUMPS and start < end and lines.get(start, 0) <= lines.get(end, sys.maxsize):
-            spanned = [line for offset in range(start, end + 1, 2) if (line := lines.get(offset))]
+        is_loop = instruction.opcode in _JUMPS and start < end
+        if is_loop and (spanned := [line for offset in range(start, end + 1, 2) if (line := lines.get(offset))]):
             ends[min(spanned)] = max(ends.get(min(spanned), 0), *spanned)
     return sorted(ends.items(), key=lambda loop: loop[1] - loop[0])

@@ -184,6 +184,7 @@ class Lookout:
         if stored.exit_code is not None and stored.status in ("preempted", "interrupted"):
             # The supervisor knows better what ended its processes.
             incidents = [i for i in incidents if i.rule != killed.RULE.name or i.resolved_at is not None]
+        self._show_stalls(incidents, entries)
         # Under the stored name, and with no count of its own.
         run = replace(entries[0].run, name=stored.name, status="running", ended=None, exit_code=None, dropped_steps=0)
         is_current = stored.attempt == run.attempt
@@ -198,6 +199,13 @@ class Lookout:
         if ended and is_due and (ended.status != "finished" or waited > FINISH_SECONDS):
             return [Envelope(run=ended, process=run_id, incidents=incidents)], False
         return [Envelope(run=run, process=run_id, incidents=incidents)] if incidents else [], not is_due
+
+    def _show_stalls(self, incidents: Sequence[Incident], entries: Sequence[Entry]) -> None:
+        for incident in incidents:
+            for entry in entries:
+                if incident.resolved_at is None and incident.id == stalls.stall_id(entry):
+                    for box in boxes_of(self._home, entry.run.id, f"{entry.process}-"):
+                        box.leave_notice(incident)
 
 
 def _state(entry: Entry) -> object:

@@ -5,6 +5,7 @@ It goes by the boxes in its home, never by an envelope: a client cannot make it 
 
 from __future__ import annotations
 
+import logging
 from pathlib import Path
 
 from stepwatch.deaths import box
@@ -14,6 +15,8 @@ from stepwatch.home import Home
 from stepwatch.records import Envelope
 
 SWEEP_SECONDS = 300
+
+log = logging.getLogger(__name__)
 
 
 class Neighbours:
@@ -32,8 +35,12 @@ class Neighbours:
         envelopes = []
         # Oldest first: a process that makes itself a new box ends in the old one and lives in the new.
         for folder, witness in list(self._witnesses.items()):
-            if not witness.status.has_own_witness and (envelope := witness.look(seconds)):
-                envelopes.append(envelope)
+            try:
+                if not witness.status.has_own_witness and (envelope := witness.look(seconds)):
+                    envelopes.append(envelope)
+            except Exception:
+                log.exception("process %d can no longer be followed, except by its heartbeats", witness.status.pid)
+                witness.has_finished = True
             if witness.has_finished or witness.status.has_own_witness:
                 self._done_with.add(folder)
                 del self._witnesses[folder]

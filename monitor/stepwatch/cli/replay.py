@@ -60,6 +60,8 @@ def replay(
         command, directory = launching.parse_target(script).command, str(Path.cwd())
     elif launch and launch.command:
         command, directory = launch.command, launch.directory
+        if launch.redacted:
+            say("stepwatch: a secret in the command was not stored. To give it: stepwatch replay ID -- train.py [args]")
     else:
         why = "did not come from a script file" if launch else "was made elsewhere"
         raise StepwatchError(f"this snapshot {why}; name the script yourself: stepwatch replay ID -- train.py [args]")

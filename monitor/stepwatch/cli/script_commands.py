@@ -28,12 +28,14 @@ def run(
 ) -> None:
     """Run a training script as `python` would, and watch it."""
     from stepwatch.cli import supervisor
+    from stepwatch.cli.alerts import warn_of_mistakes
 
     words = target or []
     # The parser drops the `--`, and it alone tells a command from a script.
     is_command = sys.argv[-len(words) - 1 :][:1] == ["--"]
     launched = launching.parse_target(words, is_command)
     tables = {"valid": ",".join(valid or ()), "rules": ",".join(rule or ())}
+    warn_of_mistakes(Home.current())
     status = supervisor.supervise(
         launched, lambda: load_settings(name=name, on_fault=on_fault, capture=capture, webhook=webhook, **tables)
     )

@@ -6,8 +6,12 @@ import msgspec
 
 from stepwatch.records import Incident
 
+_FOUND_BY_THE_DAEMON = ("killed", "stalled", "gpu-error")
+
 
 def merged(known: Incident, told: Incident) -> Incident:
+    if told.rule in _FOUND_BY_THE_DAEMON:
+        return told if told.revision >= known.revision else known
     if told.rank == known.rank:
         kept = told if told.revision >= known.revision else known
     else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import re
 import shutil
@@ -9,13 +10,14 @@ import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
 from stepwatch.probe import datasets, internals, trees
+from stepwatch.probe.copies import Copy, copy_of
 from stepwatch.probe.readings import readable
 from stepwatch.probe.sites import Site, users_frame
 from stepwatch.records import SavedPlace, valid_text
@@ -47,6 +49,8 @@ class Pass:
     exhausted: bool = False
     counted: bool = False
     lookahead: int | None = None
+    requests: dict[int, object] = field(default_factory=dict)
+    """The sampler's keys, by the number of the task that will answer them."""
     waiting: list[Batch] = field(default_factory=list)
     """Fetched, and not yet seen to reach a model."""
 
@@ -63,10 +67,11 @@ class FetchPlace(NamedTuple):
     grad_enabled: bool
 
     @classmethod
-    def here(cls) -> FetchPlace:
-        frame = users_frame()
-        site = Site(frame.f_code.co_filename, frame.f_lineno) if frame else None
-        return cls(site, frame.f_code.co_name if frame else "", torch.is_grad_enabled())
+    def here(cls, beyond: int = 1) -> FetchPlace:
+        frame = users_frame(beyond=beyond + 1)
+        if frame is None:
+            return cls(None, "", torch.is_grad_enabled())
+        return _place(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name, torch.is_grad_enabled())
 
     def record(self, dataset: object) -> SavedPlace:
         return SavedPlace(
@@ -74,23 +79,44 @@ class FetchPlace(NamedTuple):
         )
 
 
+class Outline(NamedTuple):
+    """What is remembered of a batch once it has gone."""
+
+    names: list[str]
+    shapes: list[torch.Size | None]
+    nbytes: int
+
+
 class Batch:
     """With no `source`, it is what a model was called with in a loop that has no loader."""
 
+    updates = 0
+    batches_left: int | None = None
+    fetched_at: FetchPlace | None = None
+    custom_collate: Callable[[list[Any]], Any] | None = None
+
     def __init__(self, value: object, source: Pass | None = None, dataset: object = None, keys: object = None) -> None:
         self.serial, self.source, self.dataset, self.keys = next(_serials), source, dataset, keys
-        self.fetched_at = FetchPlace.here() if source else None
-        self.updates = 0
-        self.batches_left: int | None = None
-        self.custom_collate: Callable[[list[Any]], Any] | None = None
-        self.skeleton, given = trees.split(value, arrays=True)
-        self.given = [weakref.ref(tensor) for tensor in given]
-        copy_all = source is not None and source.feed.edited_in_place
-        self.tensors = [_kept(tensor, copy_all) if source else tensor.detach() for tensor in given]
-        self._versions = [internals.version(tensor) for tensor in self.tensors]
-        self.paths = [path for path, leaf in trees.leaves(self.skeleton) if type(leaf) is trees.Leaf]
-        self.names = _unique_names(self.paths)
-        self.nbytes = sum(_bytes(tensor) for tensor in self.tensors)
+        self.skeleton, self.paths, self.names, given = _taken_apart(value)
+        self.given = [*map(weakref.ref, given)]
+        self.kept: list[Copy | Tensor] = []
+        self.nbytes = self.copied_bytes = 0
+        self._shared: list[tuple[Tensor, int]] = []
+        """Those that the script can still write into, with their versions."""
+        for tensor in given:
+            if source and (copy := copy_of(tensor, ALWAYS_COPIED_BYTES)):
+                self.kept.append(copy)
+                self.copied_bytes += len(copy.data)
+                continue
+            kept = _kept(tensor, source.feed.edited_in_place) if source else tensor.detach()
+            self.kept.append(kept)
+            self._shared.append((kept, internals.version(kept)))
+            self.nbytes += _bytes(kept)
+        self.nbytes += self.copied_bytes
+
+    @functools.cached_property
+    def tensors(self) -> list[Tensor]:
+        return [kept.tensor() if isinstance(kept, Copy) else kept for kept in self.kept]
 
     @property
     def fields(self) -> dict[str, Tensor]:
@@ -98,7 +124,11 @@ class Batch:
 
     @property
     def modified(self) -> bool:
-        return any(internals.version(t) != seen for t, seen in zip(self.tensors, self._versions, strict=False))
+        return bool(self._shared) and any(internals.version(tensor) != seen for tensor, seen in self._shared)
+
+    def outline(self) -> Outline:
+        shapes = [kept.shape if type(kept) is Copy or not cast(Tensor, kept).is_nested else None for kept in self.kept]
+        return Outline(self.names, shapes, self.nbytes)
 
     @property
     def is_private_copy(self) -> bool:
@@ -143,11 +173,6 @@ class Batch:
         files = [datasets.file_name(self.dataset, keys[at]) for at in positions if at < len(keys)]
         return [valid_text(file) for file in files if file]
 
-    def fed_by(self, iterator: Any) -> Batch:
-        if iterator._auto_collation and iterator._collate_fn is not default_collate:
-            self.custom_collate = iterator._collate_fn
-        return self
-
     def feed_name(self, phase: str | None) -> str:
         """Steady across loaders that are built anew for each epoch. One function often evaluates several datasets."""
         line = self.fetched_at.site.line if self.fetched_at and self.fetched_at.site else 0
@@ -158,7 +183,7 @@ class Batch:
         )
 
     def release(self) -> None:
-        self.tensors = []
+        self.kept, self.tensors, self._shared = [], [], []
 
 
 class RecentBatches:
@@ -167,6 +192,7 @@ class RecentBatches:
     def __init__(self, most_bytes: float) -> None:
         self._most_bytes = most_bytes
         self._batches: deque[Batch] = deque()
+        self._held = 0
         self._may_hold_shared = _free_shared_memory() > 4 * most_bytes
 
     def before(self, batch: Batch) -> list[Batch]:
@@ -174,14 +200,18 @@ class RecentBatches:
 
     def add(self, batch: Batch) -> None:
         # A container has 64 MB of /dev/shm by default, and workers die when it is full. GPU memory is dearer still.
-        if batch in self._batches or not all(self._may_hold(tensor) for tensor in batch.tensors):
+        batches = self._batches
+        if batch in batches or (batch.copied_bytes < batch.nbytes and not all(map(self._may_hold, batch.kept))):
             return
-        self._batches.append(batch)
-        while len(self._batches) > EARLIER_BATCHES or sum(kept.nbytes for kept in self._batches) > self._most_bytes:
-            self._batches.popleft()
+        batches.append(batch)
+        self._held += batch.nbytes
+        while len(batches) > EARLIER_BATCHES or self._held > self._most_bytes:
+            self._held -= batches.popleft().nbytes
 
-    def _may_hold(self, tensor: Tensor) -> bool:
-        return tensor.is_cpu and (self._may_hold_shared or tensor.is_sparse or not tensor.is_shared())
+    def _may_hold(self, kept: Copy | Tensor) -> bool:
+        if isinstance(kept, Copy):
+            return True
+        return kept.is_cpu and (self._may_hold_shared or kept.is_sparse or not kept.is_shared())
 
 
 def as_one_value(args: Sequence[Any], kwargs: dict[str, Any]) -> object:
@@ -189,6 +219,35 @@ def as_one_value(args: Sequence[Any], kwargs: dict[str, Any]) -> object:
     if kwargs:
         return dict([*enumerate(args), *kwargs.items()])
     return args[0] if len(args) == 1 and isinstance(args[0], Tensor) else tuple(args)
+
+
+def custom_collate_of(iterator: Any) -> Callable[[list[Any]], Any] | None:
+    return iterator._collate_fn if iterator._auto_collation and iterator._collate_fn is not default_collate else None
+
+
+@functools.lru_cache(maxsize=256)
+def _place(filename: str, line: int, function: str, grad_enabled: bool) -> FetchPlace:
+    return FetchPlace(Site(filename, line), function, grad_enabled)
+
+
+def _taken_apart(value: Any) -> tuple[Any, list[tuple[Any, ...]], list[str], list[Tensor]]:
+    kind = type(value)
+    if kind in (list, tuple, dict) and value:
+        tensors = list(value.values() if kind is dict else value)
+        if trees.TENSORS.issuperset(map(type, tensors)):
+            return *_flat_layout(kind, tuple(value) if kind is dict else range(len(value))), tensors
+    skeleton, tensors = trees.split(value, arrays=True)
+    return *_layout(skeleton), tensors
+
+
+@functools.lru_cache(maxsize=256)
+def _flat_layout(kind: type, keys: Sequence[Any]) -> tuple[Any, list[tuple[Any, ...]], list[str]]:
+    return _layout(trees.flat(kind, keys))
+
+
+def _layout(skeleton: Any) -> tuple[Any, list[tuple[Any, ...]], list[str]]:
+    paths = [path for path, leaf in trees.leaves(skeleton) if type(leaf) is trees.Leaf]
+    return skeleton, paths, _unique_names(paths)
 
 
 def _kept(tensor: Tensor, copy_all: bool) -> Tensor:

@@ -72,6 +72,10 @@ class Boundaries:
         if step.batches and not step.fetched_since and all(batch in step.batches for batch in marked):
             step.guessed &= not marked
             return []
+        if len(marked) == 1 and not step.batches and self._loaders.is_sole_candidate(marked[0]):
+            step.batches, step.guessed, step.fetched_since = marked, False, False
+            self._loaders.consume(marked[0])
+            return marked
         before = step.batches
         if step.guessed and marked:
             step.batches = [batch for batch in before if all(batch.source is not new.source for new in marked)]

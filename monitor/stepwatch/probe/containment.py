@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import traceback
+from collections.abc import Callable
 from types import TracebackType
 
 from stepwatch.explanation import say
@@ -28,7 +30,7 @@ def kills_the_device(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in _FATAL_TO_THE_DEVICE)
 
 
-class contained:
+class _Fence:
     """Fences our bookkeeping, never the user's call. The first error costs one line on stderr, and later ones none."""
 
     __slots__ = ("_activity",)
@@ -36,8 +38,8 @@ class contained:
     def __init__(self, activity: str) -> None:
         self._activity = activity
 
-    def __enter__(self) -> None:
-        return None
+    # A built-in that does nothing: a step passes a dozen fences, and a Python call for each would show.
+    __enter__: Callable[[], object] = staticmethod(tuple)
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> bool:
         if not isinstance(error, Exception):
@@ -53,3 +55,6 @@ class contained:
             cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}, at {place.filename}:{place.lineno}"
             say(f"stepwatch: internal error while {self._activity} ({cause}); training is not affected")
         return True
+
+
+contained = functools.cache(_Fence)

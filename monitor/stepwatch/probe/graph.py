@@ -121,7 +121,7 @@ def _saved(node: Any, name: str) -> Tensor | None:
 
 def _place(node: Any, tape: Tape) -> str:
     number = internals.node_number(node)
-    call = next((call for call in reversed(tape.all_calls()) if call.newest_node < number), None)
+    call = next((call for call in reversed(tape.all_calls()) if call.first_node <= number), None)
     return f" {'under' if call.training is not None else 'at'} {call.site}" if call and call.site else ""
 
 

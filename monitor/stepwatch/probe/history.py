@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field
 
-from stepwatch.probe.batches import Batch
+from stepwatch.probe.batches import Outline
 from stepwatch.records import Memory, Phase, Step
 
 _WARM_UP_BATCHES = 3
@@ -41,17 +41,20 @@ class History:
     def of(self, phase: Phase | None) -> Usual:
         return self._phases[phase or "eval"]
 
-    def add(self, record: Step, batch: Batch | None) -> None:
+    def add(self, record: Step, batch: Outline | None) -> None:
         usual = self.of(record.phase)
         usual.batches += 1
         if batch and len(usual.largest_shapes) < _MOST_FIELDS:
             usual.total_bytes += batch.nbytes
-            for name, tensor in batch.fields.items():
-                if not tensor.is_nested and tensor.numel() > math.prod(usual.largest_shapes.get(name, (0,))):
-                    usual.largest_shapes[name] = tuple(tensor.shape)
+            for name, shape in zip(batch.names, batch.shapes, strict=False):
+                largest = usual.largest_shapes.get(name, (0,))
+                if shape is not None and shape != largest and math.prod(shape) > math.prod(largest):
+                    usual.largest_shapes[name] = tuple(shape)
         for name, stats in record.fields.items():
-            if name in usual.fields or len(usual.fields) < _MOST_FIELDS:
-                usual.fields.setdefault(name, Span()).add(stats.min, stats.max)
+            if name not in usual.fields and len(usual.fields) < _MOST_FIELDS:
+                usual.fields[name] = Span()
+            if span := usual.fields.get(name):
+                span.add(stats.min, stats.max)
         labels = record.labels
         if labels and labels.kind == "classes" and labels.values and not labels.out_of_range:
             top = min(labels.values[-1] + labels.width, labels.classes or math.inf) - 1

@@ -171,7 +171,7 @@ class Hooks:
         self._around(base, "__init__", begin)
         self._around(dataloader._MultiProcessingDataLoaderIter, "_reset", begin)
         self._around(base, "_next_index", next_index)
-        self._around(base, "__next__", lambda original, args, _: fetch.fetch(probe, original, args[0]))
+        self._around(base, "__next__", functools.partial(fetch.fetch, probe))
         self._patch(dataloader._DatasetKind, "create_fetcher", fetcher, staticmethod)
 
     def _hook_process_group(self) -> None:

@@ -27,10 +27,29 @@ COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
 _FAKE = _C._TorchDispatchModeKey.FAKE
 
 
+_tracing_state, _in_a_transform = _C._get_tracing_state, _C._are_functorch_transforms_active
+_count_dispatch_modes, _count_function_modes = _C._len_torch_dispatch_stack, _C._len_torch_function_stack
+_push_function_mode, _pop_function_mode = _C._push_on_torch_function_stack, _C._pop_torch_function_stack
+next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
+"""The number that the next autograd node will get."""
+
+
 def is_tracing() -> bool:
     """True where tensors stand for values to come: in jit.trace, export, torch.func and CUDA graph capture."""
-    traced = _C._get_tracing_state() or _C._are_functorch_transforms_active() or _C._get_dispatch_mode(_FAKE)
-    return bool(traced) or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+    if _tracing_state() or _in_a_transform() or (_count_dispatch_modes() and _C._get_dispatch_mode(_FAKE)):
+        return True
+    return torch.cuda._initialized and torch.cuda.is_current_stream_capturing()
+
+
+def flattened(tensors: list[Tensor]) -> Tensor:
+    """A copy of them all, end to end."""
+    flat: Tensor = _C._nn.flatten_dense_tensors(tensors)
+    return flat.detach().clone() if len(tensors) == 1 else flat.detach() if flat.requires_grad else flat
+
+
+def half_norms(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Summed in float32, in which they do not overflow."""
+    return foreach_norm(tensors, 2, dtype=torch.float32)
 
 
 def in_backward() -> bool:
@@ -44,10 +63,6 @@ def storage_key(tensor: Tensor) -> int:
 
 def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
-
-
-def newest_node_number() -> int:
-    return int(torch.autograd._get_sequence_nr()) - 1  # type: ignore[attr-defined]
 
 
 def node_number(node: Any) -> int:
@@ -96,25 +111,28 @@ def lets_replicas_differ(wrapper: Any) -> bool:
 
 def add_function_mode(mode: TorchFunctionMode) -> None:
     """Put `mode` beneath the user's own modes, so that their `with` blocks still pop what they pushed."""
-    if not _C._len_torch_function_stack():
-        _C._push_on_torch_function_stack(mode)
+    if not _count_function_modes():
+        _push_function_mode(mode)
         return
     others = [other for other in _take_function_modes() if other is not mode]
     # set_default_device needs its mode at the very bottom. `with torch.device(...)` pushes and pops like any other.
     is_default_device = bool(others) and isinstance(others[0], DeviceContext) and hasattr(others[0], "old_device")
     others.insert(int(is_default_device), mode)
     for other in others:
-        _C._push_on_torch_function_stack(other)
+        _push_function_mode(other)
 
 
 def remove_function_mode(mode: TorchFunctionMode) -> None:
-    for other in _take_function_modes():
-        if other is not mode:
-            _C._push_on_torch_function_stack(other)
+    if _count_function_modes():
+        top = _pop_function_mode()
+        if _count_function_modes():
+            remove_function_mode(mode)
+        if top is not mode:
+            _push_function_mode(top)
 
 
 def _take_function_modes() -> list[TorchFunctionMode]:
-    return [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())][::-1]
+    return [_pop_function_mode() for _ in range(_count_function_modes())][::-1]
 
 
 def hide_from_compiler(function: Callable[..., Any], *, with_callees: bool) -> None:

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import math
 import re
+from collections import Counter
 
 import numpy as np
 from torch import Tensor
 
 from stepwatch.probe.batches import Batch
-from stepwatch.probe.readings import Readings, Values, readable, subsample
+from stepwatch.probe.copies import Copy, copy_of
+from stepwatch.probe.readings import Reading, Readings, Values, readable, subsample
 from stepwatch.records import Labels
 
 LABEL_SAMPLE = 16384
 MOST_EXACT_CLASSES = 1024
 TOKEN_BINS = 256
 REGRESSION_BINS = 16
+_QUICKER_IN_PYTHON = 128
 LABEL_NAME = re.compile(r"(^|[._])(labels?|targets?|y|gt|class(es)?|seg\w*)($|[._])", re.I)
 
 
@@ -29,10 +32,12 @@ class LabelSample:
         may_be_soft = not self._whole_numbers and target.dim() == 2 and 1 < target.size(1) <= LABEL_SAMPLE
         self._columns = target.size(1) if may_be_soft else 0
         chosen = target[: LABEL_SAMPLE // self._columns] if may_be_soft else target
-        self._reading = readings.take(subsample(chosen, LABEL_SAMPLE))
+        copy = copy_of(chosen, 8 * LABEL_SAMPLE) if chosen.numel() <= LABEL_SAMPLE else None
+        values = None if copy else readable(chosen)
+        self._reading = Reading(copy) if copy else None if values is None else readings.take(subsample(values, LABEL_SAMPLE))
 
     def histogram(self) -> Labels | None:
-        if not self._reading.ready:
+        if not (self._reading and self._reading.ready):
             return None
         values = self._reading.values
         if self._whole_numbers:
@@ -52,11 +57,12 @@ class LabelSample:
 
 def label_field(batch: Batch) -> Tensor | None:
     """The field that most likely holds the labels, for a step whose loss is hand-written."""
-    if len(batch.tensors) < 2:
+    names = batch.names if len(batch.kept) > 1 else []
+    name = next((name for name in names if LABEL_NAME.search(name)), "1" if len(names) == 2 else None)
+    if name not in names:
         return None
-    fields = batch.fields
-    name = next((name for name in fields if LABEL_NAME.search(name)), None) or ("1" if len(fields) == 2 else None)
-    return readable(fields[name]) if name in fields else None
+    kept = batch.kept[names.index(name)]
+    return kept.tensor() if isinstance(kept, Copy) else readable(kept)
 
 
 def _bin_width(classes: float) -> int:
@@ -64,6 +70,12 @@ def _bin_width(classes: float) -> int:
 
 
 def _of_classes(values: Values, classes: int | None, ignore: int | None) -> Labels:
+    if classes and classes <= MOST_EXACT_CLASSES and len(values) <= _QUICKER_IN_PYTHON:
+        tally = Counter(values.tolist())
+        ignored = tally.pop(-100 if ignore is None else ignore, 0)
+        present = sorted(tally)
+        if not present or (present[0] >= 0 and present[-1] < classes):
+            return Labels("classes", present, [*map(tally.__getitem__, present)], 1, classes, ignored)
     counted = values[values != (-100 if ignore is None else ignore)]
     valid = counted[(counted >= 0) & (counted < (classes or 2**53))]
     # Without a known class count, a power of two keeps the bins steady from step to step.

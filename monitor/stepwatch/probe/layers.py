@@ -11,12 +11,15 @@ from torch import Tensor, nn
 
 from stepwatch.probe import internals, trees
 from stepwatch.probe.containment import contained
+from stepwatch.probe.measures import Measure, measure, work_out_together
 from stepwatch.probe.models import Models
-from stepwatch.probe.readings import Measure, Norms, Readings
+from stepwatch.probe.readings import Norms, Readings
 from stepwatch.records import Layer
 
-TIME_BUDGET = 0.01
+TIME_BUDGET = 0.004
 """The share of the run's time that sampled work may take."""
+LEAST_BUDGET_SECONDS = 1.5e-5
+"""For each step, so that a tiny model is still looked at now and then."""
 LONGEST_INTERVAL = 500
 
 
@@ -42,8 +45,8 @@ class LayerSample:
             tensor = next((tensor for tensor in trees.tensors_in(output) if tensor.is_floating_point()), None)
             if tensor is not None and self._models.owner(module) and not internals.is_tracing():
                 name = self._models.name_of(module)
-                if name not in self._activations and (measure := self._readings.measure(tensor)):
-                    self._activations[name] = measure
+                if name not in self._activations and (taken := measure(tensor, self._readings)):
+                    self._activations[name] = taken
         self.seconds += time.perf_counter() - started
 
     def note_parameters(self) -> None:
@@ -58,12 +61,12 @@ class LayerSample:
                     self._owners.append(model.label(path.rpartition(".")[0]))
                     weights.append(tensor)
                     gradients.append(tensor.grad)
-        self._norms = self._readings.norms(weights), self._readings.norms(gradients)
+        self._norms = self._readings.norms(weights), self._readings.norms_in_use(gradients)
         self.seconds += time.perf_counter() - started
 
     def layers(self, loss_scale: float) -> dict[str, Layer]:
-        started = time.perf_counter()
-        layers = {name: Layer(measure.stats()) for name, measure in self._activations.items()}
+        work_out_together(self._activations.values())
+        layers = {name: Layer(taken.stats()) for name, taken in self._activations.items()}
         if self._norms and self._norms[0].ready:
             for name, weight, gradient in zip(
                 self._owners, *(norms.each().tolist() for norms in self._norms), strict=True
@@ -71,7 +74,6 @@ class LayerSample:
                 layer = layers.setdefault(name, Layer())
                 layer.weight_norm = math.hypot(layer.weight_norm or 0, weight)
                 layer.gradient_norm = math.hypot(layer.gradient_norm or 0, gradient / loss_scale)
-        self.seconds += time.perf_counter() - started
         return layers
 
 
@@ -84,6 +86,6 @@ class Schedule:
 
     def note(self, step_seconds: float, sampling_seconds: float | None) -> None:
         if sampling_seconds is not None:
-            affordable = TIME_BUDGET * max(step_seconds - sampling_seconds, 1e-5)
+            affordable = max(TIME_BUDGET * (step_seconds - sampling_seconds), LEAST_BUDGET_SECONDS)
             self._steps_left = min(math.ceil(sampling_seconds / affordable), LONGEST_INTERVAL)
         self._steps_left -= 1

@@ -10,31 +10,30 @@ from torch import Tensor
 from torch.utils.data import IterableDataset
 
 from stepwatch.probe import datasets
-from stepwatch.probe.batches import Batch, Feed, Pass
+from stepwatch.probe.batches import Batch, Feed, FetchPlace, Pass, custom_collate_of
 from stepwatch.probe.readings import same_values
 from stepwatch.probe.whereabouts import Whereabouts
 
 MOST_WAITING = 64
 _DEEPEST_PREFETCH = 8
+_HAS_INDICES = 0
+"""torch's number for a dataset that is not iterable."""
 
 
 class Origins:
     """Which batch a tensor was made from, while the tensor lives. It survives `.to(device)` in a prefetcher."""
 
     def __init__(self) -> None:
-        self._marks: dict[int, tuple[weakref.ref[Tensor], weakref.ref[Batch]]] = {}
+        self.marks: dict[int, tuple[weakref.ref[Tensor], weakref.ref[Batch]]] = {}
 
     def mark(self, tensor: Tensor, batch: Batch) -> None:
-        key, marks = id(tensor), self._marks
+        key, marks = id(tensor), self.marks
         marks[key] = (weakref.ref(tensor, lambda _: marks.pop(key, None)), weakref.ref(batch))
-
-    def has(self, tensor: Tensor) -> bool:
-        return id(tensor) in self._marks
 
     def of(self, tensors: Iterable[Tensor]) -> list[Batch]:
         found: list[Batch] = []
         for tensor in tensors:
-            if (mark := self._marks.get(id(tensor))) and (batch := mark[1]()) and batch not in found:
+            if (mark := self.marks.get(id(tensor))) and (batch := mark[1]()) and batch not in found:
                 found.append(batch)
         return found
 
@@ -45,8 +44,7 @@ class Loaders:
         self.whereabouts = Whereabouts()
         self._most_bytes = most_bytes
         self._feeds: weakref.WeakKeyDictionary[Any, Feed] = weakref.WeakKeyDictionary()
-        self._passes: weakref.WeakKeyDictionary[Any, Pass] = weakref.WeakKeyDictionary()
-        self._requests: weakref.WeakKeyDictionary[Any, dict[int, object]] = weakref.WeakKeyDictionary()
+        self._passes: dict[int, Pass] = {}
         self._fresh: list[Pass] = []
         self._latest: Pass | None = None
 
@@ -54,53 +52,55 @@ class Loaders:
         return source in self._fresh
 
     def began(self, loader: Any, iterator: Any) -> None:
-        if previous := self._passes.get(iterator):
+        if previous := self._passes.get(id(iterator)):
             previous.exhausted = True
-        self._requests.pop(iterator, None)
-        feed = self._feeds.setdefault(loader, Feed(id(loader.dataset) % 999_983))
-        length = None if isinstance(loader.dataset, IterableDataset) else datasets.length(loader)
-        self._passes[iterator] = Pass(feed, weakref.ref(iterator), length)
+        source = self._new_pass(iterator, self._feeds.setdefault(loader, Feed(id(loader.dataset) % 999_983)))
+        source.length = None if isinstance(loader.dataset, IterableDataset) else datasets.length(loader)
 
     def pass_of(self, iterator: Any) -> Pass:
-        if iterator not in self._passes:
-            self._passes[iterator] = Pass(Feed(), weakref.ref(iterator))
-        return self._passes[iterator]
+        return self._passes.get(id(iterator)) or self._new_pass(iterator, Feed())
 
     def requested(self, iterator: Any, keys: object) -> None:
         """The sampler gave `keys`. Workers answer later and perhaps out of order, under the task's number."""
         kept = None
-        if not isinstance(iterator._dataset, IterableDataset):
+        if iterator._dataset_kind == _HAS_INDICES:
             kept = list(keys) if isinstance(keys, list) else keys
-            self._requests.setdefault(iterator, {})[getattr(iterator, "_send_idx", 0)] = kept
+            self.pass_of(iterator).requests[iterator._send_idx if iterator._num_workers else 0] = kept
         if not iterator._num_workers:
             self.whereabouts.loading(iterator._dataset, kept)
 
     def awaiting(self, iterator: Any) -> None:
         """The loop is about to wait for a worker's batch."""
         if iterator._num_workers:
-            self.whereabouts.loading(iterator._dataset, self._requests.get(iterator, {}).get(iterator._rcvd_idx))
+            self.whereabouts.loading(iterator._dataset, self.pass_of(iterator).requests.get(iterator._rcvd_idx))
 
     def answered_keys(self, iterator: Any) -> object:
-        requests, outstanding = self._requests.get(iterator, {}), getattr(iterator, "_task_info", ())
-        unsent = getattr(iterator, "_send_idx", 1)
+        requests = self.pass_of(iterator).requests
+        if not iterator._num_workers:
+            return requests.pop(0, None)
+        outstanding, unsent = iterator._task_info, iterator._send_idx
         answered = [requests.pop(task) for task in list(requests) if task not in outstanding and task < unsent]
         return answered[-1] if answered else None
 
-    def delivered(self, iterator: Any, value: object, keys: object) -> Batch:
+    def delivered(self, iterator: Any, value: object, keys: object, place: FetchPlace) -> Batch:
         source = self.pass_of(iterator)
-        batch = Batch(value, source, iterator._dataset, keys).fed_by(iterator)
+        batch = Batch(value, source, iterator._dataset, keys)
+        batch.fetched_at, batch.custom_collate = place, custom_collate_of(iterator)
         batch.batches_left = None if source.length is None else max(0, source.length - iterator._num_yielded)
         for reference in batch.given:
             if (tensor := reference()) is not None:
                 self.origins.mark(tensor, batch)
         source.waiting.append(batch)
-        self._drop_unwanted(source)
+        if len(source.waiting) > 2:
+            self._drop_unwanted(source)
         self._note_fresh(source)
         return batch
 
-    def undelivered(self, iterator: Any) -> Batch:
+    def undelivered(self, iterator: Any, place: FetchPlace) -> Batch:
         """The batch that the loader failed to make: indices, and no content."""
-        return Batch(None, self.pass_of(iterator), iterator._dataset, self.answered_keys(iterator))
+        batch = Batch(None, self.pass_of(iterator), iterator._dataset, self.answered_keys(iterator))
+        batch.fetched_at = place
+        return batch
 
     def ended(self, iterator: Any) -> None:
         self.whereabouts.between_passes()
@@ -116,6 +116,9 @@ class Loaders:
             return []
         waiting = source.waiting[:_DEEPEST_PREFETCH]
         return [b for b in waiting if any(t.is_cpu and same_values(tensors[0], t) for t in b.tensors)][:1]
+
+    def is_sole_candidate(self, batch: Batch) -> bool:
+        return self._fresh == [batch.source]
 
     def guess(self) -> list[Batch]:
         """For a call whose inputs bear no mark: a batch from each loader that has been asked since the last step."""
@@ -133,13 +136,21 @@ class Loaders:
         if source is None:
             return
         self._latest = source
-        self._fresh = [other for other in self._fresh if other is not source]
+        if source in self._fresh:
+            self._fresh.remove(source)
         if batch in source.waiting:
             del source.waiting[: source.waiting.index(batch) + 1]
             source.lookahead = max(source.lookahead or 0, len(source.waiting))
 
+    def _new_pass(self, iterator: Any, feed: Feed) -> Pass:
+        key, passes = id(iterator), self._passes
+        passes[key] = Pass(feed, weakref.ref(iterator, lambda _: passes.pop(key, None)))
+        return passes[key]
+
     def _note_fresh(self, source: Pass) -> None:
-        if source not in self._fresh:
+        if not self._fresh:
+            self._fresh = [source]
+        elif source not in self._fresh:
             self._fresh = [*(other for other in self._fresh if other.in_progress), source]
 
     @staticmethod

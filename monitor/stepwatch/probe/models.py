@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 import re
 import sys
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
@@ -20,6 +23,7 @@ _WRAPPERS = {"OptimizedModule": "_orig_mod", "DistributedDataParallel": "module"
 _SHARDING = {"FSDPModule", "FullyShardedDataParallel", "DeepSpeedEngine"}
 _CALLERS_SEARCHED = 10
 _POSITION_TABLE = re.compile(r"(^|[._])(pos\w*|pe)$")
+_parameters_in = operator.itemgetter("params")
 Attributes = dict[str, dict[str, bool | int | float]]
 
 
@@ -50,7 +54,7 @@ class Model:
     def __init__(self, module: nn.Module, name: str, is_first: bool, readings: Readings) -> None:
         self.module, self.name = weakref.ref(module), name
         self._prefix = "" if is_first else f"{name}."
-        self.last_used = 0
+        self.last_used, self.has_buffers = 0, False
         self.parameters: list[Tensor] = []
         self.paths: dict[int, str] = {}
         self._buffer_slots: list[tuple[str, dict[str, Tensor | None], str]] = []
@@ -82,6 +86,7 @@ class Model:
             if readable(buffer) is not None
             if buffer.numel() <= LARGEST_FOLLOWED_BUFFER
         ]
+        self.has_buffers = bool(self._buffer_slots)
 
     def label(self, path: str) -> str:
         """A name that is unique across the script's models."""
@@ -117,11 +122,17 @@ class Model:
         }
 
 
+@dataclass(slots=True)
+class _Optimizer:
+    get: weakref.ref[Optimizer]
+    last_used: int
+
+
 class Models:
     def __init__(self, readings: Readings) -> None:
         self._readings = readings
         self._models: dict[int, Model] = {}
-        self._optimizers: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
+        self._optimizers: dict[int, _Optimizer] = {}
         self.job = 0
         self._types_trained: set[tuple[type, int]] = set()
         self.tick = 0
@@ -167,25 +178,32 @@ class Models:
         return {model.label(path): tensor for model in self for path, tensor in model.state().items()}
 
     def see_optimizer(self, optimizer: Optimizer) -> None:
+        key, known = id(optimizer), self._optimizers
+        if key in known:
+            known[key].last_used = self.tick
         # Frameworks wrap an optimizer in another one, which shares its state.
-        if not isinstance(vars(optimizer).get("optimizer") or vars(optimizer).get("_optimizer"), Optimizer):
-            self._optimizers[optimizer] = self.tick
+        elif not isinstance(vars(optimizer).get("optimizer") or vars(optimizer).get("_optimizer"), Optimizer):
+            known[key] = _Optimizer(weakref.ref(optimizer, lambda _: known.pop(key, None)), self.tick)
 
     def optimizers(self) -> list[Optimizer]:
-        return list(self._optimizers)
+        return [found for known in [*self._optimizers.values()] if (found := known.get()) is not None]
 
     def optimizers_in_use(self) -> list[Optimizer]:
-        return [optimizer for optimizer, last_used in self._optimizers.items() if self.tick - last_used <= 2]
+        recent = self.tick - 2
+        return [o for known in [*self._optimizers.values()] if known.last_used >= recent and (o := known.get())]
 
     def in_use(self) -> list[Model]:
-        return [model for model in self if self.tick - model.last_used <= 2]
+        return [model for model in [*self._models.values()] if self.tick - model.last_used <= 2]
 
-    def trainable(self, loose: Iterable[Tensor]) -> list[Tensor]:
-        found = {id(parameter): parameter for model in self.in_use() for parameter in model.parameters}
+    def trainable(self, loose: Sequence[Tensor]) -> list[Tensor]:
+        lists = [model.parameters for model in self.in_use()]
         for optimizer in self.optimizers_in_use():
-            found.update((id(parameter), parameter) for parameter in parameters_of(optimizer))
-        found.update((id(parameter), parameter) for parameter in loose)
-        return list(found.values())
+            lists += map(_parameters_in, optimizer.param_groups)
+        # The usual case, found with no Python for each parameter.
+        if len(lists) == 2 and not loose and len(lists[0]) == len(lists[1]) and all(map(operator.is_, *lists)):
+            return lists[0]
+        everything = [*itertools.chain(*lists, loose)]
+        return [*dict(zip(map(id, everything), everything, strict=True)).values()]
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:

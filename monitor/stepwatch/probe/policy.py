@@ -85,7 +85,7 @@ class Policy:
         return error
 
     def _skip(self, incident: Incident, step: LiveStep) -> None:
-        for model in step.buffers_before:
+        for model in step.models_with_buffers():
             buffers = model.buffers()
             with torch.no_grad():
                 for path, before in step.saved_buffers(model).items():

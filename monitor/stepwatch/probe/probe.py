@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable
+from threading import get_ident
 from typing import Any
 
 from torch import Tensor
@@ -14,7 +14,6 @@ from stepwatch.probe.diagnosis.finding import Workshop
 from stepwatch.probe.diagnosis.sandbox import Abort
 from stepwatch.probe.events.ops import OpEvents
 from stepwatch.probe.guards.kernels import Guards
-from stepwatch.probe.history import History
 from stepwatch.probe.judges.errors import Failure
 from stepwatch.probe.loaders import Loaders
 from stepwatch.probe.models import Model, Models
@@ -61,14 +60,14 @@ class Director:
 class Probe:
     def __init__(self, settings: Settings, reports: Reports, director: Director | None = None) -> None:
         self.director = director or Director()
-        self.readings = Readings()
+        self.readings = Readings(settings.sync)
         self.models = Models(self.readings)
         self.loaders = Loaders(settings.batch_memory_mb * 1e6)
         self.ops = OpEvents(self)
         self.recorder = Recorder(self.loaders.origins, self.ops)
         self.guards = Guards(self.ops)
         self.policy = Policy(settings, self.models, Agreement(reports.claims.board, self.readings))
-        self.workshop = Workshop(self.models, self.recorder, self.guards, History(), settings.diagnosis_seconds)
+        self.workshop = Workshop(self.models, self.recorder, self.guards, reports.ledger, settings.diagnosis_seconds)
         self.steps = Steps(self.workshop, self.readings, self.loaders, reports, self.policy)
         self._explained: tuple[tuple[int, str], Incident] | None = None
         self.in_backward = False
@@ -77,7 +76,7 @@ class Probe:
 
     @property
     def on_training_thread(self) -> bool:
-        return threading.get_ident() == self.recorder.thread
+        return get_ident() == self.recorder.thread
 
     def raise_if_asked(self) -> None:
         if self.policy.interruption and (error := self.policy.take_interruption()):
@@ -88,13 +87,14 @@ class Probe:
             raise Abort(f"the step {deed} inside a module")
 
     def unrecorded(self, function: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
-        if not self.recorder.at_top_level:
+        recorder = self.recorder
+        if recorder.inside or get_ident() != recorder.thread:
             return function(*args, **kwargs)
-        self.recorder.enter()
+        recorder.enter()
         try:
             return function(*args, **kwargs)
         finally:
-            self.recorder.leave()
+            recorder.leave()
 
     def aside(self, activity: str, work: Callable[..., object], *args: object) -> None:
         """Our own work, from a hook that may be anywhere."""
@@ -119,7 +119,7 @@ class Probe:
             return None
         steps.settle_phase(failure.step)
         steps.close()
-        steps.settle()
+        steps.settle(wait=True)
         self._explained = (id(error), str(error)), steps.errors.escaped(failure)
         return self._explained[1]
 
@@ -132,12 +132,12 @@ class Probe:
         steps = self.steps
         self.recorder.wanted = False
         steps.close()
-        steps.settle()
+        steps.settle(wait=True)
         steps.values.confirm_if_harmful()
         if not interrupted:
             steps.errors.run_ended(has_trained=steps.trained_last is not None)
             steps.values.confirm_as_final()
         if steps.trained_last and not device.lost and not steps.values.cause:
             steps.state.scan_everything(steps.trained_last)
-            steps.settle()
+            steps.settle(wait=True)
         steps.send_late_metrics()

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import random
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,17 +15,46 @@ import torch
 from stepwatch.probe.containment import device
 
 RandomState = dict[str, Any]
+_NUMPY: Any = vars(np.random.mtrand)["_rand"]
+_TWISTER_BYTES = 624 * 4 + 4
+"""A Mersenne Twister's words and its position."""
 
 
 def torch_state() -> RandomState:
-    state: RandomState = {"torch": torch.get_rng_state()}
     if torch.cuda.is_initialized() and not device.lost:
-        state["cuda"] = torch.cuda.get_rng_state()
-    return state
+        return {"torch": torch.default_generator.get_state(), "cuda": torch.cuda.get_rng_state()}
+    return {"torch": torch.default_generator.get_state()}
 
 
 def whole_state() -> RandomState:
-    return torch_state() | {"python": random.getstate(), "numpy": np.random.get_state(legacy=False)}
+    return torch_state() | _other_states()
+
+
+class StateOfEachStep:
+    """Python's and NumPy's states are slow to ask for. Their bytes show whether they have moved since last time."""
+
+    def __init__(self) -> None:
+        # The generators are kept, so that the memory that is looked at stays theirs.
+        self._python, self._numpy = vars(random)["_inst"], _NUMPY._bit_generator
+        self._views: list[Any] = []
+        if sys.implementation.name == "cpython" and isinstance(self._numpy, np.random.MT19937):
+            header, whole = object.__basicsize__, random.Random.__mro__[1].__basicsize__
+            self._views = [
+                (ctypes.c_char * (whole - header)).from_address(id(self._python) + header),
+                (ctypes.c_char * _TWISTER_BYTES).from_address(self._numpy.ctypes.state_address),
+            ]
+        self._seen = b""
+        self._others: RandomState = {}
+
+    def take(self) -> RandomState:
+        seen = b"".join(self._views)
+        if not seen or seen != self._seen or _NUMPY._bit_generator is not self._numpy:
+            self._seen, self._others = seen, _other_states()
+        return torch_state() | self._others
+
+
+def _other_states() -> RandomState:
+    return {"python": random.getstate(), "numpy": np.random.get_state(legacy=False)}
 
 
 def restore(state: RandomState) -> None:

@@ -1,26 +1,29 @@
-"""Measures tensors without making the host wait: values stay on their device until one transfer reads them all."""
+"""Reads tensors without making the host wait: values stay on their device until one transfer reads them all."""
 
 from __future__ import annotations
 
+import functools
 import math
-from collections import defaultdict
+import operator
+from collections import defaultdict, deque
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from stepwatch.probe import internals
-from stepwatch.probe.containment import device
-from stepwatch.records import Stats
+from stepwatch.probe import internals, trees
+from stepwatch.probe.containment import device, kills_the_device
+from stepwatch.probe.copies import Copy, copy_of
 
-MOMENT_SAMPLE = 2048
+MOST_TRANSFERS_IN_FLIGHT = 32
+_LARGEST_TAKEN_BYTES = 2**20
+_dtype_of, _device_of = operator.attrgetter("dtype"), Tensor.get_device
 _HALF = (torch.float16, torch.bfloat16)
-_NUMERIC = frozenset(
-    {*_HALF, torch.float32, torch.float64, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool}
-)
+_FLOATS = frozenset({*_HALF, torch.float32, torch.float64})
+_NUMERIC = _FLOATS | {torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool}
 Values = NDArray[np.float64]
 
 
@@ -77,17 +80,23 @@ def subsample(tensor: Tensor, most: int) -> Tensor:
     if not tensor.is_contiguous():
         tensor = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
     if tensor.is_contiguous():
-        # A stride that shares a factor with a dimension would see the same few columns every time.
-        stride = -(-count // most)
-        while math.gcd(stride, count) != 1:
-            stride += 1
-        return tensor.view(-1)[::stride]
+        return tensor.view(-1)[:: sample_stride(count, most)]
     while tensor.numel() > most:
         longest = max(range(tensor.dim()), key=tensor.size)
         tensor = tensor[(slice(None),) * longest + (slice(None, None, 2),)]
     return tensor.reshape(-1)
 
 
+@functools.lru_cache(maxsize=256)
+def sample_stride(count: int, most: int) -> int:
+    """One that shared a factor with a dimension would see the same few columns every time."""
+    stride = -(-count // most)
+    while math.gcd(stride, count) != 1:
+        stride += 1
+    return stride
+
+
+@functools.cache
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype)[len("torch.") :]
 
@@ -95,167 +104,174 @@ def dtype_name(dtype: torch.dtype) -> str:
 class Reading:
     """Some numbers. Those from an accelerator are zeros until `ready`."""
 
-    __slots__ = ("ready", "values")
+    __slots__ = ("_numbers", "ready")
 
-    def __init__(self, values: Values, ready: bool = True) -> None:
-        self.values, self.ready = values, ready
+    def __init__(self, numbers: list[float] | Values | Copy, ready: bool = True) -> None:
+        self._numbers, self.ready = numbers, ready
+
+    def arrived(self, numbers: Values) -> None:
+        self._numbers, self.ready = numbers, True
+
+    @property
+    def values(self) -> Values:
+        numbers = self._numbers
+        return np.asarray(numbers.flat() if isinstance(numbers, Copy) else numbers, np.float64)
+
+    @property
+    def numbers(self) -> list[float]:
+        return self._numbers if isinstance(self._numbers, list) else self.values.tolist()
 
     @property
     def first(self) -> float | None:
-        return float(self.values[0]) if self.ready else None
+        return float(self.numbers[0]) if self.ready else None
 
     @property
     def finite(self) -> bool:
-        return bool(np.isfinite(self.values).all())
+        return all(map(math.isfinite, self.numbers))
 
 
 class Norms:
     """The L2 norm of each of several tensors. A norm of finite values can overflow, so Inf is only a hint."""
 
-    def __init__(self, groups: list[tuple[list[int], Reading]], count: int) -> None:
+    __slots__ = ("_count", "_groups", "_total")
+
+    def __init__(self, groups: list[tuple[Sequence[int], Reading]], count: int) -> None:
         self._groups, self._count = groups, count
+        self._total: float | None = None
 
     @property
     def ready(self) -> bool:
-        return all(reading.ready for _, reading in self._groups)
+        return self._total is not None or all(reading.ready for _, reading in self._groups)
 
     def each(self) -> Values:
         values = np.zeros(self._count)
         for positions, reading in self._groups:
-            values[positions] = reading.values
+            values[list(positions)] = reading.values
         return values
 
     def total(self) -> float:
-        return math.hypot(*(value for _, reading in self._groups for value in reading.values.tolist()))
+        if self._total is not None:
+            return self._total
+        total, ready = 0.0, True
+        for _, reading in self._groups:
+            total, ready = math.hypot(total, *reading.numbers), ready and reading.ready
+        self._total = total if ready else None
+        return total
 
     def suspicious(self) -> list[int]:
         return [] if math.isfinite(self.total()) else np.flatnonzero(~np.isfinite(self.each())).tolist()
 
 
-class Measure:
-    """Statistics in the making: an exact range, and a bounded sample for the moments."""
-
-    __slots__ = ("_count", "_dtype", "_exact", "_range", "_sample")
-
-    def __init__(self, tensor: Tensor, readings: Readings) -> None:
-        self._dtype, self._count = tensor.dtype, tensor.numel()
-        self._sample = readings.take(subsample(tensor, MOMENT_SAMPLE))
-        self._range = readings.take(torch.stack(torch.aminmax(tensor))) if self._count > MOMENT_SAMPLE else None
-        self._exact: tuple[int, int, float, float] | None = None
-        if self._range and tensor.is_cpu and not self._range.finite:
-            self._exact = _count_nonfinite(tensor)
-
-    @property
-    def ready(self) -> bool:
-        return self._sample.ready
-
-    @property
-    def has_nan(self) -> bool:
-        return bool(np.isnan((self._range or self._sample).values).any())
-
-    def stats(self) -> Stats | None:
-        if not self._sample.ready:
-            return None
-        sample = self._sample.values
-        low, high = self._range.values.tolist() if self._range else (float(sample.min()), float(sample.max()))
-        nan = inf = 0
-        if not (math.isfinite(low) and math.isfinite(high)):
-            nan, inf, low, high = self._exact or self._estimate(sample)
-            sample = sample[np.isfinite(sample)]
-        mean, std = _moments(sample, max(abs(low), abs(high)))
-        return Stats(dtype_name(self._dtype), low, high, mean, std, nan, inf)
-
-    def _estimate(self, sample: Values) -> tuple[int, int, float, float]:
-        """Exact where the sample is the whole tensor."""
-        scale = self._count / len(sample)
-        nan = max(round(int(np.isnan(sample).sum()) * scale), int(self.has_nan))
-        inf = max(round(int(np.isinf(sample).sum()) * scale), int(not self.has_nan))
-        finite = sample[np.isfinite(sample)]
-        return nan, inf, *((float(finite.min()), float(finite.max())) if len(finite) else (math.nan, math.nan))
+class _Transfer(NamedTuple):
+    number: int
+    readings: list[tuple[Reading, int]]
+    on_host: Tensor
+    event: Any
 
 
 class Readings:
-    def __init__(self) -> None:
-        self._waiting: list[tuple[Reading, Tensor]] = []
+    def __init__(self, sync: bool = True) -> None:
+        self.sync = sync
+        self.waiting: list[tuple[Reading, Tensor]] = []
+        self.in_flight: deque[_Transfer] = deque()
+        """With `sync` off, the transfers that the device has not reached yet."""
+        self._sent = 0
 
     @property
-    def would_wait(self) -> bool:
-        return bool(self._waiting)
+    def ticket(self) -> int:
+        """Stands for everything that has been taken so far."""
+        return self._sent + bool(self.waiting)
+
+    def has_arrived(self, ticket: int) -> bool:
+        return ticket <= (self.in_flight[0].number - 1 if self.in_flight else self._sent)
 
     def take(self, values: Tensor) -> Reading:
         """Read a small one-dimensional tensor, as it is now."""
         if values.is_cpu:
-            return Reading(_to_numpy(values))
+            return Reading(copy_of(values, _LARGEST_TAKEN_BYTES) or _to_numpy(values))
         reading = Reading(np.zeros(values.numel()), ready=False)
         # Apple's GPUs have no float64.
-        self._waiting.append((reading, values.to(torch.float32 if values.is_mps else torch.float64, copy=True)))
+        self.waiting.append((reading, values.to(torch.float32 if values.is_mps else torch.float64, copy=True)))
         return reading
 
     def scalar(self, tensor: Tensor | None) -> Reading | None:
+        if type(tensor) is Tensor and tensor.is_cpu and tensor.dtype is torch.float32 and not tensor.dim():
+            return Reading([tensor.item()])
         value = None if tensor is None else readable(tensor)
         return None if value is None or value.numel() != 1 else self.take(value.reshape(1))
 
-    def measure(self, tensor: Tensor) -> Measure | None:
-        values = readable(tensor)
-        return None if values is None else Measure(values, self)
+    def scalars(self, tensors: Sequence[Tensor]) -> Reading:
+        """Results of our own, which have no dimensions and lie on one device."""
+        return Reading([*map(Tensor.item, tensors)]) if tensors[0].is_cpu else self.take(torch.stack(list(tensors)).detach())
 
     def norms(self, tensors: Sequence[Tensor]) -> Norms:
         """A few fused kernels, however many tensors there are."""
         groups: dict[tuple[torch.device, torch.dtype], tuple[list[int], list[Tensor]]] = {}
         for position, tensor in enumerate(tensors):
-            ordinary = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
-            values = (
-                tensor
-                if ordinary and not device.lost and not (tensor.is_meta or _is_freed(tensor))
-                else readable(tensor)
-            )
-            if values is not None:
+            is_plain = type(tensor) in trees.TENSORS and tensor.layout is torch.strided and tensor.dtype in _FLOATS
+            is_usable = is_plain and not (device.lost or tensor.is_meta or tensor.is_nested or _is_freed(tensor))
+            values = tensor if is_usable else readable(tensor)
+            if values is not None and values.dtype in _FLOATS:
                 positions, members = groups.setdefault((values.device, values.dtype), ([], []))
                 positions.append(position)
                 members.append(values)
-        found = []
         with torch.no_grad():
-            for (_, dtype), (positions, members) in groups.items():
-                if (dtype.is_floating_point and dtype in _NUMERIC) or dtype.is_complex:
-                    options: dict[str, Any] = {"dtype": torch.float32} if dtype in _HALF else {}
-                    found.append(
-                        (positions, self.take(torch.stack(list(internals.foreach_norm(members, 2, **options)))))
-                    )
-        return Norms(found, len(tensors))
+            return Norms([(positions, self._norms(members)) for positions, members in groups.values()], len(tensors))
 
-    def resolve(self) -> None:
-        """The one wait: a single transfer from each device."""
+    def norms_in_use(self, tensors: Sequence[Tensor]) -> Norms:
+        """For gradients and buffers, on every step. They have their memory, so no Python need run for each."""
+        is_plain = {*map(type, tensors)} == {Tensor} and not device.lost and not tensors[0].is_meta
+        if is_plain and len({*map(_dtype_of, tensors)}) == len({*map(_device_of, tensors)}) == 1:
+            try:
+                return Norms([(range(len(tensors)), self._norms(tensors))], len(tensors))
+            except RuntimeError as error:
+                # A sparse gradient, or a dtype that has no norm.
+                if kills_the_device(error):
+                    raise
+        return self.norms(tensors)
+
+    def resolve(self, *, wait: bool = False) -> None:
+        """The one wait: a single transfer from each device. With `sync` off it only collects what has come."""
+        wait |= self.sync
+        if self.waiting:
+            self._send(wait)
+        while self.in_flight:
+            transfer = self.in_flight[0]
+            if transfer.event is not None and not device.lost and not transfer.event.query():
+                if not wait and len(self.in_flight) <= MOST_TRANSFERS_IN_FLIGHT:
+                    return
+                transfer.event.synchronize()
+            self.in_flight.popleft()
+            values, start = _to_numpy(transfer.on_host), 0
+            for reading, count in () if device.lost else transfer.readings:
+                reading.arrived(values[start : start + count])
+                start += count
+
+    def _send(self, wait: bool) -> None:
         by_device = defaultdict(list)
-        for reading, tensor in self._waiting:
+        for reading, tensor in self.waiting:
             by_device[tensor.device].append((reading, tensor))
-        self._waiting = []
-        for waiting in () if device.lost else by_device.values():
-            values, start = _to_numpy(torch.cat([tensor for _, tensor in waiting]).cpu()), 0
-            for reading, tensor in waiting:
-                reading.values, reading.ready = values[start : start + tensor.numel()], True
-                start += tensor.numel()
+        self.waiting, self._sent = [], self._sent + 1
+        for place, waiting in () if device.lost else by_device.items():
+            joined, event = torch.cat([tensor for _, tensor in waiting]), None if wait else _event_for(place)
+            on_host = joined.to("cpu", non_blocking=event is not None)
+            if event is not None:
+                event.record(*([torch.cuda.current_stream(place)] if joined.is_cuda else []))
+            counts = [(reading, tensor.numel()) for reading, tensor in waiting]
+            self.in_flight.append(_Transfer(self._sent, counts, on_host, event))
+
+    def _norms(self, tensors: Sequence[Tensor]) -> Reading:
+        if tensors[0].dtype in _HALF:
+            return self.scalars(internals.half_norms(tensors))
+        return self.scalars(internals.foreach_norm(tensors))
+
+
+def _event_for(place: torch.device) -> Any:
+    """None on a device that has no events, where reading has to wait."""
+    kind = getattr(getattr(torch, place.type, None), "Event", None)
+    return kind() if kind else None
 
 
 def _to_numpy(values: Tensor) -> Values:
     # Not values.numpy(): that marks the user's storage as one that can never be resized again.
-    return values.to(torch.float64, copy=True).numpy()
-
-
-def _moments(sample: Values, magnitude: float) -> tuple[float, float]:
-    if not len(sample):
-        return math.nan, math.nan
-    # NumPy warns about overflow, and a script may have made that warning an error.
-    unit = magnitude if magnitude > 1e100 or 0 < magnitude < 1e-100 else 1.0
-    scaled = sample if unit == 1.0 else sample / unit
-    mean = float(np.add.reduce(scaled)) / len(scaled)
-    centred = scaled - mean
-    return mean * unit, math.sqrt(float(centred.dot(centred)) / len(scaled)) * unit
-
-
-def _count_nonfinite(tensor: Tensor) -> tuple[int, int, float, float]:
-    nan, inf, low, high = 0, 0, math.inf, -math.inf
-    for chunk in tensor.reshape(-1).split(2**20):
-        nan, inf = nan + int(chunk.isnan().sum()), inf + int(chunk.isinf().sum())
-        low = min(low, float(chunk.nan_to_num(math.inf, math.inf, math.inf).min()))
-        high = max(high, float(chunk.nan_to_num(-math.inf, -math.inf, -math.inf).max()))
-    return (nan, inf, low, high) if low <= high else (nan, inf, math.nan, math.nan)
+    return values.detach().to(torch.float64, copy=True).numpy()

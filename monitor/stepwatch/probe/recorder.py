@@ -6,9 +6,9 @@ The mode is off inside modules, compiled code and evaluation, where it would cos
 from __future__ import annotations
 
 import functools
-import threading
 import weakref
 from collections.abc import Callable
+from threading import get_ident
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -93,7 +93,7 @@ class Recorder(TorchFunctionMode):
         super().__init__()
         self._origins, self._listener = origins, listener
         self.tape = Tape()
-        self.thread = threading.get_ident()
+        self.thread = get_ident()
         self.inside = False
         """True during a call that is recorded as a whole, and during our own work."""
         self.wanted = False
@@ -114,12 +114,12 @@ class Recorder(TorchFunctionMode):
 
     @property
     def at_top_level(self) -> bool:
-        return not self.inside and threading.get_ident() == self.thread
+        return not self.inside and get_ident() == self.thread
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
         kwargs = kwargs or {}
         nature = _nature(func) if func.__hash__ else None
-        if nature is None or not nature.recorded or self.inside or threading.get_ident() != self.thread:
+        if nature is None or not nature.recorded or self.inside or get_ident() != self.thread:
             return func(*args, **kwargs)
         self.inside = True
         try:
@@ -140,22 +140,28 @@ class Recorder(TorchFunctionMode):
         finally:
             self.inside = False
 
-    def begin(self, callee: Callable[..., Any], arguments: Any, tensors: list[Tensor], *, random: bool = True) -> Call:
-        is_module = isinstance(callee, nn.Module)
-        # `nn.MSELoss()(a, b)` leaves no other owner, but a model must stay free to go.
-        weakly = isinstance(callee, nn.Module) and next(callee.parameters(), None) is not None
+    def begin(
+        self,
+        callee: Callable[..., Any],
+        arguments: Any,
+        tensors: list[Tensor],
+        site: Site | None,
+        *,
+        random: bool = True,
+        weakly: bool = False,
+    ) -> Call:
+        tape, marks = self.tape, self._origins.marks
         call = Call(
             weakref.ref(callee) if weakly else lambda: callee,
             arguments,
-            [self.tape.operand(tensor, held_anyway=tensor.is_cpu and self._origins.has(tensor)) for tensor in tensors],
-            sites.here(),
+            [tape.operand(tensor, id(tensor) in marks and tensor.is_cpu) for tensor in tensors],
+            site,
             torch.is_grad_enabled(),
             _autocast_state() if internals.any_autocast_enabled() else {},
             randomness.torch_state() if random else None,
-            training=getattr(callee, "training", None) if is_module else None,
-            newest_node=internals.newest_node_number(),
+            internals.next_node_number(),
         )
-        self.tape.calls.append(call)
+        tape.add(call)
         return call
 
     def finish(self, call: Call, result: object) -> list[Tensor]:
@@ -168,7 +174,7 @@ class Recorder(TorchFunctionMode):
     ) -> tuple[Call | None, list[Tensor]]:
         if self.tape.is_full or internals.is_tracing():
             return None, []
-        arguments, tensors = trees.split((args, kwargs))
+        arguments, tensors = trees.split_call(args, kwargs)
         in_place = nature.in_place or "out" in kwargs or bool(kwargs.get("inplace"))
         if not torch.is_grad_enabled() and any(tensor.requires_grad and tensor.is_leaf for tensor in tensors):
             # An update, an average of weights or the loading of a checkpoint, and no part of the loss.
@@ -181,7 +187,7 @@ class Recorder(TorchFunctionMode):
                 self.tape.forget(tensors[0])
             return None, []
         self._listener.before_loose_call(tensors)
-        call = self.begin(func, arguments, tensors, random=nature.random)
+        call = self.begin(func, arguments, tensors, sites.here(beyond=3), random=nature.random)
         call.in_place = in_place
         return call, tensors
 
@@ -191,9 +197,13 @@ class Recorder(TorchFunctionMode):
         self.writes[id(tensor)] = sites.here()
 
     def _after_loose(self, inputs: list[Tensor], results: list[Tensor]) -> None:
-        if results and results[0].grad_fn is not None and any(t.requires_grad and t.is_leaf for t in inputs):
-            self._listener.used_parameter(inputs)
-        self.follow_batch(inputs, results)
+        if results and results[0].grad_fn is not None:
+            for tensor in inputs:
+                if tensor.is_leaf and tensor.requires_grad:
+                    self._listener.used_parameter(inputs)
+                    break
+        if len(results) != 1 or not results[0].requires_grad:
+            self.follow_batch(inputs, results)
 
     def follow_batch(self, inputs: list[Tensor], results: list[Tensor]) -> None:
         batches = self._origins.of(inputs)

@@ -15,7 +15,7 @@ import msgspec
 from safetensors import SafetensorError
 from torch import Tensor
 
-from stepwatch import links, services, spool
+from stepwatch import links, redaction, services, spool
 from stepwatch.client import Client
 from stepwatch.errors import StepwatchError
 from stepwatch.explanation import explain, say
@@ -24,6 +24,7 @@ from stepwatch.probe import reloading, sites
 from stepwatch.probe.batches import Batch, RecentBatches
 from stepwatch.probe.containment import contained
 from stepwatch.probe.diagnosis.finding import Finding
+from stepwatch.probe.ledger import Ledger
 from stepwatch.probe.ranks.board import Board
 from stepwatch.probe.ranks.claims import Claims, shared_id
 from stepwatch.probe.sender import Sender
@@ -31,7 +32,7 @@ from stepwatch.probe.snapshot import writing
 from stepwatch.probe.snapshot.writing import State
 from stepwatch.probe.step import LiveStep
 from stepwatch.probe.tape import Tape
-from stepwatch.records import Incident, Manifest, SavedBatch, Step, new_id, valid_text
+from stepwatch.records import Incident, Manifest, Phase, SavedBatch, new_id, valid_text
 from stepwatch.rules import Rule
 from stepwatch.settings import Settings
 
@@ -57,8 +58,9 @@ class Report:
 
 class Reports(Protocol):
     claims: Claims
+    ledger: Ledger
 
-    def step(self, record: Step, batch: Batch | None) -> None: ...
+    def step(self, phase: Phase, batch: Batch | None) -> None: ...
     def fault(self, report: Report) -> Incident: ...
     def repeat(self, incident: Incident) -> None: ...
     def follow(self, incident: Incident) -> None: ...
@@ -114,7 +116,8 @@ class Reporter:
     def __init__(self, home: Home, settings: Settings, sender: Sender) -> None:
         self._home, self.settings, self._sender = home, settings, sender
         self._recent = RecentBatches(settings.batch_memory_mb * 1e6)
-        self.claims = Claims(Board())
+        self.claims, self.ledger = Claims(Board()), Ledger(sender.add_step)
+        sender.collect = self.ledger.catch_up
         self.on_incident: Callable[[Incident], None] = lambda incident: None
         self._followed: set[str] = set()
         self._by_cause: dict[object, Incident] = {}
@@ -123,16 +126,16 @@ class Reporter:
         self._latest_of: dict[str, Batch] = {}
         self._sources: dict[str, str] | None = None
 
-    def step(self, record: Step, batch: Batch | None) -> None:
+    def step(self, phase: Phase, batch: Batch | None) -> None:
         if self._sources is None:
             # Read at the start, because people edit their scripts while a run goes on.
             self._sources = sites.source_digests()
-        self._sender.add_step(record)
         if batch and batch.source and self.settings.capture != "none":
             self._recent.add(batch)
-        if batch and (batch.is_private_copy or record.phase == "train"):
-            self._latest_of[record.phase] = batch
-        self.answer_requests()
+        if batch and (batch.is_private_copy or phase == "train"):
+            self._latest_of[phase] = batch
+        if self._sender.requests:
+            self.answer_requests()
         if self._unsent and time.monotonic() - self._repeats_sent_at > REPEAT_SECONDS:
             self.flush()
 
@@ -211,6 +214,7 @@ class Reporter:
         self._unsent[incident.id] = incident
 
     def flush(self) -> None:
+        self.ledger.catch_up()
         self._repeats_sent_at = time.monotonic()
         while self._unsent:
             self._sender.add_incident(msgspec.structs.replace(self._unsent.popitem()[1]))
@@ -220,6 +224,7 @@ class Reporter:
         return explain(incident, services.incident_link(self._home, incident.id))
 
     def _publish(self, incident: Incident, report: Report) -> None:
+        self.ledger.catch_up()
         folder, manifest = self._home.snapshots / incident.id, None
         if self.settings.capture != "none":
             with contained("saving a snapshot"):
@@ -283,4 +288,5 @@ def _source(line: str, settings: Settings) -> str:
 
 
 def _text(text: str) -> str:
+    text = redaction.scrub(text)
     return valid_text(text if len(text) <= LONGEST_TEXT else text[:LONGEST_TEXT] + "...")

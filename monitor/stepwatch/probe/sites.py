@@ -73,19 +73,22 @@ def caller_at(site: Site) -> Callable[[Callable[..., Any], Any, dict[str, Any]],
     return FunctionType(code, {"__name__": module, "__builtins__": builtins})
 
 
-def users_frame(stop: CodeType | None = None) -> FrameType | None:
-    """The innermost frame of the user's on the stack, looking no further out than the code `stop`."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code is not stop:
-        if is_users(frame.f_code.co_filename) and frame.f_code.co_name != _STAND_IN:
+def users_frame(stop: CodeType | None = None, beyond: int = 1) -> FrameType | None:
+    """The innermost frame of the user's on the stack, looking no further out than the code `stop`.
+
+    The first `beyond` frames are known to be ours. Looking at a frame makes Python build an object for it.
+    """
+    frame: FrameType | None = sys._getframe(beyond)
+    while frame is not None and (code := frame.f_code) is not stop:
+        if is_users(code.co_filename) and code.co_name != _STAND_IN:
             return frame
         frame = frame.f_back
     return None
 
 
-def here(stop: CodeType | None = None) -> Site | None:
-    frame = users_frame(stop)
-    return None if frame is None else Site(frame.f_code.co_filename, frame.f_lineno)
+def here(stop: CodeType | None = None, beyond: int = 1) -> Site | None:
+    frame = users_frame(stop, beyond + 1)
+    return None if frame is None else tuple.__new__(Site, (frame.f_code.co_filename, frame.f_lineno))
 
 
 def frames_of(error: BaseException) -> Iterator[tuple[FrameType, int]]:

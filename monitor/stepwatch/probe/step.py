@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import operator
 import time
-from dataclasses import dataclass, field
+import weakref
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
+from stepwatch.probe import internals
+from stepwatch.probe.ledger import Draft
+from stepwatch.probe.measures import Measure
 from stepwatch.probe.batches import Batch
 from stepwatch.probe.graph import GraphSample
 from stepwatch.probe.labels import LabelSample
 from stepwatch.probe.layers import LayerSample
 from stepwatch.probe.models import Model
 from stepwatch.probe.randomness import RandomState
-from stepwatch.probe.readings import Measure, Norms, Reading
+from stepwatch.probe.readings import Norms, Reading
 from stepwatch.probe.sites import Site
 from stepwatch.probe.tape import Call, Tape
 from stepwatch.records import Memory, Phase, Step
@@ -24,22 +28,18 @@ from stepwatch.records import Memory, Phase, Step
 if TYPE_CHECKING:
     from stepwatch.probe.diagnosis.finding import Finding
 
+_kind_of = operator.attrgetter("device", "dtype")
+
 
 class BufferCopy:
     """A model's small buffers as they were before its forward pass, at the cost of one kernel."""
 
     def __init__(self, buffers: dict[str, Tensor]) -> None:
-        groups: dict[tuple[torch.device, torch.dtype], dict[str, Tensor]] = {}
-        for path, buffer in buffers.items():
-            groups.setdefault((buffer.device, buffer.dtype), {})[path] = buffer
-        with torch.no_grad():
-            self._groups = [
-                (
-                    {path: b.shape for path, b in group.items()},
-                    torch.cat([b if b.dim() == 1 else b.reshape(-1) for b in group.values()]),
-                )
-                for group in groups.values()
-            ]
+        groups = [buffers]
+        if len({*map(_kind_of, buffers.values())}) > 1:
+            kinds = {*map(_kind_of, buffers.values())}
+            groups = [{path: b for path, b in buffers.items() if _kind_of(b) == kind} for kind in kinds]
+        self._groups = [(dict(zip(group, map(Tensor.size, group.values()), strict=True)), internals.flattened([*group.values()])) for group in groups]
 
     def tensors(self) -> dict[str, Tensor]:
         return {
@@ -51,60 +51,54 @@ class BufferCopy:
         }
 
 
-@dataclass(eq=False)
 class LiveStep:
-    tape: Tape
-    started: float = field(default_factory=time.perf_counter)
+    """One is made for each step, so whatever can is left to a default on the class."""
+
     random: RandomState | None = None
-    number: int = 0
-    is_counted: bool = False
+    number = 0
+    is_counted = False
     epoch: int | None = None
     phase: Phase | None = None
     """Settled by the first backward pass, by a fault or by the step's end."""
 
-    batches: list[Batch] = field(default_factory=list)
-    guessed: bool = False
+    guessed = False
     touched: Batch | None = None
     """The batch that loose code used last, which is all there is to go by until a model is called."""
-    fetched_since: bool = False
+    fetched_since = False
     inputs: Batch | None = None
     inputs_call: Call | None = None
 
-    called: list[int] = field(default_factory=list)
-    built_graph: bool = False
-    in_training_mode: bool = False
-    backwards: int = 0
-    updated: bool = False
-    failed: bool = False
-    pinned: list[object] = field(default_factory=list)
-    """Its models, until its backward pass: a script that gives up on a NaN loss may let them go before we look."""
-    buffers_before: WeakKeyDictionary[Model, BufferCopy] = field(default_factory=WeakKeyDictionary)
-
-    seconds: float = 0
-    ended_at: float = 0
+    built_graph = in_training_mode = updated = failed = graph_is_due = False
+    backwards = job = ticket = 0
+    seconds = ended_at = 0.0
     data_seconds: float | None = None
-    losses: list[Reading] = field(default_factory=list)
     loss_scale: Reading | None = None
     gradients: Norms | None = None
     learning_rate: Reading | float | None = None
-    fields: dict[str, Measure] = field(default_factory=dict)
     output: Measure | None = None
     output_call: Call | None = None
     loss_call: Call | None = None
     labels: LabelSample | None = None
     layers: LayerSample | None = None
     memory: Memory | None = None
-    job: int = 0
-    graph_is_due: bool = False
     graph: GraphSample | None = None
     loss_site: Site | None = None
-    tables: dict[str, tuple[Reading | int, int]] = field(default_factory=dict)
     weights_before: Tensor | None = None
     update_ratio: Reading | None = None
-    modes: dict[Model, bool] = field(default_factory=dict)
-    """Whether each model was in training mode for any of its calls."""
     suspected: Finding | None = None
-    metrics: dict[str, Reading | float] = field(default_factory=dict)
+
+    def __init__(self, tape: Tape, batches: Sequence[Batch] = ()) -> None:
+        self.tape, self.batches, self.started = tape, list(batches), time.perf_counter()
+        self.called: list[int] = []
+        self.pinned: list[object] = []
+        """Its models, until its backward pass: a script that gives up on a NaN may let them go before we look."""
+        self.buffers_before: dict[weakref.ref[Model], BufferCopy] = {}
+        self.losses: list[Reading] = []
+        self.fields: dict[str, Measure] = {}
+        self.tables: dict[str, tuple[Reading | int, int]] = {}
+        self.modes: dict[Model, bool] = {}
+        """Whether each model was in training mode for any of its calls."""
+        self.metrics: dict[str, Reading | float] = {}
 
     @property
     def batch(self) -> Batch | None:
@@ -115,14 +109,20 @@ class LiveStep:
         for batch in self.batches:
             batch.updates += 1
 
-    def saved_buffers(self, model: Model) -> dict[str, Tensor]:
-        return self.buffers_before[model].tensors() if model in self.buffers_before else {}
+    def save_buffers(self, model: Model) -> None:
+        if (key := weakref.ref(model)) not in self.buffers_before and (buffers := model.buffers()):
+            self.buffers_before[key] = BufferCopy(buffers)
 
-    def record(self, sequence: int) -> Step:
-        scale = (self.loss_scale.first if self.loss_scale else None) or 1.0
-        later_losses = {f"loss {position}": loss for position, loss in enumerate(self.losses[1:], 2)}
-        metrics = {name: _number(value) for name, value in (later_losses | self.metrics).items()}
-        return Step(
+    def models_with_buffers(self) -> list[Model]:
+        return [model for reference in self.buffers_before if (model := reference())]
+
+    def saved_buffers(self, model: Model) -> dict[str, Tensor]:
+        copy = self.buffers_before.get(weakref.ref(model))
+        return copy.tensors() if copy else {}
+
+    def draft(self, sequence: int) -> Draft:
+        batch, scale = self.batch, self.loss_scale.first if self.loss_scale else None
+        record = Step(
             sequence=sequence,
             step=self.number,
             epoch=self.epoch,
@@ -132,22 +132,24 @@ class LiveStep:
             data_seconds=self.data_seconds,
             loss=self.losses[0].first if self.losses else None,
             learning_rate=_number(self.learning_rate),
-            gradient_norm=self.gradients.total() / scale if self.gradients and self.gradients.ready else None,
-            loss_scale=_number(self.loss_scale),
-            fields={name: stats for name, measure in self.fields.items() if (stats := measure.stats())},
-            output=self.output.stats() if self.output else None,
-            labels=self.labels.histogram() if self.labels else None,
-            layers=self.layers.layers(scale) if self.layers else {},
+            gradient_norm=self.gradients.total() / (scale or 1) if self.gradients and self.gradients.ready else None,
+            loss_scale=scale,
             memory=self.memory,
             job=self.job,
-            feed=self.batches[0].feed_name(self.phase) if self.batches else "",
-            batches_left=self.batches[0].batches_left if self.batches else None,
-            edges=self.graph.edge_records() if self.graph else {},
-            tables={name: (int(_number(top) or 0), size) for name, (top, size) in self.tables.items()},
-            attention_score=self.graph.attention_score() if self.graph else None,
-            update_ratio=_number(self.update_ratio),
-            metrics={name: value for name, value in metrics.items() if value is not None},
         )
+        if batch and self.batches:
+            record.feed, record.batches_left = batch.feed_name(self.phase), batch.batches_left
+        if self.graph:
+            record.edges, record.attention_score = self.graph.edge_records(), self.graph.attention_score()
+            record.update_ratio = _number(self.update_ratio)
+        if self.tables:
+            record.tables = {name: (int(_number(top) or 0), size) for name, (top, size) in self.tables.items()}
+        if self.metrics or len(self.losses) > 1:
+            later_losses = {f"loss {position}": loss for position, loss in enumerate(self.losses[1:], 2)}
+            metrics = {name: _number(value) for name, value in (later_losses | self.metrics).items()}
+            record.metrics = {name: value for name, value in metrics.items() if value is not None}
+        outline = batch.outline() if batch else None
+        return Draft(record, self.fields, self.output, self.labels, self.layers, outline, self.failed)
 
 
 def _number(value: Reading | float | None) -> float | None:

@@ -24,6 +24,8 @@ from stepwatch.probe.judges.values import Check, ValueJudge
 from stepwatch.probe.labels import LabelSample, label_field
 from stepwatch.probe.layers import LayerSample, Schedule
 from stepwatch.probe.loaders import Loaders
+from stepwatch.probe.copies import Copy
+from stepwatch.probe.measures import OfCopy, measure
 from stepwatch.probe.memory import MemoryGauge
 from stepwatch.probe.policy import Policy
 from stepwatch.probe.ranks.replicas import Replicas
@@ -52,8 +54,9 @@ class Steps:
         self.state = StateJudge(court, self.values)
         self.errors = ErrorJudge(court, self.values, self.state)
         self.ranges, self.habits = RangeJudge(court), HabitJudge(court)
+        self._judges = (self.state, self.ranges, self.errors, self.values)
         self.replicas = Replicas(reports.claims.board, workshop.models, readings)
-        self._policy = policy
+        self._policy, self._random = policy, randomness.StateOfEachStep()
         self._graph_due_at = self._inspections = 0
         self.current: LiveStep | None = None
         self.trained_last: LiveStep | None = None
@@ -64,7 +67,8 @@ class Steps:
 
     def open(self) -> LiveStep:
         if self.current is None:
-            self.current = LiveStep(self._recorder.tape, graph_is_due=self.boundaries.steps >= self._graph_due_at)
+            self.current = LiveStep(self._recorder.tape)
+            self.current.graph_is_due = self.boundaries.steps >= self._graph_due_at
         return self.current
 
     def told(self, phase: Phase | None, epoch: int | None) -> None:
@@ -77,12 +81,13 @@ class Steps:
         self.boundaries.framework_phase, self.boundaries.framework_epoch = phase, epoch
 
     def before_fetch(self) -> None:
-        self._policy.agreement.join(self._policy.settings.on_fault)
-        self.values.loop_went_on()
+        if self._policy.settings.on_fault != "report":
+            self._policy.agreement.join(self._policy.settings.on_fault)
         self.errors.loop_went_on()
         if self.current and self.boundaries.ends_at_fetch(self.current):
-            self.close()
             self.values.loop_went_on()
+            self.close()
+        self.values.loop_went_on()
 
     def after_fetch(self, seconds: float) -> None:
         step, tape = self.open(), self._recorder.tape
@@ -91,28 +96,30 @@ class Steps:
         if step.batches:
             step.fetched_since = True
             return
-        step.tape, step.touched, step.random = self._recorder.tape, None, randomness.whole_state()
+        step.tape, step.touched, step.random = self._recorder.tape, None, self._random.take()
         step.data_seconds = (step.data_seconds or 0) + seconds
         step.started = time.perf_counter() - step.data_seconds
 
     def arrive(self, callee: object, tensors: list[Tensor]) -> LiveStep:
         """The step that a top-level call belongs to."""
         tape = self._recorder.tape
-        continues = any(tensor.grad_fn is not None and tape.number_of(tensor) is not None for tensor in tensors)
-        arrival = Arrival(id(callee), self._loaders.origins.of(tensors) or self._loaders.recognise(tensors), continues)
-        if (previous := self.current) and self.boundaries.ends_at(previous, arrival):
-            self.close()
-            if previous.tape is tape and tape.calls and (previous.batches or not previous.backwards):
-                self._recorder.tape = Tape(tape if previous.built_graph else None)
+        marked = self._loaders.origins.of(tensors) or self._loaders.recognise(tensors)
+        if (previous := self.current) and (previous.batches or previous.called or previous.backwards):
+            continues = any(tensor.grad_fn is not None and tape.number_of(tensor) is not None for tensor in tensors)
+            if self.boundaries.ends_at(previous, Arrival(id(callee), marked, continues)):
+                self.close()
+                if previous.tape is tape and tape.calls and (previous.batches or not previous.backwards):
+                    self._recorder.tape = Tape(tape if previous.built_graph else None)
         if self._recorder.tape.is_full:
             self._recorder.tape = Tape()
         step = self.open()
         step.tape = self._recorder.tape
-        self.bind(step, arrival.marked)
+        self.bind(step, marked)
         if torch.is_grad_enabled() and not step.built_graph:
-            self._policy.agreement.count_heads(self._policy.settings.on_fault)
+            if self._policy.settings.on_fault != "report":
+                self._policy.agreement.count_heads(self._policy.settings.on_fault)
             if step.random is None or (not step.batches and step.data_seconds is None):
-                step.random = randomness.whole_state()
+                step.random = self._random.take()
             if step.layers is None and self._schedule.is_due():
                 step.layers = LayerSample(self._workshop.models, self._readings)
         self._loaders.whereabouts.computing(step)
@@ -126,10 +133,11 @@ class Steps:
                     self.measure(step, batch, f"loader{position + 1}." if position else "")
 
     def measure(self, step: LiveStep, batch: Batch, prefix: str = "") -> None:
-        for name, tensor in zip(batch.names[:MOST_MEASURED_FIELDS], batch.tensors, strict=False):
-            if measure := self._readings.measure(tensor):
-                step.fields[prefix + name] = measure
-        self.ranges.add(step)
+        for name, kept in zip(batch.names[:MOST_MEASURED_FIELDS], batch.kept, strict=False):
+            if taken := OfCopy(kept) if isinstance(kept, Copy) else measure(kept, self._readings):
+                step.fields[prefix + name] = taken
+        if self._policy.settings.valid:
+            self.ranges.add(step)
 
     def inspect(self, step: LiveStep, roots: list[Tensor]) -> None:
         thorough = self._inspections % INSPECTIONS_PER_THOROUGH_ONE == 0
@@ -161,43 +169,48 @@ class Steps:
             if step.labels is None and step.batches and (target := label_field(step.batches[0])) is not None:
                 step.labels = LabelSample(target, self._readings)
             step.memory, step.job = self._memory.read(), self._workshop.models.job
-            step.metrics, self.metrics = self.metrics | step.metrics, {}
+            if self.metrics:
+                step.metrics, self.metrics = self.metrics | step.metrics, {}
+            step.ticket = self._readings.ticket
             self._unsent.append(step)
-        if not step.backwards or not self._readings.would_wait or len(self._unsent) > MOST_UNSETTLED_STEPS:
+        if not step.backwards or not self._readings.waiting or len(self._unsent) > MOST_UNSETTLED_STEPS:
             self.settle()
 
     def settle_if_free(self) -> None:
-        if not self._readings.would_wait or self.errors.backlog > MOST_UNSETTLED_NOTES:
+        if not self._readings.waiting or len(self.errors.pending) > MOST_UNSETTLED_NOTES:
             self.settle()
 
-    def settle(self) -> None:
-        """Read what is waiting on the device, judge it, and send the steps that have ended."""
-        self._readings.resolve()
-        self.state.settle()
-        self.ranges.settle()
-        self.errors.settle()
-        self.values.settle()
-        while self._unsent:
+    def settle(self, *, wait: bool = False) -> None:
+        """Read what is waiting on the device, judge it, and send the steps that have ended.
+
+        With `sync` off, and unless told to wait, that goes only as far as the device has got.
+        """
+        readings = self._readings
+        if readings.waiting or readings.in_flight:
+            readings.resolve(wait=wait)
+        for judge in self._judges:
+            if judge.pending:
+                judge.settle()
+        while self._unsent and readings.has_arrived(self._unsent[0].ticket):
             step = self._unsent.popleft()
-            record = step.record(next(self._sequence))
             if step.backwards:
                 self._schedule.note(step.seconds, step.layers.seconds if step.layers else None)
-            if not step.failed:
-                self._workshop.history.add(record, step.batch)
+            self._workshop.ledger.add(step.draft(next(self._sequence)), step.batch)
             if not self.values.cause:
                 self.habits.step_ended(step)
             # It holds the parameters, which must be free to go.
             step.graph, step.modes = None, {}
-            self._reports.step(record, step.batch)
+            self._reports.step(step.phase or "eval", step.batch)
 
     def send_late_metrics(self) -> None:
         """What was logged after the last step, such as a final score."""
         if self.metrics:
-            step = LiveStep(Tape(), ended_at=time.time(), metrics=self.metrics)
+            step = LiveStep(Tape())
+            step.ended_at, step.metrics, step.ticket = time.time(), self.metrics, self._readings.ticket
             self.boundaries.settle(step, "eval")
             self._unsent.append(step)
             self.metrics = {}
-            self.settle()
+            self.settle(wait=True)
 
     def _check_without_backward(self, step: LiveStep) -> None:
         """An evaluation, or a batch that the script has chosen to skip."""
@@ -216,4 +229,6 @@ class Steps:
         elif step.output_call:
             calls = [step.output_call, *filter(None, [step.loss_call])]
             loss = step.losses[0] if step.losses else None
-            self.values.add(Check(step, tape, Goal(calls=calls), calls[-1].site, loss=loss, output=step.output))
+            check = Check(step, tape, Goal(calls=calls), calls[-1].site, loss)
+            check.output = step.output
+            self.values.add(check)

@@ -49,10 +49,10 @@ class Call:
     grad_enabled: bool
     autocast: dict[str, torch.dtype]
     random: RandomState | None
+    first_node: int
+    """The number of the first autograd node that the call may have made."""
     training: bool | None = None
     """A module's mode; None for a function."""
-    newest_node: int = -1
-    """The number of the last autograd node that was made before the call."""
     in_place: bool = False
     results: list[int] | None = None
     """None when the call has not returned."""
@@ -62,6 +62,7 @@ class Tape:
     def __init__(self, earlier: Tape | None = None) -> None:
         """A graph built on the `earlier` tape may still be differentiated on this one."""
         self.calls: list[Call] = []
+        self.is_full = False
         self.earlier = earlier
         if earlier:
             earlier.earlier = None
@@ -71,9 +72,9 @@ class Tape:
         self._parameters: list[Outside] = []
         self._held_bytes = 0
 
-    @property
-    def is_full(self) -> bool:
-        return len(self.calls) >= MOST_CALLS
+    def add(self, call: Call) -> None:
+        self.calls.append(call)
+        self.is_full = len(self.calls) >= MOST_CALLS
 
     def all_calls(self) -> list[Call]:
         return [*self.earlier.calls, *self.calls] if self.earlier else self.calls
@@ -82,26 +83,30 @@ class Tape:
         """Trainable tensors that were used outside any module."""
         return [tensor for outside in self._parameters if (tensor := outside.get()) is not None]
 
+    def all_loose_parameters(self) -> list[Tensor]:
+        if not (self._parameters or (self.earlier and self.earlier._parameters)):
+            return []
+        return self.loose_parameters() + (self.earlier.loose_parameters() if self.earlier else [])
+
     def number_of(self, tensor: Tensor) -> int | None:
         """The number under which a recorded call returned this tensor."""
-        for tape in (self, self.earlier) if self.earlier and tensor.requires_grad else (self,):
-            known = tape._known.get(id(tensor))
-            if known and known[0]() is tensor and isinstance(known[1], int):
-                return known[1]
-        return None
+        known = self._known.get(id(tensor))
+        if known and known[0]() is tensor and isinstance(known[1], int):
+            return known[1]
+        return self.earlier.number_of(tensor) if self.earlier and tensor.requires_grad else None
 
     def operand(self, tensor: Tensor, held_anyway: bool = False) -> Operand:
         known = self._known.get(id(tensor))
         if known and known[0]() is tensor:
             return known[1]
-        if (number := self.number_of(tensor)) is not None:
+        if tensor.requires_grad and (number := self.number_of(tensor)) is not None:
             return number
         size = 0 if held_anyway or torch.nn.parameter.is_lazy(tensor) else tensor.numel() * tensor.element_size()
         hold = self._held_bytes + size <= MOST_HELD_BYTES
         self._held_bytes += size if hold else 0
         outside = Outside(tensor, hold)
         # A held tensor gets no weak reference, with which torch would refuse to swap a parameter.
-        self._known[id(tensor)] = (outside.get if outside.get() is tensor else weakref.ref(tensor), outside)
+        self._known[id(tensor)] = (outside.get if hold and tensor.grad_fn is None else weakref.ref(tensor), outside)
         if tensor.requires_grad and tensor.grad_fn is None:
             self._parameters.append(outside)
         return outside
@@ -114,7 +119,7 @@ class Tape:
         for tensor in results:
             number = next(_numbers)
             call.results.append(number)
-            if not isinstance(tensor, torch.nn.Parameter):
+            if type(tensor) is Tensor or not isinstance(tensor, torch.nn.Parameter):
                 self._known[id(tensor)] = (weakref.ref(tensor), number)
                 if tensor.grad_fn is not None and tensor.numel() == 1:
                     self.last_scalar = (number, tensor.detach())

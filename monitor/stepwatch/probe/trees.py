@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import functools
 from collections import UserDict
 from collections.abc import Iterator, Sequence
 from types import ModuleType, SimpleNamespace
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor
 
 DEEPEST = 6
+TENSORS = frozenset({Tensor, torch.nn.Parameter})
 _LONG_LIST = 256
 _MOST_ATTRIBUTES = 64
 _ATOMS = frozenset({int, float, bool, str, bytes, slice, type(None), type(...), torch.dtype, torch.device, torch.Size})
@@ -38,8 +40,21 @@ def split(value: object, *, arrays: bool = False) -> tuple[Any, list[Tensor]]:
     return _split(value, tensors, arrays, DEEPEST), tensors
 
 
+def split_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, list[Tensor]]:
+    """As `split((args, kwargs))`, and quicker for the usual call."""
+    if TENSORS.issuperset(map(type, args)) and _ATOMS.issuperset(map(type, kwargs.values())):
+        return Branch(tuple, (0, 1), (flat(tuple, range(len(args))), kwargs)), list(args)
+    return split((args, kwargs))
+
+
+@functools.lru_cache(maxsize=256)
+def flat(kind: type, keys: Sequence[Any]) -> Branch:
+    """The skeleton of a container that holds nothing but tensors."""
+    return Branch(kind, keys, [Leaf(position) for position in range(len(keys))])
+
+
 def tensors_in(value: object) -> list[Tensor]:
-    return [value] if isinstance(value, Tensor) else split(value)[1]
+    return [value] if isinstance(value, Tensor) else [] if value is None else split(value)[1]
 
 
 def join(skeleton: Any, tensors: Sequence[Tensor]) -> Any:

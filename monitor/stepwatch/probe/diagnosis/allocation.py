@@ -33,7 +33,7 @@ def diagnose(scene: Scene, message: str) -> Finding:
     finding = Finding(
         out_of_memory.RULE, f"a request for {size_text(size)} could not be met" if size else "memory ran out"
     )
-    usual = scene.workshop.history.of(scene.step.phase)
+    usual = scene.workshop.ledger.usual(scene.step.phase)
     _compare_batch(finding, scene, usual)
     _compare_memory(finding, usual)
     return finding

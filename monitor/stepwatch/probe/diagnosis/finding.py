@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from stepwatch.probe.batches import Batch
 from stepwatch.probe.guards.kernels import Guards
-from stepwatch.probe.history import History
+from stepwatch.probe.ledger import Ledger
 from stepwatch.probe.models import Models
 from stepwatch.probe.recorder import Recorder
 from stepwatch.probe.sites import Site
@@ -28,7 +28,7 @@ class Workshop:
     models: Models
     recorder: Recorder
     guards: Guards
-    history: History
+    ledger: Ledger
     seconds: float
 
     def scene(self, step: LiveStep, tape: Tape) -> Scene:

@@ -57,7 +57,7 @@ def diagnose(scene: Scene, goal: Goal, violation: Violation, finding: Finding) -
     if not violation.is_index:
         finding.fix = _probability_fix(violation)
     elif violation.is_range:
-        earlier = scene.workshop.history.of(scene.step.phase).labels
+        earlier = scene.workshop.ledger.usual(scene.step.phase).labels
         layer = layer or (violation.module if is_table else _only_layer_of_width(scene, violation))
         clues = Clues(
             violation,

@@ -182,7 +182,7 @@ class Tracer(Observed):
         node = internals.current_backward_node()
         if node is None or torch.is_grad_enabled():
             place = Place(name, self.site, self.module)
-            self._forward_ops.setdefault(internals.newest_node_number(), (place, operands))
+            self._forward_ops.setdefault(internals.next_node_number() - 1, (place, operands))
             if node is None:
                 return place, None
         unknown = Place(node.name().removesuffix("0").removesuffix("Backward"), None, None)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -20,6 +22,7 @@ from stepwatch.probe.readings import Reading
 from stepwatch.probe.tape import Tape
 
 MOST_LOSSES = 4
+_gradient_of = operator.attrgetter("grad")
 
 
 class BackwardEvents:
@@ -39,20 +42,23 @@ class BackwardEvents:
     def backward(self, run: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         """Serves both Tensor.backward and torch.autograd.backward."""
         probe = self._probe
-        probe.refuse_in_rerun("calls backward")
+        if probe.recorder.rerunning:
+            probe.refuse_in_rerun("calls backward")
         if probe.in_backward or not self._claim_thread() or internals.is_tracing():
             return run(*args, **kwargs)
-        result = probe.unrecorded(self._run, (run, args, kwargs), {})
-        probe.raise_if_asked()
+        result = probe.unrecorded(self._run, (run, args, kwargs, sites.here(beyond=3)), {})
+        if probe.policy.interruption:
+            probe.raise_if_asked()
         return result
 
-    def _run(self, run: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+    def _run(self, run: Callable[..., Any], args: Args, kwargs: Kwargs, site: sites.Site | None) -> Any:
         probe, check = self._probe, None
         with contained("beginning a backward pass"):
             roots = trees.tensors_in(args[0] if args else kwargs.get("tensors"))
             seeds = trees.tensors_in(args[1] if len(args) > 1 else kwargs.get("gradient", kwargs.get("grad_tensors")))
-            check = self._begin(roots, seeds)
-        probe.raise_if_asked()
+            check = self._begin(roots, seeds, site)
+        if probe.policy.interruption:
+            probe.raise_if_asked()
         probe.in_backward = True
         try:
             result = run(*args, **kwargs)
@@ -68,7 +74,7 @@ class BackwardEvents:
                 self._end(check)
         return result
 
-    def _begin(self, roots: list[Tensor], seeds: list[Tensor]) -> Check:
+    def _begin(self, roots: list[Tensor], seeds: list[Tensor], site: sites.Site | None) -> Check:
         probe, steps, step = self._probe, self._probe.steps, self._probe.steps.current
         if step and step.backwards and not step.batches:
             steps.close()
@@ -78,8 +84,9 @@ class BackwardEvents:
             steps.bind(step, [step.touched] if step.touched else [])
         steps.boundaries.settle(step, "train")
         probe.loaders.whereabouts.computing(step)
-        if all(tape.number_of(root) is not None for root in roots):
-            goal = Goal([tape.operand(root) for root in roots], [tape.operand(seed) for seed in seeds], backward=True)
+        numbers: list[Any] = [*map(tape.number_of, roots)]
+        if None not in numbers:
+            goal = Goal(numbers, [*map(tape.operand, seeds)], backward=True)
         else:
             # The loss was made by code that could not be recorded. The models' own calls are the next best thing.
             modules = [call for call in tape.calls if call.training is not None and call.grad_enabled]
@@ -88,11 +95,12 @@ class BackwardEvents:
         loss, step.loss_scale = scaled or (probe.readings.scalar(roots[0]) if roots else None, None)
         if loss and len(step.losses) < MOST_LOSSES:
             step.losses = [*(step.losses if step.backwards else []), loss]
-        steps.habits.before_backward()
+        if steps.habits.leftovers:
+            steps.habits.before_backward()
         if step.graph_is_due and step.graph is None:
             step.loss_site = step.loss_site or next((call.site for call in reversed(tape.calls)), None)
             steps.inspect(step, roots)
-        if steps.errors.backlog:
+        if steps.errors.pending:
             steps.settle_if_free()
         if diverged := steps.replicas.before_backward():
             steps.habits.warn(diverged, step)
@@ -100,7 +108,9 @@ class BackwardEvents:
             steps.ranges.settle()
             if flags := [torch.tensor(True)] if probe.policy.is_acting else steps.errors.unread_flags():
                 spoil_gradients(roots[0], flags)
-        return Check(step, tape, goal, sites.here(), loss=loss, scaled=scaled is not None)
+        check = Check(step, tape, goal, site, loss)
+        check.scaled = scaled is not None
+        return check
 
     def _end(self, check: Check) -> None:
         probe, steps, step = self._probe, self._probe.steps, check.step
@@ -108,12 +118,14 @@ class BackwardEvents:
         step.built_graph = probe.recorder.wanted = True
         steps.trained_last = step
         steps.errors.resumed(training=True)
-        loose = [p for tape in (check.tape, check.tape.earlier) if tape for p in tape.loose_parameters()]
-        pairs = [(p, gradient) for p in probe.models.trainable(loose) if (gradient := p.grad) is not None]
-        check.parameters = [parameter for parameter, _ in pairs]
+        parameters = probe.models.trainable(check.tape.all_loose_parameters())
+        gradients = [*map(_gradient_of, parameters)]
+        if type(None) in map(type, gradients):
+            exist = [*map(operator.is_not, gradients, itertools.repeat(None))]
+            parameters, gradients = [*itertools.compress(parameters, exist)], [*itertools.compress(gradients, exist)]
         # Taken now, because clipping would spread one NaN over every gradient.
-        gradients = [gradient for _, gradient in pairs]
-        step.gradients = check.gradients = probe.readings.norms(gradients)
+        check.parameters = parameters
+        step.gradients = check.gradients = probe.readings.norms_in_use(gradients)
         probe.policy.agreement.after_backward(gradients, step.gradients)
         probe.models.tick += 1
         if step.layers and step.backwards == 1:
@@ -134,6 +146,8 @@ class BackwardEvents:
     def _claim_thread(self) -> bool:
         """Training may run on a thread other than the one that began to watch, but on one at a time."""
         probe, owner = self._probe, self._training_thread
+        if owner and owner.ident == probe.recorder.thread == threading.get_ident():
+            return True
         if (owner is None or not owner.is_alive()) and (probe.on_training_thread or not probe.recorder.inside):
             self._training_thread, probe.recorder.thread = threading.current_thread(), threading.get_ident()
         return probe.on_training_thread

@@ -7,25 +7,29 @@ from typing import Any
 
 import torch
 
+from stepwatch.probe.batches import FetchPlace
 from stepwatch.probe.containment import contained
-from stepwatch.probe.probe import NextBatch, Probe
+from stepwatch.probe.probe import Args, Kwargs, NextBatch, Probe
 from stepwatch.probe.step import LiveStep
 from stepwatch.probe.tape import Tape
 
 
-def fetch(probe: Probe, next_batch: NextBatch, iterator: Any) -> Any:
-    probe.refuse_in_rerun("fetches data")
+def fetch(probe: Probe, next_batch: NextBatch, args: Args, kwargs: Kwargs) -> Any:
+    iterator, place = args[0], FetchPlace.here(beyond=3)
+    if probe.recorder.rerunning:
+        probe.refuse_in_rerun("fetches data")
     next_batch = probe.director.source_of_batches(next_batch, iterator)
     if not probe.recorder.at_top_level:
-        return _take(probe, next_batch, iterator)
+        return _take(probe, next_batch, iterator, place)
     probe.recorder.enter()
     try:
         with contained("ending a step"):
             probe.steps.before_fetch()
             probe.loaders.awaiting(iterator)
-        probe.raise_if_asked()
+        if probe.policy.interruption:
+            probe.raise_if_asked()
         started = time.perf_counter()
-        value = _take(probe, next_batch, iterator)
+        value = _take(probe, next_batch, iterator, place)
         with contained("beginning a step"):
             probe.director.after_fetch()
             probe.steps.after_fetch(time.perf_counter() - started)
@@ -36,7 +40,7 @@ def fetch(probe: Probe, next_batch: NextBatch, iterator: Any) -> Any:
         probe.recorder.leave()
 
 
-def _take(probe: Probe, next_batch: NextBatch, iterator: Any) -> Any:
+def _take(probe: Probe, next_batch: NextBatch, iterator: Any, place: FetchPlace) -> Any:
     loaders = probe.loaders
     try:
         value = next_batch(iterator)
@@ -45,12 +49,12 @@ def _take(probe: Probe, next_batch: NextBatch, iterator: Any) -> Any:
         raise
     except Exception as error:
         with contained("noting a loader's error"):
-            batch = loaders.undelivered(iterator)
+            batch = loaders.undelivered(iterator, place)
             if probe.on_training_thread:
                 probe.failed(error, LiveStep(Tape(), batches=[batch]))
         raise
     with contained("keeping a batch"):
-        loaders.delivered(iterator, value, probe.director.keys_of_batch(loaders.answered_keys(iterator)))
+        loaders.delivered(iterator, value, probe.director.keys_of_batch(loaders.answered_keys(iterator)), place)
         if not probe.on_training_thread and (step := probe.steps.current):
             step.fetched_since = True
     return value

@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from stepwatch.probe import internals, reach, trees
+from stepwatch.probe import internals, reach, sites, trees
 from stepwatch.probe.batches import Batch, as_one_value
 from stepwatch.probe.containment import contained
 from stepwatch.probe.graph import HeldGraph
+from stepwatch.probe.measures import measure
 from stepwatch.probe.models import Model
 from stepwatch.probe.probe import Args, Kwargs, Probe
-from stepwatch.probe.step import BufferCopy, LiveStep
+from stepwatch.probe.step import LiveStep
 from stepwatch.probe.tape import Call
 
+_requires_grad = operator.attrgetter("requires_grad")
 
-class Begun(NamedTuple):
+
+@dataclass(slots=True)
+class Begun:
     step: LiveStep
     call: Call
     model: Model | None = None
@@ -32,8 +38,9 @@ def call(probe: Probe, run: Callable[..., Any], callee: Any, args: Args, kwargs:
         begun = None
         with contained("beginning a forward pass"):
             args, kwargs = probe.director.arguments_for(callee, args, kwargs)
-            begun = _begin(probe, callee, args, kwargs)
-        probe.raise_if_asked()
+            begun = _begin(probe, callee, args, kwargs, sites.here(beyond=3))
+        if probe.policy.interruption:
+            probe.raise_if_asked()
         try:
             result = run(callee, *args, **kwargs)
         except Exception as error:
@@ -52,9 +59,10 @@ def call(probe: Probe, run: Callable[..., Any], callee: Any, args: Args, kwargs:
 
 def begin_compiled(probe: Probe, function: Callable[..., Any], args: Args, kwargs: Kwargs) -> Begun:
     """A compiled function is recorded as one call to the function that it was compiled from."""
-    arguments, tensors = trees.split((args, kwargs))
+    arguments, tensors = trees.split_call(args, kwargs)
     step = probe.steps.arrive(function, tensors)
-    begun = Begun(step, probe.recorder.begin(function, arguments, tensors))
+    weakly = isinstance(function, nn.Module)
+    begun = Begun(step, probe.recorder.begin(function, arguments, tensors, sites.here(), weakly=weakly))
     if not step.batches and not step.inputs and tensors:
         _take_as_batch(probe, begun, args, kwargs)
     return begun
@@ -75,8 +83,8 @@ def switched_to_evaluation(probe: Probe) -> None:
         internals.remove_function_mode(probe.recorder)
 
 
-def _begin(probe: Probe, callee: Any, args: Args, kwargs: Kwargs) -> Begun:
-    arguments, tensors = trees.split((args, kwargs))
+def _begin(probe: Probe, callee: Any, args: Args, kwargs: Kwargs, site: sites.Site | None) -> Begun:
+    arguments, tensors = trees.split_call(args, kwargs)
     is_module = isinstance(callee, nn.Module)
     model = probe.models.see(callee) if is_module else None
     # A loss, a metric or a transform belongs to the step that is under way.
@@ -86,15 +94,19 @@ def _begin(probe: Probe, callee: Any, args: Args, kwargs: Kwargs) -> Begun:
         model.last_used = probe.models.tick
         if torch.is_grad_enabled():
             probe.steps.replicas.called(callee)
-        if callee.training and model not in step.buffers_before and (buffers := model.buffers()):
-            step.buffers_before[model] = BufferCopy(buffers)
+        if callee.training and model.has_buffers:
+            step.save_buffers(model)
         if not torch.is_grad_enabled() and not callee.training:
             probe.steps.habits.evaluated(model)
         elif model.sliced_tables and probe.steps.boundaries.steps % reach.STEPS_BETWEEN_LOOKS == 0:
             reach.note_sliced_tables(step, model.sliced_tables, tensors)
         if step.layers and torch.is_grad_enabled():
             probe.recorder.observer = step.layers.observe
-    begun = Begun(step, probe.recorder.begin(callee if is_module else callee.apply, arguments, tensors), model)
+    # `nn.MSELoss()(a, b)` leaves no other owner, but a model must stay free to go.
+    weakly = bool(model and model.parameters)
+    recorded = probe.recorder.begin(callee if is_module else callee.apply, arguments, tensors, site, weakly=weakly)
+    recorded.training = getattr(callee, "training", None) if is_module else None
+    begun = Begun(step, recorded, model)
     if model and model.parameters and not step.batches and not any(tensor.grad_fn for tensor in tensors):
         starts_over = torch.is_grad_enabled() and (not step.built_graph or id(callee) in step.called[:1])
         if step.inputs is None or starts_over:
@@ -110,9 +122,9 @@ def _take_as_batch(probe: Probe, begun: Begun, args: Args, kwargs: Kwargs) -> No
 
 
 def _end(probe: Probe, begun: Begun, callee: Any, args: Args, result: object) -> None:
-    step, recorded, model = begun
+    step, recorded, model = begun.step, begun.call, begun.model
     results = probe.recorder.finish(recorded, result)
-    has_graph = recorded.grad_enabled and any(tensor.requires_grad for tensor in results)
+    has_graph = recorded.grad_enabled and any(map(_requires_grad, results))
     if model and (model.parameters or not step.called):
         _model_returned(probe, begun, callee, results, has_graph)
     elif not model:
@@ -137,15 +149,14 @@ def _model_returned(probe: Probe, begun: Begun, module: nn.Module, results: list
         step.called.append(id(module))
     # Where a network is called in pieces, its output is the last piece's. A teacher's does not count.
     if not step.backwards and ((is_new and has_graph == step.built_graph) or has_graph > step.built_graph):
-        floats = [tensor for tensor in results if tensor.is_floating_point()]
-        if floats:
-            output = next((tensor for tensor in floats if tensor.dim()), floats[0])
-            step.output, step.output_call = probe.readings.measure(output), begun.call
+        if floats := [*filter(Tensor.is_floating_point, results)]:
+            output = next(filter(Tensor.dim, floats), floats[0])
+            step.output, step.output_call = measure(output, probe.readings), begun.call
     if has_graph and not step.backwards and (is_new or not step.built_graph):
         step.pinned.append(module)
     if has_graph and begun.model:
         step.modes[begun.model] = step.modes.get(begun.model, False) or module.training
-        HeldGraph(next(tensor for tensor in results if tensor.requires_grad))
+        HeldGraph(next(filter(_requires_grad, results)))
     step.built_graph |= has_graph
     step.in_training_mode |= has_graph and module.training
     if step.layers and has_graph and not module._modules:

@@ -11,7 +11,6 @@ from stepwatch.probe.batches import Batch, as_one_value
 from stepwatch.probe.guards.kernels import Note
 from stepwatch.probe.guards.violations import Violation
 from stepwatch.probe.labels import LabelSample
-from stepwatch.probe.readings import readable
 
 if TYPE_CHECKING:
     from stepwatch.probe.probe import Probe
@@ -49,8 +48,8 @@ class OpEvents:
 
     def saw_target(self, target: Tensor, classes: int | None = None, ignore: int | None = None) -> None:
         step = self._probe.steps.current
-        if step and step.labels is None and not target.requires_grad and (values := readable(target)) is not None:
-            step.labels = LabelSample(values, self._probe.readings, classes, ignore)
+        if step and step.labels is None and not (target.requires_grad or target.is_nested or target.is_sparse):
+            step.labels = LabelSample(target, self._probe.readings, classes, ignore)
 
     def saw_class_targets(self, target: Tensor, classes: int, ignore: int) -> None:
         if self._probe.on_training_thread:

@@ -8,11 +8,13 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
-from stepwatch.probe import internals, reach, sites
+from stepwatch.probe import internals, reach
 from stepwatch.probe.containment import contained
 from stepwatch.probe.models import parameters_of
 from stepwatch.probe.probe import Args, Kwargs, Probe
 from stepwatch.probe.step import LiveStep
+
+_NUMBERS = (int, float)
 
 
 def zero_grad(probe: Probe, run: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
@@ -74,16 +76,19 @@ def after_step(probe: Probe, optimizer: Optimizer) -> None:
 
 def note_learning_rate(probe: Probe, step: LiveStep, optimizer: Optimizer) -> None:
     rate = optimizer.param_groups[0].get("lr") if optimizer.param_groups else None
-    if not step.updated and isinstance(rate, int | float | Tensor):
-        step.learning_rate = probe.readings.scalar(rate) if isinstance(rate, Tensor) else float(rate)
+    if not step.updated and isinstance(rate, _NUMBERS):
+        step.learning_rate = float(rate)
+    elif not step.updated and isinstance(rate, Tensor):
+        step.learning_rate = probe.readings.scalar(rate)
 
 
 def _check(probe: Probe, optimizer: Optimizer) -> None:
     steps = probe.steps
     probe.director.before_update(optimizer)
     probe.models.see_optimizer(optimizer)
-    probe.policy.agreement.before_update(optimizer)
-    if steps.values.backlog or steps.errors.backlog or probe.policy.agreement.is_open:
+    if probe.policy.agreement.is_unanimous:
+        probe.policy.agreement.before_update(optimizer)
+    if steps.values.pending or steps.errors.pending or probe.policy.agreement.is_open:
         if steps.trained_last:
             note_learning_rate(probe, steps.trained_last, optimizer)
         steps.settle()
@@ -101,12 +106,18 @@ def _check_discarded(probe: Probe, owner: Optimizer | nn.Module) -> None:
 
 
 def _check_and_act(probe: Probe, optimizer: Optimizer) -> None:
-    probe.aside("checking before the update", _check, probe, optimizer)
+    recorder = probe.recorder
+    # The recorder stays off, but is not left `inside`: if step() raises, no hook would leave again.
+    internals.remove_function_mode(recorder)
+    was_inside, recorder.inside = recorder.inside, True
+    try:
+        with contained("checking before the update"):
+            _check(probe, optimizer)
+            if not probe.policy.interruption:
+                probe.policy.before_step(optimizer)
+    finally:
+        recorder.inside = was_inside
     probe.raise_if_asked()
-    # Not `enter`: if step() raises, no hook would leave again.
-    internals.remove_function_mode(probe.recorder)
-    with contained("dropping an update"):
-        probe.policy.before_step(optimizer)
 
 
 def _check_afterwards(probe: Probe, optimizer: Optimizer) -> None:
@@ -120,5 +131,5 @@ def _check_afterwards(probe: Probe, optimizer: Optimizer) -> None:
         probe.steps.habits.after_update(optimizer, step)
         probe.steps.replicas.after_update(optimizer)
         step.count_update()
-        probe.steps.state.after_update(optimizer, step, sites.here())
+        probe.steps.state.after_update(optimizer, step)
         probe.steps.settle_if_free()

@@ -7,7 +7,7 @@ repairs the input and leaves a note on the device, to be read at the step's one 
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -63,21 +63,24 @@ class Guards:
         self._listener = listener
         self._library: torch.library.Library | None = None
         self._thread = _ThreadState()
-        self.strict = False
+        self.strict = self._guards_backward = False
 
     def install(self) -> None:
-        self._library = library = torch.library.Library("aten", "IMPL")
-        for name, conditions in (catalogue.FORWARD | catalogue.BACKWARD).items():
+        self._library, self._guards_backward = torch.library.Library("aten", "IMPL"), False
+        self._register(catalogue.FORWARD)
+
+    def _register(self, guarded: Mapping[str, Conditions]) -> None:
+        for name, conditions in guarded.items():
             packet, _, overload = name.partition(".")
             op = getattr(getattr(torch.ops.aten, packet, None), overload or "default", None)
-            if op is None:
+            if op is None or self._library is None:
                 continue
             if name == "one_hot":
                 # It splits into other ops above BackendSelect, and on the CPU it raises before it reaches them.
                 for key in ("AutogradCPU", "CPU"):
-                    library.impl(name, self._composite_kernel(name, op, conditions), key)
+                    self._library.impl(name, self._composite_kernel(name, op, conditions), key)
             else:
-                library.impl(name, self._kernel(name, op, conditions), "BackendSelect", with_keyset=True)
+                self._library.impl(name, self._kernel(name, op, conditions), "BackendSelect", with_keyset=True)
 
     def remove(self) -> None:
         if self._library:
@@ -145,6 +148,10 @@ class Guards:
             self._listener.saw_class_targets(args[1], args[0].size(min(1, args[0].dim() - 1)), int(args[4]))
 
     def _repaired(self, name: str, conditions: Conditions, given: Sequence[Any]) -> list[Any]:
+        if not self._guards_backward:
+            # Only a value that was repaired on the way forward can get as far as a backward kernel.
+            self._guards_backward = True
+            self._register(catalogue.BACKWARD)
         args = list(given)
         for place, condition in _applicable(conditions, args):
             broken = condition.broken()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol, TypeVar
 
 from stepwatch.probe.diagnosis.finding import Finding, Workshop
 from stepwatch.probe.policy import Policy
@@ -42,3 +43,19 @@ class Court:
         owned = {id(parameter) for model in models for parameter in model.parameters}
         loose = [tensor for tensor in tape.loose_parameters() if id(tensor) not in owned]
         return State.of(models, step, loose, self.policy.settings.max_weights_mb * 1e6)
+
+
+class _Queued(Protocol):
+    ticket: int
+
+
+Queued = TypeVar("Queued", bound=_Queued)
+
+
+def take_arrived(pending: list[Queued], readings: Readings) -> list[Queued]:
+    """Remove and return those whose readings are on the host."""
+    count = len(pending)
+    while count and not readings.has_arrived(pending[count - 1].ticket):
+        count -= 1
+    arrived, pending[:] = pending[:count], pending[count:]
+    return arrived

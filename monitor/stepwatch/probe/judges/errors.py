@@ -20,7 +20,7 @@ from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.diagnosis.rerun import Goal, graph_leaves
 from stepwatch.probe.guards.kernels import Note
 from stepwatch.probe.guards.violations import Violation
-from stepwatch.probe.judges import Court
+from stepwatch.probe.judges import Court, take_arrived
 from stepwatch.probe.judges.state import StateJudge
 from stepwatch.probe.judges.values import ValueJudge
 from stepwatch.probe.readings import Reading
@@ -64,6 +64,7 @@ class _Noted:
     step: LiveStep
     tape: Tape
     goal: Goal
+    ticket: int
 
 
 class ErrorJudge:
@@ -71,12 +72,8 @@ class ErrorJudge:
         self._court, self._values, self._state = court, values, state
         self._failure: Failure | None = None
         self._survived: set[Site | None] = set()
-        self._notes: list[_Noted] = []
+        self.pending: list[_Noted] = []
         self.ended_the_run = False
-
-    @property
-    def backlog(self) -> int:
-        return len(self._notes)
 
     @property
     def has_failure(self) -> bool:
@@ -84,13 +81,13 @@ class ErrorJudge:
 
     def noted(self, note: Note, step: LiveStep, tape: Tape) -> None:
         found = self._court.readings.take(note.any_broken.reshape(1))
-        self._notes.append(_Noted(note, found, step, tape, Goal(calls=tape.calls[-1:])))
+        self.pending.append(_Noted(note, found, step, tape, Goal(calls=tape.calls[-1:]), self._court.readings.ticket))
 
     def unread_flags(self) -> list[Tensor]:
-        return [noted.note.any_broken for noted in self._notes if noted.note.repaired]
+        return [noted.note.any_broken for noted in self.pending if noted.note.repaired]
 
     def settle(self) -> None:
-        notes, self._notes = self._notes, []
+        notes = take_arrived(self.pending, self._court.readings)
         noted = next((noted for noted in notes if noted.found.first), None)
         if noted is None:
             return

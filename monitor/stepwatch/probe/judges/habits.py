@@ -77,7 +77,9 @@ class HabitJudge:
     def __init__(self, court: Court) -> None:
         self._court, self._models = court, court.workshop.models
         self._warned: set[str] = set()
-        self._leftovers: weakref.WeakKeyDictionary[Optimizer, _Leftover] = weakref.WeakKeyDictionary()
+        self.leftovers: dict[int, _Leftover] = {}
+        self._just_cleared: set[int | None] = set()
+        """The optimizers whose zero_grad has run since their last update. None stands for a module's."""
         self._modes: weakref.WeakKeyDictionary[Model, _Mode] = weakref.WeakKeyDictionary()
         self._units: dict[str, _Units] = {}
         self._stillness: _Stillness | None = None
@@ -102,14 +104,16 @@ class HabitJudge:
                 )
 
     def cleared(self, owner: object) -> None:
-        for optimizer in [owner] if isinstance(owner, Optimizer) else list(self._leftovers):
-            self._leftovers.pop(optimizer, None)
+        self._just_cleared.add(id(owner) if isinstance(owner, Optimizer) else None)
+        if self.leftovers:
+            for key in [id(owner)] if isinstance(owner, Optimizer) else list(self.leftovers):
+                self.leftovers.pop(key, None)
 
     def before_backward(self) -> None:
-        for optimizer, leftover in list(self._leftovers.items()):
+        for optimizer, leftover in list(self.leftovers.items()):
             parameter, gradient = leftover.parameter(), leftover.gradient()
             if parameter is None or gradient is None or parameter.grad is not gradient:
-                del self._leftovers[optimizer]
+                del self.leftovers[optimizer]
             elif leftover.before_backward is None or (
                 leftover.before_backward.ready and leftover.before_backward.total()
             ):
@@ -117,13 +121,16 @@ class HabitJudge:
                 leftover.before_backward = self._court.readings.norms([gradient])
 
     def after_update(self, optimizer: Optimizer, step: LiveStep) -> None:
+        if id(optimizer) in self._just_cleared or None in self._just_cleared:
+            self._just_cleared -= {id(optimizer), None}
+            return
         parameter = next((p for p in reversed(optimizer.param_groups[-1]["params"]) if p.grad is not None), None)
-        before = self._leftovers.pop(optimizer, None)
+        before = self.leftovers.pop(id(optimizer), None)
         if parameter is None or parameter.grad is None or gradients_not_cleared.RULE.name in self._warned:
             return
         norms = before.before_backward if before else None
         streak = before.streak + 1 if before and norms and norms.ready and norms.total() > 0 else 0
-        self._leftovers[optimizer] = _Leftover(weakref.ref(parameter), weakref.ref(parameter.grad), streak)
+        self.leftovers[id(optimizer)] = _Leftover(weakref.ref(parameter), weakref.ref(parameter.grad), streak)
         if streak >= self._needed(gradients_not_cleared.RULE, STEPS_IN_A_ROW):
             summary = (
                 f"the last {streak} updates by {type(optimizer).__name__} each used the sum of all gradients so far"
@@ -149,10 +156,11 @@ class HabitJudge:
         self._modes.setdefault(model, _Mode()).was_evaluated = True
 
     def _judge_mode(self, model: Model, was_training: bool, step: LiveStep) -> None:
-        mode, module = self._modes.setdefault(model, _Mode()), model.module()
+        mode = self._modes.get(model) or self._modes.setdefault(model, _Mode())
         if was_training:
-            self._modes[model] = _Mode(has_trained=True)
+            mode.has_trained, mode.was_evaluated, mode.steps_in_eval_mode = True, False, 0
             return
+        module = model.module()
         # An adversarial attack or a saliency map also runs backward in eval mode, but updates nothing.
         mode.steps_in_eval_mode += mode.has_trained and mode.was_evaluated and step.updated
         if module is None or mode.steps_in_eval_mode != self._needed(eval_mode_training.RULE, STEPS_IN_A_ROW):

@@ -17,16 +17,16 @@ from stepwatch.rules import input_out_of_range
 class RangeJudge:
     def __init__(self, court: Court) -> None:
         self._court = court
-        self._pending: list[LiveStep] = []
+        self.pending: list[LiveStep] = []
         self._has_looked_for_typos = False
 
     def add(self, step: LiveStep) -> None:
-        if self._court.policy.settings.valid and step not in self._pending:
-            self._pending.append(step)
+        if step not in self.pending:
+            self.pending.append(step)
 
     def settle(self) -> None:
-        steps = [step for step in self._pending if all(measure.ready for measure in step.fields.values())]
-        self._pending = [step for step in self._pending if step not in steps and not device.lost]
+        steps = [step for step in self.pending if all(measure.ready for measure in step.fields.values())]
+        self.pending = [step for step in self.pending if step not in steps and not device.lost]
         for step in steps:
             valid = self._court.policy.settings.valid
             if step.fields and not self._has_looked_for_typos:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 import weakref
 from dataclasses import dataclass
 
@@ -10,8 +11,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from stepwatch.explanation import listed
+from stepwatch.probe import sites
 from stepwatch.probe.diagnosis.finding import Finding
-from stepwatch.probe.judges import Court
+from stepwatch.probe.judges import Court, take_arrived
 from stepwatch.probe.judges.values import ValueJudge
 from stepwatch.probe.models import parameters_of
 from stepwatch.probe.readings import Norms, has_nonfinite
@@ -32,12 +34,13 @@ class _Scan:
     entries: list[tuple[Tensor, str | None, Tensor]]
     """The parameter, the name of a piece of its optimizer state or None, and the tensor that was measured."""
     norms: Norms
+    ticket: int
 
 
 class StateJudge:
     def __init__(self, court: Court, values: ValueJudge) -> None:
         self._court, self._values = court, values
-        self._pending: list[_Scan] = []
+        self.pending: list[_Scan] = []
         self._updated_at: weakref.WeakKeyDictionary[Optimizer, Site | None] = weakref.WeakKeyDictionary()
 
     def updated_at(self, parameter: Tensor) -> Site | None:
@@ -49,14 +52,17 @@ class StateJudge:
         )
         return next(owners, None) or self._court.workshop.recorder.writes.get(id(parameter))
 
-    def after_update(self, optimizer: Optimizer, step: LiveStep, site: Site | None) -> None:
-        is_first = optimizer not in self._updated_at
-        self._updated_at[optimizer] = site
-        groups = [group["params"] for group in optimizer.param_groups if group["params"]]
-        is_half = any(parameters[0].dtype == torch.float16 for parameters in groups)
-        is_extreme = step.gradients is not None and not step.gradients.total() < EXTREME_GRADIENT_NORM
-        if (is_first or is_half or is_extreme or step.layers) and not self._values.cause:
-            self._scan(step, site, optimizer, parameters_of(optimizer))
+    def after_update(self, optimizer: Optimizer, step: LiveStep) -> None:
+        is_called_for = optimizer not in self._updated_at or bool(step.layers)
+        for group in optimizer.param_groups:
+            is_called_for |= bool(group["params"]) and group["params"][0].dtype is torch.float16
+        if is_called_for or (step.gradients and not step.gradients.total() < EXTREME_GRADIENT_NORM):
+            started = time.perf_counter()
+            site = self._updated_at[optimizer] = sites.here()
+            if not self._values.cause:
+                self._scan(step, site, optimizer, parameters_of(optimizer))
+            if step.layers:
+                step.layers.seconds += time.perf_counter() - started
 
     def scan_everything(self, step: LiveStep) -> None:
         models = self._court.workshop.models
@@ -65,8 +71,7 @@ class StateJudge:
         self._scan(step, None, None, [*models.trainable(step.tape.loose_parameters())])
 
     def settle(self) -> None:
-        scans, self._pending = self._pending, []
-        for scan in scans:
+        for scan in take_arrived(self.pending, self._court.readings):
             if suspicious := scan.norms.suspicious():
                 self._judge(
                     scan, [entry for position in suspicious if has_nonfinite((entry := scan.entries[position])[2])]
@@ -83,7 +88,7 @@ class StateJudge:
                 if isinstance(v, Tensor) and v.shape == parameter.shape
             ]
         norms = self._court.readings.norms([tensor for _, _, tensor in entries])
-        self._pending.append(_Scan(step, site, optimizer, entries, norms))
+        self.pending.append(_Scan(step, site, optimizer, entries, norms, self._court.readings.ticket))
 
     def _judge(self, scan: _Scan, bad: list[tuple[Tensor, str | None, Tensor]]) -> None:
         court, values = self._court, self._values

@@ -8,8 +8,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -20,9 +19,10 @@ from stepwatch.probe.diagnosis import nonfinite
 from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.diagnosis.nonfinite import Diagnosis, Symptom
 from stepwatch.probe.diagnosis.rerun import Goal
-from stepwatch.probe.judges import Court
+from stepwatch.probe.judges import Court, take_arrived
+from stepwatch.probe.measures import Measure
 from stepwatch.probe.models import Model, parameters_of
-from stepwatch.probe.readings import Measure, Norms, Reading, has_nonfinite
+from stepwatch.probe.readings import Norms, Reading, has_nonfinite
 from stepwatch.probe.reporter import Report
 from stepwatch.probe.sites import Site
 from stepwatch.probe.snapshot.writing import State
@@ -38,26 +38,28 @@ FREE_DIAGNOSES = 3
 DIAGNOSIS_BUDGET = 0.05
 
 
-@dataclass(eq=False)
 class Check:
-    step: LiveStep
-    tape: Tape
-    goal: Goal
-    site: Site | None
-    loss: Reading | None = None
+    """What one backward pass or one evaluation gave."""
+
     output: Measure | None = None
-    parameters: list[Tensor] = field(default_factory=list)
+    parameters: Sequence[Tensor] = ()
     gradients: Norms | None = None
-    scaled: bool = False
-    buffers: list[tuple[Model, str]] = field(default_factory=list)
+    buffers: Sequence[tuple[Model, str]] = ()
     buffer_norms: Norms | None = None
-    clearings: int = 0
-    bad_gradients: bool = False
-    ruined_buffers: list[str] = field(default_factory=list)
+    ruined_buffers: Sequence[str] = ()
+    pinned: Sequence[object] = ()
     diagnosis: Diagnosis | None = None
     state: State | None = None
-    loop_went_on: bool = False
-    pinned: list[object] = field(default_factory=list)
+    clearings = ticket = 0
+    scaled = bad_gradients = loop_went_on = False
+
+    def __init__(self, step: LiveStep, tape: Tape, goal: Goal, site: Site | None, loss: Reading | None = None) -> None:
+        self.step, self.tape, self.goal, self.site, self.loss = step, tape, goal, site, loss
+
+    @property
+    def is_clean(self) -> bool:
+        finite_buffers = self.buffer_norms is None or math.isfinite(self.buffer_norms.total())
+        return bool(self.gradients and math.isfinite(self.gradients.total()) and finite_buffers and not self.bad_loss)
 
     @property
     def bad_loss(self) -> bool:
@@ -93,7 +95,7 @@ class Check:
 class ValueJudge:
     def __init__(self, court: Court) -> None:
         self._court = court
-        self._pending: list[Check] = []
+        self.pending: list[Check] = []
         self._suspect: Check | None = None
         self._undecided: Check | None = None
         """Among ranks, the latest backward pass until its update."""
@@ -106,17 +108,13 @@ class ValueJudge:
         self._diagnosis_seconds, self._started = 0.0, time.monotonic()
         self._has_noted_harmless = False
 
-    @property
-    def backlog(self) -> int:
-        return len(self._pending)
-
     def add(self, check: Check) -> None:
         check.clearings, check.pinned, check.step.pinned = self._clearings, check.step.pinned, []
-        if check.step.phase == "train":
-            buffers = {(model, path): b for model in check.step.buffers_before for path, b in model.buffers().items()}
-            if buffers:
-                check.buffers, check.buffer_norms = list(buffers), self._court.readings.norms(list(buffers.values()))
-        self._pending.append(check)
+        if check.step.buffers_before and check.step.phase == "train":
+            buffers = {(model, path): b for model in check.step.models_with_buffers() for path, b in model.buffers().items()}
+            check.buffers, check.buffer_norms = [*buffers], self._court.readings.norms_in_use([*buffers.values()])
+        check.ticket = self._court.readings.ticket
+        self.pending.append(check)
         if check.gradients and self._court.policy.agreement.is_open:
             self._undecided = check
 
@@ -127,25 +125,31 @@ class ValueJudge:
         self._clearings += 1
 
     def loop_went_on(self) -> None:
-        for check in [*self._pending, *filter(None, [self._suspect])]:
+        for check in self.pending:
             check.loop_went_on = True
+        if self._suspect:
+            self._suspect.loop_went_on = True
 
     def settle(self) -> None:
-        checks, self._pending = self._pending, []
-        for check in checks:
-            if check.step.phase == "train":
+        for check in take_arrived(self.pending, self._court.readings):
+            if not self._suspect and check.is_clean:
+                self._streak = self._scaler_streak = 0
+                self.cause = None
+            elif check.step.phase == "train":
                 self._judge(check)
             else:
                 self._judge_evaluation(check)
 
     def forget(self, step: LiveStep) -> None:
         """Another fault explains this step."""
-        self._pending = [check for check in self._pending if check.step is not step]
+        self.pending = [check for check in self.pending if check.step is not step]
         if self._suspect and self._suspect.step is step:
             self._suspect = None
 
     def before_update(self, optimizer: Optimizer | None) -> None:
         suspect, harmful = self._suspect, False
+        if not (suspect or self._undecided):
+            return
         if optimizer and suspect and suspect.gradients:
             applied = any(p.grad is not None and has_nonfinite(p.grad) for p in parameters_of(optimizer))
             # Gradients that were bad and are not any more have been dealt with by the script.
@@ -243,8 +247,8 @@ class ValueJudge:
                 self._confirm(check)
 
     def _judge_evaluation(self, check: Check) -> None:
-        usual = self._court.workshop.history.of("train").output_had_nan
-        if check.bad_loss or (check.output and check.output.has_nan and not usual):
+        has_nan = check.output and check.output.has_nan
+        if check.bad_loss or (has_nan and not self._court.workshop.ledger.usual("train").output_had_nan):
             self.confirm_if_harmful()
             if not (self.cause or self.ruined):
                 self._confirm(check)

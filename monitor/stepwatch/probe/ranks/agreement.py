@@ -32,6 +32,8 @@ class Agreement:
         self.is_unanimous = False
         """Every rank is watched under the same `stop` or `skip`. Otherwise spoilt gradients would be applied."""
         self._evidence: list[Norms] = []
+        self.is_open = False
+        """A backward pass has run among ranks, and what becomes of its gradients is not settled."""
         self._is_sharded = False
         self._has_asked = False
 
@@ -59,7 +61,7 @@ class Agreement:
         if self._board.size == 1:
             return
         mesh = next(filter(None, (getattr(gradient, "device_mesh", None) for gradient in gradients[:1])), None)
-        self._evidence, self._is_sharded = [norms], mesh is not None
+        self._evidence, self.is_open, self._is_sharded = [norms], True, mesh is not None
         if mesh is not None and self.is_unanimous:
             # A NaN may lie in one rank's shard alone. Sharded ranks run backward in lockstep, so this one is safe.
             shards = [shard for gradient in gradients if (shard := readable(gradient)) is not None]
@@ -75,16 +77,11 @@ class Agreement:
         """A script that averages its gradients by hand does so after the backward pass."""
         if self.is_unanimous and self._evidence and not self._is_sharded:
             gradients = [p.grad for p in parameters_of(optimizer) if p.grad is not None]
-            self._evidence.append(self._readings.norms(gradients))
-
-    @property
-    def is_open(self) -> bool:
-        """A backward pass has run, and what becomes of its gradients is not settled."""
-        return bool(self._evidence)
+            self._evidence.append(self._readings.norms_in_use(gradients))
 
     def ask(self, tick: int, *, wanted: bool, explained: bool, routine: bool) -> bool | None:
         """Whether any rank wants to act on these gradients. None if they are finite, so that no one is asking."""
-        evidence, self._evidence = self._evidence, []
+        evidence, self._evidence, self.is_open = self._evidence, [], False
         if all(math.isfinite(norms.total()) for norms in evidence):
             self._has_asked = False
             return None

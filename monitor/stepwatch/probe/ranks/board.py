@@ -21,6 +21,7 @@ PATIENCE_SECONDS = 5.0
 PATIENCE_AFTER_AN_ABSENCE = 0.25
 LONGEST_WAIT_SECONDS = 180
 _YES = 2**32
+_is_initialised = dist.is_initialized if dist.is_available() else bool
 _watches = itertools.count()
 
 
@@ -38,7 +39,7 @@ class Board:
     @property
     def size(self) -> int:
         """The number of ranks; 1 where there is no one to talk to."""
-        return dist.get_world_size() if dist.is_available() and dist.is_initialized() and not self._is_broken else 1
+        return dist.get_world_size() if _is_initialised() and not self._is_broken else 1
 
     @property
     def has_company(self) -> bool:

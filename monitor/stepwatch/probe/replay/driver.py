@@ -19,6 +19,7 @@ from stepwatch.probe.batches import Batch
 from stepwatch.probe.containment import contained
 from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.hooks import Hooks
+from stepwatch.probe.ledger import Ledger
 from stepwatch.probe.probe import Director, Probe
 from stepwatch.probe.ranks.board import Board
 from stepwatch.probe.ranks.claims import Claims
@@ -29,7 +30,7 @@ from stepwatch.probe.replay.director import SnapshotDirector
 from stepwatch.probe.replay.verdicts import Verdicts
 from stepwatch.probe.reporter import Report
 from stepwatch.probe.snapshot.reading import Contents
-from stepwatch.records import Incident, ReplayOrder, ReplayResult, Step, to_json
+from stepwatch.records import Incident, Phase, ReplayOrder, ReplayResult, to_json
 from stepwatch.settings import Settings
 
 
@@ -49,7 +50,7 @@ class Replay:
     def __init__(self, order: ReplayOrder) -> None:
         contents = Contents(Path(order.snapshot))
         self._order, self._manifest = order, contents.manifest
-        self.claims = Claims(Board())
+        self.claims, self.ledger = Claims(Board()), Ledger(lambda record: None)
         if self._manifest.incident.ranks:
             run_as_the_only_rank()
         self._verdicts = Verdicts(self._manifest, order.refetch)
@@ -91,7 +92,7 @@ class Replay:
         self.probe.aside("judging the step", self.probe.finish, False)
         self._conclude(self._verdicts.passed())
 
-    def step(self, record: Step, batch: Batch | None) -> None:
+    def step(self, phase: Phase, batch: Batch | None) -> None:
         if self._director.is_replayed(batch) and not self.probe.steps.errors.has_failure:
             self.probe.steps.values.confirm_suspect()
             self._conclude(self._verdicts.passed())

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from stepwatch.probe.batches import Batch
+from stepwatch.probe.batches import Batch, custom_collate_of
 from stepwatch.probe.diagnosis.bad_labels import overlong_rows
 from stepwatch.probe.diagnosis.rerun import Field, Observed
 from stepwatch.probe.diagnosis.rows import Trial, defective, guilty_rows, rows_of
@@ -39,7 +39,8 @@ def scan(iterator: Any, batch_size: int, inspect: Inspect) -> Scan:
     for key in keys:
         batch = Batch(None, dataset=dataset, keys=key)
         try:
-            batch = Batch(next(batches), dataset=dataset, keys=key).fed_by(iterator)
+            batch = Batch(next(batches), dataset=dataset, keys=key)
+            batch.custom_collate = custom_collate_of(iterator)
             rows = inspect(batch)
         except Exception:
             rows = None

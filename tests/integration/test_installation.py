@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from stepwatch import services
+from stepwatch import links, services
 from support.workspace import wait_for
 
 ROOT = Path(__file__).parents[2]
@@ -68,7 +68,8 @@ def test_an_installed_copy_runs_a_script_and_serves_the_dashboard(workspace, pro
         subprocess.Popen([programs / "stepwatch", "dashboard", "--no-browser", f"--port={port}"], **options)
     )
     address = wait_for(lambda: services.find(workspace.home, "dashboard") or dashboard.poll() is not None)
-    assert urllib.request.build_opener(urllib.request.ProxyHandler({})).open(address.url).status == 200
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), urllib.request.HTTPCookieProcessor())
+    assert opener.open(links.link(address, "", "once")).status == 200
     render = """
         import sys
         from streamlit.testing.v1 import AppTest

@@ -231,7 +231,7 @@ def _place(filename: str, line: int, function: str, grad_enabled: bool) -> Fetch
 
 
 def _taken_apart(value: Any) -> tuple[Any, list[tuple[Any, ...]], list[str], list[Tensor]]:
-    kind = type(value)
+    kind: type = type(value)
     if kind in (list, tuple, dict) and value:
         tensors = list(value.values() if kind is dict else value)
         if trees.TENSORS.issuperset(map(type, tensors)):

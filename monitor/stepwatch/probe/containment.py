@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import traceback
-from collections.abc import Callable
 from types import TracebackType
 
 from stepwatch.explanation import say
@@ -39,7 +38,7 @@ class _Fence:
         self._activity = activity
 
     # A built-in that does nothing: a step passes a dozen fences, and a Python call for each would show.
-    __enter__: Callable[[], object] = staticmethod(tuple)
+    __enter__ = staticmethod(int)
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> bool:
         if not isinstance(error, Exception):

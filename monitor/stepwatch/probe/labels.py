@@ -34,7 +34,9 @@ class LabelSample:
         chosen = target[: LABEL_SAMPLE // self._columns] if may_be_soft else target
         copy = copy_of(chosen, 8 * LABEL_SAMPLE) if chosen.numel() <= LABEL_SAMPLE else None
         values = None if copy else readable(chosen)
-        self._reading = Reading(copy) if copy else None if values is None else readings.take(subsample(values, LABEL_SAMPLE))
+        self._reading = (
+            Reading(copy) if copy else None if values is None else readings.take(subsample(values, LABEL_SAMPLE))
+        )
 
     def histogram(self) -> Labels | None:
         if not (self._reading and self._reading.ready):

@@ -1,4 +1,4 @@
-"""Steps that have ended, until their statistics are worked out. That is done for many at once, off the training thread."""
+"""Steps that have ended, until their statistics are worked out: many at once, and off the training thread."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ class Ledger:
     def __init__(self, deliver: Callable[[Step], None]) -> None:
         self._deliver, self._history = deliver, History()
         self._drafts: deque[Draft] = deque()
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         # The first step goes at once, and that starts the sender.
         self._room = 0
 

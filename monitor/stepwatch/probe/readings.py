@@ -202,7 +202,11 @@ class Readings:
 
     def scalars(self, tensors: Sequence[Tensor]) -> Reading:
         """Results of our own, which have no dimensions and lie on one device."""
-        return Reading([*map(Tensor.item, tensors)]) if tensors[0].is_cpu else self.take(torch.stack(list(tensors)).detach())
+        return (
+            Reading([*map(Tensor.item, tensors)])
+            if tensors[0].is_cpu
+            else self.take(torch.stack(list(tensors)).detach())
+        )
 
     def norms(self, tensors: Sequence[Tensor]) -> Norms:
         """A few fused kernels, however many tensors there are."""

@@ -8,16 +8,15 @@ import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-import torch
 from torch import Tensor
 
 from stepwatch.probe import internals
-from stepwatch.probe.ledger import Draft
-from stepwatch.probe.measures import Measure
 from stepwatch.probe.batches import Batch
 from stepwatch.probe.graph import GraphSample
 from stepwatch.probe.labels import LabelSample
 from stepwatch.probe.layers import LayerSample
+from stepwatch.probe.ledger import Draft
+from stepwatch.probe.measures import Measure
 from stepwatch.probe.models import Model
 from stepwatch.probe.randomness import RandomState
 from stepwatch.probe.readings import Norms, Reading
@@ -39,7 +38,10 @@ class BufferCopy:
         if len({*map(_kind_of, buffers.values())}) > 1:
             kinds = {*map(_kind_of, buffers.values())}
             groups = [{path: b for path, b in buffers.items() if _kind_of(b) == kind} for kind in kinds]
-        self._groups = [(dict(zip(group, map(Tensor.size, group.values()), strict=True)), internals.flattened([*group.values()])) for group in groups]
+        self._groups = [
+            (dict(zip(group, map(Tensor.size, group.values()), strict=True)), internals.flattened([*group.values()]))
+            for group in groups
+        ]
 
     def tensors(self) -> dict[str, Tensor]:
         return {
@@ -55,9 +57,7 @@ class LiveStep:
     """One is made for each step, so whatever can is left to a default on the class."""
 
     random: RandomState | None = None
-    number = 0
     is_counted = False
-    epoch: int | None = None
     phase: Phase | None = None
     """Settled by the first backward pass, by a fault or by the step's end."""
 
@@ -87,7 +87,8 @@ class LiveStep:
     update_ratio: Reading | None = None
     suspected: Finding | None = None
 
-    def __init__(self, tape: Tape, batches: Sequence[Batch] = ()) -> None:
+    def __init__(self, tape: Tape, batches: Sequence[Batch] = (), number: int = 0, epoch: int | None = None) -> None:
+        self.number, self.epoch = number, epoch
         self.tape, self.batches, self.started = tape, list(batches), time.perf_counter()
         self.called: list[int] = []
         self.pinned: list[object] = []

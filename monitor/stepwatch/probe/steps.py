@@ -12,6 +12,7 @@ from torch import Tensor
 from stepwatch.probe import randomness
 from stepwatch.probe.batches import Batch
 from stepwatch.probe.boundaries import Arrival, Boundaries
+from stepwatch.probe.copies import Copy
 from stepwatch.probe.diagnosis.finding import Workshop
 from stepwatch.probe.diagnosis.rerun import Goal
 from stepwatch.probe.graph import inspect_graph
@@ -24,7 +25,6 @@ from stepwatch.probe.judges.values import Check, ValueJudge
 from stepwatch.probe.labels import LabelSample, label_field
 from stepwatch.probe.layers import LayerSample, Schedule
 from stepwatch.probe.loaders import Loaders
-from stepwatch.probe.copies import Copy
 from stepwatch.probe.measures import OfCopy, measure
 from stepwatch.probe.memory import MemoryGauge
 from stepwatch.probe.policy import Policy

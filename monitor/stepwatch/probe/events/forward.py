@@ -148,10 +148,10 @@ def _model_returned(probe: Probe, begun: Begun, module: nn.Module, results: list
     if is_new:
         step.called.append(id(module))
     # Where a network is called in pieces, its output is the last piece's. A teacher's does not count.
-    if not step.backwards and ((is_new and has_graph == step.built_graph) or has_graph > step.built_graph):
-        if floats := [*filter(Tensor.is_floating_point, results)]:
-            output = next(filter(Tensor.dim, floats), floats[0])
-            step.output, step.output_call = measure(output, probe.readings), begun.call
+    is_the_output = not step.backwards and ((is_new and has_graph == step.built_graph) or has_graph > step.built_graph)
+    if is_the_output and (floats := [*filter(Tensor.is_floating_point, results)]):
+        output = next(filter(Tensor.dim, floats), floats[0])
+        step.output, step.output_call = measure(output, probe.readings), begun.call
     if has_graph and not step.backwards and (is_new or not step.built_graph):
         step.pinned.append(module)
     if has_graph and begun.model:

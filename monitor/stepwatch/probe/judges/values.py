@@ -111,7 +111,9 @@ class ValueJudge:
     def add(self, check: Check) -> None:
         check.clearings, check.pinned, check.step.pinned = self._clearings, check.step.pinned, []
         if check.step.buffers_before and check.step.phase == "train":
-            buffers = {(model, path): b for model in check.step.models_with_buffers() for path, b in model.buffers().items()}
+            buffers = {
+                (model, path): b for model in check.step.models_with_buffers() for path, b in model.buffers().items()
+            }
             check.buffers, check.buffer_norms = [*buffers], self._court.readings.norms_in_use([*buffers.values()])
         check.ticket = self._court.readings.ticket
         self.pending.append(check)

@@ -74,5 +74,5 @@ def test_gpus_are_shown_with_the_ranks_that_use_them_and_no_zero_for_a_missing_r
     )
     expect(page.locator(".processes")).to_contain_text("▲ 15 GB of 16 GB")
     page.get_by_text("Ranks", exact=True).click()
-    expect(page.locator(".ranks a")).to_have_text(["reached by rank 1's crash", "✕ crash"])
+    expect(page.locator(".ranks a")).to_have_text(["crash, from rank 1", "✕ crash"])
     run.end("finished")

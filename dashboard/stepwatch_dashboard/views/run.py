@@ -43,7 +43,7 @@ def page(client: Client) -> None:
             "View", names, default=names[0], required=True, key="tab", label_visibility="collapsed"
         )
         st.space("stretch")
-        rank = _choose_rank(detail)
+        rank = _choose_rank(detail, disabled=tab in ("Ranks", "Machine"))
         look = curves.look_controls(disabled=tab in ("Labels", "Layers", "Machine"))
     reached = max([1, detail.verdict.run.step, *(incident.step for incident in detail.incidents)])
     first, last = zoom.current() or (0, reached)
@@ -51,9 +51,11 @@ def page(client: Client) -> None:
     _TABS[tab](Scope(client, detail, Window(rank=rank, first=first, last=last, most=curves.POINTS), axis, look))
 
 
-def _choose_rank(detail: RunDetail) -> int:
+def _choose_rank(detail: RunDetail, disabled: bool) -> int:
     ranks = [rank.rank for rank in detail.ranks]
     if len(ranks) == 1:
         return ranks[0]
     linked = next((position for position, rank in enumerate(ranks) if str(rank) == st.query_params.get("rank")), 0)
-    return st.selectbox("Rank", ranks, linked, "rank {}".format, key="rank", label_visibility="collapsed", width=120)
+    return st.selectbox(
+        "Rank", ranks, linked, "rank {}".format, key="rank", label_visibility="collapsed", width=120, disabled=disabled
+    )

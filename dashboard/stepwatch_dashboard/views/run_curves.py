@@ -5,7 +5,7 @@ from __future__ import annotations
 from stepwatch.summaries import Topic
 from stepwatch_dashboard import curves, markup
 from stepwatch_dashboard.curves import VALIDATION, Line
-from stepwatch_dashboard.views.scope import Scope, choose
+from stepwatch_dashboard.views.scope import MOST_CHARTS, Scope, choose
 
 TITLES = {
     "loss": "Loss",
@@ -36,7 +36,11 @@ def show_inputs(scope: Scope) -> None:
 
 
 def show_ranks(scope: Scope) -> None:
-    ranks = {f"rank {rank.rank}": rank.rank for rank in scope.detail.ranks}
+    numbers = [rank.rank for rank in scope.detail.ranks]
+    if len(numbers) > MOST_CHARTS:
+        # Only the first are overlaid, and a rank where something began must be among them.
+        numbers.sort(key=lambda rank: all(incident.rank != rank for incident in scope.detail.incidents))
+    ranks = {f"rank {rank}": rank for rank in numbers}
     found = {label: scope.series("curves", rank=ranks[label]) for label in choose("Ranks", list(ranks))}
     titles = {name: title for name, title in TITLES.items() if name != "learning_rate"}
     titles["data_seconds"] = "Seconds waiting for data"

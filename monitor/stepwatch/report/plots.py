@@ -12,6 +12,8 @@ from stepwatch.summaries import Series
 
 LOG_RATIO = 1000
 """Positive values that span more than this are drawn on a log scale."""
+LEAST_BAND = 2
+"""In percent of the width, so that one NaN can be seen."""
 # An image cannot inherit the page's colours, so these read on both light and dark.
 _LINE, _BAD = "#3b82f6", "#ef4444"
 
@@ -53,8 +55,9 @@ def plot(
             line += f"L{x(step)} {y(values[step])}" if pen_is_down else f"M{x(step)} {y(values[step])}h0"
         pen_is_down = step in values
     broken = [step for step, spread in found if spread.nan or spread.inf]
-    shade = "".join(f"M{x(step)} 0H{x(step + series.width)}V100H{x(step)}z" for step in broken)
-    edge = "".join(f"M{x(step)} 3H{x(step + series.width)}" for step in broken)
+    spans = [(min(x(step), 100 - LEAST_BAND), max(x(step + series.width), x(step) + LEAST_BAND)) for step in broken]
+    shade = "".join(f"M{left} 0H{right}V100H{left}z" for left, right in spans)
+    edge = "".join(f"M{left} 3H{right}" for left, right in spans)
     style = 'fill="none" stroke-linecap="round" stroke-linejoin="round" vector-effect="non-scaling-stroke"'
     svg = (
         '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 100 100" preserveAspectRatio="none">'

@@ -55,7 +55,8 @@ def test_with_no_capture_no_sample_is_named(fates):
 
 def test_a_segfault_has_its_line_and_the_samples_being_loaded(fates):
     incident = fates.incident("segfault_in_the_dataset")
-    assert (incident.step, incident.samples, "SIGSEGV" in incident.summary) == (5, BATCH, True)
+    assert (incident.step, incident.samples) == (5, BATCH)
+    assert incident.summary.endswith("SIGSEGV (a segmentation fault) while loading a batch")
     assert "ctypes.string_at(0)" in incident.source
     assert "__getitem__" in [frame.function for frame in incident.stacks[0].frames]
     assert fates.exit_status("segfault_in_the_dataset") == -signal.SIGSEGV
@@ -105,6 +106,9 @@ def test_a_call_that_holds_the_gil_is_found_and_not_interrupted(fates):
 @pytest.mark.parametrize("name", NO_STALL)
 def test_a_pause_or_other_work_is_no_stall(fates, name):
     assert fates.process(name, lambda process: process.activity == NO_STALL[name]).incidents == []
+    if NO_STALL[name] == "paused":
+        os.kill(fates.detail(name).processes[0].pid, signal.SIGKILL)
+        assert (fates.ended(name).verdict.run.status, fates.detail(name).incidents) == ("interrupted", [])
 
 
 @pytest.mark.parametrize("route", ["url", "spool"])

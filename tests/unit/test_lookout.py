@@ -7,7 +7,7 @@ import pytest
 
 from stepwatch.daemon.lookout import Lookout
 from stepwatch.daemon.store import Store
-from stepwatch.deaths import system
+from stepwatch.deaths import box, system
 from stepwatch.deaths.box import Box, Status
 from stepwatch.home import Home
 from stepwatch.records import Envelope, Run
@@ -181,7 +181,8 @@ def test_a_stall_outlasts_a_restart_and_resolves_with_progress(scene):
         scene.hear(activity=activity)
         scene.wait(1)
         assert scene.found == ("running", [("stalled", 0)])
-    scene.hear(activity="training", step=8)
+    # The process's own heartbeat comes before its witness's next report.
+    scene.hear(step=8)
     scene.wait(1)
     assert [incident.resolved_at for incident in scene.store.incidents()] == [8]
 
@@ -208,3 +209,14 @@ def test_a_local_death_is_told_within_seconds_even_if_the_daemon_was_down_for_it
     scene.wait(2)
     assert scene.found == ("killed", [("killed", 0)])
     assert words in scene.store.incidents()[0].summary
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs symbolic links")
+def test_what_is_written_on_every_step_stays_off_a_network_home(tmp_path, monkeypatch):
+    monkeypatch.setattr(box, "is_on_network", lambda path: True)
+    run = Run(id=RUN, name="a run", host="here", started=0)
+    made = Box.create(Home(tmp_path), Status(run=run, process=RUN, pid=1, born=0, time=1))
+    local = made.status_file.resolve()
+    assert (made.status().pid, local.is_relative_to(tmp_path)) == (1, False)
+    made.remove()
+    assert (local.parent.exists(), made.folder.exists()) == (False, False)

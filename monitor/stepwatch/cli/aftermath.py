@@ -46,8 +46,9 @@ def examine(home: Home, own: Status, run: Run, exit_: Exit, was_terminated: bool
         if counts and (status.run.id, status.run.attempt) == (run.id, run.attempt):
             accounts.append(account)
     # Not by its ranks: a launcher sends them SIGTERM when one has failed.
-    if any(a.outcome == "preempted" and a.vitals.pid == exit_.pid for a in accounts):
-        outcome = "preempted"
+    by_its_box = next((account.outcome for account in reversed(accounts) if account.vitals.pid == exit_.pid), None)
+    if by_its_box == "preempted" or (by_its_box == "interrupted" and outcome == "killed"):
+        outcome = by_its_box
     if outcome == "killed" and not any(
         a.outcome == "killed" or (a.outcome == "failed" and a.is_rank) for a in accounts
     ):

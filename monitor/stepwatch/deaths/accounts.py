@@ -11,7 +11,7 @@ from msgspec import Struct
 from stepwatch.deaths.stacks import is_users
 from stepwatch.records import Id, Incident, Run, Tuning
 from stepwatch.rules import Rule
-from stepwatch.vitals import Outcome, Position, Stack, Vitals
+from stepwatch.vitals import Outcome, Stack, Vitals
 
 MOST_THREADS_IN_TEXT = 6
 FRAMES_IN_TEXT = 5
@@ -89,10 +89,16 @@ def stack_text(stack: Stack) -> str:
     return " < ".join(f"{f.function} ({PureWindowsPath(f.file).name}:{f.line})" for f in frames)
 
 
-def doing(position: Position | None) -> str:
+def doing(account: Account) -> str:
     """A phrase to append, where the step's number does not say it all."""
-    phrases = {"loading": " after asking its loader for a batch", "between-passes": " after a pass over its loader"}
-    return phrases.get(position.stage, "") if position else ""
+    position = account.vitals.position
+    if position is None or position.stage == "computing":
+        return ""
+    if position.stage == "between-passes":
+        return " after a pass over its loader"
+    if not (stacks := stacks_of(account)):
+        return " while loading a batch or just after"
+    return " while loading a batch" if any(f.file.endswith("dataloader.py") for f in stacks[0].frames) else ""
 
 
 def span(seconds: float) -> str:

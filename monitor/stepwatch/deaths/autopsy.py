@@ -21,7 +21,7 @@ _SIGNALS = {
 }
 
 
-def examine(box: Box, status: Status) -> Ending:
+def examine(box: Box, status: Status, was_paused: bool = False) -> Ending:
     """For a process of this host that is gone. The finding is kept, so that everyone who asks gets the same one."""
     if ending := box.ending():
         return ending
@@ -32,13 +32,19 @@ def examine(box: Box, status: Status) -> Ending:
         before, after = status.oom_kills, system.oom_kills(status.oom_counter)
         if before is not None and after is not None and after > before:
             ending = Ending(time=last_sign, outcome="killed", signal="SIGKILL", out_of_memory=True)
-    # Editors restart an idle kernel with SIGKILL, and a Ctrl-C that takes too long is followed by one.
-    is_deliberate = status.at_prompt if status.is_interactive else box.was_interrupted()
+    is_deliberate = was_paused or _was_in_someones_hands(box, status)
     ending = ending or Ending(time=last_sign, outcome="interrupted" if is_deliberate else "killed")
     if ending.outcome == "killed" and ending.scene is None:
         ending.scene = stacks.scene(status.stacks)
     box.end(ending)
     return ending
+
+
+def _was_in_someones_hands(box: Box, status: Status) -> bool:
+    """Editors end an idle kernel or a debugger with SIGKILL, and people end with it a Ctrl-C that takes too long."""
+    if status.stacks and stacks.awaits_a_person(status.stacks[0].frames):
+        return True
+    return status.at_prompt if status.is_interactive else box.was_interrupted()
 
 
 def from_signals(box: Box, time: float, training_thread: int | None = None) -> Ending | None:

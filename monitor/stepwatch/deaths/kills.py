@@ -14,7 +14,7 @@ FOLLOW_ON_SECONDS = 3600
 """How long after one rank has failed another may die of it. A collective's timeout can be half an hour."""
 
 _CAUSES = {
-    "SIGKILL": (", which is how the kernel and schedulers end a job that exceeds its memory", killed.RULE.advice),
+    "SIGKILL": (" (as the kernel and schedulers end a job that exceeds its memory)", killed.RULE.advice),
     "SIGSEGV": (" (a segmentation fault)", killed.NATIVE_CRASH),
     "SIGFPE": (" (an arithmetic error)", killed.NATIVE_CRASH),
     "SIGILL": (" (an instruction that this processor lacks)", killed.NATIVE_CRASH),
@@ -83,8 +83,7 @@ def _is_own_doing(ending: Ending) -> bool:
 
 
 def _explanation(account: Account, ending: Ending) -> tuple[str, str]:
-    position = account.vitals.position
-    when = doing(position)
+    when = doing(account)
     if ending.silent_seconds:
         silence = f"no heartbeat from {account.run.host} for {span(ending.silent_seconds)}"
         return f"{silence}: the process or its machine has died, or the network is cut", killed.SILENCE
@@ -93,7 +92,7 @@ def _explanation(account: Account, ending: Ending) -> tuple[str, str]:
     if ending.signal is None:
         return f"the process vanished{when}, most likely of SIGKILL{_CAUSES['SIGKILL'][0]}", killed.RULE.advice
     hint, fix = _CAUSES.get(ending.signal, ("", killed.RULE.advice))
-    return f"the process was ended{when} by {ending.signal}{hint}", fix
+    return f"the process was ended by {ending.signal}{hint}{when}", fix
 
 
 def _memory_trend(account: Account) -> list[str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
+import io
 import os
 import re
 import socket
@@ -85,10 +86,14 @@ def oom_counter(pid: int, root: Path = ROOT) -> str | None:
 
 
 def oom_kills(counter: str | None) -> int | None:
-    with contextlib.suppress(OSError):
-        if counter and (found := _OOM_KILLS.search(Path(counter).read_bytes())):
-            return int(found[1])
-    return None
+    if counter is None:
+        return None
+    try:
+        with io.FileIO(counter) as file:
+            found = _OOM_KILLS.search(file.readall())
+    except OSError:
+        return None
+    return int(found[1]) if found else None
 
 
 def _groups(pid: int, controller: str, root: Path) -> Iterator[Path]:

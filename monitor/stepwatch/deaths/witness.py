@@ -87,7 +87,8 @@ class Witness:
         # A process takes its box away when there is nothing in it to explain.
         if not self.box.status_file.exists():
             return ending or Ending(time=self.status.time, outcome="finished")
-        return ending or (autopsy.examine(self.box, self.status) if is_gone else None)
+        was_paused = self._patience.activity == "paused"
+        return ending or (autopsy.examine(self.box, self.status, was_paused) if is_gone else None)
 
     def _follow(self, seconds: float, progressed: bool, is_stopped: bool, threads: list[Stack]) -> None:
         self._host.start()

@@ -104,6 +104,7 @@ class _Heart:
             pid=pid,
             born=system.birth(pid),
             time=time.time(),
+            world_size=identity.world_size(),
             supervisor=os.environ.get("STEPWATCH_SUPERVISOR"),
             has_own_witness=not services.reports_locally(home),
             memory_limit=system.memory_limit(pid),
@@ -191,7 +192,7 @@ class _Heart:
         status, sender = self._status, self._sender
         status.run, status.rank, status.rules = sender.run, sender.rank, sender.rules
         status.announced, status.thread, status.time = sender.is_started, self._probe.recorder.thread, time.time()
-        status.world_size = max(status.world_size, _world_size())
+        status.world_size = max(status.world_size, _group_size())
         self._statuses.write(framed(status))
 
     def _extend_trend(self, position: Position) -> None:
@@ -204,9 +205,9 @@ class _Heart:
             self._status.memory_trend = trend
 
 
-def _world_size() -> int:
+def _group_size() -> int:
     distributed = sys.modules.get("torch.distributed")
     with contextlib.suppress(AttributeError, RuntimeError, ValueError):
         if distributed and distributed.is_initialized():
             return int(distributed.get_world_size())
-    return identity.world_size()
+    return 1

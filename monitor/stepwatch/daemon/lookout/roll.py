@@ -85,18 +85,17 @@ def newest_of_each_host(machines: list[Machine]) -> list[Machine]:
 def _merged(known: Vitals, told: Vitals) -> Vitals:
     """The process and its witness each tell a part, and either may be heard late."""
     older, newer = (known, told) if told.time >= known.time else (told, known)
-    positions = [vitals.position for vitals in (newer, older) if vitals.position]
-    checkups = [vitals.checkup for vitals in (newer, older) if vitals.checkup]
+    position = max(filter(None, (newer.position, older.position)), key=lambda found: found.time, default=None)
+    witnessed = max(newer, older, key=lambda vitals: vitals.checkup.time if vitals.checkup else -1)
+    checkup = witnessed.checkup
+    if checkup and checkup.activity not in ("training", "paused") and position != witnessed.position:
+        # It has moved on since the witness looked.
+        checkup = replace(checkup, activity="training", quiet_seconds=0, scene=None)
     # A process that is heard after its ending has been cut off for a while, or has begun to be watched anew.
     ending = told.ending or (known.ending if told.time <= known.time else None)
     if known.ending and ending and ending.outcome == "finished" and not known.ending.silent_seconds:
         ending = known.ending
-    return replace(
-        newer,
-        position=max(positions, key=lambda position: position.time, default=None),
-        checkup=max(checkups, key=lambda checkup: checkup.time, default=None),
-        ending=ending,
-    )
+    return replace(newer, position=position, checkup=checkup, ending=ending)
 
 
 def _process(entry: Entry) -> Process:

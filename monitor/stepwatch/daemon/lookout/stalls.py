@@ -20,7 +20,8 @@ from stepwatch.records import Incident
 from stepwatch.rules import stalled
 from stepwatch.vitals import Checkup, Position
 
-MOST_RANKS_WITH_STACKS = 8
+MOST_PLACES = 8
+MOST_RANKS_IN_A_PLACE = 8
 
 Standing = tuple[Account, Position, Checkup]
 
@@ -95,7 +96,7 @@ def _progress(standing: Standing) -> tuple[bool, int, bool]:
 def _incident(behind: Standing, living: Sequence[Standing], team: Sequence[Account], now: float) -> Incident:
     account, position, checkup = behind
     quiet = max(other.quiet_seconds for *_, other in living)
-    summary = f"no progress for {span(quiet)}{doing(position)}"
+    summary = f"no progress for {span(quiet)}{doing(account)}"
     ahead = [standing for standing in living if _progress(standing) > _progress(behind)]
     gone = ranks_of([other for other in team if other.outcome])
     fix = stalled.RULE.advice
@@ -114,7 +115,7 @@ def _incident(behind: Standing, living: Sequence[Standing], team: Sequence[Accou
     add_scene(incident, account)
     if account.is_rank:
         incident.ranks = ranks_of([standing[0] for standing in living])
-        _add_other_ranks(incident, [standing for standing in (*ahead, *living) if standing is not behind])
+        _add_other_ranks(incident, [standing for standing in living if standing is not behind])
     return incident
 
 
@@ -124,9 +125,10 @@ def _add_other_ranks(incident: Incident, others: Sequence[Standing]) -> None:
     for account, position, _ in others:
         where = "".join(f": {stack_text(stack)}" for stack in stacks_of(account)[:1])
         places.setdefault(f"at step {position.step}{where}", []).append(account)
-    for place, accounts in list(places.items())[:MOST_RANKS_WITH_STACKS]:
+    for place, accounts in list(places.items())[:MOST_PLACES]:
         incident.evidence.append(f"{listed('rank', ranks_of(accounts))} {place}")
         incident.stacks += stacks_of(accounts[0])
+        incident.stacks += [stack for account in accounts[1:MOST_RANKS_IN_A_PLACE] for stack in stacks_of(account)[:1]]
 
 
 def _waits_for_a_worker(checkup: Checkup) -> bool:

@@ -177,12 +177,9 @@ def many_ranks(home, steps, ranks, rate):
         warnings = [incident.rule for incident in client.incidents() if incident.id not in raised]
     delays = [next((at for at, body in arrivals if key.encode() in body), math.inf) - t for key, t in raised.items()]
     print(f"{ranks} ranks offered {each * ranks:,} records in {offered:.1f} s ({each * ranks / offered:,.0f} a second)")
-    print(
-        f"  the last was stored {stored_by - offered:.2f} s later; {each * ranks - stored} were lost; other incidents: {warnings}"
-    )
-    print(
-        f"  CPU for each: {spent[0] / stored * 1e6:.0f} us in the daemon, {spent[1] / stored * 1e6:.0f} us in the ranks"
-    )
+    print(f"  the last was stored {stored_by - offered:.2f} s later, and {each * ranks - stored} were lost")
+    print("  CPU for each: {:.0f} us in the daemon, {:.0f} us in the ranks".format(*(s / stored * 1e6 for s in spent)))
+    print(f"  false alarms: {', '.join(warnings) or 'none'}")
     print(f"  fault to webhook: {spread(delays)}")
     print(f"  a chart meanwhile: {spread(readings)}")
     print(f"  the daemon's memory after each tenth, in MB: {[memory[n] for n in sorted(memory) if n]}")

@@ -86,6 +86,8 @@ def _check(version: int) -> None:
 
 
 def _cause(error: Exception) -> str:
+    if isinstance(error, OverflowError):
+        return "an integer is out of range"
     return "the envelope is nested too deeply" if isinstance(error, RecursionError) else valid_text(str(error)[:300])
 
 

@@ -42,6 +42,9 @@ class Workspace:
             process.wait()
         self.stop_daemon()
         self.stop_couriers()
+        for late in self.daemons():
+            with contextlib.suppress(psutil.Error):
+                late.kill()
         for log in [*self.home.root.glob("daemon-*.log"), *self.home.root.glob("courier-*.log")]:
             assert "Traceback" not in log.read_text(), log.read_text()
 
@@ -89,6 +92,15 @@ class Workspace:
 
     def client(self):
         return Client.start(self.home)
+
+    def daemons(self):
+        """Those that watching has started, also the ones that are only just starting or leaving."""
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if process.cmdline()[-1:] == ["stepwatch.daemon"] and process.cwd() == str(self.home.root.resolve()):
+                    found.append(process)
+        return found
 
     def stop_daemon(self):
         if address := services.find(self.home, "daemon"):

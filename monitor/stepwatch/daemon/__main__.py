@@ -1,10 +1,20 @@
 """The daemon that watching starts by itself. It leaves when it is idle."""
 
-import contextlib
+import sys
 
-from stepwatch.daemon.server import IDLE_SECONDS, AlreadyRunning, Daemon
+from stepwatch.daemon import ownership
+from stepwatch.errors import StepwatchError
 from stepwatch.home import Home
 
 if __name__ == "__main__":
-    with contextlib.suppress(AlreadyRunning):
-        Daemon(Home.current(), idle_seconds=IDLE_SECONDS).serve()
+    home = Home.current()
+    try:
+        # Every rank of a job may start one. Those that lose leave before they have loaded a web server.
+        with ownership.locked(home.prepare()):
+            from stepwatch.daemon.server import IDLE_SECONDS, Daemon
+
+            Daemon(home, idle_seconds=IDLE_SECONDS).serve()
+    except ownership.AlreadyRunning:
+        pass
+    except StepwatchError as error:
+        sys.exit(f"stepwatch: {error}")

@@ -68,6 +68,14 @@ def tables_with(db: sqlite3.Connection, column: str | None = None) -> list[str]:
     ]
 
 
+def shrink_row(db: sqlite3.Connection, table: str, identity: int, **changes: object) -> None:
+    """Not by UPDATE, after which SQLite leaves the row's page half empty for good."""
+    cursor = db.execute(f"SELECT * FROM {table} WHERE id = ?", (identity,))
+    row = dict(zip([column[0] for column in cursor.description], cursor.fetchone(), strict=True)) | changes
+    db.execute(f"DELETE FROM {table} WHERE id = ?", (identity,))
+    db.execute(f"INSERT INTO {table} VALUES ({', '.join('?' * len(row))})", [*row.values()])
+
+
 @contextmanager
 def explained(path: Path | None) -> Iterator[None]:
     try:

@@ -69,8 +69,8 @@ def _thin_oldest_blocks(db: sqlite3.Connection, after: int) -> int | None:
             db.execute(f"UPDATE blocks SET state = {NEAR_AN_INCIDENT} WHERE id = ?", (identity,))
             continue
         kept = zlib.compress(msgspec.msgpack.encode(blocks.extremes(Block(PACKED, record).steps())))
-        db.execute(f"UPDATE blocks SET state = {THINNED}, record = ? WHERE id = ?", (kept, identity))
-        rollups.thin(db, Stream(run, rank, phase), 8, first, last)
+        database.shrink_row(db, "blocks", identity, state=THINNED, record=kept)
+        rollups.thin(db, Stream(run, rank, phase), first, last)
     return rows[-1][0] if rows else None
 
 
@@ -82,8 +82,9 @@ def _thin_oldest_segments(db: sqlite3.Connection, after: int) -> int | None:
         " AND id > ? ORDER BY id LIMIT ?",
         (after, 8 * BLOCKS_AT_ONCE),
     ).fetchall()
-    far = [(identity,) for identity, run, first, last in rows if not _is_near_an_incident(db, run, first, last)]
-    db.executemany("UPDATE rollups SET record = NULL WHERE id = ?", far)
+    for identity, run, first, last in rows:
+        if not _is_near_an_incident(db, run, first, last):
+            database.shrink_row(db, "rollups", identity, record=None)
     return rows[-1][0] if rows else None
 
 

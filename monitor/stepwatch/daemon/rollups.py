@@ -17,6 +17,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 import msgspec
 
+from stepwatch.daemon import database
 from stepwatch.daemon.histograms import Histograms, merge_histograms
 from stepwatch.daemon.readings import TOPICS, Readings
 from stepwatch.records import Phase, Step
@@ -87,17 +88,12 @@ def segments(
     return [record for _, _, record in sorted(found)]
 
 
-def thin(db: sqlite3.Connection, stream: Stream, widest: int, first: int, last: int) -> None:
-    """Drop the narrow segments that end among these steps. Wider ones hold their extremes."""
-    db.executemany(
-        f"UPDATE rollups SET record = NULL WHERE {_OF_WIDTH} AND passed_on = 1 AND last_step BETWEEN ? AND ?",
-        [
-            (*stream, topic, width, first, last)
-            for topic in (*SERIES, LABELS.topic)
-            for width in WIDTHS[stream.phase]
-            if width <= widest
-        ],
-    )
+def thin(db: sqlite3.Connection, stream: Stream, first: int, last: int) -> None:
+    """Drop the narrowest segments that end among these steps. Wider ones hold their extremes."""
+    query = f"SELECT id FROM rollups WHERE {_OF_WIDTH} AND passed_on = 1 AND last_step BETWEEN ? AND ?"
+    for topic in (*SERIES, LABELS.topic):
+        for (identity,) in db.execute(query, (*stream, topic, WIDTHS[stream.phase][0], first, last)).fetchall():
+            database.shrink_row(db, "rollups", identity, record=None)
 
 
 def _append(db: sqlite3.Connection, stream: Stream, kind: Kind[Summary], summary: Summary) -> None:

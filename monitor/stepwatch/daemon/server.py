@@ -6,6 +6,7 @@ import gc
 import logging
 import os
 import secrets
+import signal
 import socket
 import sqlite3
 import sys
@@ -14,10 +15,10 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 
-import filelock
 import uvicorn
 
 from stepwatch import lease, services
+from stepwatch.daemon import ownership
 from stepwatch.daemon.alerts import Alerts
 from stepwatch.daemon.api import Parts, create_app
 from stepwatch.daemon.following import Follower
@@ -33,16 +34,11 @@ from stepwatch.lease import Lease, LeaseLost
 from stepwatch.settings import load_limits
 
 IDLE_SECONDS = 600
-HANDOVER_SECONDS = 15
 ROUND_SECONDS = 0.25
 TIDY_SECONDS = 60
 CHECKPOINT_SECONDS = 5
 
 log = logging.getLogger(__name__)
-
-
-class AlreadyRunning(StepwatchError):
-    """This home has a daemon."""
 
 
 class Daemon:
@@ -61,11 +57,12 @@ class Daemon:
         if self._idle_seconds is None:
             load_limits(home)
         os.umask(0o077)
+        # uvicorn raises the signal again once it has stopped, which would otherwise skip all that follows it.
+        signal.signal(signal.SIGTERM, lambda number, frame: self._stopping.set())
         with ExitStack() as stack:
-            stack.callback(self._lock().release)
+            stack.enter_context(ownership.locked(home))
             listener = stack.enter_context(services.listen(port, host))
-            held = self._lease()
-            stack.callback(held.release)
+            held = stack.enter_context(ownership.leased(home, is_temporary=self._idle_seconds is not None))
             self._repeat(stack, lease.RENEW_SECONDS, "keeping the lease", lambda: self._keep(held))
             store = stack.enter_context(closing(Store(home.database, held.confirm)))
             alerts = Alerts(home, store, self._webhook)
@@ -88,44 +85,6 @@ class Daemon:
             server.run([listener])
         if self._failure:
             raise self._failure
-
-    def _lock(self) -> filelock.BaseFileLock:
-        """Wait for a daemon that is on its way out, but not for one that is serving."""
-        lock = filelock.FileLock(self._home.service_file("daemon", "lock"))
-        deadline = time.monotonic() + HANDOVER_SECONDS
-        while True:
-            try:
-                lock.acquire(timeout=0.2)
-                return lock
-            except filelock.Timeout:
-                if services.find(self._home, "daemon") or time.monotonic() > deadline:
-                    raise self._already_running("") from None
-            except (OSError, NotImplementedError) as error:
-                raise StepwatchError(f"cannot lock a file in {self._home.root} ({error})") from None
-
-    def _lease(self) -> Lease:
-        """Another host's daemon may be dead, as when a container is made anew. Only waiting tells."""
-        is_temporary = self._idle_seconds is not None
-        deadline, has_said = time.monotonic() + (0 if is_temporary else lease.LAPSE_SECONDS + 2), False
-        try:
-            while (held := Lease.take(self._home, is_temporary)) is None:
-                holder = lease.holder_elsewhere(self._home) or lease.Holder("another host")
-                if time.monotonic() >= deadline:
-                    raise self._already_running(f" on {holder.host}")
-                if not has_said:
-                    log.info("waiting to see whether the daemon on %s leaves", holder.host)
-                if holder.temporary:
-                    lease.ask_to_stop(self._home)
-                has_said = True
-                time.sleep(0.25)
-        except OSError as error:
-            raise StepwatchError(f"cannot write to {self._home.root} ({error.strerror})") from None
-        return held
-
-    def _already_running(self, where: str) -> AlreadyRunning:
-        return AlreadyRunning(
-            f"a daemon is already running for {self._home.root}{where}; end it with `stepwatch daemon stop`"
-        )
 
     def _touch(self) -> None:
         self._last_request = time.monotonic()

@@ -108,7 +108,7 @@ class Sender:
 
     def close(self, status: RunStatus | None, answer_requests: Callable[[], None]) -> None:
         """Deliver what is left within a deadline, and spool the rest. With no status, a supervisor tells the end."""
-        if self._thread is None:
+        if self._thread is None or self._closing:
             return
         if status:
             self.run.status, self.run.ended = status, time.time()

@@ -1,0 +1,31 @@
+"""Made-up runs, steps and incidents, for the tests that need no training."""
+
+import time
+
+from stepwatch.records import Envelope, Incident, Run, Step, new_id
+
+
+def a_run(name="'); DROP TABLE runs; --", **fields):
+    return Run(**{"id": new_id(), "name": name, "host": "here", "started": time.time()} | fields)
+
+
+def a_step(number, **fields):
+    return Step(
+        **{"sequence": number, "step": number, "phase": "train", "time": float(number), "seconds": 1.0} | fields
+    )
+
+
+def a_fault(run, **fields):
+    usual = {"id": new_id(), "rule": "crash", "severity": "fault", "time": 1.0, "step": 1, "summary": "x", "fix": ""}
+    return Incident(run=run.id, run_name=run.name, **usual | fields)
+
+
+def envelope(losses=(), faults=0, run=None):
+    run = run or a_run()
+    steps = [a_step(number, loss=loss) for number, loss in enumerate(losses, 1)]
+    return Envelope(run=run, process=new_id(), steps=steps, incidents=[a_fault(run) for _ in range(faults)])
+
+
+def stored_steps(reader, run):
+    """Each one's rank and number, as often as it is stored."""
+    return sorted((rank, step.step) for rank, steps in reader.all_steps(run.id) for step in steps)

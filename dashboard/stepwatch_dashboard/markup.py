@@ -9,6 +9,7 @@ from typing import Literal
 import streamlit as st
 
 from stepwatch.explanation import listed
+from stepwatch.home import STATE_FILE
 from stepwatch.report import html, pictures, wording
 
 _FILES = resources.files("stepwatch_dashboard")
@@ -16,7 +17,7 @@ _STYLE = html.style_sheet() + (_FILES / "templates" / "dashboard.css").read_text
 _SCRIPT = (_FILES / "templates" / "links.js").read_text(encoding="utf-8")
 _TEMPLATES = html.environment("stepwatch_dashboard")
 _TEMPLATES.filters.update(pace=wording.pace, duration=wording.duration, silence=wording.silence)
-_TEMPLATES.globals.update(now=time.time, listed=listed)
+_TEMPLATES.globals.update(now=time.time, listed=listed, state_file=STATE_FILE)
 _TEMPLATES.globals.update(icon=pictures.data_uri("image/svg+xml", (_FILES / "icon.svg").read_bytes()))
 
 

@@ -25,6 +25,11 @@ def show_curves(scope: Scope) -> None:
     charts |= {"Loss scale": [Line("training", training, "loss_scale")], TITLES["seconds"]: timing}
     if not curves.draw_all(charts, scope.axis, scope.look):
         markup.notice("Nothing was recorded in these steps.")
+    elif training.width > 1 and (scope.window.last - scope.window.first) / training.width < scope.window.most / 4:
+        markup.notice(
+            f"These steps were thinned to save disk space. Each point stands for up to {training.width:,} steps, "
+            "and its band keeps their extremes."
+        )
 
 
 def show_inputs(scope: Scope) -> None:

@@ -17,9 +17,10 @@ from stepwatch_dashboard.views.scope import Scope
 
 COLUMNS, HEAT_MAP_ROWS, BARS = 64, 40, 24
 HEIGHT = 340
+AXIS_LETTERS = 80
 OUT_OF_RANGE = "✕ out of range"
 # Fading into the page, light or dark, so that a rare label looks like an absent one and not like its opposite.
-_SHARES = {"range": [f"{BLUE}20", BLUE], "interpolate": "rgb", "zero": True}
+_SHARES = {"type": "sqrt", "range": [f"{BLUE}20", BLUE], "interpolate": "rgb", "zero": True}
 
 
 def show(scope: Scope) -> None:
@@ -85,6 +86,7 @@ def _heat_map(title: str, history: LabelHistory, scope: Scope) -> None:
             strays.append({"x": axis.clamp(histogram.last), "shape": "diamond", "tip": tip})
     ticks = Y_AXIS | {"grid": False, "tickCount": 10} | ({} if kind == "regression" else {"tickMinStep": 1})
     legend = {"title": "share of the labels", "format": ".0%", "orient": "bottom", "titleOrient": "left"}
+    legend["tickCount"] = 3
     heat = layer(
         "cells",
         {"type": "rect"},
@@ -126,7 +128,7 @@ def _bars(phase: str, epochs: dict[int, Histogram]) -> None:
     is_stray = f"datum.value == '{OUT_OF_RANGE}'"
     ticks = {
         "title": None,
-        "labelAngle": 0 if all(len(bar["label"]) < 3 for bar in bars) else -45,
+        "labelAngle": 0 if max(len(bar["label"]) for bar in bars) * len(bars) / len(epochs) <= AXIS_LETTERS else -45,
         "labelOverlap": False,
         "labelColor": {"condition": {"test": is_stray, "value": BAD}, "value": GREY},
     }

@@ -262,6 +262,18 @@ def test_a_broken_file_loses_nothing(desk, receiver, caplog):
     assert ids_at(receiver, "/old") == ids_at(receiver, "/new") == [first.id, second.id]
 
 
+def test_a_file_that_is_empty_while_it_is_saved_loses_nothing(desk, receiver, monkeypatch):
+    monkeypatch.setattr(dispatching, "SAVING_SECONDS", 3600)
+    configure(desk.home, lab={"url": receiver.url})
+    wait_for(lambda: desk.alerts.configuration.destinations)
+    (desk.home.root / "alerts.toml").write_text("")
+    incident = desk.fault()
+    desk.settle()
+    assert ids_at(receiver) == [incident.id]
+    monkeypatch.setattr(dispatching, "SAVING_SECONDS", 0)
+    assert desk.fates(desk.fault()) == []
+
+
 def test_waiting_alerts_follow_a_corrected_url_and_go_with_a_removed_one(desk, receiver, monkeypatch):
     monkeypatch.setattr(lanes, "back_off", lambda attempts: 3600)
     monkeypatch.setattr(dispatching, "ABSENT_SECONDS", 0)

@@ -22,7 +22,9 @@ from stepwatch.records import Envelope, Incident
 ALL_CLEAR_RULES = ("stalled", "killed")
 """These say that a run has stopped, so whoever was woken wants to know when it goes on. Trends come and go quietly."""
 ABSENT_SECONDS = 60
-"""How long a destination may be missing from the file, as it is while an editor saves."""
+"""How long alerts wait for a destination that has left the file."""
+SAVING_SECONDS = 5
+"""How long a file that is empty or gone is taken to be in the middle of being saved."""
 ROUND_SECONDS = 0.5
 FINISH_SECONDS = 5
 RESULTS = ("delivered", "postponed", "failed")
@@ -36,6 +38,7 @@ class Alerts:
         self._home, self._webhook, self._outbox = home, webhook, Outbox(store)
         self._lock = threading.Lock()
         self._configuration = Configuration()
+        self._emptied_at: float | None = None
         self._attempts: Counter[tuple[str, str]] = Counter()
         self._addresses: dict[str, tuple[str, str | None]] = {}
         self._absent_since: dict[str, float] = {}
@@ -87,6 +90,12 @@ class Alerts:
         # The file is small, and on a network file system its time stamp cannot be trusted.
         with self._lock:
             before, now = self._configuration, destinations.load(self._home, self._webhook, self._configuration)
+            if now.named or now.problems or not before.named:
+                self._emptied_at = None
+            else:
+                self._emptied_at = self._emptied_at or time.monotonic()
+                if time.monotonic() - self._emptied_at < SAVING_SECONDS:
+                    return before
             self._configuration = now
         if now.problems != before.problems:
             for problem in now.problems:
@@ -110,7 +119,7 @@ class Alerts:
 
     def _round(self) -> None:
         configuration = self._reload()
-        named = {destination.name: destination for destination in configuration.destinations if destination.name}
+        named = configuration.named
         addresses = {name: (destination.url, destination.secret) for name, destination in named.items()}
         for name, address in addresses.items():
             if self._addresses.get(name, address) != address:

@@ -70,6 +70,11 @@ class Configuration:
     problems: list[str] = field(default_factory=list)
     """What could not be used. The rest still is."""
 
+    @property
+    def named(self) -> dict[str, Destination]:
+        """Those from the file."""
+        return {destination.name: destination for destination in self.destinations if destination.name}
+
     def unnamed(self, url: str) -> Destination:
         """A bare URL. If it is also in the file, it takes its service and secret from there."""
         known = next((destination for destination in self.destinations if destination.url == url), None)
@@ -114,7 +119,7 @@ def load(home: Home, webhook: str | None = None, previous: Configuration | None 
         elif "public_url" in content:
             public_url = _public_url(content["public_url"], f"{path}: public_url")
     if problems and previous:
-        named = {known.name: known for known in previous.destinations if known.name} | named
+        named = previous.named | named
         public_url = public_url or previous.public_url
     destinations = list(named.values())
     with noted():

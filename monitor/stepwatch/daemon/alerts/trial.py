@@ -38,7 +38,7 @@ def try_destinations(home: Home, name: str | None, webhook: str | None) -> tuple
     configuration = load(home)
     chosen = _choose(configuration, name, webhook)
     if not chosen and not configuration.problems:
-        known = ", ".join(destination.name for destination in configuration.destinations if destination.name)
+        known = ", ".join(configuration.named)
         raise StepwatchError(
             f"{home.root / FILE} has no destination of that name, only {known}; for a URL, use --webhook"
             if known

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import http.client
+import re
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -20,7 +21,7 @@ from stepwatch.records import Envelope, Incident, Phase, Receipt, RunSummary, St
 from stepwatch.settings import check_url
 from stepwatch.summaries import IncidentDetail, LabelHistory, RunDetail, Series, Topic, Verdict, Window
 
-START_SECONDS = 20
+START_SECONDS = 60
 Identified = TypeVar("Identified", Incident, RunSummary)
 
 
@@ -62,8 +63,17 @@ class Client:
 
     @classmethod
     def start(cls, home: Home) -> Client:
-        services.start_daemon(home.prepare())
-        return cls.wait(home, START_SECONDS)
+        """A daemon that cannot start says why in its log, and that becomes the error."""
+        log = home.prepare().service_file("daemon", "log")
+        size, deadline = log.stat().st_size if log.exists() else 0, time.monotonic() + START_SECONDS
+        is_starting = services.start_daemon(home) and not daemon_url()
+        while is_starting and not services.find(home, "daemon") and time.monotonic() < deadline:
+            if not services.reports_locally(home):
+                break
+            if failure := re.search(rb"^stepwatch: (.*)\n", log.read_bytes()[size:], re.M):
+                raise DaemonUnavailable(failure[1].decode(errors="replace").strip())
+            time.sleep(0.02)
+        return cls.wait(home, max(0, deadline - time.monotonic()))
 
     @classmethod
     def wait(cls, home: Home, seconds: float) -> Client:

@@ -2,6 +2,7 @@
 
 import copy
 
+from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 
 EXTREMES = [
@@ -25,6 +26,11 @@ EXTREMES = [
 ]
 _PLAIN = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text()
 _ANY = st.recursive(_PLAIN, lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner), max_leaves=4)
+
+
+def seeded(examples):
+    checks = list(HealthCheck)
+    return settings(max_examples=examples, derandomize=True, database=None, deadline=None, suppress_health_check=checks)
 
 
 def _places(value):

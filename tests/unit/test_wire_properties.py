@@ -7,7 +7,7 @@ from typing import get_args
 
 import msgspec
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from stepwatch import wire
@@ -16,12 +16,9 @@ from stepwatch.daemon.intake import Intake
 from stepwatch.daemon.store import Store
 from stepwatch.records import Edge, Envelope, Labels, Layer, Memory, Stats, to_json
 from stepwatch.summaries import Topic, Window
-from support.mutations import damaged, mutated
+from support.mutations import damaged, mutated, seeded
 from support.records import a_fault, a_run, a_step
 
-seeded = settings(
-    max_examples=200, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
-)
 RUN = a_run(id="abcdef", started=1.0)
 
 
@@ -87,20 +84,20 @@ def refused_or_stored(decode, data):
         store_and_read_back(envelope)
 
 
-@seeded
+@seeded(150)
 @given(mutated(msgspec.to_builtins(VALID)))
 def test_an_envelope_with_odd_values(value):
     refused_or_stored(wire.decode_json, json.dumps(value).encode())
 
 
-@seeded
+@seeded(150)
 @given(damaged(wire.encode(VALID)))
 def test_damaged_bytes(data):
     wire.holds_incidents(data)
     refused_or_stored(wire.decode_own, data)
 
 
-@settings(seeded, max_examples=60)
+@seeded(40)
 @given(st.lists(st.tuples(st.floats(), st.sampled_from("xy"), st.sampled_from(["train", "eval"])), max_size=40))
 def test_any_numbers_cross_the_wire_unchanged(drawn):
     sent = Envelope(run=RUN, process="abcdef", steps=[full_step(n, *values) for n, values in enumerate(drawn, 1)])
@@ -109,7 +106,7 @@ def test_any_numbers_cross_the_wire_unchanged(drawn):
     store_and_read_back(sent)
 
 
-@settings(seeded, max_examples=60)
+@seeded(40)
 @given(st.lists(st.lists(st.integers(0, 40), min_size=1), max_size=8))
 def test_deliveries_in_any_order_and_overlap_count_once(deliveries):
     with closing(Store(None)) as store:

@@ -117,7 +117,7 @@ class _Loader:
         as_many = 0.75 * self.per_step[0] <= window.per_step <= 1.33 * self.per_step[1]
         if not as_many and not self.ignored[0] - 0.25 <= window.ignored_share <= self.ignored[1] + 0.25:
             return f"{window.ignored_share:.0%} of the labels are ignored, against {baseline.ignored_share:.0%} before"
-        noise = math.sqrt(len(baseline.counts) / (window.total or 1))
+        noise = math.sqrt(len(baseline.counts) / (abs(window.total) or 1))
         if window.total and window.distance(baseline) > max(1.5 * self.widest, noise) + 0.12:
             group = max({*baseline.counts, *window.counts}, key=lambda g: abs(window.share(g) - baseline.share(g)))
             now, before = window.share(group), baseline.share(group)

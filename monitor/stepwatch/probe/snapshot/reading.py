@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -76,6 +77,15 @@ class Contents:
         if self.manifest.random:
             randomness.restore(nodes.decode(self.manifest.random, self.batches))
 
+    @contextlib.contextmanager
+    def explaining_damage(self) -> Iterator[None]:
+        """A manifest can be well formed and yet describe what its tensors are not, which torch finds in many ways."""
+        try:
+            yield
+        except (LookupError, TypeError, ValueError, AttributeError, OverflowError, RuntimeError) as error:
+            cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
+            raise StepwatchError(f"the snapshot in {self.folder} is damaged or does not fit ({cause})") from error
+
     def _load(self, name: str) -> dict[str, Tensor]:
         try:
             return load_file(self.folder / name)
@@ -99,7 +109,8 @@ class Snapshot:
         content = self._contents.manifest.batch.content
         if content is None:
             raise StepwatchError("this snapshot holds no batch content; use .indices to load the samples yourself")
-        return nodes.decode(content, self._contents.batches)
+        with self._contents.explaining_damage():
+            return nodes.decode(content, self._contents.batches)
 
     @property
     def indices(self) -> list[int] | None:
@@ -115,10 +126,15 @@ class Snapshot:
     def earlier_batches(self) -> list[Any]:
         """The few batches before it, oldest first."""
         contents = self._contents
-        return [nodes.decode(saved.content, contents.batches) for saved in contents.manifest.earlier if saved.content]
+        with contents.explaining_damage():
+            return [nodes.decode(b.content, contents.batches) for b in contents.manifest.earlier if b.content]
 
     def restore(self, model: nn.Module | Sequence[nn.Module], optimizer: Optimizer | Sequence[Optimizer] = ()) -> None:
         """Load the weights, buffers, optimizer state and random state. Give several in the order of their first use."""
+        with self._contents.explaining_damage():
+            self._restore(model, optimizer)
+
+    def _restore(self, model: nn.Module | Sequence[nn.Module], optimizer: Optimizer | Sequence[Optimizer]) -> None:
         models_taken: set[int] = set()
         optimizers_taken: set[int] = set()
         for module in [model] if isinstance(model, nn.Module) else model:

@@ -89,8 +89,7 @@ def test_a_stuck_worker_is_found_with_the_samples_it_was_asked_for(fates):
     incident = fates.incident("stuck_worker")
     assert (incident.rule, incident.step, incident.samples) == ("stalled", 5, BATCH)
     assert "num_workers=0" in incident.fix
-    (process,) = fates.detail("stuck_worker").processes
-    assert process.usage.processes == 2
+    (process,) = fates.process("stuck_worker", lambda process: process.usage.processes == 2).processes
     assert 0 < process.usage.memory < process.usage.memory_limit
 
 
@@ -116,7 +115,8 @@ def test_a_process_whose_daemon_is_elsewhere_has_a_witness_of_its_own(workspace,
     client = workspace.client()
     remote = {"STEPWATCH_HOME": str(tmp_path / "node"), "STEPWATCH_URL": client.url, "STEPWATCH_TOKEN": client.token}
     names = ["sigkill_when_told", "sigterm_when_told"]
-    fates = Fates(workspace, client, names, remote if route == "url" else {"STEPWATCH_SPOOL_ONLY": "1"})
+    environment = remote if route == "url" else {"STEPWATCH_SPOOL_ONLY": "1"}
+    fates = Fates(workspace, client, names, environment | {"STEPWATCH_RULES": "stalled=off"})
     for name in names:
         (machine,) = fates.detail(name, lambda detail: detail.machines).machines
         assert 0 < machine.memory_used < machine.memory_total

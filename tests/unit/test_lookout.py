@@ -5,18 +5,19 @@ import sys
 
 import pytest
 
+from stepwatch import wire
 from stepwatch.daemon.lookout import Lookout
 from stepwatch.daemon.store import Store
 from stepwatch.deaths import box, system
 from stepwatch.deaths.box import Box, Status
 from stepwatch.home import Home
 from stepwatch.records import Envelope, Run
-from stepwatch.vitals import Checkup, Ending, GpuError, Position, Vitals
+from stepwatch.vitals import Checkup, Ending, Frame, GpuError, Position, Scene, Vitals
 
 RUN = "abcdef"
 
 
-class Scene:
+class Lab:
     def __init__(self, home):
         self.home, self.store, self.now = home, Store(None), 1000.0
         self.lookout = Lookout(home, self.store, lambda: self.now)
@@ -53,8 +54,8 @@ class Scene:
 
 
 @pytest.fixture
-def scene(tmp_path):
-    made = Scene(Home(tmp_path))
+def lab(tmp_path):
+    made = Lab(Home(tmp_path))
     yield made
     made.lookout.close()
     made.store.close()
@@ -63,73 +64,73 @@ def scene(tmp_path):
 KILLED, FAILED, PREEMPTED = ({"outcome": outcome} for outcome in ("killed", "failed", "preempted"))
 
 
-def test_silence_is_a_death_and_is_taken_back_when_the_network_heals(scene):
-    scene.hear()
-    scene.wait(110)
-    scene.hear()
-    scene.wait(110)
-    assert (scene.found, scene.lookout.is_waiting()) == (("running", []), True)
-    scene.wait(15)
-    assert (scene.found, scene.lookout.is_waiting()) == (("killed", [("killed", 0)]), False)
-    scene.hear(step=99)
-    scene.wait(1)
-    assert (scene.found, scene.store.incidents()[0].resolved_at) == (("running", []), 99)
-    scene.wait(125)
-    assert (scene.found, len(scene.store.incidents())) == (("killed", [("killed", 0)]), 2)
+def test_silence_is_a_death_and_is_taken_back_when_the_network_heals(lab):
+    lab.hear()
+    lab.wait(110)
+    lab.hear()
+    lab.wait(110)
+    assert (lab.found, lab.lookout.is_waiting()) == (("running", []), True)
+    lab.wait(15)
+    assert (lab.found, lab.lookout.is_waiting()) == (("killed", [("killed", 0)]), False)
+    lab.hear(step=99)
+    lab.wait(1)
+    assert (lab.found, lab.store.incidents()[0].resolved_at) == (("running", []), 99)
+    lab.wait(125)
+    assert (lab.found, len(lab.store.incidents())) == (("killed", [("killed", 0)]), 2)
 
 
 @pytest.mark.parametrize("restarts", [False, True], ids=["asleep", "down"])
-def test_time_in_which_the_daemon_could_not_listen_does_not_count(scene, restarts):
-    scene.hear()
-    scene.now += 86400
+def test_time_in_which_the_daemon_could_not_listen_does_not_count(lab, restarts):
+    lab.hear()
+    lab.now += 86400
     if restarts:
-        scene.restart()
-    scene.wait(100)
-    assert scene.found == ("running", [])
-    scene.wait(100)
-    assert scene.found == ("killed", [("killed", 0)])
+        lab.restart()
+    lab.wait(100)
+    assert lab.found == ("running", [])
+    lab.wait(100)
+    assert lab.found == ("killed", [("killed", 0)])
 
 
-def test_a_suspended_job_may_be_silent(scene):
-    scene.hear(activity="paused")
-    scene.wait(600)
-    assert scene.found == ("running", [])
+def test_a_suspended_job_may_be_silent(lab):
+    lab.hear(activity="paused")
+    lab.wait(600)
+    assert lab.found == ("running", [])
 
 
-def test_a_silent_process_that_left_word_of_sigterm_in_a_shared_home_was_preempted(scene):
-    scene.hear()
-    folder = scene.home.root / "processes" / f"{RUN}-000000-1-elsewhere"
+def test_a_silent_process_that_left_word_of_sigterm_in_a_shared_home_was_preempted(lab):
+    lab.hear()
+    folder = lab.home.root / "processes" / f"{RUN}-000000-1-elsewhere"
     folder.mkdir(parents=True)
     Box(folder).note_termination()
-    scene.wait(125)
-    assert scene.found == ("preempted", [])
+    lab.wait(125)
+    assert lab.found == ("preempted", [])
 
 
-def test_a_host_that_goes_down_with_its_ranks_is_one_incident(scene):
+def test_a_host_that_goes_down_with_its_ranks_is_one_incident(lab):
     for rank in range(4):
-        scene.hear(rank, 4)
-        scene.wait(3)
-    scene.wait(130)
-    assert scene.found == ("killed", [("killed", 0)])
+        lab.hear(rank, 4)
+        lab.wait(3)
+    lab.wait(130)
+    assert lab.found == ("killed", [("killed", 0)])
 
 
-def test_a_requeued_job_resolves_its_death_and_forgets_its_old_processes(scene):
-    scene.hear(0, 2)
-    scene.hear(1, 2, ending=KILLED)
-    scene.wait(2)
-    assert scene.found == ("running", [("killed", 1)])
+def test_a_requeued_job_resolves_its_death_and_forgets_its_old_processes(lab):
+    lab.hear(0, 2)
+    lab.hear(1, 2, ending=KILLED)
+    lab.wait(2)
+    assert lab.found == ("running", [("killed", 1)])
     for _ in range(3):
-        scene.hear(attempt=1)
-        scene.wait(100)
-    assert scene.found == ("running", [])
+        lab.hear(attempt=1)
+        lab.wait(100)
+    assert lab.found == ("running", [])
 
 
-def test_a_process_that_joins_another_run_is_not_missed_in_the_first(scene):
-    scene.hear()
+def test_a_process_that_joins_another_run_is_not_missed_in_the_first(lab):
+    lab.hear()
     for _ in range(3):
-        scene.hear(run="fedcba")
-        scene.wait(100)
-    assert scene.found == ("finished", [])
+        lab.hear(run="fedcba")
+        lab.wait(100)
+    assert lab.found == ("finished", [])
 
 
 @pytest.mark.parametrize(
@@ -145,11 +146,11 @@ def test_a_process_that_joins_another_run_is_not_missed_in_the_first(scene):
         (PREEMPTED, PREEMPTED, ("preempted", [])),
     ],
 )
-def test_ranks_that_end_because_another_did_are_not_blamed(scene, first, second, expected):
-    scene.hear(1, 2, ending=second, died=995)
-    scene.hear(0, 2, ending=first, died=990)
-    scene.wait(3)
-    assert (scene.found, scene.lookout.is_waiting()) == (expected, False)
+def test_ranks_that_end_because_another_did_are_not_blamed(lab, first, second, expected):
+    lab.hear(1, 2, ending=second, died=995)
+    lab.hear(0, 2, ending=first, died=990)
+    lab.wait(3)
+    assert (lab.found, lab.lookout.is_waiting()) == (expected, False)
 
 
 @pytest.mark.parametrize(
@@ -166,38 +167,38 @@ def test_ranks_that_end_because_another_did_are_not_blamed(scene, first, second,
         ({"activity": "paused"}, []),
     ],
 )
-def test_a_rank_may_wait_as_long_as_another_works(scene, other, blamed):
-    scene.hear(1, 2, **other)
-    scene.hear(0, 2, activity="stalled", in_collective=True)
-    scene.wait(3)
-    assert scene.found == ("running", [("stalled", rank) for rank in blamed])
+def test_a_rank_may_wait_as_long_as_another_works(lab, other, blamed):
+    lab.hear(1, 2, **other)
+    lab.hear(0, 2, activity="stalled", in_collective=True)
+    lab.wait(3)
+    assert lab.found == ("running", [("stalled", rank) for rank in blamed])
 
 
-def test_a_stall_outlasts_a_restart_and_resolves_with_progress(scene):
-    scene.hear(activity="stalled")
-    scene.wait(1)
-    scene.restart()
+def test_a_stall_outlasts_a_restart_and_resolves_with_progress(lab):
+    lab.hear(activity="stalled")
+    lab.wait(1)
+    lab.restart()
     for activity in ("training", "waiting", "stalled"):
-        scene.hear(activity=activity)
-        scene.wait(1)
-        assert scene.found == ("running", [("stalled", 0)])
+        lab.hear(activity=activity)
+        lab.wait(1)
+        assert lab.found == ("running", [("stalled", 0)])
     # The process's own heartbeat comes before its witness's next report.
-    scene.hear(step=8)
-    scene.wait(1)
-    assert [incident.resolved_at for incident in scene.store.incidents()] == [8]
+    lab.hear(step=8)
+    lab.wait(1)
+    assert [incident.resolved_at for incident in lab.store.incidents()] == [8]
 
 
 @pytest.mark.parametrize(
     ("xid", "ending", "is_reported"), [(48, None, True), (31, None, False), (31, FAILED, True), (45, FAILED, False)]
 )
-def test_an_xid_that_a_neighbour_may_have_caused_counts_only_if_the_run_fails(scene, xid, ending, is_reported):
-    scene.hear(activity="training", ending=ending, gpu_errors=[GpuError(time=910, uuid="a", kind="xid", number=xid)])
-    scene.wait(3)
-    assert scene.found[1] == [("gpu-error", 0)] * is_reported
+def test_an_xid_that_a_neighbour_may_have_caused_counts_only_if_the_run_fails(lab, xid, ending, is_reported):
+    lab.hear(activity="training", ending=ending, gpu_errors=[GpuError(time=910, uuid="a", kind="xid", number=xid)])
+    lab.wait(3)
+    assert lab.found[1] == [("gpu-error", 0)] * is_reported
 
 
 @pytest.mark.parametrize(("kills_since", "words"), [(1, "OOM killer"), (0, "most likely of SIGKILL")])
-def test_a_local_death_is_told_within_seconds_even_if_the_daemon_was_down_for_it(scene, tmp_path, kills_since, words):
+def test_a_local_death_is_told_within_seconds_even_if_the_daemon_was_down_for_it(lab, tmp_path, kills_since, words):
     with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as process:
         born = system.birth(process.pid)
         process.kill()
@@ -205,10 +206,10 @@ def test_a_local_death_is_told_within_seconds_even_if_the_daemon_was_down_for_it
     counter.write_text(f"oom_kill {3 + kills_since}\n")
     run = Run(id=RUN, name="a run", host="here", started=0)
     facts = {"announced": True, "oom_counter": str(counter), "oom_kills": 3}
-    Box.create(scene.home, Status(run=run, process=RUN, pid=process.pid, born=born, time=1, **facts))
-    scene.wait(2)
-    assert scene.found == ("killed", [("killed", 0)])
-    assert words in scene.store.incidents()[0].summary
+    Box.create(lab.home, Status(run=run, process=RUN, pid=process.pid, born=born, time=1, **facts))
+    lab.wait(2)
+    assert lab.found == ("killed", [("killed", 0)])
+    assert words in lab.store.incidents()[0].summary
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs symbolic links")
@@ -220,3 +221,15 @@ def test_what_is_written_on_every_step_stays_off_a_network_home(tmp_path, monkey
     assert (made.status().pid, local.is_relative_to(tmp_path)) == (1, False)
     made.remove()
     assert (local.parent.exists(), made.folder.exists()) == (False, False)
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [{"time": float("nan")}, {"time": -1}, {"scene": Scene(stacks=[], site=Frame("x" * 5000, 1, "f"))}],
+    ids=["no time", "a negative time", "a long file name"],
+)
+def test_a_report_that_would_make_an_unreadable_incident_is_refused(ending):
+    vitals = Vitals(pid=1, ending=Ending(**{"time": 1} | KILLED | ending))
+    envelope = Envelope(run=Run(id=RUN, name="a run", host="node", started=0), process=RUN, vitals=vitals)
+    with pytest.raises(wire.BadEnvelope, match=r"vitals\.ending"):
+        wire.decode(wire.encode(envelope))

@@ -114,10 +114,13 @@ class Box:
         box = cls(_folder(home) / f"{status.run.id}-{status.process}-{new_id()}-{system.place()}")
         for folder in (home.root, box.folder.parent, box.folder):
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        # What is written on every step must never wait for a file server.
+        # What is written on every step should never wait for a file server. Not every share has links.
         if os.name == "posix" and is_on_network(home.root):
-            box._live.symlink_to(tempfile.mkdtemp(prefix="stepwatch-"))
-        else:
+            with contextlib.suppress(OSError):
+                box._live.symlink_to(local := Path(tempfile.gettempdir(), f"stepwatch-{new_id()}"))
+                local.mkdir(mode=0o700)
+        if not box._live.is_dir():
+            box._live.unlink(missing_ok=True)
             box._live.mkdir()
         _write(box.status_file, status)
         return box

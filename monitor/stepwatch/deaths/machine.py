@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import os
 import shutil
@@ -13,12 +14,14 @@ from collections import deque
 from collections.abc import Sequence
 
 import psutil
+from msgspec.structs import replace
 
 from stepwatch.deaths import system
 from stepwatch.vitals import Gpu, GpuError, Machine, Usage
 
 READING_SECONDS = 5
 EVENT_SECONDS = 0.25
+CENSUS_SECONDS = 4
 MOST_ERRORS = 64
 BUSY_CORES = 0.1
 BUSY_BYTES_PER_SECOND = 200_000
@@ -94,8 +97,10 @@ class Tree:
                 states.add(process.status())
         if self._pid not in counters:
             return
-        usage = Usage(processes=len(counters), memory=memory, memory_limit=system.memory_limit(self._pid))
-        usage.cores_limit = system.cores_limit(self._pid)
+        limits = self.usage or Usage(
+            memory_limit=system.memory_limit(self._pid), cores_limit=system.cores_limit(self._pid)
+        )
+        usage = replace(limits, processes=len(counters), memory=memory)
         with contextlib.suppress(OSError, psutil.Error):
             usage.disk_free = shutil.disk_usage(psutil.Process(self._pid).cwd()).free
         if self._read_at is not None and now > self._read_at:
@@ -105,17 +110,33 @@ class Tree:
                 / (now - self._read_at)
                 for i in (0, 1)
             )
-            waits_for_a_disk = psutil.STATUS_DISK_SLEEP in states
-            self.busy = usage.cores > BUSY_CORES or transfer > BUSY_BYTES_PER_SECOND or waits_for_a_disk
+            # On a crowded machine it may get little of either. Only Linux tells running from sleeping.
+            is_queued = psutil.LINUX and bool(states & {psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP})
+            self.busy = usage.cores > BUSY_CORES or transfer > BUSY_BYTES_PER_SECOND or is_queued
         self.has_stopped_child = bool(states & {psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP})
         self._counters, self._read_at, self.usage = counters, now, usage
 
     def _members(self) -> list[psutil.Process]:
         try:
             root = psutil.Process(self._pid)
-            return [root, *root.children(recursive=True)]
+            if not psutil.LINUX:
+                return [root, *root.children(recursive=True)]
         except psutil.Error:
             return []
+        members, children = [root], _children_by_parent(int(time.monotonic() / CENSUS_SECONDS)).copy()
+        for member in members:
+            members += children.pop(member.pid, [])
+        return members
+
+
+@functools.lru_cache(maxsize=1)
+def _children_by_parent(moment: int) -> dict[int, list[psutil.Process]]:
+    """On Linux this reads a file for every process of the machine, so the ranks share it."""
+    children: dict[int, list[psutil.Process]] = {}
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            children.setdefault(process.ppid(), []).append(process)
+    return children
 
 
 def _machine(gpus: list[Gpu], is_first: bool) -> Machine:

@@ -20,7 +20,7 @@ LONGEST_TICK = 2
 """A longer gap between two looks means that the observer slept, and the observed may have too."""
 REPORT_SECONDS = 5
 FROZEN_SECONDS = 3
-DUMP_SECONDS = 2
+DUMP_SECONDS = 5
 TREE_SECONDS, QUIET_TREE_SECONDS = 5, 2
 TREE_TIME_BUDGET = 0.002
 TOUCH_SECONDS = 3600

@@ -70,6 +70,7 @@ def gpus_in_use() -> list[str]:
     if not _cuda_is_usable():
         return []
     used = [index for index in range(torch.cuda.device_count()) if _counters(index, "reserved_bytes")[0].get("peak")]
+    used = used or [torch.cuda.current_device()]
     # Before torch 2.5 there is no UUID to be had.
     return [str(uuid) for index in used if (uuid := getattr(_properties(index), "uuid", None))]
 
@@ -88,7 +89,11 @@ def _add_gpu(memory: Memory) -> None:
 
 def _counters(index: int, *names: str) -> list[dict[str, int]]:
     """The user's peak counters are never reset."""
-    counters = torch.cuda.memory_stats_as_nested_dict(index)
+    try:
+        counters = torch.cuda.memory_stats_as_nested_dict(index)
+    except RuntimeError:
+        # An allocator of the user's own keeps none.
+        counters = {}
     return [counters.get(name, {}).get("all", {}) for name in names]
 
 

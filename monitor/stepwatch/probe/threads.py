@@ -41,10 +41,10 @@ def all_stacks(training_thread: int) -> list[Stack]:
         name = names.get(ident, f"{ident:#x}")
         if not name.startswith("stepwatch-"):
             frames = [
-                Frame(valid_text(frame.f_code.co_filename), line or 0, frame.f_code.co_name)
+                Frame(valid_text(frame.f_code.co_filename[:1000]), line or 0, valid_text(frame.f_code.co_name[:200]))
                 for frame, line in traceback.walk_stack(innermost)
             ]
-            stack = Stack(thread=valid_text(name), frames=shortened(frames))
+            stack = Stack(thread=valid_text(name[:200]), frames=shortened(frames))
             if ident == training_thread:
                 stacks[0] = stack
             else:

@@ -48,8 +48,8 @@ def serve(host: str, port: int, token: str, url: str, names: list[str], parent: 
         importlib.import_module(f"stepwatch_dashboard.views.{module}")
     importlib.import_module("pyarrow")
     markup.compile_templates()
-    pages = st.App(Path(__file__).with_name("app.py"), routes=downloads.ROUTES)
-    app = Gate(Preloading(pages), token, url, names)
+    pages = Preloading(st.App(Path(__file__).with_name("app.py")))
+    app = Gate(downloads.in_front_of(pages), token, url, names)
     # No access log: addresses hold passes.
     config = uvicorn.Config(app, log_level="warning", access_log=False, ws_per_message_deflate=False)
     uvicorn.Server(config).run([listener])

@@ -8,7 +8,8 @@ from collections.abc import Callable
 
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
-from starlette.routing import Route
+from starlette.routing import Match, Route
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from stepwatch.client import Client, NotFound
 from stepwatch.errors import StepwatchError
@@ -42,11 +43,17 @@ def _route(name: str, suffix: str, make: Callable[[Client, IncidentDetail], byte
         except StepwatchError as error:
             return PlainTextResponse(str(error), 404 if isinstance(error, NotFound) else 503)
         headers = {"Content-Disposition": f'attachment; filename="{name}-{detail.incident.id[:8]}{suffix}"'}
-        # Streamlit leaves alone what names its encoding, and compressing weights would be slow.
-        headers |= {"Cache-Control": "no-store", "Content-Encoding": "identity"}
+        headers["Cache-Control"] = "no-store"
         return Response(content, headers=headers, media_type="application/octet-stream")
 
     return Route(f"/download/{name}", endpoint)
 
 
-ROUTES = [_route("incident", ".html", _report), _route("snapshot", ".zip", _snapshot)]
+def in_front_of(app: ASGIApp) -> ASGIApp:
+    """Not among Streamlit's own routes, where weights would be compressed, slowly and in vain."""
+    routes = [_route("incident", ".html", _report), _route("snapshot", ".zip", _snapshot)]
+
+    async def answer(scope: Scope, receive: Receive, send: Send) -> None:
+        await next((route for route in routes if route.matches(scope)[0] is Match.FULL), app)(scope, receive, send)
+
+    return answer

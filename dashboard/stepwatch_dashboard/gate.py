@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hmac
 import ipaddress
 import re
@@ -9,7 +10,7 @@ import socket
 from urllib.parse import parse_qs, quote, urlencode, urlsplit
 
 from starlette.datastructures import MutableHeaders
-from starlette.requests import HTTPConnection, Request
+from starlette.requests import ClientDisconnect, HTTPConnection, Request
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -101,7 +102,8 @@ class Gate:
         is_public = _site(f"//{visit.headers['host']}") == _site(self._public.geturl())
         is_secure = visit.headers.get("x-forwarded-proto") == "https" or (is_public and self._public.scheme == "https")
         value, seconds = passes.issue(self._token, "browser"), passes.SECONDS["browser"]
-        response.set_cookie(self._cookie, value, seconds, secure=is_secure, httponly=True, samesite="lax")
+        # With no path, the browser keeps it to the prefix that it sees, away from a proxy's other sites.
+        response.set_cookie(self._cookie, value, seconds, path=None, secure=is_secure, httponly=True, samesite="lax")
         return response
 
     def _refusal(self, status: int, reason: str) -> Response:
@@ -121,10 +123,11 @@ async def _offered(request: Request) -> str | None:
     if request.method != "POST":
         return request.query_params.get("token")
     body = b""
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > LONGEST_FORM:
-            return ""
+    with contextlib.suppress(ClientDisconnect):
+        async for chunk in request.stream():
+            body += chunk
+            if len(body) > LONGEST_FORM:
+                return ""
     pasted = parse_qs(body.decode("latin-1")).get("token", [""])[0].strip()
     return match[1] if (match := _PASS_IN_LINK.search(pasted)) else pasted
 

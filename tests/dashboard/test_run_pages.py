@@ -117,7 +117,7 @@ def test_a_live_run_updates_in_place_and_keeps_its_zoom_and_settings(feed, visit
     expect_axis(loss, "X", "from 0 to 300")
 
 
-def test_a_spike_a_nan_and_an_inf_are_drawn_in_a_thinned_run(feed, visit):
+def test_a_spike_a_nan_and_an_inf_are_drawn_in_a_long_run(feed, visit):
     odd = {1234: 900.0, 3001: math.nan, 4567: math.inf}
     run = feed().steps(range(1, 6001), loss=lambda n: odd.get(n, 1.0), epoch=lambda n: 1 + n // 4000)
     run.incident("nonfinite-forward", step=3001)
@@ -126,6 +126,18 @@ def test_a_spike_a_nan_and_an_inf_are_drawn_in_a_thinned_run(feed, visit):
     expect(loss.locator("[aria-roledescription=point]")).to_have_count(2)
     expect(loss.locator(".mark-text.role-mark text")).to_have_text(["epoch 1", "epoch 2", "✕"])
     assert max(ticks(loss, "Y")) >= 800
+
+
+def test_zooming_into_steps_that_the_daemon_has_thinned_says_so(site, feed, visit):
+    run = feed().steps(range(1, 9001), loss=lambda n: 900.0 if n == 1234 else 1.0)
+    site.home.limits.write_text("history_mb = 0.001")
+    try:
+        run.client.tidy()
+    finally:
+        site.home.limits.unlink()
+    page = visit(f"/run?id={run.id}&steps=1200-1300")
+    expect(page.locator(".notice")).to_contain_text("These steps were thinned")
+    expect_axis(chart(page, "Loss"), "Y", "to 900")
 
 
 def test_a_constant_stays_flat_when_thinned_and_smoothed(feed, visit):

@@ -82,6 +82,11 @@ def sigterm_handled_then_sigkill():
     sigterm()
 
 
+def sigterm_answered_with_an_error():
+    signal.signal(signal.SIGTERM, lambda *_: 1 / 0)
+    sigterm()
+
+
 def sigterm_after_a_framework():
     signal.signal(signal.SIGTERM, signal.signal(signal.SIGTERM, print))
     # Until the kernel has a handler again.

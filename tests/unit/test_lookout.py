@@ -125,6 +125,15 @@ def test_a_requeued_job_resolves_its_death_and_forgets_its_old_processes(lab):
     assert lab.found == ("running", [])
 
 
+def test_a_run_that_was_left_for_a_while_is_taken_up_again(lab):
+    lab.hear(ending={"outcome": "finished"})
+    lab.wait(10)
+    assert lab.found == ("finished", [])
+    lab.hear(rank=1)
+    lab.wait(2)
+    assert lab.found == ("running", [])
+
+
 def test_a_process_that_joins_another_run_is_not_missed_in_the_first(lab):
     lab.hear()
     for _ in range(3):

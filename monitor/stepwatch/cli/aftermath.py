@@ -45,17 +45,16 @@ def examine(home: Home, own: Status, run: Run, exit_: Exit, was_terminated: bool
         counts = takes_part or status.pid == exit_.pid or (account.is_rank and outcome == "failed")
         if counts and (status.run.id, status.run.attempt) == (run.id, run.attempt):
             accounts.append(account)
+    accounts.sort(key=lambda account: account.vitals.ending.time if account.vitals.ending else 0)
     # Not by its ranks: a launcher sends them SIGTERM when one has failed.
     by_its_box = next((account.outcome for account in reversed(accounts) if account.vitals.pid == exit_.pid), None)
     if by_its_box == "preempted" or (by_its_box == "interrupted" and outcome == "killed"):
         outcome = by_its_box
-    if outcome == "killed" and not any(
-        a.outcome == "killed" or (a.outcome == "failed" and a.is_rank) for a in accounts
-    ):
+    is_explained = any(a.outcome == "killed" or (a.outcome == "failed" and a.is_rank) for a in accounts)
+    if outcome == "killed" and not is_explained:
         # It is not one of the watched processes, or it had stopped being watched.
-        vitals = Vitals(
-            pid=exit_.pid, ending=Ending(time=time.time(), outcome=outcome, signal=_signal_name(exit_.status))
-        )
+        ending = Ending(time=time.time(), outcome=outcome, signal=_signal_name(exit_.status))
+        vitals = Vitals(pid=exit_.pid, ending=ending)
         accounts = [Account(run=run, process=own.process, rank=own.rank, rules=own.rules, vitals=vitals)]
     is_distributed = any(account.is_rank for account in accounts)
     deaths = kills.victims([*accounts, *(_failures_elsewhere(home, own, run) if is_distributed else [])])

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from stepwatch.daemon.lookout import stalls
+from stepwatch.daemon.lookout import conclusions, stalls
 from stepwatch.daemon.lookout.gpu_errors import gpu_incidents
 from stepwatch.daemon.lookout.neighbours import Neighbours
 from stepwatch.daemon.lookout.roll import Entry, Roll, newest_of_each_host, save
@@ -27,12 +27,9 @@ from stepwatch.vitals import Ending, Machine, Outcome
 
 GRACE_SECONDS = 1
 """After a death, for the supervisor and the other ranks to have their say."""
-FINISH_SECONDS = 7
-"""Longer than a heartbeat, for a run whose processes have all left without ending it."""
 RESTART_SECONDS = 60
 """A new daemon's extra patience: a sender that nobody listened to has slowed down."""
 SAVE_SECONDS = 5
-_WORST_FIRST: tuple[Outcome, ...] = ("failed", "preempted", "interrupted", "finished")
 
 
 @dataclass
@@ -180,23 +177,23 @@ class Lookout:
         if stored is None or not entries:
             return [], True
         known = self._store.incidents_of(run_id)
-        incidents = [*_resolved(known, entries), *_new(known, entries)]
+        incidents = [*conclusions.resolved_incidents(known, entries), *conclusions.new_incidents(known, entries)]
         if stored.exit_code is not None and stored.status in ("preempted", "interrupted"):
             # The supervisor knows better what ended its processes.
             incidents = [i for i in incidents if i.rule != killed.RULE.name or i.resolved_at is not None]
         self._show_stalls(incidents, entries)
         # Under the stored name, and with no count of its own.
         run = replace(entries[0].run, name=stored.name, status="running", ended=None, exit_code=None, dropped_steps=0)
-        is_current = stored.attempt == run.attempt
-        was_a_guess = stored.status == "killed" and stored.exit_code is None and is_current
-        if was_a_guess and not kills.victims(entries) and any(i.rule == killed.RULE.name for i in known):
+        # A supervisor's word is final.
+        is_open_to_doubt = stored.attempt == run.attempt and stored.exit_code is None
+        if is_open_to_doubt and conclusions.was_ended_wrongly(stored, entries):
             self._store.reopen(run_id)
             stored.status = "running"
-        ended = _ended(run, entries) if is_current and stored.exit_code is None else None
+        ended = conclusions.ended_run(run, entries) if is_open_to_doubt else None
         # The other ranks of a dead one say for themselves that they failed, or were told to stop.
         overrules = ended and ended.status == "killed" != stored.status and any(entry.is_rank for entry in entries)
         is_due = ended is not None and (stored.status == "running" or bool(overrules))
-        if ended and is_due and (ended.status != "finished" or waited > FINISH_SECONDS):
+        if ended and is_due and (ended.status != "finished" or waited > conclusions.FINISH_SECONDS):
             return [Envelope(run=ended, process=run_id, incidents=incidents)], False
         return [Envelope(run=run, process=run_id, incidents=incidents)] if incidents else [], not is_due
 
@@ -219,43 +216,3 @@ def _silence_allowed(entry: Entry) -> float:
     # A suspended job's witness is suspended too.
     least = 86400 if checkup and checkup.activity == "paused" else killed.SILENT_SECONDS
     return least * (1 if tuning == "off" else tuning)
-
-
-def _new(known: Sequence[Incident], entries: Sequence[Entry]) -> Iterator[Incident]:
-    known_ids = {incident.id for incident in known}
-    found = [*gpu_incidents(entries), *stalls.new_stalls(entries, known, time.time())]
-    for death in kills.victims(entries):
-        # Ranks that lose their machines one after the other are one incident.
-        has_been_told = death[0].is_rank and any(_is_open_death(i, entries) and i.ranks for i in known)
-        if death[0].wants(killed.RULE) and not has_been_told:
-            found.append(kills.incident_of(death, entries))
-    return (incident for incident in found if incident.id not in known_ids)
-
-
-def _resolved(known: Sequence[Incident], entries: Sequence[Entry]) -> Iterator[Incident]:
-    step = max((entry.vitals.position.step for entry in entries if entry.vitals.position), default=0)
-    for incident in known:
-        if incident.resolved_at is None and (
-            (incident.rule == stalled.RULE.name and stalls.is_over(incident, entries))
-            or (incident.rule == killed.RULE.name and not _is_open_death(incident, entries))
-        ):
-            yield replace(incident, resolved_at=max(step, incident.step), revision=incident.revision + 1)
-
-
-def _is_open_death(incident: Incident, entries: Sequence[Entry]) -> bool:
-    """It is over once the process that fell silent has been heard again, or a later attempt has taken over."""
-    if incident.rule != killed.RULE.name or incident.resolved_at is not None:
-        return False
-    if incident.fix == killed.SILENCE:
-        return any(entry.is_presumed_dead for entry in entries)
-    is_from_this_attempt = incident.time > max(entry.run.started for entry in entries) or not entries[0].run.attempt
-    return is_from_this_attempt or any(entry.outcome == "killed" for entry in entries)
-
-
-def _ended(run: Run, entries: Sequence[Entry]) -> Run | None:
-    endings = [entry.vitals.ending for entry in entries if entry.vitals.ending]
-    if len(endings) < len(entries):
-        return None
-    outcomes = {ending.outcome for ending in endings}
-    status = "killed" if kills.victims(entries) else next((o for o in _WORST_FIRST if o in outcomes), "killed")
-    return replace(run, status=status, ended=max(ending.time for ending in endings))

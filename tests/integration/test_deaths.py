@@ -37,7 +37,7 @@ STALLS = ["deadlock", "stuck_worker", "gil"]
 @pytest.fixture(scope="module")
 def fates(tmp_path_factory):
     with Workspace(tmp_path_factory.mktemp("fates")) as workspace:
-        yield Fates(workspace, workspace.client(), [*FAULTS, *STALLS, *NO_FAULT, *NO_STALL])
+        yield Fates(workspace, workspace.client(), [*FAULTS, *STALLS, *NO_FAULT, *NO_STALL, "busy_for_a_while"])
 
 
 def test_sigkill_leaves_the_step_the_samples_and_the_memory(fates):
@@ -108,6 +108,10 @@ def test_a_pause_or_other_work_is_no_stall(fates, name):
     if NO_STALL[name] == "paused":
         os.kill(fates.detail(name).processes[0].pid, signal.SIGKILL)
         assert (fates.ended(name).verdict.run.status, fates.detail(name).incidents) == ("interrupted", [])
+
+
+def test_a_step_that_computes_is_given_longer_than_one_that_waits(fates):
+    assert fates.ended("busy_for_a_while").incidents == []
 
 
 @pytest.mark.parametrize("route", ["url", "spool"])

@@ -143,6 +143,15 @@ def gil_after_training():
     hold_the_gil()
 
 
+def busy_for_a_while():
+    def compute():
+        end = time.monotonic() + 9
+        while time.monotonic() < end:
+            pass
+
+    train(compute)
+
+
 def at_a_breakpoint():
     os.dup2(os.pipe()[0], 0)
     train(breakpoint)

@@ -21,7 +21,7 @@ LONGEST_TICK = 2
 REPORT_SECONDS = 5
 FROZEN_SECONDS = 3
 DUMP_SECONDS = 5
-TREE_SECONDS, QUIET_TREE_SECONDS = 5, 2
+TREE_SECONDS, DECIDING_TREE_SECONDS = 5, 2
 TREE_TIME_BUDGET = 0.002
 TOUCH_SECONDS = 3600
 
@@ -34,7 +34,7 @@ class Witness:
         self._began = time.time()
         self._mark = b""
         self._position: Position | None = None
-        self._now = self._beat_at = self._tree_due = self._report_due = self._touch_due = 0.0
+        self._now = self._beat_at = self._report_due = self._touch_due = self._tree_read_at = self._tree_interval = 0.0
         self._dump_asked: tuple[float, int] | None = None
         self._told: object = None
 
@@ -93,11 +93,7 @@ class Witness:
     def _follow(self, seconds: float, progressed: bool, is_stopped: bool, threads: list[Stack]) -> None:
         self._host.start()
         patience, position = self._patience, self._position
-        if self._now >= self._tree_due:
-            started = time.thread_time()
-            self._tree.read(self._now)
-            least = QUIET_TREE_SECONDS if patience.quiet else TREE_SECONDS
-            self._tree_due = self._now + max(least, min(30, (time.thread_time() - started) / TREE_TIME_BUDGET))
+        self._read_tree()
         if is_stopped:
             self._beat_at = self._now
         if position is None:
@@ -111,6 +107,15 @@ class Witness:
         )
         if patience.pace != pace:
             self.box.keep_pace(patience.pace)
+
+    def _read_tree(self) -> None:
+        # Whether it is busy decides a stall that draws near, so then the reading must be fresh at any cost.
+        is_deciding = self._patience.activity == "waiting" and self._patience.is_due(self._tuning / 4)
+        if self._now - self._tree_read_at >= (DECIDING_TREE_SECONDS if is_deciding else self._tree_interval):
+            started = time.thread_time()
+            self._tree.read(self._now)
+            affordable = (time.thread_time() - started) / TREE_TIME_BUDGET
+            self._tree_read_at, self._tree_interval = self._now, max(TREE_SECONDS, min(30, affordable))
 
     def _region_without_a_stack(self, position: Position) -> stacks.Region | None:
         if self._dump_asked and self._now - self._dump_asked[0] > DUMP_SECONDS:

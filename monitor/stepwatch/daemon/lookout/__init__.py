@@ -5,25 +5,24 @@ from __future__ import annotations
 import sqlite3
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
 from stepwatch.daemon.lookout import conclusions, stalls
-from stepwatch.daemon.lookout.gpu_errors import gpu_incidents
 from stepwatch.daemon.lookout.neighbours import Neighbours
 from stepwatch.daemon.lookout.roll import Entry, Roll, newest_of_each_host, save
 from stepwatch.daemon.store import Store
-from stepwatch.deaths import autopsy, kills
+from stepwatch.deaths import autopsy
 from stepwatch.deaths.box import boxes_of
 from stepwatch.deaths.machine import Host
 from stepwatch.deaths.witness import LONGEST_TICK
 from stepwatch.home import Home
-from stepwatch.records import Envelope, Incident, Run
-from stepwatch.rules import killed, stalled
+from stepwatch.records import Envelope, Incident
+from stepwatch.rules import killed
 from stepwatch.summaries import Process
-from stepwatch.vitals import Ending, Machine, Outcome
+from stepwatch.vitals import Ending, Machine
 
 GRACE_SECONDS = 1
 """After a death, for the supervisor and the other ranks to have their say."""

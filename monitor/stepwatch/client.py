@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import http.client
+import os
 import re
 import time
 from collections.abc import Iterator, Sequence
@@ -102,7 +103,9 @@ class Client:
 
     def upload(self, incident: str, file: Path) -> None:
         with file.open("rb") as content:
-            self._call("PUT", f"/incidents/{incident}/snapshot/{file.name}", content, file.stat().st_size)
+            self._call(
+                "PUT", f"/incidents/{incident}/snapshot/{file.name}", content, os.fstat(content.fileno()).st_size
+            )
 
     def runs(self) -> list[RunSummary]:
         return from_json(self._call("GET", "/runs"), list[RunSummary])

@@ -150,11 +150,16 @@ def is_on_network(path: Path) -> bool:
     return nearest is not None and _NETWORK_FILE_SYSTEM.match(nearest.fstype.lower()) is not None
 
 
+def private(path: str, flags: int) -> int:
+    """An opener for a file that only its owner can read."""
+    return os.open(path, flags, 0o600)
+
+
 def write_private(path: Path, data: bytes) -> None:
     """Write a file that only its owner can read, and that is either whole or absent."""
     partial = path.with_name(f".{new_id()}.partial")
     try:
-        with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        with open(partial, "xb", opener=private) as file:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())

@@ -7,6 +7,7 @@ number and deletes the earlier ones, which is how an owner that was frozen meanw
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import socket
 import tempfile
@@ -62,7 +63,9 @@ class Lease:
         try:
             os.utime(self._path)
         except OSError as error:
-            raise LeaseLost(f"this daemon no longer owns its home ({error.strerror})") from None
+            if error.errno in (errno.ENOENT, errno.ESTALE):
+                raise LeaseLost("another daemon has taken over this home") from None
+            raise
         self._renewed_at = time.time()
 
     def confirm(self) -> None:

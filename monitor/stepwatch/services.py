@@ -18,7 +18,7 @@ import psutil
 
 from stepwatch import lease, spool
 from stepwatch.errors import StepwatchError
-from stepwatch.home import Home, daemon_url, is_spool_only, write_private
+from stepwatch.home import Home, daemon_url, is_spool_only, private, write_private
 
 LOOPBACK = "127.0.0.1"
 BOOT_FOLDER = str(Path(__file__).parent / "boot")
@@ -143,7 +143,7 @@ def start_detached(home: Home, service: str, arguments: list[str]) -> None:
         flags = subprocess.CREATE_NO_WINDOW | subprocess.CREATE_NEW_PROCESS_GROUP
     else:
         flags = 0
-    with home.service_file(service, "log").open("ab") as log:
+    with open(home.service_file(service, "log"), "ab", opener=private) as log:
         process = subprocess.Popen(
             [sys.executable, *arguments],
             # Not the user's folder: their modules would shadow ours, and Windows could not delete it.

@@ -1,6 +1,6 @@
 """Steps on disk. A stream is one rank's steps in one phase, and is kept as blocks of steps.
 
-A delivery is stored as it comes, in a loose block. Once a stream has a few hundred loose steps, they are folded into
+A delivery is stored as it comes, in a loose block. Once a stream has about a thousand loose steps, they are folded into
 the rollups and packed into one compressed block, since both are far cheaper in bulk.
 """
 
@@ -24,8 +24,8 @@ from stepwatch.records import Step
 LOOSE, PACKED, NEAR_AN_INCIDENT, THINNED = range(4)
 ANY_STATE = "state IN (0, 1, 2, 3)"
 """Spelt out, so that SQLite goes on to use the index's later columns."""
-FEWEST_PACKED, MOST_PACKED = 256, 768
-MOST_LOOSE_BYTES = 2**20
+FEWEST_PACKED, MOST_PACKED = 512, 1280
+MOST_LOOSE_BYTES = 2 * 2**20
 PACE_STEPS = 50
 """Speed is measured over this many of the latest steps."""
 

@@ -17,6 +17,7 @@ from stepwatch.daemon.intake import Intake
 from stepwatch.errors import StepwatchError
 from stepwatch.home import Home
 from stepwatch.lease import LeaseLost
+from stepwatch.records import Envelope
 from stepwatch.wire import BadEnvelope, NewerEnvelope
 
 log = logging.getLogger(__name__)
@@ -65,20 +66,26 @@ class Follower:
     def _take(self, path: Path) -> None:
         try:
             envelope = spool.read(path)
-            receipt = self._intake.accept(envelope)
         except FileNotFoundError:
             return
-        except (sqlite3.OperationalError, LeaseLost):
-            raise
         except BadEnvelope as error:
             log.error("%s is damaged, and has been set aside (%s)", path, error)
             spool.set_aside(path)
-        except (OSError, NewerEnvelope) as error:
+        except (PermissionError, NewerEnvelope) as error:
             log.error("%s is left where it is (%s)", path, error)
+        else:
+            self._accept(path, envelope)
+        self._passed_over.add(path)
+
+    def _accept(self, path: Path, envelope: Envelope) -> None:
+        try:
+            receipt = self._intake.accept(envelope)
+        except (sqlite3.OperationalError, OSError, LeaseLost):
+            # Not this file's fault, so it is tried again.
+            raise
         except Exception:
             log.exception("%s could not be taken in, and is left where it is", path)
-        else:
-            spool.reply(self._home, envelope.process, receipt.warnings)
-            spool.remove(path)
-            self._on_delivery()
-        self._passed_over.add(path)
+            return
+        spool.reply(self._home, envelope.process, receipt.warnings)
+        spool.remove(path)
+        self._on_delivery()

@@ -256,6 +256,10 @@ class Store:
         # A resumed attempt goes back to its checkpoint's step.
         if last and (told.attempt, last.step) >= (run.step_attempt, run.step):
             run.step_attempt, run.step, run.epoch, run.loss = told.attempt, last.step, last.epoch, last.loss
+        # A killed process's last steps never arrive.
+        at = envelope.vitals.position if envelope.vitals and envelope.vitals.ending else None
+        if at and (told.attempt, at.step) > (run.step_attempt, run.step):
+            run.step_attempt, run.step, run.epoch = told.attempt, at.step, at.epoch
         self._save_run(run)
 
     def _add_steps(self, envelope: Envelope) -> list[Step]:

@@ -96,11 +96,7 @@ class Sender:
             path = spool.put(self._home, self._envelope([], [incident]))
         except OSError as error:
             self._cannot_write(error)
-        with self._lock:
-            _, superseded = self._incidents.get(incident.id, (None, None))
-            self._incidents[incident.id] = incident, path
-        if path and superseded:
-            spool.remove(superseded)
+        self._keep(incident, path)
         if incident.snapshot:
             self._uploads.add(incident.id)
         self.start()
@@ -137,6 +133,16 @@ class Sender:
         if not self._has_complained:
             self._has_complained = True
             say(f"stepwatch: {text}")
+
+    def _keep(self, incident: Incident, path: Path | None) -> None:
+        """Until the daemon has it. A later revision takes the place of an earlier one, on disk as well."""
+        with self._lock:
+            earlier, superseded = self._incidents.get(incident.id, (incident, None))
+            if earlier.revision > incident.revision:
+                return
+            self._incidents[incident.id] = incident, path
+        if path and superseded:
+            spool.remove(superseded)
 
     def _work(self) -> None:
         for number in itertools.count():
@@ -269,6 +275,9 @@ class Sender:
         """If the disk refuses them, they stay in memory."""
         self._sent_at, self._has_spooled = time.monotonic(), True
         try:
+            for incident, path in list(self._incidents.copy().values()):
+                if path is None:
+                    self._keep(incident, spool.put(self._home, self._envelope([], [incident])))
             for _ in range(len(self._steps) + 1):
                 self._backlog.put(self._envelope(self._next_steps(), []))
                 self._in_flight = []

@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 import statistics
 from array import array
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from stepwatch.records import Stats
 
 BLOCKS = 5
 MOST_SERIES = 4096
 MOST_PUT_OFF = 96
 Summary = Callable[[list[float]], float]
+Column = tuple[str, list[Any], float]
+"""A series' name, its value or None at each of some steps, and its alarming level."""
 
 
 class Window(NamedTuple):
@@ -76,6 +81,27 @@ class Trends:
             return ()
         return series.catch_up()
 
+    def add_quietly(self, steps: list[int], columns: Sequence[Column]) -> bool:
+        """Add the logarithms of all these values at once, if none of them can complete an alarming window."""
+        if not all(map(operator.lt, steps, steps[1:])):
+            return False
+        for name, values, alarming in columns:
+            series = self._series.get(name)
+            if series is None or series.last_step >= steps[0] or None in values:
+                return False
+            if not (min(values) > 0 and math.isfinite(sum(values))):
+                return False
+            if max(series.peak, math.log(max(values))) >= alarming:
+                return False
+        for name, values, _ in columns:
+            series = self._series[name]
+            series.last_step, series.peak = steps[-1], max(series.peak, math.log(max(values)))
+            series.steps.fromlist(steps)
+            series.values.fromlist([*map(math.log, values)])
+            if len(series.values) >= MOST_PUT_OFF:
+                series.catch_up()
+        return True
+
 
 class _Series:
     __slots__ = ("_scales", "_sizes", "_summary", "due", "last_step", "peak", "steps", "values")
@@ -118,8 +144,16 @@ class Lapse:
     def confirm(self, window: Window) -> None:
         self._until = max(self._until or 0, window.steps[-1] + max(2 * window.span, 200))
 
+    @property
+    def is_running(self) -> bool:
+        return self._until is not None
+
     def is_over(self, step: int) -> bool:
         if self._until is None or step <= self._until:
             return False
         self._until = None
         return True
+
+
+def magnitudes(tensors: Sequence[Stats | None]) -> list[float | None]:
+    return [max(abs(stats.min), abs(stats.max)) if stats else None for stats in tensors]

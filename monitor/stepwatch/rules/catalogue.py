@@ -8,6 +8,7 @@ import operator
 import pkgutil
 from collections.abc import Mapping, Sequence
 from types import ModuleType
+from typing import Protocol, runtime_checkable
 
 from stepwatch import rules
 from stepwatch.records import Step, Tuning
@@ -24,6 +25,7 @@ from stepwatch.rules import (
     overflow_forecast,
 )
 
+FEWEST_SKIMMED = 16
 _WATCHERS: dict[Rule, type[Watcher]] = {
     overflow_forecast.RULE: overflow_forecast.OverflowForecast,
     divergence.RULE: divergence.Divergence,
@@ -52,6 +54,12 @@ def reference() -> str:
     return "\n\n".join(entries)
 
 
+@runtime_checkable
+class Skimmer(Protocol):
+    def skim(self, steps: list[Step]) -> list[Condition | None] | None:
+        """What `observe` would say of each step, found faster. None, with nothing changed, if they need more."""
+
+
 class Watchers:
     """The trend rules over one process's steps. A new job, such as the next fold, starts them afresh."""
 
@@ -78,7 +86,8 @@ class Watchers:
             own = list(group)
             # Rule by rule, which is a third faster than step by step.
             for rule, watcher in self._watchers.items():
-                news = zip(own, map(watcher.observe, own), strict=True)
+                skimmed = watcher.skim(own) if len(own) >= FEWEST_SKIMMED and isinstance(watcher, Skimmer) else None
+                news = zip(own, skimmed or map(watcher.observe, own), strict=True)
                 found += [(step, rule, condition) for step, condition in news if condition is not None]
         return sorted(found, key=lambda news: news[0].sequence)
 

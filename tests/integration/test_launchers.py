@@ -4,6 +4,7 @@ import socket
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 
@@ -19,6 +20,8 @@ from pathlib import Path
 import torch, torch.distributed as dist, torch.multiprocessing as mp
 from torch.utils.data import DataLoader, TensorDataset
 import stepwatch
+# Each forked child would otherwise import it for its optimizer.
+import torch._dynamo
 
 def is_watched(*_):
     return "stepwatch" in torch.nn.Module.__call__.__code__.co_filename
@@ -106,6 +109,7 @@ def test_spawned_ranks_join_their_parents_run_and_helpers_stay_unwatched(workspa
                 {}["in a spawned rank"]
 
         if __name__ == "__main__":
+            os.environ["WORLD_SIZE"] = "2"
             run = stepwatch.watch()
             with multiprocessing.get_context("spawn").Pool(1) as pool:
                 print(pool.map(is_watched, [0]), [name for name in os.environ if name == "STEPWATCH_RUN"])
@@ -239,3 +243,66 @@ def test_lightnings_ranks_are_one_run_which_a_resume_continues(workspace, script
     succeeded(workspace.python(script(LIGHTNING), strategy, how))
     assert [(status, steps) for status, _, steps in outline(workspace)] == [("finished", [6, 6])]
     assert workspace.incidents() == []
+
+
+def test_a_framework_that_imports_torch_first_is_followed_and_its_ctrl_c_is_no_failure(workspace):
+    path = workspace.write(
+        "train.py",
+        """
+        import pytorch_lightning as pl
+        import sys, torch
+
+        class Model(pl.LightningModule):
+            def training_step(self, batch, index):
+                if self.current_epoch:
+                    print([name for name in ("lightning", "ignite", "accelerate", "hydra") if name in sys.modules])
+                    raise KeyboardInterrupt
+                return self.net(batch).square().mean()
+
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters(), 0.1)
+
+        model = Model()
+        model.net = torch.nn.Linear(4, 1)
+        trainer = pl.Trainer(accelerator="cpu", max_epochs=2, barebones=True)
+        trainer.fit(model, torch.utils.data.DataLoader(torch.rand(6, 4), 2))
+        """,
+    )
+    done = workspace.stepwatch("run", path)
+    assert (done.returncode, done.stdout, workspace.incidents()) == (1, "[]\n", [])
+    assert [(run["status"], run["step"], run["epoch"]) for run in workspace.runs()] == [("interrupted", 3, 0)]
+
+
+def test_a_frameworks_metrics_add_no_wait_on_a_device(workspace):
+    path = workspace.write(
+        "train.py",
+        """
+        import torch, stepwatch
+        from ignite.engine import Engine
+        from support.simulated_device import SIM, counters
+
+        def waits(logs):
+            def update(engine, batch):
+                loss = model(batch.to(SIM)).square().mean()
+                optimizer.zero_grad()
+                loss.backward()
+                optimizer.step()
+                engine.state.metrics = {"twice": loss.detach() * 2} if logs else {}
+
+            model = torch.nn.Linear(4, 1).to(SIM)
+            optimizer, before = torch.optim.SGD(model.parameters(), 0.1), counters.waits
+            with stepwatch.watch():
+                Engine(update).run(torch.utils.data.DataLoader(torch.rand(40, 4), 2))
+            return counters.waits - before
+
+        print(waits(False), waits(True))
+        """,
+    )
+    done = succeeded(workspace.python(path, env={"PYTHONPATH": str(Path(__file__).parents[1])}))
+    without, with_metrics = map(int, done.stdout.split())
+    # The last step's metric has no later update to be read with.
+    assert 20 <= without <= with_metrics <= without + 1
+    outline(workspace)
+    steps = workspace.client().steps(workspace.runs()[1]["id"])
+    assert [step.metrics["twice"] for step in steps] == pytest.approx([2 * step.loss for step in steps])
+    assert len(steps) == 20

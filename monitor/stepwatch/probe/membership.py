@@ -31,7 +31,7 @@ class Membership:
         """`stepwatch run`, or the parent process, has begun the run and will tell how it ends."""
         self.rank = heritage.rank if heritage and not identity.is_spawned_rank() else identity.rank()
         self.run = (
-            replace(heritage.run)
+            replace(identity.latest(home, heritage.run))
             if heritage
             else identity.new_run(
                 home,
@@ -43,7 +43,7 @@ class Membership:
                 part_of=given,
             )
         )
-        self._first_id = given or self.run.id
+        self._first_id = given or (heritage.run if heritage else self.run).id
         self._has_group = False
 
     @property

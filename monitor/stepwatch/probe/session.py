@@ -67,7 +67,7 @@ class Session:
         self._recording.start()
         sys.excepthook = self._excepthook
         atexit.register(self._at_exit)
-        children.pass_on(self._patches, self.heritage)
+        children.pass_on(self._patches, self._bequeath)
         children.follow_the_exit(self._patches, lambda error: self.escaped(error, as_note=False), self.close)
         if dist.is_available():
             self._patches.after(dist.distributed_c10d, "_update_default_pg", lambda *_: self._join_group())
@@ -184,6 +184,12 @@ class Session:
     def detach(self) -> None:
         self._recording.stop()
         self._let_go()
+
+    def _bequeath(self) -> children.Heritage:
+        # The children leave the run's end to this process, whose own group may never form.
+        if not (self._membership.is_guest or self._recording.sender.is_started):
+            self._announce(at_once=True)
+        return self.heritage()
 
     def _let_go(self) -> None:
         global current

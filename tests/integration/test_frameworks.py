@@ -136,6 +136,25 @@ def test_a_nan_is_traced_to_its_sample_once_and_reaches_tensorboard(framework, w
     assert (any(tag.endswith("stepwatch/nonfinite-input") for tag in tags), "sample 17" in text) == (True, True)
 
 
+@pytest.mark.parametrize("name", ["lightning", "transformers", "accelerate"])
+def test_a_nan_before_the_first_update_is_traced_to_its_sample(name, job, watched):
+    job.accumulation, job.epochs = BATCHES, 1
+    job.training[0][17] = math.nan
+    train(FRAMEWORKS[name], "callback", job, watched)
+    assert (watched.fault.samples, watched.fault.step < BATCHES) == ([17], True)
+
+
+def test_a_batch_that_lightning_passes_over_keeps_its_epoch(job, watched):
+    class PassesOverTheLast(type(trainers.lightning_module(lightning.pytorch, job))):
+        def training_step(self, batch, index):
+            loss = super().training_step(batch, index)
+            return loss if index < BATCHES - 1 else None
+
+    with watching("callback", job, watched):
+        trainers.lightning_trainer(lightning.pytorch, job).fit(PassesOverTheLast(), job.loaders()[0])
+    assert [(step.step, step.epoch) for step in watched.steps()] == [(n + 1, n // BATCHES) for n in range(12)]
+
+
 @each_framework
 def test_skip_keeps_the_weights_finite(framework, job, watched):
     job.training[0][17] = math.nan

@@ -22,6 +22,7 @@ class Job:
     callback: dict | None = None
     """The options of the framework's callback, if it is to have one."""
     epochs: int = 2
+    accumulation: int = 2
     resume: bool = False
     in_step: object = lambda: None
 
@@ -78,7 +79,7 @@ def lightning_trainer(package, job, **options):
 def with_lightning(job, name="lightning.pytorch", manual=False):
     package = importlib.import_module(name)
     model = lightning_module(package, job, manual)
-    options = {} if manual else {"accumulate_grad_batches": 2, "gradient_clip_val": 1}
+    options = {} if manual else {"accumulate_grad_batches": job.accumulation, "gradient_clip_val": 1}
     saved = next(job.folder.rglob("*.ckpt")) if job.resume else None
     lightning_trainer(package, job, **options).fit(model, *job.loaders(), ckpt_path=saved)
     return model
@@ -136,7 +137,7 @@ def transformers_trainer(job):
             super().__init__()
             self.net = network()
 
-        def forward(self, features, labels):
+        def forward(self, features, labels, **counts):
             job.in_step()
             logits = self.net(features)
             return {"loss": F.cross_entropy(logits, labels), "logits": logits}
@@ -145,7 +146,7 @@ def transformers_trainer(job):
         output_dir=job.folder,
         num_train_epochs=job.epochs,
         per_device_train_batch_size=8,
-        gradient_accumulation_steps=2,
+        gradient_accumulation_steps=job.accumulation,
         learning_rate=0.01,
         lr_scheduler_type="constant",
         eval_strategy="epoch",
@@ -180,7 +181,7 @@ def with_accelerate(job):
     AcceleratorState._reset_state(reset_partial_state=True)
     with contextlib.nullcontext() if job.callback is None else stepwatch.watch(**job.callback):
         accelerator = Accelerator(
-            cpu=True, gradient_accumulation_steps=2, log_with="tensorboard", project_dir=job.folder
+            cpu=True, gradient_accumulation_steps=job.accumulation, log_with="tensorboard", project_dir=job.folder
         )
         accelerator.init_trackers("job")
         model = network()

@@ -57,7 +57,7 @@ class Recording:
 
     def finish(self, status: RunStatus) -> RunStatus:
         """Judge what is left and stop recording. Returns the status, which may have got worse."""
-        self.probe.aside("ending the run", self.probe.finish, status == "interrupted")
+        self.probe.aside("ending the run", self.probe.finish, status == "interrupted" or self._pulse.was_terminated)
         if self._pulse.was_terminated:
             status = "preempted"
         elif self.probe.steps.errors.ended_the_run:
@@ -90,7 +90,8 @@ class Recording:
             self.sender.complain(f"cannot write to {self._home.spool} ({error.strerror})")
 
     def explain(self, error: BaseException, as_note: bool) -> None:
-        if incident := self.probe.escaped(error):
+        # What is raised once a scheduler has begun to end the job is no fault of the script's.
+        if not self._pulse.was_terminated and (incident := self.probe.escaped(error)):
             self.unshown = self.reporter.explanation(incident)
             if as_note and sys.version_info >= (3, 11):
                 error.add_note(self.unshown)

@@ -29,8 +29,8 @@ from stepwatch.probe.recording import Recording
 from stepwatch.records import Incident, Run, RunStatus, valid_text
 from stepwatch.settings import Settings, changed, load_settings
 
-# A launcher's own report that a worker failed. The worker has said why.
-_LAUNCHERS_ERRORS = ("ChildFailedError", "ProcessRaisedException", "ProcessExitedException")
+# A launcher's own report that a worker failed, or of a signal. The worker has said why.
+_LAUNCHERS_ERRORS = ("ChildFailedError", "ProcessRaisedException", "ProcessExitedException", "SignalException")
 
 current: Session | None = None
 suspended = False

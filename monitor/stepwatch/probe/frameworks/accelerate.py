@@ -1,4 +1,4 @@
-"""Accelerate. Its loaders and optimizers wrap torch's, which the probe sees by itself; that leaves its trackers."""
+"""Accelerate. Its loaders and optimizers wrap torch's, which the probe sees by itself."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ import functools
 from collections.abc import Mapping
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
+
+from torch.optim import Optimizer
 
 from stepwatch.probe.frameworks.follower import as_scalars, write_text
 from stepwatch.records import Incident
@@ -20,6 +22,12 @@ class AccelerateFollower:
         self._session = session
         patches.after(package.Accelerator, "init_trackers", self._trackers_made)
         patches.before(package.Accelerator, "log", self._logged)
+        patches.after(package.Accelerator, "prepare_optimizer", self._optimizer_prepared)
+
+    def _optimizer_prepared(self, wrapper: object, *args: object, **kwargs: object) -> None:
+        """The wrapper holds back every call until a whole round of accumulation is over."""
+        if isinstance(optimizer := getattr(wrapper, "optimizer", None), Optimizer):
+            self._session.probe.models.see_optimizer(optimizer)
 
     def _trackers_made(self, _: None, accelerator: Any, *args: object, **kwargs: object) -> None:
         self._log_to(accelerator, None)

@@ -26,6 +26,10 @@ class Follower:
 
     def _at(self, phase: Phase | None, epoch: int | None) -> None:
         probe = self._session.probe
+        step = probe.steps.current
+        # A batch that the script passed over would wait for its backward pass into the next epoch.
+        if step and step.called and not step.failed and epoch != probe.steps.boundaries.framework_epoch:
+            probe.aside("following the trainer", probe.steps.close)
         probe.aside("following the trainer", probe.steps.told, phase, epoch)
 
     def _will_train(self, model: nn.Module) -> None:

@@ -7,6 +7,8 @@ import traceback
 from types import FrameType, ModuleType
 from typing import TYPE_CHECKING, Any
 
+from torch.optim import Optimizer
+
 from stepwatch.probe.frameworks.follower import Follower, as_scalars, write_text
 from stepwatch.records import Incident
 
@@ -48,6 +50,9 @@ class TransformersFollower(Follower):
 
     def _begin(self, handler: Any, args: Any, state: Any) -> None:
         self._will_train(handler.model)
+        # Nothing calls it until a whole round of accumulation is over. Accelerate's wrapper holds torch's.
+        if isinstance(optimizer := getattr(handler.optimizer, "optimizer", None), Optimizer):
+            self._session.probe.models.see_optimizer(optimizer)
         if state.global_step and (call := _training_call()):
             batches = state.global_step * args.gradient_accumulation_steps
             self._resumed(call.f_locals["resume_from_checkpoint"], state.global_step, batches)

@@ -4,6 +4,7 @@ import contextlib
 import math
 import pickle
 import shutil
+from pathlib import Path
 from typing import NamedTuple
 
 import lightning.pytorch
@@ -26,6 +27,7 @@ from stepwatch.summaries import Window
 from support import trainers
 from support.trainers import BATCHES, Job
 from support.watching import Watched, classification, is_finite, loader_of, network, same_weights
+from support.workspace import wait_for
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -356,3 +358,40 @@ def test_nothing_is_left_patched(job, watched):
     before = [dict(vars(owner)) for owner in owners]
     train(FRAMEWORKS["lightning"], "plain", job, watched)
     assert [dict(vars(owner)) for owner in owners] == before
+
+
+def test_a_frameworks_metrics_add_no_wait_on_a_device(workspace):
+    path = workspace.write(
+        "train.py",
+        """
+        import torch, stepwatch
+        from ignite.engine import Engine
+        from support.simulated_device import SIM, counters
+
+        def waits(logs):
+            def update(engine, batch):
+                loss = model(batch.to(SIM)).square().mean()
+                optimizer.zero_grad()
+                loss.backward()
+                optimizer.step()
+                engine.state.metrics = {"twice": loss.detach() * 2} if logs else {}
+
+            model = torch.nn.Linear(4, 1).to(SIM)
+            optimizer, before = torch.optim.SGD(model.parameters(), 0.1), counters.waits
+            with stepwatch.watch():
+                Engine(update).run(torch.utils.data.DataLoader(torch.rand(40, 4), 2))
+            return counters.waits - before
+
+        print(waits(False), waits(True))
+        """,
+    )
+    done = workspace.python(path, env={"PYTHONPATH": str(Path(__file__).parents[1])})
+    assert done.returncode == 0, done.stderr
+    without, with_metrics = map(int, done.stdout.split())
+    # The last step's metric has no later update to be read with.
+    assert 20 <= without <= with_metrics <= without + 1
+    client = workspace.client()
+    (run,) = wait_for(lambda: [run for run in client.runs()[1:] if run.status == "finished"])
+    steps = client.steps(run.id)
+    assert [step.metrics["twice"] for step in steps] == pytest.approx([2 * step.loss for step in steps])
+    assert len(steps) == 20

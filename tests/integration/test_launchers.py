@@ -4,7 +4,6 @@ import socket
 import subprocess
 import sys
 import textwrap
-from pathlib import Path
 
 import pytest
 
@@ -271,38 +270,3 @@ def test_a_framework_that_imports_torch_first_is_followed_and_its_ctrl_c_is_no_f
     done = workspace.stepwatch("run", path)
     assert (done.returncode, done.stdout, workspace.incidents()) == (1, "[]\n", [])
     assert [(run["status"], run["step"], run["epoch"]) for run in workspace.runs()] == [("interrupted", 3, 0)]
-
-
-def test_a_frameworks_metrics_add_no_wait_on_a_device(workspace):
-    path = workspace.write(
-        "train.py",
-        """
-        import torch, stepwatch
-        from ignite.engine import Engine
-        from support.simulated_device import SIM, counters
-
-        def waits(logs):
-            def update(engine, batch):
-                loss = model(batch.to(SIM)).square().mean()
-                optimizer.zero_grad()
-                loss.backward()
-                optimizer.step()
-                engine.state.metrics = {"twice": loss.detach() * 2} if logs else {}
-
-            model = torch.nn.Linear(4, 1).to(SIM)
-            optimizer, before = torch.optim.SGD(model.parameters(), 0.1), counters.waits
-            with stepwatch.watch():
-                Engine(update).run(torch.utils.data.DataLoader(torch.rand(40, 4), 2))
-            return counters.waits - before
-
-        print(waits(False), waits(True))
-        """,
-    )
-    done = succeeded(workspace.python(path, env={"PYTHONPATH": str(Path(__file__).parents[1])}))
-    without, with_metrics = map(int, done.stdout.split())
-    # The last step's metric has no later update to be read with.
-    assert 20 <= without <= with_metrics <= without + 1
-    outline(workspace)
-    steps = workspace.client().steps(workspace.runs()[1]["id"])
-    assert [step.metrics["twice"] for step in steps] == pytest.approx([2 * step.loss for step in steps])
-    assert len(steps) == 20

@@ -10,9 +10,11 @@ from typing import Any
 
 import wrapt
 
+from stepwatch.explanation import say
 from stepwatch.probe.containment import contained
 
 Function = Callable[..., Any]
+_missing: set[str] = set()
 
 
 class Patches:
@@ -24,6 +26,9 @@ class Patches:
         """Have `handle(original, *args, **kwargs)` stand in for a function. One that this version lacks is left out."""
         original = vars(owner).get(name)
         if original is None:
+            if name not in _missing:
+                _missing.add(name)
+                say(f"stepwatch: this version of {owner.__name__} has no {name}, so calls to it are not followed")
             return
 
         @functools.wraps(original)

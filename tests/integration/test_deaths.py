@@ -19,6 +19,7 @@ NO_FAULT = {
     "sigterm_in_c": ("preempted", -15),
     "sigterm_handled_then_sigkill": ("preempted", -9),
     "sigterm_after_a_framework": ("preempted", -15),
+    "sigterm_answered_with_an_error": ("preempted", 1),
     "exit_without_atexit": ("finished", 0),
     "exit_with_an_error": ("failed", 3),
     "exec_another_program": ("finished", 0),

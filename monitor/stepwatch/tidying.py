@@ -48,6 +48,12 @@ def snapshot_bytes(home: Home) -> int:
 def remove_run_files(home: Home, run: str, incidents: Iterable[str]) -> None:
     for path in (home.launches / f"{run}.json", *(home.snapshots / incident for incident in incidents)):
         _remove(path)
+    # A daemon that starts would find the run again in these.
+    for folder in spool.folders_for_other_daemons(home):
+        for path in spool.files(folder):
+            with contextlib.suppress(OSError, StepwatchError):
+                if spool.read(path).run.id == run:
+                    spool.remove(path)
 
 
 def _enforce_snapshot_quota(home: Home, quota: float) -> None:

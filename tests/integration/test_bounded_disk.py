@@ -21,7 +21,7 @@ from stepwatch.snapshots import read_manifest
 from stepwatch.summaries import Window
 from support.records import a_fault, a_run, a_step, envelope, stored_steps
 
-LENGTH, FAULT_AT = 90_000, 9000
+LENGTH, FAULT_AT = 90_000, 40_000
 ODD_LOSSES = {1234: 1e6, 20_000: -5.0, 25_000: math.nan}
 
 

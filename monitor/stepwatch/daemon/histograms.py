@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from stepwatch.records import Step
 from stepwatch.summaries import Histogram
@@ -73,8 +74,8 @@ def _added_up(groups: list[list[Step]], grids: list[float]) -> list[Histogram]:
     with np.errstate(all="ignore"):
         positions = np.floor((values + middles) / np.array(grids)[owners])
     usable = (np.abs(positions) < _MOST) & (np.abs(counts) < _MOST)
-    bins, bin_of = np.unique(positions[usable].astype(np.int64), return_inverse=True)
-    cells, cell_of = np.unique(owners[usable] * len(bins) + bin_of, return_inverse=True)
+    bins, bin_of = _distinct(positions[usable].astype(np.int64))
+    cells, cell_of = _distinct(owners[usable] * len(bins) + bin_of)
     totals, numbers = np.bincount(cell_of, counts[usable]).tolist(), bins[cells % max(len(bins), 1)].tolist()
     edges = itertools.pairwise(np.searchsorted(cells, np.arange(len(groups) + 1) * len(bins)).tolist())
     starts = np.cumsum([0, *sizes[:-1]])
@@ -98,6 +99,14 @@ def _added_up(groups: list[list[Step]], grids: list[float]) -> list[Histogram]:
         )
         for n, (start, end) in enumerate(edges)
     ]
+
+
+def _distinct(numbers: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """The distinct numbers in order, and each number's place among them. Class ids lie close, and need no sorting."""
+    if not len(numbers) or numbers.min() < 0 or numbers.max() > 16 * len(numbers):
+        return np.unique(numbers, return_inverse=True)
+    is_present = np.bincount(numbers) > 0
+    return np.flatnonzero(is_present), (np.cumsum(is_present) - 1)[numbers]
 
 
 def merge_histograms(histograms: Sequence[Histogram]) -> Histogram:

@@ -151,7 +151,7 @@ class Sender:
             with contained("collecting steps"):
                 self.collect()
             with contained("sending to the daemon"):
-                if not self._try_to_deliver():
+                if not self._try_to_deliver() and not self._closing:
                     self._do_without_daemon()
             self._wake.wait(FIRST_PAUSE_SECONDS if number < FIRST_ROUNDS else PAUSE_SECONDS)
             self._wake.clear()
@@ -161,6 +161,8 @@ class Sender:
         self._drop_client()
 
     def _last_round(self) -> None:
+        if self._abandoned:
+            return
         if self._client is None and time.monotonic() - self._daemon_asked_at < RESTART_SECONDS:
             # A short script may end before the daemon that it started is up.
             with contextlib.suppress(StepwatchError):

@@ -8,7 +8,6 @@ import operator
 import pkgutil
 from collections.abc import Mapping, Sequence
 from types import ModuleType
-from typing import Protocol, runtime_checkable
 
 from stepwatch import rules
 from stepwatch.records import Step, Tuning
@@ -54,14 +53,12 @@ def reference() -> str:
     return "\n\n".join(entries)
 
 
-@runtime_checkable
-class Skimmer(Protocol):
-    def skim(self, steps: list[Step]) -> list[Condition | None] | None:
-        """What `observe` would say of each step, found faster. None, with nothing changed, if they need more."""
-
-
 class Watchers:
-    """The trend rules over one process's steps. A new job, such as the next fold, starts them afresh."""
+    """The trend rules over one process's steps. A new job, such as the next fold, starts them afresh.
+
+    A rule may have `skim(steps)`, which returns what `observe` would say of each step but finds it faster, or returns
+    None and changes nothing where the steps need a closer look.
+    """
 
     def __init__(self, tuning: Mapping[str, Tuning]) -> None:
         self._tuning = tuning
@@ -86,8 +83,8 @@ class Watchers:
             own = list(group)
             # Rule by rule, which is a third faster than step by step.
             for rule, watcher in self._watchers.items():
-                skimmed = watcher.skim(own) if len(own) >= FEWEST_SKIMMED and isinstance(watcher, Skimmer) else None
-                news = zip(own, skimmed or map(watcher.observe, own), strict=True)
+                skim = getattr(watcher, "skim", None) if len(own) >= FEWEST_SKIMMED else None
+                news = zip(own, (skim and skim(own)) or map(watcher.observe, own), strict=True)
                 found += [(step, rule, condition) for step, condition in news if condition is not None]
         return sorted(found, key=lambda news: news[0].sequence)
 

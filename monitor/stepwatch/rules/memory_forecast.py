@@ -32,7 +32,8 @@ class MemoryForecast:
     def observe(self, step: Step) -> Condition | None:
         if step.phase != "train" or step.memory is None:
             return None
-        self._follow_epochs(step)
+        if step.epoch != self._epoch or self._first_epoch is None:
+            self._follow_epochs(step)
         self._steps += 1
         if self._steps <= FIRST_STEPS:
             # A loop that calls a cell for each time step holds many graphs all along.

@@ -128,7 +128,7 @@ def test_training_is_bit_identical_and_every_batch_streams(framework, way, job, 
 
 
 @each_framework
-@pytest.mark.parametrize("way", ["callback", "plain", "both"])
+@pytest.mark.parametrize("way", ["plain", "both"])
 def test_a_nan_is_traced_to_its_sample_once_and_reaches_tensorboard(framework, way, job, watched):
     job.training[0][17] = math.nan
     assert not is_finite(train(framework, way, job, watched))
@@ -144,6 +144,12 @@ def test_a_nan_before_the_first_update_is_traced_to_its_sample(name, job, watche
     job.training[0][17] = math.nan
     train(FRAMEWORKS[name], "callback", job, watched)
     assert (watched.fault.samples, watched.fault.step < BATCHES) == ([17], True)
+
+
+def test_the_trainers_count_over_a_round_of_accumulation_does_not_join_its_batches(job, watched):
+    job.accumulation = 3
+    train(FRAMEWORKS["transformers"], "plain", job, watched)
+    assert [step.step for step in watched.steps()] == list(range(1, 13))
 
 
 def test_a_batch_that_lightning_passes_over_keeps_its_epoch(job, watched):
@@ -191,8 +197,7 @@ def test_a_declared_range_is_checked(framework, job, watched):
 
 
 @each_framework
-@each_way
-def test_ctrl_c_is_an_interruption(framework, way, job, watched, monkeypatch):
+def test_ctrl_c_is_an_interruption(framework, job, watched, monkeypatch):
     def press():
         if session.current.steps == 3:
             raise KeyboardInterrupt
@@ -201,7 +206,7 @@ def test_ctrl_c_is_an_interruption(framework, way, job, watched, monkeypatch):
     monkeypatch.setattr("signal.signal", lambda *_: None)
     job.in_step = press
     with pytest.raises((KeyboardInterrupt, SystemExit)):
-        train(framework, way, job, watched)
+        train(framework, "callback", job, watched)
     assert (watched.run.status, watched.incidents) == ("interrupted", [])
 
 

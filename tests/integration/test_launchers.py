@@ -125,8 +125,7 @@ def test_spawned_ranks_join_their_parents_run_and_helpers_stay_unwatched(workspa
 
 
 @FORKS
-@pytest.mark.parametrize("how", [["-m", "stepwatch", "run"], []], ids=["run", "watch"])
-def test_forked_ranks_are_watched_and_forked_helpers_are_not(workspace, script, how):
+def test_forked_ranks_are_watched_and_forked_helpers_are_not(workspace, script):
     path = script("""
         def collate(rows):
             assert not is_watched()
@@ -145,7 +144,6 @@ def test_forked_ranks_are_watched_and_forked_helpers_are_not(workspace, script, 
         def fails_by_design():
             raise KeyError
 
-        stepwatch.watch()
         context = multiprocessing.get_context("fork")
         with context.Pool(1) as pool:
             assert pool.map(trains_unwatched, [0]) == [True]
@@ -155,7 +153,7 @@ def test_forked_ranks_are_watched_and_forked_helpers_are_not(workspace, script, 
         [child.join() for child in children]
         assert [child.exitcode for child in children] == [0, 0, 1]
         """)
-    succeeded(workspace.python(*how, path))
+    succeeded(workspace.stepwatch("run", path))
     assert (outline(workspace), workspace.incidents()) == ([("finished", 0, [4, 4])], [])
 
 

@@ -78,7 +78,8 @@ def test_an_error_in_a_cell_is_explained_at_once_and_the_next_try_is_watched(she
     shell.run_cell("stepwatch.watch(name=name)\nlabels[42] = 4")
     for _ in range(2):
         assert isinstance(shell.run_cell(TRAINING, store_history=True).error_in_exec, IndexError)
-        told = capsys.readouterr().err
+        shown, told = capsys.readouterr()
+        assert "IndexError" in shown and "kernels.py" not in shown
         assert (told.count("fault[index-out-of-range] epoch 1, step 6"), "cross_entropy(model(x), y)" in told) == (
             1,
             True,

@@ -23,7 +23,7 @@ _FOLLOWERS = {
     "transformers.trainer_callback": TransformersFollower,
     "accelerate": AccelerateFollower,
     "hydra._internal.callbacks": HydraFollower,
-    "IPython.core.events": NotebookFollower,
+    "IPython.core.interactiveshell": NotebookFollower,
 }
 
 

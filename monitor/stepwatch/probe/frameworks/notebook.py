@@ -6,6 +6,8 @@ import sys
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from stepwatch.probe import sites
+
 if TYPE_CHECKING:
     from stepwatch.probe.patches import Patches
     from stepwatch.probe.session import Session
@@ -15,6 +17,7 @@ class NotebookFollower:
     def __init__(self, session: Session, patches: Patches, module: ModuleType) -> None:
         self._session, self._steps_before, self._shown_before = session, 0, id(_last_shown())
         patches.after(module.EventManager, "trigger", self._after_event)
+        patches.before(module.InteractiveShell, "showtraceback", _hide_our_frames)
 
     def _after_event(self, _: None, events: object, event: str, /, *args: Any, **kwargs: object) -> None:
         if event == "post_run_cell":
@@ -38,6 +41,11 @@ class NotebookFollower:
             probe.aside("ending a cell", probe.steps.told, None, None)
             probe.aside("ending a cell", probe.steps.settle)
             session.is_spent |= has_trained
+
+
+def _hide_our_frames(*args: object, **kwargs: object) -> None:
+    if error := sys.exc_info()[1]:
+        sites.hide_our_frames(error)
 
 
 def _last_shown() -> BaseException | None:

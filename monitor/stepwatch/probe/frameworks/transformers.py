@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 import traceback
 from types import FrameType, ModuleType
 from typing import TYPE_CHECKING, Any
@@ -13,7 +14,7 @@ from stepwatch.probe.frameworks.follower import Follower, as_scalars, write_text
 from stepwatch.records import Incident
 
 if TYPE_CHECKING:
-    from stepwatch.probe.patches import Patches
+    from stepwatch.probe.patches import Function, Patches
     from stepwatch.probe.session import Session
 
 _BOOKKEEPING = ("epoch", "runtime", "_per_second", "total_flos", "preparation_time")
@@ -22,9 +23,20 @@ _BOOKKEEPING = ("epoch", "runtime", "_per_second", "total_flos", "preparation_ti
 class TransformersFollower(Follower):
     def __init__(self, session: Session, patches: Patches, module: ModuleType) -> None:
         super().__init__(session)
+        self._patches, self._counts_aside = patches, False
         self._epoch: int | None = None
         """From 0, like the whole part of the epoch that the Trainer logs. None outside `train`."""
         patches.after(module.CallbackHandler, "call_event", self._after_callbacks)
+
+    def _leave_counting_out(self) -> None:
+        """The Trainer counts the labels of a whole round of accumulation at once, which is part of no one step."""
+        trainer = sys.modules["transformers.trainer"].Trainer
+        if not self._counts_aside and hasattr(trainer, "_get_num_items_in_batch"):
+            self._counts_aside = True
+            self._patches.around(trainer, "_get_num_items_in_batch", self._unrecorded)
+
+    def _unrecorded(self, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+        return self._session.probe.unrecorded(function, args, kwargs)
 
     def _after_callbacks(
         self, _: object, handler: Any, event: str, args: Any, state: Any, /, *rest: Any, **given: Any
@@ -50,6 +62,7 @@ class TransformersFollower(Follower):
 
     def _begin(self, handler: Any, args: Any, state: Any) -> None:
         self._will_train(handler.model)
+        self._leave_counting_out()
         # Nothing calls it until a whole round of accumulation is over. Accelerate's wrapper holds torch's.
         if isinstance(optimizer := getattr(handler.optimizer, "optimizer", None), Optimizer):
             self._session.probe.models.see_optimizer(optimizer)

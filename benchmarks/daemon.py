@@ -163,7 +163,7 @@ def many_ranks(home, steps, ranks, rate):
                 incident = fault(run, sender.rank, done)
                 raised[incident.id] = time.monotonic()
                 sender.add_incident(incident)
-            memory.setdefault(done * ranks * 10 // steps, megabytes(process))
+            memory.setdefault(done * 10 // each, megabytes(process))
         offered = time.monotonic() - began
         while any(rank.step < each for rank in client.run(run.id).ranks):
             time.sleep(TICK_SECONDS)
@@ -207,7 +207,6 @@ def one_long_run(home, steps):
 def median_time(client, run, topic, window):
     """For 500 stretches, with the reply decoded."""
     times = []
-
     for _ in range(3):
         began = time.perf_counter()
         client.labels(run.id, window) if topic == "labels" else client.series(run.id, topic, window)

@@ -113,6 +113,15 @@ def test_a_frozen_daemon_costs_one_line_and_no_step(workspace, senders, monkeypa
     assert len(capsys.readouterr().err.splitlines()) == 1
 
 
+def test_a_restarted_daemon_takes_up_its_trends(workspace):
+    run, process = a_run(), new_id()
+    steps = [a_step(number, loss=1.2 ** max(0, number - 2000)) for number in range(1, 2061)]
+    workspace.client().deliver(Envelope(run=run, process=process, steps=steps[:2030]))
+    kill_daemon(workspace.home)
+    (warning,) = workspace.client().deliver(Envelope(run=run, process=process, steps=steps[2030:])).warnings
+    assert warning.rule == "divergence" and warning.summary.endswith("it began at 1")
+
+
 def test_past_the_cap_the_oldest_steps_go_and_are_counted(workspace, senders, monkeypatch, capsys):
     monkeypatch.setenv("STEPWATCH_SPOOL_ONLY", "1")
     workspace.home.prepare().limits.write_text("spool_mb = 0.2")

@@ -8,11 +8,12 @@ import threading
 from collections import deque
 from pathlib import Path
 
-from stepwatch import courier, spool
+from stepwatch import courier, spool, tidying
 from stepwatch.client import Client
 from stepwatch.errors import StepwatchError
 from stepwatch.home import Home, daemon_url
 from stepwatch.probe.containment import contained
+from stepwatch.settings import load_limits
 
 
 class Uploads:
@@ -52,3 +53,5 @@ class Uploads:
                 if note in self.notes:
                     courier.upload(client, self._home, note)
                     self.notes.remove(note)
+            # This home has no daemon to keep its snapshots within their quota.
+            tidying.tidy_files(self._home, load_limits(self._home))

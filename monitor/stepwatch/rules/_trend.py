@@ -15,7 +15,7 @@ from stepwatch.records import Stats
 BLOCKS = 5
 MOST_SERIES = 4096
 MOST_PUT_OFF = 96
-Summary = Callable[[list[float]], float]
+Summary = Callable[[Sequence[float]], float]
 Column = tuple[str, list[Any], float]
 """A series' name, its value or None at each of some steps, and its alarming level."""
 
@@ -108,7 +108,7 @@ class _Series:
 
     def __init__(self, sizes: Sequence[int], summary: Summary) -> None:
         self._sizes, self._summary = sizes, summary
-        self._scales: list[tuple[int, list[float], list[tuple[int, float]]]] = []
+        self._scales: list[tuple[int, array[float], list[tuple[int, float]]]] = []
         """Each size's unfinished block and latest points. Most layers' series are too short to need them."""
         self.steps, self.values = array("q"), array("d")
         self.last_step, self.due = -1, min(sizes)
@@ -116,9 +116,9 @@ class _Series:
         """No value in an unfinished block is higher."""
 
     def catch_up(self) -> list[Window]:
-        steps, values, windows = self.steps, self.values.tolist(), []
+        steps, values, windows = self.steps, self.values, []
         self.steps, self.values, self.due = array("q"), array("d"), MOST_PUT_OFF
-        self._scales = self._scales or [(size, [], []) for size in self._sizes]
+        self._scales = self._scales or [(size, array("d"), []) for size in self._sizes]
         for size, block, points in self._scales:
             earlier = len(block)
             block += values

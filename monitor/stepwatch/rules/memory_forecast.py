@@ -3,6 +3,7 @@ fills in the first epoch and memory that is released with each epoch do not coun
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 
 from stepwatch.explanation import size_text
@@ -24,6 +25,7 @@ class MemoryForecast:
         self._patience = patience
         # A block's minimum leaves out the peaks of large batches.
         self._trends, self._lapse = Trends((12, 25, 50, 100, 200, 400, 800, 3200), min), Lapse()
+        self._lowest: dict[str, int] = {}
         self._first_epoch: int | None = None
         self._epoch: int | None = None
         self._second_epoch_began: int | None = None
@@ -40,7 +42,10 @@ class MemoryForecast:
             self._usual_graphs = max(self._usual_graphs, step.memory.graphs)
         found, kept_graphs = None, step.memory.graphs - 2 * self._usual_graphs
         for kind, used, limit in _readings(step.memory):
-            for window in self._trends.add(kind, step.step, used):
+            if used < self._lowest.get(kind, math.inf):
+                self._lowest[kind] = used
+            alarming = self._lowest[kind] + GROWTH_WITH_GRAPHS * self._patience
+            for window in self._trends.add(kind, step.step, used, alarming):
                 if window.rises_steadily(slowest=0.5) and self._is_leak(window, step, limit, kept_graphs):
                     self._lapse.confirm(window)
                     found = _condition(kind, window, limit, step.memory, kept_graphs)

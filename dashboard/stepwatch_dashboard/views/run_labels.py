@@ -12,7 +12,7 @@ import streamlit as st
 from stepwatch.explanation import number
 from stepwatch.summaries import Histogram, LabelHistory
 from stepwatch_dashboard import curves, markup
-from stepwatch_dashboard.axis import BAD, BLUE, GREY, TIP, Y_AXIS, Rows, X, datasets, layer, quantity, steps_text
+from stepwatch_dashboard.axis import BAD, BLUE, GREY, TIP, Y_AXIS, Rows, Spec, X, datasets, layer, quantity, steps_text
 from stepwatch_dashboard.views.scope import Scope
 
 COLUMNS, HEAT_MAP_ROWS, BARS = 64, 40, 24
@@ -85,7 +85,7 @@ def _heat_map(title: str, history: LabelHistory, scope: Scope) -> None:
             tip = f"{steps} · {histogram.out_of_range:,} out of range"
             strays.append({"x": axis.clamp(histogram.last), "shape": "diamond", "tip": tip})
     ticks = Y_AXIS | {"grid": False, "tickCount": 10} | ({} if kind == "regression" else {"tickMinStep": 1})
-    legend = {"title": "share of the labels", "format": ".0%", "orient": "bottom", "titleOrient": "left"}
+    legend: Spec = {"title": "share of the labels", "format": ".0%", "orient": "bottom", "titleOrient": "left"}
     legend["tickCount"] = 3
     heat = layer(
         "cells",

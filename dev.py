@@ -43,7 +43,7 @@ def main(task: str = "", *options: str) -> None:
         call(PYTHON, "-m", "stepwatch", "demo", *options)
     elif task == "test":
         install("dev")
-        call(PYTHON, "-m", "pytest", "--numprocesses=auto", "--maxprocesses=8", *options)
+        call(PYTHON, "-m", "pytest", "--numprocesses=auto", "--maxprocesses=8", "--dist=loadgroup", *options)
     elif task == "lint":
         install("dev")
         call(PYTHON, "-m", "ruff", "check", ".")

@@ -31,6 +31,26 @@ def test_one_wait_for_each_update_and_for_each_evaluation_batch(workspace, devic
     assert workspace.incidents() == []
 
 
+LATE = {"STEPWATCH_SYNC": "false"}
+
+
+def test_with_sync_off_it_never_waits_and_every_step_arrives(workspace, device):
+    assert printed(workspace.stepwatch("run", SCRIPT, device, "waits", env=LATE)) == printed(
+        workspace.python(SCRIPT, device, "waits")
+    )
+    (run,) = workspace.runs()
+    steps = workspace.client().steps(run["id"])
+    assert [step.step for step in steps if step.loss and step.gradient_norm] == list(range(1, 121))
+
+
+@pytest.mark.parametrize(("fault", "rule"), [("nan_input", "nonfinite-input"), ("bad_label", "index-out-of-range")])
+def test_with_sync_off_a_fault_is_seen_late_and_blamed_on_its_own_batch(workspace, device, fault, rule):
+    done = workspace.stepwatch("run", SCRIPT, device, fault, env=LATE)
+    (found,) = workspace.incidents()
+    assert (found["rule"], found["step"], found["samples"]) == (rule, 26, [203])
+    assert ("before the kernel ran" in done.stderr) == (fault == "bad_label")
+
+
 def test_added_kernels_do_not_grow_with_the_layers(workspace):
     bare = printed(workspace.python(SCRIPT, "sim", "kernels"))
     watched = printed(workspace.stepwatch("run", SCRIPT, "sim", "kernels"))

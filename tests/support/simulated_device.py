@@ -125,13 +125,36 @@ def _empty(size, stride=None, *, dtype=None, memory_format=None, **_):
     return to_sim(torch.empty(size, dtype=dtype, memory_format=memory_format, device="cpu"))
 
 
+def _to_copy(source, **options):
+    """Torch would ask this backend for pinned memory, which it cannot give."""
+    if options.get("non_blocking") and _is_sim(source) and options.get("device") == torch.device("cpu"):
+        _alive()
+        return to_host(source).to(options.get("dtype"), copy=True)
+    return aten._to_copy.default._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, source, **options)
+
+
+class Event:
+    """The device runs a few steps behind the host."""
+
+    def record(self):
+        self._polls_left = 5
+
+    def query(self):
+        self._polls_left -= 1
+        return self._polls_left <= 0
+
+    def synchronize(self):
+        counters.waits += 1
+
+
 def _metadata_only(op):
     return lambda *args, **kwargs: op.redispatch(ON_THE_HOST, *args, **kwargs)
 
 
 _setup_privateuseone_for_python_backend("sim")
+torch.sim.Event = Event
 _library = torch.library.Library("aten", "IMPL")
-_special = {"empty.memory_format": _empty, "empty_strided": _empty, "copy_": _copy}
+_special = {"empty.memory_format": _empty, "empty_strided": _empty, "copy_": _copy, "_to_copy": _to_copy}
 _special |= {
     name: _metadata_only(getattr(aten, name).default) for name in ("view", "as_strided", "_reshape_alias", "unfold")
 }

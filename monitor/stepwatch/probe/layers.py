@@ -21,6 +21,7 @@ TIME_BUDGET = 0.004
 LEAST_BUDGET_SECONDS = 1.5e-5
 """For each step, so that a tiny model is still looked at now and then."""
 LONGEST_INTERVAL = 500
+STEPS_UNTIL_THE_COST_IS_KNOWN = 16
 
 
 class LayerSample:
@@ -81,8 +82,11 @@ class Schedule:
     def __init__(self) -> None:
         self._steps_left = 0
 
-    def is_due(self) -> bool:
-        return self._steps_left <= 0
+    def claim(self) -> bool:
+        """Whether to sample this step. What that costs is learnt some steps later."""
+        is_due = self._steps_left <= 0
+        self._steps_left = STEPS_UNTIL_THE_COST_IS_KNOWN if is_due else self._steps_left
+        return is_due
 
     def note(self, step_seconds: float, sampling_seconds: float | None) -> None:
         if sampling_seconds is not None:

@@ -60,13 +60,14 @@ class Director:
 class Probe:
     def __init__(self, settings: Settings, reports: Reports, director: Director | None = None) -> None:
         self.director = director or Director()
-        self.readings = Readings(settings.sync)
+        self.readings = Readings()
         self.models = Models(self.readings)
         self.loaders = Loaders(settings.batch_memory_mb * 1e6)
         self.ops = OpEvents(self)
         self.recorder = Recorder(self.loaders.origins, self.ops)
         self.guards = Guards(self.ops)
         self.policy = Policy(settings, self.models, Agreement(reports.claims.board, self.readings))
+        self.readings.may_lag = lambda: not self.policy.settings.sync and self.policy.settings.on_fault == "report"
         self.workshop = Workshop(self.models, self.recorder, self.guards, reports.ledger, settings.diagnosis_seconds)
         self.steps = Steps(self.workshop, self.readings, self.loaders, reports, self.policy)
         self._explained: tuple[tuple[int, str], Incident] | None = None

@@ -6,7 +6,7 @@ import functools
 import math
 import operator
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -170,8 +170,8 @@ class _Transfer(NamedTuple):
 
 
 class Readings:
-    def __init__(self, sync: bool = True) -> None:
-        self.sync = sync
+    def __init__(self) -> None:
+        self.may_lag: Callable[[], bool] = bool
         self.waiting: list[tuple[Reading, Tensor]] = []
         self.in_flight: deque[_Transfer] = deque()
         """With `sync` off, the transfers that the device has not reached yet."""
@@ -236,7 +236,7 @@ class Readings:
 
     def resolve(self, *, wait: bool = False) -> None:
         """The one wait: a single transfer from each device. With `sync` off it only collects what has come."""
-        wait |= self.sync
+        wait = wait or not self.may_lag()
         if self.waiting:
             self._send(wait)
         while self.in_flight:

@@ -120,7 +120,7 @@ class Steps:
                 self._policy.agreement.count_heads(self._policy.settings.on_fault)
             if step.random is None or (not step.batches and step.data_seconds is None):
                 step.random = self._random.take()
-            if step.layers is None and self._schedule.is_due():
+            if step.layers is None and self._schedule.claim():
                 step.layers = LayerSample(self._workshop.models, self._readings)
         self._loaders.whereabouts.computing(step)
         return step

@@ -45,6 +45,13 @@ def diagnose(scene: Scene, goal: Goal, symptom: Symptom) -> Diagnosis:
     return _explain(rerun, origin, symptom, _still_fails)
 
 
+def diagnose_late(scene: Scene, symptom: Symptom) -> Diagnosis:
+    """The bad update has been made, so the step cannot be run as it was."""
+    finding = _unlocated(scene, symptom, Outcome(error=Abort("with sync off, it was seen only after the update")))
+    finding.weights = "as-found"
+    return Diagnosis(finding)
+
+
 def diagnose_error(scene: Scene, goal: Goal, site: Site | None) -> Finding | None:
     """The NaN behind an error, if there is one."""
     rerun, tracer = Rerun(scene, goal), Tracer(scene)

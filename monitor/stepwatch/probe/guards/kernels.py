@@ -171,7 +171,7 @@ class Guards:
         with internals.without_dispatch_modes():
             if found := _first_broken(conditions, args):
                 condition, broken = found
-                raise Rejected(fill_in(outline(name, condition, None), condition.tensor, broken), condition)
+                raise Rejected(fill_in(outline(name, condition, sites.here()), condition.tensor, broken), condition)
 
 
 def _applicable(conditions: Conditions, args: Sequence[Any]) -> Iterator[tuple[Place, Condition]]:

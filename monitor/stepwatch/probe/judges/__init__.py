@@ -14,7 +14,7 @@ from stepwatch.probe.snapshot.writing import State
 from stepwatch.probe.step import LiveStep
 from stepwatch.probe.tape import Tape
 from stepwatch.records import Incident
-from stepwatch.rules import nonfinite_state
+from stepwatch.rules import nonfinite_gradient, nonfinite_state
 
 
 @dataclass
@@ -36,6 +36,8 @@ class Court:
         incident = claims.better_witness(self.workshop.models.tick, step.number, has_bad_loss=has_bad_loss)
         if incident:
             self.reports.follow(incident)
+        elif finding.rule is nonfinite_gradient.RULE:
+            finding.evidence.append("it may have come from another rank, through the averaging of the gradients")
         return incident
 
     def state(self, step: LiveStep, tape: Tape) -> State:

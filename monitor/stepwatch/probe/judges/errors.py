@@ -17,8 +17,8 @@ from stepwatch.probe import reloading, sites
 from stepwatch.probe.containment import contained, device, kills_the_device
 from stepwatch.probe.diagnosis import allocation, in_place, nonfinite, out_of_range
 from stepwatch.probe.diagnosis.finding import Finding
-from stepwatch.probe.diagnosis.rerun import Goal, graph_leaves
-from stepwatch.probe.guards.kernels import Note
+from stepwatch.probe.diagnosis.rerun import Goal, Observed, Rerun, graph_leaves
+from stepwatch.probe.guards.kernels import Note, Rejected
 from stepwatch.probe.guards.violations import Violation
 from stepwatch.probe.judges import Court, take_arrived
 from stepwatch.probe.judges.state import StateJudge
@@ -32,6 +32,7 @@ from stepwatch.records import Incident
 from stepwatch.rules import crash, index_out_of_range, probability_out_of_range
 
 _SPEAKS_OF_NAN = re.compile(r"\bnans?\b|\binf\b|non-?finite|not finite|satisfy the constraint|within the support", re.I)
+_FUSED_INDEX_ERROR = re.compile(r"index out of bounds: ")
 _SPEAKS_OF_A_LOST_RANK = re.compile(
     r"^Dist\w*Error|Connection (closed|reset) by peer|gloo/transport|NCCL (error|communicator was aborted)"
 )
@@ -197,6 +198,11 @@ class ErrorJudge:
 
     def _diagnose(self, failure: Failure, plain: Finding) -> Finding:
         scene, explained = self._court.workshop.scene(failure.step, failure.tape), self._values.cause is not None
+        if failure.violation is None and _FUSED_INDEX_ERROR.search(failure.message):
+            # Inductor's kernels pass no guard, but the same call does when it is run eagerly.
+            error = Rerun(scene, failure.goal).run(observed := Observed(scene)).error
+            if isinstance(error, Rejected):
+                failure.violation, failure.module = error.violation, observed.module
         if failure.violation:
             failure.violation.module = failure.module
             return self._of_violation(failure.step, failure.tape, failure.goal, failure.violation, explained)

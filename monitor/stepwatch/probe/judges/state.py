@@ -103,6 +103,7 @@ class StateJudge:
             # A CRF's transitions hold -inf from the start.
             if piece or not began_so or bool(tensor.isnan().any()):
                 names.append(f"the optimizer's {piece} for {name}" if piece else name)
+        values.confirm_if_harmful()
         is_news = not values.ruined and not values.cause
         values.ruined.update(names)
         if not names or not is_news:

@@ -316,7 +316,11 @@ class ValueJudge:
     def _diagnose(self, check: Check) -> Diagnosis:
         started, symptom, diagnosis = time.monotonic(), check.symptom(), check.undiagnosed()
         with contained("diagnosing a NaN"), self._court.reports.claims.board.busy():
-            diagnosis = nonfinite.diagnose(self._court.workshop.scene(check.step, check.tape), check.goal, symptom)
+            scene = self._court.workshop.scene(check.step, check.tape)
+            if self._court.readings.may_lag() and any(map(has_nonfinite, check.parameters)):
+                diagnosis = nonfinite.diagnose_late(scene, symptom)
+            else:
+                diagnosis = nonfinite.diagnose(scene, check.goal, symptom)
         self._diagnoses += 1
         self._diagnosis_seconds += time.monotonic() - started
         return diagnosis

@@ -32,19 +32,23 @@ class Tally(NamedTuple):
 
 class Board:
     def __init__(self) -> None:
-        self._prefix: str | None = None
+        self._prefix = ""
         self._patience = PATIENCE_SECONDS
-        self._is_broken = self._has_talked = False
+        self._is_broken = False
 
     @property
     def size(self) -> int:
         """The number of ranks; 1 where there is no one to talk to."""
-        return dist.get_world_size() if _is_initialised() and not self._is_broken else 1
+        if not _is_initialised() or self._is_broken:
+            return 1
+        # The store outlives an elastic restart, and a scoped watch.
+        self._prefix = self._prefix or f"stepwatch/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_watches)}/"
+        return dist.get_world_size()
 
     @property
     def has_company(self) -> bool:
         """Also true before the group is made, and after it has gone."""
-        return self.size > 1 or self._has_talked or os.environ.get("WORLD_SIZE", "1") not in ("", "1")
+        return self.size > 1 or bool(self._prefix) or os.environ.get("WORLD_SIZE", "1") not in ("", "1")
 
     def add(self, key: str, amount: int = 0) -> int:
         return int(self._ask(lambda store, name: store.add(name, amount), key) or 0)
@@ -88,9 +92,6 @@ class Board:
     def _ask(self, request: Callable[[Any, str], Any], key: str) -> Any:
         if self.size == 1:
             return None
-        # The store outlives an elastic restart, and a scoped watch.
-        self._prefix = self._prefix or f"stepwatch/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_watches)}/"
-        self._has_talked = True
         try:
             return request(internals.default_store(), self._prefix + key)
         except (RuntimeError, OSError):

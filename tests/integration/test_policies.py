@@ -1,5 +1,7 @@
 """on_fault = stop and skip."""
 
+import math
+
 import pytest
 import torch
 from torch import nn
@@ -99,3 +101,38 @@ def test_skip_leaves_a_deliberate_probe_before_the_training_alone(watch):
         fit(network(), loader_of(*classification()))
 
     assert watch(train, on_fault="skip").incidents == []
+
+
+def test_a_nan_in_the_first_accumulation_is_blamed_on_its_own_batch(watch):
+    def train():
+        features, labels = classification()
+        features[9, 0] = math.nan
+        model = network()
+        optimizer = torch.optim.SGD(model.parameters(), 0.05)
+        for number, (x, y) in enumerate(loader_of(features, labels), 1):
+            F.cross_entropy(model(x), y).backward()
+            if number % 4 == 0:
+                optimizer.step()
+                optimizer.zero_grad()
+        return model
+
+    watched = watch(train, on_fault="skip")
+    assert (watched.fault.step, watched.fault.skipped_samples, is_finite(watched.result)) == (2, [9], True)
+
+
+def test_skip_saves_the_running_statistics_from_a_batch_that_the_script_passes_over(watch):
+    def train():
+        features, labels = classification()
+        features[29, 0] = math.nan
+        model = with_batch_norm()
+        optimizer = torch.optim.SGD(model.parameters(), 0.05)
+        for x, y in loader_of(features, labels):
+            loss = F.cross_entropy(model(x), y)
+            if loss.isfinite():
+                optimizer.zero_grad()
+                loss.backward()
+                optimizer.step()
+        return model
+
+    watched = watch(train, on_fault="skip")
+    assert (watched.fault.skipped_samples, is_finite(watched.result)) == ([29], True)

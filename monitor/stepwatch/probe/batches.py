@@ -14,10 +14,10 @@ from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
-from torch.utils.data import default_collate
 
 from stepwatch.probe import datasets, internals, trees
 from stepwatch.probe.copies import Copy, copy_of
+from stepwatch.probe.internals import is_cpu, is_nested
 from stepwatch.probe.readings import readable
 from stepwatch.probe.sites import Site, users_frame
 from stepwatch.records import SavedPlace, valid_text
@@ -127,7 +127,7 @@ class Batch:
         return bool(self._shared) and any(internals.version(tensor) != seen for tensor, seen in self._shared)
 
     def outline(self) -> Outline:
-        shapes = [kept.shape if type(kept) is Copy or not cast(Tensor, kept).is_nested else None for kept in self.kept]
+        shapes = [kept.shape if type(kept) is Copy or not is_nested(cast(Tensor, kept)) else None for kept in self.kept]
         return Outline(self.names, shapes, self.nbytes)
 
     @property
@@ -137,7 +137,7 @@ class Batch:
     @property
     def size(self) -> int | None:
         """The number of rows. With batching switched off, one dataset item is the whole batch."""
-        shapes = [tensor.shape for tensor in self.tensors if not tensor.is_nested and tensor.dim()]
+        shapes = [tensor.shape for tensor in self.tensors if not is_nested(tensor) and tensor.dim()]
         lengths = Counter(shape[0] for shape in shapes)
         commonest = lengths.most_common(1)[0][0] if lengths else None
         if not isinstance(self.keys, list | tuple):
@@ -164,7 +164,7 @@ class Batch:
             column = self.tensors[leaf.position] if type(leaf) is trees.Leaf and self.tensors else leaf
             named = bool(_NAMING_FIELD.search(trees.path_name(path)))
             if isinstance(column, Tensor):
-                usable = named and column.is_cpu and column.shape == (size,) and not column.is_floating_point()
+                usable = named and is_cpu(column) and column.shape == (size,) and not column.is_floating_point()
                 if usable and len(column.unique()) == size:
                     return [f"{trees.path_name(path)} {int(column[row])}" for row in rows]
             elif isinstance(column, list | tuple) and len(column) == size and (named or _look_like_files(column)):
@@ -211,7 +211,7 @@ class RecentBatches:
     def _may_hold(self, kept: Copy | Tensor) -> bool:
         if isinstance(kept, Copy):
             return True
-        return kept.is_cpu and (self._may_hold_shared or kept.is_sparse or not kept.is_shared())
+        return is_cpu(kept) and (self._may_hold_shared or kept.is_sparse or not kept.is_shared())
 
 
 def as_one_value(args: Sequence[Any], kwargs: dict[str, Any]) -> object:
@@ -219,10 +219,6 @@ def as_one_value(args: Sequence[Any], kwargs: dict[str, Any]) -> object:
     if kwargs:
         return dict([*enumerate(args), *kwargs.items()])
     return args[0] if len(args) == 1 and isinstance(args[0], Tensor) else tuple(args)
-
-
-def custom_collate_of(iterator: Any) -> Callable[[list[Any]], Any] | None:
-    return iterator._collate_fn if iterator._auto_collation and iterator._collate_fn is not default_collate else None
 
 
 @functools.lru_cache(maxsize=256)
@@ -252,7 +248,7 @@ def _layout(skeleton: Any) -> tuple[Any, list[tuple[Any, ...]], list[str]]:
 
 def _kept(tensor: Tensor, copy_all: bool) -> Tensor:
     values = tensor.detach()
-    worth_copying = tensor.is_cpu and (copy_all or _bytes(tensor) <= ALWAYS_COPIED_BYTES)
+    worth_copying = is_cpu(tensor) and (copy_all or _bytes(tensor) <= ALWAYS_COPIED_BYTES)
     return values.clone() if worth_copying and readable(values) is not None else values
 
 

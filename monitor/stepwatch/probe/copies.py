@@ -10,6 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from stepwatch.probe.internals import is_cpu, is_nested, storage_bytes
+
 _NUMPY_TYPES: dict[torch.dtype, np.dtype[Any]] = {
     getattr(torch, name): np.dtype(name)
     for name in ("float16", "float32", "float64", "int8", "int16", "int32", "int64", "uint8", "bool")
@@ -38,14 +40,14 @@ class Copy:
 
 def copy_of(tensor: Tensor, most_bytes: int) -> Copy | None:
     """None unless the values lie side by side in the host's memory, just as they read."""
-    if type(tensor) is not Tensor or not tensor.is_cpu or tensor.layout is not torch.strided or tensor.is_nested:
+    if type(tensor) is not Tensor or not is_cpu(tensor) or tensor.layout is not torch.strided or is_nested(tensor):
         return None
     dtype, size = tensor.dtype, tensor.numel() * tensor.element_size()
     if dtype not in _NUMPY_TYPES or not 0 < size <= most_bytes or not tensor.is_contiguous() or tensor.is_neg():
         return None
     try:
         # FSDP frees the memory under a tensor, and the wrappers of torch.func have none.
-        address = tensor.data_ptr() if tensor.untyped_storage().nbytes() >= size else 0
+        address = tensor.data_ptr() if storage_bytes(tensor) >= size else 0
     except RuntimeError:
         return None
     return Copy(_bytes_at(address, size), dtype, tensor.shape) if address else None

@@ -15,9 +15,9 @@ import torch
 import wrapt
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
-from torch.utils.data import dataloader, get_worker_info
+from torch.utils.data import get_worker_info
 
+from stepwatch.explanation import say
 from stepwatch.probe import internals
 from stepwatch.probe.containment import contained
 from stepwatch.probe.events import fetch, forward, update
@@ -26,7 +26,7 @@ from stepwatch.probe.probe import Args, Kwargs, Probe
 from stepwatch.probe.recorder import Observer
 
 Function = Callable[..., Any]
-is_compiling = torch.compiler.is_dynamo_compiling
+is_compiling = internals.is_compiling
 
 
 class _CompiledCall(NamedTuple):
@@ -34,6 +34,12 @@ class _CompiledCall(NamedTuple):
     at_top_level: bool
     begun: forward.Begun | None
     observer: Observer | None
+
+
+@functools.cache
+def _say_what_is_off() -> None:
+    if notice := internals.notice():
+        say(notice)
 
 
 class Hooks:
@@ -45,13 +51,15 @@ class Hooks:
 
     def install(self) -> None:
         self._installed = True
+        _say_what_is_off()
         self._hook_forward()
         self._hook_backward()
         self._hook_updates()
-        self._hook_loaders()
+        if internals.Feature.LOADERS not in internals.missing:
+            self._hook_loaders()
         self._hook_process_group()
         self._probe.guards.install()
-        wrapt.register_post_import_hook(self._hook_compiler, "torch._dynamo.eval_frame")
+        wrapt.register_post_import_hook(self._hook_compiler, internals.COMPILER_MODULE)
 
     def remove(self) -> None:
         self._installed = self._probe.recorder.wanted = False
@@ -121,9 +129,15 @@ class Hooks:
             self._probe.aside("reading the loss scale", events.scaling, args[0], loss)
             return scaled
 
+        def hook_saved_tensors(original: Function, args: Args, kwargs: Kwargs) -> Any:
+            internals.may_have_unpack_hooks |= not self._probe.recorder.rerunning
+            return original(*args, **kwargs)
+
+        if not internals.SHOWS_UNPACK_HOOKS:
+            self._around(torch.autograd.graph.saved_tensors_hooks, "__enter__", hook_saved_tensors)
         self._around(Tensor, "backward", events.backward)
         self._around(torch.autograd, "backward", events.backward)
-        self._around(torch.amp.GradScaler, "scale", scale)
+        self._around(internals.GradScaler, "scale", scale)
 
     def _hook_updates(self) -> None:
         probe = self._probe
@@ -137,19 +151,18 @@ class Hooks:
 
         internals.hide_from_compiler(before_step, with_callees=True)
         internals.hide_from_compiler(after_step, with_callees=True)
-        self._undo.append(register_optimizer_step_pre_hook(before_step).remove)
-        self._undo.append(register_optimizer_step_post_hook(after_step).remove)
+        self._undo += internals.hook_every_update(before_step, after_step)
         self._around(Optimizer, "zero_grad", functools.partial(update.zero_grad, probe))
         self._around(nn.Module, "zero_grad", functools.partial(update.zero_grad, probe))
-        self._around(torch.amp.GradScaler, "step", functools.partial(update.scaler_step, probe))
+        self._around(internals.GradScaler, "step", functools.partial(update.scaler_step, probe))
         # These touch every parameter, and none of it belongs to the loss.
-        self._around(torch.amp.GradScaler, "unscale_", probe.unrecorded)
-        self._around(torch.amp.GradScaler, "update", probe.unrecorded)
+        self._around(internals.GradScaler, "unscale_", probe.unrecorded)
+        self._around(internals.GradScaler, "update", probe.unrecorded)
         self._around(nn.utils, "clip_grad_norm_", probe.unrecorded)
 
     def _hook_loaders(self) -> None:
-        probe, base = self._probe, dataloader._BaseDataLoaderIter
-        create_fetcher: Function = dataloader._DatasetKind.create_fetcher
+        probe, base = self._probe, internals.LoaderIterator
+        create_fetcher: Function = internals.DatasetKind.create_fetcher
 
         def begin(original: Function, args: Args, kwargs: Kwargs) -> Any:
             with contained("following a loader"):
@@ -169,10 +182,10 @@ class Hooks:
             return create_fetcher(*args, **kwargs)
 
         self._around(base, "__init__", begin)
-        self._around(dataloader._MultiProcessingDataLoaderIter, "_reset", begin)
-        self._around(base, "_next_index", next_index)
+        self._around(internals.WorkersIterator, internals.RESET, begin)
+        self._around(base, internals.NEXT_INDEX, next_index)
         self._around(base, "__next__", functools.partial(fetch.fetch, probe))
-        self._patch(dataloader._DatasetKind, "create_fetcher", fetcher, staticmethod)
+        self._patch(internals.DatasetKind, "create_fetcher", fetcher, staticmethod)
 
     def _hook_process_group(self) -> None:
         def destroy(original: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -184,21 +197,22 @@ class Hooks:
 
     def _hook_compiler(self, eval_frame: Any) -> None:
         """Dynamo switches itself on and off around every compiled call, whenever the function was compiled."""
-        switch = vars(eval_frame).get("_maybe_set_eval_frame")
-        if not self._installed or switch is None:
+        name = next((name for name in internals.COMPILER_SWITCHES if name in vars(eval_frame)), None)
+        if not self._installed or name is None:
             return
+        switch = vars(eval_frame)[name]
 
         def switching(callback: object) -> Any:
             frame = sys._getframe(1)
             if self._compiled_call:
                 if self._compiled_call.frame is frame:
                     self._leave_compiled(self._compiled_call)
-            elif callback is not None and frame.f_code.co_name in ("compile_wrapper", "_fn"):
+            elif callback is not None and frame.f_code.co_name in internals.COMPILED_CALLERS:
                 self._enter_compiled(frame)
             return switch(callback)
 
-        eval_frame._maybe_set_eval_frame = switching
-        self._undo.append(lambda: setattr(eval_frame, "_maybe_set_eval_frame", switch))
+        setattr(eval_frame, name, switching)
+        self._undo.append(lambda: setattr(eval_frame, name, switch))
 
     def _enter_compiled(self, frame: FrameType) -> None:
         probe, recorder = self._probe, self._probe.recorder

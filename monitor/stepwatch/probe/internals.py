@@ -1,89 +1,99 @@
-"""The private torch names that the probe calls. Those that it patches are in hooks.py and loaders.py."""
+"""Every private name of torch's that the probe uses, and the public ones that old releases lack.
+
+Where one is missing there is a stand-in, or the feature that needs it is off and `notice` says so.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import enum
+import functools
+import importlib
+import operator
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
-from torch import Tensor
-from torch.overrides import TorchFunctionMode
-from torch.utils._device import DeviceContext
-from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
-from torch.utils._python_dispatch import _disable_current_modes
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.data import IterableDataset, default_collate
 
-_C: Any = torch._C
 Operator = Any
 
-without_function_modes: Callable[[], contextlib.AbstractContextManager[None]] = _C.DisableTorchFunction
-without_dispatch_modes: Callable[[], contextlib.AbstractContextManager[Any]] = _disable_current_modes
-any_autocast_enabled: Callable[[], bool] = _C._is_any_autocast_enabled
-current_backward_node: Callable[[], Any] = _C._current_autograd_node
-foreach_norm: Callable[..., Sequence[Tensor]] = torch._foreach_norm
-AFTER_BACKEND_SELECT = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
-COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
-_FAKE = _C._TorchDispatchModeKey.FAKE
+
+class Feature(enum.Enum):
+    GUARDS = "naming the sample behind a bad index"
+    RERUNS = "finding the op and line of a fault"
+    LOSS_CODE = "following the code between the model and the loss"
+    BACKWARD_LINES = "finding the line of a NaN gradient"
+    LOADERS = "dataset indices and epochs"
+    RANKS = "coordinating ranks"
 
 
-_tracing_state, _in_a_transform = _C._get_tracing_state, _C._are_functorch_transforms_active
-_count_dispatch_modes, _count_function_modes = _C._len_torch_dispatch_stack, _C._len_torch_function_stack
-_push_function_mode, _pop_function_mode = _C._push_on_torch_function_stack, _C._pop_torch_function_stack
-next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
-"""The number that the next autograd node will get."""
+missing: set[Feature] = set()
+looked_up: dict[str, Feature | None] = {}
 
 
-def is_tracing() -> bool:
-    """True where tensors stand for values to come: in jit.trace, export, torch.func and CUDA graph capture."""
-    if _tracing_state() or _in_a_transform() or (_count_dispatch_modes() and _C._get_dispatch_mode(_FAKE)):
-        return True
-    return torch.cuda._initialized and torch.cuda.is_current_stream_capturing()
+def _find(path: str, needed_for: Feature | None = None, otherwise: Any = None) -> Any:
+    looked_up[path] = needed_for
+    found, names = torch, path.split(".")
+    try:
+        for depth, name in enumerate(names, 1):
+            found = getattr(found, name, None) or importlib.import_module(".".join(["torch", *names[:depth]]))
+    except ImportError:
+        missing.update(filter(None, [needed_for]))
+        return otherwise
+    return found
 
 
-def flattened(tensors: list[Tensor]) -> Tensor:
-    """A copy of them all, end to end."""
-    flat: Tensor = _C._nn.flatten_dense_tensors(tensors)
-    return flat.detach().clone() if len(tensors) == 1 else flat.detach() if flat.requires_grad else flat
+def notice() -> str | None:
+    off = "; ".join(feature.value for feature in Feature if feature in missing)
+    return f"stepwatch: torch {torch.__version__} lacks what these need, so they are off: {off}" if off else None
 
 
-def half_norms(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    """Summed in float32, in which they do not overflow."""
-    return foreach_norm(tensors, 2, dtype=torch.float32)
+# Tensors
 
 
-def in_backward() -> bool:
-    return bool(_C._current_graph_task_id() != -1)
+def _attribute(name: str, otherwise: Callable[[Tensor], bool]) -> Callable[[Tensor], bool]:
+    return operator.attrgetter(name) if _find(f"Tensor.{name}") else otherwise
+
+
+is_cpu = _attribute("is_cpu", lambda tensor: tensor.device.type == "cpu")
+is_nested = _attribute("is_nested", lambda tensor: False)
+_storage_of: Callable[[Tensor], Any] = _find("Tensor.untyped_storage", otherwise=lambda t: t.storage()._untyped())
+foreach_norm: Callable[..., Sequence[Tensor]] = _find(
+    "_foreach_norm", otherwise=lambda tensors: [torch.linalg.vector_norm(tensor) for tensor in tensors]
+)
+_flatten = _find("_C._nn.flatten_dense_tensors", otherwise=lambda tensors: torch.cat([t.flatten() for t in tensors]))
+_SUMS_IN_FLOAT32 = "dtype" in str(_find("ops.aten._foreach_norm.Scalar._schema"))
+
+
+def storage_bytes(tensor: Tensor) -> int:
+    size: int = _storage_of(tensor).nbytes()
+    return size
 
 
 def storage_key(tensor: Tensor) -> int:
     """Equal for a tensor and all its views."""
-    return int(tensor.untyped_storage()._cdata)
+    return int(_storage_of(tensor)._cdata)
 
 
 def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def node_number(node: Any) -> int:
-    return int(node._sequence_nr())
+def flattened(tensors: list[Tensor]) -> Tensor:
+    """A copy of them all, end to end."""
+    flat: Tensor = _flatten(tensors)
+    return flat.detach().clone() if len(tensors) == 1 else flat.detach() if flat.requires_grad else flat
 
 
-def saved_tensor(node: Any, name: str) -> Tensor | None:
-    """What a node saved for backward. None behind a hook, because unpacking a checkpoint runs its forward pass."""
-    if getattr(getattr(node, f"_raw_saved_{name}", None), "unpack_hook", True) is not None:
-        return None
-    try:
-        saved = getattr(node, f"_saved_{name}")
-    except RuntimeError:
-        # Freed, or changed in place; backward will say so.
-        return None
-    return saved if isinstance(saved, Tensor) else None
-
-
-def saved_dimension(node: Any) -> int:
-    dimension = int(node._saved_dim)
-    return dimension - 2**64 if dimension >= 2**63 else dimension
+def half_norms(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Summed in float32, in which they do not overflow."""
+    if _SUMS_IN_FLOAT32:
+        return foreach_norm(tensors, 2, dtype=torch.float32)
+    return [torch.linalg.vector_norm(tensor, dtype=torch.float32) for tensor in tensors]
 
 
 def dense_part(tensor: Tensor) -> Tensor:
@@ -94,19 +104,126 @@ def dense_part(tensor: Tensor) -> Tensor:
     return shard
 
 
+def gradient_hooks(parameter: Tensor) -> dict[int, Any] | None:
+    return parameter._backward_hooks
+
+
+# Modules and optimizers
+
+Loss: type[nn.Module] = _find("nn.modules.loss._Loss", otherwise=nn.CrossEntropyLoss)
+DEPEND_ON_THE_MODE: tuple[type[nn.Module], ...] = (
+    _find("nn.modules.dropout._DropoutNd", otherwise=nn.Dropout),
+    _find("nn.modules.batchnorm._BatchNorm", otherwise=nn.BatchNorm2d),
+)
+GradScaler: Any = _find("amp.GradScaler") or torch.cuda.amp.GradScaler
+HOOKS_WITH_SIDE_EFFECTS = ("_forward_hooks", "_backward_hooks", "_backward_pre_hooks")
+BUFFERS = "_buffers"
+children_of: Callable[[nn.Module], Any] = operator.attrgetter("_modules")
+buffers_of: Callable[[nn.Module], Any] = operator.attrgetter(BUFFERS)
+_register_before_step = _find("optim.optimizer.register_optimizer_step_pre_hook")
+_register_after_step = _find("optim.optimizer.register_optimizer_step_post_hook")
+
+
 def loss_scale(scaler: object) -> Tensor | None:
     """GradScaler.get_scale() would make the host wait."""
     return getattr(scaler, "_scale", None)
 
 
-def default_store() -> Any:
-    return torch.distributed.distributed_c10d._get_default_store()
+def hook_every_update(before: Callable[..., Any], after: Callable[..., None]) -> list[Callable[[], object]]:
+    """Returns what undoes it."""
+    if _register_before_step and _register_after_step:
+        return [_register_before_step(before).remove, _register_after_step(after).remove]
+    hooked: set[type] = set()
+    undo: list[Callable[[], object]] = []
+
+    def hook(kind: Any) -> None:
+        if kind in hooked or "step" not in vars(kind):
+            return
+        original = kind.step
+
+        @functools.wraps(original)
+        def step(*args: Any, **kwargs: Any) -> Any:
+            if kind not in hooked:
+                return original(*args, **kwargs)
+            args, kwargs = before(args[0], args, kwargs) or (args, kwargs)
+            result = original(*args, **kwargs)
+            after(args[0], args, kwargs)
+            return result
+
+        hooked.add(kind)
+        kind.step = step
+        undo.append(lambda: setattr(kind, "step", original) if kind.step is step else None)
+
+    def initialise(optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+        original_initialise(optimizer, *args, **kwargs)
+        hook(type(optimizer))
+
+    for kind in Optimizer.__subclasses__():
+        hook(kind)
+    original_initialise = Optimizer.__init__
+    Optimizer.__init__ = initialise  # type: ignore[method-assign, assignment]
+    return [*undo, hooked.clear, lambda: setattr(Optimizer, "__init__", original_initialise)]
 
 
-def lets_replicas_differ(wrapper: Any) -> bool:
-    """True of a DistributedDataParallel with uneven inputs, or with a hook that averages only now and then."""
-    hooks = (getattr(hook, "__name__", "") for hook, _ in getattr(wrapper, "_comm_hooks", ()))
-    return bool(wrapper._join_config.enable) or any("local" in name.lower() for name in hooks)
+# Loaders
+
+LoaderIterator: Any = _find("utils.data.dataloader._BaseDataLoaderIter", Feature.LOADERS)
+WorkersIterator: Any = _find("utils.data.dataloader._MultiProcessingDataLoaderIter", Feature.LOADERS)
+DatasetKind: Any = _find("utils.data.dataloader._DatasetKind", Feature.LOADERS)
+_find("utils.data.dataloader._BaseDataLoaderIter._next_index", Feature.LOADERS)
+_find("utils.data.dataloader._MultiProcessingDataLoaderIter._reset", Feature.LOADERS)
+_find("utils.data.dataloader._DatasetKind.create_fetcher", Feature.LOADERS)
+NEXT_INDEX, RESET = "_next_index", "_reset"
+batches_given: Callable[[Any], int] = operator.attrgetter("_num_yielded")
+next_task: Callable[[Any], int] = operator.attrgetter("_send_idx")
+awaited_task: Callable[[Any], int] = operator.attrgetter("_rcvd_idx")
+outstanding_tasks: Callable[[Any], Any] = operator.attrgetter("_task_info")
+
+
+class Loading(NamedTuple):
+    """How a loader's iterator makes its batches."""
+
+    dataset: Any
+    has_indices: bool
+    workers: int
+    is_batched: bool
+    collate: Callable[[Any], Any]
+    custom_collate: Callable[[list[Any]], Any] | None
+
+    @classmethod
+    def of(cls, iterator: Any) -> Loading:
+        dataset, is_batched, collate = iterator._dataset, iterator._auto_collation, iterator._collate_fn
+        custom = collate if is_batched and collate is not default_collate else None
+        return cls(
+            dataset, not isinstance(dataset, IterableDataset), iterator._num_workers, is_batched, collate, custom
+        )
+
+    def load(self, keys: list[int]) -> Any:
+        fetcher = DatasetKind.create_fetcher(DatasetKind.Map, self.dataset, self.is_batched, self.collate, False)
+        return fetcher.fetch(keys if self.is_batched or len(keys) != 1 else keys[0])
+
+
+# Modes
+
+if TYPE_CHECKING:
+    from torch.overrides import TorchFunctionMode as TorchFunctionMode
+    from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+else:
+    TorchFunctionMode = _find("overrides.TorchFunctionMode", Feature.LOSS_CODE, object)
+    TorchDispatchMode = _find("utils._python_dispatch.TorchDispatchMode", Feature.RERUNS, object)
+
+Context = Callable[[], contextlib.AbstractContextManager[Any]]
+without_function_modes: Context = _find("_C.DisableTorchFunction", Feature.LOSS_CODE, contextlib.nullcontext)
+without_dispatch_modes: Context = _find(
+    "utils._python_dispatch._disable_current_modes", Feature.RERUNS, contextlib.nullcontext
+)
+POINTWISE = _find("Tag.pointwise", Feature.RERUNS)
+_push_function_mode = _find("_C._push_on_torch_function_stack", Feature.LOSS_CODE)
+_pop_function_mode = _find("_C._pop_torch_function_stack", Feature.LOSS_CODE)
+_count_function_modes = _find("_C._len_torch_function_stack", Feature.LOSS_CODE)
+_DeviceContext = _find("utils._device.DeviceContext", otherwise=())
+if Feature.LOSS_CODE in missing:
+    _count_function_modes, _push_function_mode = int, id
 
 
 def add_function_mode(mode: TorchFunctionMode) -> None:
@@ -116,7 +233,7 @@ def add_function_mode(mode: TorchFunctionMode) -> None:
         return
     others = [other for other in _take_function_modes() if other is not mode]
     # set_default_device needs its mode at the very bottom. `with torch.device(...)` pushes and pops like any other.
-    is_default_device = bool(others) and isinstance(others[0], DeviceContext) and hasattr(others[0], "old_device")
+    is_default_device = bool(others) and isinstance(others[0], _DeviceContext) and hasattr(others[0], "old_device")
     others.insert(int(is_default_device), mode)
     for other in others:
         _push_function_mode(other)
@@ -135,19 +252,119 @@ def _take_function_modes() -> list[TorchFunctionMode]:
     return [_pop_function_mode() for _ in range(_count_function_modes())][::-1]
 
 
+_tracing_state = _find("_C._get_tracing_state", otherwise=bool)
+_in_a_transform = _find("_C._are_functorch_transforms_active", otherwise=bool)
+_dispatch_mode, _FAKE = _find("_C._get_dispatch_mode"), _find("_C._TorchDispatchModeKey.FAKE")
+_count_dispatch_modes = _find("_C._len_torch_dispatch_stack", otherwise=int) if _dispatch_mode and _FAKE else int
+_is_capturing = _find("cuda.is_current_stream_capturing", otherwise=bool)
+_cuda_is_initialised: Callable[[], bool] = torch.cuda.is_initialized
+any_autocast_enabled: Callable[[], bool] = _find("_C._is_any_autocast_enabled", otherwise=lambda: True)
+_autocast_dtype = _find("get_autocast_dtype")
+
+
+def is_tracing() -> bool:
+    """True where tensors stand for values to come: in jit.trace, export, torch.func and CUDA graph capture."""
+    if _tracing_state() or _in_a_transform() or (_count_dispatch_modes() and _dispatch_mode(_FAKE)):
+        return True
+    return bool(_cuda_is_initialised() and _is_capturing())
+
+
+def autocast_state() -> dict[str, torch.dtype]:
+    if _autocast_dtype:
+        return {kind: _autocast_dtype(kind) for kind in ("cpu", "cuda", "xpu") if torch.is_autocast_enabled(kind)}
+    on_host = {"cpu": torch.get_autocast_cpu_dtype()} if torch.is_autocast_cpu_enabled() else {}
+    return on_host | ({"cuda": torch.get_autocast_gpu_dtype()} if torch.is_autocast_enabled() else {})
+
+
+# Kernels
+
+_keys_after = _find("_C._dispatch_keyset_full_after", Feature.GUARDS)
+_BACKEND_SELECT = _find("_C.DispatchKey.BackendSelect", Feature.GUARDS)
+_COMPOSITE = _find("_C.DispatchKey.CompositeImplicitAutograd", Feature.GUARDS)
+_find("_ops.OpOverload.redispatch", Feature.GUARDS)
+remove_kernels: Callable[[Any], None] = _find("library.Library._destroy", Feature.GUARDS)
+_graph_task: Callable[[], int] = _find("_C._current_graph_task_id", Feature.GUARDS)
+AFTER_BACKEND_SELECT = None if Feature.GUARDS in missing else _keys_after(_BACKEND_SELECT)
+
+
+def run_decomposed(op: Operator, args: Sequence[Any]) -> Any:
+    return op._op_dk(_COMPOSITE, *args)
+
+
+def in_backward() -> bool:
+    return _graph_task() != -1
+
+
+def arguments_of(op: Operator) -> list[Any]:
+    return list(op._schema.arguments)
+
+
+# Autograd
+
+current_backward_node: Callable[[], Any] = _find("_C._current_autograd_node", Feature.RERUNS)
+next_node_number: Callable[[], int] = _find("_C._autograd._get_sequence_nr", Feature.BACKWARD_LINES, int)
+SHOWS_UNPACK_HOOKS = bool(_find("_C._autograd.SavedTensor.unpack_hook"))
+may_have_unpack_hooks = False
+"""Where they do not show: whether the script has used any."""
+
+
+def node_number(node: Any) -> int:
+    return -2 if Feature.BACKWARD_LINES in missing else int(node._sequence_nr())
+
+
+def saved_tensor(node: Any, name: str) -> Tensor | None:
+    """What a node saved for backward. None behind a hook, because unpacking a checkpoint runs its forward pass."""
+    raw = getattr(node, f"_raw_saved_{name}", None)
+    if raw is None or (raw.unpack_hook if SHOWS_UNPACK_HOOKS else may_have_unpack_hooks):
+        return None
+    try:
+        saved = getattr(node, f"_saved_{name}")
+    except RuntimeError:
+        # Freed, or changed in place; backward will say so.
+        return None
+    return saved if isinstance(saved, Tensor) else None
+
+
+def saved_dimension(node: Any) -> int:
+    dimension = int(node._saved_dim)
+    return dimension - 2**64 if dimension >= 2**63 else dimension
+
+
+# The compiler
+
+COMPILER_MODULE = "torch._dynamo.eval_frame"
+COMPILER_SWITCHES = ("_maybe_set_eval_frame", "set_eval_frame")
+COMPILED_CALLERS = ("compile_wrapper", "_fn")
+is_compiling: Callable[[], bool] = _find("compiler.is_dynamo_compiling") or _find("_utils.is_compiling", otherwise=bool)
+_frames = _find("_C._dynamo.eval_frame")
+_set_stance = _find("compiler.set_stance")
+
+
 def hide_from_compiler(function: Callable[..., Any], *, with_callees: bool) -> None:
     """Inside a compiled region, Dynamo compiles each Python frame that runs. Ours must not be among them."""
-    frames = _C._dynamo.eval_frame
-    if hasattr(frames, "set_code_exec_strategy"):
-        action = frames._FrameAction
-        strategy = frames._FrameExecStrategy(action.SKIP, action.SKIP if with_callees else action.DEFAULT)
-        frames.set_code_exec_strategy(function.__code__, strategy)
-    else:
-        frames.skip_code(function.__code__)
+    if hasattr(_frames, "set_code_exec_strategy"):
+        action = _frames._FrameAction
+        strategy = _frames._FrameExecStrategy(action.SKIP, action.SKIP if with_callees else action.DEFAULT)
+        _frames.set_code_exec_strategy(function.__code__, strategy)
+    elif hasattr(_frames, "skip_code"):
+        _frames.skip_code(function.__code__)
 
 
 @contextlib.contextmanager
 def running_eagerly() -> Iterator[None]:
-    compiler_in_use = "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance")
-    with torch.compiler.set_stance("force_eager") if compiler_in_use else contextlib.nullcontext():
+    with _set_stance("force_eager") if _set_stance and COMPILER_MODULE in sys.modules else contextlib.nullcontext():
         yield
+
+
+# Ranks
+
+_has_ranks = Feature.RANKS if torch.distributed.is_available() else None
+default_store: Callable[[], Any] = _find("distributed.distributed_c10d._get_default_store", _has_ranks)
+ranks_of: Callable[[Any], list[int]] = _find("distributed.get_process_group_ranks", otherwise=lambda group: [])
+SETS_THE_DEFAULT_GROUP = "_update_default_pg"
+
+
+def lets_replicas_differ(wrapper: Any) -> bool:
+    """True of a DistributedDataParallel with uneven inputs, or with a hook that averages only now and then."""
+    hooks = (getattr(hook, "__name__", "") for hook, _ in getattr(wrapper, "_comm_hooks", ()))
+    return bool(wrapper._join_config.enable) or any("local" in name.lower() for name in hooks)

@@ -36,7 +36,7 @@ class LayerSample:
         self, call: Callable[..., Any], module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         output = call(module, *args, **kwargs)
-        if not module._modules:
+        if not internals.children_of(module):
             self.note_output(module, output)
         return output
 

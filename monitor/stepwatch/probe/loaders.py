@@ -9,15 +9,14 @@ from typing import Any
 from torch import Tensor
 from torch.utils.data import IterableDataset
 
-from stepwatch.probe import datasets
-from stepwatch.probe.batches import Batch, Feed, FetchPlace, Pass, custom_collate_of
+from stepwatch.probe import datasets, internals
+from stepwatch.probe.batches import Batch, Feed, FetchPlace, Pass
+from stepwatch.probe.internals import is_cpu
 from stepwatch.probe.readings import same_values
 from stepwatch.probe.whereabouts import Whereabouts
 
 MOST_WAITING = 64
 _DEEPEST_PREFETCH = 8
-_HAS_INDICES = 0
-"""torch's number for a dataset that is not iterable."""
 
 
 class Origins:
@@ -45,6 +44,7 @@ class Loaders:
         self._most_bytes = most_bytes
         self._feeds: weakref.WeakKeyDictionary[Any, Feed] = weakref.WeakKeyDictionary()
         self._passes: dict[int, Pass] = {}
+        self._loadings: dict[int, internals.Loading] = {}
         self._fresh: list[Pass] = []
         self._latest: Pass | None = None
 
@@ -62,31 +62,34 @@ class Loaders:
 
     def requested(self, iterator: Any, keys: object) -> None:
         """The sampler gave `keys`. Workers answer later and perhaps out of order, under the task's number."""
-        kept = None
-        if iterator._dataset_kind == _HAS_INDICES:
+        source, kept = self.pass_of(iterator), None
+        loading = self._loading_of(iterator)
+        if loading.has_indices:
             kept = list(keys) if isinstance(keys, list) else keys
-            self.pass_of(iterator).requests[iterator._send_idx if iterator._num_workers else 0] = kept
-        if not iterator._num_workers:
-            self.whereabouts.loading(iterator._dataset, kept)
+            source.requests[internals.next_task(iterator) if loading.workers else 0] = kept
+        if not loading.workers:
+            self.whereabouts.loading(loading.dataset, kept)
 
     def awaiting(self, iterator: Any) -> None:
         """The loop is about to wait for a worker's batch."""
-        if iterator._num_workers:
-            self.whereabouts.loading(iterator._dataset, self.pass_of(iterator).requests.get(iterator._rcvd_idx))
+        if (loading := self._loading_of(iterator)).workers:
+            keys = self.pass_of(iterator).requests.get(internals.awaited_task(iterator))
+            self.whereabouts.loading(loading.dataset, keys)
 
     def answered_keys(self, iterator: Any) -> object:
         requests = self.pass_of(iterator).requests
-        if not iterator._num_workers:
+        if not self._loading_of(iterator).workers:
             return requests.pop(0, None)
-        outstanding, unsent = iterator._task_info, iterator._send_idx
+        outstanding, unsent = internals.outstanding_tasks(iterator), internals.next_task(iterator)
         answered = [requests.pop(task) for task in list(requests) if task not in outstanding and task < unsent]
         return answered[-1] if answered else None
 
     def delivered(self, iterator: Any, value: object, keys: object, place: FetchPlace) -> Batch:
-        source = self.pass_of(iterator)
-        batch = Batch(value, source, iterator._dataset, keys)
-        batch.fetched_at, batch.custom_collate = place, custom_collate_of(iterator)
-        batch.batches_left = None if source.length is None else max(0, source.length - iterator._num_yielded)
+        source, loading = self.pass_of(iterator), self._loading_of(iterator)
+        batch = Batch(value, source, loading.dataset, keys)
+        batch.fetched_at, batch.custom_collate = place, loading.custom_collate
+        if source.length is not None:
+            batch.batches_left = max(0, source.length - internals.batches_given(iterator))
         for reference in batch.given:
             if (tensor := reference()) is not None:
                 self.origins.mark(tensor, batch)
@@ -98,7 +101,7 @@ class Loaders:
 
     def undelivered(self, iterator: Any, place: FetchPlace) -> Batch:
         """The batch that the loader failed to make: indices, and no content."""
-        batch = Batch(None, self.pass_of(iterator), iterator._dataset, self.answered_keys(iterator))
+        batch = Batch(None, self.pass_of(iterator), self._loading_of(iterator).dataset, self.answered_keys(iterator))
         batch.fetched_at = place
         return batch
 
@@ -112,10 +115,10 @@ class Loaders:
     def recognise(self, tensors: list[Tensor]) -> list[Batch]:
         """By value, where several batches are waiting and a copy has lost its mark. Only on the host is that free."""
         source = self._fresh[-1] if self._fresh else self._latest
-        if source is None or len(source.waiting) <= bool(self._fresh) or not tensors or not tensors[0].is_cpu:
+        if source is None or len(source.waiting) <= bool(self._fresh) or not tensors or not is_cpu(tensors[0]):
             return []
         waiting = source.waiting[:_DEEPEST_PREFETCH]
-        return [b for b in waiting if any(t.is_cpu and same_values(tensors[0], t) for t in b.tensors)][:1]
+        return [b for b in waiting if any(is_cpu(t) and same_values(tensors[0], t) for t in b.tensors)][:1]
 
     def is_sole_candidate(self, batch: Batch) -> bool:
         return self._fresh == [batch.source]
@@ -142,9 +145,16 @@ class Loaders:
             del source.waiting[: source.waiting.index(batch) + 1]
             source.lookahead = max(source.lookahead or 0, len(source.waiting))
 
+    def _loading_of(self, iterator: Any) -> internals.Loading:
+        """Asked for late, because an iterator that is being built has not set it yet."""
+        if id(iterator) not in self._loadings:
+            self.pass_of(iterator)
+            self._loadings[id(iterator)] = internals.Loading.of(iterator)
+        return self._loadings[id(iterator)]
+
     def _new_pass(self, iterator: Any, feed: Feed) -> Pass:
-        key, passes = id(iterator), self._passes
-        passes[key] = Pass(feed, weakref.ref(iterator, lambda _: passes.pop(key, None)))
+        key, passes, loadings = id(iterator), self._passes, self._loadings
+        passes[key] = Pass(feed, weakref.ref(iterator, lambda _: (passes.pop(key, None), loadings.pop(key, None))))
         return passes[key]
 
     def _note_fresh(self, source: Pass) -> None:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from stepwatch.probe.copies import Copy, copy_of
+from stepwatch.probe.internals import is_cpu
 from stepwatch.probe.readings import Reading, Readings, Values, dtype_name, readable, sample_stride, subsample
 from stepwatch.records import Stats
 
@@ -68,7 +69,7 @@ class OfReadings(Measure):
         self._exact: tuple[int, int, float, float] | None = None
         if self._count > MOMENT_SAMPLE:
             self._range = readings.scalars(torch.aminmax(tensor))
-            if tensor.is_cpu and not self._range.finite:
+            if is_cpu(tensor) and not self._range.finite:
                 self._exact = _count_nonfinite(tensor)
 
     @property

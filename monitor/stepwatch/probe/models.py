@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from stepwatch.probe import internals
 from stepwatch.probe.readings import Norms, Readings, readable
 
 LARGEST_FOLLOWED_BUFFER = 2**16
@@ -78,10 +79,10 @@ class Model:
             if _POSITION_TABLE.search(path) and tensor.dim() in (2, 3) and id(tensor) not in self.table_names
         }
         self._buffer_slots = [
-            (f"{_clean(path)}.{name}".lstrip("."), member._buffers, name)
+            (f"{_clean(path)}.{name}".lstrip("."), internals.buffers_of(member), name)
             for path, member in members
-            if isinstance(member._buffers, dict)
-            for name, buffer in member._buffers.items()
+            if isinstance(internals.buffers_of(member), dict)
+            for name, buffer in internals.buffers_of(member).items()
             if buffer is not None and buffer.is_floating_point() and buffer.layout is torch.strided
             if readable(buffer) is not None
             if buffer.numel() <= LARGEST_FOLLOWED_BUFFER

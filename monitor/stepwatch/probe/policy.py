@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import torch
 from torch.optim import Optimizer
 
 from stepwatch.errors import TrainingStopped
@@ -85,12 +84,7 @@ class Policy:
         return error
 
     def _skip(self, incident: Incident, step: LiveStep) -> None:
-        for model in step.models_with_buffers():
-            buffers = model.buffers()
-            with torch.no_grad():
-                for path, before in step.saved_buffers(model).items():
-                    if path in buffers and buffers[path].shape == before.shape:
-                        buffers[path].data.copy_(before)
+        step.restore_buffers()
         self._skips_in_a_row += not self.is_dropping
         self.is_dropping = True
         if self._skips_in_a_row > (most := self.settings.max_skips_in_a_row):

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from stepwatch.probe.internals import is_nested
 from stepwatch.probe.models import Models, parameters_of
 from stepwatch.probe.readings import Reading, Readings, readable, subsample
 from stepwatch.probe.step import LiveStep
@@ -24,7 +25,7 @@ def note_lookup(step: LiveStep, models: Models, readings: Readings, table: Tenso
 
 def note_sliced_tables(step: LiveStep, sizes: dict[str, int], inputs: list[Tensor]) -> None:
     """A position table that is sliced, as in `pe[:, :length]`, is never looked up."""
-    if inputs and not inputs[0].is_nested and inputs[0].dim() in (2, 3):
+    if inputs and not is_nested(inputs[0]) and inputs[0].dim() in (2, 3):
         step.tables.update((name, (inputs[0].size(1) - 1, size)) for name, size in sizes.items())
 
 

@@ -17,6 +17,7 @@ from torch import Tensor
 from stepwatch.probe import internals, trees
 from stepwatch.probe.containment import device, kills_the_device
 from stepwatch.probe.copies import Copy, copy_of
+from stepwatch.probe.internals import is_cpu, is_nested
 
 MOST_TRANSFERS_IN_FLIGHT = 32
 _LARGEST_TAKEN_BYTES = 2**20
@@ -42,7 +43,7 @@ def readable(tensor: Tensor) -> Tensor | None:
         tensor = internals.dense_part(tensor)
         if tensor.layout is not torch.strided:
             return None
-    if tensor.is_nested or tensor.is_meta or not tensor.numel() or (device.lost and not tensor.is_cpu):
+    if is_nested(tensor) or tensor.is_meta or not tensor.numel() or (device.lost and not is_cpu(tensor)):
         return None
     if _is_freed(tensor):
         return None
@@ -53,7 +54,7 @@ def readable(tensor: Tensor) -> Tensor | None:
 
 def _is_freed(tensor: Tensor) -> bool:
     """FSDP frees a parameter's memory between uses, and reading it then is a segfault."""
-    return (tensor.is_cpu or tensor.is_cuda) and not tensor.untyped_storage().nbytes()
+    return (is_cpu(tensor) or tensor.is_cuda) and not internals.storage_bytes(tensor)
 
 
 def has_nonfinite(tensor: Tensor) -> bool:
@@ -187,15 +188,17 @@ class Readings:
 
     def take(self, values: Tensor) -> Reading:
         """Read a small one-dimensional tensor, as it is now."""
-        if values.is_cpu:
+        if is_cpu(values):
             return Reading(copy_of(values, _LARGEST_TAKEN_BYTES) or _to_numpy(values))
         reading = Reading(np.zeros(values.numel()), ready=False)
         # Apple's GPUs have no float64.
-        self.waiting.append((reading, values.to(torch.float32 if values.is_mps else torch.float64, copy=True)))
+        self.waiting.append(
+            (reading, values.to(torch.float32 if values.device.type == "mps" else torch.float64, copy=True))
+        )
         return reading
 
     def scalar(self, tensor: Tensor | None) -> Reading | None:
-        if type(tensor) is Tensor and tensor.is_cpu and tensor.dtype is torch.float32 and not tensor.dim():
+        if type(tensor) is Tensor and is_cpu(tensor) and tensor.dtype is torch.float32 and not tensor.dim():
             return Reading([tensor.item()])
         value = None if tensor is None else readable(tensor)
         return None if value is None or value.numel() != 1 else self.take(value.reshape(1))
@@ -204,7 +207,7 @@ class Readings:
         """Results of our own, which have no dimensions and lie on one device."""
         return (
             Reading([*map(Tensor.item, tensors)])
-            if tensors[0].is_cpu
+            if is_cpu(tensors[0])
             else self.take(torch.stack(list(tensors)).detach())
         )
 
@@ -213,7 +216,7 @@ class Readings:
         groups: dict[tuple[torch.device, torch.dtype], tuple[list[int], list[Tensor]]] = {}
         for position, tensor in enumerate(tensors):
             is_plain = type(tensor) in trees.TENSORS and tensor.layout is torch.strided and tensor.dtype in _FLOATS
-            is_usable = is_plain and not (device.lost or tensor.is_meta or tensor.is_nested or _is_freed(tensor))
+            is_usable = is_plain and not (device.lost or tensor.is_meta or is_nested(tensor) or _is_freed(tensor))
             values = tensor if is_usable else readable(tensor)
             if values is not None and values.dtype in _FLOATS:
                 positions, members = groups.setdefault((values.device, values.dtype), ([], []))

@@ -13,15 +13,14 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from stepwatch.probe import internals, randomness, sites, trees
 from stepwatch.probe.containment import contained
+from stepwatch.probe.internals import is_cpu
 from stepwatch.probe.loaders import Origins
 from stepwatch.probe.sites import Site
 from stepwatch.probe.tape import Call, Tape
 
-_AUTOCAST_DEVICES = ("cpu", "cuda", "xpu")
 _RANDOM_WORDS = ("rand", "normal", "bernoulli", "multinomial", "dropout", "uniform", "poisson", "gamma", "gumbel")
 _RANDOM_NAMES = ("exponential_", "cauchy_", "geometric_", "binomial", "_sample_dirichlet", "rrelu")
 _IN_PLACE_OPERATORS = {
@@ -88,7 +87,7 @@ def _nature(function: Callable[..., Any]) -> _Nature:
     )
 
 
-class Recorder(TorchFunctionMode):
+class Recorder(internals.TorchFunctionMode):
     def __init__(self, origins: Origins, listener: Listener) -> None:
         super().__init__()
         self._origins, self._listener = origins, listener
@@ -154,10 +153,10 @@ class Recorder(TorchFunctionMode):
         call = Call(
             weakref.ref(callee) if weakly else lambda: callee,
             arguments,
-            [tape.operand(tensor, id(tensor) in marks and tensor.is_cpu) for tensor in tensors],
+            [tape.operand(tensor, id(tensor) in marks and is_cpu(tensor)) for tensor in tensors],
             site,
             torch.is_grad_enabled(),
-            _autocast_state() if internals.any_autocast_enabled() else {},
+            internals.autocast_state() if internals.any_autocast_enabled() else {},
             randomness.torch_state() if random else None,
             internals.next_node_number(),
         )
@@ -209,9 +208,6 @@ class Recorder(TorchFunctionMode):
         batches = self._origins.of(inputs)
         if len(batches) == 1:
             for tensor in results:
-                if not tensor.requires_grad:
+                # A scalar may be a total over several batches.
+                if tensor.dim() and not tensor.requires_grad:
                     self._origins.mark(tensor, batches[0])
-
-
-def _autocast_state() -> dict[str, torch.dtype]:
-    return {kind: torch.get_autocast_dtype(kind) for kind in _AUTOCAST_DEVICES if torch.is_autocast_enabled(kind)}

@@ -20,6 +20,7 @@ from torch import Tensor
 from stepwatch.probe import datasets, randomness
 from stepwatch.probe.batches import Batch
 from stepwatch.probe.diagnosis.sandbox import muted
+from stepwatch.probe.internals import is_cpu
 from stepwatch.probe.readings import same_values
 
 SECONDS = 3
@@ -89,7 +90,7 @@ def _likeness(batch: Batch, row: int, single: dict[str, Tensor]) -> int:
     score = 0
     for name, whole in batch.fields.items():
         alone = single.get(name)
-        if alone is None or alone.dim() != whole.dim() or whole.layout is not torch.strided or not whole.is_cpu:
+        if alone is None or alone.dim() != whole.dim() or whole.layout is not torch.strided or not is_cpu(whole):
             continue
         axis = next((a for a in range(min(2, whole.dim())) if whole.size(a) == batch.size and alone.size(a) == 1), None)
         if axis is not None:

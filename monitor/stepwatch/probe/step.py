@@ -121,6 +121,13 @@ class LiveStep:
         copy = self.buffers_before.get(weakref.ref(model))
         return copy.tensors() if copy else {}
 
+    def restore_buffers(self) -> None:
+        for model in self.models_with_buffers():
+            buffers = model.buffers()
+            for path, before in self.saved_buffers(model).items():
+                if path in buffers and buffers[path].shape == before.shape:
+                    buffers[path].data.copy_(before)
+
     def draft(self, sequence: int) -> Draft:
         batch, scale = self.batch, self.loss_scale.first if self.loss_scale else None
         record = Step(

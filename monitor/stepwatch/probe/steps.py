@@ -217,7 +217,8 @@ class Steps:
         source = step.batches[0].source if step.batches else None
         trains = self.boundaries.looks_like_training(step)
         # A dry run before the training, to see the shapes, is not its first step.
-        self.boundaries.settle(step, "train" if trains else "eval", counts=bool(source and source.feed.trains))
+        counts = bool(source and source.feed.trains) or self.boundaries.framework_phase == "train"
+        self.boundaries.settle(step, "train" if trains else "eval", counts=counts)
         tape = step.tape
         if step.phase == "train":
             if tape.last_scalar:

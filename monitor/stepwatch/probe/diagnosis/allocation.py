@@ -12,6 +12,7 @@ from stepwatch.probe.diagnosis.finding import Finding, Scene
 from stepwatch.probe.diagnosis.rerun import Field
 from stepwatch.probe.diagnosis.rows import rows_of
 from stepwatch.probe.history import Usual
+from stepwatch.probe.internals import is_cpu
 from stepwatch.probe.readings import readable
 from stepwatch.rules import out_of_memory
 
@@ -22,7 +23,7 @@ _NOTABLE_GROWTH_BYTES = 100e6
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    if isinstance(error, MemoryError | torch.cuda.OutOfMemoryError):
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
         return True
     return isinstance(error, RuntimeError) and any(phrase in str(error).lower() for phrase in _PHRASES)
 
@@ -58,7 +59,7 @@ def _compare_batch(finding: Finding, scene: Scene, usual: Usual) -> None:
                 f"field {name} has shape {list(tensor.shape)}; the largest before was {list(largest)}"
             )
             finding.fix = "cap the size of a sample (truncate or crop it), or batch by size"
-        elif span and values.is_cpu and values.dtype != torch.bool and span.high > span.low:
+        elif span and is_cpu(values) and values.dtype != torch.bool and span.high > span.low:
             bound = _FAR_OUTSIDE * max(abs(span.low), abs(span.high))
             if (peak := float(values.abs().max())) > bound:
                 finding.evidence.append(

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from stepwatch.probe import randomness, sites, trees
+from stepwatch.probe import internals, randomness, sites, trees
 from stepwatch.probe.batches import Batch
 from stepwatch.probe.containment import device
 from stepwatch.probe.diagnosis.finding import Scene
@@ -118,6 +118,8 @@ class Rerun:
         outcome = Outcome()
         if device.lost:
             return Outcome(error=Abort("the device can no longer be used"))
+        if internals.Feature.RERUNS in internals.missing:
+            return Outcome(error=Abort(f"torch {torch.__version__} cannot run a step again safely"))
         callees = [call.callee() for call in self.calls]
         modules = [unwrapped(callee) for callee in callees if isinstance(callee, nn.Module)]
         if any(map(is_sharded, modules)):

@@ -21,7 +21,6 @@ from stepwatch.probe.diagnosis.finding import Scene
 from stepwatch.probe.readings import readable
 
 LARGEST_COPIED_BYTES = 16 * 2**20
-_SIDE_EFFECT_HOOKS = ("_forward_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
 class Abort(Exception):
@@ -38,7 +37,7 @@ def written_arguments(op: internals.Operator) -> tuple[tuple[int, str], ...]:
     # Batch norm writes its running statistics without declaring it.
     return tuple(
         (position, argument.name)
-        for position, argument in enumerate(op._schema.arguments)
+        for position, argument in enumerate(internals.arguments_of(op))
         if (argument.alias_info and argument.alias_info.is_write)
         or (argument.name in ("running_mean", "running_var") and "backward" not in op.name())
     )
@@ -110,7 +109,7 @@ def isolated(scene: Scene, modules: list[nn.Module], sandbox: Sandbox) -> Iterat
             _rewind_buffers(model.buffers(), scene.step.saved_buffers(model), sandbox)
         parameters = [p for member in members.values() for p in member.parameters(recurse=False)]
         for parameter in parameters:
-            if hooks := parameter._backward_hooks:
+            if hooks := internals.gradient_hooks(parameter):
                 stack.callback(hooks.update, dict(hooks))
                 hooks.clear()
         yield
@@ -144,13 +143,13 @@ def swapped(owner: object, name: str, value: object) -> Iterator[None]:
 @contextlib.contextmanager
 def _disposable_state(module: nn.Module, sandbox: Sandbox) -> Iterator[None]:
     """Whatever a forward pass stores on its module goes into copies."""
-    attributes = vars(module)
-    before, buffers = dict(attributes), dict(module._buffers.items())
+    attributes, owned = vars(module), internals.buffers_of(module)
+    before, buffers = dict(attributes), dict(owned.items())
     try:
         for name, value in before.items():
-            if name in _SIDE_EFFECT_HOOKS:
+            if name in internals.HOOKS_WITH_SIDE_EFFECTS:
                 attributes[name] = type(value)()
-            elif name == "_buffers" and isinstance(value, dict):
+            elif name == internals.BUFFERS and isinstance(value, dict):
                 value.update({key: _stand_in(buffer, sandbox) for key, buffer in value.items()})
             elif isinstance(value, Tensor) and not value.requires_grad:
                 attributes[name] = _stand_in(value, sandbox)
@@ -160,9 +159,9 @@ def _disposable_state(module: nn.Module, sandbox: Sandbox) -> Iterator[None]:
     finally:
         attributes.clear()
         attributes.update(before)
-        if isinstance(module._buffers, dict):
-            module._buffers.clear()
-            module._buffers.update(buffers)
+        if isinstance(owned, dict):
+            owned.clear()
+            owned.update(buffers)
 
 
 def _stand_in(tensor: Tensor | None, sandbox: Sandbox) -> Tensor | None:

@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -144,7 +145,7 @@ class Tracer(Observed):
         carriers = [(~t.isfinite(), self.origin_of(t, name)) for t in map(_dense, read) if has_nonfinite(t)]
         self.latest_nan = next((origin for _, origin in carriers if not origin.deliberate), self.latest_nan)
         written = [args[position] for position, _ in written_arguments(op) if position < len(args)]
-        pointwise = torch.Tag.pointwise in op.tags
+        pointwise = internals.POINTWISE in op.tags
         operands = (
             [a.clone() if pointwise and a is written[0] else a for a in args]
             if written and isinstance(written[0], Tensor)
@@ -259,7 +260,7 @@ def _at(operand: Tensor | float, shape: torch.Size, position: int) -> float | Te
     if not isinstance(operand, Tensor):
         return float(operand)
     try:
-        index = torch.unravel_index(torch.tensor(position), shape) if shape else ()
+        index = np.unravel_index(position, tuple(shape)) if shape else ()
         return float(operand.detach().expand(shape)[tuple(int(i) for i in index)])
     except (RuntimeError, TypeError):
         return operand

@@ -129,7 +129,7 @@ def _end(probe: Probe, begun: Begun, callee: Any, args: Args, result: object) ->
         _model_returned(probe, begun, callee, results, has_graph)
     elif not model:
         probe.recorder.follow_batch(trees.tensors_in(args), results)
-    if isinstance(callee, nn.modules.loss._Loss) and len(args) > 1 and isinstance(args[1], Tensor):
+    if isinstance(callee, internals.Loss) and len(args) > 1 and isinstance(args[1], Tensor):
         probe.ops.saw_loss(args[0], args[1])
     is_scalar = len(results) == 1 and results[0].dim() == 0
     if is_scalar and not (has_graph or step.built_graph or step.losses) and "loss" in type(callee).__name__.lower():
@@ -159,6 +159,6 @@ def _model_returned(probe: Probe, begun: Begun, module: nn.Module, results: list
         HeldGraph(next(filter(_requires_grad, results)))
     step.built_graph |= has_graph
     step.in_training_mode |= has_graph and module.training
-    if step.layers and has_graph and not module._modules:
+    if step.layers and has_graph and not internals.children_of(module):
         step.layers.note_output(module, results)
     probe.steps.errors.resumed(training=False)

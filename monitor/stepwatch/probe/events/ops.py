@@ -10,6 +10,7 @@ from stepwatch.probe import reach, sites
 from stepwatch.probe.batches import Batch, as_one_value
 from stepwatch.probe.guards.kernels import Note
 from stepwatch.probe.guards.violations import Violation
+from stepwatch.probe.internals import is_nested
 from stepwatch.probe.labels import LabelSample
 
 if TYPE_CHECKING:
@@ -48,7 +49,7 @@ class OpEvents:
 
     def saw_target(self, target: Tensor, classes: int | None = None, ignore: int | None = None) -> None:
         step = self._probe.steps.current
-        if step and step.labels is None and not (target.requires_grad or target.is_nested or target.is_sparse):
+        if step and step.labels is None and not (target.requires_grad or is_nested(target) or target.is_sparse):
             step.labels = LabelSample(target, self._probe.readings, classes, ignore)
 
     def saw_class_targets(self, target: Tensor, classes: int, ignore: int) -> None:

@@ -66,6 +66,8 @@ class Guards:
         self.strict = self._guards_backward = False
 
     def install(self) -> None:
+        if internals.Feature.GUARDS in internals.missing:
+            return
         self._library, self._guards_backward = torch.library.Library("aten", "IMPL"), False
         self._register(catalogue.FORWARD)
 
@@ -84,7 +86,7 @@ class Guards:
 
     def remove(self) -> None:
         if self._library:
-            self._library._destroy()
+            internals.remove_kernels(self._library)
             self._library = None
 
     def _kernel(self, name: str, op: internals.Operator, conditions: Conditions) -> Callable[..., Any]:
@@ -97,7 +99,7 @@ class Guards:
 
     def _composite_kernel(self, name: str, op: internals.Operator, conditions: Conditions) -> Callable[..., Any]:
         def kernel(*args: Any) -> Any:
-            return self._guard(name, conditions, args, lambda given: op._op_dk(internals.COMPOSITE, *given))
+            return self._guard(name, conditions, args, lambda given: internals.run_decomposed(op, given))
 
         internals.hide_from_compiler(kernel, with_callees=True)
         return kernel

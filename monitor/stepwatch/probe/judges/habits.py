@@ -14,9 +14,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from stepwatch.explanation import listed
-from stepwatch.probe import sites
+from stepwatch.probe import internals, sites
 from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.graph import GraphSample
+from stepwatch.probe.internals import is_nested
 from stepwatch.probe.judges import Court
 from stepwatch.probe.models import Model, parameters_of
 from stepwatch.probe.readings import Norms, Reading, readable, subsample
@@ -38,7 +39,6 @@ LOOKS_AT_A_FROZEN_PARAMETER = 4
 DEAD_SHARE = 0.9
 LOOKS_AT_DEAD_UNITS = 6
 LEAST_ROWS = 128
-_DEPEND_ON_THE_MODE = (nn.modules.dropout._DropoutNd, nn.modules.batchnorm._BatchNorm)
 
 
 @dataclass
@@ -88,7 +88,7 @@ class HabitJudge:
 
     def saw_loss(self, step: LiveStep, output: Tensor, target: Tensor) -> None:
         if (
-            output.is_nested
+            is_nested(output)
             or output.shape == target.shape
             or output.numel() != target.numel()
             or not output.requires_grad
@@ -168,7 +168,7 @@ class HabitJudge:
         names = [
             model.label(p)
             for p, m in module.named_modules()
-            if isinstance(m, _DEPEND_ON_THE_MODE) and not m.training and vars(m).get("p", 1)
+            if isinstance(m, internals.DEPEND_ON_THE_MODE) and not m.training and vars(m).get("p", 1)
         ]
         updated = {id(p) for optimizer in self._models.optimizers_in_use() for p in parameters_of(optimizer)}
         if names and any(p.requires_grad and id(p) in updated for p in model.parameters):

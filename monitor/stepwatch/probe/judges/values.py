@@ -229,14 +229,14 @@ class ValueJudge:
             suspect is None
             or suspect.gradients is None
             or suspect.clearings != check.clearings
-            or not self._has_optimizer
+            or (not self._has_optimizer and (check.bad_loss or not suspect.bad_gradients))
         ):
             self._suspect = suspect = check
         if check.ruined_buffers:
             self._confirm(check)
         elif self._streak >= LONGEST_BAD_STREAK or self._scaler_streak >= LONGEST_SCALER_STREAK:
             self._confirm(suspect, persistent=True)
-        elif check.gradients and not self._has_optimizer:
+        elif suspect is check and check.gradients and not self._has_optimizer:
             self._judge_without_optimizer(check)
 
     def _judge_without_optimizer(self, check: Check) -> None:
@@ -281,7 +281,8 @@ class ValueJudge:
         court, policy = self._court, self._court.policy
         self._suspect = None
         has_update = check.gradients is not None and may_drop and not ending
-        skipped = policy.skips and has_update
+        only_spoilt_buffers = bool(check.ruined_buffers) and check.gradients is None and not ending
+        skipped = policy.skips and (has_update or only_spoilt_buffers)
         affordable = check.diagnosis or skipped or ending or persistent or self._can_afford_diagnosis()
         if self._has_noted_harmless and not (affordable or check.bad_gradients or check.ruined_buffers):
             return None
@@ -309,6 +310,8 @@ class ValueJudge:
         if not skipped:
             self.cause = self.latest
             self.ruined.update(check.ruined_buffers)
+        if skipped and not has_update:
+            check.step.restore_buffers()
         if not ending:
             policy.apply(self.latest, check.step, has_update=has_update)
         return self.latest

@@ -21,7 +21,9 @@ PATIENCE_SECONDS = 5.0
 PATIENCE_AFTER_AN_ABSENCE = 0.25
 LONGEST_WAIT_SECONDS = 180
 _YES = 2**32
-_is_initialised = dist.is_initialized if dist.is_available() else bool
+_is_initialised = (
+    dist.is_initialized if dist.is_available() and internals.Feature.RANKS not in internals.missing else bool
+)
 _watches = itertools.count()
 
 

@@ -117,4 +117,4 @@ def _trains(optimizer: Optimizer, wrapper: DistributedDataParallel) -> bool:
 
 def _references(wrapper: DistributedDataParallel) -> list[int]:
     """Two, because ranks that have stopped talking also drift apart in time, and only the later one can compare."""
-    return dist.get_process_group_ranks(wrapper.process_group)[:2]
+    return internals.ranks_of(wrapper.process_group)[:2]

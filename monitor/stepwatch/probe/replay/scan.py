@@ -9,10 +9,11 @@ from typing import Any
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from stepwatch.probe.batches import Batch, custom_collate_of
+from stepwatch.probe.batches import Batch
 from stepwatch.probe.diagnosis.bad_labels import overlong_rows
 from stepwatch.probe.diagnosis.rerun import Field, Observed
 from stepwatch.probe.diagnosis.rows import Trial, defective, guilty_rows, rows_of
+from stepwatch.probe.internals import Loading
 from stepwatch.probe.reloading import positions_of
 from stepwatch.records import Defect, Scan
 
@@ -23,9 +24,10 @@ Inspect = Callable[[Batch], list[int] | None]
 
 def scan(iterator: Any, batch_size: int, inspect: Inspect) -> Scan:
     """Every sample is seen, whatever the loader's sampler would have drawn."""
-    dataset, result = iterator._dataset, Scan()
+    loading, result = Loading.of(iterator), Scan()
+    dataset = loading.dataset
     count = len(dataset)
-    if iterator._auto_collation:
+    if loading.is_batched:
         # The last batch is filled up from the start, because recorded loss code may have the batch size built in.
         keys: list[Any] = [
             [index % count for index in range(start, start + batch_size)] for start in range(0, count, batch_size)
@@ -33,14 +35,14 @@ def scan(iterator: Any, batch_size: int, inspect: Inspect) -> Scan:
         options: dict[str, Any] = {"batch_sampler": keys}
     else:
         keys, options = list(range(count)), {"batch_size": None}
-    batches = iter(DataLoader(dataset, collate_fn=iterator._collate_fn, num_workers=iterator._num_workers, **options))
+    batches = iter(DataLoader(dataset, collate_fn=loading.collate, num_workers=loading.workers, **options))
     guilty: set[int] = set()
     unresolved: set[int] = set()
     for key in keys:
         batch = Batch(None, dataset=dataset, keys=key)
         try:
             batch = Batch(next(batches), dataset=dataset, keys=key)
-            batch.custom_collate = custom_collate_of(iterator)
+            batch.custom_collate = loading.custom_collate
             rows = inspect(batch)
         except Exception:
             rows = None

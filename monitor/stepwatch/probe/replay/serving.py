@@ -6,9 +6,8 @@ import linecache
 import weakref
 from typing import Any
 
-from torch.utils.data import IterableDataset, dataloader
-
 from stepwatch.probe.batches import FetchPlace
+from stepwatch.probe.internals import Loading
 from stepwatch.probe.snapshot import nodes
 from stepwatch.probe.snapshot.reading import Contents
 from stepwatch.records import SavedBatch, SavedPlace
@@ -24,7 +23,7 @@ class Waiter:
     def saved_for(self, iterator: Any) -> SavedBatch | None:
         """Only the loop that failed is served: a pass that computes the data's mean must see the real data."""
         place = FetchPlace.here()
-        here = place.record(iterator._dataset)
+        here = place.record(Loading.of(iterator).dataset)
         taken = [id(saved) for other, saved in self._assigned.items() if other is not iterator]
         fitting = [s for s in self._saved if s.fetched_at and _is_same_place(s.fetched_at, here, place)]
         fitting.sort(
@@ -39,14 +38,10 @@ class Waiter:
         return self._refetch or saved.content is None
 
     def can_load(self, iterator: Any, saved: SavedBatch) -> bool:
-        return saved.loader_indices is not None and not isinstance(iterator._dataset, IterableDataset)
+        return saved.loader_indices is not None and Loading.of(iterator).has_indices
 
     def load(self, iterator: Any, saved: SavedBatch) -> Any:
-        fetcher = dataloader._DatasetKind.create_fetcher(
-            iterator._dataset_kind, iterator._dataset, iterator._auto_collation, iterator._collate_fn, False
-        )
-        keys = saved.loader_indices or []
-        return fetcher.fetch(keys if iterator._auto_collation or len(keys) != 1 else keys[0])
+        return Loading.of(iterator).load(saved.loader_indices or [])
 
     def decode(self, saved: SavedBatch, like: object) -> Any:
         assert saved.content

@@ -17,6 +17,7 @@ from stepwatch.home import BATCH_FILE, CONTEXT_FILE, MANIFEST_FILE, STATE_FILE, 
 from stepwatch.probe import trees
 from stepwatch.probe.batches import Batch
 from stepwatch.probe.containment import device
+from stepwatch.probe.internals import is_cpu, is_nested
 from stepwatch.probe.models import Models
 from stepwatch.probe.readings import readable
 from stepwatch.probe.snapshot import nodes
@@ -51,7 +52,7 @@ class State:
         size = sum(tensor.numel() * tensor.element_size() for tensor in state.tensors.values())
         if size > most_bytes:
             return cls(left_out=f"at {size_text(size)} they exceed max_weights_mb ({size_text(most_bytes)})")
-        if device.lost and not all(tensor.is_cpu for tensor in state.tensors.values()):
+        if device.lost and not all(is_cpu(tensor) for tensor in state.tensors.values()):
             return cls(left_out="the device can no longer be read")
         if any(type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__ for tensor in state.tensors.values()):
             return cls(left_out="they are sharded or quantised")
@@ -123,7 +124,7 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
 
 
 def _host_copy(tensor: Tensor) -> Tensor | None:
-    storable = tensor.layout is torch.strided and not tensor.is_nested and tensor.dtype != torch.complex128
+    storable = tensor.layout is torch.strided and not is_nested(tensor) and tensor.dtype != torch.complex128
     if not storable or (tensor.numel() and readable(tensor) is None):
         return None
     return tensor.detach().as_subclass(Tensor).to("cpu", memory_format=torch.contiguous_format, copy=True)

@@ -13,6 +13,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 def pytest_addoption(parser):
     parser.addoption("--require-programs", action="store_true", help="fail, not skip, where Chromium or git is missing")
+    parser.addoption("--oldest-python", help="a Python 3.10 with torch 1.11, NumPy 1.23 and stepwatch installed")
 
 
 @pytest.fixture(scope="session")

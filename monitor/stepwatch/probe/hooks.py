@@ -90,12 +90,12 @@ class Hooks:
                 return original(*args, **kwargs)
             return handle(original, args, kwargs)
 
-        internals.hide_from_compiler(wrapper, with_callees=True)
-        self._patch(owner, name, wrapper)
+        self._patch(owner, name, internals.hidden_from_compiler(wrapper, with_callees=True))
 
     def _hook_forward(self) -> None:
         probe, recorder = self._probe, self._probe.recorder
-        call_module, apply_function = nn.Module.__call__, vars(torch.autograd.Function)["apply"].__func__
+        call_module = nn.Module.__call__
+        apply_function: Any = getattr(torch.autograd.Function.apply, "__func__", None)
 
         def __call__(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             if is_compiling() or (recorder.inside and recorder.observer is None) or not probe.on_training_thread:
@@ -115,9 +115,10 @@ class Hooks:
             return original(*args, **kwargs)
 
         for function in (__call__, apply, vars(Probe)["on_training_thread"].fget):
-            internals.hide_from_compiler(function, with_callees=False)
+            internals.hidden_from_compiler(function, with_callees=False)
         self._patch(nn.Module, "__call__", __call__)
-        self._patch(torch.autograd.Function, "apply", apply, classmethod)
+        if apply_function:
+            self._patch(torch.autograd.Function, "apply", apply, classmethod)
         self._around(nn.Module, "train", train)
 
     def _hook_backward(self) -> None:
@@ -149,9 +150,8 @@ class Hooks:
             if not is_compiling():
                 update.after_step(probe, optimizer)
 
-        internals.hide_from_compiler(before_step, with_callees=True)
-        internals.hide_from_compiler(after_step, with_callees=True)
-        self._undo += internals.hook_every_update(before_step, after_step)
+        hooks = (internals.hidden_from_compiler(hook, with_callees=True) for hook in (before_step, after_step))
+        self._undo += internals.hook_every_update(*hooks)
         self._around(Optimizer, "zero_grad", functools.partial(update.zero_grad, probe))
         self._around(nn.Module, "zero_grad", functools.partial(update.zero_grad, probe))
         self._around(internals.GradScaler, "step", functools.partial(update.scaler_step, probe))

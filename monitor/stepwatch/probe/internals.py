@@ -23,7 +23,7 @@ Operator = Any
 
 
 class Feature(enum.Enum):
-    GUARDS = "naming the sample behind a bad index"
+    GUARDS = "catching a bad index before a GPU's kernel does"
     RERUNS = "finding the op and line of a fault"
     LOSS_CODE = "following the code between the model and the loss"
     BACKWARD_LINES = "finding the line of a NaN gradient"
@@ -221,7 +221,10 @@ POINTWISE = _find("Tag.pointwise", Feature.RERUNS)
 _push_function_mode = _find("_C._push_on_torch_function_stack", Feature.LOSS_CODE)
 _pop_function_mode = _find("_C._pop_torch_function_stack", Feature.LOSS_CODE)
 _count_function_modes = _find("_C._len_torch_function_stack", Feature.LOSS_CODE)
-_DeviceContext = _find("utils._device.DeviceContext", otherwise=())
+_DeviceContext = _find("utils._device.DeviceContext")
+_KEEPS_TO_THE_BOTTOM = (
+    _DeviceContext if _DeviceContext and "_pop_mode" in _DeviceContext.__enter__.__code__.co_names else ()
+)
 if Feature.LOSS_CODE in missing:
     _count_function_modes, _push_function_mode = int, id
 
@@ -232,8 +235,10 @@ def add_function_mode(mode: TorchFunctionMode) -> None:
         _push_function_mode(mode)
         return
     others = [other for other in _take_function_modes() if other is not mode]
-    # set_default_device needs its mode at the very bottom. `with torch.device(...)` pushes and pops like any other.
-    is_default_device = bool(others) and isinstance(others[0], _DeviceContext) and hasattr(others[0], "old_device")
+    # set_default_device may need its mode at the bottom. `with torch.device(...)` pushes and pops like any other.
+    is_default_device = (
+        bool(others) and isinstance(others[0], _KEEPS_TO_THE_BOTTOM) and hasattr(others[0], "old_device")
+    )
     others.insert(int(is_default_device), mode)
     for other in others:
         _push_function_mode(other)
@@ -340,14 +345,28 @@ _frames = _find("_C._dynamo.eval_frame")
 _set_stance = _find("compiler.set_stance")
 
 
-def hide_from_compiler(function: Callable[..., Any], *, with_callees: bool) -> None:
+def hidden_from_compiler(function: Callable[..., Any], *, with_callees: bool) -> Callable[..., Any]:
     """Inside a compiled region, Dynamo compiles each Python frame that runs. Ours must not be among them."""
     if hasattr(_frames, "set_code_exec_strategy"):
         action = _frames._FrameAction
         strategy = _frames._FrameExecStrategy(action.SKIP, action.SKIP if with_callees else action.DEFAULT)
         _frames.set_code_exec_strategy(function.__code__, strategy)
-    elif hasattr(_frames, "skip_code"):
-        _frames.skip_code(function.__code__)
+        return function
+    if not hasattr(_frames, "skip_code"):
+        return function
+
+    def without_compiler(*args: Any, **kwargs: Any) -> Any:
+        if is_compiling():
+            return function(*args, **kwargs)
+        before = _frames.set_eval_frame(None)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            _frames.set_eval_frame(before)
+
+    _frames.skip_code(function.__code__)
+    _frames.skip_code(without_compiler.__code__)
+    return without_compiler if with_callees else function
 
 
 @contextlib.contextmanager

@@ -115,7 +115,7 @@ def work_out_together(measures: Iterable[Measure]) -> None:
         rows = rows.reshape(len(group), -1)
         sample = rows[:, :: sample_stride(rows.shape[1], MOMENT_SAMPLE)].astype(np.float64)
         with np.errstate(all="ignore"):
-            columns = np.stack([rows.min(1), rows.max(1), sample.mean(1), sample.std(1)], 1, dtype=np.float64)
+            columns = np.stack([rows.min(1), rows.max(1), sample.mean(1), sample.std(1)], 1)
         name = dtype_name(dtype)
         for each, (low, high, mean, std) in zip(group, columns.tolist(), strict=True):
             # Anything unusual is left to the careful way.

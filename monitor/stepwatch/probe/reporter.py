@@ -184,7 +184,10 @@ class Reporter:
         """From the spool or the daemon, because the rank that failed may have taken the store with it."""
         run, deadline = self._sender.run, time.monotonic() + SECONDS_TO_HEAR_OF_A_DEATH
         while True:
-            known = [i for _, envelope in spool.waiting(self._home) for i in envelope.incidents if i.run == run.id]
+            known: list[Incident] = []
+            for path in spool.files(spool.folder(self._home), [spool.URGENT]):
+                with contextlib.suppress(OSError, StepwatchError):
+                    known += [incident for incident in spool.read(path).incidents if incident.run == run.id]
             with contextlib.suppress(StepwatchError):
                 client = Client.find(self._home)
                 known += dataclasses.replace(client, timeout=2).run(run.id).incidents if client else []

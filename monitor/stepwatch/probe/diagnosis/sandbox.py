@@ -18,6 +18,8 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from stepwatch.probe import internals, randomness, trees
 from stepwatch.probe.diagnosis.finding import Scene
+from stepwatch.probe.guards import catalogue
+from stepwatch.probe.guards.kernels import reject_if_broken
 from stepwatch.probe.readings import readable
 
 LARGEST_COPIED_BYTES = 16 * 2**20
@@ -63,6 +65,10 @@ class Sandbox(internals.TorchDispatchMode):
             raise Abort("it reached its time limit (the setting diagnosis_seconds)")
         if "c10d" in func.namespace:
             raise Abort("the step talks to other ranks")
+        if internals.Feature.GUARDS in internals.missing:
+            name = func.name().removeprefix("aten::")
+            if conditions := catalogue.FORWARD.get(name):
+                reject_if_broken(name, conditions, args)
         return self.run(func, list(args), dict(kwargs or {}))
 
     def run(self, op: internals.Operator, args: list[Any], kwargs: dict[str, Any]) -> Any:

@@ -94,15 +94,13 @@ class Guards:
             onward = keyset & internals.AFTER_BACKEND_SELECT
             return self._guard(name, conditions, args, lambda given: op.redispatch(onward, *given, **kwargs))
 
-        internals.hide_from_compiler(kernel, with_callees=True)
-        return kernel
+        return internals.hidden_from_compiler(kernel, with_callees=True)
 
     def _composite_kernel(self, name: str, op: internals.Operator, conditions: Conditions) -> Callable[..., Any]:
         def kernel(*args: Any) -> Any:
             return self._guard(name, conditions, args, lambda given: internals.run_decomposed(op, given))
 
-        internals.hide_from_compiler(kernel, with_callees=True)
-        return kernel
+        return internals.hidden_from_compiler(kernel, with_callees=True)
 
     def _guard(
         self, name: str, conditions: Conditions, args: Sequence[Any], run: Callable[[Sequence[Any]], Any]
@@ -113,7 +111,7 @@ class Guards:
         self._thread.busy = True
         try:
             if self.strict:
-                self._reject_if_broken(name, conditions, args)
+                reject_if_broken(name, conditions, args)
             elif args[0].is_cpu:
                 return self._run_on_host(name, conditions, args, run)
             elif not device.lost and self._listener.may_repair(on_host=False):
@@ -168,12 +166,12 @@ class Guards:
                 args[place[0]][place[1]] = condition.repaired(broken)
         return args
 
-    @staticmethod
-    def _reject_if_broken(name: str, conditions: Conditions, args: Sequence[Any]) -> None:
-        with internals.without_dispatch_modes():
-            if found := _first_broken(conditions, args):
-                condition, broken = found
-                raise Rejected(fill_in(outline(name, condition, sites.here()), condition.tensor, broken), condition)
+
+def reject_if_broken(name: str, conditions: Conditions, args: Sequence[Any]) -> None:
+    with internals.without_dispatch_modes():
+        if found := _first_broken(conditions, args):
+            condition, broken = found
+            raise Rejected(fill_in(outline(name, condition, sites.here()), condition.tensor, broken), condition)
 
 
 def _applicable(conditions: Conditions, args: Sequence[Any]) -> Iterator[tuple[Place, Condition]]:

@@ -32,7 +32,7 @@ from stepwatch.records import Incident
 from stepwatch.rules import crash, index_out_of_range, probability_out_of_range
 
 _SPEAKS_OF_NAN = re.compile(r"\bnans?\b|\binf\b|non-?finite|not finite|satisfy the constraint|within the support", re.I)
-_FUSED_INDEX_ERROR = re.compile(r"index out of bounds: ")
+_SPEAKS_OF_A_RANGE = re.compile(r"out of (bounds|range)|between 0 and 1")
 _SPEAKS_OF_A_LOST_RANK = re.compile(
     r"^Dist\w*Error|Connection (closed|reset) by peer|gloo/transport|NCCL (error|communicator was aborted)"
 )
@@ -198,8 +198,8 @@ class ErrorJudge:
 
     def _diagnose(self, failure: Failure, plain: Finding) -> Finding:
         scene, explained = self._court.workshop.scene(failure.step, failure.tape), self._values.cause is not None
-        if failure.violation is None and _FUSED_INDEX_ERROR.search(failure.message):
-            # Inductor's kernels pass no guard, but the same call does when it is run eagerly.
+        if failure.violation is None and failure.goal.calls and _SPEAKS_OF_A_RANGE.search(failure.message):
+            # Inductor's kernels pass no guard, nor do an old torch's, but the same call does when it is run again.
             error = Rerun(scene, failure.goal).run(observed := Observed(scene)).error
             if isinstance(error, Rejected):
                 failure.violation, failure.module = error.violation, observed.module

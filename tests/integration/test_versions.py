@@ -1,0 +1,82 @@
+"""Old releases of torch, and new ones that drop a private name."""
+
+import json
+import os
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+
+import stepwatch
+from stepwatch.probe import internals
+from support.workspace import INTERNAL_ERROR, Workspace
+
+SCRIPTS = Path(__file__).parents[1] / "scripts"
+NAMES = dict(internals.looked_up)
+# Modules, which torch would import again, and what has a public twin in old releases alone.
+REMOVABLE = [name for name in NAMES if name not in ("_C._dynamo.eval_frame", "amp.GradScaler")]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_pinned_torch_has_the_name(name):
+    owner = torch
+    for part in name.split("."):
+        owner = getattr(owner, part, None) or __import__(f"{owner.__name__}.{part}", fromlist=["_"])
+    assert internals.notice() is None
+
+
+def test_private_names_stay_in_one_module():
+    private = re.compile(r"\b(torch|dist|nn)(\.\w+)*\._[a-zA-Z]|from torch\S*\._|\b(iterator|op|node|tensor)\._[a-z]")
+    sources = [path for path in Path(stepwatch.__file__).parent.rglob("*.py") if path.name != "internals.py"]
+    lines = [(path.name, re.sub('".*"', "", line)) for path in sources for line in path.read_text().splitlines()]
+    assert [(name, line) for name, line in lines if private.search(line)] == []
+
+
+@pytest.fixture(scope="module")
+def trainings_without(tmp_path_factory):
+    if not hasattr(os, "fork"):
+        pytest.skip("a process for each name would take minutes")
+    with Workspace(tmp_path_factory.mktemp("names")) as workspace:
+        workspace.client()
+        done = workspace.python(SCRIPTS / "without_private_names.py", *REMOVABLE)
+        printed = dict(part.split("\n", 1) for part in f"\n{done.stderr}".split("\nwithout ")[1:])
+        outcomes = {outcome["path"]: outcome for outcome in map(json.loads, done.stdout.splitlines())}
+        return outcomes, printed, workspace.incidents()
+
+
+@pytest.mark.xdist_group("names")
+@pytest.mark.parametrize("name", REMOVABLE)
+def test_without_a_name_its_feature_is_off_with_one_notice_and_the_rest_works(trainings_without, name):
+    outcomes, printed, incidents = trainings_without
+    assert outcomes[name]["same"], printed[name]
+    feature = NAMES[name]
+    assert printed[name].count("so they are off") == bool(feature)
+    assert feature is None or feature.value in outcomes[name]["notice"]
+    (fault,) = (incident for incident in incidents if incident["run_name"] == name)
+    assert (fault["rule"], fault["step"], fault["rows"]) == ("nonfinite-input", 6, [3])
+    assert fault["samples"] == ([] if feature is internals.Feature.LOADERS else [43])
+
+
+def test_the_oldest_python_and_torch(request, workspace):
+    python = request.config.getoption("--oldest-python") or pytest.skip("--oldest-python is not given")
+
+    def run(*arguments):
+        options = {"cwd": workspace.folder, "env": workspace.environment(), "capture_output": True, "text": True}
+        done = subprocess.run([python, *arguments], timeout=240, **options)
+        assert done.returncode == 0 and INTERNAL_ERROR not in done.stderr, done.stderr
+        return done
+
+    versions = "import sys, numpy, torch; print(sys.version[:4], torch.__version__[:4], numpy.__version__[:4])"
+    assert run("-c", versions).stdout.split() == ["3.10", "1.11", "1.23"]
+    training = f"import runpy; print(runpy.run_path({str(SCRIPTS / 'without_private_names.py')!r})['train']())"
+    script = workspace.write("train.py", training)
+    watched = run("-m", "stepwatch", "run", "--on-fault", "skip", script)
+    assert watched.stdout == run(script).stdout
+    assert watched.stderr.count("so they are off") == 1
+    (fault,) = json.loads(run("-m", "stepwatch", "incidents", "--json").stdout)
+    assert (fault["rule"], fault["step"], fault["skipped_samples"]) == ("nonfinite-input", 6, [43])
+    assert json.loads(run("-m", "stepwatch", "replay", "last", "--json").stdout)["reproduced"]
+    run("-m", "stepwatch", "report", "last", "--output", "report.html")
+    assert "sample 43" in (workspace.folder / "report.html").read_text(encoding="utf-8")

@@ -71,11 +71,12 @@ def shared_daemon(tmp_path_factory):
 
 
 @pytest.fixture
-def daemon(shared_daemon, monkeypatch, own_environment):
+def daemon(shared_daemon, monkeypatch, own_environment, tmp_path):
     """Has runs in this process report to one daemon that all such tests share."""
     monkeypatch.setenv("STEPWATCH_URL", shared_daemon.url)
     monkeypatch.setenv("STEPWATCH_TOKEN", shared_daemon.token)
-    return shared_daemon
+    yield shared_daemon
+    Workspace(tmp_path).stop_couriers()
 
 
 @pytest.fixture

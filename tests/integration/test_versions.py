@@ -1,7 +1,6 @@
 """Old releases of torch, and new ones that drop a private name."""
 
 import json
-import os
 import re
 import subprocess
 from pathlib import Path
@@ -11,12 +10,12 @@ import torch
 
 import stepwatch
 from stepwatch.probe import internals
-from support.workspace import INTERNAL_ERROR, Workspace
+from support.workspace import INTERNAL_ERROR
 
 SCRIPTS = Path(__file__).parents[1] / "scripts"
 NAMES = dict(internals.looked_up)
-# Modules, which torch would import again, and what has a public twin in old releases alone.
-REMOVABLE = [name for name in NAMES if name not in ("_C._dynamo.eval_frame", "amp.GradScaler")]
+# Torch would import the first again, and the second has a stand-in in old releases alone.
+KEPT = ("_C._dynamo.eval_frame", "amp.GradScaler")
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -34,27 +33,14 @@ def test_private_names_stay_in_one_module():
     assert [(name, line) for name, line in lines if private.search(line)] == []
 
 
-@pytest.fixture(scope="module")
-def trainings_without(tmp_path_factory):
-    if not hasattr(os, "fork"):
-        pytest.skip("a process for each name would take minutes")
-    with Workspace(tmp_path_factory.mktemp("names")) as workspace:
-        workspace.client()
-        done = workspace.python(SCRIPTS / "without_private_names.py", *REMOVABLE)
-        printed = dict(part.split("\n", 1) for part in f"\n{done.stderr}".split("\nwithout ")[1:])
-        outcomes = {outcome["path"]: outcome for outcome in map(json.loads, done.stdout.splitlines())}
-        return outcomes, printed, workspace.incidents()
-
-
-@pytest.mark.xdist_group("names")
-@pytest.mark.parametrize("name", REMOVABLE)
-def test_without_a_name_its_feature_is_off_with_one_notice_and_the_rest_works(trainings_without, name):
-    outcomes, printed, incidents = trainings_without
-    assert outcomes[name]["same"], printed[name]
-    feature = NAMES[name]
-    assert printed[name].count("so they are off") == bool(feature)
-    assert feature is None or feature.value in outcomes[name]["notice"]
-    (fault,) = (incident for incident in incidents if incident["run_name"] == name)
+@pytest.mark.parametrize("feature", [None, *internals.Feature])
+def test_without_its_names_a_feature_is_off_with_one_notice_and_the_rest_works(workspace, feature):
+    names = [name for name, needed_for in NAMES.items() if needed_for is feature and name not in KEPT]
+    done = workspace.python(SCRIPTS / "without_private_names.py", *names)
+    assert done.stdout == "True\n", done.stderr
+    notices = [line for line in done.stderr.splitlines() if "so they are off" in line]
+    assert [notice.rpartition(": ")[2] for notice in notices] == ([feature.value] if feature else [])
+    (fault,) = workspace.incidents()
     assert (fault["rule"], fault["step"], fault["rows"]) == ("nonfinite-input", 6, [3])
     assert fault["samples"] == ([] if feature is internals.Feature.LOADERS else [43])
 

@@ -1,9 +1,7 @@
-"""Trains once for each name of torch's that is given, as if torch lacked it. Prints one line of JSON for each."""
+"""Trains as if torch lacked the names that are given, and prints whether that changed the losses."""
 
-import functools
-import json
+import importlib
 import math
-import os
 import sys
 
 import torch
@@ -25,42 +23,24 @@ def train():
 
 
 class Lacking:
-    """Stands for a part of torch, less one name. Torch itself goes on using the name."""
+    """Stands for a part of torch, less some names. Torch itself goes on using them."""
 
-    def __init__(self, real, path):
-        self.real, self.path = real, path
+    def __init__(self, real, paths):
+        self.real, self.paths = real, paths
 
     def __getattr__(self, name):
-        if [name] == self.path:
+        if [name] in self.paths:
             raise AttributeError(name)
-        found = getattr(self.real, name)
-        return Lacking(found, self.path[1:]) if name == self.path[0] else found
-
-
-def without(path, bare):
-    """Loads the probe with a `_find` that starts from the lacking torch."""
-    import importlib.util
-
-    import stepwatch
-
-    spec = importlib.util.find_spec("stepwatch.probe.internals")
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    source = spec.loader.get_source(spec.name)
-    lookup = "found, names = torch, path.split"
-    assert lookup in source
-    module.lacking = lambda wanted: Lacking(torch, path.split(".")) if f"{wanted}.".startswith(f"{path}.") else torch
-    exec(compile(source.replace(lookup, "found, names = lacking(path), path.split"), spec.origin, "exec"), vars(module))
-    sys.modules["stepwatch.probe"].internals = module
-    print(f"without {path}", file=sys.stderr)
-    with stepwatch.watch(name=path):
-        same = train() == bare
-    print(json.dumps({"path": path, "same": same, "notice": module.notice()}), flush=True)
+        further = [path[1:] for path in self.paths if path[0] == name]
+        return Lacking(getattr(self.real, name), further) if further else getattr(self.real, name)
 
 
 if __name__ == "__main__":
-    unwatched = functools.partial(without, bare=train())
-    for name in sys.argv[1:]:
-        if (child := os.fork()) == 0:
-            unwatched(name)
-            os._exit(0)
-        os.waitpid(child, 0)
+    import stepwatch
+
+    bare = train()
+    sys.modules["torch"] = Lacking(torch, [name.split(".") for name in sys.argv[1:]])
+    internals = importlib.import_module("stepwatch.probe.internals")
+    sys.modules["torch"], internals.torch, internals.Tensor, internals.nn = torch, torch, torch.Tensor, torch.nn
+    with stepwatch.watch():
+        print(train() == bare)

@@ -9,9 +9,12 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 import stepwatch
+from stepwatch import services
 from stepwatch.client import Client
 from stepwatch.explanation import explain
+from stepwatch.home import Home
 from stepwatch.records import new_id
+from support.workspace import wait_for
 
 
 @dataclass
@@ -54,6 +57,8 @@ def watch(client, function, *, raises=None, **options):
             watched.error = error
             raise
     assert (watched.error is None) == (raises is None), f"expected {raises}"
+    # On a busy machine a run may leave its last records to a courier.
+    wait_for(lambda: not services.undelivered(Home.current()))
     return watched
 
 

@@ -61,7 +61,7 @@ def _attribute(name: str, otherwise: Callable[[Tensor], bool]) -> Callable[[Tens
 
 is_cpu = _attribute("is_cpu", lambda tensor: tensor.device.type == "cpu")
 is_nested = _attribute("is_nested", lambda tensor: False)
-_storage_of: Callable[[Tensor], Any] = _find("Tensor.untyped_storage", otherwise=lambda t: t.storage()._untyped())
+_storage_of: Callable[[Tensor], Any] = _find("Tensor.untyped_storage", otherwise=Tensor.storage)
 foreach_norm: Callable[..., Sequence[Tensor]] = _find(
     "_foreach_norm", otherwise=lambda tensors: [torch.linalg.vector_norm(tensor) for tensor in tensors]
 )
@@ -102,6 +102,11 @@ def dense_part(tensor: Tensor) -> Tensor:
         return tensor._values()
     shard: Tensor = getattr(tensor, "_local_tensor", tensor)
     return shard
+
+
+def is_wrapper(tensor: Tensor) -> bool:
+    """True of a subclass that runs ops in its own way, such as a sharded or a quantised tensor."""
+    return getattr(type(tensor), "__torch_dispatch__", None) is not getattr(Tensor, "__torch_dispatch__", None)
 
 
 def gradient_hooks(parameter: Tensor) -> dict[int, Any] | None:

@@ -10,6 +10,7 @@ import os
 import sys
 import time
 import weakref
+from typing import Any
 
 import psutil
 import torch
@@ -98,5 +99,5 @@ def _counters(index: int, *names: str) -> list[dict[str, int]]:
 
 
 @functools.cache
-def _properties(index: int) -> torch._C._CudaDeviceProperties:
+def _properties(index: int) -> Any:
     return torch.cuda.get_device_properties(index)

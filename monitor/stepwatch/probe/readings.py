@@ -34,7 +34,7 @@ def readable(tensor: Tensor) -> Tensor | None:
         if torch.nn.parameter.is_lazy(tensor):
             return None
         tensor = internals.dense_part(tensor.detach())
-        if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        if internals.is_wrapper(tensor):
             return None
         tensor = tensor.as_subclass(Tensor)
     if tensor.requires_grad:

@@ -17,7 +17,7 @@ from stepwatch.home import BATCH_FILE, CONTEXT_FILE, MANIFEST_FILE, STATE_FILE, 
 from stepwatch.probe import trees
 from stepwatch.probe.batches import Batch
 from stepwatch.probe.containment import device
-from stepwatch.probe.internals import is_cpu, is_nested
+from stepwatch.probe.internals import is_cpu, is_nested, is_wrapper
 from stepwatch.probe.models import Models
 from stepwatch.probe.readings import readable
 from stepwatch.probe.snapshot import nodes
@@ -54,7 +54,7 @@ class State:
             return cls(left_out=f"at {size_text(size)} they exceed max_weights_mb ({size_text(most_bytes)})")
         if device.lost and not all(is_cpu(tensor) for tensor in state.tensors.values()):
             return cls(left_out="the device can no longer be read")
-        if any(type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__ for tensor in state.tensors.values()):
+        if any(map(is_wrapper, state.tensors.values())):
             return cls(left_out="they are sharded or quantised")
         return state
 

@@ -139,6 +139,8 @@ def test_forked_ranks_are_watched_and_forked_helpers_are_not(workspace, script):
 
         def trains_unwatched(_):
             train(9)
+            with stepwatch.watch(name="a task of its own"):
+                train(7)
             return not is_watched()
 
         def fails_by_design():
@@ -152,9 +154,12 @@ def test_forked_ranks_are_watched_and_forked_helpers_are_not(workspace, script):
         [child.start() for child in children]
         [child.join() for child in children]
         assert [child.exitcode for child in children] == [0, 0, 1]
+        alone = context.Process(target=train, args=(6,))
+        alone.start()
+        alone.join()
         """)
     succeeded(workspace.stepwatch("run", path))
-    assert (outline(workspace), workspace.incidents()) == ([("finished", 0, [4, 4])], [])
+    assert (outline(workspace), workspace.incidents()) == ([("finished", 0, [6, 4]), ("finished", 0, [7])], [])
 
 
 @FORKS

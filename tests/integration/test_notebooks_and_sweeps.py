@@ -159,6 +159,13 @@ def test_every_error_that_hydra_takes_is_reported(sweep, outline, name, capsys):
     assert capsys.readouterr().err.count("fault[") == 3
 
 
+def test_an_error_that_hydra_raises_again_is_reported_once(sweep, outline, name, monkeypatch):
+    monkeypatch.setenv("HYDRA_FULL_ERROR", "1")
+    with pytest.raises(IndexError), stepwatch.watch(name=name):
+        sweep(job, "label,label,plain")
+    assert outline() == [("failed", 112, [("index-out-of-range", [42])] * 2)]
+
+
 def test_jobs_that_call_watch_are_runs_of_their_own(sweep, outline, name):
     def watched_job(config):
         stepwatch.watch(name=f"{name} {config.kind}")

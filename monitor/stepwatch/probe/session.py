@@ -31,6 +31,7 @@ from stepwatch.settings import Settings, changed, load_settings
 
 # A launcher's own report that a worker failed, or of a signal. The worker has said why.
 _LAUNCHERS_ERRORS = ("ChildFailedError", "ProcessRaisedException", "ProcessExitedException", "SignalException")
+_EXPLAINED = "_stepwatch_explained"
 
 current: Session | None = None
 suspended = False
@@ -50,7 +51,6 @@ class Session:
         self._recording = self._new_recording()
         self._patches = Patches()
         self._status: RunStatus = "finished"
-        self._handled: tuple[int, str] | None = None
         self._previous_excepthook = sys.excepthook
 
     @property
@@ -119,9 +119,8 @@ class Session:
 
     def escaped(self, error: BaseException, *, as_note: bool = True) -> None:
         """Report the exception that ends the run or the job. The explanation goes on it as a note, or is printed."""
-        if current is not self or self._handled == (id(error), type(error).__name__):
+        if current is not self:
             return
-        self._handled = (id(error), type(error).__name__)
         if isinstance(error, KeyboardInterrupt):
             self._status = "interrupted"
         elif isinstance(error, SystemExit):
@@ -130,7 +129,9 @@ class Session:
                 self._status = "failed"
         else:
             self._status = "failed"
-            if type(error).__name__ not in _LAUNCHERS_ERRORS:
+            # Marked and not kept, which would keep its step's memory. Hydra raises it again after the other jobs.
+            if type(error).__name__ not in _LAUNCHERS_ERRORS and _EXPLAINED not in vars(error):
+                vars(error)[_EXPLAINED] = True
                 self.probe.aside("reporting an error", self._recording.explain, error, as_note)
                 if not as_note:
                     self._recording.show_explanation()
@@ -164,12 +165,14 @@ class Session:
         self.is_spent, self.tell_framework = False, None
         if self._membership.is_guest:
             self.next_job()
+            self._status = "finished"
             return
         with contained("beginning the next run"):
             self._recording.deliver(self._membership.ending_to_tell(self._recording.finish(self._status)))
             self._membership, self._status = Membership(self.home, self.settings), "finished"
             self._recording = self._new_recording()
             self._recording.start()
+            self._join_group()
             self._announce(at_once=False)
 
     def close(self) -> None:

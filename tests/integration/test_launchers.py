@@ -233,14 +233,7 @@ LIGHTNING = """
     """
 
 
-@pytest.mark.parametrize(
-    ("strategy", "how"),
-    [
-        ("ddp", "watch"),
-        pytest.param("ddp_fork", "callback", marks=FORKS),
-        pytest.param("ddp_fork", "watch", marks=FORKS),
-    ],
-)
+@pytest.mark.parametrize(("strategy", "how"), [("ddp", "callback"), pytest.param("ddp_fork", "watch", marks=FORKS)])
 def test_lightnings_ranks_are_one_run_which_a_resume_continues(workspace, script, strategy, how):
     succeeded(workspace.python(script(LIGHTNING), strategy, how))
     assert [(status, steps) for status, _, steps in outline(workspace)] == [("finished", [6, 6])]

@@ -102,9 +102,11 @@ def _run_child(heritage: Heritage) -> None:
 
 
 def _set_alarms(alarms: Patches, torch: ModuleType) -> None:
+    from stepwatch.probe import internals
+
     alarms.before(torch.optim.Optimizer, "__init__", _wake)
     if torch.distributed.is_available():
-        alarms.after(torch.distributed.distributed_c10d, "_update_default_pg", _wake)
+        alarms.after(torch.distributed.distributed_c10d, internals.SETS_THE_DEFAULT_GROUP, _wake)
 
 
 def _wake(*args: object, **kwargs: object) -> None:

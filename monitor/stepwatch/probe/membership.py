@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from stepwatch import identity
 from stepwatch.home import Home, Launch, replayable_environment
-from stepwatch.probe import children
+from stepwatch.probe import children, internals
 from stepwatch.records import Run, RunStatus, valid_text
 from stepwatch.services import unwatched_environment
 from stepwatch.settings import Settings
@@ -64,8 +64,8 @@ class Membership:
         self._has_group, run, rank = True, self.run, dist.get_rank()
         # MPI has no store, and the host of any other may have gone.
         with contextlib.suppress(RuntimeError, ValueError):
-            if dist.get_world_size() > 1:
-                store = dist.distributed_c10d._get_default_store()
+            if dist.get_world_size() > 1 and internals.Feature.RANKS not in internals.missing:
+                store = internals.default_store()
                 # A store outlives a scoped watch, and may outlive an elastic restart.
                 turn = store.add(f"stepwatch/turns/{rank}", 1)
                 agreed, attempt = store.compare_set(f"stepwatch/runs/{turn}", "", f"{run.id} {run.attempt}").split()

@@ -20,7 +20,7 @@ from stepwatch import identity, services
 from stepwatch.errors import StepwatchError
 from stepwatch.explanation import say
 from stepwatch.home import Home
-from stepwatch.probe import children, frameworks, sites
+from stepwatch.probe import children, frameworks, internals, sites
 from stepwatch.probe.containment import contained
 from stepwatch.probe.membership import Membership
 from stepwatch.probe.patches import Patches
@@ -70,7 +70,7 @@ class Session:
         children.pass_on(self._patches, self._bequeath)
         children.follow_the_exit(self._patches, lambda error: self.escaped(error, as_note=False), self.close)
         if dist.is_available():
-            self._patches.after(dist.distributed_c10d, "_update_default_pg", lambda *_: self._join_group())
+            self._patches.after(dist.distributed_c10d, internals.SETS_THE_DEFAULT_GROUP, lambda *_: self._join_group())
         frameworks.follow(self, self._patches)
         self._join_group()
         if continuing:

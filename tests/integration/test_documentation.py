@@ -6,7 +6,6 @@ from pathlib import Path
 import msgspec
 import pytest
 import torch
-from ignite.engine import Engine
 
 from stepwatch.records import Incident
 from stepwatch.settings import Settings, load_settings
@@ -28,7 +27,7 @@ def test_the_python_snippets_run(daemon, capsys):
     model, (features, labels) = network(), classification()
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     features[50] = torch.nan
-    names = {"model": model, "optimizer": optimizer, "engine": Engine(lambda engine, batch: None)}
+    names = {"model": model, "optimizer": optimizer}
     names["train"] = lambda: fit(model, loader_of(features, labels), optimizer=optimizer)
     for snippet in snippets("getting-started.md", "python") + snippets("replay.md", "python"):
         exec(snippet, names)
@@ -54,5 +53,9 @@ def test_the_rule_reference_is_the_rules_own_text(workspace):
 
 def test_links_lead_somewhere():
     for path in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
-        for target in re.findall(r"\]\((?!http|#)([^)#]+)", path.read_text(encoding="utf-8")):
-            assert (path.parent / target).exists(), f"{path.name} links to {target}"
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", path.read_text(encoding="utf-8")):
+            linked = path.parent / target if target else path
+            assert linked.exists(), f"{path.name} links to {target}"
+            headings = re.findall(r"^#+ (.*)", linked.read_text(encoding="utf-8"), re.M) if anchor else [""]
+            anchors = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+            assert anchor in anchors, f"{path.name} links to {target}#{anchor}"

@@ -16,9 +16,9 @@ from stepwatch.probe.copies import Copy
 from stepwatch.probe.diagnosis.finding import Workshop
 from stepwatch.probe.diagnosis.rerun import Goal
 from stepwatch.probe.graph import inspect_graph
+from stepwatch.probe.habits import Habits
 from stepwatch.probe.judges import Court
 from stepwatch.probe.judges.errors import ErrorJudge
-from stepwatch.probe.judges.habits import HabitJudge
 from stepwatch.probe.judges.ranges import RangeJudge
 from stepwatch.probe.judges.state import StateJudge
 from stepwatch.probe.judges.values import Check, ValueJudge
@@ -53,7 +53,7 @@ class Steps:
         self.values = ValueJudge(court)
         self.state = StateJudge(court, self.values)
         self.errors = ErrorJudge(court, self.values, self.state)
-        self.ranges, self.habits = RangeJudge(court), HabitJudge(court)
+        self.ranges, self.habits = RangeJudge(court), Habits(court)
         self._judges = (self.state, self.ranges, self.errors, self.values)
         self.replicas = Replicas(reports.claims.board, workshop.models, readings)
         self._policy, self._random = policy, randomness.StateOfEachStep()

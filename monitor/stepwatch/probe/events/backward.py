@@ -95,15 +95,15 @@ class BackwardEvents:
         loss, step.loss_scale = scaled or (probe.readings.scalar(roots[0]) if roots else None, None)
         if loss and len(step.losses) < MOST_LOSSES:
             step.losses = [*(step.losses if step.backwards else []), loss]
-        if steps.habits.leftovers:
-            steps.habits.before_backward()
+        if steps.habits.uncleared.leftovers:
+            steps.habits.uncleared.before_backward()
         if step.graph_is_due and step.graph is None:
             step.loss_site = step.loss_site or next((call.site for call in reversed(tape.calls)), None)
             steps.inspect(step, roots)
         if steps.errors.pending:
             steps.settle_if_free()
         if diverged := steps.replicas.before_backward():
-            steps.habits.warn(diverged, step)
+            steps.habits.warner.warn(diverged, step)
         if probe.policy.agreement.is_unanimous and roots:
             steps.ranges.settle()
             if flags := [torch.tensor(True)] if probe.policy.is_acting else steps.errors.unread_flags():

@@ -97,7 +97,7 @@ def _begin(probe: Probe, callee: Any, args: Args, kwargs: Kwargs, site: sites.Si
         if callee.training and model.has_buffers:
             step.save_buffers(model)
         if not torch.is_grad_enabled() and not callee.training:
-            probe.steps.habits.evaluated(model)
+            probe.steps.habits.eval_mode.evaluated(model)
         elif model.sliced_tables and probe.steps.boundaries.steps % reach.STEPS_BETWEEN_LOOKS == 0:
             reach.note_sliced_tables(step, model.sliced_tables, tensors)
         if step.layers and torch.is_grad_enabled():

@@ -10,6 +10,7 @@ from stepwatch.probe import reach, sites
 from stepwatch.probe.batches import Batch, as_one_value
 from stepwatch.probe.guards.kernels import Note
 from stepwatch.probe.guards.violations import Violation
+from stepwatch.probe.habits.losses import note_broadcast
 from stepwatch.probe.internals import is_nested
 from stepwatch.probe.labels import LabelSample
 
@@ -40,7 +41,7 @@ class OpEvents:
     def saw_loss(self, output: object, target: Tensor) -> None:
         self.saw_target(target)
         if (step := self._probe.steps.current) and isinstance(output, Tensor):
-            self._probe.steps.habits.saw_loss(step, output, target)
+            note_broadcast(step, output, target)
 
     def saw_lookup(self, table: Tensor, indices: Tensor) -> None:
         probe, step = self._probe, self._probe.steps.current

@@ -25,7 +25,7 @@ def zero_grad(probe: Probe, run: Callable[..., Any], args: Args, kwargs: Kwargs)
         if isinstance(args[0], Optimizer):
             probe.models.see_optimizer(args[0])
         probe.steps.values.gradients_cleared()
-        probe.steps.habits.cleared(args[0])
+        probe.steps.habits.uncleared.cleared(args[0])
     return probe.unrecorded(run, args, kwargs)
 
 
@@ -128,7 +128,7 @@ def _check_afterwards(probe: Probe, optimizer: Optimizer) -> None:
                 reach.update_ratio(step.weights_before, optimizer, probe.readings),
                 None,
             )
-        probe.steps.habits.after_update(optimizer, step)
+        probe.steps.habits.uncleared.after_update(optimizer, step)
         probe.steps.replicas.after_update(optimizer)
         step.count_update()
         probe.steps.state.after_update(optimizer, step)

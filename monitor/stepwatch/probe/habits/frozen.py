@@ -1,0 +1,102 @@
+"""Parameters that get gradients and are never updated."""
+
+from __future__ import annotations
+
+import gc
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from stepwatch.explanation import listed
+from stepwatch.probe.diagnosis.finding import Finding
+from stepwatch.probe.graph import GraphSample
+from stepwatch.probe.habits.warner import Warner
+from stepwatch.probe.models import Models, parameters_of
+from stepwatch.probe.readings import Reading, Readings, readable, subsample
+from stepwatch.probe.step import LiveStep
+from stepwatch.rules import (
+    frozen_parameter,
+)
+
+LOOKS_AT_A_FROZEN_PARAMETER = 4
+
+
+@dataclass
+class _Stillness:
+    first: Reading
+    looks: int = 0
+    parameters: list[int] = field(default_factory=list)
+
+
+class Frozen:
+    def __init__(self, warner: Warner, models: Models, readings: Readings) -> None:
+        self._warner, self._models, self._readings = warner, models, readings
+        self._stillness: _Stillness | None = None
+        self._still_now: Reading | None = None
+
+    def judge(self, graph: GraphSample, step: LiveStep) -> None:
+        optimizers = self._models.optimizers()
+        if not optimizers or self._warner.has_warned(frozen_parameter.RULE):
+            return
+        held = {id(p): p for optimizer in optimizers for p in parameters_of(optimizer)}
+        left_out = [leaf for leaf in graph.leaves if isinstance(leaf, nn.Parameter) and id(leaf) not in held]
+        suspects = self._left_out_by_mistake(left_out, held) if left_out else []
+        values = readable(suspects[0]) if suspects else None
+        if values is None:
+            self._stillness = None
+            return
+        # The script may be updating them by hand. A reading from a device is compared at the next look.
+        identities, still, previous = [id(p) for p in suspects], self._stillness, self._still_now
+        self._still_now = self._readings.take(subsample(values, 256))
+        if (
+            still is None
+            or still.parameters != identities
+            or previous is None
+            or not np.array_equal(previous.values, still.first.values)
+        ):
+            self._stillness = _Stillness(self._still_now, parameters=identities)
+            return
+        still.looks += 1
+        if still.looks == self._warner.needed(
+            frozen_parameter.RULE, LOOKS_AT_A_FROZEN_PARAMETER
+        ) and not _held_by_an_idle_optimizer(suspects[0]):
+            known = {id(tensor): name for name, tensor in self._models.named_state().items()}
+            names = [
+                known.get(id(p), f"of shape {list(p.shape)} that is not registered in the model") for p in suspects
+            ]
+            summary = f"gradients reach {listed('parameter', names)}, which no optimizer updates"
+            self._warner.warn(
+                Finding(
+                    frozen_parameter.RULE, summary, module=known.get(id(suspects[0]), "").rpartition(".")[0] or None
+                ),
+                step,
+            )
+
+    def _left_out_by_mistake(self, left_out: list[nn.Parameter], held: dict[int, Tensor]) -> list[Tensor]:
+        """Giving the optimizer only a head, or only one of two networks, is a usual way to freeze the rest."""
+        registered = {id(p) for model in self._models for p in model.parameters}
+        has_orphans = any(
+            key not in registered and p.grad is None and isinstance(p, nn.Parameter) for key, p in held.items()
+        )
+        missing = {id(p) for p in left_out}
+        suspects: list[Tensor] = [p for p in left_out if id(p) not in registered]
+        for model in self._models.in_use():
+            own = [p for p in model.parameters if id(p) in missing]
+            updated = sum(id(p) in held for p in model.parameters)
+            is_its_head = bool(own) and own[-1] is model.parameters[-1] and len(own) <= updated
+            if is_its_head or (has_orphans and (updated or not registered & held.keys())):
+                suspects += own
+        return suspects
+
+
+def _held_by_an_idle_optimizer(parameter: Tensor) -> bool:
+    """One that has been built for a later stage, and so has not been seen yet."""
+    optimizers = (found for found in gc.get_objects() if issubclass(type(found), torch.optim.Optimizer))
+    return any(
+        p is parameter
+        for optimizer in optimizers
+        if "param_groups" in vars(optimizer)
+        for p in parameters_of(optimizer)
+    )

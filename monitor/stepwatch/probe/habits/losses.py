@@ -1,0 +1,41 @@
+"""A loss that is given the wrong shapes, or values that have been squashed already."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from stepwatch.probe import sites
+from stepwatch.probe.diagnosis.finding import Finding
+from stepwatch.probe.graph import GraphSample
+from stepwatch.probe.internals import is_nested
+from stepwatch.probe.step import LiveStep
+from stepwatch.rules import (
+    double_softmax,
+    loss_broadcast,
+)
+
+
+def note_broadcast(step: LiveStep, output: Tensor, target: Tensor) -> None:
+    if (
+        is_nested(output)
+        or output.shape == target.shape
+        or output.numel() != target.numel()
+        or not output.requires_grad
+    ):
+        return
+    # Equal ranks, as in [N, 1] against [1, N], are how a pairwise loss is written on purpose.
+    if output.dim() != target.dim() and target.is_floating_point():
+        pairs = zip(reversed(output.shape), reversed(target.shape), strict=False)
+        if any(a != b for a, b in pairs):
+            summary = f"the loss got an output of shape {list(output.shape)} and a target of {list(target.shape)}"
+            step.suspected = Finding(
+                loss_broadcast.RULE, f"{summary}, so every prediction meets every target", site=sites.here()
+            )
+
+
+def squashed_twice(graph: GraphSample, step: LiveStep) -> Finding | None:
+    if (op := graph.squashed_twice) is None:
+        return None
+    return Finding(
+        double_softmax.RULE, f"the loss applies a {op} to what a {op} has just returned", site=step.loss_site
+    )

@@ -1,0 +1,72 @@
+"""Gradients that pile up from one update to the next."""
+
+from __future__ import annotations
+
+import weakref
+from dataclasses import dataclass
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from stepwatch.probe import sites
+from stepwatch.probe.diagnosis.finding import Finding
+from stepwatch.probe.habits.warner import Warner
+from stepwatch.probe.readings import Norms, Readings
+from stepwatch.probe.step import LiveStep
+from stepwatch.rules import (
+    gradients_not_cleared,
+)
+
+STEPS_IN_A_ROW = 10
+
+
+@dataclass
+class _Leftover:
+    """A gradient that an update has used, and that nothing is known to have cleared since."""
+
+    parameter: weakref.ref[Tensor]
+    gradient: weakref.ref[Tensor]
+    streak: int = 0
+    before_backward: Norms | None = None
+
+
+class Uncleared:
+    def __init__(self, warner: Warner, readings: Readings) -> None:
+        self._warner, self._readings = warner, readings
+        self.leftovers: dict[int, _Leftover] = {}
+        self._just_cleared: set[int | None] = set()
+        """The optimizers whose zero_grad has run since their last update. None stands for a module's."""
+
+    def cleared(self, owner: object) -> None:
+        self._just_cleared.add(id(owner) if isinstance(owner, Optimizer) else None)
+        if self.leftovers:
+            for key in [id(owner)] if isinstance(owner, Optimizer) else list(self.leftovers):
+                self.leftovers.pop(key, None)
+
+    def before_backward(self) -> None:
+        for optimizer, leftover in list(self.leftovers.items()):
+            parameter, gradient = leftover.parameter(), leftover.gradient()
+            if parameter is None or gradient is None or parameter.grad is not gradient:
+                del self.leftovers[optimizer]
+            elif leftover.before_backward is None or (
+                leftover.before_backward.ready and leftover.before_backward.total()
+            ):
+                # `grad.data.zero_()` leaves no trace but the values.
+                leftover.before_backward = self._readings.norms([gradient])
+
+    def after_update(self, optimizer: Optimizer, step: LiveStep) -> None:
+        if id(optimizer) in self._just_cleared or None in self._just_cleared:
+            self._just_cleared -= {id(optimizer), None}
+            return
+        parameter = next((p for p in reversed(optimizer.param_groups[-1]["params"]) if p.grad is not None), None)
+        before = self.leftovers.pop(id(optimizer), None)
+        if parameter is None or parameter.grad is None or self._warner.has_warned(gradients_not_cleared.RULE):
+            return
+        norms = before.before_backward if before else None
+        streak = before.streak + 1 if before and norms and norms.ready and norms.total() > 0 else 0
+        self.leftovers[id(optimizer)] = _Leftover(weakref.ref(parameter), weakref.ref(parameter.grad), streak)
+        if streak >= self._warner.needed(gradients_not_cleared.RULE, STEPS_IN_A_ROW):
+            summary = (
+                f"the last {streak} updates by {type(optimizer).__name__} each used the sum of all gradients so far"
+            )
+            self._warner.warn(Finding(gradients_not_cleared.RULE, summary, site=sites.here()), step)

@@ -122,7 +122,7 @@ class Recorder(internals.TorchFunctionMode):
             return func(*args, **kwargs)
         self.inside = True
         try:
-            call, tensors = None, list[Tensor]()
+            call = None
             with contained("recording the loss code"):
                 call, tensors = self._begin_loose(func, nature, args, kwargs)
             try:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import time
 from collections import deque
 
@@ -37,6 +38,7 @@ from stepwatch.records import Phase
 
 MOST_MEASURED_FIELDS = 32
 INSPECTIONS_PER_THOROUGH_ONE = 6
+STEPS_TO_LEARN_A_LOOP = 20
 # A loop that never updates must not queue checks without end.
 MOST_UNSETTLED_STEPS = 256
 MOST_UNSETTLED_NOTES = 8192
@@ -58,6 +60,7 @@ class Steps:
         self.replicas = Replicas(reports.claims.board, workshop.models, readings)
         self._policy, self._random = policy, randomness.StateOfEachStep()
         self._graph_due_at = self._inspections = 0
+        self._simple_steps = 0.0
         self.current: LiveStep | None = None
         self.trained_last: LiveStep | None = None
         self.metrics: dict[str, Reading | float] = {}
@@ -147,6 +150,10 @@ class Steps:
         self._inspections += skipped
         self._graph_due_at = step.number - 1 + skipped * step.graph.interval
 
+    def needs_no_more_tape(self, step: LiveStep) -> bool:
+        """Asked after a backward pass. In a loop with one for each batch, what follows is no part of any loss."""
+        return self._simple_steps >= STEPS_TO_LEARN_A_LOOP and step.backwards == 1 and not step.layers
+
     def settle_phase(self, step: LiveStep) -> None:
         """For a step that a fault cuts short."""
         if step is self.current and not step.batches and not step.backwards:
@@ -159,7 +166,9 @@ class Steps:
         if step is None or not (step.called or step.backwards or step.built_graph):
             return
         step.seconds, step.ended_at = time.perf_counter() - step.started, time.time()
-        if not step.backwards:
+        if step.backwards:
+            self._simple_steps += 1 if step.backwards == 1 and step.batches else -math.inf
+        else:
             self._check_without_backward(step)
         for batch in step.batches:
             if batch.source and batch.modified:

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 REPEAT_SECONDS = 0.25
 LOOK_SECONDS = 2
+_WHOLE, _SEQUENCES = (int, np.integer), (list, tuple, np.ndarray)
 
 
 class Whereabouts:
@@ -89,14 +90,14 @@ class Whereabouts:
 
 def _indices(dataset: object, keys: Any) -> bytes:
     """The indices beneath any Subsets. Unlike `Batch.indices` it runs no Python for each sample, and gives up early."""
-    if isinstance(keys, int | np.integer):
+    if isinstance(keys, _WHOLE):
         keys = [keys]
-    if not isinstance(keys, list | tuple | np.ndarray):
+    if not isinstance(keys, _SEQUENCES):
         return b""
     try:
         keys = keys[:MOST_SAMPLES]
         # Tensors would pass for integers too, at a price.
-        if not isinstance(keys[0], int | np.integer):
+        if not isinstance(keys[0], _WHOLE):
             return b""
         while isinstance(dataset, Subset):
             chosen: Any = dataset.indices

@@ -133,6 +133,7 @@ class BackwardEvents:
         if not probe.in_line_search:
             steps.values.add(check)
         if optimizers := probe.models.optimizers():
+            probe.recorder.wanted = not (step.batches and steps.needs_no_more_tape(step))
             note_learning_rate(probe, step, optimizers[-1])
             steps.settle_if_free()
         else:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import functools
 import inspect
@@ -11,7 +10,6 @@ import os
 import sqlite3
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Annotated, TypeVar, get_args
 
@@ -29,6 +27,7 @@ from stepwatch.daemon.alerts import Alerts
 from stepwatch.daemon.following import Follower
 from stepwatch.daemon.gate import Gate
 from stepwatch.daemon.intake import Intake
+from stepwatch.daemon.lane import Lane
 from stepwatch.daemon.lookout import Lookout
 from stepwatch.daemon.metrics import Metrics
 from stepwatch.daemon.store import Store
@@ -65,7 +64,7 @@ class StepsQuery(msgspec.Struct, forbid_unknown_fields=True):
 
 def create_app(parts: Parts, gate: Gate, on_request: Callable[[], None], stop: Callable[[], None]) -> Starlette:
     home, store = parts.home, parts.store
-    step_lane, incident_lane = ThreadPoolExecutor(1, "steps"), ThreadPoolExecutor(1, "incidents")
+    step_lane, incident_lane = Lane("steps"), Lane("incidents")
 
     async def health(request: Request) -> Response:
         return PlainTextResponse("ok")
@@ -79,7 +78,7 @@ def create_app(parts: Parts, gate: Gate, on_request: Callable[[], None], stop: C
         decode = wire.decode if is_msgpack else wire.decode_json
         # An incident does not queue behind other ranks' steps.
         lane = incident_lane if is_msgpack and wire.holds_incidents(body) else step_lane
-        return _json(await asyncio.wrap_future(lane.submit(lambda: parts.intake.accept(decode(body)))))
+        return _json(await lane.take(len(body), lambda: parts.intake.accept(decode(body))))
 
     def catch_up() -> None:
         # What has been stored can be read even while the disk is full.

@@ -166,7 +166,7 @@ def many_ranks(home, steps, ranks, rate):
             memory.setdefault(done * 10 // each, megabytes(process))
         offered = time.monotonic() - began
         while any(rank.step < each for rank in client.run(run.id).ranks):
-            time.sleep(TICK_SECONDS)
+            time.sleep(CHART_SECONDS)
         stored_by = time.monotonic() - began
         spent = cpu_seconds(process) - spent[0], time.process_time() - spent[1]
         memory[10] = megabytes(process)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sqlite3
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -18,6 +19,14 @@ from stepwatch.summaries import Histogram, LabelHistory, Series, Topic, Window
 MERGED_AT_ONCE = 20_000
 """Readings. This bounds the memory that a chart of many layers takes."""
 _HIGHEST_STEP = 2**63 - 1
+_BULKY_FIELDS = {
+    "fields": ("inputs",),
+    "labels": ("labels",),
+    "layers": ("activations", "gradients", "weights"),
+    "memory": ("memory",),
+    "metrics": ("metrics",),
+}
+"""With the topics that need them."""
 
 
 class Fetched(NamedTuple):
@@ -71,7 +80,7 @@ def series(fetched: Fetched, topic: Topic) -> Series:
 
 def labels(fetched: Fetched, epochs: FetchedEpochs) -> LabelHistory:
     parts = {epoch: [msgspec.msgpack.decode(record, type=Histogram)] for epoch, record in epochs.stored}
-    for epoch, histograms in rollups.labels_by_epoch(_steps(epochs.loose), _HIGHEST_STEP).items():
+    for epoch, histograms in rollups.labels_by_epoch(_steps(epochs.loose, "labels"), _HIGHEST_STEP).items():
         if epoch is not None and epoch <= epochs.latest and len(histograms):
             parts.setdefault(epoch, []).extend(histograms.items)
     ends = {epoch: merge_histograms(parts[epoch]) for epoch in ((min(parts), max(parts)) if parts else ())}
@@ -87,11 +96,21 @@ def _summary(fetched: Fetched, kind: Kind[Summary]) -> Summary:
         if (size := size + len(waiting[-1])) > MERGED_AT_ONCE:
             parts.append(kind.type.joined(waiting).grouped(fetched.width))
             waiting, size = [], 0
-    steps = [step for step in _steps(fetched.blocks) if fetched.first <= step.step <= fetched.last]
+    steps = [step for step in _steps(fetched.blocks, kind.topic) if fetched.first <= step.step <= fetched.last]
     waiting.append(kind.summarise(steps))
     parts.extend(waiting)
     return kind.type.joined(parts)
 
 
-def _steps(found: Sequence[Block]) -> list[Step]:
-    return sorted((step for block in found for step in block.steps()), key=lambda step: step.step)
+def _steps(found: Sequence[Block], topic: str) -> list[Step]:
+    decode = _decoder(topic).decode
+    return sorted((step for block in found for step in decode(block.data())), key=lambda step: step.step)
+
+
+@functools.cache
+def _decoder(topic: str) -> msgspec.msgpack.Decoder[list[Step]]:
+    """Of steps without the bulky fields that the topic does not need."""
+    wanted = [field for field in msgspec.structs.fields(Step) if topic in _BULKY_FIELDS.get(field.name, (topic,))]
+    fields = [(f.name, f.type, f.default if f.default_factory is msgspec.NODEFAULT else {}) for f in wanted]
+    part = msgspec.defstruct("PartOfStep", fields, kw_only=True)
+    return msgspec.msgpack.Decoder(list[part])  # type: ignore[valid-type]

@@ -153,7 +153,8 @@ class Sender:
             with contained("sending to the daemon"):
                 if not self._try_to_deliver() and not self._closing:
                     self._do_without_daemon()
-            self._wake.wait(FIRST_PAUSE_SECONDS if number < FIRST_ROUNDS else PAUSE_SECONDS)
+            # Rank 0 is enough to show that a job has begun. All the ranks of a large one would swamp the daemon.
+            self._wake.wait(FIRST_PAUSE_SECONDS if number < FIRST_ROUNDS and not self.rank else PAUSE_SECONDS)
             self._wake.clear()
         with contained("sending to the daemon"):
             self._last_round()

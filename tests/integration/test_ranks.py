@@ -97,11 +97,12 @@ def test_a_healthy_run_is_untouched(scenario, name, policy):
     *bare, _ = scenario(name, None)
     *watched, incidents = scenario(name, policy)
     if name == "healthy-sharded" and policy != "report":
-        bare = [outcome | {"collectives": outcome["collectives"] + outcome["updates"]} for outcome in bare]
+        bare = [outcome | {"collectives": outcome["collectives"] + outcome["updates"] - 1} for outcome in bare]
     assert (watched, incidents) == (bare, [])
 
 
-SINGLE_FAULTS = cases(lambda name, case: case[1] and not name.startswith(("healthy", "several", "evaluation")))
+SPECIAL = ("several", "evaluation", "saliency", "compiled")
+SINGLE_FAULTS = cases(lambda name, case: case[1] and not name.startswith(("healthy", *SPECIAL)))
 RULES = {
     "nan": "nonfinite-input",
     "zero": "nonfinite-gradient",
@@ -129,6 +130,24 @@ def test_a_fault_is_one_incident_on_the_rank_where_it_began(scenario, name, poli
     else:
         assert (first["error"], fault["skipped_samples"]) == (None, [BAD])
         assert first["updates"] == (4 if "accumulating" in name else 16 if "scaled" in name else 19)
+
+
+@together
+def test_a_sharded_rank_that_starts_late_hangs_no_one(scenario):
+    first, second, incidents = scenario("late", "skip")
+    assert (first, first["updates"], incidents) == (second, 20, [])
+
+
+@together
+def test_ranks_stop_together_after_one_has_run_a_backward_pass_of_its_own(scenario):
+    first, second, (fault,) = scenario("saliency", "stop")
+    assert (first, first["error"][:15], fault["samples"]) == (second, "TrainingStopped", [BAD])
+
+
+@together
+def test_gradients_are_not_spoilt_for_an_update_that_cannot_be_dropped(scenario):
+    first, second, (fault,) = scenario("compiled", "skip")
+    assert (first, is_finite(first), fault["skipped_samples"]) == (second, True, [])
 
 
 @together

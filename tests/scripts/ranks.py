@@ -6,6 +6,7 @@ Each rank writes what became of its weights to outcomes-RANK.json.
 import contextlib
 import json
 import math
+import time
 from pathlib import Path
 
 import torch
@@ -16,6 +17,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import stepwatch
+from stepwatch.probe.ranks import board
 
 BAD = 43
 """The sample with the defect. It is rank 1's, in step 6."""
@@ -143,6 +145,29 @@ def never_clearing(model, batches, optimizer):
         optimizer.step()
 
 
+def with_a_saliency_map(model, batches, optimizer):
+    """Rank 0 alone runs one more backward pass."""
+    plain(model, list(batches)[:2], optimizer)
+    if dist.get_rank() == 0:
+        nn.Linear(2, 1)(torch.ones(1, 2)).sum().backward()
+    scaled(model, batches, optimizer)
+
+
+def starting_late(model, batches, optimizer):
+    board.PATIENCE_SECONDS, patience = 0.2, board.PATIENCE_SECONDS
+    time.sleep(dist.get_rank())
+    plain(model, batches, optimizer)
+    board.PATIENCE_SECONDS = patience
+
+
+def with_a_compiled_update(model, batches, optimizer):
+    update = torch.compile(lambda: optimizer.step(), backend="eager")
+    for x, y in batches:
+        optimizer.zero_grad()
+        F.cross_entropy(model(x), y).backward()
+        update()
+
+
 def misshapen(model, batches, optimizer):
     plain(model, [(x[:, :5], y) for x, y in batches], optimizer)
 
@@ -176,6 +201,9 @@ SCENARIOS = {
     "evaluation": (evaluating, "nan", network, DDP, ("stop",)),
     "diverging": (past_the_wrapper, None, network, DDP, ("report",)),
     "uncleared": (never_clearing, None, network, DDP, ("report",)),
+    "late": (starting_late, None, network, sharded, ("skip",)),
+    "saliency": (with_a_saliency_map, "label", network, DDP, ("stop",)),
+    "compiled": (with_a_compiled_update, "large", network, DDP, ("skip",)),
     "misshapen": (misshapen, None, network, DDP, ("report",)),
 }
 
@@ -184,7 +212,11 @@ def outcome(name, on_fault):
     loop, defect, build, wrap, _ = SCENARIOS[name]
     batches, model, error = loader(defect), wrap(build()), None
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
-    options = {"name": f"{name}/{on_fault}", "on_fault": on_fault, "valid": {"0": (0, 2)} if name == "range" else None}
+    options = {
+        "name": f"{name}/{on_fault}",
+        "on_fault": on_fault,
+        "valid": {"0": (0, 2)} if defect == "large" else None,
+    }
     group = dist.distributed_c10d._get_default_group()
     collectives = group._get_sequence_number_for_group()
     try:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from stepwatch.probe.batches import Batch, Outline
+from stepwatch.probe.containment import contained
 from stepwatch.probe.history import History, Usual
 from stepwatch.probe.labels import LabelSample
 from stepwatch.probe.layers import LayerSample
@@ -20,7 +21,7 @@ MOST_WAITING_BYTES = 16 * 2**20
 
 @dataclass(slots=True)
 class Draft:
-    """It holds no tensor, so any thread may finish it."""
+    """Finishing it touches no tensor, so any thread may."""
 
     record: Step
     fields: dict[str, Measure]
@@ -58,12 +59,15 @@ class Ledger:
         with self._lock:
             self._room = MOST_WAITING_BYTES
             drafts = [self._drafts.popleft() for _ in range(len(self._drafts))]
-            work_out_together(m for draft in drafts for m in (*draft.fields.values(), draft.output) if m)
+            # An incident waits for this, and must not be lost with it.
+            with contained("working out statistics"):
+                work_out_together(m for draft in drafts for m in (*draft.fields.values(), draft.output) if m)
             for draft in drafts:
-                record = draft.finished()
-                if not draft.failed:
-                    self._history.add(record, draft.batch)
-                self._deliver(record)
+                with contained("working out statistics"):
+                    record = draft.finished()
+                    if not draft.failed:
+                        self._history.add(record, draft.batch)
+                    self._deliver(record)
 
     def usual(self, phase: Phase | None) -> Usual:
         self.catch_up()

@@ -22,13 +22,15 @@ class Policy:
         self._held: Exception | None = None
         """A stop that waits for the next update, where the other ranks will hear of it."""
         self.is_dropping = False
+        self.sees_updates: bool | None = None
+        """None until the first update. No hook runs in an optimizer's step that is compiled."""
         self._skips_in_a_row = 0
         self._skipped_at = -1
         self._has_explained = False
 
     @property
     def skips(self) -> bool:
-        return self.settings.on_fault == "skip" and bool(self._models.optimizers())
+        return self.settings.on_fault == "skip" and self.sees_updates is not False and bool(self._models.optimizers())
 
     @property
     def stops(self) -> bool:
@@ -50,7 +52,11 @@ class Policy:
             self._skip(incident, step)
         elif self.settings.on_fault == "skip" and has_update and not self._has_explained:
             self._has_explained = True
-            say('stepwatch: on_fault="skip" needs a torch optimizer, and none is in use; the update goes ahead')
+            say('stepwatch: on_fault="skip" needs a torch optimizer whose step is not compiled; the update goes ahead')
+
+    def update_was_missed(self) -> None:
+        self.sees_updates = False
+        self.agreement.update_was_missed()
 
     def release(self) -> None:
         self.interruption, self._held = self._held or self.interruption, None

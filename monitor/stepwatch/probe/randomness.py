@@ -49,7 +49,10 @@ class StateOfEachStep:
     def take(self) -> RandomState:
         seen = b"".join(self._views)
         if not seen or seen != self._seen or _NUMPY._bit_generator is not self._numpy:
-            self._seen, self._others = seen, _other_states()
+            self._others = _other_states()
+            # A spare normal number is handed out with no change in those bytes.
+            has_spare = self._others["numpy"].get("has_gauss") or self._others["python"][2] is not None
+            self._seen = b"" if has_spare else seen
         return torch_state() | self._others
 
 

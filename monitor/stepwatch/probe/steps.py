@@ -38,6 +38,9 @@ from stepwatch.records import Phase
 
 MOST_MEASURED_FIELDS = 32
 INSPECTIONS_PER_THOROUGH_ONE = 6
+TINY_STEP_SECONDS = 0.005
+EARLY_STEPS = 500
+"""Most silent bugs show within these. After them, tiny steps are looked at thoroughly less often."""
 STEPS_TO_LEARN_A_LOOP = 20
 # A loop that never updates must not queue checks without end.
 MOST_UNSETTLED_STEPS = 256
@@ -143,11 +146,13 @@ class Steps:
             self.ranges.add(step)
 
     def inspect(self, step: LiveStep, roots: list[Tensor]) -> None:
-        thorough = self._inspections % INSPECTIONS_PER_THOROUGH_ONE == 0
+        is_tiny = self.trained_last is not None and self.trained_last.seconds < TINY_STEP_SECONDS
+        period = INSPECTIONS_PER_THOROUGH_ONE * (4 if is_tiny and step.number > EARLY_STEPS else 1)
+        thorough = self._inspections == 0
         step.graph = inspect_graph(roots, step.tape, self._readings, thorough=thorough)
         # With no exp, log or the like to follow, only the thorough ones are worth their time.
-        skipped = 1 if step.graph.edges or not thorough else INSPECTIONS_PER_THOROUGH_ONE
-        self._inspections += skipped
+        skipped = 1 if step.graph.edges or not thorough else period
+        self._inspections = self._inspections + skipped if self._inspections + skipped < period else 0
         self._graph_due_at = step.number - 1 + skipped * step.graph.interval
 
     def needs_no_more_tape(self, step: LiveStep) -> bool:

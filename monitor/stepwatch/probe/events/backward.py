@@ -126,7 +126,7 @@ class BackwardEvents:
         # Taken now, because clipping would spread one NaN over every gradient.
         check.parameters = parameters
         step.gradients = check.gradients = probe.readings.norms_in_use(gradients)
-        probe.policy.agreement.after_backward(gradients, step.gradients)
+        probe.policy.agreement.after_backward(gradients, step.gradients, step.modes if step.backwards == 1 else ())
         probe.models.tick += 1
         if step.layers and step.backwards == 1:
             step.layers.note_parameters()

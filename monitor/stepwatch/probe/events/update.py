@@ -24,6 +24,8 @@ def zero_grad(probe: Probe, run: Callable[..., Any], args: Args, kwargs: Kwargs)
     with contained("noting zero_grad"):
         if isinstance(args[0], Optimizer):
             probe.models.see_optimizer(args[0])
+        if probe.policy.sees_updates is None and probe.steps.trained_last and not probe.steps.trained_last.updated:
+            probe.policy.update_was_missed()
         probe.steps.values.gradients_cleared()
         probe.steps.habits.uncleared.cleared(args[0])
     return probe.unrecorded(run, args, kwargs)
@@ -86,7 +88,8 @@ def _check(probe: Probe, optimizer: Optimizer) -> None:
     steps = probe.steps
     probe.director.before_update(optimizer)
     probe.models.see_optimizer(optimizer)
-    if probe.policy.agreement.is_unanimous:
+    probe.policy.sees_updates = True
+    if probe.policy.agreement.is_open:
         probe.policy.agreement.before_update(optimizer)
     if steps.values.pending or steps.errors.pending or probe.policy.agreement.is_open:
         if steps.trained_last:
@@ -129,7 +132,7 @@ def _check_afterwards(probe: Probe, optimizer: Optimizer) -> None:
                 None,
             )
         probe.steps.habits.uncleared.after_update(optimizer, step)
-        probe.steps.replicas.after_update(optimizer)
+        probe.steps.replicas.after_update(optimizer, step.number)
         step.count_update()
         probe.steps.state.after_update(optimizer, step)
         probe.steps.settle_if_free()

@@ -33,7 +33,7 @@ class Court:
         is_own = finding.rule is not nonfinite_state.RULE and (finding.op or finding.defect)
         if claims.board.size == 1 or is_own or step.phase != "train":
             return None
-        incident = claims.better_witness(self.workshop.models.tick, step.number, has_bad_loss=has_bad_loss)
+        incident = claims.better_witness(step.number, has_bad_loss=has_bad_loss)
         if incident:
             self.reports.follow(incident)
         elif finding.rule is nonfinite_gradient.RULE:

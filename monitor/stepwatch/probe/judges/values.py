@@ -165,7 +165,6 @@ class ValueJudge:
         wanted: bool | None = harmful
         if latest:
             wanted = policy.agreement.ask(
-                self._court.workshop.models.tick,
                 wanted=harmful or policy.is_acting,
                 explained=self.cause is not None,
                 routine=latest.scaled or not self._has_optimizer,
@@ -176,7 +175,8 @@ class ValueJudge:
             if suspect and harmful:
                 self._confirm(suspect, may_drop=False)
         elif wanted or harmful:
-            if (check := suspect or latest) and not policy.is_acting and (harmful or not self.cause):
+            is_news = harmful or not self.cause or policy.agreement.is_unanimous
+            if (check := suspect or latest) and not policy.is_acting and is_news:
                 # With no suspect here, running the step again could only find a scaler's routine overflow.
                 check.diagnosis = check.diagnosis if suspect else check.undiagnosed()
                 self._confirm(check)
@@ -232,7 +232,8 @@ class ValueJudge:
             or (not self._has_optimizer and (check.bad_loss or not suspect.bad_gradients))
         ):
             self._suspect = suspect = check
-        if check.ruined_buffers:
+        # Read late, a scaler's gradients have gone by the time of the next update.
+        if check.ruined_buffers or (check.scaled and check.bad_loss and self._court.readings.may_lag()):
             self._confirm(check)
         elif self._streak >= LONGEST_BAD_STREAK or self._scaler_streak >= LONGEST_SCALER_STREAK:
             self._confirm(suspect, persistent=True)

@@ -35,16 +35,17 @@ class Tally(NamedTuple):
 class Board:
     def __init__(self) -> None:
         self._prefix = ""
-        self._patience = PATIENCE_SECONDS
-        self._is_broken = False
+        self._is_broken = self._met_an_absence = False
 
     @property
     def size(self) -> int:
         """The number of ranks; 1 where there is no one to talk to."""
         if not _is_initialised() or self._is_broken:
             return 1
-        # The store outlives an elastic restart, and a scoped watch.
-        self._prefix = self._prefix or f"stepwatch/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_watches)}/"
+        if not self._prefix:
+            # The store outlives an elastic restart, and a scoped watch.
+            self._prefix = f"stepwatch/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_watches)}/"
+            self.add("watched", 1)
         return dist.get_world_size()
 
     @property
@@ -62,6 +63,14 @@ class Board:
     def get(self, key: str) -> bytes | None:
         # The store's own `get` blocks until the key exists.
         return self._ask(lambda store, name: store.get(name), key) if self.add(f"{key}/writes") else None
+
+    def all_are_watched(self) -> bool:
+        return self.add("watched") >= self.size
+
+    def decide(self, key: str, proposal: bool) -> bool:
+        """The first rank's proposal, whichever rank that is."""
+        self._met_an_absence = False
+        return bool(self._ask(lambda store, name: store.compare_set(name, "", str(proposal)), key) == b"True")
 
     def answer(self, question: str, yes: bool) -> None:
         self.add(question, 1 + _YES * yes)
@@ -81,14 +90,15 @@ class Board:
 
     def wait(self, is_done: Callable[[], object]) -> bool:
         started = active_at = time.monotonic()
+        patience = PATIENCE_AFTER_AN_ABSENCE if self._met_an_absence else PATIENCE_SECONDS
         while not is_done():
             now = time.monotonic()
             active_at = now if self.add("busy") else active_at
-            if self.size == 1 or now - active_at > self._patience or now - started > LONGEST_WAIT_SECONDS:
-                self._patience = PATIENCE_AFTER_AN_ABSENCE
+            if self.size == 1 or now - active_at > patience or now - started > LONGEST_WAIT_SECONDS:
+                self._met_an_absence = True
                 return False
             time.sleep(min(0.001 + (now - started) / 10, 0.1))
-        self._patience = PATIENCE_SECONDS
+        self._met_an_absence = False
         return True
 
     def _ask(self, request: Callable[[Any, str], Any], key: str) -> Any:

@@ -46,7 +46,8 @@ class Replicas:
 
     def _start_over(self) -> None:
         self._wrapper: weakref.ref[DistributedDataParallel] | None = None
-        self._updates = self._differences = 0
+        self._updates = self._differences = self._updated_at = 0
+        self._optimizers: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()
         self._due_at = FIRST_LOOK
         self._look: _Look | None = None
         self._is_posted = self._is_deliberate = self._is_local = False
@@ -55,7 +56,7 @@ class Replicas:
         if isinstance(module, DistributedDataParallel):
             self._is_local = not module.require_backward_grad_sync
 
-    def after_update(self, optimizer: Optimizer) -> None:
+    def after_update(self, optimizer: Optimizer, step: int) -> None:
         if self._board.size == 1:
             return
         if self._job != self._models.job:
@@ -64,8 +65,9 @@ class Replicas:
             # The commonest cause is that the wrapper is never called, so no hook would come across it.
             wrappers = [found for found in gc.get_objects() if issubclass(type(found), DistributedDataParallel)]
             self._wrapper = next((weakref.ref(w) for w in wrappers if _trains(optimizer, w)), None)
-        if self._wrapper and (wrapper := self._wrapper()) and _trains(optimizer, wrapper):
-            self._updates += 1
+        wrapper = self._wrapper() if self._wrapper and step != self._updated_at else None
+        if wrapper and self._is_its_own(optimizer, wrapper):
+            self._updates, self._updated_at = self._updates + 1, step
             # An update from gradients that were kept local on purpose is local SGD.
             self._is_deliberate |= self._is_local or "LocalSGD" in type(optimizer).__name__
 
@@ -90,6 +92,11 @@ class Replicas:
         self._is_posted = False
         return finding
 
+    def _is_its_own(self, optimizer: Optimizer, wrapper: DistributedDataParallel) -> bool:
+        if optimizer not in self._optimizers:
+            self._optimizers[optimizer] = _trains(optimizer, wrapper)
+        return self._optimizers[optimizer]
+
     def _compare(self, look: _Look, other: int) -> Finding | None:
         posted = self._board.get(self._key(other, look))
         theirs: Values = np.frombuffer(posted or b"")
@@ -111,8 +118,7 @@ class Replicas:
 
 
 def _trains(optimizer: Optimizer, wrapper: DistributedDataParallel) -> bool:
-    first = next((p for p in wrapper.parameters() if p.requires_grad), None)
-    return any(parameter is first for parameter in parameters_of(optimizer))
+    return not {*map(id, wrapper.parameters())}.isdisjoint(map(id, parameters_of(optimizer)))
 
 
 def _references(wrapper: DistributedDataParallel) -> list[int]:

@@ -3,7 +3,8 @@
     python benchmarks/overhead/steps.py [--peers] [--rounds N] [workload ...]
 
 The contenders stay alive side by side, each in its own process, and take turns in shuffled order. A turn is measured
-in the process's CPU time, which includes its other threads. --peers needs transformers, tensorboard and wandb.
+in the process's CPU time, which includes its other threads, less what they use when idle for the time that it waited.
+--peers needs transformers, tensorboard and wandb.
 """
 
 import argparse
@@ -20,27 +21,31 @@ from contenders import OURS, PEERS
 from workloads import SLEEPS, WORKLOADS, training
 
 TURN_SECONDS = 0.25
-WARM_UP_ROUNDS = 4
+WARM_UP_ROUNDS = 6
+IDLE_SECONDS = 5
 # Fixed thresholds keep glibc from returning memory at moments that differ between the processes.
 STEADY = {"OMP_NUM_THREADS": "1", "MALLOC_TRIM_THRESHOLD_": str(2**30), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
 
 
 def take_turns(workload, contender, folder):
-    """Train for one turn for each line on stdin, and answer with its seconds and steps."""
+    """Train for one turn for each line on stdin, and answer with its seconds, the wait before it and its steps."""
     torch.manual_seed(0)
     model, loader = WORKLOADS[workload]()
     steps = training(model, loader, (OURS | PEERS)[contender](model, folder))
     clock, length = (time.perf_counter, 4 * TURN_SECONDS) if workload in SLEEPS else (time.process_time, TURN_SECONDS)
-    counted_to = clock()
-    while sys.stdin.readline():
-        started, count = clock(), 0
-        while clock() - started < length:
+    counted_to, ended = time.process_time(), time.perf_counter()
+    for order in sys.stdin:
+        started, count, began = clock(), 0, time.perf_counter()
+        while order == "go\n" and clock() - started < length:
             next(steps)
             count += 1
-        now = clock()
-        # In CPU time, what a thread did while this process waited for its turn counts too.
-        print(now - (started if workload in SLEEPS else counted_to), count, flush=True)
-        counted_to = now
+        # A thread may finish this turn's work while the process waits for the next.
+        now = time.process_time()
+        if workload in SLEEPS:
+            print(clock() - started, 0, count, flush=True)
+        else:
+            print(now - counted_to, began - ended, count, flush=True)
+        counted_to, ended = now, time.perf_counter()
 
 
 def measure(workload, contenders, rounds, home):
@@ -49,15 +54,25 @@ def measure(workload, contenders, rounds, home):
         command = [sys.executable, *watched, __file__, workload, "--worker", name, home]
         return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1)
 
+    def ask(name, order):
+        workers[name].stdin.write(f"{order}\n")
+        return tuple(map(float, workers[name].stdout.readline().split()))
+
     workers, turns = {name: start(name) for name in contenders}, {name: [] for name in contenders}
     for _ in range(WARM_UP_ROUNDS + rounds):
         for name in random.sample(contenders, len(contenders)):
-            workers[name].stdin.write("go\n")
-            seconds, steps = workers[name].stdout.readline().split()
-            turns[name].append((float(seconds), int(steps)))
+            turns[name].append(ask(name, "go"))
+    for pause in (2, IDLE_SECONDS):
+        time.sleep(pause)
+        idle = {name: ask(name, "rest") for name in contenders}
     for worker in workers.values():
         worker.communicate()
-    return {name: taken[WARM_UP_ROUNDS:] for name, taken in turns.items()}
+    return {
+        name: [
+            (spent - waited * idle[name][0] / IDLE_SECONDS, steps) for spent, waited, steps in taken[WARM_UP_ROUNDS:]
+        ]
+        for name, taken in turns.items()
+    }
 
 
 def mean(turns):

@@ -18,7 +18,10 @@ import workloads
 
 from stepwatch.probe import containment
 from stepwatch.probe.hooks import Hooks
+from stepwatch.probe.ledger import Ledger
 from stepwatch.probe.probe import Probe
+from stepwatch.probe.ranks.board import Board
+from stepwatch.probe.ranks.claims import Claims
 from stepwatch.probe.reporter import as_incident
 from stepwatch.records import Incident, Step
 from stepwatch.rules import ENDED
@@ -29,18 +32,24 @@ LEAST_LEAD = 20
 
 
 class Recording(msgspec.Struct):
-    """It stands in for the probe's reporter."""
-
     steps: list[msgspec.Raw] = []
     incidents: list[Incident] = []
     onset: int | None = None
 
-    def step(self, record, batch):
-        self.steps.append(msgspec.Raw(msgspec.msgpack.encode(record)))
+
+class Recorder:
+    """It stands in for the probe's reporter."""
+
+    def __init__(self, recording):
+        self.claims, self._recording = Claims(Board()), recording
+        self.ledger = Ledger(lambda record: recording.steps.append(msgspec.Raw(msgspec.msgpack.encode(record))))
+
+    def step(self, phase, batch):
+        pass
 
     def fault(self, report):
-        self.incidents.append(as_incident(report, "000000", "", 0, Settings()))
-        return self.incidents[-1]
+        self._recording.incidents.append(as_incident(report, "000000", "", 0, Settings()))
+        return self._recording.incidents[-1]
 
     def repeat(self, incident):
         pass
@@ -54,12 +63,13 @@ def record(job):
     folder, run = job
     torch.set_num_threads(1)
     recording = Recording()
-    probe = Probe(Settings(), recording)
+    probe = Probe(Settings(), recorder := Recorder(recording))
     hooks = Hooks(probe, lambda: None)
     hooks.install()
     recording.onset = workloads.train(*run)
     probe.aside("ending the run", probe.finish, False)
     hooks.remove()
+    recorder.ledger.catch_up()
     assert not containment.errors, containment.errors
     path_of(folder, run).write_bytes(msgspec.msgpack.encode(recording))
 

@@ -13,6 +13,7 @@ import time
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import msgspec
@@ -29,6 +30,7 @@ MOST_LOOSE_BYTES = 2 * 2**20
 PACE_STEPS = 50
 """Speed is measured over this many of the latest steps."""
 
+_COMPRESSOR = ThreadPoolExecutor(1, "compressor")
 _STEPS = msgspec.msgpack.Decoder(list[Step])
 _RAW_STEPS = msgspec.msgpack.Decoder(list[msgspec.Raw])
 
@@ -91,9 +93,11 @@ def pack(db: sqlite3.Connection, stream: Stream, latest: Sequence[Step] = ()) ->
         steps[process] += latest if latest and identity == rows[-1][0] else _STEPS.decode(record)
         encoded[process] += _RAW_STEPS.decode(record)
     db.execute(f"DELETE {loose}", stream)
-    for process, own in steps.items():
-        _insert(db, stream, process, PACKED, own, zlib.compress(msgspec.msgpack.encode(encoded[process]), 1))
+    # zlib lets go of the interpreter, so another core compresses meanwhile.
+    packed = {key: _COMPRESSOR.submit(zlib.compress, msgspec.msgpack.encode(raw), 1) for key, raw in encoded.items()}
     rollups.add(db, stream, [step for own in steps.values() for step in own])
+    for process, own in steps.items():
+        _insert(db, stream, process, PACKED, own, packed[process].result())
     db.execute(f"UPDATE streams SET loose_steps = 0, loose_bytes = 0 WHERE {OF_STREAM}", stream)
 
 

@@ -16,6 +16,7 @@ _NUMPY_TYPES: dict[torch.dtype, np.dtype[Any]] = {
     getattr(torch, name): np.dtype(name)
     for name in ("float16", "float32", "float64", "int8", "int16", "int32", "int64", "uint8", "bool")
 }
+_WIDTHS = {dtype: kind.itemsize for dtype, kind in _NUMPY_TYPES.items()}
 _bytes_at = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t)(
     ("PyBytes_FromStringAndSize", ctypes.pythonapi)
 )
@@ -42,8 +43,8 @@ def copy_of(tensor: Tensor, most_bytes: int) -> Copy | None:
     """None unless the values lie side by side in the host's memory, just as they read."""
     if type(tensor) is not Tensor or not is_cpu(tensor) or tensor.layout is not torch.strided or is_nested(tensor):
         return None
-    dtype, size = tensor.dtype, tensor.numel() * tensor.element_size()
-    if dtype not in _NUMPY_TYPES or not 0 < size <= most_bytes or not tensor.is_contiguous() or tensor.is_neg():
+    size = tensor.numel() * _WIDTHS.get(dtype := tensor.dtype, 0)
+    if not 0 < size <= most_bytes or not tensor.is_contiguous() or tensor.is_neg():
         return None
     try:
         # FSDP frees the memory under a tensor, and the wrappers of torch.func have none.

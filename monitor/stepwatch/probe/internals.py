@@ -267,7 +267,7 @@ _in_a_transform = _find("_C._are_functorch_transforms_active", otherwise=bool)
 _dispatch_mode, _FAKE = _find("_C._get_dispatch_mode"), _find("_C._TorchDispatchModeKey.FAKE")
 _count_dispatch_modes = _find("_C._len_torch_dispatch_stack", otherwise=int) if _dispatch_mode and _FAKE else int
 _is_capturing = _find("cuda.is_current_stream_capturing", otherwise=bool)
-_cuda_is_initialised: Callable[[], bool] = torch.cuda.is_initialized
+_CUDA = vars(torch.cuda)
 any_autocast_enabled: Callable[[], bool] = _find("_C._is_any_autocast_enabled", otherwise=lambda: True)
 _autocast_dtype = _find("get_autocast_dtype")
 
@@ -276,7 +276,7 @@ def is_tracing() -> bool:
     """True where tensors stand for values to come: in jit.trace, export, torch.func and CUDA graph capture."""
     if _tracing_state() or _in_a_transform() or (_count_dispatch_modes() and _dispatch_mode(_FAKE)):
         return True
-    return bool(_cuda_is_initialised() and _is_capturing())
+    return bool(_CUDA.get("_initialized") and _is_capturing())
 
 
 def autocast_state() -> dict[str, torch.dtype]:

@@ -62,8 +62,7 @@ class Loaders:
 
     def requested(self, iterator: Any, keys: object) -> None:
         """The sampler gave `keys`. Workers answer later and perhaps out of order, under the task's number."""
-        source, kept = self.pass_of(iterator), None
-        loading = self._loading_of(iterator)
+        source, loading, kept = *self._followed(iterator), None
         if loading.has_indices:
             kept = list(keys) if isinstance(keys, list) else keys
             source.requests[internals.next_task(iterator) if loading.workers else 0] = kept
@@ -72,20 +71,21 @@ class Loaders:
 
     def awaiting(self, iterator: Any) -> None:
         """The loop is about to wait for a worker's batch."""
-        if (loading := self._loading_of(iterator)).workers:
-            keys = self.pass_of(iterator).requests.get(internals.awaited_task(iterator))
-            self.whereabouts.loading(loading.dataset, keys)
+        source, loading = self._followed(iterator)
+        if loading.workers:
+            self.whereabouts.loading(loading.dataset, source.requests.get(internals.awaited_task(iterator)))
 
     def answered_keys(self, iterator: Any) -> object:
-        requests = self.pass_of(iterator).requests
-        if not self._loading_of(iterator).workers:
+        source, loading = self._followed(iterator)
+        requests = source.requests
+        if not loading.workers:
             return requests.pop(0, None)
         outstanding, unsent = internals.outstanding_tasks(iterator), internals.next_task(iterator)
         answered = [requests.pop(task) for task in list(requests) if task not in outstanding and task < unsent]
         return answered[-1] if answered else None
 
     def delivered(self, iterator: Any, value: object, keys: object, place: FetchPlace) -> Batch:
-        source, loading = self.pass_of(iterator), self._loading_of(iterator)
+        source, loading = self._followed(iterator)
         batch = Batch(value, source, loading.dataset, keys)
         batch.fetched_at, batch.custom_collate = place, loading.custom_collate
         if source.length is not None:
@@ -101,7 +101,8 @@ class Loaders:
 
     def undelivered(self, iterator: Any, place: FetchPlace) -> Batch:
         """The batch that the loader failed to make: indices, and no content."""
-        batch = Batch(None, self.pass_of(iterator), self._loading_of(iterator).dataset, self.answered_keys(iterator))
+        source, loading = self._followed(iterator)
+        batch = Batch(None, source, loading.dataset, self.answered_keys(iterator))
         batch.fetched_at = place
         return batch
 
@@ -145,12 +146,11 @@ class Loaders:
             del source.waiting[: source.waiting.index(batch) + 1]
             source.lookahead = max(source.lookahead or 0, len(source.waiting))
 
-    def _loading_of(self, iterator: Any) -> internals.Loading:
-        """Asked for late, because an iterator that is being built has not set it yet."""
-        if id(iterator) not in self._loadings:
-            self.pass_of(iterator)
-            self._loadings[id(iterator)] = internals.Loading.of(iterator)
-        return self._loadings[id(iterator)]
+    def _followed(self, iterator: Any) -> tuple[Pass, internals.Loading]:
+        """How it loads is asked late, because an iterator that is being built has not set that yet."""
+        key = id(iterator)
+        source = self._passes.get(key) or self._new_pass(iterator, Feed())
+        return source, self._loadings.get(key) or self._loadings.setdefault(key, internals.Loading.of(iterator))
 
     def _new_pass(self, iterator: Any, feed: Feed) -> Pass:
         key, passes, loadings = id(iterator), self._passes, self._loadings

@@ -102,7 +102,7 @@ class BackwardEvents:
             steps.inspect(step, roots)
         if steps.errors.pending:
             steps.settle_if_free()
-        if diverged := steps.replicas.before_backward():
+        if probe.policy.agreement.has_ranks and (diverged := steps.replicas.before_backward()):
             steps.habits.warner.warn(diverged, step)
         if probe.policy.agreement.is_unanimous and roots:
             steps.ranges.settle()

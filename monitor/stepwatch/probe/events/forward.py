@@ -92,7 +92,7 @@ def _begin(probe: Probe, callee: Any, args: Args, kwargs: Kwargs, site: sites.Si
     if model:
         probe.director.before_model(model, step)
         model.last_used = probe.models.tick
-        if torch.is_grad_enabled():
+        if probe.policy.agreement.has_ranks and torch.is_grad_enabled():
             probe.steps.replicas.called(callee)
         if callee.training and model.has_buffers:
             step.save_buffers(model)

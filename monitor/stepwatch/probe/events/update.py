@@ -132,7 +132,8 @@ def _check_afterwards(probe: Probe, optimizer: Optimizer) -> None:
                 None,
             )
         probe.steps.habits.uncleared.after_update(optimizer, step)
-        probe.steps.replicas.after_update(optimizer, step.number)
+        if probe.policy.agreement.has_ranks:
+            probe.steps.replicas.after_update(optimizer, step.number)
         step.count_update()
         probe.steps.state.after_update(optimizer, step)
         probe.steps.settle_if_free()

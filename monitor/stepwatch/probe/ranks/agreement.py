@@ -32,7 +32,7 @@ class Agreement:
         self.is_open = False
         """A backward pass has run among ranks, and what becomes of its gradients is not settled."""
         self._is_sharded = self._has_asked = False
-        self._round = 0
+        self._round, self.has_ranks = 0, False
 
     def join(self, on_fault: str) -> None:
         if self._board.size == 1:
@@ -52,7 +52,8 @@ class Agreement:
 
     def after_backward(self, gradients: Sequence[Tensor], norms: Norms, models: Iterable[Model]) -> None:
         """`models` are those whose graphs it went through."""
-        if self._board.size == 1:
+        self.has_ranks = self._board.size > 1
+        if not self.has_ranks:
             return
         first = [model.parameters[0] for model in models if model.parameters]
         mesh = next((parameter.device_mesh for parameter in first if hasattr(parameter, "device_mesh")), None)

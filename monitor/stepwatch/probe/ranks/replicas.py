@@ -57,8 +57,6 @@ class Replicas:
             self._is_local = not module.require_backward_grad_sync
 
     def after_update(self, optimizer: Optimizer, step: int) -> None:
-        if self._board.size == 1:
-            return
         if self._job != self._models.job:
             self._job = self._models.job
             self._start_over()

@@ -1,4 +1,4 @@
-"""Finds the secrets among a script's arguments, so that they are never stored.
+"""Finds the secrets among a script's arguments and in its source, so that they are never stored.
 
 An argument that is hidden by mistake changes what a replay runs, so `--max-tokens 512` and `--key image` must stay.
 """
@@ -41,8 +41,10 @@ _SHAPES = re.compile(
 _ASSIGNMENT = re.compile(r"([-+]{0,2}[A-Za-z_][\w.-]*)=(.*)", re.S)
 # Within a shell's command, JSON or code.
 _EMBEDDED = re.compile(
-    r"""(?<![\w.-])(?=(?:(--[\w.-]+)\s+(?!-)|([\w.-]+)["']?\s*[=:]\s*)(?:"([^"]*)"|'([^']*)'|([^\s"',;&)}]+)))"""
+    r"""(?<![\w.-])(?=(?:(--[\w.-]+)\s+(?!-)|([\w.-]+)["']?\]?\s*[=:]\s*)(?:"([^"]*)"|'([^']*)'|"""
+    r"""(?P<bare>[^\s"',;&)}]+)))"""
 )
+_URL = re.compile(r"https?://[^\s'\"]+")
 
 
 class Redacted(NamedTuple):
@@ -62,10 +64,15 @@ def redact(words: Sequence[str]) -> Redacted:
         else:
             spans = _spans(word)
         result.secrets.extend(word[start:end] for start, end in spans)
-        for start, end in reversed(spans):
-            word = word[:start] + PLACEHOLDER + word[end:]
-        result.words.append(word)
+        result.words.append(_without(word, spans))
     return result
+
+
+def mask_source(line: str, webhook: str | None) -> str:
+    """A line of code without the run's webhook, or any other secret that is written out in it."""
+    line = line.replace(webhook, PLACEHOLDER) if webhook else line
+    line = _URL.sub(PLACEHOLDER, line) if "hook" in line.lower() else line
+    return _without(line, _spans(line, only_quoted=True))
 
 
 def holds_a_secret(text: str, known: Iterable[str] = ()) -> bool:
@@ -98,10 +105,18 @@ def _is_secret(option: str, value: str) -> bool:
     return bool(_PASSWORD.search(name) or _SECRET.search(name))
 
 
-def _spans(text: str) -> list[tuple[int, int]]:
+def _without(text: str, spans: Sequence[tuple[int, int]]) -> str:
+    for start, end in reversed(spans):
+        text = text[:start] + PLACEHOLDER + text[end:]
+    return text
+
+
+def _spans(text: str, only_quoted: bool = False) -> list[tuple[int, int]]:
     """In order, and none overlapping another."""
     found = [match.span(match.lastgroup or 0) for match in _SHAPES.finditer(text)]
     for match in _EMBEDDED.finditer(text):
+        if only_quoted and match["bare"]:
+            continue
         if match.lastindex and _is_secret(match[1] or match[2], match[match.lastindex]):
             found.append(match.span(match.lastindex))
     spans: list[tuple[int, int]] = []

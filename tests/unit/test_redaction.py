@@ -2,7 +2,7 @@ import shlex
 
 import pytest
 
-from stepwatch.redaction import redact
+from stepwatch.redaction import mask_source, redact
 
 HF = "hf_" + "aB3" * 11
 
@@ -48,3 +48,19 @@ def test_a_secret_is_replaced(given, stored):
 )
 def test_what_only_looks_like_one_stays(given):
     assert redact(shlex.split(given)) == (shlex.split(given), [])
+
+
+@pytest.mark.parametrize(
+    ("line", "shown"),
+    [
+        ('watch(webhook="https://a.example/x")', 'watch(webhook="REDACTED")'),
+        ('URL = "https://a.example/own"', 'URL = "REDACTED"'),
+        (f'login("{HF}")', 'login("REDACTED")'),
+        ("load(name, token='abc', lr=1)", "load(name, token='REDACTED', lr=1)"),
+        ('os.environ["WANDB_API_KEY"] = "abc"', 'os.environ["WANDB_API_KEY"] = "REDACTED"'),
+        ("token = sample(logits, secret=args.secret)", None),
+        ('Tokenizer("https://a.example/v.txt", pad_token="PAD", key="image")', None),
+    ],
+)
+def test_source_loses_its_secrets_and_keeps_its_code(line, shown):
+    assert mask_source(line, "https://a.example/own") == (shown or line)

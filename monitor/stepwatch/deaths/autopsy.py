@@ -35,7 +35,7 @@ def examine(box: Box, status: Status, was_paused: bool = False) -> Ending:
     is_deliberate = was_paused or _was_in_someones_hands(box, status)
     ending = ending or Ending(time=last_sign, outcome="interrupted" if is_deliberate else "killed")
     if ending.outcome == "killed" and ending.scene is None:
-        ending.scene = stacks.scene(status.stacks)
+        ending.scene = stacks.scene(status.stacks, box.webhook())
     box.end(ending)
     return ending
 
@@ -59,4 +59,5 @@ def from_signals(box: Box, time: float, training_thread: int | None = None) -> E
     if not fatal:
         return None
     threads = stacks.from_dump(crash[fatal[-1].end() :], training_thread, current_first=True)
-    return Ending(time=time, outcome="killed", signal=_SIGNALS[fatal[-1][1].strip()], scene=stacks.scene(threads))
+    scene = stacks.scene(threads, box.webhook())
+    return Ending(time=time, outcome="killed", signal=_SIGNALS[fatal[-1][1].strip()], scene=scene)

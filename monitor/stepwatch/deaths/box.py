@@ -125,6 +125,11 @@ class Box:
         _write(box.status_file, status)
         return box
 
+    def webhook(self) -> str | None:
+        """The run's own, which may stand in its source."""
+        launch = Home(self.folder.parents[1]).launch(self.folder.name.partition("-")[0])
+        return launch.webhook if launch else None
+
     def mark(self) -> bytes:
         return _read(self.mark_file)
 

@@ -11,6 +11,7 @@ from typing import Literal
 
 from stepwatch.deaths.box import Loop
 from stepwatch.records import valid_text
+from stepwatch.redaction import mask_source
 from stepwatch.vitals import MOST_FRAMES, MOST_THREADS, Frame, Scene, Stack
 
 Region = Literal["step", "epoch", "outside"]
@@ -56,7 +57,7 @@ def shortened(frames: list[Frame]) -> list[Frame]:
     return frames if len(frames) <= MOST_FRAMES else [*frames[: MOST_FRAMES // 2], *frames[-MOST_FRAMES // 2 :]]
 
 
-def scene(stacks: Sequence[Stack]) -> Scene | None:
+def scene(stacks: Sequence[Stack], webhook: str | None) -> Scene | None:
     """Reads the source, so it is for the process's own host."""
     shown = [Stack(thread=s.thread, frames=[f for f in s.frames if not _is_ours(f)]) for s in stacks]
     if not shown:
@@ -66,7 +67,7 @@ def scene(stacks: Sequence[Stack]) -> Scene | None:
         return Scene(stacks=shown)
     start = max(1, site.line - CONTEXT_LINES)
     lines = _lines(site.file)[start - 1 : site.line + CONTEXT_LINES]
-    context = [valid_text(line.rstrip()[:LONGEST_LINE]) for line in lines]
+    context = [valid_text(mask_source(line.rstrip(), webhook)[:LONGEST_LINE]) for line in lines]
     return Scene(stacks=shown, site=site, context=context, context_start=start if context else None)
 
 

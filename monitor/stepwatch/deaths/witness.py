@@ -155,11 +155,10 @@ class Witness:
             gpus=gpus,
             gpu_errors=self._host.errors(gpus, self._began),
         )
-        if patience.activity in ("stalled", "elsewhere", "waiting") and patience.is_due(self._tuning / 2):
-            # Also for a rank that has not stalled itself: it may be the one that the others wait for.
-            checkup.scene = (
-                stacks.scene(threads) if self.status.world_size > 1 or patience.activity == "stalled" else None
-            )
+        is_late = patience.activity in ("stalled", "elsewhere", "waiting") and patience.is_due(self._tuning / 2)
+        # Also for a rank that has not stalled itself: it may be the one that the others wait for.
+        if is_late and (self.status.world_size > 1 or patience.activity == "stalled"):
+            checkup.scene = stacks.scene(threads, self.box.webhook())
         return checkup
 
     def _envelope(self, checkup: Checkup, ending: Ending | None = None) -> Envelope | None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import re
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -40,7 +39,6 @@ MOST_SKIPPED_LISTED = 10_000
 REPEAT_SECONDS = 5
 LONGEST_TEXT = 1000
 SECONDS_TO_HEAR_OF_A_DEATH = 2
-_URL = re.compile(r"https?://[^\s'\"]+")
 
 
 @dataclass
@@ -285,9 +283,7 @@ class Reporter:
 
 
 def _source(line: str, settings: Settings) -> str:
-    """A script that passes its webhook to `watch` has that secret in its source."""
-    line = line.replace(settings.webhook, "***") if settings.webhook else line
-    return _text(_URL.sub("***", line) if "hook" in line.lower() else line)
+    return _text(redaction.mask_source(line, settings.webhook))
 
 
 def _text(text: str) -> str:

@@ -2,8 +2,12 @@
 
 import os
 
-from stepwatch.deaths import autopsy, system
-from stepwatch.deaths.box import Box, Status
+import pytest
+
+from stepwatch.deaths import autopsy, marks, system
+from stepwatch.deaths.box import Box, Status, framed
+from stepwatch.deaths.machine import Host, Tree
+from stepwatch.deaths.witness import Witness
 from stepwatch.home import Home, Launch
 from stepwatch.records import Run
 from stepwatch.vitals import Frame, Stack
@@ -25,3 +29,22 @@ def test_a_death_shows_the_source_without_the_runs_webhook(tmp_path):
     home.save_launch(RUN.id, Launch(command=None, directory="", environment={}, webhook="https://a.example/s3cr3t"))
     box = box_at(home, Frame(str(script), 2, "<module>"))
     assert autopsy.examine(box, box.status()).scene.context == ['URL = "REDACTED"', "train()"]
+
+
+def stalls_within(seconds, box, monkeypatch, **tree):
+    """At step 501."""
+    monkeypatch.setattr(Host, "start", lambda self: None)
+    monkeypatch.setattr(Tree, "read", lambda self, now: vars(self).update(tree))
+    box.mark_file.write_bytes(marks.HEADER.pack(1, 501, 0, 0, marks.COMPUTING, False, True, 0))
+    status, witness, activities = box.status(), Witness(box, box.status(), Host()), set()
+    for status.time in range(2, seconds, 2):
+        box.status_file.write_bytes(framed(status))
+        if envelope := witness.look(2):
+            activities.add(envelope.vitals.checkup.activity)
+    return "stalled" in activities
+
+
+@pytest.mark.parametrize(("first_step", "stalls"), [(1, True), (501, False), (None, False)])
+def test_the_first_steps_after_a_resume_may_be_slow(tmp_path, monkeypatch, first_step, stalls):
+    box = box_at(Home(tmp_path), Frame("/u/train.py", 1, "forward"), first_step=first_step)
+    assert stalls_within(100, box, monkeypatch) == stalls

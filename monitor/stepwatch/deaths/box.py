@@ -63,6 +63,8 @@ class Status(Struct, kw_only=True, omit_defaults=True):
     """The training thread."""
     dump_target: int | None = None
     """Where SIGURG makes it write its stacks: on Linux the id of one of our own threads, so that no other is woken."""
+    first_step: int | None = None
+    """The first that it has trained. A resumed run, or a later job, does not begin at 1."""
     loops: list[Loop] = []
     stacks: list[Stack] = []
     """While it makes no progress. The training thread's comes first."""

@@ -20,6 +20,7 @@ FIRST_STEPS = 3
 
 class Sighting(NamedTuple):
     step: int
+    """Counted from the first that this process has trained."""
     progressed: bool = False
     paused: bool = False
     busy: bool = False

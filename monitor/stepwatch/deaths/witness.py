@@ -101,10 +101,9 @@ class Witness:
         frames = threads[0].frames if threads else []
         region = stacks.region(frames, self.status.loops) if threads else self._region_without_a_stack(position)
         paused = is_stopped or self._tree.has_stopped_child or stacks.awaits_a_person(frames)
-        pace = patience.pace
-        patience.observe(
-            seconds, Sighting(position.step, progressed, paused, self._is_busy(threads), region), self._tuning
-        )
+        pace, first = patience.pace, self.status.first_step
+        step = 0 if first is None else position.step - first + 1
+        patience.observe(seconds, Sighting(step, progressed, paused, self._is_busy(threads), region), self._tuning)
         if patience.pace != pace:
             self.box.keep_pace(patience.pace)
 

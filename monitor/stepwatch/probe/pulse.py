@@ -158,6 +158,7 @@ class _Heart:
         status.loops = [*dict.fromkeys([*threads.loops_here(), *status.loops])][:MOST_LOOPS]
         status.gpus = memory.gpus_in_use()
         if position := marks.unpack(self._mark):
+            status.first_step = status.first_step or position.step
             self._extend_trend(position)
         # The next beat may never come.
         self._describe()

@@ -48,3 +48,12 @@ def stalls_within(seconds, box, monkeypatch, **tree):
 def test_the_first_steps_after_a_resume_may_be_slow(tmp_path, monkeypatch, first_step, stalls):
     box = box_at(Home(tmp_path), Frame("/u/train.py", 1, "forward"), first_step=first_step)
     assert stalls_within(100, box, monkeypatch) == stalls
+
+
+@pytest.mark.parametrize(
+    ("file", "moves_data", "stalls"),
+    [("storage.py", False, True), ("storage.py", True, False), ("serialization.py", False, False)],
+)
+def test_saving_is_not_taken_for_a_spinning_gpu(tmp_path, monkeypatch, file, moves_data, stalls):
+    box = box_at(Home(tmp_path), Frame(f"/x/torch/{file}", 1, "f"), first_step=1, gpus=["a"])
+    assert stalls_within(100, box, monkeypatch, busy=True, moves_data=moves_data) == stalls

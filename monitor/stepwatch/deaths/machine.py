@@ -84,7 +84,7 @@ class Tree:
         self._counters: dict[int, tuple[float, int]] = {}
         self._read_at: float | None = None
         self.usage: Usage | None = None
-        self.busy = self.has_stopped_child = False
+        self.busy = self.moves_data = self.has_stopped_child = False
 
     def read(self, now: float) -> None:
         counters, memory, states = {}, None, set()
@@ -111,8 +111,9 @@ class Tree:
                 for i in (0, 1)
             )
             # On a crowded machine it may get little of either. Only Linux tells running from sleeping.
-            is_queued = psutil.LINUX and bool(states & {psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP})
-            self.busy = usage.cores > BUSY_CORES or transfer > BUSY_BYTES_PER_SECOND or is_queued
+            is_queued = psutil.LINUX and psutil.STATUS_RUNNING in states
+            self.moves_data = transfer > BUSY_BYTES_PER_SECOND or psutil.STATUS_DISK_SLEEP in states
+            self.busy = usage.cores > BUSY_CORES or is_queued or self.moves_data
         self.has_stopped_child = bool(states & {psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP})
         self._counters, self._read_at, self.usage = counters, now, usage
 

@@ -33,6 +33,7 @@ _STEP_MACHINERY = re.compile(r"/stepwatch/probe/events/|/torch/utils/data/datalo
 _SAVING = re.compile(r"(^|_)(save|upload|push_to_hub)(_|$)")
 _COLLECTIVE = re.compile(r"/torch/distributed/(distributed_c10d|_functional_collectives|algorithms/join)\.py$")
 _SYNCHRONISES_RANKS = re.compile(r"/torch/(autograd/|nn/parallel/distributed|distributed/)")
+_CALLS_A_GPU = re.compile(r"/torch/(?!_dynamo|_inductor|fx/|serialization)")
 
 
 def from_dump(text: str, training_thread: int | None, *, current_first: bool) -> list[Stack]:
@@ -114,7 +115,7 @@ def may_wait_for_ranks(frames: Sequence[Frame]) -> bool:
 
 
 def may_wait_for_a_gpu(frames: Sequence[Frame]) -> bool:
-    return any(_is_ours(f) or re.search(r"/torch/(?!_dynamo|_inductor|fx/)", _slashed(f.file)) for f in frames[:1])
+    return any(_is_ours(f) or _CALLS_A_GPU.search(_slashed(f.file)) for f in frames[:1])
 
 
 def _is_ours(frame: Frame) -> bool:

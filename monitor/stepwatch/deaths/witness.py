@@ -124,7 +124,7 @@ class Witness:
     def _is_busy(self, threads: list[Stack]) -> bool:
         # CUDA waits by spinning.
         spins = bool(self.status.gpus and threads) and stacks.may_wait_for_a_gpu(threads[0].frames)
-        return self._tree.busy and not spins
+        return self._tree.moves_data or (self._tree.busy and not spins)
 
     def _threads(self) -> list[Stack]:
         if not self._is_frozen:

@@ -20,6 +20,7 @@ NO_FAULT = {
     "sigterm_handled_then_sigkill": ("preempted", -9),
     "sigterm_after_a_framework": ("preempted", -15),
     "sigterm_answered_with_an_error": ("preempted", 1),
+    "sigterm_outlived": ("finished", 0),
     "exit_without_atexit": ("finished", 0),
     "exit_with_an_error": ("failed", 3),
     "exec_another_program": ("finished", 0),
@@ -31,7 +32,13 @@ NO_STALL = {
     "idle_after_training": "elsewhere",
     "gil_after_training": "elsewhere",
 }
-FAULTS = ["sigkill", "sigkill_with_no_capture", "segfault_in_the_dataset", "segfault_with_own_faulthandler"]
+FAULTS = [
+    "sigkill",
+    "sigkill_with_no_capture",
+    "segfault_in_the_dataset",
+    "segfault_with_own_faulthandler",
+    "error_long_after_sigterm",
+]
 STALLS = ["deadlock", "stuck_worker", "gil"]
 
 
@@ -72,6 +79,11 @@ def test_the_scripts_own_faulthandler_gets_the_stack(fates):
 def test_a_deliberate_end_is_no_fault_and_keeps_its_exit_status(fates, name):
     exit_status, detail = fates.exit_status(name), fates.ended(name)
     assert (detail.verdict.run.status, exit_status, detail.incidents) == (*NO_FAULT[name], [])
+
+
+def test_a_sigterm_that_training_has_outlived_hides_no_error(fates):
+    assert fates.incident("error_long_after_sigterm").rule == "crash"
+    assert fates.ended("error_long_after_sigterm").verdict.run.status == "failed"
 
 
 def test_a_deadlock_shows_every_thread_and_resolves(fates):

@@ -15,6 +15,8 @@ import torch
 from torch.utils.data import DataLoader, Dataset, Subset
 
 import stepwatch
+from stepwatch.deaths.box import boxes_here
+from stepwatch.home import Home
 
 
 class Rows(Dataset):
@@ -85,6 +87,24 @@ def sigterm_handled_then_sigkill():
 def sigterm_answered_with_an_error():
     signal.signal(signal.SIGTERM, lambda *_: 1 / 0)
     sigterm()
+
+
+def sigterm_outlived():
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    train(lambda: os.kill(os.getpid(), signal.SIGTERM))
+    status = next(b for b in boxes_here(Home.current()) if (s := b.status()) and s.pid == os.getpid()).status_file
+    # Until a whole beat has passed.
+    for _ in range(3):
+        before = status.read_bytes()
+        while status.read_bytes() == before:
+            time.sleep(0.05)
+    train()
+    train()
+
+
+def error_long_after_sigterm():
+    sigterm_outlived()
+    train(lambda: 1 / 0)
 
 
 def sigterm_after_a_framework():

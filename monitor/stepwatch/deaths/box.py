@@ -184,8 +184,22 @@ class Box:
         with contextlib.suppress(OSError):
             self.sigterm_file.write_bytes(b"SIGTERM")
 
+    def terminations(self) -> int:
+        """It rises with every SIGTERM."""
+        return len(_read(self.sigterm_file)) + _read(self.handled_file).count(signal.SIGTERM)
+
     def was_terminated(self) -> bool:
-        return bool(_read(self.sigterm_file)) or signal.SIGTERM in _read(self.handled_file)
+        return self.terminations() > 0
+
+    def forget_termination(self) -> None:
+        with contextlib.suppress(OSError):
+            os.truncate(self.sigterm_file, 0)
+        # In place, since a handler may add to it at any moment.
+        with contextlib.suppress(OSError), self.handled_file.open("r+b") as file:
+            for offset, number in enumerate(file.read()):
+                if number == signal.SIGTERM:
+                    file.seek(offset)
+                    file.write(b"\0")
 
     def was_interrupted(self) -> bool:
         return signal.SIGINT in _read(self.handled_file)

@@ -9,11 +9,11 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from stepwatch import identity, links, services
 from stepwatch.deaths import marks, system
-from stepwatch.deaths.box import Box, Slot, Status, framed
+from stepwatch.deaths.box import Box, Slot, Status, boxes_here, framed
 from stepwatch.deaths.summons import summon_witness
 from stepwatch.explanation import explain, say
 from stepwatch.home import Home
@@ -32,6 +32,10 @@ BEATS_BEFORE_A_WITNESS = 2
 BEATS_BETWEEN_DAEMON_CHECKS = 60
 MOST_LOOPS = 32
 TREND_POINTS = 8
+STEPS_PAST_SIGTERM = 10
+"""A script that trains this much further has not taken the signal for an order to stop."""
+GRACE_SECONDS = 300
+"""For this long a scheduler's SIGKILL may still follow, whatever the script does."""
 
 
 class Pulse:
@@ -46,6 +50,10 @@ class Pulse:
     def was_terminated(self) -> bool:
         """Whether SIGTERM has arrived, whoever handled it."""
         return self._heart is not None and self._heart.box.was_terminated()
+
+    def forget_outlived_sigterm(self) -> None:
+        if self._heart:
+            self._heart.forget_outlived_sigterm(grace=0)
 
     def start(self) -> None:
         # The sender complains of a home that cannot be written to.
@@ -92,6 +100,14 @@ class Pulse:
         self._unwrap.append(lambda: setattr(os, name, original) if getattr(os, name) is wrapper else None)
 
 
+class _Sigterm(NamedTuple):
+    """The latest, as a beat first saw it."""
+
+    terminations: int
+    step: int
+    time: float
+
+
 class _Heart:
     """One box, from its making to its ending."""
 
@@ -115,6 +131,7 @@ class _Heart:
         self._last_words = LastWords(self.box)
         self._mark = b""
         self._trend_stride = 1
+        self._sigterm: _Sigterm | None = None
         self._ending: Ending | None = None
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._work, name="stepwatch-pulse", daemon=True)
@@ -147,6 +164,19 @@ class _Heart:
     def vitals(self) -> Vitals:
         return self._status.vitals(marks.unpack(self._mark), ending=self._ending)
 
+    def forget_outlived_sigterm(self, grace: float) -> None:
+        terminations, position, seen = self.box.terminations(), marks.unpack(self._mark), self._sigterm
+        if not (terminations and position):
+            self._sigterm = None
+        elif seen is None or seen.terminations != terminations:
+            self._sigterm = _Sigterm(terminations, position.step, position.time)
+        elif position.step >= seen.step + STEPS_PAST_SIGTERM and position.time >= seen.time + grace:
+            self._sigterm = None
+            for box in boxes_here(self._home):
+                # `stepwatch run` has noted the signal too, if it passed it on.
+                if box.folder == self.box.folder or f"-{self._status.supervisor}-" in box.folder.name:
+                    box.forget_termination()
+
     def _write_mark(self, mark: bytes) -> None:
         self._mark = mark
         self._marks.write(mark)
@@ -169,6 +199,7 @@ class _Heart:
             with contained("keeping a pulse"), contextlib.suppress(OSError):
                 self._last_words.renew()
                 self._beat()
+                self.forget_outlived_sigterm(GRACE_SECONDS)
                 if status.stacks and (stall := self.box.take_notice()):
                     say(explain(stall, links.printed_link(self._home, stall.id)))
                 beats += status.announced or bool(self._mark)

@@ -57,6 +57,8 @@ class Recording:
 
     def finish(self, status: RunStatus) -> RunStatus:
         """Judge what is left and stop recording. Returns the status, which may have got worse."""
+        if status == "finished":
+            self._pulse.forget_outlived_sigterm()
         self.probe.aside("ending the run", self.probe.finish, status == "interrupted" or self._pulse.was_terminated)
         if self._pulse.was_terminated:
             status = "preempted"
@@ -90,6 +92,7 @@ class Recording:
             self.sender.complain(f"cannot write to {self._home.spool} ({error.strerror})")
 
     def explain(self, error: BaseException, as_note: bool) -> None:
+        self._pulse.forget_outlived_sigterm()
         # What is raised once a scheduler has begun to end the job is no fault of the script's.
         if not self._pulse.was_terminated and (incident := self.probe.escaped(error)):
             self.unshown = self.reporter.explanation(incident)

@@ -90,6 +90,16 @@ def ask_to_stop(home: Home) -> None:
     (home.lease / f"{_latest(home)}.stop").touch()
 
 
+def ask_to_give_way(home: Home) -> bool:
+    """Ask the owner to stop if it is temporary, and say whether it is."""
+    path = home.lease / str(_latest(home))
+    with contextlib.suppress(OSError, msgspec.DecodeError):
+        if msgspec.json.decode(path.read_bytes(), type=Holder).temporary:
+            path.with_suffix(".stop").touch()
+            return True
+    return False
+
+
 def _latest(home: Home) -> int:
     try:
         return max((int(path.name) for path in home.lease.iterdir() if path.name.isdecimal()), default=0)

@@ -26,12 +26,14 @@ def test_a_delivery_counts_once_and_survives_kill(workspace):
     assert [str(step.loss) for step in client.steps(sent.run.id)] == ["1.0", "nan", "-inf"]
 
 
-def test_racing_starts_leave_one_daemon_and_two_homes_never_share_one(workspace, tmp_path_factory):
+def test_racing_starts_leave_one_daemon_for_each_home_which_gives_way_to_a_deliberate_one(workspace, tmp_path_factory):
     command = [sys.executable, "-m", "stepwatch.daemon"]
     racers = [subprocess.Popen(command, env=workspace.environment(), stderr=subprocess.DEVNULL) for _ in range(3)]
     wait_for(lambda: sum(racer.poll() == 0 for racer in racers) == 2)
     with Workspace(tmp_path_factory.mktemp("other")) as other:
         assert other.client().url != workspace.client().url
+    deliberate = workspace.start("daemon", stderr=subprocess.DEVNULL)
+    wait_for(lambda: (address := services.find(workspace.home, "daemon")) and address.pid == deliberate.pid)
     assert "already running" in workspace.stepwatch("daemon").stderr
     assert workspace.stepwatch("daemon", "status").returncode == 0
     assert workspace.stepwatch("daemon", "stop").returncode == 0

@@ -10,7 +10,7 @@ if __name__ == "__main__":
     home = Home.current()
     try:
         # Every rank of a job may start one. Those that lose leave before they have loaded a web server.
-        with ownership.locked(home.prepare()):
+        with ownership.locked(home.prepare(), is_temporary=True):
             from stepwatch.daemon.server import IDLE_SECONDS, Daemon
 
             Daemon(home, idle_seconds=IDLE_SECONDS).serve()

@@ -27,15 +27,16 @@ class AlreadyRunning(StepwatchError):
 
 
 @contextmanager
-def locked(home: Home) -> Iterator[None]:
-    """Wait for a daemon that is on its way in or out, but not for one that is serving. It may be entered twice."""
+def locked(home: Home, is_temporary: bool) -> Iterator[None]:
+    """Wait for a daemon that is on its way in or out, or that gives way to this one. It may be entered twice."""
     lock, deadline = _lock_of(home), time.monotonic() + HANDOVER_SECONDS
     while True:
         try:
             lock.acquire(timeout=0.2)
             break
         except filelock.Timeout:
-            if services.find(home, "daemon") or time.monotonic() > deadline:
+            gives_way = not is_temporary and lease.ask_to_give_way(home)
+            if (services.find(home, "daemon") and not gives_way) or time.monotonic() > deadline:
                 raise AlreadyRunning(home) from None
         except (OSError, NotImplementedError) as error:
             raise StepwatchError(f"cannot lock a file in {home.root} ({error})") from None
@@ -56,8 +57,7 @@ def leased(home: Home, is_temporary: bool) -> Iterator[Lease]:
                 raise AlreadyRunning(home, holder.host)
             if not has_said:
                 log.info("waiting to see whether the daemon on %s leaves", holder.host)
-            if holder.temporary:
-                lease.ask_to_stop(home)
+            lease.ask_to_give_way(home)
             has_said = True
             time.sleep(0.25)
     except OSError as error:

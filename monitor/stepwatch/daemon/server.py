@@ -54,15 +54,16 @@ class Daemon:
         token = _token_for(host)
         logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
         home = self._home.prepare()
-        if self._idle_seconds is None:
+        is_temporary = self._idle_seconds is not None
+        if not is_temporary:
             load_limits(home)
         os.umask(0o077)
         # uvicorn raises the signal again once it has stopped, which would otherwise skip all that follows it.
         signal.signal(signal.SIGTERM, lambda number, frame: self._stopping.set())
         with ExitStack() as stack:
-            stack.enter_context(ownership.locked(home))
+            stack.enter_context(ownership.locked(home, is_temporary))
             listener = stack.enter_context(services.listen(port, host))
-            held = stack.enter_context(ownership.leased(home, is_temporary=self._idle_seconds is not None))
+            held = stack.enter_context(ownership.leased(home, is_temporary))
             self._repeat(stack, lease.RENEW_SECONDS, "keeping the lease", lambda: self._keep(held))
             store = stack.enter_context(closing(Store(home.database, held.confirm)))
             alerts = Alerts(home, store, self._webhook)

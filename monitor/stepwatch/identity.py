@@ -27,6 +27,7 @@ import psutil
 from msgspec import Struct
 from msgspec.structs import replace
 
+from stepwatch import processes
 from stepwatch.home import Home, write_private
 from stepwatch.records import Count, Id, Run, new_id, valid_text
 
@@ -187,7 +188,7 @@ def _elastic_agent() -> psutil.Process:
 
 
 def _process_identity(process: psutil.Process) -> tuple[object, ...]:
-    return socket.gethostname(), process.pid, process.create_time()
+    return socket.gethostname(), processes.place(), process.pid, processes.birth(process.pid)
 
 
 def _slurm_tasks() -> int:

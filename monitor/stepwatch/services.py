@@ -16,7 +16,7 @@ from pathlib import Path
 import msgspec
 import psutil
 
-from stepwatch import lease, spool
+from stepwatch import lease, processes, spool
 from stepwatch.errors import StepwatchError
 from stepwatch.home import Home, daemon_url, is_spool_only, private, write_private
 
@@ -30,7 +30,7 @@ _started: list[subprocess.Popen[bytes]] = []
 class Address(msgspec.Struct):
     url: str
     pid: int
-    created: float
+    born: float
     token: str | None = None
 
 
@@ -45,10 +45,8 @@ def find(home: Home, service: str) -> Address | None:
 
 def is_alive(address: Address) -> bool:
     try:
-        process = psutil.Process(address.pid)
-        # Process ids are reused, and the reported start time shifts a little with the clock.
-        return abs(process.create_time() - address.created) < 2 and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
+        return processes.state(address.pid, address.born) != "gone"
+    except (OSError, psutil.Error):
         return False
 
 
@@ -62,7 +60,7 @@ def wait_for_exit(address: Address, seconds: float = 20) -> bool:
 @contextlib.contextmanager
 def announced(home: Home, service: str, url: str, token: str | None = None) -> Iterator[None]:
     path = home.service_file(service, "json")
-    write_private(path, msgspec.json.encode(Address(url, os.getpid(), psutil.Process().create_time(), token)))
+    write_private(path, msgspec.json.encode(Address(url, os.getpid(), processes.birth(os.getpid()), token)))
     try:
         yield
     finally:

@@ -6,7 +6,7 @@ import subprocess
 import psutil
 from playwright.sync_api import expect
 
-from stepwatch import links, services
+from stepwatch import links, processes, services
 from support.workspace import wait_for
 
 
@@ -35,8 +35,9 @@ def test_a_fresh_home_shows_how_to_start_and_the_server_stays_on_loopback_and_en
     expect(page.locator(".welcome"), "a browser stays let in when the dashboard starts again").to_be_visible()
     page.goto("about:blank")
     (server,) = [child for child in psutil.Process(command.pid).children() if "stepwatch_dashboard" in child.cmdline()]
+    address = services.Address("", server.pid, processes.birth(server.pid))
     command.kill()
-    assert services.wait_for_exit(services.Address("", server.pid, server.create_time()))
+    assert services.wait_for_exit(address)
 
 
 def test_a_busy_port_is_one_line(workspace):

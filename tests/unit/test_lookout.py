@@ -5,10 +5,10 @@ import sys
 
 import pytest
 
-from stepwatch import wire
+from stepwatch import processes, wire
 from stepwatch.daemon.lookout import Lookout
 from stepwatch.daemon.store import Store
-from stepwatch.deaths import box, system
+from stepwatch.deaths import box
 from stepwatch.deaths.box import Box, Status
 from stepwatch.home import Home
 from stepwatch.records import Envelope, Run
@@ -209,7 +209,7 @@ def test_an_xid_that_a_neighbour_may_have_caused_counts_only_if_the_run_fails(la
 @pytest.mark.parametrize(("kills_since", "words"), [(1, "OOM killer"), (0, "most likely of SIGKILL")])
 def test_a_local_death_is_told_within_seconds_even_if_the_daemon_was_down_for_it(lab, tmp_path, kills_since, words):
     with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as process:
-        born = system.birth(process.pid)
+        born = processes.birth(process.pid)
         process.kill()
     counter = tmp_path / "memory.events"
     counter.write_text(f"oom_kill {3 + kills_since}\n")

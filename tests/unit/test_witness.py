@@ -4,7 +4,8 @@ import os
 
 import pytest
 
-from stepwatch.deaths import autopsy, marks, system
+from stepwatch import processes
+from stepwatch.deaths import autopsy, marks
 from stepwatch.deaths.box import Box, Status, framed
 from stepwatch.deaths.machine import Host, Tree
 from stepwatch.deaths.witness import Witness
@@ -19,7 +20,7 @@ def box_at(home, frame, **facts):
     stacks = [Stack(thread="training", frames=[frame, Frame("/x/torch/optim/sgd.py", 1, "step")])]
     pid = os.getpid()
     return Box.create(
-        home, Status(run=RUN, process=RUN.id, pid=pid, born=system.birth(pid), time=1, stacks=stacks, **facts)
+        home, Status(run=RUN, process=RUN.id, pid=pid, born=processes.birth(pid), time=1, stacks=stacks, **facts)
     )
 
 

@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from stepwatch import processes
 from stepwatch.cli.launching import Exit
-from stepwatch.deaths import autopsy, kills, system
+from stepwatch.deaths import autopsy, kills
 from stepwatch.deaths.accounts import Account
 from stepwatch.deaths.box import Box, Status, boxes_here, boxes_of
 from stepwatch.home import Home
@@ -35,7 +36,7 @@ def examine(home: Home, own: Status, run: Run, exit_: Exit, was_terminated: bool
     accounts, endings = [], []
     for box in boxes_here(home):
         status = box.status()
-        if not status or status.supervisor != own.process or system.state(status.pid, status.born) != "gone":
+        if not status or status.supervisor != own.process or processes.state(status.pid, status.born) != "gone":
             continue
         account = _account(box, status, exit_, outcome)
         takes_part = status.announced or account.vitals.position is not None

@@ -19,7 +19,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from stepwatch import links, passes, services
+from stepwatch import links, passes, processes, services
 from stepwatch.client import Client
 from stepwatch.daemon.alerts import destinations
 from stepwatch.errors import StepwatchError
@@ -88,7 +88,7 @@ def serving(home: Home, port: int | None, host: str = services.LOOPBACK) -> Iter
     # So that a plain `kill` also reaches the clean-up.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with _server(home, host, port, token, url) as server, services.announced(home, "dashboard", url, token):
-        yield Dashboard(home, services.Address(url, os.getpid(), time.time(), token), server)
+        yield Dashboard(home, services.Address(url, os.getpid(), processes.birth(os.getpid()), token), server)
 
 
 @contextlib.contextmanager

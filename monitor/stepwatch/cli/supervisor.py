@@ -11,10 +11,9 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from stepwatch import courier, identity, links, services, spool
+from stepwatch import courier, identity, links, processes, services, spool
 from stepwatch.cli import aftermath, launching
 from stepwatch.client import Client
-from stepwatch.deaths import system
 from stepwatch.deaths.box import Box, Status, sweep
 from stepwatch.deaths.summons import summon_witness
 from stepwatch.errors import StepwatchError
@@ -85,7 +84,7 @@ def _own_status(home: Home, target: launching.Target, settings: Settings, run_id
         run=replace(run, id=run_id or run.id),
         process=new_id(),
         pid=pid,
-        born=system.birth(pid),
+        born=processes.birth(pid),
         time=time.time(),
         rank=identity.rank(),
         rules=settings.rules,

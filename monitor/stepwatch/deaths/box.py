@@ -21,7 +21,8 @@ from typing import TypeVar
 import msgspec
 from msgspec import Struct
 
-from stepwatch.deaths import marks, system
+from stepwatch import processes
+from stepwatch.deaths import marks
 from stepwatch.home import Home, is_on_network
 from stepwatch.records import Envelope, Id, Incident, Run, Tuning, new_id
 from stepwatch.vitals import Checkup, Ending, Position, Stack, Vitals
@@ -113,7 +114,7 @@ class Box:
 
     @classmethod
     def create(cls, home: Home, status: Status) -> Box:
-        box = cls(_folder(home) / f"{status.run.id}-{status.process}-{new_id()}-{system.place()}")
+        box = cls(_folder(home) / f"{status.run.id}-{status.process}-{new_id()}-{processes.place()}")
         for folder in (home.root, box.folder.parent, box.folder):
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         # What is written on every step should never wait for a file server. Not every share has links.
@@ -237,7 +238,7 @@ def framed(record: object) -> bytes:
 
 
 def boxes_here(home: Home) -> list[Box]:
-    return [Box(path) for path in _entries(home) if path.name.endswith(system.place())]
+    return [Box(path) for path in _entries(home) if path.name.endswith(processes.place())]
 
 
 def boxes_of(home: Home, run: str, process: str = "") -> list[Box]:

@@ -1,59 +1,18 @@
-"""What the operating system says of a process: whether it lives, and what its cgroup allows it."""
+"""What the operating system says of a process: what its cgroup allows it, and how often memory has run out."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
-import hashlib
 import io
 import os
 import re
-import socket
-import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal
 
 import psutil
 
 ROOT = Path("/")
 _OOM_KILLS = re.compile(rb"^oom_kill (\d+)", re.M)
-
-
-@functools.cache
-def place() -> str:
-    """The same for processes whose ids mean the same. A container or a reboot changes it, though not the host name."""
-    try:
-        facts = Path("/proc/sys/kernel/random/boot_id").read_text() + str(Path("/proc/self/ns/pid").readlink())
-    except OSError:
-        facts = socket.gethostname()
-    return hashlib.sha256(facts.encode()).hexdigest()[:12]
-
-
-def birth(pid: int) -> float:
-    """Tells a process from a later one with the same id."""
-    return _look_up(pid)[0]
-
-
-def state(pid: int, born: float) -> Literal["running", "stopped", "gone"]:
-    try:
-        found, status = _look_up(pid)
-    except (FileNotFoundError, ProcessLookupError, psutil.NoSuchProcess):
-        return "gone"
-    if abs(found - born) > 1 or status in ("Z", "X", psutil.STATUS_ZOMBIE):
-        return "gone"
-    return "stopped" if status in ("T", "t", psutil.STATUS_STOPPED) else "running"
-
-
-def _look_up(pid: int) -> tuple[float, str]:
-    if sys.platform == "linux":
-        # In ticks since boot: psutil's start time moves whenever the clock is set.
-        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-        if not fields:
-            raise ProcessLookupError(pid)
-        return float(fields[19]), fields[0].decode()
-    process = psutil.Process(pid)
-    return process.create_time(), process.status()
 
 
 def memory_limit(pid: int, root: Path = ROOT) -> int:

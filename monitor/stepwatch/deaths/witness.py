@@ -8,7 +8,8 @@ import signal
 import sys
 import time
 
-from stepwatch.deaths import autopsy, marks, stacks, system
+from stepwatch import processes
+from stepwatch.deaths import autopsy, marks, stacks
 from stepwatch.deaths.box import Box, Status
 from stepwatch.deaths.machine import Host, Tree
 from stepwatch.deaths.patience import Patience, Sighting
@@ -42,7 +43,7 @@ class Witness:
         """What there is to tell, `seconds` after the last look."""
         self._now += seconds
         # First, so that whatever a dead process wrote is read afterwards.
-        state = system.state(self.status.pid, self.status.born)
+        state = processes.state(self.status.pid, self.status.born)
         if (status := self.box.status()) and status.time != self.status.time:
             self.status, self._beat_at, self._dump_asked = status, self._now, None
         before, self._mark = self._mark, self.box.mark() or self._mark

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from stepwatch import identity, links, services
+from stepwatch import identity, links, processes, services
 from stepwatch.deaths import marks, system
 from stepwatch.deaths.box import Box, Slot, Status, boxes_here, framed
 from stepwatch.deaths.summons import summon_witness
@@ -118,7 +118,7 @@ class _Heart:
             run=sender.run,
             process=sender.process,
             pid=pid,
-            born=system.birth(pid),
+            born=processes.birth(pid),
             time=time.time(),
             world_size=identity.world_size(),
             supervisor=os.environ.get("STEPWATCH_SUPERVISOR"),

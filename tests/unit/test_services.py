@@ -1,0 +1,17 @@
+"""Starting and finding a home's processes."""
+
+import sys
+
+import psutil
+import pytest
+
+from stepwatch import services
+from stepwatch.home import Home
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere a start time is kept as it was")
+def test_a_service_is_found_after_the_clock_has_been_set(tmp_path, monkeypatch):
+    home, created = Home(tmp_path), psutil.Process().create_time()
+    with services.announced(home, "daemon", "http://127.0.0.1:1"):
+        monkeypatch.setattr(psutil.Process, "create_time", lambda self: created + 3600)
+        assert services.find(home, "daemon")

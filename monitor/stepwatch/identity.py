@@ -143,6 +143,13 @@ def next_attempt(home: Home, checkpoint: Checkpoint, resuming: Run) -> int:
     return checkpoint.attempt + 1
 
 
+def first_answer(home: Home, question: object, answer: bool) -> bool:
+    """What the first process to answer has said, for ranks that may see different things."""
+    with contextlib.suppress(OSError):
+        return answer if _claim(home, ("answers", question), answer) == 0 else not answer
+    return answer
+
+
 def _launchers_id(home: Home, command: Sequence[str]) -> str | None:
     launch, job = _launch(), os.environ.get("SLURM_JOB_ID")
     if launch is None and job is None:

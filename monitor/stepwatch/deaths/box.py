@@ -32,6 +32,7 @@ T = TypeVar("T")
 KEPT_SECONDS = 600
 """After an ending, so that the supervisor and the other ranks' witnesses can read it."""
 ABANDONED_SECONDS = 7 * 86400
+FRESH_SECONDS = 5
 _FRAME = struct.Struct("=II")
 _LONGEST_FILE = 4 * 2**20
 
@@ -244,6 +245,18 @@ def boxes_here(home: Home) -> list[Box]:
 def boxes_of(home: Home, run: str, process: str = "") -> list[Box]:
     """On any host that shares the home."""
     return [Box(path) for path in _entries(home) if path.name.startswith(f"{run}-{process}")]
+
+
+def living(home: Home, run: str) -> Iterator[Status]:
+    """Its training processes, as far as this host can see them."""
+    for box in boxes_of(home, run):
+        if box.ending() or not (status := box.status() or box.status()) or status.is_supervisor:
+            continue
+        if box.folder.name.endswith(processes.place()):
+            if processes.state(status.pid, status.born) != "gone":
+                yield status
+        elif abs(time.time() - status.time) < FRESH_SECONDS:
+            yield status
 
 
 def sweep(home: Home) -> None:

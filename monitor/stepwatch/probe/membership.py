@@ -12,6 +12,7 @@ import torch.distributed as dist
 from msgspec.structs import replace
 
 from stepwatch import identity
+from stepwatch.deaths.box import living
 from stepwatch.home import Home, Launch, replayable_environment
 from stepwatch.probe import children, internals
 from stepwatch.records import Run, RunStatus, valid_text
@@ -73,13 +74,18 @@ class Membership:
         return run, rank
 
     def continuing(self, checkpoint: identity.Checkpoint) -> Run | None:
-        """The run that goes on from a checkpoint. A job that has been given another name is a branch."""
+        """The run that goes on from a checkpoint. A job with another name, or beside the original, is a branch."""
         run = self.run
         if run.name not in (checkpoint.name, self._default_name):
             return None
         if run.id == checkpoint.run and run.attempt > checkpoint.attempt:
             return run
         attempt = identity.next_attempt(self._home, checkpoint, run)
+        if run.id != checkpoint.run:
+            # The other ranks of this launch may have joined it already.
+            is_alive = any(status.run.attempt != attempt for status in living(self._home, checkpoint.run))
+            if identity.first_answer(self._home, ("is alive", checkpoint.run, attempt), is_alive):
+                return None
         return replace(run, id=checkpoint.run, attempt=attempt, name=checkpoint.name)
 
     def move(self, run: Run, rank: int) -> None:

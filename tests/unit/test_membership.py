@@ -1,0 +1,25 @@
+import os
+import time
+
+import pytest
+
+from stepwatch import identity, processes
+from stepwatch.deaths.box import Box, Status
+from stepwatch.home import Home
+from stepwatch.probe.membership import Membership
+from stepwatch.records import Run
+from stepwatch.settings import Settings
+
+
+@pytest.mark.parametrize(
+    ("attempt", "is_alive", "continues"),
+    [(0, True, False), (0, False, True), (1, True, True)],
+    ids=["the original lives", "it has died", "another rank has resumed"],
+)
+def test_a_resume_continues_a_run_only_if_that_has_stopped(tmp_path, attempt, is_alive, continues):
+    home, pid = Home(tmp_path), os.getpid()
+    run = Run(id="abcdef", name="a run", host="here", started=0, attempt=attempt)
+    born = processes.birth(pid) - (0 if is_alive else 100)
+    Box.create(home, Status(run=run, process=run.id, pid=pid, born=born, time=time.time()))
+    found = Membership(home, Settings(name=run.name)).continuing(identity.Checkpoint(run.id, 0, run.name, 5))
+    assert (found and (found.id, found.attempt)) == ((run.id, 1) if continues else None)

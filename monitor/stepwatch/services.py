@@ -22,6 +22,7 @@ from stepwatch.home import Home, daemon_url, is_spool_only, private, write_priva
 
 LOOPBACK = "127.0.0.1"
 BOOT_FOLDER = str(Path(__file__).parent / "boot")
+_SHELL = "/bin/sh"
 
 # Kept so that Python does not warn about a child that outlives its Popen object.
 _started: list[subprocess.Popen[bytes]] = []
@@ -136,14 +137,19 @@ def start_daemon(home: Home) -> bool:
 
 
 def start_detached(home: Home, service: str, arguments: list[str]) -> None:
-    """Start Python, unwatched, so that it outlives this process."""
+    """Start Python, unwatched, so that it outlives this process.
+
+    It is no child of this one, where a script's `os.wait()` would hang on it, or its clean-up kill it.
+    """
+    through_shell = os.name == "posix" and os.access(_SHELL, os.X_OK)
+    orphaning = [_SHELL, "-c", '"$@" &', "sh"] if through_shell else []
     if sys.platform == "win32":
         flags = subprocess.CREATE_NO_WINDOW | subprocess.CREATE_NEW_PROCESS_GROUP
     else:
         flags = 0
     with open(home.service_file(service, "log"), "ab", opener=private) as log:
         process = subprocess.Popen(
-            [sys.executable, *arguments],
+            [*orphaning, sys.executable, *arguments],
             # Not the user's folder: their modules would shadow ours, and Windows could not delete it.
             cwd=home.root,
             env=unwatched_environment() | {"STEPWATCH_HOME": str(home.root)},
@@ -154,6 +160,8 @@ def start_detached(home: Home, service: str, arguments: list[str]) -> None:
             start_new_session=True,
             creationflags=flags,
         )
+    if through_shell:
+        process.wait()
     _started[:] = [*(earlier for earlier in _started if earlier.poll() is None), process]
 
 

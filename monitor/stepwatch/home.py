@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import json
 import os
 import re
@@ -32,6 +33,10 @@ _NETWORK_FILE_SYSTEM = re.compile(
 
 _SECRET_NAME = re.compile(r"token|secret|passw|credential|auth|key|cookie|session|proxy|webhook|url|dsn", re.I)
 _LAUNCHER_NAME = re.compile(r"STEPWATCH_|SLURM_|TORCHELASTIC_|MASTER_|(LOCAL_|GROUP_|ROLE_|NODE_)?(RANK|WORLD_SIZE)$")
+
+
+class HomeIsFull(StepwatchError):
+    """Its disk, or its owner's quota."""
 
 
 class Launch(msgspec.Struct, kw_only=True):
@@ -94,10 +99,12 @@ class Home:
                 folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=self.root).close()
         except OSError as error:
-            raise StepwatchError(
-                f"cannot write to {self.root} ({error.strerror}); set STEPWATCH_HOME to a writable folder"
-            ) from None
+            raise self.unwritable(error) from None
         return self
+
+    def unwritable(self, error: OSError) -> StepwatchError:
+        kind = HomeIsFull if error.errno in (errno.ENOSPC, errno.EDQUOT) else StepwatchError
+        return kind(f"cannot write to {self.root} ({error.strerror}); set STEPWATCH_HOME to a writable folder")
 
     def save_launch(self, run: str, launch: Launch) -> None:
         command, secrets = redaction.redact(launch.command or [])

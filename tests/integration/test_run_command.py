@@ -217,3 +217,17 @@ def test_an_unwritable_home_gets_one_clear_line(workspace):
     done = workspace.stepwatch("run", "ok.py", env={"STEPWATCH_HOME": str(blocked / "home")})
     (line,) = done.stderr.splitlines()
     assert (done.returncode, done.stdout, "cannot write to" in line) == (1, "", True)
+
+
+@pytest.mark.parametrize("cause", ["ENOSPC", "EDQUOT"])
+def test_a_full_home_leaves_the_script_to_run_unwatched(workspace, cause):
+    code = f"""if True:
+        import errno, os, runpy
+        def refuse(descriptor):
+            raise OSError(errno.{cause}, "no room")
+        os.fsync = refuse
+        runpy.run_module("stepwatch", run_name="__main__")
+    """
+    done = workspace.python("-c", code, "run", "-c", "print('trained'); exit(3)")
+    (line,) = done.stderr.splitlines()
+    assert (done.returncode, done.stdout, "not watched" in line, "no room" in line) == (3, "trained\n", True, True)

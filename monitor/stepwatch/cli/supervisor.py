@@ -14,11 +14,11 @@ from msgspec.structs import replace
 from stepwatch import courier, identity, links, processes, services, spool
 from stepwatch.cli import aftermath, launching
 from stepwatch.client import Client
-from stepwatch.deaths.box import Box, Status, sweep
+from stepwatch.deaths.box import Box, Status, boxes_of, sweep
 from stepwatch.deaths.summons import summon_witness
 from stepwatch.errors import StepwatchError
 from stepwatch.explanation import explain, say
-from stepwatch.home import Home, Launch, daemon_url, replayable_environment
+from stepwatch.home import Home, HomeIsFull, Launch, daemon_url, replayable_environment
 from stepwatch.records import Envelope, Incident, new_id
 from stepwatch.settings import Settings, as_environment, disabled
 from stepwatch.vitals import Ending
@@ -30,7 +30,7 @@ def supervise(target: launching.Target, settings_from: Callable[[], Settings], r
     environment = services.unwatched_environment()
     if disabled():
         return launching.run_child(target.command, environment)
-    settings, home = settings_from(), Home.current().prepare()
+    settings, home = settings_from(), Home.current()
     # Checks STEPWATCH_URL while an error can still be reported.
     Client.find(home)
     if settings.webhook and daemon_url():
@@ -43,11 +43,11 @@ def supervise(target: launching.Target, settings_from: Callable[[], Settings], r
         webhook=settings.webhook,
     )
     try:
-        home.save_launch(own.run.id, launch)
-        box = Box.create(home, own)
-        courier.hand_over(home, own.envelope(own.vitals(None)), 0)
-    except OSError as error:
-        raise StepwatchError(f"cannot write to {home.root} ({error.strerror})") from None
+        box = _begin(home, own, launch)
+    except HomeIsFull as error:
+        # A job that has queued for hours must not be lost to its monitor.
+        say(f"stepwatch: this run is not watched: {error}")
+        return launching.run_child(target.command, environment)
     if own.has_own_witness:
         summon_witness(home, box)
     ours = as_environment(settings) | {
@@ -68,6 +68,18 @@ def supervise(target: launching.Target, settings_from: Callable[[], Settings], r
     box.remove()
     sweep(home)
     return exit_.status
+
+
+def _begin(home: Home, own: Status, launch: Launch) -> Box:
+    try:
+        home.prepare().save_launch(own.run.id, launch)
+        box = Box.create(home, own)
+        courier.hand_over(home, own.envelope(own.vitals(None)), 0)
+    except OSError as error:
+        for unfinished in boxes_of(home, own.run.id, own.process):
+            unfinished.remove()
+        raise home.unwritable(error) from None
+    return box
 
 
 def _own_status(home: Home, target: launching.Target, settings: Settings, run_id: str | None) -> Status:

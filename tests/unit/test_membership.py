@@ -1,11 +1,16 @@
+import multiprocessing
 import os
+import threading
 import time
+from unittest import mock
 
 import pytest
 
+import stepwatch
 from stepwatch import identity, processes
 from stepwatch.deaths.box import Box, Status
 from stepwatch.home import Home
+from stepwatch.probe import children, session
 from stepwatch.probe.membership import Membership
 from stepwatch.records import Run
 from stepwatch.settings import Settings
@@ -23,3 +28,13 @@ def test_a_resume_continues_a_run_only_if_that_has_stopped(tmp_path, attempt, is
     Box.create(home, Status(run=run, process=run.id, pid=pid, born=born, time=time.time()))
     found = Membership(home, Settings(name=run.name)).continuing(identity.Checkpoint(run.id, 0, run.name, 5))
     assert (found and (found.id, found.attempt)) == ((run.id, 1) if continues else None)
+
+
+def test_a_pools_worker_keeps_no_closed_session(daemon, monkeypatch):
+    registered = []
+    monkeypatch.setattr(children, "multiprocessing", mock.Mock(wraps=multiprocessing, parent_process=object))
+    monkeypatch.setattr(threading, "_register_atexit", registered.append)
+    for _ in range(2):
+        with stepwatch.watch():
+            pass
+    assert registered == [session._close_current]

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import multiprocessing
+import os
 import sys
 import threading
 import traceback
@@ -89,6 +90,12 @@ def follow_the_exit(patches: Patches, escaped: Callable[[BaseException], None], 
 
     patches.around(traceback, "print_exc", printing)
     patches.around(traceback, "format_exc", printing)
+    _call_at_exit(close, os.getpid())
+
+
+@functools.cache
+def _call_at_exit(close: Callable[[], None], pid: int) -> None:
+    """Once in a process, since it cannot be taken back."""
     vars(threading)["_register_atexit"](close)
 
 

@@ -68,7 +68,7 @@ class Session:
         sys.excepthook = self._excepthook
         atexit.register(self._at_exit)
         children.pass_on(self._patches, self._bequeath)
-        children.follow_the_exit(self._patches, lambda error: self.escaped(error, as_note=False), self.close)
+        children.follow_the_exit(self._patches, lambda error: self.escaped(error, as_note=False), _close_current)
         if dist.is_available():
             self._patches.after(dist.distributed_c10d, internals.SETS_THE_DEFAULT_GROUP, lambda *_: self._join_group())
         frameworks.follow(self, self._patches)
@@ -289,6 +289,11 @@ def suspend() -> None:
     suspended = True
     if current:
         current.detach()
+
+
+def _close_current() -> None:
+    if current:
+        current.close()
 
 
 def _forked() -> None:

@@ -79,6 +79,16 @@ def test_silence_is_a_death_and_is_taken_back_when_the_network_heals(lab):
     assert (lab.found, len(lab.store.incidents())) == (("killed", [("killed", 0)]), 2)
 
 
+@pytest.mark.parametrize("ending", [KILLED, FAILED, PREEMPTED])
+def test_late_news_of_a_bad_end_does_not_take_a_silence_back(lab, ending):
+    lab.hear()
+    lab.wait(125)
+    lab.hear(ending=ending)
+    lab.wait(10)
+    assert {incident.resolved_at for incident in lab.store.incidents()} == {None}
+    assert (lab.found[0], lab.lookout.is_waiting()) == (ending["outcome"], False)
+
+
 @pytest.mark.parametrize("restarts", [False, True], ids=["asleep", "down"])
 def test_time_in_which_the_daemon_could_not_listen_does_not_count(lab, restarts):
     lab.hear()

@@ -42,11 +42,12 @@ def resolved_incidents(known: Sequence[Incident], entries: Sequence[Entry]) -> I
 
 
 def _is_open_death(incident: Incident, entries: Sequence[Entry]) -> bool:
-    """It is over once the process that fell silent has been heard again, or a later attempt has taken over."""
+    """It is over once the process that fell silent is heard to have gone on, or a later attempt has taken over."""
     if incident.rule != killed.RULE.name or incident.resolved_at is not None:
         return False
     if incident.fix == killed.SILENCE:
-        return any(entry.is_presumed_dead for entry in entries)
+        # Late news of a bad end is no all-clear.
+        return any(entry.is_presumed_dead or entry.outcome not in (None, "finished") for entry in entries)
     is_from_this_attempt = incident.time > max(entry.run.started for entry in entries) or not entries[0].run.attempt
     return is_from_this_attempt or any(entry.outcome == "killed" for entry in entries)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from stepwatch import services, spool, tidying
@@ -19,6 +20,10 @@ from stepwatch.wire import BadEnvelope
 PATIENCE_SECONDS = 3600
 """After this long without an answer it leaves the rest to the next run."""
 LONGEST_PAUSE = 5
+
+
+class Unreadable(StepwatchError):
+    """The file stays for another try: a file server may be away for a moment."""
 
 
 def hand_over(home: Home, envelope: Envelope, seconds: float) -> None:
@@ -39,7 +44,9 @@ def forward(client: Client, path: Path) -> tuple[str, Receipt] | None:
         receipt = client.deliver(envelope)
     except FileNotFoundError:
         return None
-    except (BadEnvelope, Refused, OSError) as error:
+    except OSError as error:
+        raise Unreadable(f"{path.name} cannot be read for now ({error.strerror})") from None
+    except (BadEnvelope, Refused) as error:
         spool.set_aside(path)
         raise Refused(f"{path.name} was set aside: {error}") from None
     spool.remove(path)
@@ -58,16 +65,29 @@ def upload(client: Client, home: Home, note: Path) -> None:
     spool.remove(note)
 
 
+def _deliveries(home: Home, client: Client, paths: list[Path]) -> Iterator[Path]:
+    """Each file as it is delivered. One that cannot be read holds up no other."""
+    unreadable = None
+    for path in paths:
+        try:
+            if path.suffix == spool.SNAPSHOT:
+                upload(client, home, path)
+            elif delivered := forward(client, path):
+                spool.reply(home, delivered[0], delivered[1].warnings)
+        except Unreadable as error:
+            unreadable = error
+        else:
+            yield path
+    if unreadable:
+        raise unreadable
+
+
 def _deliver_all(home: Home, client: Client) -> bool:
     """False if it has given up."""
     pause, deadline = 0.25, time.monotonic() + PATIENCE_SECONDS
     while paths := services.undelivered(home):
         try:
-            for path in paths:
-                if path.suffix == spool.SNAPSHOT:
-                    upload(client, home, path)
-                elif delivered := forward(client, path):
-                    spool.reply(home, delivered[0], delivered[1].warnings)
+            for _ in _deliveries(home, client, paths):
                 pause, deadline = 0.25, time.monotonic() + PATIENCE_SECONDS
         except StepwatchError as error:
             if pause < LONGEST_PAUSE:

@@ -49,6 +49,7 @@ class Limits(Struct, frozen=True, kw_only=True):
 
 
 _TYPES = {field.name: field.type for field in msgspec.structs.fields(Settings)}
+WEBHOOK_IGNORED = "stepwatch: a daemon with another home ignores this webhook; use `stepwatch daemon --webhook` there"
 _TABLES = ("valid", "rules")
 
 

@@ -83,6 +83,19 @@ def set_aside(path: Path) -> None:
         path.replace(path.with_suffix(".refused"))
 
 
+def expire(path: Path) -> None:
+    """An empty file takes its place, so that the loss can be seen."""
+    with contextlib.suppress(OSError):
+        path.unlink()
+        path.with_suffix(".expired").touch(0o600)
+
+
+def dropped(home: Home) -> list[Path]:
+    """What has been set aside or has expired."""
+    folders = (home.spool, *folders_for_other_daemons(home))
+    return [path for where in folders for path in files(where, (".refused", ".expired"))]
+
+
 def waiting(home: Home) -> Iterator[tuple[Path, Envelope]]:
     """Everything that can be read, whichever daemon it is for."""
     for where in (home.spool, *folders_for_other_daemons(home)):

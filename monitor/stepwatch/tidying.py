@@ -30,6 +30,9 @@ def tidy_files(home: Home, limits: Limits) -> None:
     _remove_older(home.snapshots.glob("*/.*.partial"), DAY)
     _remove_older(home.replies.glob("*"), DAY)
     _remove_older(home.spool.glob("*.refused"), UNDELIVERABLE_DAYS * DAY)
+    for changed_at, path in _with_times(path for folder in elsewhere for path in spool.files(folder)):
+        if time.time() - changed_at > UNDELIVERABLE_DAYS * DAY:
+            spool.expire(path)
     _remove_older(home.spool.glob("to-*/*"), UNDELIVERABLE_DAYS * DAY)
     _remove_older(home.root.glob("identities/*"), IDENTITY_DAYS * DAY)
     # Each node of a cluster leaves its own.

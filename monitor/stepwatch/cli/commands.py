@@ -8,14 +8,14 @@ from typing import Annotated
 
 import typer
 
-from stepwatch import links
+from stepwatch import links, spool
 from stepwatch.cli import dashboard_commands, script_commands
 from stepwatch.cli.alerts import alerts
 from stepwatch.cli.daemon import daemon
 from stepwatch.cli.shared import AsJson, print_json, read_records
 from stepwatch.client import pick
 from stepwatch.errors import StepwatchError
-from stepwatch.explanation import explain
+from stepwatch.explanation import explain, say
 from stepwatch.home import Home
 
 app = typer.Typer(
@@ -54,6 +54,10 @@ def runs(as_json: AsJson = False) -> None:
 
     found = read_records()[0]
     print_json(found) if as_json else print_runs(found)
+    if dropped := spool.dropped(home := Home.current()):
+        say(
+            f"stepwatch: deliveries that were dropped: {len(dropped):,}; see *.refused and *.expired under {home.spool}"
+        )
 
 
 @app.command()

@@ -20,7 +20,7 @@ from stepwatch.errors import StepwatchError
 from stepwatch.explanation import explain, say
 from stepwatch.home import Home, HomeIsFull, Launch, daemon_url, replayable_environment
 from stepwatch.records import Envelope, Incident, new_id
-from stepwatch.settings import Settings, as_environment, disabled
+from stepwatch.settings import WEBHOOK_IGNORED, Settings, as_environment, disabled
 from stepwatch.vitals import Ending
 
 EXIT_SECONDS = 3
@@ -34,7 +34,7 @@ def supervise(target: launching.Target, settings_from: Callable[[], Settings], r
     # Checks STEPWATCH_URL while an error can still be reported.
     Client.find(home)
     if settings.webhook and daemon_url():
-        say("stepwatch: a daemon with another home ignores this webhook; use `stepwatch daemon --webhook` there")
+        say(WEBHOOK_IGNORED)
     own = _own_status(home, target, settings, run_id)
     launch = Launch(
         command=target.command,

@@ -259,6 +259,9 @@ class Sender:
         except Refused as error:
             self.complain(str(error))
             return False
+        except courier.Unreadable as error:
+            # Whoever empties the spool next will take it.
+            self.complain(str(error))
         return True
 
     def _do_without_daemon(self) -> None:

@@ -19,7 +19,7 @@ from torch import nn
 from stepwatch import identity, services
 from stepwatch.errors import StepwatchError
 from stepwatch.explanation import say
-from stepwatch.home import Home
+from stepwatch.home import Home, daemon_url
 from stepwatch.probe import children, frameworks, internals, sites
 from stepwatch.probe.containment import contained
 from stepwatch.probe.membership import Membership
@@ -27,7 +27,7 @@ from stepwatch.probe.patches import Patches
 from stepwatch.probe.probe import Probe
 from stepwatch.probe.recording import Recording
 from stepwatch.records import Incident, Run, RunStatus, valid_text
-from stepwatch.settings import Settings, changed, load_settings
+from stepwatch.settings import WEBHOOK_IGNORED, Settings, changed, load_settings
 
 # A launcher's own report that a worker failed, or of a signal. The worker has said why.
 _LAUNCHERS_ERRORS = ("ChildFailedError", "ProcessRaisedException", "ProcessExitedException", "SignalException")
@@ -65,6 +65,8 @@ class Session:
         global current
         current = self
         self._recording.start()
+        if self.settings.webhook and daemon_url() and not (self._membership.is_guest or self._membership.rank):
+            say(WEBHOOK_IGNORED)
         sys.excepthook = self._excepthook
         atexit.register(self._at_exit)
         children.pass_on(self._patches, self._bequeath)
@@ -85,6 +87,8 @@ class Session:
         self._recording.adjust(self.settings)
         if given.get("name") and self.settings.name:
             self._membership.run.name = self._recording.sender.run.name = valid_text(self.settings.name)
+        if given.get("webhook") and daemon_url():
+            say(WEBHOOK_IGNORED)
         if given.get("webhook") and (launch := self.home.launch(self._membership.run.id)):
             launch.webhook = self.settings.webhook
             with contained("saving the webhook"):

@@ -1,0 +1,35 @@
+"""What cannot reach a daemon is kept, or is seen to be lost."""
+
+import errno
+import os
+from unittest import mock
+
+import pytest
+
+import stepwatch
+from stepwatch import courier, spool, tidying
+from stepwatch.home import Home
+from stepwatch.settings import Limits
+from support.records import envelope
+
+
+def test_a_file_that_cannot_be_read_for_a_moment_is_delivered_later(daemon):
+    sent = envelope([1.0])
+    path = spool.put(Home.current().prepare(), sent)
+    stale = OSError(errno.ESTALE, "Stale file handle")
+    with mock.patch.object(spool, "read", side_effect=stale), pytest.raises(courier.Unreadable):
+        courier.forward(daemon, path)
+    assert courier.forward(daemon, path)[0] == sent.process
+
+
+def test_files_that_were_set_aside_or_have_expired_are_counted(workspace, daemon):
+    home = workspace.home.prepare()
+    spool.set_aside(spool.put(home, envelope([1.0])))
+    os.utime(spool.put(home, envelope([1.0])), (0, 0))
+    tidying.tidy_files(home, Limits())
+    assert "deliveries that were dropped: 2;" in workspace.stepwatch("runs").stderr
+
+
+def test_watch_says_that_another_homes_daemon_ignores_its_webhook(daemon, receiver, capfd):
+    with stepwatch.watch(webhook=receiver.url):
+        assert capfd.readouterr().err.count("ignores this webhook") == 1

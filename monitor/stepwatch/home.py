@@ -133,8 +133,12 @@ def replayable_environment(environment: Mapping[str, str]) -> dict[str, str]:
     }
 
 
+def is_switched_on(variable: str) -> bool:
+    return os.environ.get(variable, "").strip().lower() not in ("", "0", "false", "no")
+
+
 def is_spool_only() -> bool:
-    return os.environ.get("STEPWATCH_SPOOL_ONLY", "").strip().lower() not in ("", "0", "false", "no")
+    return is_switched_on("STEPWATCH_SPOOL_ONLY")
 
 
 def daemon_url() -> str | None:

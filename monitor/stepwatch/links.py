@@ -16,7 +16,7 @@ def printed_link(home: Home, incident: str, stream: TextIO | None = None) -> str
     if dashboard is None:
         return None
     kind: passes.Kind | None = "terminal" if is_terminal(stream or sys.stderr) else None
-    return link(dashboard, f"/incident?id={incident}", kind)
+    return link(dashboard, services.incident_path(incident), kind)
 
 
 def link(dashboard: services.Address, path: str, kind: passes.Kind | None) -> str:

@@ -21,6 +21,7 @@ from stepwatch.errors import StepwatchError
 from stepwatch.home import Home, daemon_url, is_spool_only, private, write_private
 
 LOOPBACK = "127.0.0.1"
+LOOPBACK_OF_WILDCARD = {"0.0.0.0": LOOPBACK, "::": "::1"}
 BOOT_FOLDER = str(Path(__file__).parent / "boot")
 _SHELL = "/bin/sh"
 
@@ -167,4 +168,8 @@ def start_detached(home: Home, service: str, arguments: list[str]) -> None:
 
 def incident_link(home: Home, incident: str) -> str | None:
     dashboard = find(home, "dashboard")
-    return f"{dashboard.url}/incident?id={incident}" if dashboard else None
+    return dashboard.url + incident_path(incident) if dashboard else None
+
+
+def incident_path(incident: str) -> str:
+    return f"/incident?id={incident}"

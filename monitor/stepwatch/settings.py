@@ -13,7 +13,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from stepwatch.errors import StepwatchError
-from stepwatch.home import Home
+from stepwatch.home import Home, is_switched_on
 from stepwatch.records import Tuning
 
 CONFIG_FILE = "stepwatch.toml"
@@ -54,7 +54,7 @@ _TABLES = ("valid", "rules")
 
 
 def disabled() -> bool:
-    return os.environ.get("STEPWATCH_DISABLED", "").strip().lower() not in ("", "0", "false", "no")
+    return is_switched_on("STEPWATCH_DISABLED")
 
 
 def load_settings(**given: object) -> Settings:

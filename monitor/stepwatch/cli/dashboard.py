@@ -29,7 +29,6 @@ from stepwatch.home import Home, write_private
 USUAL_PORT = 8501
 START_SECONDS = 60
 KEEP_ALIVE_SECONDS = 60
-_LOOPBACK_OF_WILDCARD = {"0.0.0.0": services.LOOPBACK, "::": "::1"}
 
 
 @dataclass
@@ -161,7 +160,7 @@ def _further_names(host: str) -> list[str]:
 
 
 def _own_url(host: str, port: int) -> str:
-    name = socket.gethostname() if host in _LOOPBACK_OF_WILDCARD else host
+    name = socket.gethostname() if host in services.LOOPBACK_OF_WILDCARD else host
     return f"http://[{name}]:{port}" if ":" in name else f"http://{name}:{port}"
 
 
@@ -177,7 +176,7 @@ def _free_port(host: str, wanted: int | None) -> int:
 
 
 def _is_healthy(host: str, port: int) -> bool:
-    connection = http.client.HTTPConnection(_LOOPBACK_OF_WILDCARD.get(host, host), port, timeout=START_SECONDS)
+    connection = http.client.HTTPConnection(services.LOOPBACK_OF_WILDCARD.get(host, host), port, timeout=START_SECONDS)
     with contextlib.closing(connection):
         try:
             connection.request("GET", "/_stcore/health")

@@ -171,5 +171,5 @@ def _server(app: Callable[..., object]) -> uvicorn.Server:
 def _url(listener: socket.socket, to_connect: bool) -> str:
     host, port = listener.getsockname()[:2]
     if to_connect:
-        host = {"0.0.0.0": services.LOOPBACK, "::": "::1"}.get(host, host)
+        host = services.LOOPBACK_OF_WILDCARD.get(host, host)
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

@@ -6,7 +6,6 @@ import base64
 import email.utils
 import functools
 import http.client
-import ipaddress
 import math
 import os
 import queue
@@ -24,6 +23,8 @@ from urllib.parse import quote, unquote, urlsplit
 
 import certifi
 import msgspec
+
+from stepwatch.services import is_loopback
 
 TIMEOUT_SECONDS = 15
 LARGEST_REPLY = 64 * 1024
@@ -105,7 +106,7 @@ def _exchange(post: Post) -> Reply:
     # With only these handlers, no redirect is followed and every status comes back as a reply.
     opener = urllib.request.OpenerDirector()
     opener.add_handler(urllib.request.HTTPHandler())
-    if not _is_loopback(parts.hostname or ""):
+    if not is_loopback(parts.hostname or ""):
         # A proxy is often a cluster's only way out, but it cannot reach this machine's loopback.
         opener.add_handler(urllib.request.ProxyHandler())
     opener.add_handler(urllib.request.HTTPSHandler(context=_tls() if parts.scheme == "https" else None))
@@ -122,13 +123,6 @@ def _tls() -> ssl.SSLContext:
         # The python.org build for macOS comes without any authority.
         context.load_verify_locations(certifi.where())
     return context
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def _cause(error: object) -> str:

@@ -27,7 +27,7 @@ def test_files_that_were_set_aside_or_have_expired_are_counted(workspace, daemon
     spool.set_aside(spool.put(home, envelope([1.0])))
     os.utime(spool.put(home, envelope([1.0])), (0, 0))
     tidying.tidy_files(home, Limits())
-    assert "deliveries that were dropped: 2;" in workspace.stepwatch("runs").stderr
+    assert "dropped deliveries: 2;" in workspace.stepwatch("runs").stderr
 
 
 def test_watch_says_that_another_homes_daemon_ignores_its_webhook(daemon, receiver, capfd):

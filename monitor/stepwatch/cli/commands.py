@@ -56,7 +56,7 @@ def runs(as_json: AsJson = False) -> None:
     print_json(found) if as_json else print_runs(found)
     if dropped := spool.dropped(home := Home.current()):
         say(
-            f"stepwatch: deliveries that were dropped: {len(dropped):,}; see *.refused and *.expired under {home.spool}"
+            f"stepwatch: dropped deliveries: {len(dropped):,}; see *.refused and *.expired under {home.spool}"
         )
 
 

@@ -11,7 +11,9 @@ import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
+from stepwatch.home import Launch
 from stepwatch.snapshots import read_manifest
+from support.workspace import wait_for
 
 SCRIPT = """
     import contextlib
@@ -165,3 +167,15 @@ def test_the_report_is_one_file_and_needs_no_daemon(site, faults, page, tmp_path
     expect(page.locator(".command")).to_have_text(f"stepwatch replay {fault.id[:8]}")
     assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
     assert [url for url in requests if not url.startswith("data:")] == [page.url]
+
+
+def test_the_page_says_whether_its_alert_arrived(site, feed, visit, receiver):
+    receiver.statuses, run = [404], feed()
+    site.home.save_launch(run.id, Launch(command=None, directory="", environment={}, webhook=receiver.url))
+    for outcome in ("✕ not delivered", "✓ delivered"):
+        incident = run.incident()
+        wait_for(lambda: run.client.status()["alerts_waiting"] == 0)
+        delivery = visit(f"/incident?id={incident.id}").locator(".delivery")
+        expect(delivery).to_contain_text(outcome)
+        expect(delivery).to_contain_text("webhook at 127.0.0.1")
+        expect(delivery).not_to_contain_text("s3cr3t")

@@ -240,6 +240,39 @@ def test_lightnings_ranks_are_one_run_which_a_resume_continues(workspace, script
     assert workspace.incidents() == []
 
 
+LIGHTNING_WITH_A_NAN = """
+    import pytorch_lightning as pl
+    from stepwatch.integrations.lightning import StepwatchCallback
+
+    class Model(pl.LightningModule):
+        def training_step(self, batch, _):
+            return self.net(batch[0]).square().mean()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    for policy in ("skip", "stop"):
+        model, rows, ending = Model(), torch.ones(16, 4), "finished"
+        model.net, rows[11] = torch.nn.Linear(4, 1), torch.nan
+        options = {"callbacks": [StepwatchCallback(on_fault=policy)], "logger": False, "enable_checkpointing": False}
+        trainer = pl.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_epochs=1, **options)
+        try:
+            trainer.fit(model, DataLoader(TensorDataset(rows), 2))
+        except stepwatch.TrainingStopped:
+            ending = "stopped"
+        with open(f"{policy}{trainer.global_rank}", "w") as file:
+            print(ending, bool(model.net.weight.isfinite().all()), model.net.weight.tolist(), file=file)
+    """
+
+
+def test_a_nan_on_one_of_lightnings_ranks_is_one_incident_that_both_act_on(workspace, script):
+    succeeded(workspace.python(script(LIGHTNING_WITH_A_NAN)))
+    for policy, ending in (("skip", "finished"), ("stop", "stopped")):
+        first, second = ((workspace.folder / f"{policy}{rank}").read_text() for rank in range(2))
+        assert (first, first.split()[:2]) == (second, [ending, "True"])
+    assert [(i["rule"], i["samples"]) for i in workspace.incidents()] == [("nonfinite-input", [11])] * 2
+
+
 def test_a_framework_that_imports_torch_first_is_followed_and_its_ctrl_c_is_no_failure(workspace):
     path = workspace.write(
         "train.py",

@@ -55,9 +55,7 @@ def runs(as_json: AsJson = False) -> None:
     found = read_records()[0]
     print_json(found) if as_json else print_runs(found)
     if dropped := spool.dropped(home := Home.current()):
-        say(
-            f"stepwatch: dropped deliveries: {len(dropped):,}; see *.refused and *.expired under {home.spool}"
-        )
+        say(f"stepwatch: dropped deliveries: {len(dropped):,}; see *.refused and *.expired under {home.spool}")
 
 
 @app.command()

@@ -112,7 +112,9 @@ class Rerun:
     def continues_an_older_graph(self) -> bool:
         loose = {id(parameter) for parameter in self.scene.tape.loose_parameters()}
         outside = (o for call in self.calls for o in call.operands if isinstance(o, Outside))
-        return any(o.requires_grad and id(o.get()) not in loose for o in outside)
+        modules = [(id(c.callee()), c in self.scene.tape.calls) for c in self.calls if c.training is not None]
+        feeds_itself = any((module, False) in modules for module, is_of_this_step in modules if is_of_this_step)
+        return feeds_itself or any(o.requires_grad and id(o.get()) not in loose for o in outside)
 
     def run(self, mode: Observed, substitute: Substitute | None = None, backward: bool | None = None) -> Outcome:
         outcome = Outcome()

@@ -43,6 +43,8 @@ def main(task: str = "", *options: str) -> None:
         call(PYTHON, "-m", "stepwatch", "demo", *options)
     elif task == "test":
         install("dev")
+        # The tests start hundreds of processes, and where Python may not cache bytecode each would compile it all.
+        call(PYTHON, "-m", "compileall", "-q", "monitor", "dashboard")
         call(PYTHON, "-m", "pytest", "--numprocesses=auto", "--maxprocesses=8", "--dist=loadgroup", *options)
     elif task == "lint":
         install("dev")

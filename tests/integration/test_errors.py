@@ -65,12 +65,12 @@ def test_a_weight_updated_between_two_backward_passes(watch):
     assert "right is never called" in watched.fault.fix
 
 
-@pytest.mark.parametrize("batches", [lambda loader: loader, lambda loader: [[torch.randn(8, 6)] * 2 for _ in loader]])
+@pytest.mark.parametrize("batches", [loader_of, lambda x, y: zip(x.split(8), y.split(8), strict=True)])
 def test_a_hidden_state_that_is_not_detached(watch, batches):
     def train():
         cell, hidden = nn.GRUCell(6, 5), torch.zeros(8, 5)
         optimizer = torch.optim.SGD(cell.parameters(), 0.1)
-        for x, _ in batches(loader_of(*classification())):
+        for x, _ in batches(*classification()):
             hidden = cell(x, hidden)
             optimizer.zero_grad()
             hidden.square().mean().backward(retain_graph=True)

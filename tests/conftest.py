@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 import shutil
 import sys
@@ -9,6 +10,8 @@ from support.receiver import Receiver
 from support.workspace import Workspace
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# As in support/quick, for this process.
+gc.set_threshold(200_000)
 
 
 def pytest_addoption(parser):

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import textwrap
 import time
+from pathlib import Path
 
 import psutil
 
@@ -15,6 +16,7 @@ from stepwatch import services, spool
 from stepwatch.client import Client
 from stepwatch.home import Home
 
+QUICK_START = Path(__file__).with_name("quick")
 INTERNAL_ERROR = "stepwatch: internal error"
 
 
@@ -56,7 +58,8 @@ class Workspace:
 
     def environment(self, extra=None):
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("STEPWATCH_")}
-        return inherited | {"STEPWATCH_HOME": str(self.home.root), "PYTHONUTF8": "1"} | (extra or {})
+        ours = {"STEPWATCH_HOME": str(self.home.root), "PYTHONUTF8": "1", "PYTHONPATH": str(QUICK_START)}
+        return inherited | ours | (extra or {})
 
     def python(self, *args, env=None, input="", encoding="utf-8"):
         command = [sys.executable, *map(str, args)]

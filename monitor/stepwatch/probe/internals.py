@@ -228,7 +228,7 @@ _pop_function_mode = _find("_C._pop_torch_function_stack", Feature.LOSS_CODE)
 _count_function_modes = _find("_C._len_torch_function_stack", Feature.LOSS_CODE)
 _DeviceContext = _find("utils._device.DeviceContext")
 _KEEPS_TO_THE_BOTTOM = (
-    _DeviceContext if _DeviceContext and "_pop_mode" in _DeviceContext.__enter__.__code__.co_names else ()
+    _DeviceContext if _DeviceContext and "_push_mode" in _DeviceContext.__enter__.__code__.co_names else ()
 )
 if Feature.LOSS_CODE in missing:
     _count_function_modes, _push_function_mode = int, id

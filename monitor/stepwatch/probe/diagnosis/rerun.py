@@ -114,7 +114,9 @@ class Rerun:
         outside = (o for call in self.calls for o in call.operands if isinstance(o, Outside))
         modules = [(id(c.callee()), c in self.scene.tape.calls) for c in self.calls if c.training is not None]
         feeds_itself = any((module, False) in modules for module, is_of_this_step in modules if is_of_this_step)
-        return feeds_itself or any(o.requires_grad and id(o.get()) not in loose for o in outside)
+        made = {number for call in self.calls for number in call.results or ()}
+        began_off_the_tape = any(isinstance(o, int) and o not in made for o in self._goal.tensors)
+        return feeds_itself or began_off_the_tape or any(o.requires_grad and id(o.get()) not in loose for o in outside)
 
     def run(self, mode: Observed, substitute: Substitute | None = None, backward: bool | None = None) -> Outcome:
         outcome = Outcome()

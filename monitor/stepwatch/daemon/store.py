@@ -257,7 +257,8 @@ class Store:
         if last and (told.attempt, last.step) >= (run.step_attempt, run.step):
             run.step_attempt, run.step, run.epoch, run.loss = told.attempt, last.step, last.epoch, last.loss
         # A killed process's last steps never arrive.
-        at = envelope.vitals.position if envelope.vitals and envelope.vitals.ending else None
+        ending = envelope.vitals and envelope.vitals.ending
+        at = envelope.vitals.position if envelope.vitals and ending and ending.outcome != "finished" else None
         if at and (told.attempt, at.step) > (run.step_attempt, run.step):
             run.step_attempt, run.step, run.epoch = told.attempt, at.step, at.epoch
         self._save_run(run)

@@ -117,11 +117,11 @@ def daemon(home, *options):
 
 
 def cpu_seconds(process):
-    return sum(process.cpu_times()[:2])
+    return sum(sum(member.cpu_times()[:2]) for member in (process, *process.children()))
 
 
 def megabytes(process):
-    return round(process.memory_info().rss / 1e6)
+    return round(sum(member.memory_info().rss for member in (process, *process.children())) / 1e6)
 
 
 def fault(run, rank, step):
@@ -163,7 +163,8 @@ def many_ranks(home, steps, ranks, rate):
                 incident = fault(run, sender.rank, done)
                 raised[incident.id] = time.monotonic()
                 sender.add_incident(incident)
-            memory.setdefault(done * 10 // each, megabytes(process))
+            if (tenth := done * 10 // each) not in memory:
+                memory[tenth] = megabytes(process)
         offered = time.monotonic() - began
         while any(rank.step < each for rank in client.run(run.id).ranks):
             time.sleep(CHART_SECONDS)
@@ -192,7 +193,8 @@ def one_long_run(home, steps):
         for first in range(1, steps + 1, 250):
             block = [stock.at(number) for number in range(first, min(first + 250, steps + 1))]
             connected.deliver(Envelope(run=run, process=run.id, steps=block))
-            memory.setdefault(block[-1].step * 10 // steps, megabytes(process))
+            if (tenth := block[-1].step * 10 // steps) not in memory:
+                memory[tenth] = megabytes(process)
         print(f"one run of {steps:,} steps was stored at {steps / (time.monotonic() - began):,.0f} a second")
         print(f"  the daemon's memory after each tenth, in MB: {[memory[n] for n in sorted(memory) if n]}")
         print(f"  the database takes {client.tidy()['history_bytes'] / steps:.0f} bytes a step")

@@ -11,14 +11,13 @@ import math
 import sqlite3
 import time
 import zlib
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import msgspec
 
-from stepwatch.daemon import rollups
+from stepwatch.daemon import packing, rollups
+from stepwatch.daemon.packing import RAW_STEPS, STEPS, Helper, Packed, Row, Span
 from stepwatch.daemon.rollups import OF_STREAM, Stream
 from stepwatch.records import Step
 
@@ -30,10 +29,6 @@ MOST_LOOSE_BYTES = 2 * 2**20
 PACE_STEPS = 50
 """Speed is measured over this many of the latest steps."""
 
-_COMPRESSOR = ThreadPoolExecutor(1, "compressor")
-_STEPS = msgspec.msgpack.Decoder(list[Step])
-_RAW_STEPS = msgspec.msgpack.Decoder(list[msgspec.Raw])
-
 
 class Block(NamedTuple):
     state: int
@@ -43,7 +38,7 @@ class Block(NamedTuple):
         return self.record if self.state == LOOSE else zlib.decompress(self.record)
 
     def steps(self) -> list[Step]:
-        return _STEPS.decode(self.data())
+        return STEPS.decode(self.data())
 
 
 class Pace(msgspec.Struct, array_like=True):
@@ -78,27 +73,33 @@ def not_yet_received(db: sqlite3.Connection, run: str, process: str, steps: Sequ
     return [by_sequence[number] for number in sequences]
 
 
-def add(db: sqlite3.Connection, stream: Stream, process: str, steps: Sequence[Step]) -> None:
+def add(db: sqlite3.Connection, stream: Stream, process: str, steps: Sequence[Step], helper: Helper | None) -> None:
     for start in range(0, len(steps), MOST_PACKED):
-        _add_loose(db, stream, process, steps[start : start + MOST_PACKED])
+        fullness = _add_loose(db, stream, process, steps[start : start + MOST_PACKED])
+        if fullness < (2 if helper and helper.has(stream) else 1):
+            continue
+        rows = _loose_rows(db, stream)
+        if not (helper and not helper.has(stream) and helper.takes(stream, rows)):
+            replace_loose(db, stream, packing.packed(stream, rows))
 
 
-def pack(db: sqlite3.Connection, stream: Stream, latest: Sequence[Step] = ()) -> None:
-    """`latest` holds the steps of the newest loose block, where the caller has them at hand."""
-    loose = f"FROM blocks WHERE {OF_STREAM} AND state = {LOOSE}"
-    rows = sorted(db.execute(f"SELECT id, process, record {loose}", stream))
-    steps: defaultdict[str, list[Step]] = defaultdict(list)
-    encoded: defaultdict[str, list[msgspec.Raw]] = defaultdict(list)
-    for identity, process, record in rows:
-        steps[process] += latest if latest and identity == rows[-1][0] else _STEPS.decode(record)
-        encoded[process] += _RAW_STEPS.decode(record)
-    db.execute(f"DELETE {loose}", stream)
-    # zlib lets go of the interpreter, so another core compresses meanwhile.
-    packed = {key: _COMPRESSOR.submit(zlib.compress, msgspec.msgpack.encode(raw), 1) for key, raw in encoded.items()}
-    rollups.add(db, stream, [step for own in steps.values() for step in own])
-    for process, own in steps.items():
-        _insert(db, stream, process, PACKED, own, packed[process].result())
-    db.execute(f"UPDATE streams SET loose_steps = 0, loose_bytes = 0 WHERE {OF_STREAM}", stream)
+def pack(db: sqlite3.Connection, stream: Stream) -> None:
+    replace_loose(db, stream, packing.packed(stream, _loose_rows(db, stream)))
+
+
+def replace_loose(db: sqlite3.Connection, stream: Stream, packed: Packed) -> None:
+    """Does nothing if the blocks have been packed or pruned since they were read."""
+    query = f"SELECT id, length(record), last_sequence FROM blocks WHERE {OF_STREAM} AND state = {LOOSE}"
+    if not set(db.execute(query, stream)).issuperset(packed.rows):
+        return
+    db.executemany("DELETE FROM blocks WHERE id = ?", [row[:1] for row in packed.rows])
+    for process, span, record in packed.blocks:
+        _insert(db, stream, process, PACKED, span, record)
+    rollups.add(db, stream, packed.folded)
+    db.execute(
+        f"UPDATE streams SET loose_steps = loose_steps - ?, loose_bytes = loose_bytes - ? WHERE {OF_STREAM}",
+        (packed.steps, sum(size for _, size, _ in packed.rows), *stream),
+    )
 
 
 def overlapping(db: sqlite3.Connection, stream: Stream, first: int, last: int, only_loose: bool = False) -> list[Block]:
@@ -128,16 +129,22 @@ def highest(blocks: Iterable[Block], width: int) -> list[Step]:
     best: dict[int, tuple[float, msgspec.Raw]] = {}
     for block in blocks:
         data = block.data()
-        for step, raw in zip(_HEIGHTS.decode(data), _RAW_STEPS.decode(data), strict=True):
+        for step, raw in zip(_HEIGHTS.decode(data), RAW_STEPS.decode(data), strict=True):
             stretch, height = step.step // width, _height(step.loss)
             if stretch not in best or height > best[stretch][0]:
                 best[stretch] = height, raw.copy()
     return [msgspec.msgpack.decode(best[stretch][1], type=Step) for stretch in sorted(best)]
 
 
-def _add_loose(db: sqlite3.Connection, stream: Stream, process: str, steps: Sequence[Step]) -> None:
-    record = msgspec.msgpack.encode(steps)
-    first, last = _insert(db, stream, process, LOOSE, steps, record)
+def _loose_rows(db: sqlite3.Connection, stream: Stream) -> list[Row]:
+    return sorted(db.execute(f"SELECT id, process, record FROM blocks WHERE {OF_STREAM} AND state = {LOOSE}", stream))
+
+
+def _add_loose(db: sqlite3.Connection, stream: Stream, process: str, steps: Sequence[Step]) -> float:
+    """Returns how full the stream's loose blocks are. At 1 they are due to be packed."""
+    record, span = msgspec.msgpack.encode(steps), Span.of(steps)
+    _insert(db, stream, process, LOOSE, span, record)
+    first, last = span.first, span.last
     query = f"SELECT first_step, last_step, loose_steps, loose_bytes, pace FROM streams WHERE {OF_STREAM}"
     known = db.execute(query, stream).fetchone()
     count, size = len(steps) + (known[2] if known else 0), len(record) + (known[3] if known else 0)
@@ -152,8 +159,7 @@ def _add_loose(db: sqlite3.Connection, stream: Stream, process: str, steps: Sequ
     )
     # Ranks go in step. With one threshold for all, they would all be packed at once and hold up an alert.
     threshold = FEWEST_PACKED + zlib.crc32(repr(stream).encode()) % (MOST_PACKED - FEWEST_PACKED)
-    if count >= threshold or size >= MOST_LOOSE_BYTES:
-        pack(db, stream, steps)
+    return float(max(count / threshold, size / MOST_LOOSE_BYTES))
 
 
 def _advanced(pace: Pace, steps: Sequence[Step]) -> Pace:
@@ -164,16 +170,8 @@ def _advanced(pace: Pace, steps: Sequence[Step]) -> Pace:
     return Pace(moments, steps[-1].loss) if moments[-1][1] > pace.moments[-1][1] else pace
 
 
-def _insert(
-    db: sqlite3.Connection, stream: Stream, process: str, state: int, steps: Sequence[Step], record: bytes
-) -> tuple[int, int]:
-    numbers = [step.step for step in steps]
-    first, last, last_sequence = min(numbers), max(numbers), max([step.sequence for step in steps])
-    db.execute(
-        "INSERT INTO blocks VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
-        (*stream, process, state, first, last, last_sequence, record),
-    )
-    return first, last
+def _insert(db: sqlite3.Connection, stream: Stream, process: str, state: int, span: Span, record: bytes) -> None:
+    db.execute("INSERT INTO blocks VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?)", (*stream, process, state, *span, record))
 
 
 def _joined(ranges: list[tuple[int, int]]) -> list[tuple[int, int]]:

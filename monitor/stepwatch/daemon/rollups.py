@@ -13,7 +13,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar, cast
 
 import msgspec
 
@@ -21,7 +21,7 @@ from stepwatch.daemon import database
 from stepwatch.daemon.histograms import Histograms, merge_histograms
 from stepwatch.daemon.readings import TOPICS, Readings
 from stepwatch.records import Phase, Step
-from stepwatch.summaries import Histogram
+from stepwatch.summaries import Histogram, Topic
 
 # Training steps are read as they are when few are wanted. One step can have thousands of evaluation batches.
 WIDTHS: dict[Phase, tuple[int, ...]] = {"train": (8, 64, 512, 4096, 32768), "eval": (1, 8, 64, 512, 4096, 32768)}
@@ -53,19 +53,45 @@ LABELS = Kind("labels", Histograms, Histograms.of)
 SERIES = {topic: Kind(topic, Readings, functools.partial(Readings.of, topic=topic)) for topic in TOPICS}
 
 
-def add(db: sqlite3.Connection, stream: Stream, steps: Sequence[Step]) -> None:
-    """Fold in steps that have not been folded in before."""
-    narrowest = WIDTHS[stream.phase][0]
-    for kind in SERIES.values():
-        _append(db, stream, kind, kind.summarise(steps))
+class Segment(NamedTuple):
+    first: int
+    last: int
+    record: bytes
+
+    @classmethod
+    def of(cls, summary: Readings | Histograms) -> Segment:
+        return cls(*summary.span(), zlib.compress(summary.encode(), 1))
+
+
+class Folded(NamedTuple):
+    segments: dict[str, Segment]
+    """At the narrowest width, by topic."""
+    epoch_labels: dict[int, Histogram]
+
+
+def fold(phase: Phase, steps: Sequence[Step]) -> Folded:
+    narrowest = WIDTHS[phase][0]
     of_epochs = labels_by_epoch(steps, narrowest)
-    _append(db, stream, LABELS, Histograms.joined(list(of_epochs.values())))
-    for epoch, histograms in of_epochs.items():
-        if epoch is not None and len(histograms):
-            query = f"SELECT record FROM epoch_labels WHERE {OF_STREAM} AND epoch = ?"
-            known = [msgspec.msgpack.decode(row[0], type=Histogram) for row in db.execute(query, (*stream, epoch))]
-            record = msgspec.msgpack.encode(merge_histograms([*known, *histograms.items]))
-            db.execute("INSERT OR REPLACE INTO epoch_labels VALUES (?, ?, ?, ?, ?)", (*stream, epoch, record))
+    summaries: dict[str, Readings | Histograms] = {topic: kind.summarise(steps) for topic, kind in SERIES.items()}
+    summaries[LABELS.topic] = Histograms.joined(list(of_epochs.values()))
+    return Folded(
+        {topic: Segment.of(summary.grouped(narrowest)) for topic, summary in summaries.items() if len(summary)},
+        {epoch: merge_histograms(own.items) for epoch, own in of_epochs.items() if epoch is not None and len(own)},
+    )
+
+
+def add(db: sqlite3.Connection, stream: Stream, folded: Folded) -> None:
+    """Of steps that have not been added before."""
+    for topic, segment in folded.segments.items():
+        if topic == LABELS.topic:
+            _append(db, stream, LABELS, segment)
+        else:
+            _append(db, stream, SERIES[cast(Topic, topic)], segment)
+    for epoch, histogram in folded.epoch_labels.items():
+        query = f"SELECT record FROM epoch_labels WHERE {OF_STREAM} AND epoch = ?"
+        known = [msgspec.msgpack.decode(row[0], type=Histogram) for row in db.execute(query, (*stream, epoch))]
+        record = msgspec.msgpack.encode(merge_histograms([*known, histogram]))
+        db.execute("INSERT OR REPLACE INTO epoch_labels VALUES (?, ?, ?, ?, ?)", (*stream, epoch, record))
 
 
 def labels_by_epoch(steps: Sequence[Step], width: int) -> dict[int | None, Histograms]:
@@ -96,17 +122,15 @@ def thin(db: sqlite3.Connection, stream: Stream, first: int, last: int) -> None:
             database.shrink_row(db, "rollups", identity, record=None)
 
 
-def _append(db: sqlite3.Connection, stream: Stream, kind: Kind[Summary], summary: Summary) -> None:
+def _append(db: sqlite3.Connection, stream: Stream, kind: Kind[Summary], segment: Segment) -> None:
     widths = WIDTHS[stream.phase]
-    for width in widths if len(summary) else ():
-        summary = summary.grouped(width)
+    for width, wider in zip(widths, [*widths[1:], None], strict=True):
         key: tuple[object, ...] = (*stream, kind.topic, width)
-        record = zlib.compress(summary.encode(), 1)
-        db.execute("INSERT INTO rollups VALUES (NULL, ?, ?, ?, ?, ?, 0, ?, ?, ?)", (*key, *summary.span(), record))
+        db.execute("INSERT INTO rollups VALUES (NULL, ?, ?, ?, ?, ?, 0, ?, ?, ?)", (*key, *segment))
         waiting = f"{_OF_WIDTH} AND passed_on = 0"
         ((count,),) = db.execute(f"SELECT count(*) FROM rollups WHERE {waiting}", key)
-        if count < SEGMENTS_PASSED_ON or width == widths[-1]:
+        if count < SEGMENTS_PASSED_ON or wider is None:
             return
         rows = db.execute(f"SELECT record FROM rollups WHERE {waiting} ORDER BY last_step", key)
-        summary = kind.type.joined([kind.decode(record) for (record,) in rows])
+        segment = Segment.of(kind.type.joined([kind.decode(record) for (record,) in rows]).grouped(wider))
         db.execute(f"UPDATE rollups SET passed_on = 1 WHERE {waiting}", key)

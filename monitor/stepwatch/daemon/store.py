@@ -16,6 +16,7 @@ import msgspec
 from stepwatch.daemon import blocks, charts, database
 from stepwatch.daemon.blocks import Block, Pace
 from stepwatch.daemon.merging import merged
+from stepwatch.daemon.packing import Helper
 from stepwatch.daemon.rollups import OF_STREAM, Stream
 from stepwatch.records import Envelope, Incident, Phase, Run, RunSummary, Step
 from stepwatch.summaries import Epoch, LabelHistory, Rank, Series, Topic, Window
@@ -43,6 +44,7 @@ class Store:
         self._db = database.open_for_writing(path)
         self._has_log = self._rows("PRAGMA journal_mode")[0][0] == "wal"
         self._wait_for_disk(False)
+        self.helper: Helper | None = None
 
     @classmethod
     def copy_without_steps(cls, path: Path) -> Store:
@@ -266,10 +268,12 @@ class Store:
     def _add_steps(self, envelope: Envelope) -> list[Step]:
         """A step that is delivered twice must be counted once. These are the new ones."""
         run = envelope.run.id
+        for stream, packed in self.helper.finished() if self.helper else ():
+            blocks.replace_loose(self._db, stream, packed)
         new = blocks.not_yet_received(self._db, run, envelope.process, envelope.steps)
         for phase in get_args(Phase):
             own = [step for step in new if step.phase == phase]
-            blocks.add(self._db, Stream(run, envelope.rank, phase), envelope.process, own)
+            blocks.add(self._db, Stream(run, envelope.rank, phase), envelope.process, own, self.helper)
         starts = {s.epoch: s.step for s in reversed(new) if s.phase == "train" and s.epoch is not None}
         self._db.executemany(
             "INSERT INTO epochs VALUES (?, ?, ?) ON CONFLICT (run, epoch)"

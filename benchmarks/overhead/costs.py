@@ -13,7 +13,7 @@ import sys
 import tempfile
 import time
 
-ROUNDS = 9
+ROUNDS = 5
 MEMORY_STEPS = (1_000, 10_000, 100_000)
 STEPWATCH = [sys.executable, "-m", "stepwatch"]
 

@@ -23,6 +23,7 @@ from stepwatch.settings import check_url
 from stepwatch.summaries import IncidentDetail, LabelHistory, RunDetail, Series, Topic, Verdict, Window
 
 START_SECONDS = 60
+MSGPACK = "application/msgpack"
 Identified = TypeVar("Identified", Incident, RunSummary)
 
 
@@ -123,7 +124,9 @@ class Client:
         return from_json(self._call("GET", f"/runs/{run}"), RunDetail)
 
     def series(self, run: str, topic: Topic, window: Window) -> Series:
-        return from_json(self._call("GET", f"/runs/{run}/series/{topic}?{_query(window)}"), Series)
+        # Spelling out the numbers of many layers as JSON would take a quarter of the time.
+        with self._response("GET", f"/runs/{run}/series/{topic}?{_query(window)}", accept=MSGPACK) as response:
+            return msgspec.msgpack.decode(response.read(), type=Series)
 
     def labels(self, run: str, window: Window) -> LabelHistory:
         return from_json(self._call("GET", f"/runs/{run}/labels?{_query(window)}"), LabelHistory)
@@ -172,10 +175,10 @@ class Client:
 
     @contextmanager
     def _response(
-        self, method: str, path: str, body: bytes | BinaryIO | None = None, size: int | None = None
+        self, method: str, path: str, body: bytes | BinaryIO | None = None, size: int | None = None, accept: str = "*/*"
     ) -> Iterator[http.client.HTTPResponse]:
         connection = self.connection or self._new_connection()
-        headers = {"Content-Type": "application/msgpack", "Authorization": f"Bearer {self.token or ''}"}
+        headers = {"Content-Type": MSGPACK, "Accept": accept, "Authorization": f"Bearer {self.token or ''}"}
         if size is not None:
             headers |= {"Content-Type": "application/octet-stream", "Content-Length": str(size)}
         try:

@@ -123,7 +123,7 @@ def thin(db: sqlite3.Connection, stream: Stream, first: int, last: int) -> None:
 
 
 def _append(db: sqlite3.Connection, stream: Stream, kind: Kind[Summary], segment: Segment) -> None:
-    widths = WIDTHS[stream.phase]
+    widths: tuple[int, ...] = WIDTHS[stream.phase]
     for width, wider in zip(widths, [*widths[1:], None], strict=True):
         key: tuple[object, ...] = (*stream, kind.topic, width)
         db.execute("INSERT INTO rollups VALUES (NULL, ?, ?, ?, ?, ?, 0, ?, ?, ?)", (*key, *segment))

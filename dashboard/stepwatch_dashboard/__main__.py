@@ -1,4 +1,4 @@
-"""The dashboard's server. `stepwatch dashboard` starts it, and writes its order to stdin."""
+"""The dashboard's server. `stepwatch dashboard` starts it, writes its order to stdin and reads one line of answer."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import contextlib
 import importlib
 import json
 import os
+import socket
 import sys
 import threading
 import time
@@ -17,6 +18,7 @@ import uvicorn
 from streamlit.web.bootstrap import load_config_options
 
 from stepwatch import services
+from stepwatch.errors import StepwatchError
 from stepwatch_dashboard import downloads, markup
 from stepwatch_dashboard.gate import Gate
 from stepwatch_dashboard.preloading import Preloading
@@ -36,11 +38,15 @@ _OPTIONS = {
 }
 
 
-def serve(host: str, port: int, token: str, url: str, names: list[str], parent: int) -> None:
-    listener = services.listen(port, host)
-    # Until it hears this, whatever answers on that port may be someone else's.
-    print("listening", flush=True)
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+def serve(host: str, ports: list[int], token: str, public_url: str | None, names: list[str], parent: int) -> None:
+    try:
+        listener = _listen_on_first_free(ports, host)
+    except StepwatchError as error:
+        _answer(error=str(error))
+        return
+    port = listener.getsockname()[1]
+    url = public_url or _own_url(host, port)
+    _answer(url=url, port=port)
     threading.Thread(target=_end_with, args=(psutil.Process(parent),), daemon=True).start()
     load_config_options(_OPTIONS)
     # The first visitor would otherwise wait for these.
@@ -53,6 +59,24 @@ def serve(host: str, port: int, token: str, url: str, names: list[str], parent: 
     # No access log: addresses hold passes.
     config = uvicorn.Config(app, log_level="warning", access_log=False, ws_per_message_deflate=False)
     uvicorn.Server(config).run([listener])
+
+
+def _listen_on_first_free(ports: list[int], host: str) -> socket.socket:
+    for port in ports[:-1]:
+        with contextlib.suppress(StepwatchError):
+            return services.listen(port, host)
+    return services.listen(ports[-1], host)
+
+
+def _own_url(host: str, port: int) -> str:
+    name = socket.gethostname() if host in services.LOOPBACK_OF_WILDCARD else host
+    return f"http://[{name}]:{port}" if ":" in name else f"http://{name}:{port}"
+
+
+def _answer(**fields: object) -> None:
+    print(json.dumps(fields), flush=True)
+    # No one reads the pipe from here on.
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
 
 
 def _end_with(parent: psutil.Process) -> None:

@@ -1,15 +1,14 @@
 """One daemon, one dashboard and one Chromium for all these tests. Each test makes runs of its own in them."""
 
-import subprocess
 import time
 from urllib.parse import urlsplit
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from stepwatch import links, services
+from stepwatch import links
 from stepwatch.records import Envelope, Incident, Run, Step, new_id
-from support.workspace import Workspace, wait_for
+from support.workspace import Workspace
 
 expect.set_options(timeout=30_000)
 
@@ -60,8 +59,7 @@ def feed(client):
 
 @pytest.fixture(scope="package")
 def dashboard(site, visitor):
-    site.start("dashboard", "--no-browser", stderr=subprocess.DEVNULL)
-    address = wait_for(lambda: services.find(site.home, "dashboard"))
+    address = site.dashboard_address(site.start_dashboard())
     visitor.request.get(links.link(address, "", "once"))
     yield address
     log = site.home.service_file("dashboard", "log").read_text()

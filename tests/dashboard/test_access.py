@@ -5,7 +5,6 @@ import http.client
 import os
 import re
 import socket
-import subprocess
 import sys
 import time
 from urllib.parse import urlsplit
@@ -14,7 +13,6 @@ import pytest
 from playwright.sync_api import expect
 
 from stepwatch import links, passes, services
-from support.workspace import wait_for
 
 WEBSOCKET = {
     "Connection": "Upgrade",
@@ -160,8 +158,7 @@ def test_behind_a_public_url_with_a_prefix(workspace, client, feed, stranger):
         port = free.getsockname()[1]
     public = f"http://localhost:{port}/tools/stepwatch"
     variables = {"STEPWATCH_URL": client.url, "STEPWATCH_TOKEN": client.token, "STEPWATCH_PUBLIC_URL": f"{public}/"}
-    workspace.start("dashboard", "--no-browser", "--port", port, env=variables, stderr=subprocess.DEVNULL)
-    assert wait_for(lambda: services.find(workspace.home, "dashboard")).url == public
+    assert workspace.dashboard_address(workspace.start_dashboard("--port", port, env=variables)).url == public
     incident = feed("behind a proxy").steps(range(1, 9)).incident()
 
     stranger.goto(f"{public}/incident?id={incident.id}")

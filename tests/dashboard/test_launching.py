@@ -1,18 +1,17 @@
 """`stepwatch dashboard` as a process."""
 
 import socket
-import subprocess
 
 import psutil
 from playwright.sync_api import expect
 
 from stepwatch import links, processes, services
-from support.workspace import wait_for
+from support.workspace import Workspace, wait_for
 
 
 def test_a_fresh_home_shows_how_to_start_and_the_server_stays_on_loopback_and_ends_with_its_command(workspace, page):
-    command = workspace.start("dashboard", "--no-browser", stderr=subprocess.DEVNULL)
-    address = wait_for(lambda: services.find(workspace.home, "dashboard"))
+    command = workspace.start_dashboard()
+    address = workspace.dashboard_address(command)
     page.goto(links.link(address, "", "terminal"))
     expect(page.locator(".welcome .command")).to_have_text("stepwatch run train.py")
 
@@ -30,14 +29,20 @@ def test_a_fresh_home_shows_how_to_start_and_the_server_stays_on_loopback_and_en
     command.wait()
     wait_for(lambda: not server.is_running())
 
-    command = workspace.start("dashboard", "--no-browser", stderr=subprocess.DEVNULL)
-    page.goto(wait_for(lambda: services.find(workspace.home, "dashboard")).url)
+    command = workspace.start_dashboard()
+    page.goto(workspace.dashboard_address(command).url)
     expect(page.locator(".welcome"), "a browser stays let in when the dashboard starts again").to_be_visible()
     page.goto("about:blank")
     (server,) = [child for child in psutil.Process(command.pid).children() if "stepwatch_dashboard" in child.cmdline()]
     address = services.Address("", server.pid, processes.birth(server.pid))
     command.kill()
     assert services.wait_for_exit(address)
+
+
+def test_two_dashboards_that_start_together_get_a_port_each(workspace, tmp_path_factory):
+    with Workspace(tmp_path_factory.mktemp("neighbour")) as neighbour:
+        ours, theirs = workspace.start_dashboard(), neighbour.start_dashboard()
+        assert workspace.dashboard_address(ours).url != neighbour.dashboard_address(theirs).url
 
 
 def test_a_busy_port_is_one_line(workspace):

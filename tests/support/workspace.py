@@ -83,6 +83,15 @@ class Workspace:
         command = [sys.executable, "-m", "stepwatch", *map(str, args)]
         return self.adopt(subprocess.Popen(command, cwd=self.folder, env=self.environment(env), **options))
 
+    def start_dashboard(self, *args, env=None):
+        with (self.folder / "dashboard.stderr").open("wb") as stderr:
+            return self.start("dashboard", "--no-browser", *args, env=env, stderr=stderr)
+
+    def dashboard_address(self, command):
+        wait_for(lambda: services.find(self.home, "dashboard") or command.poll() is not None)
+        assert command.poll() is None, (self.folder / "dashboard.stderr").read_text("utf-8")
+        return services.find(self.home, "dashboard")
+
     def adopt(self, process):
         self._started.append(process)
         return process

@@ -14,7 +14,7 @@ import subprocess
 import sys
 import time
 import webbrowser
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -81,19 +81,20 @@ def serving(home: Home, port: int | None, host: str = services.LOOPBACK) -> Iter
         return
     public_url = _public_url(home)
     # A public URL leads to a fixed port. If that is taken, passes would go to whoever took it.
-    port = _free_port(host, port or (USUAL_PORT if public_url else None))
-    url = public_url or _own_url(host, port)
-    Client.start(home).status()
+    ports = [port or USUAL_PORT] if port or public_url else [USUAL_PORT, 0]
+    order = {"host": host, "ports": ports, "token": token, "public_url": public_url, "names": _further_names(host)}
     # So that a plain `kill` also reaches the clean-up.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with _server(home, host, port, token, url) as server, services.announced(home, "dashboard", url, token):
-        yield Dashboard(home, services.Address(url, os.getpid(), processes.birth(os.getpid()), token), server)
+    with _server(home, order) as server:
+        Client.start(home).status()
+        url = _url_when_ready(home, server, host)
+        with services.announced(home, "dashboard", url, token):
+            yield Dashboard(home, services.Address(url, os.getpid(), processes.birth(os.getpid()), token), server)
 
 
 @contextlib.contextmanager
-def _server(home: Home, host: str, port: int, token: str, url: str) -> Iterator[subprocess.Popen[bytes]]:
-    log = home.service_file("dashboard", "log")
-    with log.open("wb") as output:
+def _server(home: Home, order: Mapping[str, object]) -> Iterator[subprocess.Popen[bytes]]:
+    with home.service_file("dashboard", "log").open("wb") as output:
         server = subprocess.Popen(
             [sys.executable, "-m", "stepwatch_dashboard"],
             cwd=home.root,
@@ -104,17 +105,23 @@ def _server(home: Home, host: str, port: int, token: str, url: str) -> Iterator[
         )
     with server:
         try:
-            assert server.stdin and server.stdout
+            assert server.stdin
             # Not as arguments, which other users can read.
-            order = {"host": host, "port": port, "token": token, "url": url, "parent": os.getpid()}
-            order["names"] = _further_names(host)
             with contextlib.suppress(OSError), server.stdin:
-                server.stdin.write(json.dumps(order).encode())
-            if not (server.stdout.readline() and _is_healthy(host, port)):
-                raise StepwatchError(f"the dashboard did not start; see {log}")
+                server.stdin.write(json.dumps({**order, "parent": os.getpid()}).encode())
             yield server
         finally:
             server.kill()
+
+
+def _url_when_ready(home: Home, server: subprocess.Popen[bytes], host: str) -> str:
+    """The server chooses its port, since one that is free now may be taken by the time it has started."""
+    assert server.stdout
+    answer = json.loads(server.stdout.readline() or "{}")
+    if "url" in answer and _is_healthy(host, answer["port"]):
+        return str(answer["url"])
+    log = home.service_file("dashboard", "log")
+    raise StepwatchError(answer.get("error", f"the dashboard did not start; see {log}"))
 
 
 def _token(home: Home, host: str) -> str:
@@ -157,22 +164,6 @@ def _public_url(home: Home) -> str | None:
 def _further_names(host: str) -> list[str]:
     names = [host, *os.environ.get("STEPWATCH_ALLOWED_HOSTS", "").split(",")]
     return names if services.is_loopback(host) else [*names, socket.getfqdn(), f"{socket.gethostname()}.local"]
-
-
-def _own_url(host: str, port: int) -> str:
-    name = socket.gethostname() if host in services.LOOPBACK_OF_WILDCARD else host
-    return f"http://[{name}]:{port}" if ":" in name else f"http://{name}:{port}"
-
-
-def _free_port(host: str, wanted: int | None) -> int:
-    try:
-        listener = services.listen(wanted or USUAL_PORT, host)
-    except StepwatchError:
-        if wanted:
-            raise
-        listener = services.listen(0, host)
-    with listener:
-        return int(listener.getsockname()[1])
 
 
 def _is_healthy(host: str, port: int) -> bool:

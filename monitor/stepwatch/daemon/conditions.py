@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import logging
+import time
 from collections import OrderedDict
 
 from stepwatch.daemon.store import Store
@@ -12,6 +13,8 @@ from stepwatch.rules import ENDED, Condition, Rule
 from stepwatch.rules.catalogue import Watchers
 
 MOST_FOLLOWED = 1024
+FORGET_SECONDS = 600
+"""Far longer than a living process goes between heartbeats."""
 MOST_STEPS_REPLAYED = 20_000
 MOST_STEPS_REPLAYED_FOR_OTHER_RANKS = 2000
 """Fewer, or a restart under a large job would take minutes."""
@@ -23,7 +26,8 @@ log = logging.getLogger(__name__)
 class Conditions:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._followed: OrderedDict[tuple[str, str], Watchers] = OrderedDict()
+        self._followed: OrderedDict[tuple[str, str], tuple[float, Watchers]] = OrderedDict()
+        """By run and process, with when each was last heard, the oldest first."""
 
     def forget(self, run: str) -> None:
         for key in [key for key in self._followed if key[0] == run]:
@@ -31,7 +35,7 @@ class Conditions:
 
     def observe(self, envelope: Envelope, stored: dict[str, Incident]) -> tuple[list[Incident], list[Incident]]:
         """The warnings that the envelope's steps have changed, and those among them that are new."""
-        watchers = self._watchers(envelope) if envelope.steps else None
+        watchers = self._watchers(envelope)
         news = _news(watchers, envelope.run.id, envelope.steps) if watchers else []
         if not news:
             return [], []
@@ -57,17 +61,20 @@ class Conditions:
                 opened.append(known[identity])
         return list(changed.values()), opened
 
-    def _watchers(self, envelope: Envelope) -> Watchers:
-        key = (envelope.run.id, envelope.process)
-        watchers = self._followed.pop(key, None)
-        if watchers is None:
+    def _watchers(self, envelope: Envelope) -> Watchers | None:
+        key, now = (envelope.run.id, envelope.process), time.monotonic()
+        _, watchers = self._followed.pop(key, (now, None))
+        while self._followed and (
+            len(self._followed) >= MOST_FOLLOWED or now - next(iter(self._followed.values()))[0] > FORGET_SECONDS
+        ):
+            self._followed.popitem(last=False)
+        if watchers is None and envelope.steps:
             # The rules are pure, so a restarted daemon gets their state back from the stored steps.
             watchers = Watchers(envelope.rules)
             most = MOST_STEPS_REPLAYED_FOR_OTHER_RANKS if envelope.rank else MOST_STEPS_REPLAYED
             _news(watchers, envelope.run.id, self._store.latest_steps(*key, most))
-        self._followed[key] = watchers
-        if len(self._followed) > MOST_FOLLOWED:
-            self._followed.popitem(last=False)
+        if watchers:
+            self._followed[key] = now, watchers
         return watchers
 
 

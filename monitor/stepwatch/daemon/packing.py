@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import multiprocessing
 import os
 import signal
@@ -16,7 +15,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from stepwatch.daemon import rollups
+from stepwatch.daemon import heap, rollups
 from stepwatch.daemon.rollups import Folded, Stream
 from stepwatch.records import Step
 
@@ -105,6 +104,6 @@ def _begin() -> None:
             daemon.join()
             os._exit(0)
 
-    gc.set_threshold(50_000)
+    heap.collect_rarely()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=leave_with_the_daemon, daemon=True).start()

@@ -73,11 +73,11 @@ class Trends:
         if step <= series.last_step:
             return ()
         series.last_step = step
-        series.steps.append(step)
-        series.values.append(value)
+        at = series.put_off
+        series.steps[at], series.values[at], series.put_off = step, value, at + 1
         if value > series.peak:
             series.peak = value
-        if len(series.values) < (MOST_PUT_OFF if series.peak < alarming else series.due):
+        if series.put_off < (MOST_PUT_OFF if series.peak < alarming else series.due):
             return ()
         return series.catch_up()
 
@@ -96,43 +96,54 @@ class Trends:
         for name, values, _ in columns:
             series = self._series[name]
             series.last_step, series.peak = steps[-1], max(series.peak, math.log(max(values)))
-            series.steps.fromlist(steps)
-            series.values.fromlist([*map(math.log, values)])
-            if len(series.values) >= MOST_PUT_OFF:
+            room = slice(series.put_off, series.put_off + len(steps))
+            series.steps[room], series.values[room] = array("q", steps), array("d", [*map(math.log, values)])
+            series.put_off = room.stop
+            if series.put_off >= MOST_PUT_OFF:
                 series.catch_up()
         return True
 
 
 class _Series:
-    __slots__ = ("_scales", "_sizes", "_summary", "due", "last_step", "peak", "steps", "values")
+    """The daemon has one for each layer of each rank, so its numbers lie in arrays that keep their size."""
 
     def __init__(self, sizes: Sequence[int], summary: Summary) -> None:
         self._sizes, self._summary = sizes, summary
-        self._scales: list[tuple[int, array[float], list[tuple[int, float]]]] = []
-        """Each size's unfinished block and latest points. Most layers' series are too short to need them."""
-        self.steps, self.values = array("q"), array("d")
-        self.last_step, self.due = -1, min(sizes)
+        self._ends, self._levels = _zeros(BLOCKS * len(sizes))
+        """The last step and the summary of each size's latest blocks."""
+        self._summarised, self._unfinished = 0, array("d")
+        """How many values it has caught up with, and the last of them, back to the oldest unfinished block."""
+        self.steps, self.values = _zeros(MOST_PUT_OFF)
+        self.put_off, self.last_step, self.due = 0, -1, min(sizes)
         self.peak = -math.inf
         """No value in an unfinished block is higher."""
 
     def catch_up(self) -> list[Window]:
-        steps, values, windows = self.steps, self.values, []
-        self.steps, self.values, self.due = array("q"), array("d"), MOST_PUT_OFF
-        self._scales = self._scales or [(size, array("d"), []) for size in self._sizes]
-        for size, block, points in self._scales:
-            earlier = len(block)
-            block += values
-            if len(block) >= size:
-                for end in range(size, len(block) + 1, size)[-BLOCKS:]:
-                    points.append((steps[end - earlier - 1], self._summary(block[end - size : end])))
-                del block[:end], points[:-BLOCKS]
-                if not block and len(points) == BLOCKS:
-                    windows.append(Window(*zip(*points, strict=True)))
-            if size - len(block) < self.due:
-                self.due = size - len(block)
-        if len(self._scales[-1][1]) < len(values):
-            self.peak = max([max(block) for _, block, _ in self._scales if block], default=-math.inf)
+        before, count, windows = self._summarised, self._summarised + self.put_off, []
+        values = self._unfinished + self.values[: self.put_off]
+        offset = count - len(values)
+        for scale, size in enumerate(self._sizes):
+            if ends := range(before - before % size + size, count + 1, size)[-BLOCKS:]:
+                own = slice(scale * BLOCKS, (scale + 1) * BLOCKS)
+                steps, levels = self._ends[own][len(ends) :], self._levels[own][len(ends) :]
+                for end in ends:
+                    steps.append(self.steps[end - before - 1])
+                    levels.append(self._summary(values[end - offset - size : end - offset]))
+                self._ends[own], self._levels[own] = steps, levels
+                if ends[-1] == count >= BLOCKS * size:
+                    windows.append(Window(tuple(steps), tuple(levels)))
+        self._unfinished = values[len(values) - max([count % size for size in self._sizes]) :]
+        if count % self._sizes[-1] < self.put_off:
+            self.peak = max(self._unfinished, default=-math.inf)
+        if self.put_off > MOST_PUT_OFF:
+            self.steps, self.values = _zeros(MOST_PUT_OFF)
+        self._summarised, self.put_off = count, 0
+        self.due = min(MOST_PUT_OFF, *[size - count % size for size in self._sizes])
         return windows
+
+
+def _zeros(length: int) -> tuple[array[int], array[float]]:
+    return array("q", [0]) * length, array("d", [0]) * length
 
 
 class Lapse:

@@ -34,7 +34,8 @@ from stepwatch.summaries import Topic, Window
 from stepwatch.vitals import Position, Vitals
 
 LAYERS, LAYER_INTERVAL, CLASSES, BATCH, EPOCH_LENGTH = 120, 250, 10, 64, 5000
-DISTINCT_STEPS = 4999
+DISTINCT_STEPS, DISTINCT_LAYERED_STEPS = 4999, 251
+"""With fewer, the summaries would repeat, and compress better than real ones."""
 FAULT_SECONDS, CHART_SECONDS, TICK_SECONDS = 4, 0.5, 0.05
 
 
@@ -75,7 +76,7 @@ class Steps:
     def __init__(self):
         chance = random.Random(0)
         self._plain = [made_up_step(chance, False) for _ in range(DISTINCT_STEPS)]
-        self._layered = [made_up_step(chance, True) for _ in range(17)]
+        self._layered = [made_up_step(chance, True) for _ in range(DISTINCT_LAYERED_STEPS)]
 
     def at(self, number, rank=0):
         stock = self._plain if (number + rank) % LAYER_INTERVAL else self._layered
@@ -201,19 +202,18 @@ def one_long_run(home, steps):
         lengths = [length for length in (100, 1990, 3990, 15_900, 31_900, 127_000, 255_000) if length < steps]
         windows = [Window(), *(Window(first=(steps - length) // 2, last=(steps + length) // 2) for length in lengths)]
         for topic in (*get_args(Topic), "labels"):
-            times = [median_time(client, run, topic, window) for window in windows]
-            print(f"  {topic}: whole run {times[0] * 1000:.0f} ms, slowest window {max(times) * 1000:.0f} ms")
+            times = [[query_time(client, run, topic, window) * 1000 for _ in range(3)] for window in windows]
+            medians, slowest = [statistics.median(three) for three in times], max(map(max, times))
+            print(f"  {topic}: whole run {medians[0]:.0f} ms, slowest window {max(medians):.0f} ms;", end=" ")
+            print(f"the first query {times[0][0]:.0f} ms, the slowest single one {slowest:.0f} ms")
         print(f"  the daemon's memory after the queries: {megabytes(process)} MB")
 
 
-def median_time(client, run, topic, window):
+def query_time(client, run, topic, window):
     """For 500 stretches, with the reply decoded."""
-    times = []
-    for _ in range(3):
-        began = time.perf_counter()
-        client.labels(run.id, window) if topic == "labels" else client.series(run.id, topic, window)
-        times.append(time.perf_counter() - began)
-    return statistics.median(times)
+    began = time.perf_counter()
+    client.labels(run.id, window) if topic == "labels" else client.series(run.id, topic, window)
+    return time.perf_counter() - began
 
 
 def spread(seconds):

@@ -20,7 +20,7 @@ from stepwatch.errors import StepwatchError
 from stepwatch.home import Home, daemon_url
 from stepwatch.records import Envelope, Incident, Phase, Receipt, RunSummary, Step, from_json
 from stepwatch.settings import check_url
-from stepwatch.summaries import IncidentDetail, LabelHistory, RunDetail, Series, Topic, Verdict, Window
+from stepwatch.summaries import IncidentDetail, LabelHistory, RunDetail, Series, Table, Topic, Verdict, Window
 
 START_SECONDS = 60
 MSGPACK = "application/msgpack"
@@ -124,9 +124,9 @@ class Client:
         return from_json(self._call("GET", f"/runs/{run}"), RunDetail)
 
     def series(self, run: str, topic: Topic, window: Window) -> Series:
-        # Spelling out the numbers of many layers as JSON would take a quarter of the time.
+        # Spelling out the numbers of many layers as JSON would take a good part of the time.
         with self._response("GET", f"/runs/{run}/series/{topic}?{_query(window)}", accept=MSGPACK) as response:
-            return msgspec.msgpack.decode(response.read(), type=Series)
+            return msgspec.msgpack.decode(response.read(), type=Table).series()
 
     def labels(self, run: str, window: Window) -> LabelHistory:
         return from_json(self._call("GET", f"/runs/{run}/labels?{_query(window)}"), LabelHistory)

@@ -5,6 +5,7 @@ These are part of the HTTP API. Fields may be added, with a default.
 
 from __future__ import annotations
 
+import itertools
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
@@ -84,7 +85,7 @@ class Window(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
     most: Annotated[int, Meta(ge=2, le=2000)] = 500
 
 
-class Spread(Struct, omit_defaults=True, gc=False):
+class Spread(Struct, gc=False):
     """One quantity over a stretch of steps. The three numbers describe the `count` finite readings, if any."""
 
     min: float
@@ -115,6 +116,37 @@ class Series(Struct):
     def names(self) -> list[str]:
         """In the order of their first readings, which for layers is the order of the forward pass."""
         return list(dict.fromkeys(name for stretch in self.stretches for name in stretch.values))
+
+
+class Quantity(Struct):
+    """The fields of its spreads, each as a list."""
+
+    stretch: list[int]
+    """The stretches in which it has a reading, counted from 0."""
+    min: list[float]
+    max: list[float]
+    mean: list[float]
+    count: list[int]
+    nan: list[int]
+    inf: list[int]
+    dtype: str | None = None
+
+
+class Table(Struct):
+    """A series as the API sends it: by quantity, which for many layers is a third of the size and of the work."""
+
+    width: int
+    first: list[int]
+    last: list[int]
+    quantities: dict[str, Quantity]
+
+    def series(self) -> Series:
+        values: list[dict[str, Spread]] = [{} for _ in self.first]
+        for name, q in self.quantities.items():
+            spreads = map(Spread, q.min, q.max, q.mean, q.count, q.nan, q.inf, itertools.repeat(q.dtype))
+            for stretch, spread in zip(q.stretch, spreads, strict=True):
+                values[stretch][name] = spread
+        return Series(self.width, list(map(Stretch, self.first, self.last, values)))
 
 
 class Histogram(Struct, kw_only=True):

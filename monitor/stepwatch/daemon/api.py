@@ -121,7 +121,7 @@ def create_app(parts: Parts, gate: Gate, on_request: Callable[[], None], stop: C
         topic: Topic = request.path_params["topic"]
         if topic not in get_args(Topic):
             raise HTTPException(404, f"no such topic; there are {', '.join(get_args(Topic))}")
-        found = store.series(known_run(request), topic, _query(request, Window))
+        found = store.table(known_run(request), topic, _query(request, Window))
         if request.headers.get("accept") == "application/msgpack":
             return Response(msgspec.msgpack.encode(found), media_type="application/msgpack")
         return _finite_json(found)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import sqlite3
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import msgspec
 
@@ -14,10 +14,12 @@ from stepwatch.daemon.blocks import Block
 from stepwatch.daemon.histograms import merge_histograms
 from stepwatch.daemon.rollups import OF_STREAM, WIDTHS, Kind, Stream, Summary
 from stepwatch.records import Step
-from stepwatch.summaries import Histogram, LabelHistory, Series, Topic, Window
+from stepwatch.summaries import Histogram, LabelHistory, Table, Topic, Window
 
-MERGED_AT_ONCE = 20_000
+MERGED_AT_ONCE = 4000
 """Readings. This bounds the memory that a chart of many layers takes."""
+MOST_READINGS, STRETCHES_ALWAYS_GIVEN = 2**16, 64
+"""A series of very many quantities gets fewer stretches, since its cost is that of its readings."""
 _HIGHEST_STEP = 2**63 - 1
 _BULKY_FIELDS = {
     "fields": ("inputs",),
@@ -43,14 +45,17 @@ class FetchedEpochs(NamedTuple):
     loose: list[Block]
 
 
-def fetch(db: sqlite3.Connection, run: str, topic: str, window: Window) -> Fetched:
+def fetch(db: sqlite3.Connection, run: str, topic: Topic | Literal["labels"], window: Window) -> Fetched:
     stream = Stream(run, window.rank, window.phase)
     extent = db.execute(f"SELECT first_step, last_step FROM streams WHERE {OF_STREAM}", stream).fetchone()
     if extent is None or (first := max(window.first, extent[0])) > (last := min(window.last, extent[1])):
         return Fetched()
+    most = window.most
+    if topic != "labels" and most > STRETCHES_ALWAYS_GIVEN and (quantities := rollups.quantities(db, stream, topic)):
+        most = min(most, max(STRETCHES_ALWAYS_GIVEN, MOST_READINGS // quantities))
     # Powers of two, so that a growing run's old stretches stay as they were.
     width, widths = 1, WIDTHS[window.phase]
-    while last // width - first // width >= window.most:
+    while last // width - first // width >= most:
         width *= 2
     if width < widths[0] and not blocks.is_thinned(db, stream, first, last):
         return Fetched(width, first, last, (), blocks.overlapping(db, stream, first, last))
@@ -74,8 +79,8 @@ def fetch_epochs(db: sqlite3.Connection, run: str, window: Window) -> FetchedEpo
     return FetchedEpochs(begun, sorted(ends), blocks.overlapping(db, stream, 0, _HIGHEST_STEP, only_loose=True))
 
 
-def series(fetched: Fetched, topic: Topic) -> Series:
-    return Series(fetched.width, _summary(fetched, rollups.SERIES[topic]).stretches(fetched.width))
+def table(fetched: Fetched, topic: Topic) -> Table:
+    return _summary(fetched, rollups.SERIES[topic]).table(fetched.width)
 
 
 def labels(fetched: Fetched, epochs: FetchedEpochs) -> LabelHistory:

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stepwatch.records import Memory, Stats, Step
-from stepwatch.summaries import Spread, Stretch, Topic
+from stepwatch.summaries import Quantity, Table, Topic
 
 _CURVES = ("loss", "learning_rate", "gradient_norm", "loss_scale", "seconds", "data_seconds", "output")
 _curves_of = operator.attrgetter(*_CURVES)
@@ -101,6 +101,8 @@ class Readings:
     @classmethod
     def joined(cls, parts: Sequence[Readings]) -> Readings:
         """`parts` is not empty, and is in the order of the steps."""
+        if len(parts) == 1:
+            return parts[0]
         index: dict[str, int] = {}
         dtypes: dict[str, str] = {}
         renamed, names, mapping = [], None, np.empty(0, np.int64)
@@ -137,39 +139,43 @@ class Readings:
         """One column for each quantity in each stretch of `width` steps, ordered by quantity and then by stretch."""
         if not len(self):
             return self
-        stretches = self.places[FIRST] // width
-        order = np.lexsort((stretches, self.places[NAME]))
-        places, values, stretches = self.places.take(order, 1), self.values.take(order, 1), stretches[order]
-        begins = np.concatenate([[True], (stretches[1:] != stretches[:-1]) | (places[NAME, 1:] != places[NAME, :-1])])
+        places, values, stretches = self.places, self.values, self.places[FIRST] // width
+        # A stored segment is in order already.
+        if not ((advances := _advances(places[NAME], stretches)) >= 0).all():
+            order = np.lexsort((stretches, places[NAME]))
+            places, values = places.take(order, 1), values.take(order, 1)
+            advances = _advances(places[NAME], stretches[order])
+        if advances.all():
+            return Readings(self.names, self.dtypes, places, values)
+        begins = np.concatenate([[True], advances > 0])
         starts = np.flatnonzero(begins)
         low, high = np.minimum.reduceat(values[MIN], starts), np.maximum.reduceat(values[MAX], starts)
-        counts = np.add.reduceat(values[COUNT:], starts, axis=1)
+        groups = np.cumsum(begins) - 1
+        counts = [np.bincount(groups, row) for row in values[COUNT:]]
         # Shares and not sums, which could overflow. Rounding must not move the mean of a constant.
-        shares = values[COUNT] / np.maximum(counts[0], 1)[np.cumsum(begins) - 1]
-        with np.errstate(over="ignore"):
-            mean = np.add.reduceat(values[MEAN] * shares, starts)
+        shares = values[COUNT] / np.maximum(counts[0], 1)[groups]
+        mean = np.bincount(groups, values[MEAN] * shares)
         mean = np.where(counts[0] > 0, np.minimum(np.maximum(mean, low), high), 0)
         first, last = np.minimum.reduceat(places[FIRST], starts), np.maximum.reduceat(places[LAST], starts)
         places = np.stack([places[NAME, starts], first, last])
-        return Readings(self.names, self.dtypes, places, np.vstack([low, high, mean, counts]))
+        return Readings(self.names, self.dtypes, places, np.stack([low, high, mean, *counts]))
 
-    def stretches(self, width: int) -> list[Stretch]:
-        if not len(self):
-            return []
+    def table(self, width: int) -> Table:
         grouped = self.grouped(width)
-        order = np.argsort(grouped.places[FIRST] // width, kind="stable")
-        places, values = grouped.places.take(order, 1), grouped.values.take(order, 1)
-        bounds = np.where(values[COUNT] > 0, values[:COUNT], 0).tolist()
-        counts = np.minimum(values[COUNT:], 2**62).astype(np.int64).tolist()
-        names = np.array(self.names, object)[places[NAME]].tolist()
-        spreads = list(map(Spread, *bounds, *counts, map(self.dtypes.get, names)))
-        starts = np.flatnonzero(np.diff(places[FIRST] // width, prepend=-1))
-        firsts, lasts = np.minimum.reduceat(places[FIRST], starts), np.maximum.reduceat(places[LAST], starts)
-        edges = itertools.pairwise([*starts.tolist(), len(names)])
-        return [
-            Stretch(first, last, dict(zip(names[start:end], spreads[start:end], strict=True)))
-            for first, last, (start, end) in zip(firsts.tolist(), lasts.tolist(), edges, strict=True)
-        ]
+        places, values = grouped.places, grouped.values
+        numbers, stretches = np.unique(places[FIRST] // width, return_inverse=True)
+        firsts, lasts = np.full(len(numbers), np.iinfo(np.int64).max), np.zeros(len(numbers), np.int64)
+        np.minimum.at(firsts, stretches, places[FIRST])
+        np.maximum.at(lasts, stretches, places[LAST])
+        bounds = np.where(values[COUNT] > 0, values[:COUNT], 0)
+        counts = np.minimum(values[COUNT:], 2**62).astype(np.int64)
+        edges = itertools.pairwise(np.searchsorted(places[NAME], np.arange(len(self.names) + 1)).tolist())
+        quantities = {
+            name: Quantity(*(row[start:end].tolist() for row in (stretches, *bounds, *counts)), self.dtypes.get(name))
+            for name, (start, end) in zip(self.names, edges, strict=True)
+            if end > start
+        }
+        return Table(width, firsts.tolist(), lasts.tolist(), quantities)
 
 
 class _Gathered:
@@ -190,6 +196,11 @@ class _Gathered:
     def places(self) -> NDArray[np.int64]:
         numbers = np.array(self.numbers, np.int64)
         return np.stack([np.repeat(np.array(self.names, np.int64), self.lengths), numbers, numbers])
+
+
+def _advances(names: NDArray[np.int64], stretches: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Above 0 where a column comes after the one before it, and 0 where the two belong together."""
+    return np.where(names[1:] == names[:-1], np.diff(stretches), np.diff(names))
 
 
 def _of_numbers(gathered: _Gathered) -> NDArray[np.float64]:

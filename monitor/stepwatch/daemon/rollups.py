@@ -17,7 +17,7 @@ from typing import Generic, NamedTuple, TypeVar, cast
 
 import msgspec
 
-from stepwatch.daemon import database
+from stepwatch.daemon import database, deflating
 from stepwatch.daemon.histograms import Histograms, merge_histograms
 from stepwatch.daemon.readings import TOPICS, Readings
 from stepwatch.records import Phase, Step
@@ -60,7 +60,7 @@ class Segment(NamedTuple):
 
     @classmethod
     def of(cls, summary: Readings | Histograms) -> Segment:
-        return cls(*summary.span(), zlib.compress(summary.encode(), 1))
+        return cls(*summary.span(), deflating.compress(summary.encode()))
 
 
 class Folded(NamedTuple):
@@ -112,6 +112,16 @@ def segments(
             query = f"SELECT first_step, id, record FROM rollups WHERE {_OF_WIDTH} AND passed_on IN ({passed_on})"
             found += db.execute(f"{query} AND {_OVERLAPPING}", (*stream, topic, own, first, last))
     return [record for _, _, record in sorted(found)]
+
+
+def quantities(db: sqlite3.Connection, stream: Stream, topic: Topic) -> int:
+    """How many the topic has had of late. It is 0 until the first steps have been folded."""
+    query = f"SELECT record FROM rollups WHERE {_OF_WIDTH} AND passed_on = ? ORDER BY last_step DESC LIMIT 1"
+    for passed_on in (0, 1):
+        row = db.execute(query, (*stream, topic, WIDTHS[stream.phase][0], passed_on)).fetchone()
+        if row and row[0]:
+            return len(SERIES[topic].decode(row[0]).names)
+    return 0
 
 
 def thin(db: sqlite3.Connection, stream: Stream, first: int, last: int) -> None:

@@ -19,7 +19,7 @@ from stepwatch.daemon.merging import merged
 from stepwatch.daemon.packing import Helper
 from stepwatch.daemon.rollups import OF_STREAM, Stream
 from stepwatch.records import Envelope, Incident, Phase, Run, RunSummary, Step
-from stepwatch.summaries import Epoch, LabelHistory, Rank, Series, Topic, Window
+from stepwatch.summaries import Epoch, LabelHistory, Rank, Series, Table, Topic, Window
 
 _GRAVITY = ("running", "finished", "interrupted", "preempted", "failed", "killed")
 _BULKY_TABLES = ("blocks", "rollups", "epoch_labels")
@@ -140,9 +140,12 @@ class Store:
         return sorted(steps, key=lambda step: step.sequence)[-most:]
 
     def series(self, run: str, topic: Topic, window: Window) -> Series:
+        return self.table(run, topic, window).series()
+
+    def table(self, run: str, topic: Topic, window: Window) -> Table:
         with self._unchanging():
             fetched = charts.fetch(self._db, run, topic, window)
-        return charts.series(fetched, topic)
+        return charts.table(fetched, topic)
 
     def labels(self, run: str, window: Window) -> LabelHistory:
         with self._unchanging():

@@ -1,0 +1,38 @@
+"""Charts of many layers, whose summaries are large."""
+
+import random
+import zlib
+from contextlib import closing
+
+import pytest
+
+from stepwatch.daemon import charts, deflating
+from stepwatch.daemon.store import Store
+from stepwatch.records import Envelope, Layer
+from stepwatch.summaries import Window
+from support.records import a_run, a_step
+
+
+@pytest.mark.parametrize("length", [0, deflating.LARGEST_DEFLATED_WHOLE // 2, 100_001, 8 * deflating.PIECE_BYTES])
+def test_noise_and_padding_make_one_zlib_stream(length):
+    data = random.Random(0).randbytes(length) + bytes(length)
+    assert zlib.decompress(compressed := deflating.compress(data)) == data
+    assert len(compressed) < length + deflating.PIECE_BYTES
+
+
+def test_many_layers_get_fewer_stretches_and_keep_their_order_and_spikes(monkeypatch):
+    run, names = a_run(), [f"layer {9 - n}" for n in range(10)]
+    steps = [a_step(n, loss=1.0, layers={name: Layer(None, 1.0) for name in names}) for n in range(2000)]
+    steps[777].layers["layer 3"].gradient_norm = 50.0
+    steps[1999].layers["late"] = Layer(None, 2.0)
+    with closing(Store(None)) as store:
+        store.add(Envelope(run=run, process=run.id, steps=steps[:1500]))
+        store.add(Envelope(run=run, process=run.id, steps=steps[1500:1999]))
+        store.add(Envelope(run=run, process=run.id, steps=steps[1999:]))
+        for readings, stretches in ((5500, 500), (1400, 125), (1, 63)):
+            monkeypatch.setattr(charts, "MOST_READINGS", readings)
+            series = store.series(run.id, "gradients", Window())
+            assert (len(series.stretches), series.names) == (stretches, [*names, "late"])
+            ((stretch, name),) = [(s, name) for s in series.stretches for name in names if s.values[name].max > 1]
+            assert (name, stretch.first <= 777 <= stretch.last) == ("layer 3", True)
+        assert len(store.series(run.id, "metrics", Window()).stretches) == 0

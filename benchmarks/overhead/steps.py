@@ -1,9 +1,10 @@
 """Step time as a ratio to bare, for stepwatch and its peers, on the CPU.
 
-    python benchmarks/overhead/steps.py [--peers] [--rounds N] [workload ...]
+    python benchmarks/overhead/steps.py [--peers] [--sets N] [--rounds N] [workload ...]
 
-The contenders stay alive side by side, each in its own process, and take turns in shuffled order. A turn is measured
-in the process's CPU time, which includes its other threads, less what they use when idle for the time that it waited.
+The contenders stay alive side by side, each in its own process, and take short turns in shuffled order on one core.
+A turn is measured in the process's CPU time, which includes its other threads, less what they use when idle for the
+time that it waited. Two processes that run the same code differ for as long as they live, so several sets are started.
 --peers needs transformers, tensorboard and wandb.
 """
 
@@ -20,9 +21,10 @@ import torch
 from contenders import OURS, PEERS
 from workloads import SLEEPS, WORKLOADS, training
 
-TURN_SECONDS = 0.25
-WARM_UP_ROUNDS = 6
-IDLE_SECONDS = 5
+TURN_SECONDS = 0.08
+SLEEPING_TURN_SECONDS = 1.5
+WARM_UP_STEPS, WARM_UP_SECONDS = 1000, 1.5
+IDLE_SECONDS = 4
 # Fixed thresholds keep glibc from returning memory at moments that differ between the processes.
 STEADY = {"OMP_NUM_THREADS": "1", "MALLOC_TRIM_THRESHOLD_": str(2**30), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
 
@@ -32,7 +34,16 @@ def take_turns(workload, contender, folder):
     torch.manual_seed(0)
     model, loader = WORKLOADS[workload]()
     steps = training(model, loader, (OURS | PEERS)[contender](model, folder))
-    clock, length = (time.perf_counter, 4 * TURN_SECONDS) if workload in SLEEPS else (time.process_time, TURN_SECONDS)
+    clock, length = time.process_time, TURN_SECONDS
+    if workload in SLEEPS:
+        clock, length = time.perf_counter, SLEEPING_TURN_SECONDS
+    next(steps)
+    warm_at = clock() + WARM_UP_SECONDS
+    for _ in range(WARM_UP_STEPS):
+        if clock() < warm_at:
+            next(steps)
+    if workload not in SLEEPS and hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
     counted_to, ended = time.process_time(), time.perf_counter()
     for order in sys.stdin:
         started, count, began = clock(), 0, time.perf_counter()
@@ -58,36 +69,41 @@ def measure(workload, contenders, rounds, home):
         workers[name].stdin.write(f"{order}\n")
         return tuple(map(float, workers[name].stdout.readline().split()))
 
-    workers, turns = {name: start(name) for name in contenders}, {name: [] for name in contenders}
-    for _ in range(WARM_UP_ROUNDS + rounds):
+    def rest(seconds):
+        time.sleep(seconds)
+        return {name: ask(name, "rest") for name in contenders}
+
+    workers = {name: start(name) for name in contenders}
+    rest(0)
+    rest(IDLE_SECONDS / 2)
+    turns = {name: [] for name in contenders}
+    for _ in range(rounds):
         for name in random.sample(contenders, len(contenders)):
             turns[name].append(ask(name, "go"))
-    for pause in (2, IDLE_SECONDS):
-        time.sleep(pause)
-        idle = {name: ask(name, "rest") for name in contenders}
+    # What the last turns have left for other threads to do.
+    for name, leftover in rest(IDLE_SECONDS / 2).items():
+        turns[name].append(leftover)
+    idle = rest(IDLE_SECONDS)
     for worker in workers.values():
         worker.communicate()
-    return {
-        name: [
-            (spent - waited * idle[name][0] / IDLE_SECONDS, steps) for spent, waited, steps in taken[WARM_UP_ROUNDS:]
-        ]
-        for name, taken in turns.items()
-    }
+    return {name: seconds_a_step(turns[name], idle[name][0] / IDLE_SECONDS) for name in contenders}
 
 
-def mean(turns):
-    return sum(seconds for seconds, _ in turns) / sum(steps for _, steps in turns)
+def seconds_a_step(turns, idle_load):
+    spent, waited, steps = map(sum, zip(*turns, strict=True))
+    return (spent - waited * idle_load) / steps
 
 
-def describe(turns, bare):
-    low, _, high = statistics.quantiles([mean([a]) / mean([b]) for a, b in zip(turns, bare, strict=True)], n=4)
-    return f"{mean(turns) / mean(bare):.3f} ({low:.2f} to {high:.2f})"
+def describe(name, sets):
+    ratios = [measured[name] / measured["bare"] for measured in sets]
+    return f"{statistics.mean(ratios):.3f} ({min(ratios):.3f} to {max(ratios):.3f})"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
-    parser.add_argument("--rounds", type=int, default=40)
+    parser.add_argument("--sets", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=60)
     parser.add_argument("--peers", action="store_true")
     parser.add_argument("--worker", nargs=2, help=argparse.SUPPRESS)
     args = parser.parse_args()
@@ -97,12 +113,12 @@ def main():
     contenders = [*OURS, *(PEERS if args.peers else ())]
     with tempfile.TemporaryDirectory() as home:
         os.environ.update(STEADY, STEPWATCH_HOME=home, WANDB_ERROR_REPORTING="false")
-        print(f"torch {torch.__version__}; mean ratio to bare (quartiles of {args.rounds} rounds)")
+        print(f"torch {torch.__version__}; mean ratio to bare (least and most of {args.sets} sets)")
         for workload in args.workloads:
-            turns = measure(workload, contenders, args.rounds, home)
-            print(f"{workload}: bare {mean(turns['bare']) * 1000:.2f} ms a step")
+            sets = [measure(workload, contenders, args.rounds, home) for _ in range(args.sets)]
+            print(f"{workload}: bare {statistics.mean(measured['bare'] for measured in sets) * 1000:.2f} ms a step")
             for name in contenders[1:]:
-                print(f"  {name:24}{describe(turns[name], turns['bare'])}", flush=True)
+                print(f"  {name:24}{describe(name, sets)}", flush=True)
         subprocess.run([sys.executable, "-m", "stepwatch", "daemon", "stop"], capture_output=True)
 
 

@@ -76,7 +76,7 @@ class Stats(Struct, omit_defaults=True, gc=False):
         return max(abs(self.min), abs(self.max))
 
 
-class Labels(Struct, omit_defaults=True):
+class Labels(Struct, omit_defaults=True, gc=False):
     """A label histogram. `values` holds class ids, or the lower edges of bins that are `width` wide."""
 
     kind: Literal["classes", "soft", "regression"]
@@ -108,7 +108,7 @@ class Memory(Struct, omit_defaults=True, gc=False):
     """How many forward passes' autograd graphs are alive."""
 
 
-class Edge(Struct):
+class Edge(Struct, gc=False):
     """How near an op such as exp or log came to the edge of its domain."""
 
     dtype: Name
@@ -116,7 +116,7 @@ class Edge(Struct):
     toward_zero: bool
 
 
-class Step(Struct, kw_only=True, omit_defaults=True):
+class Step(Struct, kw_only=True, omit_defaults=True, gc=False):
     """One batch. An evaluation batch carries the number of the training step before it."""
 
     sequence: Count

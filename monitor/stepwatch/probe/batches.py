@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, cast
 
 import torch
+from msgspec import Struct
 from torch import Tensor
 
 from stepwatch.probe import datasets, internals, trees
@@ -33,6 +34,7 @@ class Feed:
     """One DataLoader, over all its passes."""
 
     dataset: int = 0
+    has_workers: bool = False
     trains: bool = False
     evaluates: bool = False
     edited_in_place: bool = False
@@ -79,7 +81,7 @@ class FetchPlace(NamedTuple):
         )
 
 
-class Outline(NamedTuple):
+class Outline(Struct, gc=False):
     """What is remembered of a batch once it has gone."""
 
     names: list[str]

@@ -3,52 +3,61 @@
 from __future__ import annotations
 
 import ctypes
+import sys
 from typing import Any
 
 import numpy as np
 import torch
+from msgspec import Struct
 from numpy.typing import NDArray
 from torch import Tensor
 
-from stepwatch.probe.internals import is_cpu, is_nested, storage_bytes
+from stepwatch.probe.internals import is_cpu, is_nested, storage_of
 
-_NUMPY_TYPES: dict[torch.dtype, np.dtype[Any]] = {
+NUMPY_TYPES: dict[torch.dtype, np.dtype[Any]] = {
     getattr(torch, name): np.dtype(name)
     for name in ("float16", "float32", "float64", "int8", "int16", "int32", "int64", "uint8", "bool")
 }
-_WIDTHS = {dtype: kind.itemsize for dtype, kind in _NUMPY_TYPES.items()}
-_bytes_at = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t)(
-    ("PyBytes_FromStringAndSize", ctypes.pythonapi)
-)
+_WIDTHS = {dtype: kind.itemsize for dtype, kind in NUMPY_TYPES.items()}
+_MEMORY: Any = (ctypes.c_char * sys.maxsize).from_address(0)
 
 
-class Copy:
-    __slots__ = ("data", "dtype", "shape")
-
-    def __init__(self, data: bytes, dtype: torch.dtype, shape: torch.Size) -> None:
-        self.data, self.dtype, self.shape = data, dtype, shape
-
-    @property
-    def numpy_type(self) -> np.dtype[Any]:
-        return _NUMPY_TYPES[self.dtype]
-
-    def flat(self) -> NDArray[Any]:
-        return np.frombuffer(self.data, _NUMPY_TYPES[self.dtype])
+# Whatever waits in the ledger is kept from the garbage collector, which would answer with full collections.
+class Copy(Struct, gc=False):
+    data: bytes
+    dtype: torch.dtype
+    shape: torch.Size
 
     def tensor(self) -> Tensor:
         return torch.frombuffer(bytearray(self.data), dtype=self.dtype).view(self.shape).clone()
 
 
 def copy_of(tensor: Tensor, most_bytes: int) -> Copy | None:
+    place = _place_of(tensor, most_bytes)
+    return Copy(_MEMORY[place], tensor.dtype, tensor.shape) if place else None
+
+
+def bytes_of(tensor: Tensor, most_bytes: int) -> bytes | None:
+    place = _place_of(tensor, most_bytes)
+    return _MEMORY[place] if place else None
+
+
+def view_of(tensor: Tensor) -> NDArray[Any] | None:
+    """Valid only while the tensor is held. `Tensor.numpy` would mark its storage as one that can never be resized."""
+    place = _place_of(tensor, sys.maxsize)
+    return np.frombuffer(memoryview(_MEMORY)[place], NUMPY_TYPES[tensor.dtype]) if place else None
+
+
+def _place_of(tensor: Tensor, most_bytes: int) -> slice | None:
     """None unless the values lie side by side in the host's memory, just as they read."""
     if type(tensor) is not Tensor or not is_cpu(tensor) or tensor.layout is not torch.strided or is_nested(tensor):
         return None
-    size = tensor.numel() * _WIDTHS.get(dtype := tensor.dtype, 0)
+    size = tensor.numel() * _WIDTHS.get(tensor.dtype, 0)
     if not 0 < size <= most_bytes or not tensor.is_contiguous() or tensor.is_neg():
         return None
     try:
         # FSDP frees the memory under a tensor, and the wrappers of torch.func have none.
-        address = tensor.data_ptr() if storage_bytes(tensor) >= size else 0
+        address = tensor.data_ptr() if storage_of(tensor).nbytes() >= size else 0
     except RuntimeError:
         return None
-    return Copy(_bytes_at(address, size), dtype, tensor.shape) if address else None
+    return slice(address, address + size) if 0 < address <= sys.maxsize - size else None

@@ -22,6 +22,7 @@ from stepwatch.probe import internals
 from stepwatch.probe.containment import contained
 from stepwatch.probe.events import fetch, forward, update
 from stepwatch.probe.events.backward import BackwardEvents
+from stepwatch.probe.patches import Patches
 from stepwatch.probe.probe import Args, Kwargs, Probe
 from stepwatch.probe.recorder import Observer
 
@@ -45,7 +46,7 @@ def _say_what_is_off() -> None:
 class Hooks:
     def __init__(self, probe: Probe, in_loader_worker: Callable[[], None]) -> None:
         self._probe, self._in_loader_worker = probe, in_loader_worker
-        self._undo: list[Callable[[], object]] = []
+        self._patches = Patches()
         self._installed = False
         self._compiled_call: _CompiledCall | None = None
 
@@ -67,20 +68,12 @@ class Hooks:
         # A wrapper that someone has kept, or wrapped again, passes calls straight on from now.
         self._probe.recorder.thread, self._probe.recorder.inside = 0, True
         self._probe.guards.remove()
-        while self._undo:
-            self._undo.pop()()
+        self._patches.remove()
 
     def _patch(self, owner: Any, name: str, wrapper: Function, kind: Callable[[Function], Any] | None = None) -> None:
         before = vars(owner)[name]
         functools.update_wrapper(wrapper, getattr(before, "__func__", before))
-        installed = kind(wrapper) if kind else wrapper
-        setattr(owner, name, installed)
-
-        def undo() -> None:
-            if vars(owner).get(name) is installed:
-                setattr(owner, name, before)
-
-        self._undo.append(undo)
+        self._patches.replace(owner, name, kind(wrapper) if kind else wrapper)
 
     def _around(self, owner: Any, name: str, handle: Callable[[Function, Args, Kwargs], Any]) -> None:
         original = getattr(owner, name)
@@ -151,7 +144,8 @@ class Hooks:
                 update.after_step(probe, optimizer)
 
         hooks = (internals.hidden_from_compiler(hook, with_callees=True) for hook in (before_step, after_step))
-        self._undo += internals.hook_every_update(*hooks)
+        for undo in internals.hook_every_update(*hooks):
+            self._patches.on_removal(undo)
         self._around(Optimizer, "zero_grad", functools.partial(update.zero_grad, probe))
         self._around(nn.Module, "zero_grad", functools.partial(update.zero_grad, probe))
         self._around(internals.GradScaler, "step", functools.partial(update.scaler_step, probe))
@@ -211,8 +205,7 @@ class Hooks:
                 self._enter_compiled(frame)
             return switch(callback)
 
-        setattr(eval_frame, name, switching)
-        self._undo.append(lambda: setattr(eval_frame, name, switch))
+        self._patches.replace(eval_frame, name, switching)
 
     def _enter_compiled(self, frame: FrameType) -> None:
         probe, recorder = self._probe, self._probe.recorder

@@ -61,7 +61,7 @@ def _attribute(name: str, otherwise: Callable[[Tensor], bool]) -> Callable[[Tens
 
 is_cpu = _attribute("is_cpu", lambda tensor: tensor.device.type == "cpu")
 is_nested = _attribute("is_nested", lambda tensor: False)
-_storage_of: Callable[[Tensor], Any] = _find("Tensor.untyped_storage", otherwise=Tensor.storage)
+storage_of: Callable[[Tensor], Any] = _find("Tensor.untyped_storage", otherwise=Tensor.storage)
 foreach_norm: Callable[..., Sequence[Tensor]] = _find(
     "_foreach_norm", otherwise=lambda tensors: [torch.linalg.vector_norm(tensor) for tensor in tensors]
 )
@@ -70,13 +70,13 @@ _SUMS_IN_FLOAT32 = "dtype" in str(_find("ops.aten._foreach_norm.Scalar._schema")
 
 
 def storage_bytes(tensor: Tensor) -> int:
-    size: int = _storage_of(tensor).nbytes()
+    size: int = storage_of(tensor).nbytes()
     return size
 
 
 def storage_key(tensor: Tensor) -> int:
     """Equal for a tensor and all its views."""
-    return int(_storage_of(tensor)._cdata)
+    return int(storage_of(tensor)._cdata)
 
 
 def version(tensor: Tensor) -> int:

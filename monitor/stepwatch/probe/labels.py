@@ -7,11 +7,12 @@ import re
 from collections import Counter
 
 import numpy as np
+from msgspec import Struct
 from torch import Tensor
 
 from stepwatch.probe.batches import Batch
-from stepwatch.probe.copies import Copy, copy_of
-from stepwatch.probe.readings import Reading, Readings, Values, readable, subsample
+from stepwatch.probe.copies import Copy
+from stepwatch.probe.readings import Reading, Readings, Values, readable
 from stepwatch.records import Labels
 
 LABEL_SAMPLE = 16384
@@ -22,31 +23,35 @@ _QUICKER_IN_PYTHON = 128
 LABEL_NAME = re.compile(r"(^|[._])(labels?|targets?|y|gt|class(es)?|seg\w*)($|[._])", re.I)
 
 
-class LabelSample:
+class LabelSample(Struct, gc=False):
     """A step's targets. `classes` and `ignore` are the loss call's own, where one was seen."""
 
-    def __init__(
-        self, target: Tensor, readings: Readings, classes: int | None = None, ignore: int | None = None
-    ) -> None:
-        self._classes, self.ignore, self._whole_numbers = classes, ignore, not target.is_floating_point()
-        may_be_soft = not self._whole_numbers and target.dim() == 2 and 1 < target.size(1) <= LABEL_SAMPLE
-        self._columns = target.size(1) if may_be_soft else 0
-        chosen = target[: LABEL_SAMPLE // self._columns] if may_be_soft else target
-        copy = copy_of(chosen, 8 * LABEL_SAMPLE) if chosen.numel() <= LABEL_SAMPLE else None
-        values = None if copy else readable(chosen)
-        self._reading = (
-            Reading(copy) if copy else None if values is None else readings.take(subsample(values, LABEL_SAMPLE))
-        )
+    reading: Reading | None
+    classes: int | None
+    ignore: int | None
+    whole_numbers: bool
+    columns: int
+    """Of what may be soft labels."""
+
+    @classmethod
+    def of(
+        cls, target: Tensor, readings: Readings, classes: int | None = None, ignore: int | None = None
+    ) -> LabelSample:
+        whole_numbers, columns = not target.is_floating_point(), 0
+        if not whole_numbers and target.dim() == 2 and 1 < target.size(1) <= LABEL_SAMPLE:
+            columns = target.size(1)
+            target = target[: LABEL_SAMPLE // columns]
+        return cls(readings.sample(target, LABEL_SAMPLE), classes, ignore, whole_numbers, columns)
 
     def histogram(self) -> Labels | None:
-        if not (self._reading and self._reading.ready):
+        if not (self.reading and self.reading.ready):
             return None
-        values = self._reading.values
-        if self._whole_numbers:
-            return _of_classes(values, self._classes, self.ignore)
+        values = self.reading.values
+        if self.whole_numbers:
+            return _of_classes(values, self.classes, self.ignore)
         known = values[np.abs(values) < 1e150]
-        if self._columns and len(known) == len(values) and values.min() >= 0:
-            rows = values.reshape(-1, self._columns)
+        if self.columns and len(known) == len(values) and values.min() >= 0:
+            rows = values.reshape(-1, self.columns)
             if np.abs(rows.sum(1) - 1).max() < 0.01:
                 return _of_soft_labels(rows)
         if len(known) and ((known == 0) | (known == 1)).all():

@@ -5,7 +5,8 @@ from __future__ import annotations
 import threading
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from stepwatch.probe.batches import Batch, Outline
 from stepwatch.probe.containment import contained
@@ -19,8 +20,7 @@ MOST_WAITING = 1024
 MOST_WAITING_BYTES = 16 * 2**20
 
 
-@dataclass(slots=True)
-class Draft:
+class Draft(Struct, gc=False):
     """Finishing it touches no tensor, so any thread may."""
 
     record: Step
@@ -48,8 +48,11 @@ class Ledger:
         self._lock = threading.RLock()
         # The first step goes at once, and that starts the sender.
         self._room = 0
+        self._outline: Outline | None = None
 
     def add(self, draft: Draft, batch: Batch | None) -> None:
+        # Sharing one leaves nothing for the garbage collector to follow.
+        draft.batch = self._outline = self._outline if draft.batch == self._outline else draft.batch
         self._drafts.append(draft)
         self._room -= MOST_WAITING_BYTES // MOST_WAITING + (batch.copied_bytes if batch else 0)
         if self._room < 0:

@@ -54,7 +54,8 @@ class Loaders:
     def began(self, loader: Any, iterator: Any) -> None:
         if previous := self._passes.get(id(iterator)):
             previous.exhausted = True
-        source = self._new_pass(iterator, self._feeds.setdefault(loader, Feed(id(loader.dataset) % 999_983)))
+        feed = self._feeds.setdefault(loader, Feed(id(loader.dataset) % 999_983, loader.num_workers > 0))
+        source = self._new_pass(iterator, feed)
         source.length = None if isinstance(loader.dataset, IterableDataset) else datasets.length(loader)
 
     def pass_of(self, iterator: Any) -> Pass:

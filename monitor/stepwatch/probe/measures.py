@@ -2,62 +2,82 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
+from msgspec import Struct
 from numpy.typing import NDArray
 from torch import Tensor
 
-from stepwatch.probe.copies import Copy, copy_of
+from stepwatch.probe.background import own_thread
+from stepwatch.probe.containment import contained
+from stepwatch.probe.copies import NUMPY_TYPES, bytes_of, view_of
 from stepwatch.probe.internals import is_cpu
 from stepwatch.probe.readings import Reading, Readings, Values, dtype_name, readable, sample_stride, subsample
 from stepwatch.records import Stats
 
 MOMENT_SAMPLE = 2048
 LARGEST_COPIED_BYTES = 2**15
+LEAST_BYTES_SCANNED_ASIDE = 2**23
+_CHUNK = 2**16
+"""Elements that are worked on at once, so that temporaries stay in the processor's cache."""
 
 
-class Measure:
+class Measure(Protocol):
     """An exact range, and moments from a bounded sample."""
 
-    __slots__ = ()
-    ready = True
+    @property
+    def ready(self) -> bool: ...
+    @property
+    def has_nan(self) -> bool: ...
+    def stats(self) -> Stats | None: ...
+
+
+class OfCopy(Struct, gc=False):
+    data: bytes
+    dtype: torch.dtype
+    known: Stats | None = None
+    ready: bool = True
 
     @property
     def has_nan(self) -> bool:
-        raise NotImplementedError
-
-    def stats(self) -> Stats | None:
-        raise NotImplementedError
-
-
-class OfCopy(Measure):
-    __slots__ = ("copy", "known")
-
-    def __init__(self, copy: Copy) -> None:
-        self.copy = copy
-        self.known: Stats | None = None
-
-    @property
-    def has_nan(self) -> bool:
-        return self.copy.dtype.is_floating_point and bool(np.isnan(self.copy.flat()).any())
+        return self.dtype.is_floating_point and bool(np.isnan(np.frombuffer(self.data, NUMPY_TYPES[self.dtype])).any())
 
     def stats(self) -> Stats:
         if self.known is None:
-            values, nan, inf = self.copy.flat(), 0, 0
-            low, high = float(values.min()), float(values.max())
-            if not (math.isfinite(low) and math.isfinite(high)):
-                nan, inf, low, high = _without_nonfinite(values)
-            sample = values[:: sample_stride(len(values), MOMENT_SAMPLE)].astype(np.float64)
-            self.known = _stats(self.copy.dtype, sample, low, high, nan, inf)
+            self.known = _stats_of(np.frombuffer(self.data, NUMPY_TYPES[self.dtype]), self.dtype)
         return self.known
 
 
-class OfReadings(Measure):
+class ScannedAside:
+    """For a large batch that no one else will write into. Another thread reads it while the step goes on."""
+
+    ready = True
+
+    def __init__(self, tensor: Tensor, values: NDArray[Any]) -> None:
+        self._known: Stats | None = None
+        self._thread = own_thread("scan", self._scan, tensor, values)
+        self._thread.start()
+
+    @property
+    def has_nan(self) -> bool:
+        return bool((stats := self.stats()) and stats.nan)
+
+    def stats(self) -> Stats | None:
+        self._thread.join()
+        return self._known
+
+    def _scan(self, tensor: Tensor, values: NDArray[Any]) -> None:
+        with contained("measuring a batch"):
+            self._known = _stats_of(values, tensor.dtype)
+
+
+class OfReadings:
     """For a tensor that is large, or on a device."""
 
     __slots__ = ("_count", "_dtype", "_exact", "_range", "_sample")
@@ -73,7 +93,7 @@ class OfReadings(Measure):
                 self._exact = _count_nonfinite(tensor)
 
     @property
-    def ready(self) -> bool:  # type: ignore[override]
+    def ready(self) -> bool:
         return self._sample.ready
 
     @property
@@ -98,29 +118,54 @@ class OfReadings(Measure):
 
 
 def measure(tensor: Tensor, readings: Readings) -> Measure | None:
-    if copy := copy_of(tensor, LARGEST_COPIED_BYTES):
-        return OfCopy(copy)
+    if data := bytes_of(tensor, LARGEST_COPIED_BYTES):
+        return OfCopy(data, tensor.dtype)
     values = readable(tensor)
     return None if values is None else OfReadings(values, readings)
+
+
+def measure_aside(tensor: Tensor, readings: Readings) -> Measure | None:
+    values = view_of(tensor)
+    # NumPy is slow in half precision.
+    if values is not None and values.nbytes >= LEAST_BYTES_SCANNED_ASIDE and tensor.dtype is not torch.float16:
+        # No thread may be had at a limit, or once the main one has ended.
+        with contextlib.suppress(RuntimeError):
+            return ScannedAside(tensor, values)
+    return measure(tensor, readings)
 
 
 def work_out_together(measures: Iterable[Measure]) -> None:
     """Small copies of one size become the rows of one array, since NumPy's calls cost more than their sums."""
     alike = defaultdict(list)
     for each in measures:
-        if type(each) is OfCopy and len(each.copy.data) <= LARGEST_COPIED_BYTES:
-            alike[each.copy.dtype, len(each.copy.data)].append(each)
-    for (dtype, _), group in alike.items():
-        rows = np.frombuffer(b"".join([each.copy.data for each in group]), group[0].copy.numpy_type)
-        rows = rows.reshape(len(group), -1)
-        sample = rows[:, :: sample_stride(rows.shape[1], MOMENT_SAMPLE)].astype(np.float64)
-        with np.errstate(all="ignore"):
-            columns = np.stack([rows.min(1), rows.max(1), sample.mean(1), sample.std(1)], 1)
-        name = dtype_name(dtype)
-        for each, (low, high, mean, std) in zip(group, columns.tolist(), strict=True):
-            # Anything unusual is left to the careful way.
-            if math.isfinite(low + high + std) and not _is_extreme(max(-low, high)):
-                each.known = Stats(name, low, high, mean, std)
+        if type(each) is OfCopy and len(each.data) <= LARGEST_COPIED_BYTES:
+            alike[each.dtype, len(each.data)].append(each)
+    with np.errstate(all="ignore"):
+        for (dtype, size), group in alike.items():
+            most = _CHUNK * NUMPY_TYPES[dtype].itemsize // size
+            for first in range(0, len(group), most):
+                _work_out(group[first : first + most], dtype)
+
+
+def _work_out(group: list[OfCopy], dtype: torch.dtype) -> None:
+    rows = np.frombuffer(b"".join([each.data for each in group]), NUMPY_TYPES[dtype]).reshape(len(group), -1)
+    sample = rows[:, :: sample_stride(rows.shape[1], MOMENT_SAMPLE)].astype(np.float64)
+    means = sample.mean(1)
+    sample -= means[:, None]
+    deviations = np.sqrt(np.einsum("ij,ij->i", sample, sample) / sample.shape[1])
+    columns, name = np.stack([rows.min(1), rows.max(1), means, deviations], 1), dtype_name(dtype)
+    for each, (low, high, mean, std) in zip(group, columns.tolist(), strict=True):
+        # Anything unusual is left to the careful way.
+        if math.isfinite(low + high + std) and not _is_extreme(max(-low, high)):
+            each.known = Stats(name, low, high, mean, std)
+
+
+def _stats_of(values: NDArray[Any], dtype: torch.dtype) -> Stats:
+    low, high, nan, inf = float(values.min()), float(values.max()), 0, 0
+    if not (math.isfinite(low) and math.isfinite(high)):
+        nan, inf, low, high = _without_nonfinite(values)
+    sample = values[:: sample_stride(len(values), MOMENT_SAMPLE)].astype(np.float64)
+    return _stats(dtype, sample, low, high, nan, inf)
 
 
 def _is_extreme(magnitude: float) -> bool:
@@ -142,10 +187,13 @@ def _stats(dtype: torch.dtype, sample: Values, low: float, high: float, nan: int
 
 def _without_nonfinite(values: NDArray[Any]) -> tuple[int, int, float, float]:
     """The number of NaN and of infinite values, and the range of the rest."""
-    finite = values[np.isfinite(values)]
-    nan = int(np.isnan(values).sum())
-    low, high = (float(finite.min()), float(finite.max())) if len(finite) else (math.nan, math.nan)
-    return nan, len(values) - len(finite) - nan, low, high
+    nan, finite_count, low, high = 0, 0, math.inf, -math.inf
+    for first in range(0, len(values), _CHUNK):
+        chunk = values[first : first + _CHUNK]
+        finite = chunk[np.isfinite(chunk)]
+        nan, finite_count = nan + int(np.isnan(chunk).sum()), finite_count + len(finite)
+        low, high = float(finite.min(initial=low)), float(finite.max(initial=high))
+    return nan, len(values) - finite_count - nan, *((low, high) if finite_count else (math.nan, math.nan))
 
 
 def _count_nonfinite(tensor: Tensor) -> tuple[int, int, float, float]:

@@ -36,12 +36,13 @@ class Patches:
             # Someone may have kept the wrapper, or wrapped it again.
             return handle(original, *args, **kwargs) if self._active else original(*args, **kwargs)
 
-        def undo() -> None:
-            if vars(owner).get(name) is wrapper:
-                setattr(owner, name, original)
+        self.replace(owner, name, wrapper)
 
-        setattr(owner, name, wrapper)
-        self.on_removal(undo)
+    def replace(self, owner: Any, name: str, value: object) -> None:
+        """It is not taken back if someone has replaced it again, since their change would go with it."""
+        before = vars(owner)[name]
+        setattr(owner, name, value)
+        self.on_removal(lambda: setattr(owner, name, before) if vars(owner).get(name) is value else None)
 
     def before(self, owner: Any, name: str, note: Function) -> None:
         """Have `note` called with the function's arguments first."""

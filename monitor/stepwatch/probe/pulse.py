@@ -18,8 +18,10 @@ from stepwatch.deaths.summons import summon_witness
 from stepwatch.explanation import explain, say
 from stepwatch.home import Home
 from stepwatch.probe import memory, threads
+from stepwatch.probe.background import own_thread
 from stepwatch.probe.containment import contained
 from stepwatch.probe.last_words import LastWords
+from stepwatch.probe.patches import Patches
 from stepwatch.probe.probe import Probe
 from stepwatch.probe.sender import Sender
 from stepwatch.records import RunStatus
@@ -44,7 +46,7 @@ class Pulse:
     def __init__(self, home: Home, sender: Sender, probe: Probe) -> None:
         self._home, self._sender, self._probe = home, sender, probe
         self._heart: _Heart | None = None
-        self._unwrap: list[Callable[[], None]] = []
+        self._patches = Patches()
 
     @property
     def was_terminated(self) -> bool:
@@ -69,8 +71,7 @@ class Pulse:
     def stop(self, outcome: RunStatus = "finished") -> None:
         """The process stops being watched. Also called in a forked child, which must leave the parent's files alone."""
         heart, self._heart = self._heart, None
-        while self._unwrap:
-            self._unwrap.pop()()
+        self._patches.remove()
         if heart:
             heart.stop("finished" if outcome == "running" else outcome)
 
@@ -96,8 +97,7 @@ class Pulse:
 
         # So that it pickles, by the name under which it is found.
         wrapper.__module__ = "os"
-        setattr(os, name, wrapper)
-        self._unwrap.append(lambda: setattr(os, name, original) if getattr(os, name) is wrapper else None)
+        self._patches.replace(os, name, wrapper)
 
 
 class _Sigterm(NamedTuple):
@@ -134,9 +134,7 @@ class _Heart:
         self._sigterm: _Sigterm | None = None
         self._ending: Ending | None = None
         self._stopping = threading.Event()
-        self._thread = threading.Thread(target=self._work, name="stepwatch-pulse", daemon=True)
-        # Or else PyCharm and VS Code stop it at a breakpoint.
-        vars(self._thread).update(pydev_do_not_trace=True, is_pydev_daemon_thread=True)
+        self._thread = own_thread("pulse", self._work)
 
     def start(self) -> None:
         self._probe.loaders.whereabouts.attach(self._probe, self._write_mark, self._look_around)

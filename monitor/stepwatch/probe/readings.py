@@ -11,13 +11,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from msgspec import Struct
 from numpy.typing import NDArray
 from torch import Tensor
 
 from stepwatch.probe import internals, trees
 from stepwatch.probe.containment import device, kills_the_device
-from stepwatch.probe.copies import Copy, copy_of
+from stepwatch.probe.copies import NUMPY_TYPES, bytes_of
 from stepwatch.probe.internals import is_cpu, is_nested
+from stepwatch.probe.small_norms import LEAST_TENSORS, SmallNorms
 
 MOST_TRANSFERS_IN_FLIGHT = 32
 _LARGEST_TAKEN_BYTES = 2**20
@@ -102,61 +104,56 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype)[len("torch.") :]
 
 
-class Reading:
+class Reading(Struct, gc=False, eq=False):
     """Some numbers. Those from an accelerator are zeros until `ready`."""
 
-    __slots__ = ("_numbers", "ready")
-
-    def __init__(self, numbers: list[float] | Values | Copy, ready: bool = True) -> None:
-        self._numbers, self.ready = numbers, ready
+    held: list[float] | NDArray[Any]
+    ready: bool = True
 
     def arrived(self, numbers: Values) -> None:
-        self._numbers, self.ready = numbers, True
+        self.held, self.ready = numbers, True
 
     @property
     def values(self) -> Values:
-        numbers = self._numbers
-        return np.asarray(numbers.flat() if isinstance(numbers, Copy) else numbers, np.float64)
+        return np.asarray(self.held, np.float64)
 
     @property
     def numbers(self) -> list[float]:
-        return self._numbers if isinstance(self._numbers, list) else self.values.tolist()
+        return self.held if type(self.held) is list else self.values.tolist()
 
     @property
     def first(self) -> float | None:
-        return float(self.numbers[0]) if self.ready else None
+        return float(self.held[0]) if self.ready else None
 
     @property
     def finite(self) -> bool:
         return all(map(math.isfinite, self.numbers))
 
 
-class Norms:
+class Norms(Struct, gc=False, eq=False):
     """The L2 norm of each of several tensors. A norm of finite values can overflow, so Inf is only a hint."""
 
-    __slots__ = ("_count", "_groups", "_total")
-
-    def __init__(self, groups: list[tuple[Sequence[int], Reading]], count: int) -> None:
-        self._groups, self._count = groups, count
-        self._total: float | None = None
+    groups: list[tuple[Sequence[int], Reading]]
+    count: int
+    known_total: float | None = None
 
     @property
     def ready(self) -> bool:
-        return self._total is not None or all(reading.ready for _, reading in self._groups)
+        return self.known_total is not None or all(reading.ready for _, reading in self.groups)
 
     def each(self) -> Values:
-        values = np.zeros(self._count)
-        for positions, reading in self._groups:
+        values = np.zeros(self.count)
+        for positions, reading in self.groups:
             values[list(positions)] = reading.values
         return values
 
     def total(self) -> float:
-        if self._total is not None:
-            return self._total
+        if self.known_total is not None:
+            return self.known_total
         total, ready = 0.0, True
-        for _, reading in self._groups:
+        for _, reading in self.groups:
             total, ready = math.hypot(total, *reading.numbers), ready and reading.ready
-        self._total = total if ready else None
+        self.known_total = total if ready else None
         return total
 
     def suspicious(self) -> list[int]:
@@ -177,6 +174,7 @@ class Readings:
         self.in_flight: deque[_Transfer] = deque()
         """With `sync` off, the transfers that the device has not reached yet."""
         self._sent = 0
+        self._small_norms = SmallNorms()
 
     @property
     def ticket(self) -> int:
@@ -189,13 +187,21 @@ class Readings:
     def take(self, values: Tensor) -> Reading:
         """Read a small one-dimensional tensor, as it is now."""
         if is_cpu(values):
-            return Reading(copy_of(values, _LARGEST_TAKEN_BYTES) or _to_numpy(values))
+            data = bytes_of(values, _LARGEST_TAKEN_BYTES)
+            return Reading(np.frombuffer(data, NUMPY_TYPES[values.dtype]) if data else _to_numpy(values))
         reading = Reading(np.zeros(values.numel()), ready=False)
         # Apple's GPUs have no float64.
         self.waiting.append(
             (reading, values.to(torch.float32 if values.device.type == "mps" else torch.float64, copy=True))
         )
         return reading
+
+    def sample(self, tensor: Tensor, most: int) -> Reading | None:
+        """Read at most `most` of any tensor's elements."""
+        if tensor.numel() <= most and (data := bytes_of(tensor, _LARGEST_TAKEN_BYTES)):
+            return Reading(np.frombuffer(data, NUMPY_TYPES[tensor.dtype]))
+        values = readable(tensor)
+        return None if values is None else self.take(subsample(values, most))
 
     def scalar(self, tensor: Tensor | None) -> Reading | None:
         if type(tensor) is Tensor and is_cpu(tensor) and tensor.dtype is torch.float32 and not tensor.dim():
@@ -236,6 +242,14 @@ class Readings:
                 if kills_the_device(error):
                     raise
         return self.norms(tensors)
+
+    def gradient_norms(self, gradients: Sequence[Tensor]) -> Norms:
+        """Where the total is finite, it may be all that is known."""
+        if len(gradients) >= LEAST_TENSORS and is_cpu(gradients[0]) and {*map(type, gradients)} == {Tensor}:
+            total = self._small_norms.total(gradients)
+            if total is not None and math.isfinite(total):
+                return Norms([], 0, total)
+        return self.norms_in_use(gradients)
 
     def resolve(self, *, wait: bool = False) -> None:
         """The one wait: a single transfer from each device. With `sync` off it only collects what has come."""

@@ -20,6 +20,7 @@ from stepwatch.client import Client, DaemonUnavailable, Refused
 from stepwatch.errors import StepwatchError
 from stepwatch.explanation import explain, say
 from stepwatch.home import Home, is_spool_only
+from stepwatch.probe.background import own_thread
 from stepwatch.probe.backlog import Backlog
 from stepwatch.probe.containment import contained
 from stepwatch.probe.uploads import Uploads
@@ -75,9 +76,7 @@ class Sender:
 
     def start(self) -> None:
         if self._thread is None:
-            self._thread = threading.Thread(target=self._work, name="stepwatch-sender", daemon=True)
-            # PyCharm and VS Code would otherwise freeze it at a breakpoint, and the run would look dead.
-            vars(self._thread).update(pydev_do_not_trace=True, is_pydev_daemon_thread=True)
+            self._thread = own_thread("sender", self._work)
             self._ask_for_daemon()
             self._thread.start()
 

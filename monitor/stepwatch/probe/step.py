@@ -5,9 +5,9 @@ from __future__ import annotations
 import operator
 import time
 import weakref
-from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from msgspec import Struct, field
 from torch import Tensor
 
 from stepwatch.probe import internals
@@ -53,53 +53,61 @@ class BufferCopy:
         }
 
 
-class LiveStep:
-    """One is made for each step, so whatever can is left to a default on the class."""
-
-    random: RandomState | None = None
-    is_counted = False
+class LiveStep(Struct, eq=False):
+    tape: Tape
+    batches: list[Batch] = []
+    number: int = 0
+    epoch: int | None = None
     phase: Phase | None = None
     """Settled by the first backward pass, by a fault or by the step's end."""
+    is_counted: bool = False
+    job: int = 0
+    random: RandomState | None = None
+    started: float = field(default_factory=time.perf_counter)
+    seconds: float = 0
+    data_seconds: float | None = None
+    ended_at: float = 0
+    ticket: int = 0
 
-    guessed = False
+    guessed: bool = False
     touched: Batch | None = None
     """The batch that loose code used last, which is all there is to go by until a model is called."""
-    fetched_since = False
+    fetched_since: bool = False
     inputs: Batch | None = None
     inputs_call: Call | None = None
 
-    built_graph = in_training_mode = updated = failed = graph_is_due = False
-    backwards = job = ticket = 0
-    seconds = ended_at = 0.0
-    data_seconds: float | None = None
+    called: list[int] = []
+    pinned: list[object] = []
+    """Its models, until its backward pass: a script that gives up on a NaN may let them go before we look."""
+    modes: dict[Model, bool] = {}
+    """Whether each model was in training mode for any of its calls."""
+    buffers_before: dict[weakref.ref[Model], BufferCopy] = {}
+    built_graph: bool = False
+    in_training_mode: bool = False
+    backwards: int = 0
+    updated: bool = False
+    failed: bool = False
+
+    fields: dict[str, Measure] = {}
+    output: Measure | None = None
+    output_call: Call | None = None
+    labels: LabelSample | None = None
+    losses: list[Reading] = []
+    loss_call: Call | None = None
+    loss_site: Site | None = None
     loss_scale: Reading | None = None
     gradients: Norms | None = None
     learning_rate: Reading | float | None = None
-    output: Measure | None = None
-    output_call: Call | None = None
-    loss_call: Call | None = None
-    labels: LabelSample | None = None
-    layers: LayerSample | None = None
+    metrics: dict[str, Reading | float] = {}
     memory: Memory | None = None
+
+    tables: dict[str, tuple[Reading | int, int]] = {}
+    layers: LayerSample | None = None
+    graph_is_due: bool = False
     graph: GraphSample | None = None
-    loss_site: Site | None = None
     weights_before: Tensor | None = None
     update_ratio: Reading | None = None
     suspected: Finding | None = None
-
-    def __init__(self, tape: Tape, batches: Sequence[Batch] = (), number: int = 0, epoch: int | None = None) -> None:
-        self.number, self.epoch = number, epoch
-        self.tape, self.batches, self.started = tape, list(batches), time.perf_counter()
-        self.called: list[int] = []
-        self.pinned: list[object] = []
-        """Its models, until its backward pass: a script that gives up on a NaN may let them go before we look."""
-        self.buffers_before: dict[weakref.ref[Model], BufferCopy] = {}
-        self.losses: list[Reading] = []
-        self.fields: dict[str, Measure] = {}
-        self.tables: dict[str, tuple[Reading | int, int]] = {}
-        self.modes: dict[Model, bool] = {}
-        """Whether each model was in training mode for any of its calls."""
-        self.metrics: dict[str, Reading | float] = {}
 
     @property
     def batch(self) -> Batch | None:

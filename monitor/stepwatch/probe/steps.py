@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 import time
 from collections import deque
 
@@ -26,7 +25,7 @@ from stepwatch.probe.judges.values import Check, ValueJudge
 from stepwatch.probe.labels import LabelSample, label_field
 from stepwatch.probe.layers import LayerSample, Schedule
 from stepwatch.probe.loaders import Loaders
-from stepwatch.probe.measures import OfCopy, measure
+from stepwatch.probe.measures import OfCopy, measure, measure_aside
 from stepwatch.probe.memory import MemoryGauge
 from stepwatch.probe.policy import Policy
 from stepwatch.probe.ranks.replicas import Replicas
@@ -63,7 +62,9 @@ class Steps:
         self.replicas = Replicas(reports.claims.board, workshop.models, readings)
         self._policy, self._random = policy, randomness.StateOfEachStep()
         self._graph_due_at = self._inspections = 0
-        self._simple_steps = 0.0
+        self._trained = 0
+        self._is_plain_loop = True
+        """So far there has been one backward pass for each batch."""
         self.current: LiveStep | None = None
         self.trained_last: LiveStep | None = None
         self.metrics: dict[str, Reading | float] = {}
@@ -139,8 +140,10 @@ class Steps:
                     self.measure(step, batch, f"loader{position + 1}." if position else "")
 
     def measure(self, step: LiveStep, batch: Batch, prefix: str = "") -> None:
+        # A loader without workers may fill the same memory again for its next batch.
+        take = measure_aside if batch.source and batch.source.feed.has_workers else measure
         for name, kept in zip(batch.names[:MOST_MEASURED_FIELDS], batch.kept, strict=False):
-            if taken := OfCopy(kept) if isinstance(kept, Copy) else measure(kept, self._readings):
+            if taken := OfCopy(kept.data, kept.dtype) if isinstance(kept, Copy) else take(kept, self._readings):
                 step.fields[prefix + name] = taken
         if self._policy.settings.valid:
             self.ranges.add(step)
@@ -156,8 +159,9 @@ class Steps:
         self._graph_due_at = step.number - 1 + skipped * step.graph.interval
 
     def needs_no_more_tape(self, step: LiveStep) -> bool:
-        """Asked after a backward pass. In a loop with one for each batch, what follows is no part of any loss."""
-        return self._simple_steps >= STEPS_TO_LEARN_A_LOOP and step.backwards == 1 and not step.layers
+        """Asked after a backward pass. In a plain loop, what follows is no part of any loss."""
+        is_known = self._is_plain_loop and self._trained >= STEPS_TO_LEARN_A_LOOP
+        return is_known and step.backwards == 1 and not step.layers
 
     def settle_phase(self, step: LiveStep) -> None:
         """For a step that a fault cuts short."""
@@ -172,7 +176,8 @@ class Steps:
             return
         step.seconds, step.ended_at = time.perf_counter() - step.started, time.time()
         if step.backwards:
-            self._simple_steps += 1 if step.backwards == 1 and step.batches else -math.inf
+            self._trained += 1
+            self._is_plain_loop &= step.backwards == 1 and bool(step.batches)
         else:
             self._check_without_backward(step)
         for batch in step.batches:
@@ -181,7 +186,7 @@ class Steps:
         is_dry_run = step.phase == "train" and not step.is_counted
         if (step.batches or step.backwards) and not is_dry_run:
             if step.labels is None and step.batches and (target := label_field(step.batches[0])) is not None:
-                step.labels = LabelSample(target, self._readings)
+                step.labels = LabelSample.of(target, self._readings)
             step.memory, step.job = self._memory.read(), self._workshop.models.job
             if self.metrics:
                 step.metrics, self.metrics = self.metrics | step.metrics, {}
@@ -244,6 +249,4 @@ class Steps:
         elif step.output_call:
             calls = [step.output_call, *filter(None, [step.loss_call])]
             loss = step.losses[0] if step.losses else None
-            check = Check(step, tape, Goal(calls=calls), calls[-1].site, loss)
-            check.output = step.output
-            self.values.add(check)
+            self.values.add(Check(step, tape, Goal(calls=calls), calls[-1].site, loss, output=step.output))

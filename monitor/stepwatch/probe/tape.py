@@ -8,10 +8,10 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
+from msgspec import Struct
 from torch import Tensor
 
 from stepwatch.probe.randomness import RandomState
@@ -40,8 +40,7 @@ class Outside:
 Operand = int | Outside
 
 
-@dataclass(slots=True, eq=False)
-class Call:
+class Call(Struct, eq=False):
     callee: Callable[[], Callable[..., Any] | None]
     arguments: Any
     operands: list[Operand]

@@ -12,6 +12,7 @@ from stepwatch import courier, spool, tidying
 from stepwatch.client import Client
 from stepwatch.errors import StepwatchError
 from stepwatch.home import Home, daemon_url
+from stepwatch.probe.background import own_thread
 from stepwatch.probe.containment import contained
 from stepwatch.settings import load_limits
 
@@ -35,7 +36,7 @@ class Uploads:
         """Upload those of the notes whose incidents the daemon has by now."""
         if notes and not (self._thread and self._thread.is_alive()):
             arguments = (dataclasses.replace(client, connection=None), notes)
-            thread = threading.Thread(target=self._work, args=arguments, name="stepwatch-uploads", daemon=True)
+            thread = own_thread("uploads", self._work, *arguments)
             try:
                 thread.start()
                 self._thread = thread

@@ -108,9 +108,7 @@ class BackwardEvents:
             steps.ranges.settle()
             if flags := [torch.tensor(True)] if probe.policy.is_acting else steps.errors.unread_flags():
                 spoil_gradients(roots[0], flags)
-        check = Check(step, tape, goal, site, loss)
-        check.scaled = scaled is not None
-        return check
+        return Check(step, tape, goal, site, loss, scaled is not None)
 
     def _end(self, check: Check) -> None:
         probe, steps, step = self._probe, self._probe.steps, check.step
@@ -125,7 +123,7 @@ class BackwardEvents:
             parameters, gradients = [*itertools.compress(parameters, exist)], [*itertools.compress(gradients, exist)]
         # Taken now, because clipping would spread one NaN over every gradient.
         check.parameters = parameters
-        step.gradients = check.gradients = probe.readings.norms_in_use(gradients)
+        step.gradients = check.gradients = probe.readings.gradient_norms(gradients)
         probe.policy.agreement.after_backward(gradients, step.gradients, step.modes if step.backwards == 1 else ())
         probe.models.tick += 1
         if step.layers and step.backwards == 1:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
+from msgspec import Struct
 from torch import Tensor, nn
 
 from stepwatch.probe import internals, reach, sites, trees
@@ -23,8 +23,7 @@ from stepwatch.probe.tape import Call
 _requires_grad = operator.attrgetter("requires_grad")
 
 
-@dataclass(slots=True)
-class Begun:
+class Begun(Struct):
     step: LiveStep
     call: Call
     model: Model | None = None

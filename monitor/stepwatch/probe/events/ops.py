@@ -51,7 +51,7 @@ class OpEvents:
     def saw_target(self, target: Tensor, classes: int | None = None, ignore: int | None = None) -> None:
         step = self._probe.steps.current
         if step and step.labels is None and not (target.requires_grad or is_nested(target) or target.is_sparse):
-            step.labels = LabelSample(target, self._probe.readings, classes, ignore)
+            step.labels = LabelSample.of(target, self._probe.readings, classes, ignore)
 
     def saw_class_targets(self, target: Tensor, classes: int, ignore: int) -> None:
         if self._probe.on_training_thread:

@@ -12,9 +12,7 @@ from stepwatch.probe.graph import GraphSample
 from stepwatch.probe.habits.warner import Warner
 from stepwatch.probe.models import Models
 from stepwatch.probe.step import LiveStep
-from stepwatch.rules import (
-    dead_units,
-)
+from stepwatch.rules import dead_units
 
 DEAD_SHARE = 0.9
 LOOKS_AT_DEAD_UNITS = 6

@@ -11,9 +11,7 @@ from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.habits.warner import Warner
 from stepwatch.probe.models import Model, Models, parameters_of
 from stepwatch.probe.step import LiveStep
-from stepwatch.rules import (
-    eval_mode_training,
-)
+from stepwatch.rules import eval_mode_training
 
 STEPS_IN_A_ROW = 10
 

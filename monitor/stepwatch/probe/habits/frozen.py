@@ -16,9 +16,7 @@ from stepwatch.probe.habits.warner import Warner
 from stepwatch.probe.models import Models, parameters_of
 from stepwatch.probe.readings import Reading, Readings, readable, subsample
 from stepwatch.probe.step import LiveStep
-from stepwatch.rules import (
-    frozen_parameter,
-)
+from stepwatch.rules import frozen_parameter
 
 LOOKS_AT_A_FROZEN_PARAMETER = 4
 

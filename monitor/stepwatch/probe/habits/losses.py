@@ -9,10 +9,7 @@ from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.graph import GraphSample
 from stepwatch.probe.internals import is_nested
 from stepwatch.probe.step import LiveStep
-from stepwatch.rules import (
-    double_softmax,
-    loss_broadcast,
-)
+from stepwatch.rules import double_softmax, loss_broadcast
 
 
 def note_broadcast(step: LiveStep, output: Tensor, target: Tensor) -> None:

@@ -13,9 +13,7 @@ from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.habits.warner import Warner
 from stepwatch.probe.readings import Norms, Readings
 from stepwatch.probe.step import LiveStep
-from stepwatch.rules import (
-    gradients_not_cleared,
-)
+from stepwatch.rules import gradients_not_cleared
 
 STEPS_IN_A_ROW = 10
 

@@ -9,9 +9,7 @@ from stepwatch.probe.judges import Court
 from stepwatch.probe.reporter import Report
 from stepwatch.probe.snapshot.writing import State
 from stepwatch.probe.step import LiveStep
-from stepwatch.rules import (
-    Rule,
-)
+from stepwatch.rules import Rule
 
 
 class Warner:

@@ -10,6 +10,7 @@ import math
 import time
 from collections.abc import Iterable, Sequence
 
+from msgspec import Struct
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -38,9 +39,15 @@ FREE_DIAGNOSES = 3
 DIAGNOSIS_BUDGET = 0.05
 
 
-class Check:
+class Check(Struct, eq=False):
     """What one backward pass or one evaluation gave."""
 
+    step: LiveStep
+    tape: Tape
+    goal: Goal
+    site: Site | None
+    loss: Reading | None = None
+    scaled: bool = False
     output: Measure | None = None
     parameters: Sequence[Tensor] = ()
     gradients: Norms | None = None
@@ -50,11 +57,10 @@ class Check:
     pinned: Sequence[object] = ()
     diagnosis: Diagnosis | None = None
     state: State | None = None
-    clearings = ticket = 0
-    scaled = bad_gradients = loop_went_on = False
-
-    def __init__(self, step: LiveStep, tape: Tape, goal: Goal, site: Site | None, loss: Reading | None = None) -> None:
-        self.step, self.tape, self.goal, self.site, self.loss = step, tape, goal, site, loss
+    clearings: int = 0
+    ticket: int = 0
+    bad_gradients: bool = False
+    loop_went_on: bool = False
 
     @property
     def is_clean(self) -> bool:

@@ -97,6 +97,21 @@ def test_sequence_first_batches(watch):
     assert "resize_token_embeddings" in watched.fault.fix
 
 
+@pytest.mark.parametrize("length", [0, 2, 9])
+def test_a_sample_is_found_among_others_that_begin_alike_and_are_sorted_by_length(watch, length):
+    def collate(texts):
+        return pad_sequence(sorted(texts, key=len, reverse=True), batch_first=True), torch.zeros(len(texts))
+
+    def train():
+        texts = [torch.arange(1.0, n + 1) for n in (4, 6, 5, length, 7, 3, 8, 1)]
+        model = nn.Linear(1, 1)
+        for x, _ in DataLoader(texts, 8, collate_fn=collate):
+            (model(x[..., None]).sum((1, 2)) / ((x > 0).sum(1) - length)).mean().backward()
+            model.weight.data -= model.weight.grad
+
+    assert watch(train).fault.samples == [3]
+
+
 def test_concatenated_graphs(watch):
     def collate(graphs):
         return torch.cat(graphs), torch.repeat_interleave(torch.tensor([len(graph) for graph in graphs]))
@@ -144,6 +159,13 @@ def test_a_loaders_own_error_names_the_sample(watch):
     watched = watch(lambda: fit(network(), DataLoader(Broken("a"), 8, num_workers=1)), raises=OSError)
     assert (watched.fault.summary, watched.fault.step) == ("OSError: image file is truncated", 3)
     assert (watched.fault.samples, watched.fault.sample_names) == ([19], ["a/照片 19.png"])
+    assert watched.fault.source.startswith("raise OSError")
+
+
+def test_a_sample_that_cannot_be_stacked_with_the_others_is_named(watch):
+    items = [(torch.rand(5 if index == 19 else 6), 0) for index in range(32)]
+    fault = watch(lambda: fit(network(), DataLoader(items, 8)), raises=RuntimeError).fault
+    assert (fault.samples, "differ in shape" in fault.fix) == ([19], True)
 
 
 def maps(edit):

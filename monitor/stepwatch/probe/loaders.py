@@ -104,7 +104,7 @@ class Loaders:
         """The batch that the loader failed to make: indices, and no content."""
         source, loading = self._followed(iterator)
         batch = Batch(None, source, loading.dataset, self.answered_keys(iterator))
-        batch.fetched_at = place
+        batch.fetched_at, batch.custom_collate = place, loading.custom_collate
         return batch
 
     def ended(self, iterator: Any) -> None:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import random
+import statistics
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -17,7 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stepwatch.probe import datasets, randomness
+from stepwatch.probe import datasets, randomness, trees
 from stepwatch.probe.batches import Batch
 from stepwatch.probe.diagnosis.sandbox import muted
 from stepwatch.probe.internals import is_cpu
@@ -28,11 +29,20 @@ _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.
 
 
 def failing_positions(batch: Batch) -> list[int]:
-    """Positions among the batch's indices at which the dataset raises."""
+    """Positions among the batch's indices at which the dataset raises, or gives what cannot be stacked."""
     with _undisturbing():
         loaded = dict(_items(batch))
     failing = [position for position, item in loaded.items() if isinstance(item, Exception)]
+    if not failing and batch.custom_collate is None:
+        return _odd_in_shape(loaded)
     return failing if len(failing) < len(loaded) or len(loaded) == 1 else []
+
+
+def _odd_in_shape(items: dict[int, Any]) -> list[int]:
+    shapes = {at: tuple(tensor.shape for tensor in trees.split(item, arrays=True)[1]) for at, item in items.items()}
+    usual = statistics.mode(shapes.values()) if shapes else None
+    odd = [position for position, shape in shapes.items() if shape != usual]
+    return odd if len(odd) < len(shapes) / 2 else []
 
 
 def positions_of(batch: Batch, rows: list[int]) -> list[int]:
@@ -48,6 +58,8 @@ def positions_of(batch: Batch, rows: list[int]) -> list[int]:
     for row in rows:
         scores = {position: _likeness(batch, row, fields) for position, fields in singles.items()}
         best = [position for position, score in scores.items() if score == max(scores.values())]
+        if len(best) > 1 and row in best and _fits_another_row_better(batch, singles[row], scores[row]):
+            best.remove(row)
         # With nothing to go by, the order is taken to be unchanged, unless rows are missing.
         if batch.size == len(batch.keys) and (row in best or row not in scores):
             positions.append(row)
@@ -85,9 +97,16 @@ def _stand_in(dataset: Any) -> Any:
     return clone
 
 
-def _likeness(batch: Batch, row: int, single: dict[str, Tensor]) -> int:
-    """In how many fields a row equals a sample that was collated alone, padding aside."""
-    score = 0
+def _fits_another_row_better(batch: Batch, single: dict[str, Tensor], likeness: tuple[int, int]) -> bool:
+    return any(_likeness(batch, other, single) > likeness for other in range(batch.size or 0))
+
+
+def _likeness(batch: Batch, row: int, single: dict[str, Tensor]) -> tuple[int, int]:
+    """In how many fields, and elements, a row equals a sample that was collated alone, padding aside.
+
+    The elements count because a short sample may be how a longer one begins.
+    """
+    fields = elements = 0
     for name, whole in batch.fields.items():
         alone = single.get(name)
         if alone is None or alone.dim() != whole.dim() or whole.layout is not torch.strided or not is_cpu(whole):
@@ -97,5 +116,6 @@ def _likeness(batch: Batch, row: int, single: dict[str, Tensor]) -> int:
             ours, theirs = whole.select(axis, row), alone.select(axis, 0)
             front = ours[tuple(slice(size) for size in theirs.shape)]
             back = ours[tuple(slice(-size, None) for size in theirs.shape)]
-            score += any(same_values(part, theirs) for part in (front, back))
-    return score
+            if not theirs.numel() or any(same_values(part, theirs) for part in (front, back)):
+                fields, elements = fields + 1, elements + theirs.numel()
+    return fields, elements

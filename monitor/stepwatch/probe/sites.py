@@ -7,6 +7,7 @@ import functools
 import hashlib
 import linecache
 import os
+import re
 import sys
 import sysconfig
 import traceback
@@ -98,7 +99,10 @@ def frames_of(error: BaseException) -> Iterator[tuple[FrameType, int]]:
 
 
 def site_of(error: BaseException) -> Site | None:
-    sites = (Site(frame.f_code.co_filename, line) for frame, line in frames_of(error))
+    # A loader's worker sends its frames as text.
+    in_worker = re.findall(r'^  File "(.*)", line (\d+)', str(error).partition("Original Traceback")[2], re.M)
+    sites = [Site(filename, int(line)) for filename, line in reversed(in_worker)]
+    sites += [Site(frame.f_code.co_filename, line) for frame, line in frames_of(error)]
     return next((site for site in sites if is_users(site.filename)), None)
 
 

@@ -4,11 +4,22 @@ from stepwatch.rules import Rule
 
 RULE = Rule("crash", "fault", "read the error at this line")
 
+_UNEQUAL_SAMPLES = "the samples differ in shape: resize or pad them, or give the DataLoader a collate_fn that does"
+_OTHER_DTYPE = "give the input the dtype and device of the weights; NumPy makes float64, so: x = x.float()"
 _FAMILIAR = {
     "more than 1 value per channel": "BatchNorm needs two rows; drop the last batch: DataLoader(..., drop_last=True)",
     "through the graph a second time": "detach what you carry from step to step, as in hidden = hidden.detach()",
     "to be on the same device": "move the batch to the model's device: x = x.to(next(model.parameters()).device)",
-    "each tensor to be equal size": "resize or pad the samples, or give the DataLoader a collate_fn that does",
+    "each tensor to be equal size": _UNEQUAL_SAMPLES,
+    "element in list of batch should be of equal size": _UNEQUAL_SAMPLES,
+    # What the same mistake raises in a loader's worker.
+    "resize storage that is not resizable": _UNEQUAL_SAMPLES,
+    "shapes cannot be multiplied": "make the layer's in_features equal to the last dimension of its input",
+    "must have the same dtype": _OTHER_DTYPE,
+    "and bias type": _OTHER_DTYPE,
+    "expected scalar type Long": "class labels and indices must be int64: labels = labels.long()",
+    "does not require grad and does not have a grad_fn": "look for a detach(), item(), argmax() or no_grad() "
+    "between the weights and the loss",
     "is killed by signal: Killed": "memory ran out in a loader's worker: use fewer workers, or cache less in each",
     "is killed by signal: Bus error": "give /dev/shm more room (docker run --shm-size), or use fewer loader workers",
     "is killed by signal: Segmentation fault": "compiled code crashed in the dataset: see where with num_workers=0",

@@ -8,6 +8,7 @@ import re
 import torch
 
 from stepwatch.explanation import number, size_text
+from stepwatch.probe.diagnosis.bad_labels import overlong_rows
 from stepwatch.probe.diagnosis.finding import Finding, Scene
 from stepwatch.probe.diagnosis.rerun import Field
 from stepwatch.probe.diagnosis.rows import rows_of
@@ -59,6 +60,9 @@ def _compare_batch(finding: Finding, scene: Scene, usual: Usual) -> None:
                 f"field {name} has shape {list(tensor.shape)}; the largest before was {list(largest)}"
             )
             finding.fix = "cap the size of a sample (truncate or crop it), or batch by size"
+            if is_cpu(values) and values.dim() == len(largest) > 1 and values.size(1) > 2 * largest[1]:
+                rows = overlong_rows(values, largest[1]) if len(values) == batch.size else []
+                finding.batch, finding.field_name, finding.rows = batch, name, rows
         elif span and is_cpu(values) and values.dtype != torch.bool and span.high > span.low:
             bound = _FAR_OUTSIDE * max(abs(span.low), abs(span.high))
             if (peak := float(values.abs().max())) > bound:

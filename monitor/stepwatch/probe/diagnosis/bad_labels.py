@@ -105,17 +105,20 @@ def _void(clues: Clues) -> Verdict | None:
     if len(clues.bad) != 1 or clues.bad[0] not in VOID_VALUES or clues.bad[0] == clues.size:
         return None
     void, ignore = int(clues.bad[0]), clues.violation.ignore
-    share = f"{clues.violation.count:,} of the {clues.seen.numel():,} labels are {void}, a usual void or padding value"
+    verb = "is" if clues.violation.count == 1 else "are"
+    share = (
+        f"{clues.violation.count:,} of the {clues.seen.numel():,} labels {verb} {void}, a usual void or padding value"
+    )
     if ignore is None:
         return Verdict(
             f"{share}, and {clues.violation.op} has no ignore_index",
             "replace it before the op and mask the result:\n"
             f"  keep = labels != {void}; labels = labels.masked_fill(~keep, 0)",
         )
-    return Verdict(
-        f"{share}, but the loss ignores {ignore}",
-        f"tell the loss, as in nn.CrossEntropyLoss(ignore_index={void}), or mark these labels with {ignore}",
-    )
+    fix = f"tell the loss, as in nn.CrossEntropyLoss(ignore_index={void}), or mark these labels with {ignore}"
+    if clues.violation.count == 1:
+        fix += "\nif this sample should have a label, correct it"
+    return Verdict(f"{share}, but the loss ignores {ignore}", fix)
 
 
 def _one_based(clues: Clues) -> Verdict | None:

@@ -50,8 +50,10 @@ def _forward(op: str, numbers: list[float], result: str, dtype: torch.dtype) -> 
     x, y = numbers[0], numbers[1] if len(numbers) > 1 else math.nan
     plain = f"{op} of {_exact(x)} is {result}"
     epsilon = _epsilon(dtype)
+    if op == "log1p" and math.isfinite(x):
+        return Cause(plain, f"keep the argument above -1: x.clamp_min(-1 + {epsilon}).log1p()")
     if op in _LOGS and math.isfinite(x):
-        floor = f"x.clamp_min({epsilon}).{op}()" if op != "log1p" else f"x.clamp_min(-1 + {epsilon}).log1p()"
+        floor = f"x.clamp_min({epsilon}).{op}()"
         return Cause(plain, f"keep the argument positive: {floor}\nor use F.log_softmax or F.logsigmoid on the logits")
     if op in ("sqrt", "rsqrt", "reciprocal") and math.isfinite(x):
         return Cause(plain, f"keep the argument positive: x.clamp_min({epsilon}).{op}()")

@@ -159,10 +159,9 @@ def _from_the_batch(scene: Scene, symptom: Symptom, origin: Origin | None = None
     )
     if not step.batches:
         finding.samples = picked_samples(scene, rows)
-    finding.fix = (
-        "repair or drop the sample; look in the dataset for missing values and for a division by zero\n"
-        "if NaN stands for a missing value, replace it before any arithmetic: x = x.nan_to_num()"
-    )
+    finding.fix = nonfinite_input.RULE.advice
+    if field.tensor.isnan().any():
+        finding.fix += "\nif NaN stands for a missing value, replace it before any arithmetic: x = x.nan_to_num()"
     return finding
 
 

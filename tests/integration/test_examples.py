@@ -49,9 +49,13 @@ def test_no_example_goes_untested():
 
 
 @pytest.mark.parametrize("file", EXPECTED)
-def test_an_example_finds_its_sample(run_example, file):
+def test_an_example_finds_its_sample_and_replays(run_example, workspace, file):
     name, error, rule, sample = EXPECTED[file]
-    assert [(incident.rule, incident.samples) for incident in run_example(file, name, error)] == [(rule, [sample])]
+    (incident,) = run_example(file, name, error)
+    assert (incident.rule, incident.samples) == (rule, [sample])
+    if file != "plain_loop.py":
+        done = workspace.stepwatch("replay", incident.snapshot, "--", EXAMPLES / file)
+        assert done.stdout.startswith(f"reproduced: {rule}"), done.stdout + done.stderr
 
 
 def test_the_accelerate_example_under_its_launcher(workspace):

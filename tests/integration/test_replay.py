@@ -1,11 +1,10 @@
-"""`stepwatch replay`, on real scripts."""
+"""`stepwatch replay`, on real scripts. Most update by hand, since making an optimizer takes seconds."""
 
 import json
 import os
 import shutil
 import subprocess
-
-import pytest
+import sys
 
 SCRIPT = """
     import dataclasses, pathlib, shutil, sys
@@ -43,15 +42,15 @@ SCRIPT = """
     loader = DataLoader(list(zip(x, y)), 8, collate_fn=lambda rows: Batch(*map(torch.stack, zip(*rows))))
     print("mean", sum(batch.x.mean() for batch in loader))
     model = Net()
-    optimizer = torch.optim.Adam(model.parameters())
     try:
         torch.save(model.state_dict(), "first.pt")
         for batch in loader:
             inputs, labels = batch.pair()
             loss = nn.functional.cross_entropy(model(inputs), labels)
-            optimizer.zero_grad()
+            model.zero_grad()
             loss.backward()
-            optimizer.step()
+            for weight in model.parameters():
+                weight.data -= 0.01 * weight.grad
             print(loss.item(), file=log, flush=True)
     finally:
         pathlib.Path("finally.txt").touch()
@@ -62,7 +61,7 @@ def fail(workspace, kind, *options):
     workspace.write("train.py", SCRIPT)
     workspace.write("bad.txt", "42 43 77 99")
     workspace.stepwatch("run", *options, "train.py", kind)
-    return workspace.incidents()[0]
+    return workspace.client().incidents()[0]
 
 
 def replay(workspace, *args):
@@ -75,64 +74,7 @@ def edit(workspace, old, new):
     path.write_text(path.read_text().replace(old, new))
 
 
-def test_it_reproduces_and_harms_nothing(workspace, receiver):
-    incident = fail(workspace, "labels", "--webhook", receiver.url)
-    (workspace.folder / "finally.txt").unlink()
-    (workspace.folder / "first.pt").unlink()
-    log = (workspace.folder / "out" / "log.txt").read_text()
-    done = workspace.stepwatch("replay", incident["id"][:6])
-    assert (done.returncode, done.stdout.partition(" at ")[0]) == (0, "reproduced: index-out-of-range")
-    assert "train.py labels" in done.stderr
-    assert (workspace.folder / "out" / "log.txt").read_text() == log != ""
-    assert not (workspace.folder / "finally.txt").exists()
-    assert not (workspace.folder / "first.pt").exists()
-    assert (len(workspace.runs()), len(workspace.incidents()), len(receiver.received)) == (1, 1, 1)
-
-
-def test_refetch_tests_a_data_fix_and_scan_lists_the_rest(workspace):
-    fail(workspace, "labels")
-    workspace.write("bad.txt", "77 99")
-    kept = replay(workspace, "last", "--scan")
-    assert (kept["reproduced"], kept["scan"]) == (True, {"checked": 100, "samples": [77, 99], "unresolved": []})
-    fresh = replay(workspace, "last", "--refetch")
-    assert (fresh["reproduced"], fresh["verdict"]) == (False, "could not reproduce")
-    assert "either the data is fixed" in fresh["reason"]
-
-
-def test_a_defect_that_only_running_shows_is_scanned_for_and_then_fixed(workspace):
-    assert fail(workspace, "zeros")["samples"] == [42, 43]
-    found = replay(workspace, "last", "--scan")
-    assert (found["verdict"], found["scan"]["samples"], found["scan"]["unresolved"]) == (
-        "reproduced",
-        [42, 43, 77, 99],
-        [],
-    )
-    edit(workspace, ".sqrt()", ".add(1e-6).sqrt()")
-    fixed = replay(workspace, "last")
-    assert (fixed["reproduced"], fixed["verdict"]) == (False, "no longer fails")
-
-
-def test_pdb_stops_in_the_users_frame_at_the_guilty_op(workspace):
-    fail(workspace, "zeros")
-    done = workspace.stepwatch("replay", "last", "--pdb", input="p (hidden.abs().sum(1) == 0).nonzero().tolist()\nc\n")
-    assert "-> length = hidden.square()" in done.stderr
-    assert "[[2], [3]]" in done.stderr
-    assert done.stdout.startswith("reproduced")
-
-
-def test_a_snapshot_from_elsewhere_runs_only_a_script_that_the_user_names(workspace):
-    copy = shutil.copytree(fail(workspace, "labels", "--capture", "indices")["snapshot"], workspace.folder / "sent")
-    elsewhere = {"STEPWATCH_HOME": str(workspace.folder / "another home")}
-    refused = workspace.stepwatch("replay", copy, env=elsewhere)
-    assert (refused.returncode, "was made elsewhere" in refused.stderr, "mean" in refused.stderr) == (1, True, False)
-    assert workspace.stepwatch("replay", copy, "--", "train.py", "labels", env=elsewhere).stdout.startswith(
-        "reproduced"
-    )
-
-
-@pytest.mark.skipif(os.name != "posix", reason="needs a pseudo-terminal")
-def test_on_a_terminal_it_asks_first(workspace):
-    fail(workspace, "labels")
+def decline_on_a_terminal(workspace):
     ours, theirs = os.openpty()
     process = workspace.start(
         "replay", "last", stdin=theirs, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
@@ -141,7 +83,71 @@ def test_on_a_terminal_it_asks_first(workspace):
     said = process.communicate(timeout=60)[1]
     os.close(ours)
     os.close(theirs)
-    assert (process.returncode, "Go ahead?" in said, "mean" in said) == (1, True, False)
+    return process.returncode, said
+
+
+def test_a_bad_label_is_reproduced_with_no_harm_done_then_scanned_for_and_fixed_in_the_data(workspace, receiver):
+    incident = fail(workspace, "labels", "--webhook", receiver.url)
+    if os.name == "posix":
+        status, said = decline_on_a_terminal(workspace)
+        assert (status, "Go ahead?" in said, "mean" in said) == (1, True, False)
+
+    (workspace.folder / "finally.txt").unlink()
+    (workspace.folder / "first.pt").unlink()
+    log = (workspace.folder / "out" / "log.txt").read_text()
+    workspace.write("bad.txt", "77 99")
+    done = workspace.stepwatch("replay", incident.id[:6], "--scan")
+    assert (done.returncode, done.stdout.partition(" at ")[0]) == (0, "reproduced: index-out-of-range")
+    assert done.stdout.endswith("\n2 of 100 samples have this defect: 77 99\n")
+    assert "train.py labels" in done.stderr
+    assert (workspace.folder / "out" / "log.txt").read_text() == log != ""
+    assert not (workspace.folder / "finally.txt").exists()
+    assert not (workspace.folder / "first.pt").exists()
+    client = workspace.client()
+    assert (len(client.runs()), len(client.incidents()), len(receiver.received)) == (1, 1, 1)
+
+    fresh = replay(workspace, "last", "--refetch")
+    assert (fresh["reproduced"], fresh["verdict"]) == (False, "could not reproduce")
+    assert "either the data is fixed" in fresh["reason"]
+
+
+def test_a_defect_that_only_running_shows_is_debugged_scanned_for_and_then_fixed(workspace):
+    assert fail(workspace, "zeros").samples == [42, 43]
+    typed = "p (hidden.abs().sum(1) == 0).nonzero().tolist()\nc\n"
+    done = workspace.stepwatch("replay", "last", "--pdb", "--scan", "--json", input=typed)
+    assert "-> length = hidden.square()" in done.stderr
+    assert "[[2], [3]]" in done.stderr
+    found = json.loads(done.stdout)
+    assert found["verdict"] == "reproduced"
+    assert found["scan"] == {"checked": 100, "samples": [42, 43, 77, 99], "unresolved": []}
+    edit(workspace, ".sqrt()", ".add(1e-6).sqrt()")
+    fixed = replay(workspace, "last")
+    assert (fixed["reproduced"], fixed["verdict"]) == (False, "no longer fails")
+
+
+def test_a_snapshot_from_elsewhere_runs_only_a_script_that_the_user_names(workspace):
+    copy = shutil.copytree(fail(workspace, "labels", "--capture", "indices").snapshot, workspace.folder / "sent")
+    elsewhere = {"STEPWATCH_HOME": str(workspace.folder / "another home")}
+    refused = workspace.stepwatch("replay", copy, env=elsewhere)
+    assert (refused.returncode, "was made elsewhere" in refused.stderr, "mean" in refused.stderr) == (1, True, False)
+    named = workspace.stepwatch("replay", copy, "--", "train.py", "labels", env=elsewhere)
+    assert named.stdout.startswith("reproduced")
+
+
+def test_pathlib_leaves_older_files_alone_too(workspace, request):
+    kept = workspace.write("kept.txt", "precious")
+    os.utime(kept, (0, 0))
+    code = """if True:
+        import pathlib
+        from stepwatch.probe.replay.harmless import protect_existing_files
+        protect_existing_files()
+        path = pathlib.Path("kept.txt")
+        path.write_text("lost"), path.open("r+").write("lost"), path.rename("moved.txt"), path.unlink()
+        print(path.open("r+").read())
+    """
+    for python in filter(None, [sys.executable, request.config.getoption("--oldest-python")]):
+        done = subprocess.run([python, "-c", code], cwd=workspace.folder, capture_output=True, text=True)
+        assert (done.stdout, kept.read_text()) == ("precious\n", "precious"), done.stderr
 
 
 def test_weights_random_state_and_changed_attributes_are_put_back(workspace):
@@ -169,11 +175,11 @@ def test_weights_random_state_and_changed_attributes_are_put_back(workspace):
         """,
     )
     workspace.stepwatch("run", "train.py")
-    assert [i["op"] for i in workspace.incidents() if i["severity"] == "fault"] == ["log"]
+    assert [i.op for i in workspace.client().incidents() if i.severity == "fault"] == ["log"]
     assert replay(workspace, "last")["reproduced"]
 
 
-def test_a_fault_that_hangs_on_the_scripts_own_variable_is_not_called_fixed(workspace):
+def test_a_fault_that_hangs_on_the_scripts_own_variable_is_not_called_fixed_and_a_shell_script_stops(workspace):
     workspace.write(
         "train.py",
         """
@@ -184,9 +190,12 @@ def test_a_fault_that_hangs_on_the_scripts_own_variable_is_not_called_fixed(work
             model.weight.data -= model.weight.grad
         """,
     )
-    workspace.stepwatch("run", "train.py")
+    script, python = workspace.write("train.sh", "$1 train.py"), sys.executable
+    workspace.stepwatch("run", *(["--", "sh", script, python] if os.name == "posix" else ["train.py"]))
+    script.write_text("$1 train.py && touch published; $1 -c 'import torch; print(7)'")
     done = workspace.stepwatch("replay", "last")
     assert (done.returncode, done.stdout.partition(";")[0]) == (
         1,
         "could not reproduce: the step passes with the same source",
     )
+    assert ((workspace.folder / "published").exists(), "7" in done.stderr.splitlines()) == (False, False)

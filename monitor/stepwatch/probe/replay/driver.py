@@ -33,9 +33,16 @@ from stepwatch.probe.snapshot.reading import Contents
 from stepwatch.records import Incident, Phase, ReplayOrder, ReplayResult, to_json
 from stepwatch.settings import Settings
 
+_STATUS_AFTER_THE_STEP = 3
+"""Not 0, or a shell script would take the training for finished, and go on to publish its result."""
+
 
 def start_replay(order: str) -> None:
-    replay = Replay(msgspec.json.decode(order, type=ReplayOrder))
+    decoded = msgspec.json.decode(order, type=ReplayOrder)
+    if Path(decoded.result_file).exists():
+        # A shell script has gone on to its next program.
+        os._exit(_STATUS_AFTER_THE_STEP)
+    replay = Replay(decoded)
     hooks = Hooks(replay.probe, lambda: None)
     hooks.install()
     sys.excepthook = replay.excepthook
@@ -88,7 +95,8 @@ class Replay:
 
     def script_ended(self) -> None:
         if not self.is_live:
-            self.give_up("the script ended without reaching the step")
+            # It may only have prepared the data, for a program that the same shell script starts next.
+            return
         self.probe.aside("judging the step", self.probe.finish, False)
         self._conclude(self._verdicts.passed())
 
@@ -134,7 +142,7 @@ class Replay:
             child.kill()
         for stream in (sys.stdout, sys.stderr):
             stream.flush()
-        os._exit(0)
+        os._exit(_STATUS_AFTER_THE_STEP)
 
     def _scan(self, result: ReplayResult, finding: Finding | None) -> None:
         saved, iterator = self._manifest.batch, self._director.iterator

@@ -8,12 +8,13 @@ from __future__ import annotations
 import builtins
 import io
 import os
+import pathlib
 import shutil
 import stat
 import sys
+import tempfile
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import wrapt
@@ -26,13 +27,15 @@ def protect_existing_files() -> None:
     real_open, real_rmtree, real_mkdir = io.open, shutil.rmtree, os.mkdir
 
     def guarded_open(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-        if set(mode) & set("wa") and _is_older(file, stat.S_ISREG):
+        if set(mode) & set("wa+") and _is_older(file, stat.S_ISREG):
             _tell(f"writing to {file}")
-            file = os.devnull
+            file = os.devnull if "w" in mode or "+" not in mode else _copy_of(file)
         return real_open(file, mode, *args, **kwargs)
 
     def guarded_rmtree(path: Any, *args: Any, **kwargs: Any) -> None:
-        if _is_older(path, stat.S_ISDIR) or any(_is_older(inner, stat.S_ISREG) for inner in Path(path).rglob("*")):
+        if _is_older(path, stat.S_ISDIR) or any(
+            _is_older(inner, stat.S_ISREG) for inner in pathlib.Path(path).rglob("*")
+        ):
             _tell(f"deleting {path}")
             _spared_folders.append(os.path.realpath(path))
         else:
@@ -50,8 +53,19 @@ def protect_existing_files() -> None:
     shutil.rmtree, os.mkdir = guarded_rmtree, guarded_mkdir  # type: ignore[assignment]
     for name in ("remove", "unlink", "rename", "replace"):
         setattr(os, name, _sparing(getattr(os, name)))
+    # Python 3.10's pathlib holds on to the functions as they were when it was imported.
+    if accessor := getattr(pathlib, "_normal_accessor", None):
+        vars(accessor).update(open=io.open, mkdir=os.mkdir, unlink=os.unlink, rename=os.rename, replace=os.replace)
     wrapt.register_post_import_hook(_block_torch_save, "torch")
     wrapt.register_post_import_hook(_block_safetensors, "safetensors.torch")
+
+
+def _copy_of(file: Any) -> int:
+    """For a script that reads the file as well. The copy is gone once this descriptor is closed."""
+    with tempfile.TemporaryFile() as copy, open(file, "rb") as original:  # noqa: PTH123
+        shutil.copyfileobj(original, copy)
+        copy.seek(0)
+        return os.dup(copy.fileno())
 
 
 def _sparing(function: Callable[..., None]) -> Callable[..., None]:

@@ -33,6 +33,9 @@ class Verdicts:
         located = incident.op is not None or incident.rule in ("crash", "out-of-memory", "inplace-modification")
         same_line = site is None or not located or site.text == incident.source or bool(self._changed_files())
         same_op = incident.op is None or finding.op is None or finding.op == incident.op
+        if incident.rule == "nonfinite-input" and incident.field:
+            # The op is only the first to touch the field, and a trainer may count its labels before the model runs.
+            same_line = same_op = finding.field_name == incident.field
         same_error = incident.rule != "crash" or (symptom or "").partition(":")[0] == self._error_type
         if finding.rule.name == incident.rule and same_line and same_op and same_error:
             return ReplayResult(reproduced=True, verdict="reproduced", reason=what)

@@ -5,6 +5,7 @@ python benchmarks/overhead/costs.py [start-up] [memory] [explanation]
 
 import json
 import math
+import operator
 import os
 import random
 import statistics
@@ -13,9 +14,16 @@ import sys
 import tempfile
 import time
 
-ROUNDS = 5
 MEMORY_STEPS = (1_000, 10_000, 100_000)
 STEPWATCH = [sys.executable, "-m", "stepwatch"]
+# It makes no optimizer: that takes torch seconds, which vary by more than stepwatch adds.
+SHORTEST_TRAINING = """
+import torch
+{}
+model = torch.nn.Linear(4, 3)
+for x in torch.utils.data.DataLoader(torch.ones(8, 4), 4):
+    model(x).sum().backward()
+"""
 
 
 def worker(task, workload):
@@ -23,12 +31,8 @@ def worker(task, workload):
     from workloads import WORKLOADS, training
 
     model, loader = WORKLOADS[workload]()
-    if task == "watch":
-        import stepwatch
-
-        stepwatch.watch()
     steps = training(model, loader, None)
-    marks = {"memory": MEMORY_STEPS if workload == "mlp" else (10, 100), "fault": (5,)}.get(task, (1,))
+    marks = (5,) if task == "fault" else MEMORY_STEPS if workload == "mlp" else (10, 100)
     resident = {}
     for number in range(1, marks[-1] + 1):
         next(steps)
@@ -36,7 +40,7 @@ def worker(task, workload):
             resident[number] = psutil.Process().memory_info().rss
     if task == "memory":
         print(json.dumps(resident))
-    elif task == "fault":
+    else:
         inputs = loader.dataset.tensors[0]
         inputs[::40] = math.nan if inputs.is_floating_point() else 1000
         for _ in range(20):
@@ -53,21 +57,28 @@ def stop_daemon():
 
 
 def start_up():
-    ways = {"bare": command("step", "mlp", False), "stepwatch run": command("step", "mlp", True)}
-    ways["watch()"] = command("watch", "mlp", False)
-    for daemon_is_up in (True, False):
+    ways = {
+        "bare": [sys.executable, "-c", SHORTEST_TRAINING.format("")],
+        "stepwatch run": [*STEPWATCH, "run", "-c", SHORTEST_TRAINING.format("")],
+        "watch()": [sys.executable, "-c", SHORTEST_TRAINING.format("import stepwatch; stepwatch.watch()")],
+    }
+    subprocess.run(ways["stepwatch run"], check=True)
+    for daemon_is_up, rounds in ((True, 11), (False, 5)):
         seconds = {way: [] for way in ways}
-        subprocess.run(ways["stepwatch run"], check=True)
-        for _ in range(ROUNDS):
+        for _ in range(rounds):
             for way in random.sample(list(ways), len(ways)):
-                if not daemon_is_up:
-                    stop_daemon()
                 started = time.perf_counter()
                 subprocess.run(ways[way], check=True)
                 seconds[way].append(time.perf_counter() - started)
-        bare = statistics.median(seconds.pop("bare"))
-        added = ", ".join(f"{way} {statistics.median(taken) - bare:+.2f} s" for way, taken in seconds.items())
-        print(f"start-up and exit {'with' if daemon_is_up else 'without'} a daemon: bare {bare:.2f} s, {added}")
+                if not daemon_is_up and way != "bare":
+                    stop_daemon()
+        bare, state = seconds.pop("bare"), "with" if daemon_is_up else "without"
+        print(f"start-up and exit {state} a daemon: bare {statistics.median(bare):.2f} s")
+        for way, taken in seconds.items():
+            # Round by round, because the machine's speed drifts.
+            low, median, high = statistics.quantiles(map(operator.sub, taken, bare), method="inclusive")
+            print(f"  {way}: {median:+.2f} s (quartiles {low:+.2f} to {high:+.2f}, {rounds} rounds)")
+        stop_daemon()
 
 
 def memory():

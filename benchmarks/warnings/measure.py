@@ -25,7 +25,7 @@ from stepwatch.probe.ranks.claims import Claims
 from stepwatch.probe.reporter import as_incident
 from stepwatch.records import Incident, Step
 from stepwatch.rules import ENDED
-from stepwatch.rules.catalogue import Watchers
+from stepwatch.rules.watchers import Watchers
 from stepwatch.settings import Settings
 
 LEAST_LEAD = 20

@@ -5,5 +5,16 @@ class StepwatchError(Exception):
     """Bad input or an unusable environment. The message is one line that names the cause."""
 
 
+class UsageError(StepwatchError):
+    """A command line that cannot be understood."""
+
+
 class TrainingStopped(RuntimeError):
     """Raised into the training loop by `on_fault="stop"`, and by `"skip"` when it has to give up."""
+
+
+def suggestion(mistyped: str, names: list[str]) -> str:
+    import difflib
+
+    close = difflib.get_close_matches(mistyped, names, n=1)
+    return f"did you mean {close[0]}?" if close else f"choose from {', '.join(names)}"

@@ -15,7 +15,8 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _LISTED = 8
 
 
-def explain(incident: Incident, link: str | None = None) -> str:
+def explain(incident: Incident, link: str | None = None, *, is_shown: bool = False) -> str:
+    """`is_shown` is for `stepwatch show`, which need not suggest itself."""
     lines = [f"{incident.severity}[{incident.rule}] {moment(incident)}: {incident.summary}"]
     if incident.file:
         lines.append(f"  at {_short_path(incident.file)}:{incident.line}  {incident.source or ''}".rstrip())
@@ -25,11 +26,18 @@ def explain(incident: Incident, link: str | None = None) -> str:
         lines.append(f"  {culprit}")
     lines += [f"  {fact}" for fact in facts(incident)]
     lines.append("  fix: " + incident.fix.replace("\n", "\n       "))
-    command = (
-        f"stepwatch {'replay' if incident.snapshot and incident.severity == 'fault' else 'show'} {incident.id[:8]}"
-    )
-    lines.append(f"  next: {command}    {link or 'stepwatch dashboard'}")
+    command = next_command(incident)
+    offered = [] if is_shown and command.startswith("stepwatch show") else [command]
+    lines.append(f"  next: {'    '.join([*offered, link or 'stepwatch dashboard'])}")
     return printable("\n".join(lines))
+
+
+def next_command(incident: Incident) -> str:
+    if not (incident.snapshot and incident.severity == "fault"):
+        return f"stepwatch show {incident.id[:8]}"
+    if incident.interactive:
+        return f'stepwatch.load_snapshot("{incident.id[:8]}")'
+    return f"stepwatch replay {incident.id[:8]}"
 
 
 def moment(incident: Incident) -> str:
@@ -100,6 +108,9 @@ def printable(text: str) -> str:
 def say(text: str) -> None:
     """Write to stderr, whatever state it is in."""
     with contextlib.suppress(OSError, ValueError, AttributeError):
+        # A progress bar leaves the cursor at the end of its line.
+        if getattr(getattr(sys.modules.get("tqdm.std"), "tqdm", None), "_instances", None):
+            text = f"\n{text}"
         encoding = getattr(sys.stderr, "encoding", None) or "utf-8"
         sys.stderr.write(text.encode(encoding, "backslashreplace").decode(encoding) + "\n")
         sys.stderr.flush()

@@ -134,7 +134,7 @@ def replayable_environment(environment: Mapping[str, str]) -> dict[str, str]:
 
 
 def is_switched_on(variable: str) -> bool:
-    return os.environ.get(variable, "").strip().lower() not in ("", "0", "false", "no")
+    return os.environ.get(variable, "").strip().lower() not in ("", "0", "false", "no", "off")
 
 
 def is_spool_only() -> bool:

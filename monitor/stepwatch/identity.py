@@ -12,9 +12,7 @@ import getpass
 import hashlib
 import itertools
 import json
-import multiprocessing
 import os
-import re
 import shutil
 import socket
 import time
@@ -27,14 +25,11 @@ import psutil
 from msgspec import Struct
 from msgspec.structs import replace
 
-from stepwatch import processes
+from stepwatch import launchers
 from stepwatch.home import Home, write_private
 from stepwatch.records import Count, Id, Run, new_id, valid_text
 
 T = TypeVar("T")
-
-# These differ between the nodes of one job, or between its attempts.
-_PLACEMENT_FLAG = re.compile(r"--([\w-]*rank|(master|rdzv|main[-_]process)[\w-]*)(?P<value>=.*)?")
 
 
 class _Whereabouts(Struct):
@@ -81,35 +76,16 @@ def new_run(
         gone = _whereabouts(home, first_id)
         if gone:
             run.id, run.attempt = gone.run, gone.attempt
-        if _restarts() != (gone.restarts if gone else (0, 0)):
-            least = max(sum(_restarts()), run.attempt + 1)
-            run.attempt = _claim(home, ("attempts", run.id), _restarts(), least)
+        if launchers.restarts() != (gone.restarts if gone else (0, 0)):
+            least = max(sum(launchers.restarts()), run.attempt + 1)
+            run.attempt = _claim(home, ("attempts", run.id), launchers.restarts(), least)
             note_move(home, first_id, run)
     return run
 
 
-def rank() -> int:
-    """By the environment. A process group, once there is one, knows better."""
-    if spawned := _spawn_index():
-        return spawned[0]
-    # An interactive shell or a batch script is task 0 to Slurm, whatever it goes on to launch.
-    slurm = ["SLURM_PROCID"] if _slurm_tasks() > 1 or "LOCAL_RANK" not in os.environ else []
-    names = ["RANK", *slurm, "OMPI_COMM_WORLD_RANK", "PMI_RANK", "LOCAL_RANK"]
-    return next((int(os.environ[name]) for name in names if os.environ.get(name, "").isdecimal()), 0)
-
-
-def world_size() -> int:
-    """By the environment, as `rank` is."""
-    return max(_number("WORLD_SIZE") or _number("OMPI_COMM_WORLD_SIZE") or _slurm_tasks(), 1)
-
-
-def is_spawned_rank() -> bool:
-    return _spawn_index() is not None
-
-
 def note_move(home: Home, first_id: str, run: Run, *, interrupted: bool = False) -> None:
     """Lets a supervisor, or a restarted worker, follow the processes that began as `first_id`."""
-    _write(home, ("whereabouts", first_id), _Whereabouts(run.id, run.attempt, _restarts(), interrupted))
+    _write(home, ("whereabouts", first_id), _Whereabouts(run.id, run.attempt, launchers.restarts(), interrupted))
 
 
 def latest(home: Home, run: Run) -> Run:
@@ -151,77 +127,18 @@ def first_answer(home: Home, question: object, answer: bool) -> bool:
 
 
 def _launchers_id(home: Home, command: Sequence[str]) -> str | None:
-    launch, job = _launch(), os.environ.get("SLURM_JOB_ID")
+    launch, job = launchers.this_launch(), os.environ.get("SLURM_JOB_ID")
     if launch is None and job is None:
         return None
-    what = (_without_placement(command), _login_name())
+    what = (launchers.without_placement(command), _login_name())
     # The nth time that one rank runs this command belongs with the nth time that each of the others does.
-    turn = _claim(home, ("turns", launch, what, _restarts(), rank()), new_id()) if launch else new_id()
+    series = ("turns", launch, what, launchers.restarts(), launchers.rank())
+    turn = _claim(home, series, new_id()) if launch else new_id()
     if job is None:
         return _digest(launch, what, turn)
     # After a requeue the steps and processes are new. The job's nth run of this command continues the earlier nth.
     in_job = (os.environ.get("SLURM_CLUSTER_NAME"), job, what)
-    return _digest(in_job, _claim(home, ("launches", in_job, _restarts()[0]), (launch, turn)))
-
-
-def _launch() -> tuple[object, ...] | None:
-    """What the ranks that were started together have in common, and no other process has."""
-    if (spawned := _spawn_index()) and (parent := multiprocessing.parent_process()):
-        return (*_process_identity(psutil.Process(parent.pid)), spawned[1])
-    if _slurm_tasks() > 1:
-        return tuple(os.environ.get(f"SLURM_{name}") for name in ("CLUSTER_NAME", "JOB_ID", "STEP_ID"))
-    if "TORCHELASTIC_RUN_ID" in os.environ:
-        return (*_process_identity(_elastic_agent()), os.environ["TORCHELASTIC_RUN_ID"])
-    return None
-
-
-def _spawn_index() -> tuple[int, int] | None:
-    """In a worker of torch's `mp.spawn`: its index, and the number that the parent gave to the first worker."""
-    process = vars(multiprocessing.current_process())
-    if getattr(process.get("_target"), "__module__", None) != "torch.multiprocessing.spawn":
-        return None
-    index = process["_args"][1]
-    return index, process["_identity"][-1] - index
-
-
-def _elastic_agent() -> psutil.Process:
-    """A shell, or the launcher of a Windows virtual environment, may stand between torchrun and its worker."""
-    ancestors = psutil.Process().parents()
-    for ancestor in ancestors:
-        with contextlib.suppress(psutil.AccessDenied):
-            if "TORCHELASTIC_RUN_ID" not in ancestor.environ():
-                return ancestor
-    return psutil.Process()
-
-
-def _process_identity(process: psutil.Process) -> tuple[object, ...]:
-    return socket.gethostname(), processes.place(), process.pid, processes.birth(process.pid)
-
-
-def _slurm_tasks() -> int:
-    """In this job step. A batch script has SLURM_NTASKS too, but runs once."""
-    if "SLURM_STEP_NUM_TASKS" in os.environ:
-        return _number("SLURM_STEP_NUM_TASKS")
-    return _number("SLURM_NTASKS") if "SLURM_STEP_ID" in os.environ or _number("SLURM_PROCID") else 1
-
-
-def _restarts() -> tuple[int, int]:
-    return _number("SLURM_RESTART_COUNT"), _number("TORCHELASTIC_RESTART_COUNT")
-
-
-def _number(variable: str) -> int:
-    text = os.environ.get(variable, "")
-    return int(text) if text.isdecimal() else 0
-
-
-def _without_placement(command: Sequence[str]) -> list[str]:
-    kept, words = [], iter(command)
-    for word in words:
-        if not (flag := _PLACEMENT_FLAG.fullmatch(word)):
-            kept.append(word)
-        elif not flag["value"]:
-            next(words, None)
-    return kept
+    return _digest(in_job, _claim(home, ("launches", in_job, launchers.restarts()[0]), (launch, turn)))
 
 
 def _login_name() -> str | None:

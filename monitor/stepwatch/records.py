@@ -193,6 +193,8 @@ class Incident(Struct, kw_only=True):
     skipped_samples: list[int] = []
     stacks: list[Stack] = []
     """Every thread's, where a process died or stalled."""
+    interactive: bool = False
+    """It happened in a notebook or at a prompt, so there is no script for a replay to start."""
 
 
 class Envelope(Struct, kw_only=True):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import codecs
-import difflib
 import os
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
@@ -12,7 +11,7 @@ from urllib.parse import urlsplit
 import msgspec
 from msgspec import Meta, Struct
 
-from stepwatch.errors import StepwatchError
+from stepwatch.errors import StepwatchError, suggestion
 from stepwatch.home import Home, is_switched_on
 from stepwatch.records import Tuning
 
@@ -73,7 +72,7 @@ def load_limits(home: Home) -> Limits:
     given += [(key, text, _variable(key)) for key in names if (text := os.environ.get(_variable(key)))]
     for key, value, where in given:
         if key not in names:
-            raise StepwatchError(f"{where} is not a limit; {_suggestion(key, names)}")
+            raise StepwatchError(f"{where} is not a limit; {suggestion(key, names)}")
         try:
             values[key] = msgspec.convert(value, Megabytes, strict=False)
         except msgspec.ValidationError:
@@ -113,7 +112,7 @@ def _variable(key: str) -> str:
 
 def _checked(key: str, value: object, where: str) -> Any:
     if key not in _TYPES:
-        raise StepwatchError(f"{where} is not a setting; {_suggestion(key, list(_TYPES))}")
+        raise StepwatchError(f"{where} is not a setting; {suggestion(key, list(_TYPES))}")
     if key in _TABLES:
         return _checked_table(key, value, where)
     kind = _TYPES[key]
@@ -127,11 +126,6 @@ def _checked(key: str, value: object, where: str) -> Any:
         return msgspec.convert(value, kind, strict=False)
     except msgspec.ValidationError as error:
         raise StepwatchError(f"{where} cannot be {value!r}: {error}") from None
-
-
-def _suggestion(mistyped: str, names: list[str]) -> str:
-    close = difflib.get_close_matches(mistyped, names, n=1)
-    return f"did you mean {close[0]}?" if close else f"choose from {', '.join(names)}"
 
 
 def _checked_table(key: str, value: object, where: str) -> dict[str, Any]:
@@ -155,7 +149,7 @@ def _checked_table(key: str, value: object, where: str) -> dict[str, Any]:
 
         names = [rule.name for rule in explanations()]
         if unknown := [name for name in table if name not in names]:
-            raise StepwatchError(f"{where}: {unknown[0]} is not a rule; {_suggestion(unknown[0], names)}")
+            raise StepwatchError(f"{where}: {unknown[0]} is not a rule; {suggestion(unknown[0], names)}")
     return table
 
 

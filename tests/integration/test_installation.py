@@ -9,8 +9,6 @@ import urllib.request
 import venv
 from pathlib import Path
 
-import pytest
-
 from stepwatch import links, services
 from support.workspace import wait_for
 
@@ -23,8 +21,7 @@ def call(*command, **options):
     return done.stdout
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_copy_runs_a_script_and_serves_the_dashboard(workspace, program, source):
+def test_an_installed_copy_runs_a_script_and_serves_the_dashboard(workspace, program):
     project, environment = workspace.folder / "project", workspace.folder / "environment"
     for name in ("monitor", "dashboard"):
         shutil.copytree(ROOT / name, project / name, ignore=shutil.ignore_patterns("__pycache__"))
@@ -36,22 +33,12 @@ def test_an_installed_copy_runs_a_script_and_serves_the_dashboard(workspace, pro
     python = programs / "python"
     packages = Path(call(python, "-c", "import sysconfig; print(sysconfig.get_path('purelib'))").strip())
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    if source == "wheel":
-        call(python, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", workspace.folder, project)
-        (requirement,) = workspace.folder.glob("*.whl")
-    else:
-        git = [
-            program("git"),
-            "-c",
-            "user.name=test",
-            "-c",
-            "user.email=test@example.invalid",
-            "-c",
-            "commit.gpgsign=false",
-        ]
-        for command in (["init"], ["add", "."], ["commit", "-m", "all"]):
-            call(*git, *command, cwd=project)
-        requirement = f"git+{project.as_uri()}"
+    # From a repository, so that a file that git ignores is missed here as it would be by `pip install git+...`.
+    settings = ("user.name=test", "user.email=test@example.invalid", "commit.gpgsign=false")
+    git = [program("git"), *(word for setting in settings for word in ("-c", setting))]
+    for command in (["init"], ["add", "."], ["commit", "-m", "all"]):
+        call(*git, *command, cwd=project)
+    requirement = f"git+{project.as_uri()}"
     call(python, "-m", "pip", "install", "--no-deps", "--ignore-installed", requirement)
 
     options = {"cwd": workspace.folder, "env": workspace.environment()}

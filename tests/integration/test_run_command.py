@@ -7,12 +7,15 @@ import socket
 import subprocess
 import sys
 
+import psutil
 import pytest
 
+from stepwatch.cli import main
 from support.workspace import wait_for
 
 POSIX_ONLY = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
 
+# The update is by hand, since making an optimizer takes seconds.
 TRAINING = """
     import sys
     import torch
@@ -24,11 +27,10 @@ TRAINING = """
         if bad_label is not None:
             labels[bad_label] = 3
         model = torch.nn.Linear(4, 3)
-        optimizer = torch.optim.SGD(model.parameters(), 0.1)
         for x, y in DataLoader(TensorDataset(torch.rand(64, 4), labels), 8, **options):
-            optimizer.zero_grad()
+            model.zero_grad()
             torch.nn.functional.cross_entropy(model(x), y).backward()
-            optimizer.step()
+            model.weight.data -= 0.1 * model.weight.grad
         print(model.weight.sum().item())
 """
 
@@ -55,7 +57,7 @@ def test_the_script_sees_what_python_would_show_it(workspace, how):
     assert [(run["name"], run["status"], run["exit_code"]) for run in workspace.runs()] == [("ours", "failed", 7)]
 
 
-def test_a_fault_keeps_its_traceback_and_is_read_back_with_no_daemon(workspace, script):
+def test_a_fault_keeps_its_traceback_and_is_read_back_with_no_daemon(workspace, script, command):
     path = script("train(bad_label=42)", "训练 一/训练.py")
     bare, watched = (
         workspace.python(path),
@@ -67,13 +69,15 @@ def test_a_fault_keeps_its_traceback_and_is_read_back_with_no_daemon(workspace, 
     workspace.stop_daemon()
     (incident,) = workspace.incidents()
     assert (incident["file"], incident["samples"], incident["run_name"]) == (str(path), [42], "第一 次 🎉")
-    assert workspace.stepwatch("show", "last").stdout.partition("  snapshot:")[0] in watched.stderr
+    assert command("show", "last")[1].partition("  snapshot:")[0] in watched.stderr
+    piped = [line for name in ("runs", "incidents", "status") for line in command(name)[1].splitlines()]
+    assert (len(piped), [line.rstrip() for line in piped]) == (7, piped)
     gbk = {"env": {"PYTHONIOENCODING": "gbk", "PYTHONUTF8": "0"}, "encoding": "gbk"}
-    for command in (["runs"], ["incidents"]):
-        assert "第一 次" in workspace.stepwatch(*command, **gbk).stdout
+    for listing in ("runs", "incidents"):
+        assert "第一 次" in workspace.stepwatch(listing, **gbk).stdout
     assert json.loads(workspace.stepwatch("runs", "--json", **gbk).stdout)[0]["name"] == "第一 次 🎉"
     assert "训练.py" in workspace.stepwatch("show", incident["id"][:5], **gbk).stdout
-    assert workspace.stepwatch("daemon", "status").returncode == 1
+    assert command("daemon", "status")[0] == 1
 
 
 def test_watch_in_the_script_needs_no_command_and_does_not_report_twice_under_it(workspace, script):
@@ -180,13 +184,74 @@ def test_a_supervisor_that_is_killed_with_its_script_is_missed_by_the_daemon(wor
     assert client.runs()[0].status == "killed"
 
 
+@POSIX_ONLY
+@pytest.mark.parametrize("own_group", [False, True])
+def test_a_handler_runs_once_whoever_the_signal_is_sent_to(workspace, own_group):
+    path = workspace.write(
+        "count.py",
+        f"""
+        import os, signal
+        {own_group} and os.setpgid(0, 0)
+        numbers = {{signal.SIGUSR1, signal.SIGTERM, signal.SIGUSR2}}
+        signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+        print("ready", flush=True)
+        while (number := signal.sigwait(numbers)) != signal.SIGUSR2:
+            print(number.name, flush=True)
+        print(sorted(signal.sigpending()))
+        """,
+    )
+    process = workspace.start("run", path, stdout=subprocess.PIPE, start_new_session=True, text=True)
+    with process.stdout:
+        process.stdout.readline()
+        wait_for(lambda: len(psutil.Process(process.pid).children()) == 2)
+        for send, number in [(os.kill, signal.SIGUSR1), (os.killpg, signal.SIGTERM)]:
+            send(process.pid, number)
+            assert process.stdout.readline() == f"{number.name}\n"
+        wait_for(lambda: any(workspace.home.root.glob("processes/*/sigterm")))
+        process.send_signal(signal.SIGUSR2)
+        assert (process.stdout.read(), process.wait(60)) == ("[]\n", 0)
+
+
+def test_the_script_starts_before_anything_heavy_is_loaded(workspace):
+    code = """if True:
+        import runpy, subprocess, sys
+        def start(*args, **kwargs):
+            heavy = {"typer", "rich", "numpy", "torch", "http.client", "sqlite3"}
+            print(sorted(heavy & set(sys.modules)))
+            sys.exit()
+        subprocess.Popen = start
+        runpy.run_module("stepwatch", run_name="__main__")
+    """
+    assert workspace.python("-c", code, "run", "--name", "lean", "-c", "pass").stdout == "[]\n"
+
+
+@pytest.fixture
+def command(workspace, monkeypatch, capsys):
+    """Runs the command line in this process. Gives its status, its stdout and its stderr."""
+
+    def run(*args):
+        monkeypatch.chdir(workspace.folder)
+        monkeypatch.setattr(sys, "argv", ["stepwatch", *args])
+        with pytest.raises(SystemExit) as raised:
+            main()
+        return raised.value.code, *capsys.readouterr()
+
+    return run
+
+
 @pytest.mark.parametrize(
     ("args", "words"),
     [
         (["run"], "name a script"),
         (["run", "absent.py"], "there is no script absent.py"),
         (["run", "--", "absent-command"], "there is no command"),
-        (["run", "--nmae", "x", "ok.py"], "no such option: --nmae"),
+        (["run", "--nmae", "x", "ok.py"], "no such option: --nmae; did you mean --name?"),
+        (["run", "--name"], "--name: expected one argument"),
+        (["run", "python", "ok.py"], "leave out the word python"),
+        (["run", "ok.ipynb"], "call stepwatch.watch()"),
+        (["run", "ok.sh"], "stepwatch run -- bash ok.sh"),
+        (["run", "--valid", "0..1", "ok.py"], "field=low..high"),
+        (["show"], "see stepwatch show --help"),
         (["run", "--on-fault", "halt", "ok.py"], "must be one of report, stop, skip, not 'halt'"),
         (["run", "--webhook", "hooks.example/s3cr3t", "ok.py"], "must be a URL"),
         (["runs", "--jsn"], "--jsn"),
@@ -196,12 +261,21 @@ def test_a_supervisor_that_is_killed_with_its_script_is_missed_by_the_daemon(wor
         (["frobnicate"], "frobnicate"),
     ],
 )
-def test_bad_input_gets_one_clear_line(workspace, args, words):
-    workspace.write("ok.py", "print('started')")
-    done = workspace.stepwatch(*args)
-    (line,) = done.stderr.splitlines()
-    assert (done.returncode != 0, done.stdout, "s3cr3t" in line) == (True, "", False)
+def test_bad_input_gets_one_clear_line(workspace, command, args, words):
+    for name in ("ok.py", "ok.ipynb", "ok.sh"):
+        workspace.write(name, "open('started', 'w')")
+    status, out, said = command(*args)
+    (line,) = said.splitlines()
+    assert (status != 0, out, "s3cr3t" in line, (workspace.folder / "started").exists()) == (True, "", False, False)
     assert words in line
+
+
+@pytest.mark.parametrize(
+    ("args", "words"), [(["--version"], "stepwatch 0."), (["-h"], "replay"), (["run", "-h"], "--on-fault")]
+)
+def test_it_says_what_it_is(command, args, words):
+    status, out, said = command(*args)
+    assert (status, words in out, said) == (0, True, "")
 
 
 @pytest.mark.parametrize("command", ["daemon", "dashboard"])

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from msgspec.structs import replace
 
-from stepwatch import identity
+from stepwatch import identity, launchers
 from stepwatch.home import Home
 
 LAUNCHERS = ("SLURM_", "TORCHELASTIC_", "RANK", "LOCAL_RANK", "WORLD_SIZE", "OMPI_", "PMI_")
@@ -129,7 +129,7 @@ def test_a_checkpoint_is_known_by_its_path_and_its_step(tmp_path, monkeypatch):
 )
 def test_the_rank_and_the_world_size(start, variables, rank, size):
     start(**variables)
-    assert (identity.rank(), identity.world_size()) == (rank, size)
+    assert (launchers.rank(), launchers.world_size()) == (rank, size)
 
 
 def test_the_owner_is_the_setting_or_else_the_login_name(start, monkeypatch):

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from stepwatch.records import Edge, Labels, Layer, Stats
-from stepwatch.rules.catalogue import Watchers
+from stepwatch.rules.watchers import Watchers
 from support.records import a_step
 
 

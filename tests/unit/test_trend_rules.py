@@ -8,7 +8,7 @@ import pytest
 
 from stepwatch.records import Labels, Memory, Stats, Step
 from stepwatch.rules import ENDED
-from stepwatch.rules.catalogue import Watchers
+from stepwatch.rules.watchers import Watchers
 
 EPOCH = 100
 noise = random.Random(0)

@@ -7,20 +7,18 @@ import os
 import sys
 from typing import NoReturn
 
-from stepwatch.errors import StepwatchError
+from stepwatch.errors import StepwatchError, UsageError
 from stepwatch.explanation import printable, say
 
 
 def main() -> NoReturn:
-    from stepwatch.cli.commands import app
-
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A console whose code page lacks a character of a run's name must not turn that into an error.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        sys.exit(app(sys.argv[1:] or ["--help"], prog_name="stepwatch", standalone_mode=False) or 0)
+        _dispatch(sys.argv[1:])
     except StepwatchError as error:
-        _fail(str(error), 1)
+        _fail(str(error), 2 if isinstance(error, UsageError) else 1)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(1)
@@ -30,7 +28,18 @@ def main() -> NoReturn:
             sys.exit(130)
         if not hasattr(error, "format_message"):
             raise
-        _fail(f"{error.format_message()} (see stepwatch --help)", 2)
+        command = getattr(getattr(error, "ctx", None), "command_path", "stepwatch")
+        _fail(f"{error.format_message()} (see {command} --help)", 2)
+
+
+def _dispatch(words: list[str]) -> NoReturn:
+    if words[:1] == ["run"]:
+        from stepwatch.cli.run import run
+
+        run(words[1:])
+    from stepwatch.cli.commands import app
+
+    sys.exit(app(words or ["--help"], prog_name="stepwatch", standalone_mode=False) or 0)
 
 
 def _fail(message: str, status: int) -> NoReturn:

@@ -13,15 +13,6 @@ from stepwatch.home import Home
 alerts = typer.Typer(rich_markup_mode=None, help="Check where alerts go.")
 
 
-def warn_of_mistakes(home: Home) -> None:
-    """Whoever starts a run should not learn from a missed alert that alerts.toml is broken."""
-    if (home.root / "alerts.toml").exists():
-        from stepwatch.daemon.alerts.destinations import load
-
-        for problem in load(home).problems:
-            say(f"stepwatch: {printable(problem)} (alerts are held until this is corrected)")
-
-
 @alerts.command()
 def test(
     name: Annotated[str | None, typer.Argument(help="A destination in alerts.toml. By default, all of them.")] = None,

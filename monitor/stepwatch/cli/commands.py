@@ -9,17 +9,17 @@ from typing import Annotated
 import typer
 
 from stepwatch import links, spool
-from stepwatch.cli import dashboard_commands, script_commands
+from stepwatch.cli import dashboard_commands
 from stepwatch.cli.alerts import alerts
 from stepwatch.cli.daemon import daemon
-from stepwatch.cli.shared import AsJson, print_json, read_records
-from stepwatch.client import pick
+from stepwatch.cli.shared import AsJson, named, print_json, read_records
 from stepwatch.errors import StepwatchError
 from stepwatch.explanation import explain, say
 from stepwatch.home import Home
 
 app = typer.Typer(
     add_completion=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     help="A flight recorder for PyTorch training.",
@@ -31,8 +31,53 @@ RUN_HELP = "A run's id, a unique prefix of one, or `last`."
 IncidentId = Annotated[str, typer.Argument(metavar="ID", help="An incident's id, a unique prefix of one, or `last`.")]
 
 
-app.command(context_settings={"allow_interspersed_args": False, "ignore_unknown_options": True})(script_commands.run)
-app.command()(script_commands.replay)
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"stepwatch {version('stepwatch')}")
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
+
+
+@app.command(add_help_option=False, context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+def run(context: typer.Context) -> None:
+    """Run a training script as `python` would, and watch it."""
+    from stepwatch.cli.run import run
+
+    run(context.args)
+
+
+@app.command()
+def replay(
+    incident_id: Annotated[
+        str, typer.Argument(metavar="ID", help="An incident's id, a prefix, `last`, or a snapshot's folder.")
+    ],
+    script: Annotated[
+        list[str] | None, typer.Argument(metavar="[-- SCRIPT [ARGS]]", help="Run this, not the recorded command.")
+    ] = None,
+    as_json: AsJson = False,
+    pdb: Annotated[bool, typer.Option("--pdb", help="Stop in the debugger at the guilty op.")] = False,
+    refetch: Annotated[
+        bool, typer.Option("--refetch", help="Load the same samples afresh, to test a data fix.")
+    ] = False,
+    scan: Annotated[bool, typer.Option("--scan", help="List every sample that has the same defect.")] = False,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask before starting the script.")] = False,
+) -> None:
+    """Run the step that failed again, in your script."""
+    from stepwatch.cli import replay as replaying
+
+    home = Home.current()
+    folder = replaying.snapshot_of(home, incident_id, lambda: read_records()[1])
+    result = replaying.replay(home, folder, script, ask=not yes, pdb=pdb, refetch=refetch, scan=scan)
+    print_json(result) if as_json else print(replaying.describe(result))
+    raise typer.Exit(1 if result.verdict == "could not reproduce" else 0)
 
 
 @app.command()
@@ -70,11 +115,11 @@ def incidents(as_json: AsJson = False) -> None:
 @app.command()
 def show(incident_id: IncidentId, as_json: AsJson = False) -> None:
     """Explain one incident."""
-    incident = pick(read_records()[1], incident_id, "incident")
+    incident = named(read_records()[1], incident_id, "incident")
     if as_json:
         print_json(incident)
         return
-    print(explain(incident, links.printed_link(Home.current(), incident.id, sys.stdout)))
+    print(explain(incident, links.printed_link(Home.current(), incident.id, sys.stdout), is_shown=True))
     if incident.snapshot:
         print(f"  snapshot: {incident.snapshot}")
 
@@ -86,7 +131,7 @@ def report(
         Path | None, typer.Option(metavar="FILE", help="An .html or .md file. By default, Markdown on stdout.")
     ] = None,
 ) -> None:
-    """Write one incident as a self-contained page, or as Markdown for a bug report."""
+    """Write one incident as a web page or as Markdown."""
     from stepwatch.cli.report import write_report
 
     write_report(incident_id, output)

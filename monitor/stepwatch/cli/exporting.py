@@ -17,8 +17,7 @@ from typing import BinaryIO
 
 import msgspec
 
-from stepwatch.cli.shared import reader
-from stepwatch.client import pick
+from stepwatch.cli.shared import named, reader
 from stepwatch.errors import StepwatchError
 from stepwatch.explanation import printable, say
 from stepwatch.records import Incident, RunSummary, Step, new_id, to_json
@@ -39,7 +38,7 @@ def export(wanted: str, output: Path | None, chosen: str | None, only_incidents:
         unclear = f"{output} ends in neither .csv nor .json; say which with --format"
         raise StepwatchError(f"--format must be csv or json, not {chosen!r}" if chosen else unclear)
     source = reader()
-    run = pick(source.runs(), wanted, "run")
+    run = named(source.runs(), wanted, "run")
     incidents = [incident for incident in source.incidents() if incident.run == run.id]
     with _opened(output) as file:
         if form == "json":

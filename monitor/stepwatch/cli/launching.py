@@ -8,16 +8,14 @@ import shutil
 import signal
 import subprocess
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from types import FrameType
 from typing import IO, NamedTuple, NoReturn
 
-from stepwatch.errors import StepwatchError
+from stepwatch.cli import signals
+from stepwatch.errors import StepwatchError, UsageError
 from stepwatch.services import BOOT_FOLDER
 
-_FORWARDED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGBREAK")
-_FROM_THE_KEYBOARD = ("SIGINT", "SIGQUIT", "SIGBREAK")
 _PYTHON_FLAGS = ("-u", "-B", "-O", "-OO", "-b", "-bb", "-s", "-P")
 
 
@@ -35,7 +33,7 @@ class Exit(NamedTuple):
 
 def parse_target(words: Sequence[str], is_command: bool = False) -> Target:
     if not words:
-        raise StepwatchError("name a script to run, as in: stepwatch run train.py")
+        raise UsageError("name a script to run, as in: stepwatch run train.py")
     if is_command and not words[0].endswith(".py") and not words[0].startswith("-"):
         if not shutil.which(words[0]):
             raise StepwatchError(f"there is no command {words[0]!r}")
@@ -49,12 +47,18 @@ def parse_target(words: Sequence[str], is_command: bool = False) -> Target:
         script = next((word for word in rest[2:] if word.endswith(".py")), None)
         return Target(command, Path(script).stem if script else rest[1] if rest[0] == "-m" else "python")
     if not rest or rest[0] in ("-m", "-c"):
-        raise StepwatchError(f"{words[-1]} must be followed by what to run")
+        raise UsageError(f"{words[-1]} must be followed by what to run")
     if rest[0].startswith("-"):
-        raise StepwatchError(f"no such option: {rest[0].partition('=')[0]} (see stepwatch run --help)")
+        raise UsageError(f"no such option: {rest[0].partition('=')[0]} (see stepwatch run --help)")
     if not Path(rest[0]).exists():
         hint = f"; to run that command, write: stepwatch run -- {rest[0]} ..." if shutil.which(rest[0]) else ""
+        if rest[0] in ("python", "python3"):
+            hint = f"; leave out the word {rest[0]}, as in: stepwatch run train.py"
         raise StepwatchError(f"there is no script {rest[0]}{hint}")
+    if rest[0].endswith(".ipynb"):
+        raise StepwatchError(f"{rest[0]} is a notebook; call stepwatch.watch() in its first cell")
+    if rest[0].endswith((".sh", ".sbatch")):
+        raise StepwatchError(f"{rest[0]} is not Python; write: stepwatch run -- bash {rest[0]}")
     return Target(command, Path(rest[0]).absolute().stem, str(Path(rest[0]).absolute()))
 
 
@@ -65,38 +69,25 @@ def with_boot(environment: dict[str, str]) -> dict[str, str]:
 def run_child(
     command: list[str], environment: dict[str, str], directory: str | None = None, stdout: IO[str] | None = None
 ) -> int:
-    return follow_child(command, environment, lambda: None, directory, stdout).status
+    with started(command, environment, lambda: None, directory, stdout) as child:
+        return child.wait()
 
 
-def follow_child(
+@contextlib.contextmanager
+def started(
     command: list[str],
     environment: dict[str, str],
     on_sigterm: Callable[[], None],
     directory: str | None = None,
     stdout: IO[str] | None = None,
-) -> Exit:
+) -> Iterator[subprocess.Popen[bytes]]:
     """Signals sent to this process are passed on to the child."""
     try:
         child = subprocess.Popen(command, env=environment, cwd=directory, stdout=stdout, close_fds=False)
     except OSError as error:
         raise StepwatchError(f"cannot start {error.filename or command[0]}: {error.strerror}") from None
-
-    def forward(number: int, frame: FrameType | None) -> None:
-        if number == signal.SIGTERM:
-            on_sigterm()
-        # The terminal signals the whole foreground group, and a second Ctrl-C would cut the script's clean-up short.
-        if not (signal.Signals(number).name in _FROM_THE_KEYBOARD and _owns_a_terminal()):
-            child.send_signal(number)
-
-    numbers = [getattr(signal, name) for name in _FORWARDED if hasattr(signal, name)]
-    before = {
-        number: signal.signal(number, forward) for number in numbers if signal.getsignal(number) is not signal.SIG_IGN
-    }
-    try:
-        return Exit(child.pid, child.wait())
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+    with signals.forwarded(child, command, on_sigterm):
+        yield child
 
 
 def exit_like(status: int) -> NoReturn:
@@ -111,13 +102,3 @@ def exit_like(status: int) -> NoReturn:
         os.kill(os.getpid(), -status)
     # Windows reports its status codes unsigned, and sys.exit takes them signed.
     sys.exit(status - 2**32 if status >= 2**31 else status)
-
-
-def _owns_a_terminal() -> bool:
-    if sys.platform == "win32":
-        return True
-    try:
-        with Path("/dev/tty").open("rb", buffering=0) as terminal:
-            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
-    except OSError:
-        return False

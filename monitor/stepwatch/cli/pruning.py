@@ -6,7 +6,8 @@ import dataclasses
 import time
 
 from stepwatch import tidying
-from stepwatch.client import Client, pick
+from stepwatch.cli.shared import named
+from stepwatch.client import Client
 from stepwatch.errors import StepwatchError
 from stepwatch.explanation import printable, size_text
 from stepwatch.home import Home, daemon_url
@@ -44,7 +45,7 @@ def _chosen(runs: list[RunSummary], wanted: list[str], days: float | None, force
     if days is not None:
         before = time.time() - days * tidying.DAY
         return [run for run in runs if (force or run.status != "running") and (run.ended or run.started) < before]
-    chosen = {run.id: run for run in (pick(runs, name, "run") for name in wanted)}
+    chosen = {run.id: run for run in (named(runs, name, "run") for name in wanted)}
     for run in chosen.values():
         if run.status == "running" and not force:
             raise StepwatchError(f"run {run.id[:8]} has not ended; add --force to delete it all the same")

@@ -15,7 +15,7 @@ from stepwatch import services
 from stepwatch.cli import launching
 from stepwatch.client import NotFound, pick
 from stepwatch.errors import StepwatchError
-from stepwatch.explanation import printable, say
+from stepwatch.explanation import next_command, printable, say
 from stepwatch.home import MANIFEST_FILE, Home
 from stepwatch.records import Incident, ReplayOrder, ReplayResult, from_json
 from stepwatch.snapshots import find_snapshot, read_manifest
@@ -58,6 +58,8 @@ def replay(
     launch = home.launch(incident.run)
     if script:
         command, directory = launching.parse_target(script).command, str(Path.cwd())
+    elif incident.interactive:
+        raise StepwatchError(f"this fault happened in a notebook or at a prompt; open it with {next_command(incident)}")
     elif launch and launch.command:
         command, directory = launch.command, launch.directory
         if launch.redacted:
@@ -83,9 +85,8 @@ def replay(
         status = launching.run_child(command, launching.with_boot(environment), directory, stdout=sys.stderr)
         if result_file.exists():
             return from_json(result_file.read_bytes(), ReplayResult)
-    return ReplayResult(
-        reproduced=False, verdict="could not reproduce", reason=f"the script ended with status {status} before the step"
-    )
+    reason = f"the script ended {f'with status {status} ' if status else ''}without reaching the step"
+    return ReplayResult(reproduced=False, verdict="could not reproduce", reason=reason)
 
 
 def without_launcher(command: list[str]) -> list[str]:

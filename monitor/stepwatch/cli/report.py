@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from stepwatch.cli.shared import reader
-from stepwatch.client import pick
+from stepwatch.cli.shared import named, reader
 from stepwatch.errors import StepwatchError
 from stepwatch.explanation import printable, say
 from stepwatch.report import story
@@ -20,7 +19,7 @@ def write_report(wanted: str, output: Path | None) -> None:
     if render is None:
         raise StepwatchError(f"--output must end in .html or .md, and {output} does not")
     source = reader()
-    detail = source.incident(pick(source.incidents(), wanted, "incident").id)
+    detail = source.incident(named(source.incidents(), wanted, "incident").id)
     text = render(detail, story.lead_up(source, detail), story.saved_batch(source, detail))
     if output is None:
         print(text, end="")

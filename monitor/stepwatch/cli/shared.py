@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from stepwatch.client import Client
+from stepwatch.client import Client, Identified, NotFound, pick
 from stepwatch.home import Home
 from stepwatch.records import Incident, RunSummary, to_json
 
@@ -31,6 +31,14 @@ def reader() -> Client | OfflineReader:
 def read_records() -> tuple[Sequence[RunSummary], Sequence[Incident]]:
     source = reader()
     return source.runs(), source.incidents()
+
+
+def named(records: Sequence[Identified], wanted: str, noun: str) -> Identified:
+    """People try a run's name, or a run's id for an incident's."""
+    try:
+        return pick(records, wanted, noun)
+    except NotFound as error:
+        raise NotFound(f"{error}; `stepwatch {noun}s` lists their ids" if records else str(error)) from None
 
 
 def print_json(value: object) -> None:

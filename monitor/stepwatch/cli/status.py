@@ -11,7 +11,7 @@ from rich.padding import Padding
 from rich.text import Text
 
 from stepwatch.cli.shared import reader
-from stepwatch.cli.tables import NO_RUNS, console
+from stepwatch.cli.tables import NO_RUNS, show
 from stepwatch.client import DaemonUnavailable
 from stepwatch.explanation import moment, number, printable
 from stepwatch.report.wording import pace, silence
@@ -36,11 +36,11 @@ def current_verdicts() -> list[Verdict]:
 
 
 def print_status() -> None:
-    console().print(_screen(current_verdicts()))
+    show(_screen(current_verdicts()))
 
 
 def watch_status() -> None:
-    with contextlib.suppress(KeyboardInterrupt), Live(console=console(), auto_refresh=False) as live:
+    with contextlib.suppress(KeyboardInterrupt), Live(auto_refresh=False) as live:
         while True:
             try:
                 live.update(_screen(current_verdicts()), refresh=True)

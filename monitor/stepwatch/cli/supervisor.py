@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import dataclasses
 import os
 import time
 from collections.abc import Callable
@@ -11,19 +9,16 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from stepwatch import courier, identity, links, processes, services, spool
-from stepwatch.cli import aftermath, launching
-from stepwatch.client import Client
+from stepwatch import identity, launchers, processes, services, spool
+from stepwatch.cli import launching
 from stepwatch.deaths.box import Box, Status, boxes_of, sweep
 from stepwatch.deaths.summons import summon_witness
 from stepwatch.errors import StepwatchError
-from stepwatch.explanation import explain, say
+from stepwatch.explanation import printable, say
 from stepwatch.home import Home, HomeIsFull, Launch, daemon_url, replayable_environment
-from stepwatch.records import Envelope, Incident, new_id
+from stepwatch.records import new_id
 from stepwatch.settings import WEBHOOK_IGNORED, Settings, as_environment, disabled
 from stepwatch.vitals import Ending
-
-EXIT_SECONDS = 3
 
 
 def supervise(target: launching.Target, settings_from: Callable[[], Settings], run_id: str | None = None) -> int:
@@ -31,10 +26,7 @@ def supervise(target: launching.Target, settings_from: Callable[[], Settings], r
     if disabled():
         return launching.run_child(target.command, environment)
     settings, home = settings_from(), Home.current()
-    # Checks STEPWATCH_URL while an error can still be reported.
-    Client.find(home)
-    if settings.webhook and daemon_url():
-        say(WEBHOOK_IGNORED)
+    _check_destinations(home, settings)
     own = _own_status(home, target, settings, run_id)
     launch = Launch(
         command=target.command,
@@ -57,12 +49,16 @@ def supervise(target: launching.Target, settings_from: Callable[[], Settings], r
         "STEPWATCH_HOME": str(home.root),
     }
     try:
-        exit_ = launching.follow_child(target.command, launching.with_boot(environment | ours), box.note_termination)
+        with launching.started(target.command, launching.with_boot(environment | ours), box.note_termination) as child:
+            # While the script loads, so that it delays neither the start nor the exit.
+            from stepwatch.cli import epilogue
+
+            exit_ = launching.Exit(child.pid, child.wait())
     except StepwatchError:
         box.end(Ending(time=time.time(), outcome="failed"))
         raise
     try:
-        _tell_the_end(home, own, box, exit_)
+        epilogue.tell_the_end(home, own, box, exit_)
     except OSError as error:
         say(f"stepwatch: the end of the run could not be recorded ({error.strerror})")
     box.remove()
@@ -70,11 +66,27 @@ def supervise(target: launching.Target, settings_from: Callable[[], Settings], r
     return exit_.status
 
 
+def _check_destinations(home: Home, settings: Settings) -> None:
+    """Whoever starts a run should not learn of a mistake from a missed alert."""
+    if daemon_url():
+        from stepwatch.client import Client
+
+        Client.find(home)
+        if settings.webhook:
+            say(WEBHOOK_IGNORED)
+    if (home.root / "alerts.toml").exists():
+        from stepwatch.daemon.alerts.destinations import load
+
+        for problem in load(home).problems:
+            say(f"stepwatch: {printable(problem)} (alerts are held until this is corrected)")
+
+
 def _begin(home: Home, own: Status, launch: Launch) -> Box:
     try:
         home.prepare().save_launch(own.run.id, launch)
         box = Box.create(home, own)
-        courier.hand_over(home, own.envelope(own.vitals(None)), 0)
+        spool.put(home, own.envelope(own.vitals(None)))
+        services.start_daemon(home)
     except OSError as error:
         for unfinished in boxes_of(home, own.run.id, own.process):
             unfinished.remove()
@@ -98,37 +110,9 @@ def _own_status(home: Home, target: launching.Target, settings: Settings, run_id
         pid=pid,
         born=processes.birth(pid),
         time=time.time(),
-        rank=identity.rank(),
+        rank=launchers.rank(),
         rules=settings.rules,
         is_supervisor=True,
         announced=True,
         has_own_witness=not services.reports_locally(home),
     )
-
-
-def _tell_the_end(home: Home, own: Status, box: Box, exit_: launching.Exit) -> None:
-    found = aftermath.examine(home, own, identity.latest(home, own.run), exit_, box.was_terminated())
-    for incident in found.incidents:
-        if not incident.step:
-            _add_last_step(home, incident)
-    for envelope in found.endings:
-        spool.put(home, envelope)
-    ended = replace(own.run, status=found.outcome, ended=time.time(), exit_code=exit_.status)
-    *left, run = identity.endings(home, ended)
-    # It is the run that ended badly, if at all. The supervisor is no process to blame.
-    vitals = own.vitals(None, ending=Ending(time=time.time(), outcome="finished"))
-    for other in left:
-        spool.put(home, Envelope(run=other, process=own.process, vitals=vitals))
-    courier.hand_over(
-        home, Envelope(run=run, process=own.process, incidents=found.incidents, vitals=vitals), EXIT_SECONDS
-    )
-    for incident in found.incidents:
-        say(explain(incident, links.printed_link(home, incident.id)))
-
-
-def _add_last_step(home: Home, incident: Incident) -> None:
-    """For a death that left no box, such as a crash while Python shuts down."""
-    with contextlib.suppress(StepwatchError):
-        if client := Client.find(home):
-            run = dataclasses.replace(client, timeout=EXIT_SECONDS).run(incident.run).verdict.run
-            incident.step, incident.epoch = run.step, run.epoch

@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Sequence
 
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
@@ -52,12 +52,16 @@ def _print(headers: Sequence[str], rows: Sequence[Sequence[object]], if_empty: s
         table.add_column(header, no_wrap=header not in ("name", "summary", "run"), overflow="fold")
     for row in rows:
         table.add_row(*(Text("-" if cell is None else printable(str(cell))) for cell in row))
-    console().print(table)
+    show(table)
 
 
-def console() -> Console:
-    # In a pipe, one record is one line.
-    return Console(width=None if sys.stdout.isatty() else 10_000)
+def show(content: RenderableType) -> None:
+    if sys.stdout.isatty():
+        Console().print(content)
+        return
+    # In a pipe, one record is one line, and nothing pads it.
+    for line in Console(width=10_000).render_lines(content, pad=False):
+        print("".join(segment.text for segment in line).rstrip())
 
 
 def _when(moment: float) -> str:

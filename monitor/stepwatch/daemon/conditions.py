@@ -10,7 +10,7 @@ from collections import OrderedDict
 from stepwatch.daemon.store import Store
 from stepwatch.records import LONGEST_NAME, Envelope, Incident, Step
 from stepwatch.rules import ENDED, Condition, Rule
-from stepwatch.rules.catalogue import Watchers
+from stepwatch.rules.watchers import Watchers
 
 MOST_FOLLOWED = 1024
 FORGET_SECONDS = 600

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 import wrapt
 
-from stepwatch import identity
+from stepwatch import launchers
 from stepwatch.probe.patches import Function, Patches
 from stepwatch.records import Run
 from stepwatch.settings import Settings
@@ -103,7 +103,7 @@ def _run_child(heritage: Heritage) -> None:
     process = multiprocessing.current_process()
     del vars(process)["run"]
     wait_for_training(heritage)
-    if identity.is_spawned_rank():
+    if launchers.is_spawned_rank():
         _wake()
     process.run()
 

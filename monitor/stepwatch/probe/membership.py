@@ -11,7 +11,7 @@ from pathlib import Path
 import torch.distributed as dist
 from msgspec.structs import replace
 
-from stepwatch import identity
+from stepwatch import identity, launchers
 from stepwatch.deaths.box import living
 from stepwatch.home import Home, Launch, replayable_environment
 from stepwatch.probe import children, internals
@@ -30,7 +30,7 @@ class Membership:
         self._default_name = valid_text(Path(script or "python").stem)
         self.is_guest = bool(heritage or given)
         """`stepwatch run`, or the parent process, has begun the run and will tell how it ends."""
-        self.rank = heritage.rank if heritage and not identity.is_spawned_rank() else identity.rank()
+        self.rank = heritage.rank if heritage and not launchers.is_spawned_rank() else launchers.rank()
         self.run = (
             replace(identity.latest(home, heritage.run))
             if heritage
@@ -50,7 +50,7 @@ class Membership:
     @property
     def is_provisional(self) -> bool:
         """Its process group, which has yet to form, may choose another run."""
-        return not self._has_group and (identity.world_size() > 1 or identity.is_spawned_rank())
+        return not self._has_group and (launchers.world_size() > 1 or launchers.is_spawned_rank())
 
     def ending_to_tell(self, status: RunStatus) -> RunStatus | None:
         """Rank 0 often works on after the others, so it alone says that all went well."""

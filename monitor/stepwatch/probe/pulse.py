@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from stepwatch import identity, links, processes, services
+from stepwatch import launchers, links, processes, services
 from stepwatch.deaths import marks, system
 from stepwatch.deaths.box import Box, Slot, Status, boxes_here, framed
 from stepwatch.deaths.summons import summon_witness
@@ -120,7 +120,7 @@ class _Heart:
             pid=pid,
             born=processes.birth(pid),
             time=time.time(),
-            world_size=identity.world_size(),
+            world_size=launchers.world_size(),
             supervisor=os.environ.get("STEPWATCH_SUPERVISOR"),
             has_own_witness=not services.reports_locally(home),
             memory_limit=system.memory_limit(pid),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -107,6 +108,7 @@ def as_incident(report: Report, run: str, run_name: str, rank: int, settings: Se
         evidence=[_text(line) for line in finding.evidence],
         symptom=_text(symptom) if symptom and symptom != summary else None,
         caused_by=report.caused_by.id if report.caused_by else None,
+        interactive=hasattr(sys, "ps1"),
     )
 
 

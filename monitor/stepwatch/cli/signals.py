@@ -1,0 +1,84 @@
+"""Passes signals on to the script, so that it gets each one once, whether or not it was sent to the script as well."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import select
+import signal
+import subprocess
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from types import FrameType
+
+_FORWARDED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGBREAK")
+_ANSWER_SECONDS = 1
+
+
+@contextlib.contextmanager
+def forwarded(child: subprocess.Popen[bytes], command: Sequence[str], on_sigterm: Callable[[], None]) -> Iterator[None]:
+    numbers = [getattr(signal, name) for name in _FORWARDED if hasattr(signal, name)]
+    numbers = [number for number in numbers if signal.getsignal(number) is not signal.SIG_IGN]
+
+    def forward(number: int, frame: FrameType | None) -> None:
+        if number == signal.SIGTERM:
+            on_sigterm()
+        # A second one would cut the script's clean-up short, or have it save its checkpoint twice.
+        with _blocked(numbers):
+            if not _has_reached(child, bystander, number):
+                child.send_signal(number)
+
+    with _blocked(numbers):
+        bystander = _start_bystander(command)
+        before = {number: signal.signal(number, forward) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+        if bystander:
+            with bystander:
+                bystander.kill()
+
+
+@contextlib.contextmanager
+def _blocked(numbers: Sequence[int]) -> Iterator[None]:
+    if sys.platform == "win32":
+        yield
+        return
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _start_bystander(command: Sequence[str]) -> subprocess.Popen[bytes] | None:
+    if sys.platform != "win32":
+        with contextlib.suppress(OSError):
+            # By a relative path, or `pkill -f stepwatch` would find it though it misses the script.
+            return subprocess.Popen(
+                [sys.executable, "-I", "-S", "bystander.py", *command],
+                cwd=Path(__file__).parent,
+                bufsize=0,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+            )
+    return None
+
+
+def _has_reached(child: subprocess.Popen[bytes], bystander: subprocess.Popen[bytes] | None, number: int) -> bool:
+    """In doubt it has not: a signal that comes twice does less harm than one that never comes."""
+    if sys.platform == "win32":
+        # A console tells every process that is attached to it.
+        return number != signal.SIGTERM
+    with contextlib.suppress(OSError):
+        if bystander and bystander.stdin and bystander.stdout and os.getpgid(child.pid) == os.getpgrp():
+            bystander.stdin.write(bytes([number]))
+            if select.select([bystander.stdout], [], [], _ANSWER_SECONDS)[0]:
+                return bystander.stdout.read(1) == b"\1"
+            # Its late answer would be taken for that to the next question.
+            bystander.kill()
+    return False

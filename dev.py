@@ -28,12 +28,15 @@ def install(extra: str) -> None:
     print(f"Installing into {ENVIRONMENT}; the first time takes a few minutes.", file=sys.stderr)
     if not any(PROGRAMS.glob("pip*")):
         venv.create(ENVIRONMENT, with_pip=True)
-    call(PYTHON, "-m", "pip", "install", "--quiet", "--constraint", "constraints.txt", "--editable", f".[{extra}]")
+    wanted = ("--constraint", "constraints.txt", "--editable", f".[{extra}]")
+    call(PYTHON, "-m", "pip", "install", "--quiet", "--no-compile", *wanted)
     stamp.write_text(digest, encoding="ascii")
 
 
 def call(*command: str) -> None:
-    if status := subprocess.call(command, cwd=ROOT):
+    # Modules are compiled when first imported, which few ever are. The tests' hundreds of processes need that cached.
+    variables = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
+    if status := subprocess.call(command, cwd=ROOT, env=variables):
         sys.exit(status)
 
 
@@ -43,8 +46,6 @@ def main(task: str = "", *options: str) -> None:
         call(PYTHON, "-m", "stepwatch", "demo", *options)
     elif task == "test":
         install("dev")
-        # The tests start hundreds of processes, and where Python may not cache bytecode each would compile it all.
-        call(PYTHON, "-m", "compileall", "-q", "monitor", "dashboard")
         call(PYTHON, "-m", "pytest", "--numprocesses=auto", "--maxprocesses=8", "--dist=loadgroup", *options)
     elif task == "lint":
         install("dev")

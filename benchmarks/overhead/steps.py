@@ -25,6 +25,8 @@ TURN_SECONDS = 0.08
 SLEEPING_TURN_SECONDS = 1.5
 WARM_UP_STEPS, WARM_UP_SECONDS = 1000, 1.5
 IDLE_SECONDS = 4
+ROUNDS_FOR_A_PEERS_TURN = 10
+"""The peers cost too much to need the precision."""
 # Fixed thresholds keep glibc from returning memory at moments that differ between the processes.
 STEADY = {"OMP_NUM_THREADS": "1", "MALLOC_TRIM_THRESHOLD_": str(2**30), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
 
@@ -77,8 +79,9 @@ def measure(workload, contenders, rounds, home):
     rest(0)
     rest(IDLE_SECONDS / 2)
     turns = {name: [] for name in contenders}
-    for _ in range(rounds):
-        for name in random.sample(contenders, len(contenders)):
+    for number in range(rounds):
+        playing = [name for name in contenders if name in OURS or number % ROUNDS_FOR_A_PEERS_TURN == 0]
+        for name in random.sample(playing, len(playing)):
             turns[name].append(ask(name, "go"))
     # What the last turns have left for other threads to do.
     for name, leftover in rest(IDLE_SECONDS / 2).items():

@@ -11,7 +11,10 @@ from stepwatch.explanation import explain
 from support.fates import Fates
 from support.workspace import Workspace, wait_for
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="forks a process that has imported torch")
+pytestmark = [
+    pytest.mark.skipif(sys.platform != "linux", reason="forks a process that has imported torch"),
+    pytest.mark.xdist_group("deaths"),
+]
 
 BATCH = [120, 121, 122, 123]
 NO_FAULT = {

@@ -146,6 +146,19 @@ def test_a_nan_before_the_first_update_is_traced_to_its_sample(name, job, watche
     assert (watched.fault.samples, watched.fault.step < BATCHES) == ([17], True)
 
 
+@pytest.mark.parametrize("name", ["lightning", "transformers", "accelerate"])
+def test_a_frameworks_own_mixed_precision_is_untouched_and_kept_in_the_diagnosis(name, job, watched):
+    job.bf16, job.epochs = True, 1
+    torch.manual_seed(0)
+    bare = FRAMEWORKS[name].train(job)
+    assert same_weights(train(FRAMEWORKS[name], "callback", job, Watched(watched.client, new_id())), bare)
+    # Finite in float32, and rounded up to Inf in bfloat16.
+    job.training[0][17] = 3.4e38
+    train(FRAMEWORKS[name], "callback", job, watched)
+    assert (watched.fault.samples, watched.fault.module) == ([17], "net.0" if name != "accelerate" else "0")
+    assert "bfloat16" in watched.text
+
+
 def test_the_trainers_count_over_a_round_of_accumulation_does_not_join_its_batches(job, watched):
     job.accumulation = 3
     train(FRAMEWORKS["transformers"], "plain", job, watched)

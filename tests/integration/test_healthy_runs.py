@@ -399,3 +399,13 @@ def test_a_bug_of_ours_costs_one_line_and_no_step(watch, monkeypatch, capsys):
     (line,) = capsys.readouterr().err.splitlines()
     assert "internal error" in line and "ZeroDivisionError" in line
     containment.errors.clear()
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the warning is about having no accelerator")
+def test_a_loaders_warning_names_the_same_line_as_without_us(watch):
+    def iterate():
+        with pytest.warns(UserWarning, match="pin_memory") as caught:
+            list(loader_of(torch.rand(8, 2), pin_memory=True))
+        return [(warning.filename, warning.lineno) for warning in caught]
+
+    assert watch(iterate).result == iterate()

@@ -216,3 +216,16 @@ def test_logged_metrics_arrive_and_a_bad_one_costs_a_line(watch, capsys):
 def test_layers_are_sampled_and_not_taken_on_every_step(watch):
     steps = watch(lambda: fit(network(), loader_of(*classification(800), batch_size=1))).steps()
     assert 2 <= sum(bool(step.layers) for step in steps) < len(steps) / 2
+
+
+@pytest.mark.parametrize("edits", [False, True])
+def test_large_batches_from_a_worker_are_measured_as_the_model_gets_them(watch, edits):
+    class Corner(nn.Linear):
+        def forward(self, x):
+            return super().forward((x.zero_() if edits else x)[:, :6])
+
+    wide = torch.zeros(8, 2**20)
+    wide[:, -1] = torch.arange(8)
+    batches = loader_of(wide, torch.arange(8) % 4, batch_size=2, num_workers=1)
+    steps = watch(lambda: fit(Corner(6, 4), batches)).steps()
+    assert [step.fields["0"].max for step in steps] == [1, 3, 5, 7]

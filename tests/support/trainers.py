@@ -24,6 +24,7 @@ class Job:
     epochs: int = 2
     accumulation: int = 2
     resume: bool = False
+    bf16: bool = False
     in_step: object = lambda: None
 
     def __post_init__(self):
@@ -68,6 +69,7 @@ def lightning_trainer(package, job, **options):
     return package.Trainer(
         max_epochs=job.epochs,
         accelerator="cpu",
+        precision="bf16-mixed" if job.bf16 else "32-true",
         callbacks=[] if job.callback is None else [StepwatchCallback(**job.callback)],
         logger=package.loggers.TensorBoardLogger(job.folder, version=0),
         enable_progress_bar=False,
@@ -128,6 +130,7 @@ def with_custom_engine(job):
 
 
 def transformers_trainer(job):
+    from accelerate.state import AcceleratorState
     from transformers import Trainer, TrainingArguments
 
     from stepwatch.integrations.transformers import StepwatchCallback
@@ -142,6 +145,7 @@ def transformers_trainer(job):
             logits = self.net(features)
             return {"loss": F.cross_entropy(logits, labels), "logits": logits}
 
+    AcceleratorState._reset_state(reset_partial_state=True)
     arguments = TrainingArguments(
         output_dir=job.folder,
         num_train_epochs=job.epochs,
@@ -154,6 +158,7 @@ def transformers_trainer(job):
         logging_steps=1,
         report_to="tensorboard",
         use_cpu=True,
+        bf16=job.bf16,
         disable_tqdm=True,
     )
     rows = [
@@ -181,7 +186,11 @@ def with_accelerate(job):
     AcceleratorState._reset_state(reset_partial_state=True)
     with contextlib.nullcontext() if job.callback is None else stepwatch.watch(**job.callback):
         accelerator = Accelerator(
-            cpu=True, gradient_accumulation_steps=job.accumulation, log_with="tensorboard", project_dir=job.folder
+            cpu=True,
+            mixed_precision="bf16" if job.bf16 else "no",
+            gradient_accumulation_steps=job.accumulation,
+            log_with="tensorboard",
+            project_dir=job.folder,
         )
         accelerator.init_trackers("job")
         model = network()

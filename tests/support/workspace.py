@@ -11,8 +11,10 @@ import time
 from pathlib import Path
 
 import psutil
+from typer.testing import CliRunner
 
 from stepwatch import services, spool
+from stepwatch.cli.commands import app
 from stepwatch.client import Client
 from stepwatch.home import Home
 
@@ -97,10 +99,16 @@ class Workspace:
         return process
 
     def incidents(self):
-        return json.loads(self.stepwatch("incidents", "--json").stdout)
+        return self._listing("incidents")
 
     def runs(self):
-        return json.loads(self.stepwatch("runs", "--json").stdout)
+        return self._listing("runs")
+
+    def _listing(self, command):
+        """In this process, since starting one would take longer than most of what is tested."""
+        ours = {name: None for name in os.environ if name.startswith("STEPWATCH_")}
+        ours["STEPWATCH_HOME"] = str(self.home.root)
+        return json.loads(CliRunner().invoke(app, [command, "--json"], env=ours, catch_exceptions=False).stdout)
 
     def client(self):
         return Client.start(self.home)

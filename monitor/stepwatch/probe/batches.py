@@ -40,6 +40,11 @@ class Feed:
     edited_in_place: bool = False
     """The script has been seen writing into this loader's batches, so even large ones have to be copied."""
 
+    @property
+    def has_steady_batches(self) -> bool:
+        """Nothing has been seen to change them. Without workers, the next batch may be made in the same memory."""
+        return self.has_workers and (self.trains or self.evaluates) and not self.edited_in_place
+
 
 @dataclass(eq=False)
 class Pass:

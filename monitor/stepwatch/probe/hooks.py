@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 from torch.utils.data import get_worker_info
 
 from stepwatch.explanation import say
-from stepwatch.probe import internals
+from stepwatch.probe import internals, sites
 from stepwatch.probe.containment import contained
 from stepwatch.probe.events import fetch, forward, update
 from stepwatch.probe.events.backward import BackwardEvents
@@ -161,7 +161,11 @@ class Hooks:
         def begin(original: Function, args: Args, kwargs: Kwargs) -> Any:
             with contained("following a loader"):
                 probe.loaders.began(args[1] if len(args) > 1 else kwargs["loader"], args[0])
-            return probe.unrecorded(original, args, kwargs)
+            frame = sys._getframe(2)
+            call = sites.caller_at(
+                sites.Site(frame.f_code.co_filename, frame.f_lineno), frame.f_globals.get("__name__")
+            )
+            return probe.unrecorded(call, (original, args, kwargs), {})
 
         def next_index(original: Function, args: Args, kwargs: Kwargs) -> Any:
             keys = original(*args, **kwargs)

@@ -64,12 +64,12 @@ def is_users(filename: str) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
-def caller_at(site: Site) -> Callable[[Callable[..., Any], Any, dict[str, Any]], Any]:
-    """A function that makes a call as if from `site`, so that a warning from torch names the user's line."""
+def caller_at(site: Site, module: str | None = None) -> Callable[[Callable[..., Any], Any, dict[str, Any]], Any]:
+    """A function that makes a call as if from `site`, so that a warning from torch names that line and not ours."""
     template = (lambda function, args, kwargs: function(*args, **kwargs)).__code__
     code = template.replace(co_filename=site.filename, co_firstlineno=site.line, co_name=_STAND_IN)
-    frame = users_frame()
-    module = frame.f_globals.get("__name__") if frame else "__main__"
+    if module is None:
+        module = frame.f_globals.get("__name__") if (frame := users_frame()) else "__main__"
     # C code that imports a module looks for __builtins__ in its caller's globals.
     return FunctionType(code, {"__name__": module, "__builtins__": builtins})
 

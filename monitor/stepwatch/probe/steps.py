@@ -140,8 +140,8 @@ class Steps:
                     self.measure(step, batch, f"loader{position + 1}." if position else "")
 
     def measure(self, step: LiveStep, batch: Batch, prefix: str = "") -> None:
-        # A loader without workers may fill the same memory again for its next batch.
-        take = measure_aside if batch.source and batch.source.feed.has_workers else measure
+        is_steady = batch.source and batch.source.feed.has_steady_batches
+        take = measure_aside if is_steady and not self._policy.settings.valid else measure
         for name, kept in zip(batch.names[:MOST_MEASURED_FIELDS], batch.kept, strict=False):
             if taken := OfCopy(kept.data, kept.dtype) if isinstance(kept, Copy) else take(kept, self._readings):
                 step.fields[prefix + name] = taken

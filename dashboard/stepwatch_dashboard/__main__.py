@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import importlib
 import json
 import os
@@ -19,7 +20,7 @@ from streamlit.web.bootstrap import load_config_options
 
 from stepwatch import services
 from stepwatch.errors import StepwatchError
-from stepwatch_dashboard import downloads, markup
+from stepwatch_dashboard import axis, downloads, markup
 from stepwatch_dashboard.gate import Gate
 from stepwatch_dashboard.preloading import Preloading
 
@@ -52,10 +53,12 @@ def serve(host: str, ports: list[int], token: str, public_url: str | None, names
     # The first visitor would otherwise wait for these.
     for module in ("run", "runs", "incident"):
         importlib.import_module(f"stepwatch_dashboard.views.{module}")
-    importlib.import_module("pyarrow")
+    axis.datasets(first=[{"x": 0}])
     markup.compile_templates()
     pages = Preloading(st.App(Path(__file__).with_name("app.py")))
     app = Gate(downloads.in_front_of(pages), token, url, names)
+    # Streamlit collects all garbage after each refresh. Going through the libraries took longer than drawing the page.
+    gc.freeze()
     # No access log: addresses hold passes.
     config = uvicorn.Config(app, log_level="warning", access_log=False, ws_per_message_deflate=False)
     uvicorn.Server(config).run([listener])

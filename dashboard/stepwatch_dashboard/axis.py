@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import pandas as pd
+import pyarrow as pa
 import streamlit as st
 
 from stepwatch.records import Incident
@@ -34,7 +34,13 @@ def layer(data: str, mark: Spec, **encoding: object) -> Spec:
 
 
 def datasets(**tables: Rows) -> Spec:
-    return {name: pd.DataFrame(rows) for name, rows in tables.items()}
+    return {name: _table(rows) for name, rows in tables.items()}
+
+
+def _table(rows: Rows) -> pa.Table:
+    # All numbers as floats: the browser has no other kind, and Arrow refuses a column that mixes in huge integers.
+    columns = {key: [row[key] for row in rows] for key in (rows[0] if rows else ())}
+    return pa.table({key: [float(v) if type(v) is int else v for v in values] for key, values in columns.items()})
 
 
 def steps_text(first: int, last: int) -> str:

@@ -22,10 +22,15 @@ _CHARTS = ("ButtonGroup", "Checkbox", "Slider", "ArrowVegaLiteChart")
 _WIDGETS = {"/": _TEXT, "/incident": _TEXT, "/run": _TEXT + _CHARTS}
 _IMPORT = re.compile(rb'(?:from|import) ?"\./([\w.-]+\.js)"')
 _ENTRY = re.compile(r'<script type="module"[^>]* src="\./static/js/([\w.-]+)"></script>')
-_BACKEND = """<script>window.__streamlit = {
+_VEGA = "embed."
+# Streamlit asks in advance for 0.4 MB of icons. The browser still fetches them if a page should show one.
+_SETUP = """<script>window.__streamlit = {
   BACKEND_BASE_URL: new URL(".", location).href,
   HOST_CONFIG: {allowedOrigins: [location.origin], useExternalAuthToken: false},
-}</script>"""
+};
+document.fonts.load = async () => [];</script>"""
+# Has Chromium compile a script on another core while it arrives, and not piecemeal as its functions are first called.
+_COMPILE_HINT = b"//# allFunctionsCalledOnLoad\n"
 _SCRIPT_HEADERS = {
     "Content-Encoding": "gzip",
     "Vary": "Accept-Encoding",
@@ -45,11 +50,11 @@ class Preloading:
             names = _with_imports(
                 [entry[1], *(file.name for name in widgets for file in _SCRIPTS.glob(f"{name}.*.js"))]
             )
-            links = "".join(f'<link rel="modulepreload" crossorigin href="./static/js/{name}">' for name in names[1:])
-            self._pages[path] = index.replace(entry[0], _BACKEND + entry[0] + links)
+            self._pages[path] = index.replace(entry[0], _SETUP + entry[0] + "".join(map(_tag, names[1:])))
             for name in names:
                 if (address := f"/static/js/{name}") not in self._scripts:
-                    self._scripts[address] = gzip.compress((_SCRIPTS / name).read_bytes(), 4)
+                    hint = _COMPILE_HINT if name.startswith(_VEGA) else b""
+                    self._scripts[address] = gzip.compress(hint + (_SCRIPTS / name).read_bytes(), 4)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         answer = self._app
@@ -60,6 +65,13 @@ class Preloading:
             elif path in self._scripts and "gzip" in Headers(scope=scope).get("accept-encoding", ""):
                 answer = Response(self._scripts[path], headers=_SCRIPT_HEADERS, media_type="text/javascript")
         await answer(scope, receive, send)
+
+
+def _tag(name: str) -> str:
+    if name.startswith(_VEGA):
+        # Run at once, while the browser has nothing to do but wait for Streamlit's own script.
+        return f'<script type="module" async crossorigin src="./static/js/{name}"></script>'
+    return f'<link rel="modulepreload" crossorigin href="./static/js/{name}">'
 
 
 def _with_imports(names: list[str]) -> list[str]:

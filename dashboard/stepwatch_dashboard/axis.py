@@ -22,7 +22,9 @@ Spec = dict[str, Any]
 Rows = list[dict[str, Any]]
 BAD, WARN, GREY, BLUE = "#ef4444", "#d98a00", "#8b93a1", "#3b82f6"
 MOST_EPOCH_MARKS = 8
-Y_AXIS: Spec = {"title": None, "minExtent": 52, "tickCount": 5}
+# Streamlit's theme sets labels far from their axis, and pushes the outer ones off their grid lines.
+Y_AXIS: Spec = {"title": None, "minExtent": 52, "tickCount": 5, "labelPadding": 6, "labelFlush": False}
+_X_AXIS: Spec = {"title": None, "tickMinStep": 1, "tickCount": 6, "labelPadding": 6}
 
 
 def quantity(field: str, **more: object) -> Spec:
@@ -84,7 +86,7 @@ class StepAxis:
         for incident in self.incidents:
             if self.first <= incident.step <= self.last:
                 sign, colour = ("✕", BAD) if incident.severity == "fault" else ("▲", WARN)
-                tip = f"{incident.rule} at step {incident.step:,}: {incident.summary}"
+                tip = f"{incident.rule} at step {incident.step:,}\n{incident.summary}"
                 notes.append({"x": incident.step, "text": sign, "colour": colour, "tip": tip})
         return notes
 
@@ -92,7 +94,7 @@ class StepAxis:
 _ENDS = layer(
     "ends",
     {"type": "rule", "opacity": 0, "aria": False},
-    x=quantity("x", scale={"nice": False, "zero": False}, axis={"title": None, "tickMinStep": 1, "tickCount": 6}),
+    x=quantity("x", scale={"nice": False, "zero": False}, axis=_X_AXIS),
 ) | {
     # One rectangle follows the pointer. The other reaches the server, and only on release, or it would zoom mid-drag.
     "params": [
@@ -120,7 +122,7 @@ _NOTES = [
             "fill": {"expr": "datum.colour"},
             "align": {"expr": f"{_IS_EPOCH} ? 'left' : 'center'"},
             "dy": {"expr": f"{_IS_EPOCH} ? -18 : -6"},
-            "fontSize": 11,
+            "fontSize": {"expr": f"{_IS_EPOCH} ? 11 : 13"},
         },
         x=X,
         y={"value": 0},

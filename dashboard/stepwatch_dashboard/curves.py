@@ -13,17 +13,20 @@ from streamlit.delta_generator import DeltaGenerator
 
 from stepwatch.explanation import number
 from stepwatch.summaries import Series, Stretch
-from stepwatch_dashboard import markup, zoom
-from stepwatch_dashboard.axis import BAD, BLUE, TIP, Y_AXIS, Rows, Spec, StepAxis, X, layer, quantity, steps_text
+from stepwatch_dashboard import markup
+from stepwatch_dashboard.axis import BAD, BLUE, GREY, TIP, Y_AXIS, Rows, Spec, StepAxis, X, layer, quantity, steps_text
 
-COLOURS = (BLUE, "#e8890c", "#10a37f", "#a66bf0", "#d9559f", "#8b93a1", "#22b8cf", "#a3a021")
+COLOURS = (BLUE, "#e8890c", "#10a37f", "#a66bf0", "#d9559f", GREY, "#22b8cf", "#a3a021")
 DASHES = ([1, 0], [6, 3], [2, 2], [8, 3, 2, 3])
 HEIGHT = 240
 POINTS = 300
 """About one for every two pixels. The browser, not the daemon, is what limits a page's speed."""
 FEW_POINTS = 40
+"""A line whose points would number no more than this across the whole chart has a dot on each."""
 VALIDATION = "validation"
 _OWN_COLOUR = {"expr": "scale('color', datum.line)"}
+# The style sheet shows the one that is pointed at.
+_UNDER_POINTER: Spec = {"type": "rect", "fill": GREY, "opacity": 0, "aria": False}
 _TICKS = "datum.value == 0 ? '0' : format(datum.value, inrange(abs(datum.value), [0.001, 99999]) ? ',.5~r' : '.2~e')"
 
 
@@ -47,10 +50,9 @@ class Line:
 
 
 def look_controls(disabled: bool = False) -> Look:
-    """Inside a horizontal container."""
+    """Inside a horizontal container. Where they do not apply, they are disabled and hidden, and keep their values."""
     log = st.toggle("Log scale", key="log", disabled=disabled)
-    smoothing = st.slider("Smoothing", 0.0, 0.99, 0.0, key="smoothing", width=220, disabled=disabled)
-    zoom.control()
+    smoothing = st.slider("Smoothing", 0.0, 0.99, 0.0, key="smoothing", width=190, disabled=disabled)
     return Look(log, smoothing)
 
 
@@ -76,8 +78,9 @@ def draw(title: str, lines: Sequence[Line], axis: StepAxis, look: Look, extra: t
     has_legend = places != [0]
     points = [point for line in lines for point in _points(line, axis, look.smoothing)]
     labels = [line.label for line in lines]
-    legend = {"title": None, "orient": "bottom", "symbolType": "stroke", "offset": 6, "labelLimit": 210}
-    legend["columns"] = columns = 2 if max(map(len, labels)) > 10 else 4
+    legend: Spec = {"title": None, "orient": "bottom", "symbolType": "stroke", "offset": 6, "labelLimit": 210}
+    columns = 2 if max(map(len, labels)) > 15 else 4
+    legend |= {"columns": columns, "symbolSize": 400, "symbolStrokeWidth": 2.5}
     # The browser interprets each expression and scale for every point, so a lone line does without them.
     own_colour = _OWN_COLOUR if has_legend else BLUE
     by_line = {
@@ -95,7 +98,7 @@ def draw(title: str, lines: Sequence[Line], axis: StepAxis, look: Look, extra: t
         layer("points", band, x=X, y=y | {"field": "min"}, y2={"field": "max"}, detail={"field": "line"}),
         layer("points", {"type": "line", "aria": False, "strokeWidth": 1.6, "color": BLUE}, x=X, y=y, **by_line),
         layer("dots", {"type": "circle", "size": 24, "opacity": 1, "fill": own_colour}, x=X, y=y),
-        layer("tips", {"type": "rect", "opacity": 0, "aria": False}, x=X, x2={"field": "x2"}, tooltip=TIP),
+        layer("tips", _UNDER_POINTER, x=X, x2={"field": "x2"}, tooltip=TIP),
         BROKEN,
     ]
     dots = [point for point in points if point["dot"]]
@@ -120,6 +123,7 @@ def _points(line: Line, axis: StepAxis, smoothing: float) -> Rows:
     points: Rows = []
     average = weight = 0.0
     stretches = line.stretches
+    covered = (stretches[-1].last - stretches[0].first + 1) / (axis.last - axis.first + 1)
     for stretch in stretches:
         spread = stretch.values[line.name]
         point = {"x": axis.clamp((stretch.first + stretch.last) / 2), "line": line.label, "dot": False}
@@ -128,7 +132,7 @@ def _points(line: Line, axis: StepAxis, smoothing: float) -> Rows:
             weight = weight * smoothing + 1
             average = spread.mean if weight == 1 else average + (spread.mean - average) / weight
             point |= {"min": spread.min / line.unit, "max": spread.max / line.unit, "mean": average / line.unit}
-            point["dot"] = len(stretches) <= FEW_POINTS
+            point["dot"] = len(stretches) <= FEW_POINTS * covered
         else:
             point |= {"min": None, "max": None, "mean": None}
         points.append(point)
@@ -176,7 +180,7 @@ def _tips(lines: Sequence[Line], axis: StepAxis) -> Rows:
     for line in lines:
         for stretch in line.stretches:
             text = tips.get(stretch.first, f"step {steps_text(stretch.first, stretch.last)}")
-            tips[stretch.first] = f"{text} · {line.label}: {_reading(line, stretch)}"
+            tips[stretch.first] = f"{text}\n{line.label}: {_reading(line, stretch)}"
     starts = sorted(tips)
     return [
         {"x": axis.clamp(start - 0.5), "x2": axis.clamp(end - 0.5), "tip": tips[start]}
@@ -189,7 +193,7 @@ def _broken(lines: Sequence[Line], axis: StepAxis) -> Rows:
         {
             "x": axis.clamp(stretch.first),
             "shape": "diamond" if spread.nan else "triangle-up",
-            "tip": f"step {steps_text(stretch.first, stretch.last)} · {line.label}: {_reading(line, stretch)}",
+            "tip": f"step {steps_text(stretch.first, stretch.last)}\n{line.label}: {_reading(line, stretch)}",
         }
         for line in lines
         for stretch in line.stretches

@@ -13,8 +13,8 @@ from stepwatch.home import Home
 from stepwatch_dashboard import markup
 
 REFRESH_SECONDS = 1
-SETTINGS = ("search", "states", "compared", "tab", "rank", "log", "smoothing", "measure", "layers")
-"""The keys of the widgets whose values outlast the daemon's absence."""
+SETTINGS = ("search", "states", "compared", "tab", "rank", "log", "smoothing", "measure", "layers", "chosen-")
+"""How the keys begin of the widgets whose values outlast the daemon's absence."""
 
 
 def live(draw: Callable[[Client], None]) -> Callable[[], None]:
@@ -28,9 +28,8 @@ def live(draw: Callable[[Client], None]) -> Callable[[], None]:
             draw(client)
         except DaemonUnavailable as error:
             # Streamlit forgets the value of a widget that is not drawn.
-            st.session_state.setdefault(
-                "set aside", {k: st.session_state[k] for k in SETTINGS if k in st.session_state}
-            )
+            settings = {key: value for key, value in st.session_state.items() if str(key).startswith(SETTINGS)}
+            st.session_state.setdefault("set aside", settings)
             markup.show("common.html", "away", str(error))
         except NotFound as error:
             markup.show("common.html", "missing", str(error))

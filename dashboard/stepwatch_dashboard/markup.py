@@ -32,6 +32,10 @@ def begin_page() -> None:
     st.html(f"{render('common.html', 'masthead')}<script>{_SCRIPT}</script>", unsafe_allow_javascript=True)
 
 
+def name_window(text: str) -> None:
+    st.set_page_config(page_title=f"{text} · stepwatch")
+
+
 def render(template: str, macro: str, *arguments: object) -> str:
     return str(getattr(_TEMPLATES.get_template(template).module, macro)(*arguments))
 

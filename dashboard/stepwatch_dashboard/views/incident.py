@@ -18,6 +18,7 @@ def page(client: Client) -> None:
     incident = detail.incident
     if st.query_params.get("id") != incident.id:
         st.query_params["id"] = incident.id
+    markup.name_window(f"{incident.rule} in {incident.run_name}")
     markup.show("incident.html", "heading", detail, True)
     lead_up = story.lead_up(client, detail)
     actions = st.container(horizontal=True, vertical_alignment="center")

@@ -31,6 +31,7 @@ def page(client: Client) -> None:
     # So that `last`, or a prefix, goes on meaning this run when another one starts.
     if st.query_params.get("id") != detail.verdict.run.id:
         st.query_params["id"] = detail.verdict.run.id
+    markup.name_window(f"{detail.verdict.run.name}: {detail.verdict.state}")
     markup.show("run.html", "verdict", detail)
     if not detail.ranks:
         markup.notice("No training step has been recorded.")
@@ -38,17 +39,27 @@ def page(client: Client) -> None:
         return
     is_empty = {"Ranks": len(detail.ranks) == 1, "Machine": not detail.processes}
     names = [name for name in _TABS if not is_empty.get(name)]
-    with st.container(horizontal=True, vertical_alignment="center"):
-        tab = st.segmented_control(
-            "View", names, default=names[0], required=True, key="tab", label_visibility="collapsed"
-        )
-        st.space("stretch")
-        rank = _choose_rank(detail, disabled=tab in ("Ranks", "Machine"))
-        look = curves.look_controls(disabled=tab in ("Labels", "Layers", "Machine"))
+    with st.container(horizontal=True, horizontal_alignment="distribute", vertical_alignment="center"):
+        tab = _choose_tab(names)
+        with st.container(key="controls", horizontal=True, vertical_alignment="center", width="content"):
+            rank = _choose_rank(detail, disabled=tab in ("Ranks", "Machine"))
+            look = curves.look_controls(disabled=tab in ("Labels", "Layers", "Machine"))
+            if tab != "Machine":
+                zoom.control()
     reached = max([1, detail.verdict.run.step, *(incident.step for incident in detail.incidents)])
     first, last = zoom.current() or (0, reached)
     axis = StepAxis(first, last, detail.epochs, detail.incidents)
     _TABS[tab](Scope(client, detail, Window(rank=rank, first=first, last=last, most=curves.POINTS), axis, look))
+
+
+def _choose_tab(names: list[str]) -> str:
+    def put_in_address() -> None:
+        st.query_params["tab"] = st.session_state["tab"].lower()
+
+    linked = next((name for name in names if name.lower() == st.query_params.get("tab")), names[0])
+    return st.segmented_control(
+        "View", names, default=linked, required=True, key="tab", on_change=put_in_address, label_visibility="collapsed"
+    )
 
 
 def _choose_rank(detail: RunDetail, disabled: bool) -> int:
@@ -57,5 +68,5 @@ def _choose_rank(detail: RunDetail, disabled: bool) -> int:
         return ranks[0]
     linked = next((position for position, rank in enumerate(ranks) if str(rank) == st.query_params.get("rank")), 0)
     return st.selectbox(
-        "Rank", ranks, linked, "rank {}".format, key="rank", label_visibility="collapsed", width=120, disabled=disabled
+        "Rank", ranks, linked, "rank {}".format, key="rank", label_visibility="collapsed", width=110, disabled=disabled
     )

@@ -21,6 +21,7 @@ AXIS_LETTERS = 80
 OUT_OF_RANGE = "✕ out of range"
 # Fading into the page, light or dark, so that a rare label looks like an absent one and not like its opposite.
 _SHARES = {"type": "sqrt", "range": [f"{BLUE}20", BLUE], "interpolate": "rgb", "zero": True}
+_STRAYS = layer("broken", {"type": "rule", "stroke": BAD, "strokeWidth": 4}, x=X, tooltip=TIP)
 
 
 def show(scope: Scope) -> None:
@@ -78,11 +79,11 @@ def _heat_map(title: str, history: LabelHistory, scope: Scope) -> None:
             "x2": axis.clamp(histogram.last),
         }
         for position, count in _counts(histogram, width).items():
-            tip = f"{steps} · label {_bin_name(position, width, kind)}: {count / total:.1%}"
+            tip = f"{steps}\nlabel {_bin_name(position, width, kind)}: {count / total:.1%}"
             low = position * width - shift
             cells.append(span | {"y": low, "y2": low + width, "share": count / total, "tip": tip})
         if histogram.out_of_range:
-            tip = f"{steps} · {histogram.out_of_range:,} out of range"
+            tip = f"{steps}\n{histogram.out_of_range:,} out of range"
             strays.append({"x": axis.clamp(histogram.last), "shape": "diamond", "tip": tip})
     ticks = Y_AXIS | {"grid": False, "tickCount": 10} | ({} if kind == "regression" else {"tickMinStep": 1})
     legend: Spec = {"title": "share of the labels", "format": ".0%", "orient": "bottom", "titleOrient": "left"}
@@ -99,7 +100,7 @@ def _heat_map(title: str, history: LabelHistory, scope: Scope) -> None:
     )
     stray = sum(histogram.out_of_range for histogram in stretches)
     markup.title(title, "over time", f"◆ {stray:,} out of range" if stray else "")
-    axis.draw(title, [heat, curves.BROKEN], HEIGHT, cells=cells, broken=strays)
+    axis.draw(title, [heat, _STRAYS, curves.BROKEN], HEIGHT, cells=cells, broken=strays)
 
 
 def _bars(phase: str, epochs: dict[int, Histogram]) -> None:
@@ -122,14 +123,19 @@ def _bars(phase: str, epochs: dict[int, Histogram]) -> None:
             counts[OUT_OF_RANGE] = histogram.out_of_range
         for name, count in counts.items():
             share, stray = count / _total(histogram), remarks.get(name, "") if count else ""
-            tip = f"epoch {epoch} · {name}: {count:,.0f} ({share:.2%})"
+            tip = f"epoch {epoch}\n{name}: {count:,.0f} ({share:.2%})"
             bars.append({"label": name, "epoch": f"epoch {epoch}", "share": share, "stray": stray, "tip": tip})
+    if not bars:
+        return
     names = [f"epoch {epoch}" for epoch in epochs]
     is_stray = f"datum.value == '{OUT_OF_RANGE}'"
+    longest = max((len(bar["label"]) for bar in bars if bar["label"] != OUT_OF_RANGE), default=0)
     ticks = {
         "title": None,
-        "labelAngle": 0 if max(len(bar["label"]) for bar in bars) * len(bars) / len(epochs) <= AXIS_LETTERS else -45,
+        "labelAngle": 0 if longest * len(bars) / len(epochs) <= AXIS_LETTERS else -45,
+        "labelExpr": f"{is_stray} ? ['✕ out of', 'range'] : datum.label",
         "labelOverlap": False,
+        "labelPadding": 6,
         "labelColor": {"condition": {"test": is_stray, "value": BAD}, "value": GREY},
     }
     place = {

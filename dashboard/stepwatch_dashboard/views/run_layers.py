@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import statistics
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import streamlit as st
 
 from stepwatch.explanation import number
-from stepwatch.summaries import Series, Spread, Topic
+from stepwatch.summaries import Series, Spread, Stretch, Topic
 from stepwatch_dashboard import markup
-from stepwatch_dashboard.axis import BAD, TIP, Rows, X, layer, quantity, steps_text
+from stepwatch_dashboard.axis import BAD, TIP, Rows, StepAxis, X, layer, quantity, steps_text
 from stepwatch_dashboard.views.scope import Scope
 
 COLUMNS, MOST_ROWS, HEADROOM_ROWS = 48, 50, 12
 NOTABLE_GROWTH = 10
+OUTPUT = "(model output)"
 LARGEST = {"float16": 65504, "bfloat16": 3.39e38, "float32": 3.4e38, "float64": 1.79e308}
 _MEASURES: dict[str, Topic] = {"Activations": "activations", "Gradients": "gradients", "Weights": "weights"}
 _GROWTH = quantity(
@@ -70,12 +73,9 @@ def show(scope: Scope) -> None:
 
 
 def _with_output(layers: Series, curves: Series) -> Series:
-    """The model's own forward can do more than its last layer did. The same window gives both the same stretches."""
-    outputs = {s.first // curves.width: s.values["output"] for s in curves.stretches if "output" in s.values}
-    for stretch in layers.stretches:
-        if output := outputs.get(stretch.first // layers.width):
-            stretch.values["(model output)"] = output
-    return layers
+    """The model's own forward can do more than its last layer did. Unlike the layers, it is read on every step."""
+    outputs = [Stretch(s.first, s.last, {OUTPUT: s.values["output"]}) for s in curves.stretches if "output" in s.values]
+    return Series(layers.width, layers.stretches + outputs)
 
 
 def _usual(readings: list[Spread]) -> float:
@@ -88,37 +88,45 @@ def _readings(series: Series, name: str) -> list[Spread]:
     return [stretch.values[name] for stretch in series.stretches if name in stretch.values]
 
 
-def _heat_map(series: Series, names: list[str], scope: Scope) -> None:
-    per_row, axis = math.ceil(len(names) / MOST_ROWS), scope.axis
-    groups = [names[start : start + per_row] for start in range(0, len(names), per_row)]
+def _rows(names: list[str]) -> dict[str, list[str]]:
+    layers = [name for name in names if name != OUTPUT]
+    per_row = math.ceil(len(layers) / MOST_ROWS) or 1
+    groups = [layers[start : start + per_row] for start in range(0, len(layers), per_row)]
     rows = {group[0] + (f" +{len(group) - 1}" if len(group) > 1 else ""): group for group in groups}
+    return rows | ({OUTPUT: [OUTPUT]} if OUTPUT in names else {})
+
+
+def _spans(stretches: list[Stretch], axis: StepAxis) -> Iterator[dict[str, float]]:
+    """A sample stands for the steps up to the next one. The last reaches no further than the one before it did."""
+    starts = [stretch.first for stretch in stretches]
+    least = (axis.last - axis.first) / 100
+    end = max(stretches[-1].last + 1, starts[-1] + max(least, starts[-1] - starts[-2:][0]))
+    for start, stop in itertools.pairwise([*starts, end]):
+        # A sample of the last step would otherwise have no width.
+        yield {"x": axis.clamp(min(start, axis.last - least)), "x2": axis.clamp(stop)}
+
+
+def _heat_map(series: Series, names: list[str], scope: Scope) -> None:
+    rows, axis = _rows(names), scope.axis
     usual = {name: _usual(_readings(series, name)) for name in names}
     cells: Rows = []
-    began = ""
-    for stretch, after in zip(series.stretches, [*series.stretches[1:], None], strict=True):
-        steps = steps_text(stretch.first, stretch.last)
-        # The last sample would otherwise have no width when it is of the last step.
-        start = min(stretch.first, axis.last - (axis.last - axis.first) / 100)
-        span = {"x": axis.clamp(start), "x2": axis.clamp(after.first if after else axis.last)}
-        for row, group in rows.items():
+    grown: list[tuple[int, str, float]] = []
+    for row, group in rows.items():
+        stretches = [stretch for stretch in series.stretches if any(name in stretch.values for name in group)]
+        for stretch, span in zip(stretches, _spans(stretches, axis), strict=True):
             spreads = {name: stretch.values[name] for name in group if name in stretch.values}
             growths = {name: math.inf if s.nan or s.inf else s.magnitude / usual[name] for name, s in spreads.items()}
-            if not growths:
-                continue
+            grown += [(stretch.last, name, growth) for name, growth in growths.items() if growth >= NOTABLE_GROWTH]
             worst = max(growths, key=growths.__getitem__)
             is_broken = math.isinf(growths[worst])
-            text = (
-                "NaN or Inf"
-                if is_broken
-                else f"{number(spreads[worst].magnitude)} ({growths[worst]:.3g} times the usual)"
-            )
+            size = f"{number(spreads[worst].magnitude)} ({growths[worst]:.3g} times the usual)"
+            tip = f"step {steps_text(stretch.first, stretch.last)}\n{worst}: {'NaN or Inf' if is_broken else size}"
             growth = min(max(growths[worst], 1e-30), 1e30)
-            cells.append(
-                span | {"row": row, "growth": growth, "broken": is_broken, "tip": f"step {steps} · {worst}: {text}"}
-            )
-            if not began and (grown := next((name for name, g in growths.items() if g >= NOTABLE_GROWTH), None)):
-                began = f"{grown} was the first to {'break' if math.isinf(growths[grown]) else 'grow tenfold'}"
-                began += f", by step {stretch.last:,}"
+            cells.append(span | {"row": row, "growth": growth, "broken": is_broken, "tip": tip})
+    began = "no layer has grown tenfold"
+    if grown:
+        step, name, growth = min(grown, key=lambda found: found[0])
+        began = f"{name} was the first to {'break' if math.isinf(growth) else 'grow tenfold'}, by step {step:,}"
     y = {
         "field": "row",
         "type": "nominal",
@@ -131,12 +139,12 @@ def _heat_map(series: Series, names: list[str], scope: Scope) -> None:
         layer("broken", {"type": "text", "text": "◆", "fill": "white", "align": "left", "fontSize": 9}, x=X, y=y),
     ]
     broken = [cell for cell in cells if cell["broken"]]
-    markup.title("Growth", began or "no layer has grown tenfold", "◆ NaN or Inf" if broken else "")
+    markup.title("Growth", began, "◆ NaN or Inf" if broken else "")
     axis.draw("layers", layers, 110 + len(rows) * (26 if len(rows) < 16 else 15), cells=cells, broken=broken)
-    if per_row > 1:
-        markup.title(
-            "", f"Each row shows the worst of {per_row} neighbouring layers. Filter by name to see them apart."
-        )
+    remark = "Layers are sampled, and blank steps have no sample."
+    if (per_row := max(map(len, rows.values()))) > 1:
+        remark += f" Each row shows the worst of {per_row} neighbouring layers; filter by name to see them apart."
+    markup.title("", remark)
 
 
 def _headroom(series: Series, names: list[str]) -> list[Headroom]:

@@ -27,11 +27,12 @@ def page(client: Client) -> None:
         markup.show("runs.html", "welcome")
         return
     names = {verdict.run.id: f"{verdict.run.id[:6]} {verdict.run.name}" for verdict in verdicts}
-    searching, filtering, comparing = st.columns([3, 2, 5])
+    searching, filtering, comparing = st.columns([3, 2, 6])
     hint = "Name, id, project, owner, host or finding"
     words = searching.text_input("Search", key="search", placeholder=hint).casefold().split()
     states = filtering.multiselect("State", get_args(State), key="states", placeholder="Any")
-    compared = comparing.multiselect(
+    # Straight in a column, the chosen runs would scroll out of sight and not wrap.
+    compared = comparing.container().multiselect(
         "Compare",
         list(names),
         format_func=names.__getitem__,
@@ -69,6 +70,7 @@ def _sparkline(_client: Client, run: str, step: int) -> Plot | None:
 def _compare(client: Client, names: dict[str, str], last_step: int) -> None:
     with st.container(horizontal=True, vertical_alignment="center", gap="medium"):
         look = curves.look_controls()
+        zoom.control()
     first, last = zoom.current() or (0, max(last_step, 1))
     window = Window(first=first, last=last, most=curves.POINTS)
     found = {label: client.series(run, "curves", window) for run, label in names.items()}

@@ -80,17 +80,17 @@ def lay_out(manifest: Manifest, tensors: dict[str, Tensor]) -> BatchView:
         view.fields.append(
             (name, fields.describe(tensor), "not shown" if values is None else fields.statistics(values))
         )
-        if values is not None and size and values.shape[:1] == (size,):
-            per_sample.append(fields.field_of(name, values, defect))
+        if values is not None and size and size in values.shape[:2]:
+            per_sample.append(fields.field_of(name, values, size, defect))
         elif values is not None:
             bad = fields.bad_values(values, defect if defect and defect.field == name else None)
             view.shared.append(_sliced(name, "other", values, bad))
     view.has_marks = any(own.bad.any() for own in per_sample) or any(part.problem for part in view.shared)
     texts = dict(fields.text_fields(saved.content, size)) if saved.content and size else {}
+    indices = _indices_by_row(manifest, guilty)
 
     def sample(row: int) -> Sample:
-        indices = saved.indices or []
-        return Sample(row, indices[row] if len(indices) == size else None, row in guilty)
+        return Sample(row, indices.get(row), row in guilty)
 
     # A row with marks in it is a poor example of a normal one, even where it is not to blame.
     others = sorted(set(range(size)) - set(guilty), key=lambda row: (any(f.bad[row].any() for f in per_sample), row))
@@ -106,10 +106,20 @@ def lay_out(manifest: Manifest, tensors: dict[str, Tensor]) -> BatchView:
             card.parts = [_part(own, card.row) for own in per_sample if own.kind != "columns"]
             card.parts += [Part(n, "scalar", cells=[Cell(t[card.row][:LONGEST_TEXT])]) for n, t in texts.items()]
         if drawn := next((own for own in per_sample if own.kind in ("image", "mask")), None):
-            view.thumbnails = [sample(row) for row in guilty + others if row not in shown][:MOST_THUMBNAILS]
+            rest = [row for row in guilty + others if row not in shown]
+            view.thumbnails = [sample(row) for row in rest[:MOST_THUMBNAILS]]
             for thumbnail in view.thumbnails:
                 thumbnail.picture = _picture(drawn, thumbnail.row, THUMBNAIL_SIDE)
     return view
+
+
+def _indices_by_row(manifest: Manifest, guilty: list[int]) -> dict[int, int]:
+    fetched, blamed = manifest.batch.indices or [], manifest.incident.samples
+    indices = dict(enumerate(fetched)) if len(fetched) == manifest.batch.size else {}
+    if not guilty or not blamed or set(blamed) == {indices.get(row) for row in guilty}:
+        return indices
+    # The collate function has reordered the rows, and only the guilty ones were traced back.
+    return {guilty[0]: blamed[0]} if len(guilty) == len(blamed) == 1 else {}
 
 
 def _bounds(manifest: Manifest) -> str | None:
@@ -123,21 +133,24 @@ def _bounds(manifest: Manifest) -> str | None:
 
 def _fill_table(view: BatchView, tabular: list[Field], texts: dict[str, list[str]]) -> None:
     rows = [sample.row for sample in view.table]
-    columns: list[tuple[Field, str, list[Cell]]] = []
+    columns: list[tuple[Field, int, list[Cell]]] = []
     for own in tabular:
         values, bad = own.values[rows].reshape(len(rows), -1), own.bad[rows].reshape(len(rows), -1)
         for position in range(values.shape[1]):
             cells = [
                 Cell(fields.value_text(v), bool(b)) for v, b in zip(values[:, position], bad[:, position], strict=True)
             ]
-            columns.append((own, f"[{position}]" if own.kind == "columns" else "", cells))
+            columns.append((own, position, cells))
     # Bad columns and labels come first, so that they are on the screen however wide the table is.
     columns.sort(key=lambda column: (not any(cell.bad for cell in column[2]), column[0].kind != "scalar"))
-    kept = [
-        (place if at and columns[at - 1][0] is own else f"field {own.name} {place}".rstrip(), cells)
-        for at, (own, place, cells) in enumerate(columns[:TABLE_COLUMNS])
-    ]
-    kept += [(name, [Cell(text[row][:LONGEST_TEXT]) for row in rows]) for name, text in texts.items()]
+    # Wide fields share the room that is left.
+    by_need = sorted(range(len(columns)), key=lambda at: (not any(c.bad for c in columns[at][2]), columns[at][1]))
+    shown = [columns[at] for at in sorted(by_need[:TABLE_COLUMNS])]
+    kept = []
+    for at, (own, position, cells) in enumerate(shown):
+        place = f"[{position}]" if own.kind == "columns" else ""
+        kept.append((place if at and shown[at - 1][0] is own else f"field {own.name} {place}".rstrip(), cells))
+    kept += [(f"field {name}", [Cell(text[row][:LONGEST_TEXT]) for row in rows]) for name, text in texts.items()]
     view.headers, view.hidden_columns = [header for header, _ in kept], max(0, len(columns) - TABLE_COLUMNS)
     for position, sample in enumerate(view.table):
         sample.cells = [cells[position] for _, cells in kept]

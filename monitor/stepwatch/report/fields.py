@@ -32,8 +32,10 @@ class Field:
     """Set where its length is at fault, and not its values."""
 
 
-def field_of(name: str, values: Array, defect: Defect | None) -> Field:
+def field_of(name: str, values: Array, size: int, defect: Defect | None) -> Field:
+    """With its samples along the first axis, also where they came along the second, as sequences for an RNN do."""
     own = defect if defect and defect.field == name else None
+    values = values if len(values) == size else values.swapaxes(0, 1)
     kind = _kind(name, values, own)
     return Field(name, values, bad_values(values, own), kind, own.longest if own else None)
 

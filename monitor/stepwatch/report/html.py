@@ -56,12 +56,14 @@ def facts(incident: Incident) -> list[str]:
 
 
 def source_lines(incident: Incident) -> list[tuple[int | None, int, str]]:
-    """Each line's number, indentation and text, without the indentation that they all share."""
+    """Each line's number, indentation and text, without the indentation that they all share or blank ends."""
     if incident.context_start is None or incident.line is None or not incident.context:
         return [(incident.line, 0, incident.source or "")]
     shown = incident.context[: incident.line - incident.context_start + 1 + LINES_AFTER]
     lines = textwrap.dedent("\n".join(shown).expandtabs(4)).split("\n")
-    return [(n, len(text) - len(text.lstrip()), text) for n, text in enumerate(lines, incident.context_start)]
+    numbered = [(n, len(text) - len(text.lstrip()), text) for n, text in enumerate(lines, incident.context_start)]
+    filled = [at for at, (_, _, text) in enumerate(numbered) if text] or [0]
+    return list(numbered[filled[0] : filled[-1] + 1])
 
 
 def as_html(detail: IncidentDetail, lead_up: LeadUp, batch: BatchView | str) -> str:

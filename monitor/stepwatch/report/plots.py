@@ -21,9 +21,8 @@ _LINE, _BAD = "#3b82f6", "#ef4444"
 @dataclass(frozen=True)
 class Plot:
     picture: str
-    low: str
-    high: str
-    is_log: bool
+    extent: str
+    """The values that it spans, in words."""
     nonfinite_from: int | None
 
 
@@ -65,4 +64,5 @@ def plot(
         f'<path d="{line}" stroke="{_LINE}" stroke-width="1.5" {style}/>'
         f'<path d="{edge}" stroke="{_BAD}" stroke-width="3" {style}/></svg>'
     )
-    return Plot(data_uri("image/svg+xml", svg.encode()), text(low), text(high), is_log, min(broken, default=None))
+    extent = " to ".join(dict.fromkeys(map(text, (low, high)))) + ", log scale" * is_log if values else ""
+    return Plot(data_uri("image/svg+xml", svg.encode()), extent, min(broken, default=None))

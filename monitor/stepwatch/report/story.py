@@ -18,7 +18,7 @@ from stepwatch.snapshots import parse_manifest
 from stepwatch.summaries import IncidentDetail, Series, Topic, Window
 
 STEPS_BEFORE, STEPS_AFTER = 150, 5
-_PLOTTED = {"loss": "Loss", "gradient_norm": "Gradient norm", "output": "Model output, largest magnitude"}
+_PLOTTED = {"loss": "Loss", "gradient_norm": "Gradient norm", "output": "Largest output"}
 _ABOUT_MEMORY = {module.RULE.name for module in (killed, memory_forecast, out_of_memory)}
 
 

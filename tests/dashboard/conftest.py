@@ -1,5 +1,6 @@
 """One daemon, one dashboard and one Chromium for all these tests. Each test makes runs of its own in them."""
 
+import contextlib
 import time
 from urllib.parse import urlsplit
 
@@ -11,6 +12,14 @@ from stepwatch.records import Envelope, Incident, Run, Step, new_id
 from support.workspace import Workspace
 
 expect.set_options(timeout=30_000)
+# As a link between the dashboard's pages does it, which spares a test the start of Streamlit and Vega in the browser.
+FOLLOW = "url => { history.pushState({}, '', url); dispatchEvent(new PopStateEvent('popstate')) }"
+NOWHERE = "no-such-incident"
+
+
+def pytest_itemcollected(item):
+    if {"site", "browser"} & set(item.fixturenames):
+        item.add_marker(pytest.mark.xdist_group("dashboard"))
 
 
 class Feed:
@@ -80,23 +89,52 @@ def visitor(browser):
     return browser.new_context(viewport={"width": 1400, "height": 1000})
 
 
-@pytest.fixture
-def page(visitor):
-    """A tab that may neither throw an error nor ask another machine for anything."""
+@contextlib.contextmanager
+def watched(tab):
+    """The tab may neither throw an error nor ask another machine for anything."""
     errors, hosts = [], set()
-    with visitor.new_page() as tab:
-        tab.on("pageerror", lambda error: errors.append(str(error)))
-        tab.on("request", lambda request: hosts.add(urlsplit(request.url).hostname))
-        yield tab
-        assert tab.get_by_test_id("stException").all_inner_texts() == []
+    listeners = {
+        "pageerror": lambda error: errors.append(str(error)),
+        "request": lambda request: hosts.add(urlsplit(request.url).hostname),
+    }
+    for event, listener in listeners.items():
+        tab.on(event, listener)
+    yield tab
+    for event, listener in listeners.items():
+        tab.remove_listener(event, listener)
+    assert tab.get_by_test_id("stException").all_inner_texts() == []
     assert errors == []
     assert hosts <= {"127.0.0.1", None}
 
 
 @pytest.fixture
-def visit(page, dashboard):
-    def go(path):
-        page.goto(dashboard.url + path)
-        return page
+def page(visitor):
+    """A new tab."""
+    with visitor.new_page() as tab, watched(tab):
+        yield tab
 
-    return go
+
+@pytest.fixture(scope="package")
+def shared_tab(visitor, dashboard):
+    with visitor.new_page() as tab:
+        tab.goto(f"{dashboard.url}/incident?id={NOWHERE}")
+        yield tab
+
+
+@pytest.fixture
+def visit(shared_tab, dashboard, client):
+    def leave():
+        """For a page that costs little to refresh and has no widgets, so that Streamlit forgets their values."""
+        if NOWHERE not in shared_tab.url:
+            shared_tab.evaluate(FOLLOW, f"{dashboard.url}/incident?id={NOWHERE}")
+        shared_tab.locator("[data-test-script-state=notRunning] .banner", has_text=NOWHERE).wait_for()
+
+    def go(path):
+        leave()
+        shared_tab.evaluate(FOLLOW, dashboard.url + path)
+        expect(shared_tab.get_by_text(NOWHERE)).to_have_count(0)
+        return shared_tab
+
+    with watched(shared_tab):
+        yield go
+    leave()

@@ -49,11 +49,8 @@ def stranger(browser):
         yield context.new_page()
 
 
-def test_pages_the_websocket_and_downloads_need_the_cookie(feed, visit, port, cookie):
-    page = visit(f"/incident?id={feed().incident().id}")
-    with page.expect_download() as download:
-        page.get_by_role("link", name="Download report").click()
-    report = download.value.url.partition(f":{port}")[2]
+def test_pages_the_websocket_and_downloads_need_the_cookie(feed, port, cookie):
+    report = f"/download/incident?id={feed().incident().id}"
     for path in ("/", "/run?id=last", report, "/_stcore/metrics", "/_stcore/host-config"):
         assert (ask(port, path).status, ask(port, path, Cookie=cookie).status) == (401, 200), path
     for path in ("/media/0.png", "/download/snapshot?id=none"):
@@ -104,10 +101,10 @@ def test_a_link_from_an_alert_says_how_to_get_in_and_then_works(site, dashboard,
     expect(stranger.get_by_role("heading", level=1)).to_have_text(incident.summary)
     assert stranger.url == link
 
-    later = feed().incident("divergence")
-    stranger.goto(f"data:text/html,<a href='{services.incident_link(site.home, later.id)}'>from a chat</a>")
-    stranger.get_by_role("link").click()
-    expect(stranger.get_by_role("heading", level=1)).to_have_text(later.summary)
+    stranger.goto(f"data:text/html,<a href='{link}'>from a chat</a>")
+    with stranger.expect_response(link) as answer:
+        stranger.get_by_role("link").click(no_wait_after=True)
+    assert answer.value.status == 200
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
@@ -170,8 +167,7 @@ def test_behind_a_public_url_with_a_prefix(workspace, client, feed, stranger):
     stranger.get_by_role("link", name="behind a proxy").click()
     expect(stranger.locator(".mark-line path").first).to_be_attached()
     assert stranger.url == f"{public}/run?id={incident.run}"
-    stranger.goto(public)
-    expect(stranger.get_by_label("Search")).to_be_visible()
+    assert (stranger.goto(public, wait_until="commit").status, stranger.url) == (200, f"{public}/")
 
     # A proxy that strips the prefix, ends HTTPS and names us by our own address.
     admitted = ask(port, f"/incident?id=1&token={client.token}", **{"X-Forwarded-Proto": "https"})

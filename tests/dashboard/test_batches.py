@@ -19,14 +19,14 @@ from stepwatch.report.tensors import load_tensors
 pytestmark = pytest.mark.filterwarnings("error")
 
 
-def laid_out(tensors, rows=(1,), defect=None, size=3, **texts):
+def laid_out(tensors, rows=(1,), defect=None, size=3, samples=(), indices=None, **texts):
     incident = Incident(
         id="abcdef", run="abcdef", run_name="", rule="", severity="fault", time=0, step=1, summary="", fix=""
     )
-    incident.rows = list(rows)
+    incident.rows, incident.samples = list(rows), list(samples)
     children = [Node("tensor", name) for name in tensors]
     children += [Node("list", children=[Node("value", value=text) for text in column]) for column in texts.values()]
-    batch = SavedBatch(content=Node("dict", names=[*tensors, *texts], children=children), size=size)
+    batch = SavedBatch(content=Node("dict", names=[*tensors, *texts], children=children), size=size, indices=indices)
     manifest = Manifest(incident=incident, from_loader=True, batch=batch, weights="left-out", defect=defect)
     view = lay_out(manifest, load_tensors(save(tensors)))
     return view, str(environment().get_template("batch.html").module.section(view))
@@ -90,6 +90,33 @@ def test_a_signal_is_sliced_around_its_first_bad_value():
     part = laid_out({"x": signals})[0].cards[0].parts[0]
     assert [(cell.place, cell.text) for cell in part.cells if cell.bad] == [("[1, 700]", "NaN")]
     assert "1 NaN" in part.caption
+
+
+def test_sequences_along_the_first_axis_are_shown_sample_by_sample():
+    view, _ = laid_out({"x": torch.arange(15).view(5, 3)}, defect=Defect(field="x", low=0, high=12))
+    assert [(cell.text, cell.bad) for cell in view.cards[0].parts[0].cells][-2:] == [("10", False), ("13", True)]
+
+
+@pytest.mark.parametrize(
+    ("rows", "samples", "shown"),
+    [([1], [71], [71, 70, 72]), ([1], [72], [72, None, None]), ([0, 1], [71, 72], [None] * 3)],
+)
+def test_rows_that_a_collate_function_reordered_get_no_wrong_index(rows, samples, shown):
+    view, _ = laid_out({"y": torch.ones(3)}, rows, samples=samples, indices=[70, 71, 72])
+    assert [sample.index for sample in view.table] == shown
+
+
+def test_wide_fields_share_a_table():
+    left, right = torch.zeros(3, 20), torch.zeros(3, 20)
+    right[1, 19] = math.nan
+    headers = laid_out({"a": left, "b": right, "y": torch.ones(3)})[0].headers
+    assert [header for header in headers if "field" in header] == [
+        "field b [19]",
+        "field y",
+        "field a [0]",
+        "field b [0]",
+    ]
+    assert len(headers) == 16
 
 
 def test_fields_without_rows_texts_and_dtypes_that_numpy_lacks():

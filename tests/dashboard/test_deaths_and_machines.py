@@ -21,19 +21,19 @@ def fates(site):
     return Fates(site, site.client(), ["segfault_in_the_dataset", "sigterm", "deadlock"])
 
 
-def test_a_death_is_shown_with_its_stack_on_the_page_and_in_both_reports(site, fates, visit, tmp_path):
+def test_a_death_is_shown_with_its_stack_on_the_page_and_in_both_reports(site, fates, visit, page, tmp_path):
     death = fates.incident("segfault_in_the_dataset")
-    page = visit(f"/run?id={death.run}")
-    expect(page.locator(".banner .badge").first).to_have_text("■ killed")
-    page.get_by_role("link", name="Open the incident").click()
-    expect(page.locator(".batch")).to_contain_text("samples 120, 121, 122, 123")
-    with page.expect_download() as download:
-        page.get_by_role("link", name="Download report").click()
+    live = visit(f"/run?id={death.run}&tab=machine")
+    expect(live.locator(".banner .badge").first).to_have_text("■ killed")
+    live.get_by_role("link", name="Open the incident").click()
+    expect(live.locator(".batch")).to_contain_text("samples 120, 121, 122, 123")
+    with live.expect_download() as download:
+        live.get_by_role("link", name="Download report").click()
     download.value.save_as(tmp_path / "report.html")
-    for address in (page.url, (tmp_path / "report.html").as_uri()):
-        page.goto(address)
-        expect(page.locator(".stack .guilty")).to_contain_text(f"fates.py:{death.line}")
-        expect(page.locator(".stack .muted code", has_text=re.compile(r"^torch/utils/data/")).first).to_be_visible()
+    page.goto((tmp_path / "report.html").as_uri())
+    for tab in (live, page):
+        expect(tab.locator(".stack .guilty")).to_contain_text(f"fates.py:{death.line}")
+        expect(tab.locator(".stack .muted code", has_text=re.compile(r"^torch/utils/data/")).first).to_be_visible()
     assert f"fates.py:{death.line} in <lambda>\n" in site.stepwatch("report", death.id).stdout
 
 
@@ -41,20 +41,6 @@ def test_a_preempted_run_is_not_called_finished(fates, visit):
     page = visit(f"/run?id={fates.ended('sigterm').verdict.run.id}")
     expect(page.locator(".banner .badge")).to_have_text("○ preempted")
     expect(page.get_by_role("heading", level=1)).to_have_text("Preempted with no faults")
-
-
-def test_a_stall_shows_its_process_and_every_thread_and_then_that_it_ended(fates, visit):
-    stall = fates.incident("deadlock")
-    page = visit(f"/run?id={stall.run}")
-    expect(page.locator(".banner .badge").first).to_have_text("◆ stalled")
-    page.get_by_text("Machine", exact=True).click()
-    expect(page.locator(".processes")).to_contain_text(re.compile(r"◆ stalled for \d+ .*B of ", re.S))
-    page.get_by_role("link", name="Open the incident").click()
-    expect(page.locator(".stack summary b")).to_have_text(["thread MainThread", "thread holder"])
-    page.locator(".stack summary").last.click()
-    expect(page.locator(".stack div", has_text="until_told")).to_be_visible()
-    fates.tell("deadlock")
-    expect(page.locator(".banner")).to_contain_text("✓ ended")
 
 
 def test_gpus_are_shown_with_the_ranks_that_use_them_and_no_zero_for_a_missing_reading(feed, client, visit):
@@ -65,8 +51,7 @@ def test_gpus_are_shown_with_the_ranks_that_use_them_and_no_zero_for_a_missing_r
     checkup = Checkup(time=now, activity="training", usage=usage, machine=machine, gpus=["GPU-1"])
     client.deliver(Envelope(run=run.run, process=new_id(), rank=1, vitals=Vitals(pid=7, time=now, checkup=checkup)))
     run.incident(rank=1, ranks=[0, 1])
-    page = visit(f"/run?id={run.id}")
-    page.get_by_text("Machine", exact=True).click()
+    page = visit(f"/run?id={run.id}&tab=machine")
     rows, absent = page.locator(".gpus tr:has(td)"), ["\N{EN DASH}"] * 4
     expect(rows.first.locator("td")).to_have_text(["0", "no", *absent, "✕ lost"])
     expect(rows.last.locator("td")).to_have_text(
@@ -76,3 +61,17 @@ def test_gpus_are_shown_with_the_ranks_that_use_them_and_no_zero_for_a_missing_r
     page.get_by_text("Ranks", exact=True).click()
     expect(page.locator(".ranks a")).to_have_text(["crash, from rank 1", "✕ crash"])
     run.end("finished")
+
+
+# Last, since a stall takes some seconds to be noticed.
+def test_a_stall_shows_its_process_and_every_thread_and_then_that_it_ended(fates, visit):
+    stall = fates.incident("deadlock")
+    page = visit(f"/run?id={stall.run}&tab=machine")
+    expect(page.locator(".banner .badge").first).to_have_text("◆ stalled")
+    expect(page.locator(".processes")).to_contain_text(re.compile(r"◆ stalled for \d+ .*B of ", re.S))
+    page.get_by_role("link", name="Open the incident").click()
+    expect(page.locator(".stack summary b")).to_have_text(["thread MainThread", "thread holder"])
+    page.locator(".stack summary").last.click()
+    expect(page.locator(".stack div", has_text="until_told")).to_be_visible()
+    fates.tell("deadlock")
+    expect(page.locator(".banner")).to_contain_text("✓ ended")

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import math
 import re
 import shutil
 import zipfile
@@ -141,6 +142,14 @@ def test_a_snapshot_is_downloaded_whole_and_its_pruning_is_noticed(faults, visit
     expect(page.get_by_role("link", name="Download snapshot")).to_have_count(0)
     shutil.copytree(tmp_path / fault.id, fault.snapshot)
     expect(page.locator(".batch mark")).to_have_text(["inf"])
+
+
+def test_blank_source_lines_are_left_out_and_a_plot_of_only_nans_has_no_range(feed, visit):
+    run = feed().steps(range(1, 9), loss=lambda n: 10.0**n, gradient_norm=math.nan)
+    incident = run.incident(step=8, file="a.py", line=8, context=["", "a", "", "b", "", ""], context_start=5)
+    page = visit(f"/incident?id={incident.id}")
+    expect(page.locator(".source .lines span")).to_have_text(["6", "7", "▶ 8"])
+    expect(page.locator(".plot .muted")).to_have_text(["10 to 1e+08, log scale", ""])
 
 
 def test_an_incident_is_acknowledged_and_that_is_withdrawn(feed, client, visit):

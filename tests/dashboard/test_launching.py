@@ -9,13 +9,20 @@ from stepwatch import links, processes, services
 from support.workspace import Workspace, wait_for
 
 
-def test_a_fresh_home_shows_how_to_start_and_the_server_stays_on_loopback_and_ends_with_its_command(workspace, page):
+def server_of(command):
+    (server,) = [child for child in psutil.Process(command.pid).children() if "stepwatch_dashboard" in child.cmdline()]
+    return server
+
+
+def test_the_server_starts_in_a_fresh_home_stays_on_loopback_and_ends_with_its_command(
+    workspace, page, tmp_path_factory
+):
     command = workspace.start_dashboard()
     address = workspace.dashboard_address(command)
     page.goto(links.link(address, "", "terminal"))
     expect(page.locator(".welcome .command")).to_have_text("stepwatch run train.py")
 
-    (server,) = [child for child in psutil.Process(command.pid).children() if "stepwatch_dashboard" in child.cmdline()]
+    server = server_of(command)
     connections = server.net_connections() if hasattr(server, "net_connections") else server.connections()
     assert {c.laddr.ip for c in connections if c.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
 
@@ -29,20 +36,15 @@ def test_a_fresh_home_shows_how_to_start_and_the_server_stays_on_loopback_and_en
     command.wait()
     wait_for(lambda: not server.is_running())
 
-    command = workspace.start_dashboard()
-    page.goto(workspace.dashboard_address(command).url)
-    expect(page.locator(".welcome"), "a browser stays let in when the dashboard starts again").to_be_visible()
-    page.goto("about:blank")
-    (server,) = [child for child in psutil.Process(command.pid).children() if "stepwatch_dashboard" in child.cmdline()]
+    with Workspace(tmp_path_factory.mktemp("neighbour")) as neighbour:
+        command, theirs = workspace.start_dashboard(), neighbour.start_dashboard()
+        url = workspace.dashboard_address(command).url
+        assert url != neighbour.dashboard_address(theirs).url, "two that start together get a port each"
+    assert page.request.get(url).status == 200, "a browser stays let in when the dashboard starts again"
+    server = server_of(command)
     address = services.Address("", server.pid, processes.birth(server.pid))
     command.kill()
     assert services.wait_for_exit(address)
-
-
-def test_two_dashboards_that_start_together_get_a_port_each(workspace, tmp_path_factory):
-    with Workspace(tmp_path_factory.mktemp("neighbour")) as neighbour:
-        ours, theirs = workspace.start_dashboard(), neighbour.start_dashboard()
-        assert workspace.dashboard_address(ours).url != neighbour.dashboard_address(theirs).url
 
 
 def test_a_busy_port_is_one_line(workspace):

@@ -126,6 +126,8 @@ def test_a_spike_a_nan_and_an_inf_are_drawn_in_a_long_run(feed, visit):
     expect(loss.locator("[aria-roledescription=point]")).to_have_count(2)
     expect(loss.locator(".mark-text.role-mark text")).to_have_text(["epoch 1", "epoch 2", "✕"])
     assert max(ticks(loss, "Y")) >= 800
+    loss.locator(".mark-rect.role-mark path[opacity='0']").nth(9).hover()
+    expect(loss.page.locator("#vg-tooltip-element")).to_have_text(re.compile(r"^step \d+ to \d+\straining: 1$"))
 
 
 def test_zooming_into_steps_that_the_daemon_has_thinned_says_so(site, feed, visit):
@@ -156,10 +158,11 @@ def test_inputs_and_labels(feed, visit):
 
     fields = {"image": Stats("float32", -2, 6, 0.5, 1)}
     run = feed().steps(range(1, 21), epoch=lambda n: 1 + n // 11, labels=labels, fields=fields)
-    page = visit(f"/run?id={run.id}")
-    page.get_by_text("Inputs", exact=True).click()
+    page = visit(f"/run?id={run.id}&tab=inputs")
     expect_axis(chart(page, "Field image"), "Y", "from .2 to 6")
     page.get_by_text("Labels", exact=True).click()
+    page.wait_for_url(re.compile("tab=labels"))
+    expect(page.get_by_text("Log scale")).to_be_hidden()
     over_time = chart(page, "Training labels")
     expect(over_time.locator(".problem")).to_have_text("◆ 2 out of range")
     expect(over_time.locator(".mark-rect.role-mark path[aria-label*=label]")).to_have_count(3 * 20)
@@ -172,8 +175,7 @@ def test_layers_show_where_growth_began_and_the_room_that_is_left(feed, visit):
         return {name: Layer(Stats("float16", -size, 1, 0, 1), 1, 1) for name, size in sizes.items()}
 
     run = feed().steps(range(5, 101, 5), layers=layers)
-    page = visit(f"/run?id={run.id}")
-    page.get_by_text("Layers", exact=True).click()
+    page = visit(f"/run?id={run.id}&tab=layers")
     expect(chart(page, "Growth")).to_contain_text("block.70 was the first to grow tenfold, by step 65")
     expect(page.locator(".headroom tr").nth(1)).to_contain_text(re.compile(r"block.70\s*float16\s*16001\s*▲ 4.1"))
     page.get_by_placeholder("Filter layers by name").fill("block.11")
@@ -181,6 +183,17 @@ def test_layers_show_where_growth_began_and_the_room_that_is_left(feed, visit):
     expect_axis(chart(page, "Growth"), "Y", "11 values")
     page.get_by_text("Gradients", exact=True).click()
     expect(chart(page, "Growth")).to_contain_text("no layer has grown tenfold")
+
+
+def test_an_old_sample_of_the_layers_does_not_hide_that_the_output_broke(feed, visit):
+    sound, broken = Stats("float32", -1, 1, 0, 1), Stats("float32", *[math.nan] * 4, nan=1)
+    run = feed().steps(range(1, 11), output=sound, layers=lambda n: {"stem": Layer(sound)} if n in (1, 3) else {})
+    run.steps(range(11, 21), output=broken)
+    growth = chart(visit(f"/run?id={run.id}&tab=layers"), "Growth")
+    expect(growth).to_contain_text("(model output) was the first to break, by step 11")
+    expect(growth.locator(".mark-rect path[aria-label*=stem]").last).to_have_attribute(
+        "aria-label", re.compile("x2: 5;")
+    )
 
 
 def test_memory_with_its_limit_and_forecast_and_ranks_side_by_side(feed, visit):
@@ -191,8 +204,7 @@ def test_memory_with_its_limit_and_forecast_and_ranks_side_by_side(feed, visit):
     (warning,) = (incident for incident in run.client.incidents() if incident.run == run.id)
     soonest, latest = (warning.step + left for left in warning.steps_left)
     assert soonest <= 160 <= latest
-    page = visit(f"/run?id={run.id}")
-    page.get_by_text("Memory", exact=True).click()
+    page = visit(f"/run?id={run.id}&tab=memory")
     host = chart(page, "Host memory, GB")
     expect(host).to_contain_text("limit: 16")
     expect(host).to_contain_text(f"between steps {soonest} and {latest}")
@@ -223,6 +235,7 @@ def test_hostile_text_stays_text_on_every_page(feed, visit):
     expect_as_text(page.locator(".title", has_text="Metric"))
     page.locator(f"a[href='run?id={run.id}']").click()
     expect_as_text(page.get_by_role("heading", level=1))
+    expect(page).to_have_title(f"{HOSTILE}: faulted · stepwatch")
     expect_as_text(page.locator(".title", has_text="Metric"))
     page.get_by_text("Inputs", exact=True).click()
     expect_as_text(page.locator(".title", has_text="Field"))
@@ -236,21 +249,23 @@ def test_hostile_text_stays_text_on_every_page(feed, visit):
 def test_a_link_to_nothing_says_so(feed, visit):
     expect(visit("/incident?id=**zz**").locator(".banner")).to_contain_text("There is no incident '**zz**'")
     run = feed().steps(range(1, 11))
-    expect_axis(chart(visit(f"/run?id={run.id}&steps=9-oops&rank=x"), "Loss"), "X", "from 0 to 10")
+    expect_axis(chart(visit(f"/run?id={run.id}&steps=9-oops&rank=x&tab=y"), "Loss"), "X", "from 0 to 10")
+    expect_axis(chart(visit(f"/run?id={run.id}&steps=1-{'9' * 18}"), "Loss"), "X", "from 1 to")
     expect(visit(f"/run?id={run.id}&steps=50-60").locator(".notice")).to_have_text(
         "Nothing was recorded in these steps."
     )
 
 
 def test_a_page_says_that_the_daemon_is_away_and_recovers(site, feed, visit):
-    run = feed().steps(range(1, 11))
-    page = visit(f"/run?id={run.id}")
+    run = feed().steps(range(1, 11), fields={f"x{k}": Stats("float32", 1, 4, 2, 1) for k in range(9)})
+    page = visit(f"/run?id={run.id}&tab=inputs")
+    choose(page, "Fields", "x8")
     page.get_by_text("Log scale").click()
-    expect_axis(chart(page, "Loss"), "Y", "log scale")
+    expect_axis(chart(page, "Field x8"), "Y", "log scale")
     site.stop_daemon()
     expect(page.get_by_role("alert")).to_contain_text("The daemon is away")
     run.client = site.client()
     run.steps([11])
     expect(page.locator(".figures")).to_contain_text("step 11")
     expect(page.get_by_text("The daemon is away")).to_have_count(0)
-    expect_axis(chart(page, "Loss"), "Y", "log scale")
+    expect_axis(chart(page, "Field x8"), "Y", "log scale")

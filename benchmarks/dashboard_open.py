@@ -1,4 +1,4 @@
-"""How long a very long run takes to open in Chromium, and how soon a new step shows.
+"""How long a very long run and an incident take to open in Chromium, and how soon a new step shows.
 
     python benchmarks/dashboard_open.py [--steps 1000000] [--layers 500] [--home FOLDER]
 
@@ -16,17 +16,33 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
+import numpy as np
 import streamlit
 from playwright.sync_api import sync_playwright
+from safetensors.numpy import save_file
 
 from stepwatch import links, services
 from stepwatch.client import Client
 from stepwatch.daemon.store import Store
-from stepwatch.home import Home
-from stepwatch.records import Envelope, Labels, Layer, Memory, Run, Stats, Step
+from stepwatch.home import BATCH_FILE, MANIFEST_FILE, Home
+from stepwatch.records import (
+    Envelope,
+    Incident,
+    Labels,
+    Layer,
+    Manifest,
+    Memory,
+    Node,
+    Run,
+    SavedBatch,
+    Stats,
+    Step,
+    new_id,
+    to_json,
+)
 
 RUN = Run(id="be" * 6, name="a long run", host="benchmark", started=time.time())
 LAYER_INTERVAL, EPOCH_LENGTH, ENVELOPE_LENGTH = 250, 20_000, 4096
@@ -34,6 +50,8 @@ CHARTS = 5
 # A line for each chart, and a second one in the chart of step times.
 CURVES_DRAWN = f"document.querySelectorAll('.mark-line.role-mark path').length >= {CHARTS + 1}"
 HEAT_MAP_DRAWN = "document.querySelectorAll('.mark-rect.role-mark path[fill^=rgb]').length > 100"
+BATCH_SHAPE = (32, 3, 224, 224)
+BATCH_DRAWN = f"[...document.querySelectorAll('.batch img')].filter(i => i.naturalWidth).length == {BATCH_SHAPE[0]}"
 
 
 def make_step(number, layers):
@@ -82,10 +100,43 @@ def timed(action, page, condition):
     return time.perf_counter() - started
 
 
-def one_round(browser, address, client):
-    """The same visitor, from an empty browser cache."""
+@contextmanager
+def new_window(browser):
+    """With an empty cache."""
     with browser.new_context(viewport={"width": 1400, "height": 1000}) as context:
-        page, link, seconds = context.new_page(), links.link(address, f"/run?id={RUN.id}", "terminal"), {}
+        page = context.new_page()
+        # Chromium spends half a second of a core on a new window's own address bar, whatever page is opened.
+        time.sleep(1.5)
+        yield page
+
+
+@contextmanager
+def new_incident(client):
+    """One that the dashboard has not laid out yet, with a NaN in its batch of pictures."""
+    run = Run(id=new_id(), name="a broken run", host=RUN.host, started=RUN.started)
+    images = np.random.default_rng().random(BATCH_SHAPE, np.float32)
+    images[7, :, 100, 100] = math.nan
+    texts = {"rule": "nonfinite-input", "severity": "fault", "summary": "the batch holds a NaN", "fix": "drop it"}
+    incident = Incident(id=new_id(), run=run.id, run_name=run.name, time=time.time(), step=500, rows=[7], **texts)
+    steps = [make_step(number, 0) for number in range(1, incident.step + 1)]
+    run.status, run.ended = "failed", time.time()
+    client.deliver(Envelope(run=run, process=run.id, steps=steps, incidents=[incident]))
+    batch = SavedBatch(content=Node("dict", names=["image"], children=[Node("tensor", "image")]), size=len(images))
+    with tempfile.TemporaryDirectory() as folder:
+        manifest = Manifest(incident=incident, from_loader=True, batch=batch, weights="left-out")
+        Path(folder, MANIFEST_FILE).write_bytes(to_json(manifest))
+        save_file({"image": images}, Path(folder, BATCH_FILE))
+        for name in (BATCH_FILE, MANIFEST_FILE):
+            client.upload(incident.id, Path(folder, name))
+    try:
+        yield incident
+    finally:
+        client.remove_run(run.id)
+
+
+def one_round(browser, address, client):
+    with new_window(browser) as page:
+        link, seconds = links.link(address, f"/run?id={RUN.id}", "terminal"), {}
         seconds["open a link, empty browser cache"] = timed(lambda: page.goto(link), page, CURVES_DRAWN)
         page.goto("about:blank")
         seconds["open a link again"] = timed(lambda: page.goto(link), page, CURVES_DRAWN)
@@ -99,7 +150,10 @@ def one_round(browser, address, client):
         shown = f"document.querySelector('.figures').textContent.includes('step {number:,}')"
         seconds["show a new step"] = timed(lambda: client.deliver(envelope), page, shown)
         seconds["open the Layers tab"] = timed(page.get_by_text("Layers", exact=True).click, page, HEAT_MAP_DRAWN)
-        return seconds
+    with new_incident(client) as incident, new_window(browser) as page:
+        link = links.link(address, services.incident_path(incident.id), "terminal")
+        seconds["open an incident, empty browser cache"] = timed(lambda: page.goto(link), page, BATCH_DRAWN)
+    return seconds
 
 
 def measure(home, rounds, chromium):

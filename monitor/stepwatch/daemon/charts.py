@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import sqlite3
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
@@ -19,7 +19,7 @@ from stepwatch.summaries import Histogram, LabelHistory, Table, Topic, Window
 MERGED_AT_ONCE = 4000
 """Readings. This bounds the memory that a chart of many layers takes."""
 MOST_READINGS, STRETCHES_ALWAYS_GIVEN = 2**16, 64
-"""A series of very many quantities gets fewer stretches, since its cost is that of its readings."""
+"""A chart of very many layers or classes gets fewer stretches, since its cost is that of its readings."""
 _HIGHEST_STEP = 2**63 - 1
 _BULKY_FIELDS = {
     "fields": ("inputs",),
@@ -45,14 +45,14 @@ class FetchedEpochs(NamedTuple):
     loose: list[Block]
 
 
-def fetch(db: sqlite3.Connection, run: str, topic: Topic | Literal["labels"], window: Window) -> Fetched:
+def fetch(db: sqlite3.Connection, run: str, kind: Kind[Summary], window: Window) -> Fetched:
     stream = Stream(run, window.rank, window.phase)
     extent = db.execute(f"SELECT first_step, last_step FROM streams WHERE {OF_STREAM}", stream).fetchone()
     if extent is None or (first := max(window.first, extent[0])) > (last := min(window.last, extent[1])):
         return Fetched()
     most = window.most
-    if topic != "labels" and most > STRETCHES_ALWAYS_GIVEN and (quantities := rollups.quantities(db, stream, topic)):
-        most = min(most, max(STRETCHES_ALWAYS_GIVEN, MOST_READINGS // quantities))
+    if most > STRETCHES_ALWAYS_GIVEN and (breadth := rollups.breadth(db, stream, kind)) > 0:
+        most = min(most, max(STRETCHES_ALWAYS_GIVEN, MOST_READINGS // breadth))
     # Powers of two, so that a growing run's old stretches stay as they were.
     width, widths = 1, WIDTHS[window.phase]
     while last // width - first // width >= most:
@@ -62,7 +62,7 @@ def fetch(db: sqlite3.Connection, run: str, topic: Topic | Literal["labels"], wi
     suitable = max([widths[0], *(stored for stored in widths if stored <= width)])
     for stored in widths[widths.index(suitable) :]:
         start, end = first // stored * stored, min((last // stored + 1) * stored - 1, _HIGHEST_STEP)
-        found = rollups.segments(db, stream, topic, stored, start, end)
+        found = rollups.segments(db, stream, kind.topic, stored, start, end)
         if None not in found:
             break
     loose = blocks.overlapping(db, stream, start, end, only_loose=True)

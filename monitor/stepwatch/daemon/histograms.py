@@ -29,6 +29,11 @@ class Histograms:
     def __len__(self) -> int:
         return len(self.items)
 
+    @property
+    def breadth(self) -> int:
+        """How many bins a wide stretch may have."""
+        return min(max(max(item.classes or 0, len(item.counts)) for item in self.items), MOST_CLASS_BINS)
+
     @classmethod
     def of(cls, steps: Sequence[Step], width: int = 1) -> Histograms:
         """One for each stretch of `width` steps, or more where the steps' bins differ."""
@@ -114,7 +119,7 @@ def merge_histograms(histograms: Sequence[Histogram]) -> Histogram:
         return histograms[0]
     is_binned = any(histogram.kind == "regression" for histogram in histograms)
     width = max((histogram.width for histogram in histograms if histogram.counts), default=1)
-    while len(counts := rebinned(histograms, width)) > (MOST_REGRESSION_BINS if is_binned else MOST_CLASS_BINS):
+    while len(counts := _rebinned(histograms, width)) > (MOST_REGRESSION_BINS if is_binned else MOST_CLASS_BINS):
         width *= 2
     return Histogram(
         first=min(histogram.first for histogram in histograms),
@@ -128,10 +133,11 @@ def merge_histograms(histograms: Sequence[Histogram]) -> Histogram:
     )
 
 
-def rebinned(histograms: Iterable[Histogram], width: float) -> dict[int, float]:
+def _rebinned(histograms: Iterable[Histogram], width: float) -> dict[int, float]:
     counts: defaultdict[int, float] = defaultdict(float)
     for histogram in histograms:
-        ratio = histogram.width / width
-        for position, count in histogram.counts.items():
-            counts[position if ratio == 1 else math.floor(position * ratio)] += count
+        ratio, own = histogram.width / width, histogram.counts
+        positions = own if ratio == 1 else [math.floor(position * ratio) for position in own]
+        for position, count in zip(positions, own.values(), strict=True):
+            counts[position] += count
     return dict(counts)

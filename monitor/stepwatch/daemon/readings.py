@@ -80,6 +80,10 @@ class Readings:
     def __len__(self) -> int:
         return int(self.places.shape[1])
 
+    @property
+    def breadth(self) -> int:
+        return len(self.names)
+
     @classmethod
     def of(cls, steps: Sequence[Step], topic: Topic) -> Readings:
         names: list[str] = []

@@ -1,8 +1,9 @@
 """Summaries of a stream at several resolutions, so that reading costs the same at any length.
 
-A segment summarises some steps in stretches of one width. Eight segments are passed on as one segment of the next
-width. So the whole of a stream at some width is that width's segments, the narrower ones that have not been passed on,
-and the loose steps. Steps may arrive in any order, since stretches that overlap are merged when they are read.
+A segment summarises some steps in stretches of one width. Eight segments, or fewer large ones, are passed on as one
+segment of the next width. So the whole of a stream at some width is that width's segments, the narrower ones that have
+not been passed on, and the loose steps. Steps may arrive in any order, since stretches that overlap are merged when
+they are read.
 """
 
 from __future__ import annotations
@@ -25,7 +26,8 @@ from stepwatch.summaries import Histogram, Topic
 
 # Training steps are read as they are when few are wanted. One step can have thousands of evaluation batches.
 WIDTHS: dict[Phase, tuple[int, ...]] = {"train": (8, 64, 512, 4096, 32768), "eval": (1, 8, 64, 512, 4096, 32768)}
-SEGMENTS_PASSED_ON = 8
+SEGMENTS_PASSED_ON, BYTES_PASSED_ON = 8, 2**18
+"""Every chart of a run's end reads what has not been passed on."""
 OF_STREAM = "run = ? AND rank = ? AND phase = ?"
 _OF_WIDTH = f"{OF_STREAM} AND topic = ? AND width = ?"
 _OVERLAPPING = "last_step >= ? AND first_step <= ?"
@@ -114,13 +116,13 @@ def segments(
     return [record for _, _, record in sorted(found)]
 
 
-def quantities(db: sqlite3.Connection, stream: Stream, topic: Topic) -> int:
-    """How many the topic has had of late. It is 0 until the first steps have been folded."""
+def breadth(db: sqlite3.Connection, stream: Stream, kind: Kind[Summary]) -> int:
+    """How many quantities or bins a stretch has had of late. It is 0 until the first steps have been folded."""
     query = f"SELECT record FROM rollups WHERE {_OF_WIDTH} AND passed_on = ? ORDER BY last_step DESC LIMIT 1"
     for passed_on in (0, 1):
-        row = db.execute(query, (*stream, topic, WIDTHS[stream.phase][0], passed_on)).fetchone()
+        row = db.execute(query, (*stream, kind.topic, WIDTHS[stream.phase][0], passed_on)).fetchone()
         if row and row[0]:
-            return len(SERIES[topic].decode(row[0]).names)
+            return kind.decode(row[0]).breadth
     return 0
 
 
@@ -138,8 +140,8 @@ def _append(db: sqlite3.Connection, stream: Stream, kind: Kind[Summary], segment
         key: tuple[object, ...] = (*stream, kind.topic, width)
         db.execute("INSERT INTO rollups VALUES (NULL, ?, ?, ?, ?, ?, 0, ?, ?, ?)", (*key, *segment))
         waiting = f"{_OF_WIDTH} AND passed_on = 0"
-        ((count,),) = db.execute(f"SELECT count(*) FROM rollups WHERE {waiting}", key)
-        if count < SEGMENTS_PASSED_ON or wider is None:
+        ((count, size),) = db.execute(f"SELECT count(*), sum(length(record)) FROM rollups WHERE {waiting}", key)
+        if (count < SEGMENTS_PASSED_ON and size < BYTES_PASSED_ON) or wider is None:
             return
         rows = db.execute(f"SELECT record FROM rollups WHERE {waiting} ORDER BY last_step", key)
         segment = Segment.of(kind.type.joined([kind.decode(record) for (record,) in rows]).grouped(wider))

@@ -17,7 +17,7 @@ from stepwatch.daemon import blocks, charts, database
 from stepwatch.daemon.blocks import Block, Pace
 from stepwatch.daemon.merging import merged
 from stepwatch.daemon.packing import Helper
-from stepwatch.daemon.rollups import OF_STREAM, Stream
+from stepwatch.daemon.rollups import LABELS, OF_STREAM, SERIES, Stream
 from stepwatch.records import Envelope, Incident, Phase, Run, RunSummary, Step
 from stepwatch.summaries import Epoch, LabelHistory, Rank, Series, Table, Topic, Window
 
@@ -144,12 +144,12 @@ class Store:
 
     def table(self, run: str, topic: Topic, window: Window) -> Table:
         with self._unchanging():
-            fetched = charts.fetch(self._db, run, topic, window)
+            fetched = charts.fetch(self._db, run, SERIES[topic], window)
         return charts.table(fetched, topic)
 
     def labels(self, run: str, window: Window) -> LabelHistory:
         with self._unchanging():
-            fetched, epochs = charts.fetch(self._db, run, "labels", window), charts.fetch_epochs(self._db, run, window)
+            fetched, epochs = charts.fetch(self._db, run, LABELS, window), charts.fetch_epochs(self._db, run, window)
         return charts.labels(fetched, epochs)
 
     def ranks(self, run: str) -> list[int]:

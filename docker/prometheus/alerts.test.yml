@@ -51,6 +51,8 @@ tests:
       - {series: 'stepwatch_home_free_bytes{instance="b"}', values: 5000000000x6}
       - {series: 'stepwatch_run_dropped_steps_total{run="aa"}', values: 0x3 40x2}
       - {series: 'stepwatch_run_dropped_steps_total{run="bb"}', values: 40x6}
+      - {series: 'stepwatch_dropped_deliveries{instance="a"}', values: 0x3 1x2}
+      - {series: 'stepwatch_dropped_deliveries{instance="b"}', values: 3x3 2x2}
     alert_rule_test:
       - alertname: StepwatchHomeFilling
         eval_time: 6m
@@ -62,6 +64,11 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, run: aa}
             exp_annotations: {summary: "Step records of run aa were lost on the way to the daemon."}
+      - alertname: StepwatchDeliveriesDropped
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations: {summary: "Files in the spool at a were refused or have expired."}
 
   - name: incidents that are open, and a stall that has ended
     interval: 1m

@@ -41,6 +41,12 @@ groups:
         annotations:
           summary: "Step records of run {{ $labels.run }} were lost on the way to the daemon."
 
+      - alert: StepwatchDeliveriesDropped
+        expr: delta(stepwatch_dropped_deliveries[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "Files in the spool at {{ $labels.instance }} were refused or have expired."
+
   # Summaries give a run's id: its name is a user's text, which a receiver might take for markup.
   - name: stepwatch-runs
     rules:

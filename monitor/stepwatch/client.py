@@ -18,7 +18,7 @@ import msgspec
 from stepwatch import lease, services, wire
 from stepwatch.errors import StepwatchError
 from stepwatch.home import Home, daemon_url
-from stepwatch.records import Envelope, Incident, Phase, Receipt, RunSummary, Step, from_json
+from stepwatch.records import Envelope, Incident, Receipt, RunSummary, Step, from_json
 from stepwatch.settings import check_url
 from stepwatch.summaries import IncidentDetail, LabelHistory, RunDetail, Series, Table, Topic, Verdict, Window
 
@@ -110,9 +110,6 @@ class Client:
 
     def runs(self) -> list[RunSummary]:
         return from_json(self._call("GET", "/runs"), list[RunSummary])
-
-    def steps(self, run: str, phase: Phase = "train", most: int = 500) -> list[Step]:
-        return from_json(self._call("GET", f"/runs/{run}/steps?phase={phase}&most={most}"), list[Step])
 
     def incidents(self) -> list[Incident]:
         return from_json(self._call("GET", "/incidents"), list[Incident])

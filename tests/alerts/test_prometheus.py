@@ -15,6 +15,7 @@ import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
+from stepwatch import spool
 from stepwatch.daemon import metrics
 from stepwatch.records import Memory, Step, new_id
 from stepwatch.vitals import Checkup, Gpu, Machine, Usage, Vitals
@@ -72,7 +73,9 @@ def vitals(*gpus):
 
 def test_a_run_is_shown_while_it_lasts_and_its_fault_a_while_longer(workspace):
     client, run = workspace.client(), a_run(name='a "b"\n\\ 汉' + "x" * 200, owner="ada")
-    assert Scrape(client).values("incidents_total", rule="killed") == [0]
+    spool.expire(spool.put_snapshot(workspace.home, new_id()))
+    scrape = Scrape(client)
+    assert (scrape.values("incidents_total", rule="killed"), scrape.values("dropped_deliveries")) == ([0], [1])
     steps = [a_step(1), a_step(2, loss=math.nan), a_step(3, loss=0.25), a_step(4, step=3, phase="eval", loss=9)]
     fault, warning = an_incident(run, rule="crash"), an_incident(run, rule="divergence", severity="warning")
     sent = an_envelope(run, fault, warning, steps=steps)

@@ -8,6 +8,7 @@ import torch
 
 import stepwatch
 from support.bad_calls import CASES, GUILTY_SAMPLE
+from support.records import steps_of
 
 SCRIPT = Path(__file__).parents[1] / "scripts" / "on_device.py"
 NO_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
@@ -39,7 +40,7 @@ def test_with_sync_off_it_never_waits_and_every_step_arrives(workspace, device):
         workspace.python(SCRIPT, device, "waits")
     )
     (run,) = workspace.runs()
-    steps = workspace.client().steps(run["id"])
+    steps = steps_of(workspace.client(), run["id"])
     assert [step.step for step in steps if step.loss and step.gradient_norm] == list(range(1, 121))
 
 

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from stepwatch import services, spool
-from support.records import envelope
+from support.records import envelope, steps_of
 from support.workspace import Workspace, wait_for
 
 
@@ -23,7 +23,7 @@ def test_a_delivery_counts_once_and_survives_kill(workspace):
     assert services.wait_for_exit(address)
     client = workspace.client()
     assert [(run.name, run.step, run.faults) for run in client.runs()] == [(sent.run.name, 3, 1)]
-    assert [str(step.loss) for step in client.steps(sent.run.id)] == ["1.0", "nan", "-inf"]
+    assert [str(step.loss) for step in steps_of(client, sent.run.id)] == ["1.0", "nan", "-inf"]
 
 
 def test_racing_starts_leave_one_daemon_for_each_home_which_gives_way_to_a_deliberate_one(workspace, tmp_path_factory):

@@ -25,6 +25,7 @@ from stepwatch.probe import session
 from stepwatch.records import new_id
 from stepwatch.summaries import Window
 from support import trainers
+from support.records import steps_of
 from support.trainers import BATCHES, Job
 from support.watching import Watched, classification, is_finite, loader_of, network, same_weights
 from support.workspace import wait_for
@@ -410,6 +411,6 @@ def test_a_frameworks_metrics_add_no_wait_on_a_device(workspace):
     assert 20 <= without <= with_metrics <= without + 1
     client = workspace.client()
     (run,) = wait_for(lambda: [run for run in client.runs()[1:] if run.status == "finished"])
-    steps = client.steps(run.id)
+    steps = steps_of(client, run.id)
     assert [step.metrics["twice"] for step in steps] == pytest.approx([2 * step.loss for step in steps])
     assert len(steps) == 20

@@ -12,6 +12,7 @@ from traitlets.config import Config
 import stepwatch
 from stepwatch.probe import session
 from stepwatch.records import new_id
+from support.records import steps_of
 from support.watching import classification, fit, loader_of, network
 from support.workspace import wait_for
 
@@ -146,7 +147,7 @@ def test_each_job_of_a_sweep_has_its_own_baselines(sweep, outline, daemon, name)
     sweep(job, "plain,rescaled,plain")
     assert outline() == [("finished", 300, [])]
     (run,) = (run for run in daemon.runs() if run.name == name)
-    assert {(step.job, (step.step - 1) // 100, step.epoch) for step in daemon.steps(run.id)} == {
+    assert {(step.job, (step.step - 1) // 100, step.epoch) for step in steps_of(daemon, run.id)} == {
         (n, n, 1) for n in range(3)
     }
 

@@ -19,7 +19,9 @@ from stepwatch.offline import OfflineReader
 from stepwatch.probe import containment
 from stepwatch.probe import sender as sending
 from stepwatch.records import Envelope, new_id
+from stepwatch.rules import killed
 from stepwatch.summaries import Window
+from support.alerting import configure
 from support.records import a_fault, a_run, a_step, envelope, stored_steps
 from support.workspace import Workspace, wait_for
 
@@ -143,7 +145,8 @@ def test_past_the_cap_the_oldest_steps_go_and_are_counted(workspace, senders, mo
 
 
 @LINUX_ONLY
-def test_a_daemon_that_cannot_write_acknowledges_nothing_and_recovers(workspace):
+def test_a_daemon_that_cannot_write_acknowledges_nothing_yet_alerts_and_recovers(workspace, receiver):
+    configure(workspace.home, lab={"url": receiver.url})
     client, run, process = workspace.client(), a_run(), new_id()
     daemon = psutil.Process(client.status()["pid"])
     # Runs away, so that a warning opens in the very delivery that cannot be stored.
@@ -152,12 +155,23 @@ def test_a_daemon_that_cannot_write_acknowledges_nothing_and_recovers(workspace)
     daemon.rlimit(psutil.RLIMIT_FSIZE, (1024, psutil.RLIM_INFINITY))
     with pytest.raises(StepwatchError, match="503"):
         client.deliver(Envelope(run=run, process=process, steps=steps[5:]))
-    spool.put(workspace.home, envelope(faults=1, run=run))
+    with pytest.raises(StepwatchError, match="503"):
+        client.deliver(Envelope(run=run, process=process, incidents=[a_fault(run, rule="sent once")]))
+    for fault in (a_fault(run, rule="killed", fix=killed.SILENCE), a_fault(run)):
+        spool.put(workspace.home, Envelope(run=run, process=process, incidents=[fault]))
     assert [(known.step, known.faults) for known in client.runs()] == [(5, 0)]
+    wait_for(lambda: not client.status()["alerts_waiting"])
+    early = [request.body for request in receiver.requests]
+    assert {"divergence", "sent once", "crash"} <= {body["rule"] for body in early}
+    assert len(early) == len({body["id"] for body in early})
+    assert all("could not store" in body["evidence"][0] and body["rule"] != "killed" for body in early)
     daemon.rlimit(psutil.RLIMIT_FSIZE, (psutil.RLIM_INFINITY, psutil.RLIM_INFINITY))
     receipt = client.deliver(Envelope(run=run, process=process, steps=steps[5:]))
     assert "divergence" in [warning.rule for warning in receipt.warnings]
-    assert [(known.step, known.faults) for known in client.runs()] == [(100, 1)]
+    wait_for(lambda: [(known.step, known.faults) for known in client.runs()] == [(100, 3)])
+    wait_for(lambda: not client.status()["alerts_waiting"])
+    assert [request.body["rule"] for request in receiver.requests[len(early) :]] == ["killed"]
+    assert [delivery.outcome for delivery in client.incident(fault.id).deliveries] == ["delivered"]
 
 
 @LINUX_ONLY
@@ -245,4 +259,5 @@ def test_bad_files_in_the_spool_hold_up_nothing(workspace):
     spool.put(home, envelope([1.0]))
     assert [run.step for run in workspace.client().runs()] == [1]
     assert set(home.spool.iterdir()) == {damaged.with_suffix(".refused"), later}
+    assert workspace.client().status()["dropped_deliveries"] == 1
     assert "format 99 is newer" in home.service_file("daemon", "log").read_text()

@@ -29,3 +29,10 @@ def envelope(losses=(), faults=0, run=None):
 def stored_steps(reader, run):
     """Each one's rank and number, as often as it is stored."""
     return sorted((rank, step.step) for rank, steps in reader.all_steps(run.id) for step in steps)
+
+
+def steps_of(reader, run, phase="train"):
+    """Rank 0's, in order. Of the evaluation batches that share a number, the one with the highest loss."""
+    found = [step for rank, steps in reader.all_steps(run) for step in steps if rank == 0 and step.phase == phase]
+    found.sort(key=lambda step: (step.step, step.loss or 0, -step.sequence))
+    return list({step.step: step for step in found}.values())

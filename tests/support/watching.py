@@ -14,6 +14,7 @@ from stepwatch.client import Client
 from stepwatch.explanation import explain
 from stepwatch.home import Home
 from stepwatch.records import new_id
+from support.records import steps_of
 from support.workspace import wait_for
 
 
@@ -43,7 +44,7 @@ class Watched:
         return explain(self.fault)
 
     def steps(self, phase="train"):
-        return self.client.steps(self.run.id, phase, most=100_000)
+        return steps_of(self.client, self.run.id, phase)
 
 
 def watch(client, function, *, raises=None, **options):

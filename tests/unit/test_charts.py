@@ -6,9 +6,10 @@ from contextlib import closing
 
 import pytest
 
-from stepwatch.daemon import charts, deflating
+from stepwatch.daemon import charts, deflating, rollups
+from stepwatch.daemon.histograms import merge_histograms
 from stepwatch.daemon.store import Store
-from stepwatch.records import Envelope, Layer
+from stepwatch.records import Envelope, Labels, Layer
 from stepwatch.summaries import Window
 from support.records import a_run, a_step
 
@@ -35,4 +36,14 @@ def test_many_layers_get_fewer_stretches_and_keep_their_order_and_spikes(monkeyp
             assert (len(series.stretches), series.names) == (stretches, [*names, "late"])
             ((stretch, name),) = [(s, name) for s in series.stretches for name in names if s.values[name].max > 1]
             assert (name, stretch.first <= 777 <= stretch.last) == ("layer 3", True)
-        assert len(store.series(run.id, "metrics", Window()).stretches) == 0
+
+
+def test_many_classes_get_fewer_stretches_and_large_summaries_lose_nothing(monkeypatch):
+    monkeypatch.setattr(rollups, "BYTES_PASSED_ON", 1)
+    run, steps = a_run(), [a_step(n, labels=Labels("classes", [n % 1000], [2], classes=1000)) for n in range(4000)]
+    with closing(Store(None)) as store:
+        store.add(Envelope(run=run, process=run.id, steps=steps))
+        for most, stretches in ((500, 63), (2, 2)):
+            history = store.labels(run.id, Window(most=most))
+            assert len(history.stretches) == stretches
+            assert merge_histograms(history.stretches).counts == dict.fromkeys(range(1000), 8)

@@ -1,6 +1,8 @@
 """What a witness makes of a box, on a clock that the test turns."""
 
+import errno
 import os
+from pathlib import Path
 
 import pytest
 
@@ -11,7 +13,7 @@ from stepwatch.deaths.machine import Host, Tree
 from stepwatch.deaths.witness import Witness
 from stepwatch.home import Home, Launch
 from stepwatch.records import Run
-from stepwatch.vitals import Frame, Stack
+from stepwatch.vitals import Ending, Frame, Stack
 
 RUN = Run(id="abcdef", name="a run", host="here", started=0)
 
@@ -30,6 +32,17 @@ def test_a_death_shows_the_source_without_the_runs_webhook(tmp_path):
     home.save_launch(RUN.id, Launch(command=None, directory="", environment={}, webhook="https://a.example/s3cr3t"))
     box = box_at(home, Frame(str(script), 2, "<module>"))
     assert autopsy.examine(box, box.status()).scene.context == ['URL = "REDACTED"', "train()"]
+
+
+def test_a_process_that_leaves_while_the_disk_is_full_was_not_killed(tmp_path, monkeypatch):
+    def create_and_fail(path, data):
+        path.touch()
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    box = box_at(Home(tmp_path), Frame("train.py", 2, "<module>"))
+    monkeypatch.setattr(Path, "write_bytes", create_and_fail)
+    box.end(Ending(time=2, outcome="failed"))
+    assert autopsy.examine(box, box.status()).outcome == "failed"
 
 
 def stalls_within(seconds, box, monkeypatch, **tree):

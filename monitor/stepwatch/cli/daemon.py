@@ -49,6 +49,8 @@ def daemon_status() -> None:
         raise typer.Exit(1)
     found = client.status()
     print(f"the daemon is running at {client.url} (process {found['pid']}, {found['alerts_waiting']} alerts waiting)")
+    if dropped := found["dropped_deliveries"]:
+        print(f"dropped deliveries: {dropped:,}; see *.refused and *.expired in its spool")
 
 
 @daemon.command()

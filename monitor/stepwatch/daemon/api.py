@@ -11,7 +11,7 @@ import sqlite3
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from dataclasses import dataclass
-from typing import Annotated, TypeVar, get_args
+from typing import get_args
 
 import msgspec
 from starlette.applications import Starlette
@@ -21,9 +21,10 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import FileResponse, PlainTextResponse, Response, StreamingResponse
 from starlette.routing import Route
 
-from stepwatch import wire
+from stepwatch import spool, wire
 from stepwatch.daemon import queries, uploads
 from stepwatch.daemon.alerts import Alerts
+from stepwatch.daemon.alerts.reserve import Reserve
 from stepwatch.daemon.following import Follower
 from stepwatch.daemon.gate import Gate
 from stepwatch.daemon.intake import Intake
@@ -34,11 +35,10 @@ from stepwatch.daemon.store import Store
 from stepwatch.daemon.upkeep import Upkeep
 from stepwatch.errors import StepwatchError
 from stepwatch.home import Home
-from stepwatch.records import WIRE_VERSION, Count, Phase, to_json
+from stepwatch.records import WIRE_VERSION, to_json
 from stepwatch.summaries import Topic, Window
 
 CATCH_UP_SECONDS = 3
-Query = TypeVar("Query")
 Handler = Callable[[Request], Response | Awaitable[Response]]
 
 log = logging.getLogger(__name__)
@@ -52,14 +52,12 @@ class Parts:
     follower: Follower
     upkeep: Upkeep
     alerts: Alerts
+    reserve: Reserve
     lookout: Lookout
     metrics: Metrics
 
-
-class StepsQuery(msgspec.Struct, forbid_unknown_fields=True):
-    rank: Count = 0
-    phase: Phase = "train"
-    most: Annotated[int, msgspec.Meta(ge=1, le=100_000)] = 500
+    def alerts_waiting(self) -> int:
+        return self.alerts.waiting() + self.reserve.waiting()
 
 
 def create_app(parts: Parts, gate: Gate, on_request: Callable[[], None], stop: Callable[[], None]) -> Starlette:
@@ -70,7 +68,8 @@ def create_app(parts: Parts, gate: Gate, on_request: Callable[[], None], stop: C
         return PlainTextResponse("ok")
 
     def status(request: Request) -> Response:
-        return _json({"pid": os.getpid(), "version": WIRE_VERSION, "alerts_waiting": parts.alerts.waiting()})
+        counts = {"alerts_waiting": parts.alerts_waiting(), "dropped_deliveries": len(spool.dropped(home))}
+        return _json({"pid": os.getpid(), "wire_version": WIRE_VERSION, **counts})
 
     async def envelopes(request: Request) -> Response:
         body = b"".join([chunk async for chunk in _body(request, wire.LARGEST_ENVELOPE)])
@@ -101,10 +100,6 @@ def create_app(parts: Parts, gate: Gate, on_request: Callable[[], None], stop: C
     def run(request: Request) -> Response:
         return _json(queries.run_detail(store, known_run(request)))
 
-    def steps(request: Request) -> Response:
-        query = _query(request, StepsQuery)
-        return _json(store.steps(known_run(request), query.rank, query.phase, query.most))
-
     def export(request: Request) -> Response:
         blocks = store.all_steps(known_run(request))
         lines = (to_json({"rank": rank, "steps": steps}) + b"\n" for rank, steps in blocks)
@@ -121,13 +116,13 @@ def create_app(parts: Parts, gate: Gate, on_request: Callable[[], None], stop: C
         topic: Topic = request.path_params["topic"]
         if topic not in get_args(Topic):
             raise HTTPException(404, f"no such topic; there are {', '.join(get_args(Topic))}")
-        found = store.table(known_run(request), topic, _query(request, Window))
+        found = store.table(known_run(request), topic, _window(request))
         if request.headers.get("accept") == "application/msgpack":
             return Response(msgspec.msgpack.encode(found), media_type="application/msgpack")
         return _finite_json(found)
 
     def labels(request: Request) -> Response:
-        return _finite_json(store.labels(known_run(request), _query(request, Window)))
+        return _finite_json(store.labels(known_run(request), _window(request)))
 
     def incidents(request: Request) -> Response:
         catch_up()
@@ -185,7 +180,6 @@ def create_app(parts: Parts, gate: Gate, on_request: Callable[[], None], stop: C
             route("GET", "/verdicts", verdicts),
             route("GET", "/runs/{run}", run),
             route("DELETE", "/runs/{run}", remove_run),
-            route("GET", "/runs/{run}/steps", steps),
             route("GET", "/runs/{run}/export", export),
             route("GET", "/runs/{run}/series/{topic}", series),
             route("GET", "/runs/{run}/labels", labels),
@@ -236,8 +230,8 @@ async def _body(request: Request, largest: int) -> AsyncIterator[bytes]:
         yield chunk
 
 
-def _query(request: Request, kind: type[Query]) -> Query:
-    return msgspec.convert(dict(request.query_params), kind, strict=False)
+def _window(request: Request) -> Window:
+    return msgspec.convert(dict(request.query_params), Window, strict=False)
 
 
 def _finite_json(record: object) -> Response:

@@ -6,18 +6,16 @@ the rollups and packed into one compressed block, since both are far cheaper in 
 
 from __future__ import annotations
 
-import bisect
-import math
 import sqlite3
 import time
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import msgspec
 
 from stepwatch.daemon import packing, rollups
-from stepwatch.daemon.packing import RAW_STEPS, STEPS, Helper, Packed, Row, Span
+from stepwatch.daemon.packing import STEPS, Helper, Packed, Row, Span
 from stepwatch.daemon.rollups import OF_STREAM, Stream
 from stepwatch.records import Step
 
@@ -46,31 +44,6 @@ class Pace(msgspec.Struct, array_like=True):
 
     moments: list[tuple[int, float]] = []
     loss: float | None = None
-
-
-class _Height(msgspec.Struct, gc=False):
-    step: int
-    loss: float | None = None
-
-
-_HEIGHTS = msgspec.msgpack.Decoder(list[_Height])
-
-
-def not_yet_received(db: sqlite3.Connection, run: str, process: str, steps: Sequence[Step]) -> list[Step]:
-    """Those of the steps that are new, which from now on count as received."""
-    by_sequence = {step.sequence: step for step in steps}
-    sequences = sorted(by_sequence)
-    touching = "FROM received WHERE run = ? AND process = ? AND last >= ? AND first <= ?"
-    bounds = (run, process, sequences[0] - 1, sequences[-1] + 1)
-    known: list[tuple[int, int]] = db.execute(f"SELECT first, last {touching}", bounds).fetchall()
-    for first, last in known:
-        del sequences[bisect.bisect_left(sequences, first) : bisect.bisect_right(sequences, last)]
-    if sequences:
-        is_unbroken = sequences[-1] - sequences[0] == len(sequences) - 1
-        new = [(sequences[0], sequences[-1])] if is_unbroken else [(number, number) for number in sequences]
-        db.execute(f"DELETE {touching}", bounds)
-        db.executemany("INSERT INTO received VALUES (?, ?, ?, ?)", [(run, process, *r) for r in _joined(known + new)])
-    return [by_sequence[number] for number in sequences]
 
 
 def add(db: sqlite3.Connection, stream: Stream, process: str, steps: Sequence[Step], helper: Helper | None) -> None:
@@ -113,29 +86,6 @@ def is_thinned(db: sqlite3.Connection, stream: Stream, first: int, last: int) ->
     return db.execute(query, (*stream, first, last)).fetchone() is not None
 
 
-def extremes(steps: Sequence[Step]) -> list[Step]:
-    """What is left of a thinned block."""
-    kept = (
-        max(steps, key=lambda step: _height(step.loss)),
-        max(steps, key=lambda step: -math.inf if step.loss is None or not math.isfinite(step.loss) else step.loss),
-        min(steps, key=lambda step: math.inf if step.loss is None else _height(step.loss)),
-        max(steps, key=lambda step: _height(step.gradient_norm)),
-    )
-    return sorted({step.sequence: step for step in kept}.values(), key=lambda step: step.sequence)
-
-
-def highest(blocks: Iterable[Block], width: int) -> list[Step]:
-    """From each stretch of `width` steps, the one with the highest loss."""
-    best: dict[int, tuple[float, msgspec.Raw]] = {}
-    for block in blocks:
-        data = block.data()
-        for step, raw in zip(_HEIGHTS.decode(data), RAW_STEPS.decode(data), strict=True):
-            stretch, height = step.step // width, _height(step.loss)
-            if stretch not in best or height > best[stretch][0]:
-                best[stretch] = height, raw.copy()
-    return [msgspec.msgpack.decode(best[stretch][1], type=Step) for stretch in sorted(best)]
-
-
 def _loose_rows(db: sqlite3.Connection, stream: Stream) -> list[Row]:
     return sorted(db.execute(f"SELECT id, process, record FROM blocks WHERE {OF_STREAM} AND state = {LOOSE}", stream))
 
@@ -172,18 +122,3 @@ def _advanced(pace: Pace, steps: Sequence[Step]) -> Pace:
 
 def _insert(db: sqlite3.Connection, stream: Stream, process: str, state: int, span: Span, record: bytes) -> None:
     db.execute("INSERT INTO blocks VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?)", (*stream, process, state, *span, record))
-
-
-def _joined(ranges: list[tuple[int, int]]) -> list[tuple[int, int]]:
-    joined: list[tuple[int, int]] = []
-    for first, last in sorted(ranges):
-        if joined and first == joined[-1][1] + 1:
-            first = joined.pop()[0]
-        joined.append((first, last))
-    return joined
-
-
-def _height(value: float | None) -> float:
-    if value is None:
-        return -math.inf
-    return value if math.isfinite(value) else math.inf

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import logging
 import time
 from collections import OrderedDict
@@ -10,6 +9,7 @@ from collections import OrderedDict
 from stepwatch.daemon.store import Store
 from stepwatch.records import LONGEST_NAME, Envelope, Incident, Step
 from stepwatch.rules import ENDED, Condition, Rule
+from stepwatch.rules.incidents import incident_id, new_incident
 from stepwatch.rules.watchers import Watchers
 
 MOST_FOLLOWED = 1024
@@ -50,7 +50,7 @@ class Conditions:
         opened = []
         for step, rule, condition in news:
             # A derived id makes it one incident across ranks and restarts of the daemon.
-            identity = hashlib.sha256(f"{envelope.run.id} {rule.name}".encode()).hexdigest()[:12]
+            identity = incident_id(rule.name, envelope.run.id)
             if identity in known:
                 if _update(known[identity], step, condition):
                     changed[identity] = known[identity]
@@ -88,24 +88,14 @@ def _news(watchers: Watchers, run: str, steps: list[Step]) -> list[tuple[Step, R
 
 
 def _open(identity: str, envelope: Envelope, step: Step, rule: Rule, condition: Condition) -> Incident:
-    return Incident(
-        id=identity,
-        run=envelope.run.id,
-        run_name=envelope.run.name,
-        rank=envelope.rank,
-        rule=rule.name,
-        severity=rule.severity,
-        time=step.time,
-        step=step.step,
-        epoch=step.epoch,
-        phase=step.phase,
-        summary=condition.summary[:LONGEST_NAME],
-        fix=condition.fix or rule.advice,
-        module=condition.module,
-        field=condition.field,
-        steps_left=condition.steps_left,
-        quantity=condition.quantity,
+    run, rank, summary = envelope.run, envelope.rank, condition.summary[:LONGEST_NAME]
+    incident = new_incident(
+        rule, run, identity, summary, time=step.time, rank=rank, step=step.step, epoch=step.epoch, phase=step.phase
     )
+    incident.fix = condition.fix or rule.advice
+    incident.module, incident.field = condition.module, condition.field
+    incident.steps_left, incident.quantity = condition.steps_left, condition.quantity
+    return incident
 
 
 def _update(incident: Incident, step: Step, condition: Condition) -> bool:

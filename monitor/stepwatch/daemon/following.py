@@ -13,7 +13,7 @@ from pathlib import Path
 import msgspec
 
 from stepwatch import spool
-from stepwatch.daemon.intake import Intake
+from stepwatch.daemon.intake import Intake, try_each
 from stepwatch.errors import StepwatchError
 from stepwatch.home import Home
 from stepwatch.lease import LeaseLost
@@ -41,11 +41,15 @@ class Follower:
                 self._copy_stranded_runs()
             paths = spool.files(self._home.spool)
             self._passed_over.intersection_update(paths)
-            for path in paths:
-                if path not in self._passed_over:
+            waiting = [path for path in paths if path not in self._passed_over]
+            for place, path in enumerate(waiting, 1):
+                try:
                     self._take(path)
-                    if time.monotonic() > deadline and path is not paths[-1]:
-                        return False
+                except sqlite3.OperationalError:
+                    try_each(self._take, [later for later in waiting[place:] if later.suffix == spool.URGENT])
+                    raise
+                if time.monotonic() > deadline and place < len(waiting):
+                    return False
             return True
         finally:
             self._lock.release()

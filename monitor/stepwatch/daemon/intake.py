@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
+import sqlite3
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
 
 import msgspec
 
+from stepwatch.daemon.alerts.reserve import Reserve
 from stepwatch.daemon.conditions import Conditions
 from stepwatch.daemon.merging import merged
 from stepwatch.daemon.store import Listener, Store
 from stepwatch.records import Envelope, Incident, Receipt
 
 MOST_RUNS_REMEMBERED = 256
+T = TypeVar("T")
 
 
 class Intake:
-    def __init__(self, store: Store, listeners: Sequence[Listener]) -> None:
-        self._store, self._listeners = store, listeners
+    def __init__(self, store: Store, listeners: Sequence[Listener], reserve: Reserve | None = None) -> None:
+        self._store, self._reserve = store, reserve
+        self._listeners = [*listeners, reserve] if reserve else listeners
         self._lock = threading.Lock()
         self._conditions = Conditions(store)
         self._incidents: OrderedDict[str, dict[str, Incident]] = OrderedDict()
@@ -30,7 +35,7 @@ class Intake:
             try:
                 changed, opened = self._conditions.observe(envelope, known)
                 incidents = _linked(envelope, changed, known)
-                self._store.add(msgspec.structs.replace(envelope, incidents=incidents), self._listeners)
+                self._add(msgspec.structs.replace(envelope, incidents=incidents), known)
             except BaseException:
                 # The envelope will come again, and must then open the same warnings.
                 self._forget(envelope.run.id)
@@ -47,6 +52,16 @@ class Intake:
                 if forget := getattr(listener, "forget", None):
                     forget(run)
 
+    def _add(self, envelope: Envelope, known: dict[str, Incident]) -> None:
+        try:
+            self._store.add(envelope, self._listeners)
+        except sqlite3.OperationalError as error:
+            if self._reserve:
+                self._reserve.tell(envelope, [i for i in envelope.incidents if i.id not in known], str(error))
+            raise
+        if self._reserve:
+            self._reserve.release(envelope.incidents)
+
     def _incidents_of(self, run: str) -> dict[str, Incident]:
         """Remembered until one of them changes."""
         if run not in self._incidents:
@@ -59,6 +74,18 @@ class Intake:
     def _forget(self, run: str) -> None:
         self._incidents.pop(run, None)
         self._conditions.forget(run)
+
+
+def try_each(take: Callable[[T], object], items: Iterable[T]) -> None:
+    """While the disk is full, each must still be offered for its alert to go out. The last failure is raised."""
+    failure = None
+    for item in items:
+        try:
+            take(item)
+        except sqlite3.OperationalError as error:
+            failure = error
+    if failure:
+        raise failure
 
 
 def _linked(envelope: Envelope, warnings: list[Incident], stored: dict[str, Incident]) -> list[Incident]:

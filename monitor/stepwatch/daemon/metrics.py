@@ -18,6 +18,7 @@ from prometheus_client import CollectorRegistry, Metric
 from prometheus_client.exposition import choose_encoder
 from prometheus_client.registry import Collector
 
+from stepwatch import spool
 from stepwatch.daemon.alerts import RESULTS, UNNAMED_LABEL, Alerts, label
 from stepwatch.daemon.lookout import Lookout
 from stepwatch.daemon.store import Store
@@ -234,6 +235,7 @@ def _add_daemon(scrape: _Scrape, home: Home, started: float) -> None:
     scrape.add("daemon_memory_bytes", process.memory_info().rss, "The daemon's resident memory.")
     scrape.add("database_bytes", _size(home.root.glob(f"{home.database.name}*")), "The size of the database.")
     scrape.add("spool_bytes", _size(home.spool.rglob("*")), "Deliveries on disk that are yet to be taken in.")
+    scrape.add("dropped_deliveries", len(spool.dropped(home)), "Files in the spool that were refused or have expired.")
     with contextlib.suppress(OSError):
         scrape.add("home_free_bytes", shutil.disk_usage(home.root).free, "Free space where the home is.")
 

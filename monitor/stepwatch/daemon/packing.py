@@ -26,7 +26,7 @@ Row = tuple[int, str, bytes]
 """A loose block's id, process and record."""
 
 STEPS = msgspec.msgpack.Decoder(list[Step])
-RAW_STEPS = msgspec.msgpack.Decoder(list[msgspec.Raw])
+_RAW_STEPS = msgspec.msgpack.Decoder(list[msgspec.Raw])
 
 
 class Span(NamedTuple):
@@ -54,7 +54,7 @@ def packed(stream: Stream, rows: Sequence[Row]) -> Packed:
     marks = []
     for identity, process, record in rows:
         steps[process] += (decoded := STEPS.decode(record))
-        encoded[process] += RAW_STEPS.decode(record)
+        encoded[process] += _RAW_STEPS.decode(record)
         marks.append((identity, len(record), max([step.sequence for step in decoded])))
     blocks = [(key, Span.of(own), zlib.compress(msgspec.msgpack.encode(encoded[key]), 1)) for key, own in steps.items()]
     every = [step for own in steps.values() for step in own]

@@ -27,12 +27,14 @@ def verdicts(store: Store) -> list[Verdict]:
 
 
 def run_detail(store: Store, run_id: str) -> RunDetail | None:
-    run = next((run for run in store.runs() if run.id == run_id), None)
+    run = store.run(run_id)
     if run is None:
         return None
     with store.transaction() as db:
         roll = Roll.load(db, run.id)
     incidents, acknowledged = store.incidents_of(run.id), store.acknowledgements()
+    run.faults = sum(incident.severity == "fault" for incident in incidents)
+    run.warnings = len(incidents) - run.faults
     return RunDetail(
         verdict=_verdict(store, run, incidents, acknowledged),
         ranks=[store.progress(run.id, rank) for rank in store.ranks(run.id)],

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import sqlite3
 import time
 import zlib
+from collections.abc import Sequence
 
 import msgspec
 
@@ -12,7 +14,7 @@ from stepwatch.daemon import blocks, database, rollups
 from stepwatch.daemon.blocks import NEAR_AN_INCIDENT, PACKED, THINNED, Block
 from stepwatch.daemon.rollups import Stream
 from stepwatch.daemon.store import Store
-from stepwatch.records import Incident
+from stepwatch.records import Incident, Step
 
 STEPS_AROUND_AN_INCIDENT = 500
 LAST_STEPS_KEPT = 1000
@@ -68,7 +70,7 @@ def _thin_oldest_blocks(db: sqlite3.Connection, after: int) -> int | None:
         if _is_near_an_incident(db, run, first, last):
             db.execute(f"UPDATE blocks SET state = {NEAR_AN_INCIDENT} WHERE id = ?", (identity,))
             continue
-        kept = zlib.compress(msgspec.msgpack.encode(blocks.extremes(Block(PACKED, record).steps())))
+        kept = zlib.compress(msgspec.msgpack.encode(_extremes(Block(PACKED, record).steps())))
         database.shrink_row(db, "blocks", identity, state=THINNED, record=kept)
         rollups.thin(db, Stream(run, rank, phase), first, last)
     return rows[-1][0] if rows else None
@@ -107,3 +109,20 @@ def _give_back_space(store: Store) -> None:
 
 def _pragma(db: sqlite3.Connection, name: str) -> int:
     return int(db.execute(f"PRAGMA {name}").fetchone()[0])
+
+
+def _extremes(steps: Sequence[Step]) -> list[Step]:
+    """What is left of a thinned block."""
+    kept = (
+        max(steps, key=lambda step: _height(step.loss)),
+        max(steps, key=lambda step: -math.inf if step.loss is None or not math.isfinite(step.loss) else step.loss),
+        min(steps, key=lambda step: math.inf if step.loss is None else _height(step.loss)),
+        max(steps, key=lambda step: _height(step.gradient_norm)),
+    )
+    return sorted({step.sequence: step for step in kept}.values(), key=lambda step: step.sequence)
+
+
+def _height(value: float | None) -> float:
+    if value is None:
+        return -math.inf
+    return value if math.isfinite(value) else math.inf

@@ -19,10 +19,11 @@ import uvicorn
 from stepwatch import lease, services
 from stepwatch.daemon import heap, ownership
 from stepwatch.daemon.alerts import Alerts
+from stepwatch.daemon.alerts.reserve import Reserve
 from stepwatch.daemon.api import Parts, create_app
 from stepwatch.daemon.following import Follower
 from stepwatch.daemon.gate import Gate
-from stepwatch.daemon.intake import Intake
+from stepwatch.daemon.intake import Intake, try_each
 from stepwatch.daemon.lookout import Lookout
 from stepwatch.daemon.metrics import Metrics
 from stepwatch.daemon.packing import Helper
@@ -38,6 +39,7 @@ ROUND_SECONDS = 0.25
 TIDY_SECONDS = 60
 CHECKPOINT_SECONDS = 5
 TRIM_SECONDS = 5
+RETRY_SECONDS = 2
 
 log = logging.getLogger(__name__)
 
@@ -74,12 +76,14 @@ class Daemon:
             stack.callback(alerts.finish)
             lookout = stack.enter_context(closing(Lookout(home, store)))
             metrics = Metrics(store, home, alerts, lookout)
-            intake = Intake(store, [alerts, lookout, metrics])
+            reserve = stack.enter_context(closing(Reserve(home, self._webhook)))
+            intake = Intake(store, [alerts, lookout, metrics], reserve)
             follower, upkeep = Follower(home, intake, self._touch), Upkeep(home, store, intake)
-            parts = Parts(home, store, intake, follower, upkeep, alerts, lookout, metrics)
+            parts = Parts(home, store, intake, follower, upkeep, alerts, reserve, lookout, metrics)
             server = _server(create_app(parts, Gate(token, host), self._touch, self._stopping.set))
             self._repeat(stack, ROUND_SECONDS, "following the spool", lambda: self._look_round(parts))
             self._repeat(stack, CHECKPOINT_SECONDS, "writing the database", store.checkpoint)
+            self._repeat(stack, RETRY_SECONDS, "storing faults", lambda: try_each(intake.accept, reserve.faults()))
             self._repeat(stack, TRIM_SECONDS, "giving back memory", heap.give_back)
             self._repeat(stack, TIDY_SECONDS, "tidying the home", upkeep.tidy)
             threading.Thread(target=self._stop_in_time, args=(server,), daemon=True).start()
@@ -106,10 +110,9 @@ class Daemon:
         # Only now: the end of a run that seems dead may have been waiting in the spool.
         if time.monotonic() - self._checked_at >= 1.5 * ROUND_SECONDS:
             self._checked_at = time.monotonic()
-            for envelope in parts.lookout.check():
-                parts.intake.accept(envelope)
+            try_each(parts.intake.accept, parts.lookout.check())
         is_idle = self._idle_seconds is not None and time.monotonic() - self._last_request > self._idle_seconds
-        if is_idle and not parts.alerts.waiting() and not parts.lookout.is_waiting():
+        if is_idle and not parts.alerts_waiting() and not parts.lookout.is_waiting():
             self._stopping.set()
 
     def _repeat(self, stack: ExitStack, seconds: float, activity: str, chore: Callable[[], object]) -> None:

@@ -13,15 +13,14 @@ from typing import Protocol, get_args
 
 import msgspec
 
-from stepwatch.daemon import blocks, charts, database
+from stepwatch.daemon import blocks, charts, database, receipts
 from stepwatch.daemon.blocks import Block, Pace
-from stepwatch.daemon.merging import merged
+from stepwatch.daemon.merging import merge_run, merged
 from stepwatch.daemon.packing import Helper
 from stepwatch.daemon.rollups import LABELS, OF_STREAM, SERIES, Stream
-from stepwatch.records import Envelope, Incident, Phase, Run, RunSummary, Step
+from stepwatch.records import Envelope, Incident, Phase, RunSummary, Step
 from stepwatch.summaries import Epoch, LabelHistory, Rank, Series, Table, Topic, Window
 
-_GRAVITY = ("running", "finished", "interrupted", "preempted", "failed", "killed")
 _BULKY_TABLES = ("blocks", "rollups", "epoch_labels")
 
 
@@ -112,12 +111,6 @@ class Store:
 
     def has_run(self, run: str) -> bool:
         return bool(self._rows("SELECT 1 FROM runs WHERE id = ?", run))
-
-    def steps(self, run: str, rank: int, phase: Phase, most: int) -> list[Step]:
-        """At most `most` steps: from each stretch the one with the highest loss, so that spikes and NaNs stay."""
-        stream = Stream(run, rank, phase)
-        ((last,),) = self._rows(f"SELECT coalesce(max(last_step), 0) FROM streams WHERE {OF_STREAM}", *stream)
-        return blocks.highest(self._blocks(stream), last // most + 1)
 
     def all_steps(self, run: str) -> Iterator[tuple[int, list[Step]]]:
         """Every stored step with its rank, a block at a time: by rank, and training before evaluation."""
@@ -247,7 +240,7 @@ class Store:
         if envelope.vitals and envelope.vitals.supervisor:
             # It knows only the name that the run began with.
             told = msgspec.structs.replace(told, name=run.name)
-        _merge(run, told)
+        merge_run(run, told)
         if told.dropped_steps:
             self._db.execute(
                 "INSERT INTO drops VALUES (?, ?, ?)"
@@ -273,7 +266,7 @@ class Store:
         run = envelope.run.id
         for stream, packed in self.helper.finished() if self.helper else ():
             blocks.replace_loose(self._db, stream, packed)
-        new = blocks.not_yet_received(self._db, run, envelope.process, envelope.steps)
+        new = receipts.not_yet_received(self._db, run, envelope.process, envelope.steps)
         for phase in get_args(Phase):
             own = [step for step in new if step.phase == phase]
             blocks.add(self._db, Stream(run, envelope.rank, phase), envelope.process, own, self.helper)
@@ -296,23 +289,3 @@ class Store:
             "INSERT OR REPLACE INTO incidents VALUES (?, ?, ?, ?, ?, ?)", (*columns, msgspec.msgpack.encode(incident))
         )
         return not row
-
-
-def _merge(stored: RunSummary, told: Run) -> None:
-    """Deliveries come in any order, so only a later attempt starts an ended run again."""
-    stored.merged_into = stored.merged_into or told.merged_into
-    if told.attempt < stored.attempt:
-        return
-    if told.attempt > stored.attempt:
-        stored.attempt, stored.status, stored.ended, stored.exit_code = told.attempt, "running", None, None
-        stored.host = told.host
-    stored.owner, stored.project = told.owner or stored.owner, told.project or stored.project
-    if told.status == "running":
-        stored.name = told.name
-    elif _weight(told) > _weight(stored):
-        stored.status, stored.ended, stored.exit_code = told.status, told.ended, told.exit_code
-
-
-def _weight(ending: Run) -> tuple[bool, int]:
-    """Several ranks and supervisors tell one ending. An exit code outweighs a guess, and then the worst counts."""
-    return ending.exit_code is not None, _GRAVITY.index(ending.status)

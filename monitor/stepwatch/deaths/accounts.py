@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Sequence
 from pathlib import PureWindowsPath
 
@@ -11,6 +10,7 @@ from msgspec import Struct
 from stepwatch.deaths.stacks import is_users
 from stepwatch.records import Id, Incident, Run, Tuning
 from stepwatch.rules import Rule
+from stepwatch.rules.incidents import new_incident
 from stepwatch.vitals import Outcome, Stack, Vitals
 
 MOST_THREADS_IN_TEXT = 6
@@ -37,28 +37,12 @@ class Account(Struct, kw_only=True):
         return self.rules.get(rule.name) != "off"
 
 
-def incident_id(*facts: object) -> str:
-    """Whoever reports the same event arrives at the same id, so it is one incident."""
-    return hashlib.sha256(repr(facts).encode()).hexdigest()[:12]
-
-
 def incident_about(account: Account, rule: Rule, identity: str, time: float, summary: str) -> Incident:
-    position = account.vitals.position
-    return Incident(
-        id=identity,
-        run=account.run.id,
-        run_name=account.run.name,
-        rank=account.rank,
-        rule=rule.name,
-        severity=rule.severity,
-        time=time,
-        step=position.step if position else 0,
-        epoch=position.epoch if position else None,
-        phase="eval" if position and position.evaluating else "train",
-        summary=summary,
-        fix=rule.advice,
-        samples=position.samples if position else [],
-    )
+    incident = new_incident(rule, account.run, identity, summary, time=time, rank=account.rank)
+    if position := account.vitals.position:
+        incident.step, incident.epoch, incident.samples = position.step, position.epoch, position.samples
+        incident.phase = "eval" if position.evaluating else "train"
+    return incident
 
 
 def add_scene(incident: Incident, account: Account) -> None:

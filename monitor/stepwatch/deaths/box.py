@@ -34,6 +34,8 @@ KEPT_SECONDS = 600
 ABANDONED_SECONDS = 7 * 86400
 FRESH_SECONDS = 5
 _FRAME = struct.Struct("=II")
+_ROOM_BYTES = 4096
+"""Set aside for the ending. Without one, a process that leaves while the disk is full would seem to be killed."""
 _LONGEST_FILE = 4 * 2**20
 
 
@@ -112,6 +114,7 @@ class Box:
         self.crash_file, self.dump_file = folder / "crash", self._live / "dump"
         self.sigterm_file, self.sighup_file = folder / "sigterm", folder / "sighup"
         self.handled_file = folder / "handled"
+        self._ending, self._room = folder / "ending", folder / "room"
 
     @classmethod
     def create(cls, home: Home, status: Status) -> Box:
@@ -127,6 +130,7 @@ class Box:
             box._live.unlink(missing_ok=True)
             box._live.mkdir()
         _write(box.status_file, status)
+        box._room.write_bytes(bytes(_ROOM_BYTES))
         return box
 
     def webhook(self) -> str | None:
@@ -144,11 +148,16 @@ class Box:
         return _record(self.status_file, Status)
 
     def ending(self) -> Ending | None:
-        return _record(self.folder / "ending", Ending)
+        return _record(self._ending, Ending)
 
     def end(self, ending: Ending) -> None:
-        with contextlib.suppress(OSError):
-            _write(self.folder / "ending", ending)
+        try:
+            _write(self._ending, ending)
+        except OSError:
+            with contextlib.suppress(OSError):
+                with self._room.open("r+b") as file:
+                    file.write(framed(msgspec.structs.replace(ending, scene=None)))
+                self._room.replace(self._ending)
 
     @contextlib.contextmanager
     def ended_unless_this_returns(self) -> Iterator[None]:
@@ -157,7 +166,7 @@ class Box:
             yield
         finally:
             with contextlib.suppress(OSError):
-                (self.folder / "ending").unlink()
+                self._ending.unlink()
 
     def pace(self) -> Pace:
         return _record(self._live / "pace", Pace) or Pace()

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from stepwatch.deaths.accounts import Account, add_scene, doing, incident_about, incident_id, ranks_of, span
+from stepwatch.deaths.accounts import Account, add_scene, doing, incident_about, ranks_of, span
 from stepwatch.explanation import listed, size_text
 from stepwatch.records import Incident
 from stepwatch.rules import killed
+from stepwatch.rules.incidents import incident_id
 from stepwatch.vitals import Ending
 
 FOLLOW_ON_SECONDS = 3600

@@ -218,7 +218,8 @@ class Sender:
         self._uploads.start(client, uploads)
 
     def _send_incidents(self, client: Client) -> None:
-        for entry in list(self._incidents.copy().values()):
+        # Faults first: a daemon with a full disk alerts on the one that it refuses, and sees no more.
+        for entry in sorted(self._incidents.copy().values(), key=lambda kept: kept[0].severity != "fault"):
             incident, path = entry
             try:
                 client.deliver(self._envelope([], [incident]))

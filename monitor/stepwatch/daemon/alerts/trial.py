@@ -13,7 +13,9 @@ from stepwatch.daemon.alerts.messages import Alert
 from stepwatch.daemon.alerts.transport import host_of
 from stepwatch.errors import StepwatchError
 from stepwatch.home import Home
-from stepwatch.records import Incident, Run, new_id
+from stepwatch.records import Run, new_id
+from stepwatch.rules import Rule
+from stepwatch.rules.incidents import new_incident
 from stepwatch.settings import check_url, load_settings
 
 
@@ -73,15 +75,6 @@ def _choose(configuration: Configuration, name: str | None, webhook: str | None)
 
 def _test_alert(configuration: Configuration) -> Alert:
     run = Run(id=new_id(), name="test", host=socket.gethostname(), started=time.time())
-    incident = Incident(
-        id=new_id(),
-        run=run.id,
-        run_name=run.name,
-        rule="test",
-        severity="warning",
-        time=run.started,
-        step=0,
-        summary=f"alerts from {run.host} arrive here; nothing is wrong",
-        fix="nothing",
-    )
+    summary = f"alerts from {run.host} arrive here; nothing is wrong"
+    incident = new_incident(Rule("test", "warning", "nothing"), run, new_id(), summary, time=run.started)
     return Alert("test", incident, run, configuration.public_url)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from stepwatch.deaths.accounts import Account, incident_about, incident_id
+from stepwatch.deaths.accounts import Account, incident_about
 from stepwatch.records import Incident
 from stepwatch.rules import gpu_error
+from stepwatch.rules.incidents import incident_id
 from stepwatch.vitals import Checkup, GpuError
 
 HARM_SECONDS = 60

@@ -4,20 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from stepwatch.deaths.accounts import (
-    Account,
-    add_scene,
-    doing,
-    incident_about,
-    incident_id,
-    ranks_of,
-    span,
-    stack_text,
-    stacks_of,
-)
+from stepwatch.deaths.accounts import Account, add_scene, doing, incident_about, ranks_of, span, stack_text, stacks_of
 from stepwatch.explanation import listed
 from stepwatch.records import Incident
 from stepwatch.rules import stalled
+from stepwatch.rules.incidents import incident_id
 from stepwatch.vitals import Checkup, Position
 
 MOST_PLACES = 8

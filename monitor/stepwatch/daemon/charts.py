@@ -54,7 +54,8 @@ def fetch(db: sqlite3.Connection, run: str, kind: Kind[Summary], window: Window)
     if most > STRETCHES_ALWAYS_GIVEN and (breadth := rollups.breadth(db, stream, kind)) > 0:
         most = min(most, max(STRETCHES_ALWAYS_GIVEN, MOST_READINGS // breadth))
     # Powers of two, so that a growing run's old stretches stay as they were.
-    width, widths = 1, WIDTHS[window.phase]
+    widths: tuple[int, ...] = WIDTHS[window.phase]
+    width: int = 1
     while last // width - first // width >= most:
         width *= 2
     if width < widths[0] and not blocks.is_thinned(db, stream, first, last):

@@ -79,8 +79,8 @@ def _added_up(groups: list[list[Step]], grids: list[float]) -> list[Histogram]:
     with np.errstate(all="ignore"):
         positions = np.floor((values + middles) / np.array(grids)[owners])
     usable = (np.abs(positions) < _MOST) & (np.abs(counts) < _MOST)
-    bins, bin_of = _distinct(positions[usable].astype(np.int64))
-    cells, cell_of = _distinct(owners[usable] * len(bins) + bin_of)
+    bins, bin_of = distinct(positions[usable].astype(np.int64))
+    cells, cell_of = distinct(owners[usable] * len(bins) + bin_of)
     totals, numbers = np.bincount(cell_of, counts[usable]).tolist(), bins[cells % max(len(bins), 1)].tolist()
     edges = itertools.pairwise(np.searchsorted(cells, np.arange(len(groups) + 1) * len(bins)).tolist())
     starts = np.cumsum([0, *sizes[:-1]])
@@ -106,8 +106,8 @@ def _added_up(groups: list[list[Step]], grids: list[float]) -> list[Histogram]:
     ]
 
 
-def _distinct(numbers: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """The distinct numbers in order, and each number's place among them. Class ids lie close, and need no sorting."""
+def distinct(numbers: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """The distinct numbers in order, and each number's place among them. Those that lie close need no sorting."""
     if not len(numbers) or numbers.min() < 0 or numbers.max() > 16 * len(numbers):
         return np.unique(numbers, return_inverse=True)
     is_present = np.bincount(numbers) > 0

@@ -11,6 +11,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from stepwatch.daemon.histograms import distinct
 from stepwatch.records import Memory, Stats, Step
 from stepwatch.summaries import Quantity, Table, Topic
 
@@ -167,18 +168,19 @@ class Readings:
     def table(self, width: int) -> Table:
         grouped = self.grouped(width)
         places, values = grouped.places, grouped.values
-        numbers, stretches = np.unique(places[FIRST] // width, return_inverse=True)
+        numbers = places[FIRST] // width
+        numbers, stretches = distinct(numbers - numbers.min() if len(grouped) else numbers)
         firsts, lasts = np.full(len(numbers), np.iinfo(np.int64).max), np.zeros(len(numbers), np.int64)
         np.minimum.at(firsts, stretches, places[FIRST])
         np.maximum.at(lasts, stretches, places[LAST])
         bounds = np.where(values[COUNT] > 0, values[:COUNT], 0)
         counts = np.minimum(values[COUNT:], 2**62).astype(np.int64)
         edges = itertools.pairwise(np.searchsorted(places[NAME], np.arange(len(self.names) + 1)).tolist())
-        quantities = {
-            name: Quantity(*(row[start:end].tolist() for row in (stretches, *bounds, *counts)), self.dtypes.get(name))
-            for name, (start, end) in zip(self.names, edges, strict=True)
-            if end > start
-        }
+        quantities, rows = {}, (stretches, *bounds, *counts)
+        for name, (start, end) in zip(self.names, edges, strict=True):
+            if end > start:
+                quantities[name] = Quantity(*[row[start:end].tolist() for row in rows])
+                quantities[name].dtype = self.dtypes.get(name)
         return Table(width, firsts.tolist(), lasts.tolist(), quantities)
 
 

@@ -5,7 +5,6 @@ python benchmarks/overhead/costs.py [start-up] [memory] [explanation]
 
 import json
 import math
-import operator
 import os
 import random
 import statistics
@@ -13,17 +12,11 @@ import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 MEMORY_STEPS = (1_000, 10_000, 100_000)
 STEPWATCH = [sys.executable, "-m", "stepwatch"]
-# It makes no optimizer: that takes torch seconds, which vary by more than stepwatch adds.
-SHORTEST_TRAINING = """
-import torch
-{}
-model = torch.nn.Linear(4, 3)
-for x in torch.utils.data.DataLoader(torch.ones(8, 4), 4):
-    model(x).sum().backward()
-"""
+ONE_STEP = str(Path(__file__).with_name("one_step.py"))
 
 
 def worker(task, workload):
@@ -58,27 +51,25 @@ def stop_daemon():
 
 def start_up():
     ways = {
-        "bare": [sys.executable, "-c", SHORTEST_TRAINING.format("")],
-        "stepwatch run": [*STEPWATCH, "run", "-c", SHORTEST_TRAINING.format("")],
-        "watch()": [sys.executable, "-c", SHORTEST_TRAINING.format("import stepwatch; stepwatch.watch()")],
+        "bare": [sys.executable, ONE_STEP],
+        "stepwatch run": [*STEPWATCH, "run", ONE_STEP],
+        "watch()": [sys.executable, ONE_STEP, "watch"],
     }
-    subprocess.run(ways["stepwatch run"], check=True)
-    for daemon_is_up, rounds in ((True, 11), (False, 5)):
+    subprocess.check_output(ways["stepwatch run"])
+    for daemon_is_up, rounds in ((True, 7), (False, 3)):
         seconds = {way: [] for way in ways}
         for _ in range(rounds):
             for way in random.sample(list(ways), len(ways)):
-                started = time.perf_counter()
-                subprocess.run(ways[way], check=True)
-                seconds[way].append(time.perf_counter() - started)
                 if not daemon_is_up and way != "bare":
                     stop_daemon()
-        bare, state = seconds.pop("bare"), "with" if daemon_is_up else "without"
-        print(f"start-up and exit {state} a daemon: bare {statistics.median(bare):.2f} s")
+                started = time.perf_counter()
+                for_torch = float(subprocess.check_output(ways[way]))
+                seconds[way].append(time.perf_counter() - started - for_torch)
+        bare = statistics.median(seconds.pop("bare"))
+        print(f"start-up and exit {'with' if daemon_is_up else 'without'} a daemon, {rounds} rounds")
         for way, taken in seconds.items():
-            # Round by round, because the machine's speed drifts.
-            low, median, high = statistics.quantiles(map(operator.sub, taken, bare), method="inclusive")
-            print(f"  {way}: {median:+.2f} s (quartiles {low:+.2f} to {high:+.2f}, {rounds} rounds)")
-        stop_daemon()
+            added = [each - bare for each in taken]
+            print(f"  {way}: {statistics.median(added):+.2f} s ({min(added):.2f} to {max(added):.2f})")
 
 
 def memory():

@@ -81,7 +81,7 @@ def test_a_fault_keeps_its_traceback_and_is_read_back_with_no_daemon(workspace, 
 
 
 def test_watch_in_the_script_needs_no_command_and_does_not_report_twice_under_it(workspace, script):
-    path = script("import stepwatch\nstepwatch.watch(name='inner')\ntrain(bad_label=1)")
+    path = script("import gc, stepwatch\nassert gc.isenabled()\nstepwatch.watch(name='inner')\ntrain(bad_label=1)")
     workspace.python(path)
     workspace.stepwatch("run", path)
     assert [(run["name"], run["status"], run["faults"]) for run in workspace.runs()] == [("inner", "failed", 1)] * 2

@@ -1,5 +1,6 @@
 """`stepwatch run` puts this folder on PYTHONPATH, so that every Python it starts is watched once it imports torch."""
 
+import gc
 import importlib.machinery
 import importlib.util
 import os
@@ -16,12 +17,18 @@ def _run_shadowed_sitecustomize() -> None:
 
 
 def _start(torch: object) -> None:
+    # Loading leaves no garbage, and a full collection of what torch has just made takes as long as the loading.
+    was_collecting = gc.isenabled()
+    gc.disable()
     try:
         from stepwatch.probe.boot import start
 
         start()
     except Exception as error:
         print(f"stepwatch: this process is not watched: {error}", file=sys.stderr)
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 def _wait_for_torch() -> None:

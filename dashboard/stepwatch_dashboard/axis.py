@@ -79,10 +79,12 @@ class StepAxis:
     def _notes(self) -> Rows:
         epochs = [epoch for epoch in self.epochs if self.first <= epoch.first_step <= self.last]
         wording = "epoch {}" if len(epochs) <= MOST_EPOCH_MARKS else "e{}"
-        notes = [
-            {"x": e.first_step, "text": wording.format(e.number), "colour": GREY, "tip": f"epoch {e.number} begins"}
-            for e in epochs[:: len(epochs) // (MOST_EPOCH_MARKS + 1) + 1]
-        ]
+        notes: Rows = []
+        for epoch in epochs:
+            # Labels any closer would overlap.
+            if not notes or epoch.first_step - notes[-1]["x"] >= (self.last - self.first) / (MOST_EPOCH_MARKS + 1):
+                tip = f"epoch {epoch.number} begins"
+                notes.append({"x": epoch.first_step, "text": wording.format(epoch.number), "colour": GREY, "tip": tip})
         for incident in self.incidents:
             if self.first <= incident.step <= self.last:
                 sign, colour = ("✕", BAD) if incident.severity == "fault" else ("▲", WARN)

@@ -119,7 +119,7 @@ def test_a_live_run_updates_in_place_and_keeps_its_zoom_and_settings(feed, visit
 
 def test_a_spike_a_nan_and_an_inf_are_drawn_in_a_long_run(feed, visit):
     odd = {1234: 900.0, 3001: math.nan, 4567: math.inf}
-    run = feed().steps(range(1, 6001), loss=lambda n: odd.get(n, 1.0), epoch=lambda n: 1 + n // 4000)
+    run = feed().steps(range(1, 6001), loss=lambda n: odd.get(n, 1.0), epoch=lambda n: 1 + n // 4000 + n // 4100)
     run.incident("nonfinite-forward", step=3001)
     loss = chart(visit(f"/run?id={run.id}"), "Loss")
     expect(loss.locator(".problem")).to_have_text("◆ 1 NaN ▲ 1 Inf")
@@ -209,6 +209,7 @@ def test_memory_with_its_limit_and_forecast_and_ranks_side_by_side(feed, visit):
     expect(host).to_contain_text("limit: 16")
     expect(host).to_contain_text(f"between steps {soonest} and {latest}")
     expect_axis(host, "X", f"from 0 to {latest}")
+    expect(host.locator(".mark-line path[aria-label*='tip: the limit']")).to_have_count(1)
     expect(chart(page, "GPU memory, GB")).not_to_contain_text("between steps")
     page.get_by_text("Ranks", exact=True).click()
     expect(page.locator(".ranks tr").last).to_contain_text("10 behind")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import streamlit as st
 
 from stepwatch.client import Client
+from stepwatch.explanation import next_command
 from stepwatch.report import story
 from stepwatch.report.batch import BatchView
 from stepwatch.summaries import IncidentDetail
@@ -30,7 +31,7 @@ def page(client: Client) -> None:
     markup.show("incident.html", "handling", detail)
     with actions:
         short, files = incident.id[:8], detail.snapshot_files
-        st.code(f"stepwatch {'replay' if files else 'show'} {short}", language=None, width=300)
+        st.code(next_command(incident) if files else f"stepwatch show {short}", language=None, width=300)
         st.space("stretch")
         markup.show("common.html", "downloads", detail, width="content")
         seen = detail.acknowledged_at is not None

@@ -20,7 +20,7 @@ _DEVICES = {
 }
 _FORECAST = layer(
     "extra",
-    {"type": "line", "stroke": BLUE, "strokeDash": [2, 3], "strokeWidth": 2, "clip": True},
+    {"type": "line", "stroke": {"expr": "datum.colour"}, "strokeDash": [2, 3], "strokeWidth": 2, "clip": True},
     x=X,
     y=quantity("mean"),
     detail={"field": "tip"},
@@ -55,6 +55,9 @@ def _against_the_limit(title: str, used: list[Line], limit: Line, scope: Scope) 
         for row in _forecast(warning, limit.series, used[0].name, limit.name)
     ]
     ends = [row["x"] for row in forecast[1::2]]
+    if ends and max(ends) > axis.last:
+        onward = {"mean": forecast[-1]["mean"], "colour": curves.COLOURS[len(used)], "tip": "the limit"}
+        forecast += [onward | {"x": step} for step in (axis.last, max(ends))]
     axis = dataclasses.replace(axis, last=max([axis.last, *ends]))
     curves.draw(title, [*used, limit], axis, dataclasses.replace(scope.look, from_zero=True), (_FORECAST, forecast))
     if ends:
@@ -71,6 +74,6 @@ def _forecast(warning: Incident, series: Series, used: str, limit: str) -> Rows:
     level = sum(known[-1][name].max for name in (used, "workers" if used == "host" else "") if name in known[-1])
     for when, steps in zip(("at the soonest", "at the latest"), warning.steps_left, strict=True):
         tip = f"{when}, the limit is reached at step {warning.step + steps:,}"
-        rows.append({"x": warning.step, "mean": level / GB, "tip": tip})
-        rows.append({"x": warning.step + steps, "mean": known[-1][limit].max / GB, "tip": tip})
+        rows.append({"x": warning.step, "mean": level / GB, "colour": BLUE, "tip": tip})
+        rows.append({"x": warning.step + steps, "mean": known[-1][limit].max / GB, "colour": BLUE, "tip": tip})
     return rows

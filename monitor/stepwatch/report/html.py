@@ -29,6 +29,7 @@ def environment(*packages: str) -> jinja2.Environment:
         number=explanation.number,
         size=explanation.size_text,
         moment=explanation.moment,
+        next_command=explanation.next_command,
         facts=facts,
         samples=explanation.samples_text,
         op_and_module=explanation.op_and_module,

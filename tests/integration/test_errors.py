@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.nn.utils.rnn import pack_padded_sequence
 
 from support.watching import classification, fit, loader_of, network
 
@@ -112,6 +113,55 @@ def test_an_error_in_plain_python_is_a_crash_with_the_batch(watch):
     ).fault
     assert (fault.rule, fault.summary, fault.step) == ("crash", "KeyError: 'loss'", 1)
     assert fault.snapshot
+
+
+def asserting(out, given):
+    assert (given > 0).all(), "a size must be positive"
+    return out
+
+
+def raising(out, given):
+    if (given <= 0).any():
+        raise ValueError("a size must be positive")
+    return out
+
+
+class Checked(nn.Module):
+    def forward(self, out, given):
+        return raising(out, given)
+
+
+REFUSALS = {
+    "assert": asserting,
+    "raise": raising,
+    "in a module": Checked(),
+    "pack": lambda out, given: pack_padded_sequence(out, given, batch_first=True, enforce_sorted=False).data,
+    "repeat": lambda out, given: out.repeat_interleave(given - 1, dim=0),
+    "scale": lambda out, given: torch.distributions.Normal(out, given[:, None] * 1.0).mean,
+    "support": lambda out, given: torch.distributions.LogNormal(out, 1).log_prob(given[:, None] * 1.0),
+    "cholesky": lambda out, given: out * torch.linalg.cholesky(given[:, None, None] * 1.0)[:, 0],
+}
+
+
+@pytest.mark.parametrize("refusal", REFUSALS)
+def test_the_sample_behind_any_error_is_named(watch, refusal):
+    def train():
+        sizes = torch.randint(1, 5, (96,))
+        sizes[43] = 0
+        fit(network(), loader_of(torch.randn(96, 6), sizes), lambda out, given: REFUSALS[refusal](out, given).mean())
+
+    fault = watch(train, raises=Exception).fault
+    assert (fault.rule, fault.step, fault.samples) == ("crash", 6, [43])
+    assert not fault.summary.endswith(":")
+
+
+def test_no_sample_is_named_for_an_error_that_none_causes_alone(watch):
+    def train():
+        lengths = torch.tensor([4, 4, 3, 1, 2, 1, 1, 1])
+        fit(network(), loader_of(torch.randn(8, 6), lengths), lambda out, n: pack_padded_sequence(out, n, True).data)
+
+    fault = watch(train, raises=RuntimeError).fault
+    assert ("sorted" in fault.summary, fault.samples) == (True, [])
 
 
 def test_a_swallowed_error_is_reported_if_training_never_resumes(watch):

@@ -374,6 +374,22 @@ def test_a_warning_from_torch_names_the_users_line(watch):
     assert {filename for filename, _, _ in bare} == {__file__}
 
 
+def test_so_does_a_warning_from_a_call_that_is_not_recorded(watch):
+    def loss_of(out, y):
+        assert out.grad is None
+        with torch.no_grad():
+            torch.tensor(torch.ones(1, requires_grad=True))
+        return F.cross_entropy(out, y)
+
+    def train():
+        with pytest.warns(UserWarning) as caught:
+            fit(network(), data(), loss_of)
+        return {(warning.filename, warning.lineno) for warning in caught}
+
+    bare = train()
+    assert (len(bare), watch(train).result) == (2, bare)
+
+
 def test_nothing_is_left_patched(watch):
     def patched():
         return (
@@ -406,6 +422,23 @@ def test_a_loaders_warning_names_the_same_line_as_without_us(watch):
     def iterate():
         with pytest.warns(UserWarning, match="pin_memory") as caught:
             list(loader_of(torch.rand(8, 2), pin_memory=True))
+        return [(warning.filename, warning.lineno) for warning in caught]
+
+    assert watch(iterate).result == iterate()
+
+
+def test_so_does_the_warning_about_a_stream_that_outruns_its_length(watch):
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(torch.rand(5, 2))
+
+        def __len__(self):
+            return 2
+
+    def iterate():
+        loader = torch.utils.data.DataLoader(Stream())
+        with pytest.warns(UserWarning, match=f"was reported to be {len(loader)}") as caught:
+            list(loader)
         return [(warning.filename, warning.lineno) for warning in caught]
 
     assert watch(iterate).result == iterate()

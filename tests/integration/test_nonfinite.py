@@ -54,6 +54,11 @@ LOSSES = {
         lambda out, w: positive(out, w).log().where(w > 0, 0).mean(),
     ),
     "the gradient of Root": ("gradient", "Root", lambda out, w: Root.apply(positive(out, w)).mean()),
+    "every position in a row is masked": (
+        "forward",
+        "sub",
+        lambda out, w: ((masked := out.masked_fill(w == 0, -torch.inf)) - masked.logsumexp(1, True)).exp().mean(),
+    ),
     "row that is all -inf": (
         "forward",
         "softmax",

@@ -124,6 +124,54 @@ def test_concatenated_graphs(watch):
     assert watch(train).fault.samples == [21]
 
 
+def ring_graphs():
+    def ring(count):
+        nodes = torch.arange(count)
+        return [torch.rand(count, 6), torch.stack([nodes, nodes.roll(1)]), torch.rand(())]
+
+    return [ring(count) for count in torch.randint(5, 9, (40,)).tolist()]
+
+
+def train_on_graphs(graphs):
+    def collate(samples):
+        nodes, edges, targets = zip(*samples, strict=True)
+        counts = torch.tensor([len(each) for each in nodes])
+        shifted = [each + first for each, first in zip(edges, counts.cumsum(0) - counts, strict=True)]
+        return torch.cat(nodes), (torch.cat(shifted, 1), torch.repeat_interleave(counts), torch.stack(targets))
+
+    def loss_of(states, rest):
+        (source, target), graph, wanted = rest
+        degree = torch.zeros(len(states)).index_add(0, source, torch.ones(len(source)))
+        means = torch.zeros_like(states).index_add(0, source, states[target]) / degree[:, None]
+        return F.mse_loss(torch.zeros(len(wanted)).index_add(0, graph, means[:, 0]), wanted)
+
+    fit(network(), DataLoader(graphs, 4, collate_fn=collate), loss_of)
+
+
+def test_the_graph_with_an_isolated_node_is_named(watch):
+    graphs = ring_graphs()
+    graphs[21][1] = graphs[21][1][:, 1:]
+    assert watch(lambda: train_on_graphs(graphs)).fault.samples == [21]
+
+
+@pytest.mark.parametrize("end", [0, 1])
+def test_the_graph_with_an_edge_to_nowhere_is_named(watch, end):
+    graphs = ring_graphs()
+    graphs[21][1][end, 2] = 500
+    assert watch(lambda: train_on_graphs(graphs), raises=Exception).fault.samples == [21]
+
+
+@pytest.mark.parametrize("draw", [lambda y: torch.randint(101, (len(y),)), lambda y: torch.randint_like(y, 101)])
+def test_no_sample_is_blamed_for_an_index_that_was_drawn_at_random(watch, draw):
+    schedule = torch.rand(100)
+
+    def train():
+        fit(network(), loader_of(*classification()), lambda out, y: schedule[draw(y)] @ out[:, 0], epochs=50)
+
+    fault = watch(train, raises=IndexError).fault
+    assert (fault.rule, fault.rows, fault.samples) == ("index-out-of-range", [], [])
+
+
 def test_a_list_of_samples_as_in_detection(watch):
     def train():
         items = [(torch.rand(n, 6), {"labels": torch.zeros(n, dtype=torch.long)}) for n in [2, 3, 5] * 8]

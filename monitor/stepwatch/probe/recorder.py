@@ -48,6 +48,8 @@ _UNRECORDED = {
         "_has_compatible_shallow_copy_type",
     ),
 }
+# These are frequent, and never give a warning that would have to name the caller's line.
+_QUIET = {"item", "size", "dim", "numel", "__len__", "__hash__", "__bool__", "__get__", "_set_grad_enabled"}
 _TENSOR_PROPERTIES = {"T", "mT", "H", "mH", "data", "real", "imag"}
 _LOSS_NAMES = ("cross_entropy", "binary_cross_entropy", "binary_cross_entropy_with_logits", "kl_div")
 Observer = Callable[[Callable[..., Any], nn.Module, tuple[Any, ...], dict[str, Any]], Any]
@@ -65,6 +67,7 @@ class _Nature(NamedTuple):
     in_place: bool
     random: bool
     is_loss: bool
+    may_warn: bool
 
 
 @functools.lru_cache(maxsize=4096)
@@ -84,6 +87,7 @@ def _nature(function: Callable[..., Any]) -> _Nature:
         in_place,
         random,
         name in _LOSS_NAMES or name.endswith("1_loss") or name in ("mse_loss", "huber_loss"),
+        name not in _QUIET or attribute == "grad",
     )
 
 
@@ -118,15 +122,17 @@ class Recorder(internals.TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
         kwargs = kwargs or {}
         nature = _nature(func) if func.__hash__ else None
-        if nature is None or not nature.recorded or self.inside or get_ident() != self.thread:
+        if nature is None or self.inside or get_ident() != self.thread or not (nature.recorded or nature.may_warn):
             return func(*args, **kwargs)
+        if not nature.recorded:
+            return sites.caller_at(sites.here(beyond=2))(func, args, kwargs)
         self.inside = True
         try:
             call = None
             with contained("recording the loss code"):
                 call, tensors = self._begin_loose(func, nature, args, kwargs)
             try:
-                result = sites.caller_at(call.site)(func, args, kwargs) if call and call.site else func(*args, **kwargs)
+                result = sites.caller_at(call.site if call else sites.here(beyond=2))(func, args, kwargs)
             except Exception as error:
                 self._listener.loose_call_failed(error)
                 raise

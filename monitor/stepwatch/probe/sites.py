@@ -24,6 +24,7 @@ _OURS = tuple(str(Path(__file__).parents[1] / part) for part in ("probe", "integ
 _DEMO = str(Path(__file__).parents[1] / "demo")
 _PYTHON_AND_TORCH = (sysconfig.get_path("stdlib") + os.sep, str(Path(torch.__file__).parent) + os.sep)
 _STARTING_FOLDER = Path.cwd()
+Caller = Callable[[Callable[..., Any], Any, dict[str, Any]], Any]
 
 
 class Site(NamedTuple):
@@ -64,10 +65,12 @@ def is_users(filename: str) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
-def caller_at(site: Site, module: str | None = None) -> Callable[[Callable[..., Any], Any, dict[str, Any]], Any]:
+def caller_at(site: Site | None, module: str | None = None) -> Caller:
     """A function that makes a call as if from `site`, so that a warning from torch names that line and not ours."""
-    template = (lambda function, args, kwargs: function(*args, **kwargs)).__code__
-    code = template.replace(co_filename=site.filename, co_firstlineno=site.line, co_name=_STAND_IN)
+    call: Caller = lambda function, args, kwargs: function(*args, **kwargs)  # noqa: E731
+    if site is None:
+        return call
+    code = call.__code__.replace(co_filename=site.filename, co_firstlineno=site.line, co_name=_STAND_IN)
     if module is None:
         module = frame.f_globals.get("__name__") if (frame := users_frame()) else "__main__"
     # C code that imports a module looks for __builtins__ in its caller's globals.

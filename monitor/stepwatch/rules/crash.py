@@ -18,6 +18,10 @@ _FAMILIAR = {
     "must have the same dtype": _OTHER_DTYPE,
     "and bias type": _OTHER_DTYPE,
     "expected scalar type Long": "class labels and indices must be int64: labels = labels.long()",
+    "Length of all samples has to be greater than 0": "drop empty sequences, or pack with lengths.clamp_min(1)",
+    "constraint GreaterThan(lower_bound=0": "keep it above 0, since softplus and exp can round to 0: scale + 1e-6",
+    "within the support": "bring the value into the distribution's support, or choose a distribution that covers it",
+    "not positive-definite": "add a little to the diagonal: matrix + 1e-4 * torch.eye(n)",
     "does not require grad and does not have a grad_fn": "look for a detach(), item(), argmax() or no_grad() "
     "between the weights and the loss",
     "is killed by signal: Killed": "memory ran out in a loader's worker: use fewer workers, or cache less in each",

@@ -19,6 +19,10 @@ _FLOAT32_FIX = (
     "use bfloat16, which has float32's range, or run this part in float32:\n"
     '  with torch.autocast("cuda", enabled=False): y = layer(x.float())'
 )
+_ONE_VISIBLE_FIX = (
+    "leave each row one visible position, or mask with a finite value:\n"
+    "  scores.masked_fill(mask, torch.finfo(scores.dtype).min)"
+)
 _MASKED_TOO_LATE = "a mask applied afterwards does not help, because 0 times inf is NaN"
 
 
@@ -89,6 +93,8 @@ def _forward(op: str, numbers: list[float], result: str, dtype: torch.dtype) -> 
             "mul of 0 by an infinity is NaN",
             "replace the infinite entries before multiplying: p * logp.masked_fill(~mask, 0)",
         )
+    if op == "sub" and x == y == -math.inf:
+        return Cause("sub of -inf and -inf is NaN, as when every position in a row is masked", _ONE_VISIBLE_FIX)
     return None
 
 
@@ -120,11 +126,7 @@ def _of_whole_tensors(op: str, tensors: list[Tensor], origin: Origin) -> Cause |
         return None
     first, results = tensors[0], math.prod(len(axis) for axis in origin.along_axes)
     if op in ("softmax", "log_softmax", "attention") and any(bool(t.isneginf().any()) for t in tensors):
-        return Cause(
-            f"{op} of a row that is all -inf is NaN: every position in it is masked",
-            "leave each row one visible position, or mask with a finite value:\n"
-            "  scores.masked_fill(mask, torch.finfo(scores.dtype).min)",
-        )
+        return Cause(f"{op} of a row that is all -inf is NaN: every position in it is masked", _ONE_VISIBLE_FIX)
     if op in ("std", "var", "std_mean", "var_mean") and first.numel() <= results:
         return Cause(
             f"{op} of {'a single element' if first.numel() else 'no elements'} is NaN, whatever epsilon comes after",
@@ -153,7 +155,7 @@ def _of_whole_tensors(op: str, tensors: list[Tensor], origin: Origin) -> Cause |
 def _general(origin: Origin, numbers: list[float], tensors: list[Tensor]) -> Cause:
     op, dtype = origin.place.op, origin.dtype
     what = f"the gradient of {op}" if origin.backward else op
-    sizes = [abs(n) for n in numbers] + [_largest(tensor) for tensor in tensors]
+    sizes = [abs(n) for n in numbers if math.isfinite(n)] + [_largest(tensor) for tensor in tensors]
     largest, limit = max(sizes, default=0.0), torch.finfo(dtype).max
     given = f"of {' and '.join(map(number, numbers))}" if numbers else f"on values up to {number(largest)}"
     if origin.inf or largest > math.sqrt(limit):

@@ -123,7 +123,7 @@ def _blame_rows(finding: Finding, rerun: Rerun, origin: Origin, fails: Callable[
         finding.evidence.append("no sample is to blame: this value does not depend on the batch")
         return
     finding.trial = Trial(rerun, fails) if fails else None
-    suggestions = suggested_rows(origin.along_axes, batch.size)
+    suggestions = suggested_rows(origin.along_axes, batch)
     own_rows = {own_row(field) for field in origin.fields}
     if len(own_rows) == 1 and (row := own_rows.pop()) is not None:
         rows: list[int] | None = [row]

@@ -31,7 +31,8 @@ def diagnose(scene: Scene, goal: Goal, violation: Violation, finding: Finding) -
         if violation.seen is None:
             fill_in(violation, condition.tensor, condition.broken())
         violation.module = tracer.module or violation.module
-        sources = tracer.trace_of(condition.tensor).fields if rerun.fields else None
+        trace = tracer.trace_of(condition.tensor)
+        sources = trace.fields if rerun.fields or trace.is_made_from_nothing else None
         indexed = getattr(condition, "indexed", None)
         layer = None if indexed is None else tracer.trace_of(indexed).layer
         if not is_table and indexed is not None and (weight := tracer.state_name(indexed)):
@@ -107,7 +108,7 @@ def _blame(
     ]
     batch = fields[0].batch if fields else batches[0]
     along_axes = [broken.movedim(axis, 0).reshape(broken.size(axis), -1).any(1) for axis in range(broken.dim())]
-    suggestions = suggested_rows(along_axes, batch.size or 1)
+    suggestions = suggested_rows(along_axes, batch)
     by_value = [rows for _, rows in holders if rows]
     suggestions = suggestions + by_value if seen.dim() and len(seen) == batch.size else by_value + suggestions
     rows_found = guilty_rows(finding.trial, batch, suggestions) if finding.trial and sources else None

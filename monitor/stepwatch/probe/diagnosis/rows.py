@@ -5,6 +5,7 @@ Shapes suggest rows. The proof is a re-run with those rows swapped for others, i
 
 from __future__ import annotations
 
+import contextlib
 import time
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 
 from stepwatch.probe.batches import Batch
+from stepwatch.probe.diagnosis.concatenated import owners_along, owners_of_entries
 from stepwatch.probe.diagnosis.rerun import Field, Observed, Outcome, Rerun, Substitute
 from stepwatch.probe.diagnosis.sandbox import Abort
 from stepwatch.records import Defect
@@ -53,8 +55,10 @@ def rows_of(field: Field, bad: Tensor) -> list[int]:
         return [0]
     if (axis := _row_axis(bad, size)) is not None:
         return _positions(bad.movedim(axis, 0).reshape(size, -1).any(1))
-    if bad.dim() and (owners := _owners(field, size)) is not None:
-        return sorted(set(owners[bad.reshape(len(bad), -1).any(1)].tolist()))
+    if bad.dim() and (owners := owners_of_entries(field.batch, len(bad), field.tensor)) is not None:
+        return _rows_among(owners, bad.reshape(len(bad), -1).any(1))
+    if bad.dim() == 2 and (owners := owners_along(field.batch, bad.size(1))) is not None:
+        return _rows_among(owners, bad.any(0))
     return []
 
 
@@ -70,9 +74,13 @@ def own_row(field: Field) -> int | None:
     return None
 
 
-def suggested_rows(along_axes: Sequence[Tensor], size: int) -> list[list[int]]:
+def suggested_rows(along_axes: Sequence[Tensor], batch: Batch) -> list[list[int]]:
     """What the bad positions of a tensor mean in rows, for each way in which it may be laid out; likeliest first."""
+    size = batch.size or 1
     found = [_positions(axis) for axis in along_axes if len(axis) == size]
+    if along_axes and len(along_axes[0]) != size and (owners := owners_along(batch, len(along_axes[0]))) is not None:
+        # Another axis may have the batch's size by chance.
+        found.insert(0, _rows_among(owners, along_axes[0]))
     if along_axes and len(along_axes[0]) > size and len(along_axes[0]) % size == 0:
         found += [_positions(along_axes[0].view(size, -1).any(1)), _positions(along_axes[0].view(-1, size).any(0))]
     return [rows for rows in found if rows]
@@ -80,44 +88,58 @@ def suggested_rows(along_axes: Sequence[Tensor], size: int) -> list[list[int]]:
 
 def guilty_rows(trial: Trial, batch: Batch, suggestions: list[list[int]]) -> list[int] | None:
     """The rows without which the step passes; None where that cannot be established."""
-    (rerun, fails, other_batch), size = trial, batch.size or 0
-    if size < 2 or not any(f.batch is batch and _row_axis(f.tensor, size) is not None for f in rerun.fields):
-        return None
-    deadline = min(rerun.scene.deadline, time.monotonic() + SEARCH_SECONDS)
+    with contextlib.suppress(Inconclusive):
+        return _Search(trial, batch).guilty_rows(suggestions)
+    return None
 
-    def fails_with(rows: Sequence[int]) -> bool:
+
+def rows_that_fail_alone(trial: Trial, batch: Batch) -> list[int]:
+    """For an error whose cause is unknown. It may lie in how rows stand to each other, as in an unsorted batch."""
+    with contextlib.suppress(Inconclusive):
+        search = _Search(trial, batch)
+        rows = search.guilty_rows([]) or []
+        if len(rows) <= search.size / 2 and all(search.fails_with([row] * search.size) for row in rows):
+            return rows
+    return []
+
+
+class _Search:
+    def __init__(self, trial: Trial, batch: Batch) -> None:
+        self._trial, self._batch, self.size = trial, batch, batch.size or 0
+        fields = [field.tensor for field in trial.rerun.fields if field.batch is batch]
+        if self.size < 2 or all(_row_axis(tensor, self.size) is None for tensor in fields):
+            raise Inconclusive
+        self._deadline = min(trial.rerun.scene.deadline, time.monotonic() + SEARCH_SECONDS)
+
+    def fails_with(self, rows: Sequence[int]) -> bool:
         """Row i of the re-run is row rows[i] of the batch."""
+        rerun, fails, other_batch = self._trial
 
         def substitute(field: Field, tensor: Tensor) -> Tensor:
             tensor = other_batch(field, tensor)
-            axis = _row_axis(tensor, size) if field.batch is batch else None
+            axis = _row_axis(tensor, self.size) if field.batch is self._batch else None
             return tensor if axis is None else tensor.index_select(axis, torch.tensor(rows, device=tensor.device))
 
-        if time.monotonic() > deadline:
+        if time.monotonic() > self._deadline:
             raise Inconclusive
         outcome = rerun.run(Observed(rerun.scene), substitute)
         if isinstance(outcome.error, Abort):
             raise Inconclusive
         return fails(outcome)
 
-    try:
+    def guilty_rows(self, suggestions: list[list[int]]) -> list[int] | None:
+        size = self.size
         for rows in suggestions:
             others = [row for row in range(size) if row not in rows]
-            if others and not fails_with(_keeping(others, others, size)):
+            if others and not self.fails_with(_keeping(others, others, size)):
                 return rows
         suspected = {row for rows in suggestions[:1] for row in rows}
         donors = sorted(range(size), key=lambda row: row in suspected)[:_DONORS_TRIED]
-        donor = next((row for row in donors if not fails_with([row] * size)), None)
+        donor = next((row for row in donors if not self.fails_with([row] * size)), None)
         if donor is None:
             return None
-        return (
-            _bisect(
-                [row for row in range(size) if row != donor], lambda kept: fails_with(_keeping(kept, [donor], size))
-            )
-            or None
-        )
-    except Inconclusive:
-        return None
+        rest = [row for row in range(size) if row != donor]
+        return _bisect(rest, lambda kept: self.fails_with(_keeping(kept, [donor], size))) or None
 
 
 def _keeping(kept: Collection[int], donors: Sequence[int], size: int) -> list[int]:
@@ -137,22 +159,8 @@ def _row_axis(tensor: Tensor, size: int) -> int | None:
     return next((axis for axis, length in enumerate(tensor.shape[:2]) if length == size), None)
 
 
-def _owners(field: Field, size: int) -> Tensor | None:
-    """The row of each entry of a field that was concatenated: from a row vector, lengths or offsets beside it."""
-    total, own = len(field.tensor), field.tensor
-    vectors = [tensor.cpu() for tensor in field.batch.tensors if tensor.dim() == 1 and tensor is not own]
-    for vector in [*vectors, *([own[:, 0].cpu()] if own.dim() == 2 else [])]:
-        whole = vector.long()
-        if not len(whole) or not bool((whole == vector).all()) or int(whole.min()) < 0:
-            continue
-        ascending = bool((whole.diff() >= 0).all())
-        if len(whole) == total and ascending and 0 < int(whole.max()) < size:
-            return whole
-        if len(whole) == size and int(whole.sum()) == total:
-            return torch.repeat_interleave(whole)
-        if len(whole) in (size, size + 1) and ascending and int(whole[0]) == 0 and size <= int(whole[-1]) <= total:
-            return torch.bucketize(torch.arange(total), whole, right=True) - 1
-    return None
+def _rows_among(owners: Tensor, bad: Tensor) -> list[int]:
+    return sorted(set(owners[bad].tolist()))
 
 
 def _positions(mask: Tensor) -> list[int]:

@@ -80,6 +80,8 @@ class Trace:
     origin: Origin | None = None
     absorbed: Origin | None = None
     """An overflow upstream that a division has turned into an innocent-looking zero."""
+    is_made_from_nothing: bool = False
+    """It goes back to ops such as `randint` and `arange` alone."""
 
 
 def op_name(op: internals.Operator) -> str:
@@ -139,7 +141,8 @@ class Tracer(Observed):
                 self._traces.pop(key_of(result), None)
             return result
         given = [*args, *kwargs.values()]
-        inputs = [tensor for tensor in trees.tensors_in(given) if readable(tensor) is not None]
+        takes_only_a_shape = name.endswith("_like") or name.startswith("new_")
+        inputs = [] if takes_only_a_shape else [t for t in trees.tensors_in(given) if readable(t) is not None]
         # What these ops overwrite does not reach their result.
         read = inputs[1:] if name in ("copy", "fill", "zero") else inputs
         carriers = [(~t.isfinite(), self.origin_of(t, name)) for t in map(_dense, read) if has_nonfinite(t)]
@@ -158,6 +161,7 @@ class Tracer(Observed):
             next((t.layer for x, t in zip(inputs, traces, strict=True) if self.state_name(x) and t.layer), None)
             or next((trace.layer for trace in traces if trace.layer), None),
             absorbed=next((trace.absorbed for trace in traces if trace.absorbed), None),
+            is_made_from_nothing=all(trace.is_made_from_nothing for trace in traces),
         )
         if name in _TURN_INF_INTO_ZERO:
             merged = replace(merged, absorbed=next((o for _, o in carriers if not o.deliberate), merged.absorbed))

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from stepwatch.probe import sites
 from stepwatch.probe.batches import FetchPlace
 from stepwatch.probe.containment import contained
 from stepwatch.probe.probe import Args, Kwargs, NextBatch, Probe
@@ -43,7 +44,7 @@ def fetch(probe: Probe, next_batch: NextBatch, args: Args, kwargs: Kwargs) -> An
 def _take(probe: Probe, next_batch: NextBatch, iterator: Any, place: FetchPlace) -> Any:
     loaders = probe.loaders
     try:
-        value = next_batch(iterator)
+        value = sites.caller_at(place.site)(next_batch, (iterator,), {})
     except StopIteration:
         loaders.ended(iterator)
         raise

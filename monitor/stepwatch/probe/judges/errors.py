@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from stepwatch.explanation import listed
 from stepwatch.probe import reloading, sites
 from stepwatch.probe.containment import contained, device, kills_the_device
-from stepwatch.probe.diagnosis import allocation, in_place, nonfinite, out_of_range
+from stepwatch.probe.diagnosis import allocation, crashes, in_place, nonfinite, out_of_range
 from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.diagnosis.rerun import Goal, Observed, Rerun, graph_leaves
 from stepwatch.probe.guards.kernels import Note, Rejected
@@ -224,8 +224,12 @@ class ErrorJudge:
                 "a kernel with no guard ruined the device's context, so the cause may be an earlier line"
             )
             plain.fix = "replay the step with CUDA_LAUNCH_BLOCKING=1, which makes the error appear at the guilty line"
-        elif not explained and _SPEAKS_OF_NAN.search(failure.message):
-            return nonfinite.diagnose_error(scene, failure.goal, failure.site) or plain
+        elif not explained:
+            speaks_of_nan = _SPEAKS_OF_NAN.search(failure.message)
+            if speaks_of_nan and (born := nonfinite.diagnose_error(scene, failure.goal, failure.site)):
+                return born
+            if not plain.fix and not failure.goal.backward:
+                crashes.blame_rows(plain, scene, failure.goal, failure.message.partition(":")[0])
         plain.fix = plain.fix or crash.advice_for(failure.message)
         if explained:
             plain.fix = "fix the earlier fault; this error follows from it"
@@ -252,7 +256,7 @@ def _message(error: BaseException) -> str:
     lines = [line.strip() for line in str(error).strip().splitlines()] or [""]
     # A loader worker's error carries its traceback as text, with the cause on the last line.
     text = lines[-1] if "Original Traceback" in str(error) else lines[0].partition(" Hint:")[0]
-    name = type(error).__name__
+    name, text = type(error).__name__, text.removesuffix(":")
     return text if text.startswith(f"{name}:") else f"{name}: {text}".removesuffix(": ")
 
 

@@ -1,0 +1,48 @@
+"""Which sample each entry came from, in a batch whose samples are joined end to end, as graphs and packed texts are."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from stepwatch.probe.batches import Batch
+from stepwatch.probe.internals import is_nested
+
+
+def owners_of_entries(batch: Batch, total: int, own: Tensor | None = None) -> Tensor | None:
+    """The row of each of `total` entries: from a row vector, lengths or offsets beside the field `own`."""
+    size = batch.size or 0
+    vectors = [tensor.cpu() for tensor in _dense_fields(batch) if tensor.dim() == 1 and tensor is not own]
+    for vector in [*vectors, *([own[:, 0].cpu()] if own is not None and own.dim() == 2 else [])]:
+        whole = vector.long()
+        if not len(whole) or not bool((whole == vector).all()) or int(whole.min()) < 0:
+            continue
+        ascending = bool((whole.diff() >= 0).all())
+        if len(whole) == total and ascending and 0 < int(whole.max()) < size:
+            return whole
+        if len(whole) == size and int(whole.sum()) == total:
+            return torch.repeat_interleave(whole)
+        if len(whole) in (size, size + 1) and ascending and int(whole[0]) == 0 and size <= int(whole[-1]) <= total:
+            return torch.bucketize(torch.arange(total), whole, right=True) - 1
+    return None
+
+
+def owners_along(batch: Batch, length: int) -> Tensor | None:
+    """The same for an axis of a computed tensor, if it is as long as the batch's entries or a graph's edges."""
+    fields = _dense_fields(batch)
+    totals = {len(tensor) for tensor in fields} - {batch.size}
+    if length in totals:
+        return owners_of_entries(batch, length)
+    edges = next((t for t in fields if t.shape == (2, length) and not t.is_floating_point()), None)
+    if edges is None:
+        return None
+    nodes = next((found for total in totals - {2} if (found := owners_of_entries(batch, total)) is not None), None)
+    if nodes is None:
+        return None
+    # One end may be the bad index.
+    start, end = edges.cpu().long()
+    return nodes[torch.where((start >= 0) & (start < len(nodes)), start, end).clamp(0, len(nodes) - 1)]
+
+
+def _dense_fields(batch: Batch) -> list[Tensor]:
+    return [t for t in batch.tensors if t.layout is torch.strided and not is_nested(t) and t.dim()]

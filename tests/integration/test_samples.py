@@ -1,5 +1,6 @@
 """From a guilty row to its dataset index and its name, and what is wrong with a bad label."""
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -172,6 +173,26 @@ def test_no_sample_is_blamed_for_an_index_that_was_drawn_at_random(watch, draw):
     assert (fault.rule, fault.rows, fault.samples) == ("index-out-of-range", [], [])
 
 
+def test_a_batch_that_is_spoilt_on_a_way_through_numpy(watch):
+    features, labels = classification(200)
+    features[GUILTY] = 1
+
+    def scaled(batches):
+        for x, y in batches:
+            with np.errstate(all="ignore"):
+                yield torch.from_numpy(x.numpy() / x.numpy().std(1, keepdims=True)), y
+
+    fault = watch(lambda: fit(network(), scaled(loader_of(features, labels, shuffle=True)))).fault
+    assert (fault.rule, fault.samples) == ("nonfinite-input", [GUILTY])
+
+
+def test_labels_that_are_looked_up_in_python(watch):
+    def loss_of(output, labels):
+        return F.cross_entropy(output, torch.tensor([{0: 3, 1: 2, 2: 1, 3: 0}.get(n, -1) for n in labels.tolist()]))
+
+    assert watch(lambda: fit(network(), FEEDS["shuffled"](), loss_of), raises=IndexError).fault.samples == [GUILTY]
+
+
 def test_a_list_of_samples_as_in_detection(watch):
     def train():
         items = [(torch.rand(n, 6), {"labels": torch.zeros(n, dtype=torch.long)}) for n in [2, 3, 5] * 8]
@@ -228,6 +249,9 @@ def with_void(labels):
 
 LABEL_FAULTS = {
     "a stray label: the 144 labels before it were all in 0..3": lambda: fit(network(), DataLoader(dataset(), 8)),
+    "a stray label: the 144": lambda: fit(
+        network(), DataLoader(dataset(), 8), lambda out, y: F.cross_entropy(out, y.clamp_min(1), ignore_index=0)
+    ),
     "they count from 1": lambda: fit(network(), loader_of(torch.rand(64, 6), torch.arange(64) % 4 + 1, batch_size=32)),
     "labels run up to 9, but 2 has only 4 outputs": lambda: fit(
         network(), loader_of(torch.rand(40, 6), torch.arange(40) % 10, batch_size=20)

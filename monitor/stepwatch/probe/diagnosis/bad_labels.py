@@ -124,7 +124,7 @@ def _void(clues: Clues) -> Verdict | None:
 def _one_based(clues: Clues) -> Verdict | None:
     count = clues.earlier.count + clues.seen.numel()
     never_zero = clues.earlier.low > 0 and not bool((clues.seen == 0).any())
-    if clues.bad != [clues.size] or not never_zero:
+    if clues.bad != [clues.size] or not never_zero or clues.violation.ignore == 0:
         return None
     fix = "classes count from 0, so subtract one in the dataset: label = label - 1"
     # If classes were equally common, how likely is it that 0 has simply not come up yet?

@@ -13,7 +13,7 @@ from stepwatch.probe.diagnosis.causes import cause_of
 from stepwatch.probe.diagnosis.finding import Finding, Scene
 from stepwatch.probe.diagnosis.picking import picked_samples
 from stepwatch.probe.diagnosis.rerun import Field, Goal, Outcome, Rerun
-from stepwatch.probe.diagnosis.rows import Trial, guilty_rows, own_row, rows_of, suggested_rows
+from stepwatch.probe.diagnosis.rows import Trial, are_few, guilty_rows, own_row, rows_of, suggested_rows
 from stepwatch.probe.diagnosis.sandbox import Abort
 from stepwatch.probe.diagnosis.tracer import Origin, Tracer
 from stepwatch.probe.guards.kernels import Rejected
@@ -94,11 +94,7 @@ def _explain(rerun: Rerun, origin: Origin, symptom: Symptom, fails: Callable[[Ou
         from_batch.op = None if from_batch.op == "cast" else from_batch.op
         finding = from_batch
     elif origin.kind != "op":
-        finding.summary = (
-            f"{place.op or 'the step'} was given {_amount(origin)} in a tensor that was made before this step"
-        )
-        finding.fix = "look at where the tensors on this line come from: stored data, a hidden state or a running value"
-        finding.rule = nonfinite_input.RULE
+        _blame_the_outside(finding, scene, origin)
     else:
         cause = cause_of(origin)
         finding.summary, finding.fix, harmless = cause.text, cause.fix, cause.is_harmless
@@ -112,6 +108,23 @@ def _explain(rerun: Rerun, origin: Origin, symptom: Symptom, fails: Callable[[Ou
     if symptom.text:
         finding.evidence.append(f"as a result, {symptom.text}")
     return Diagnosis(finding, harmless)
+
+
+def _blame_the_outside(finding: Finding, scene: Scene, origin: Origin) -> None:
+    given = f"{origin.place.op or 'the step'} was given {_amount(origin)}"
+    finding.rule = nonfinite_input.RULE
+    finding.summary = f"{given} in a tensor that was made before this step or outside torch"
+    finding.fix = (
+        "look at where the tensors on this line come from: NumPy code, stored data, a hidden state or a running value"
+    )
+    batch = scene.step.batches[0] if scene.step.batches else None
+    if batch and origin.along_axes and len(origin.along_axes[0]) == batch.size:
+        rows = suggested_rows(origin.along_axes, batch)[0]
+        if are_few(rows, batch):
+            finding.batch, finding.rows = batch, rows
+            finding.evidence.append(
+                "the batch is finite; the row is taken from that tensor, which has the batch's size"
+            )
 
 
 def _blame_rows(finding: Finding, rerun: Rerun, origin: Origin, fails: Callable[[Outcome], bool] | None) -> None:
@@ -131,7 +144,7 @@ def _blame_rows(finding: Finding, rerun: Rerun, origin: Origin, fails: Callable[
         rows = guilty_rows(finding.trial, batch, suggestions) if finding.trial else None
     if rows is None:
         rows = suggestions[0] if suggestions else []
-    if len(rows) > max(batch.size / 2, 1) and batch.size > 2:
+    if not are_few(rows, batch):
         finding.evidence.append(f"no single sample is to blame: it happens in {len(rows)} of the {batch.size} rows")
         return
     finding.batch, finding.rows = batch, rows

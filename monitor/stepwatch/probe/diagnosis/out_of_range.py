@@ -10,7 +10,7 @@ from stepwatch.probe.diagnosis.bad_labels import Clues, overlong_rows, verdict_o
 from stepwatch.probe.diagnosis.finding import Finding, Scene
 from stepwatch.probe.diagnosis.picking import picked_samples
 from stepwatch.probe.diagnosis.rerun import Field, Goal, Rerun
-from stepwatch.probe.diagnosis.rows import Trial, guilty_rows, rows_of, suggested_rows
+from stepwatch.probe.diagnosis.rows import Trial, are_few, guilty_rows, rows_of, suggested_rows
 from stepwatch.probe.diagnosis.tracer import Tracer
 from stepwatch.probe.guards.kernels import Rejected
 from stepwatch.probe.guards.violations import Violation, fill_in
@@ -23,6 +23,7 @@ def diagnose(scene: Scene, goal: Goal, violation: Violation, finding: Finding) -
     """Add to `finding`, which says what the guard saw, or replace it if a NaN is behind the value."""
     rerun, tracer = Rerun(scene, goal), Tracer(scene)
     error = rerun.run(tracer).error
+    # None where it is not known, as for values that went through NumPy or Python.
     sources: frozenset[Field] | None = None
     layer, is_table = None, violation.op.startswith("embedding")
     if isinstance(error, Rejected):
@@ -32,7 +33,7 @@ def diagnose(scene: Scene, goal: Goal, violation: Violation, finding: Finding) -
             fill_in(violation, condition.tensor, condition.broken())
         violation.module = tracer.module or violation.module
         trace = tracer.trace_of(condition.tensor)
-        sources = trace.fields if rerun.fields or trace.is_made_from_nothing else None
+        sources = trace.fields if trace.fields or trace.is_made_from_nothing else None
         indexed = getattr(condition, "indexed", None)
         layer = None if indexed is None else tracer.trace_of(indexed).layer
         if not is_table and indexed is not None and (weight := tracer.state_name(indexed)):
@@ -113,6 +114,8 @@ def _blame(
     suggestions = suggestions + by_value if seen.dim() and len(seen) == batch.size else by_value + suggestions
     rows_found = guilty_rows(finding.trial, batch, suggestions) if finding.trial and sources else None
     rows = rows_found or (suggestions[0] if suggestions else [])
+    if not sources and not by_value and not are_few(rows, batch):
+        return None, False
     finding.batch, finding.rows = batch, rows
     holder = next((field for field, held in holders if held == rows), None)
     blamed = holder or (fields[0] if sources and len(sources) == 1 and fields else None)

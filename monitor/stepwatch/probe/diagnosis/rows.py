@@ -86,6 +86,12 @@ def suggested_rows(along_axes: Sequence[Tensor], batch: Batch) -> list[list[int]
     return [rows for rows in found if rows]
 
 
+def are_few(rows: list[int], batch: Batch) -> bool:
+    """What happens in most rows is no sample's fault."""
+    size = batch.size or 0
+    return len(rows) <= size / 2 or size <= 2
+
+
 def guilty_rows(trial: Trial, batch: Batch, suggestions: list[list[int]]) -> list[int] | None:
     """The rows without which the step passes; None where that cannot be established."""
     with contextlib.suppress(Inconclusive):
@@ -98,7 +104,7 @@ def rows_that_fail_alone(trial: Trial, batch: Batch) -> list[int]:
     with contextlib.suppress(Inconclusive):
         search = _Search(trial, batch)
         rows = search.guilty_rows([]) or []
-        if len(rows) <= search.size / 2 and all(search.fails_with([row] * search.size) for row in rows):
+        if are_few(rows, batch) and all(search.fails_with([row] * search.size) for row in rows):
             return rows
     return []
 

@@ -312,3 +312,18 @@ def test_out_of_time_it_says_so_and_keeps_the_snapshot(watch, monkeypatch):
     assert (watched.fault.rule, watched.fault.op) == ("nonfinite-forward", None)
     assert "time limit" in watched.text
     assert watched.fault.snapshot
+
+
+@pytest.mark.parametrize(
+    "loss_of",
+    [lambda out, w: F.layer_norm(out * 1e17 * (1 + 1e4 * (w == 0)), [4]), lambda out, w: 1e-30 * out / (1e-30 * w)],
+    ids=["huge", "tiny"],
+)
+def test_the_first_row_over_the_edge_is_not_blamed_when_all_are_near_it(watch, loss_of):
+    weights = torch.ones(32, 1)
+    weights[11] = 0
+    fault = watch(
+        lambda: fit(network(), loader_of(torch.randn(32, 6), weights), lambda *a: 0 * loss_of(*a).mean())
+    ).fault
+    assert (fault.step, fault.samples) == (2, [])
+    assert "across the batch" in fault.evidence[0]

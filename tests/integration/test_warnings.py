@@ -34,6 +34,21 @@ def head_updated_by_hand():
             parameter.data -= 0.1 * parameter.grad
 
 
+def updating(update, rate=lambda step: 0.1, epochs=6):
+    model, batches = network(), data()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for step, (x, y) in enumerate(batch for _ in range(epochs) for batch in batches):
+        optimizer.param_groups[0]["lr"] = rate(step)
+        F.cross_entropy(model(x), y).backward()
+        update(optimizer)
+        optimizer.zero_grad()
+
+
+def by_hand(optimizer):
+    for parameter in optimizer.param_groups[0]["params"]:
+        parameter.data -= 0.1 * parameter.grad
+
+
 def clearing(clear, every=1):
     model = network()
     optimizer = torch.optim.Adam(model.parameters())
@@ -66,12 +81,19 @@ def units(offset):
 
 SILENT = {
     "frozen-parameter": lambda: head(replaced=True),
+    "frozen-parameter with no step": lambda: updating(lambda optimizer: None),
+    "frozen-parameter cleared too late": lambda: updating(lambda optimizer: (optimizer.zero_grad(), optimizer.step())),
+    "frozen-parameter at a rate of 0": lambda: updating(lambda optimizer: optimizer.step(), lambda step: 0.1**step),
     "gradients-not-cleared": lambda: clearing(lambda model: None),
     "loss-broadcast": lambda: regression(F.mse_loss),
     "loss-broadcast in a module": lambda: regression(nn.L1Loss()),
+    "loss-broadcast by hand": lambda: regression(lambda out, y: ((y - out) ** 2).mean()),
     "double-softmax": lambda: fit(nn.Sequential(network(), nn.Softmax(1)), data()),
     "double-softmax of a sigmoid": lambda: regression(
         lambda out, y: F.binary_cross_entropy_with_logits(out.sigmoid().view(-1), y.sigmoid())
+    ),
+    "double-softmax of a column": lambda: regression(
+        lambda out, y: F.binary_cross_entropy_with_logits(out.sigmoid()[:, 0], y.sigmoid())
     ),
     "eval-mode-training": lambda: modes(lambda model: None),
     "dead-units": lambda: units(offset=20),
@@ -79,9 +101,15 @@ SILENT = {
 DELIBERATE = {
     "a backbone left out of the optimizer": lambda: head(replaced=False),
     "a head updated by hand": head_updated_by_hand,
+    "every weight updated by hand": lambda: updating(by_hand),
+    "one pass that only measures gradients": lambda: updating(lambda optimizer: None, epochs=1),
+    "a rate that starts at 0": lambda: updating(lambda optimizer: optimizer.step(), lambda step: 0.1 * (step > 220)),
+    "a rate that rests at 0": lambda: updating(lambda optimizer: optimizer.step(), lambda step: 0.1 * (step % 99 < 9)),
     "accumulation": lambda: clearing(lambda model: model.zero_grad(), every=3),
     "gradients zeroed by hand": lambda: clearing(lambda model: [p.grad.data.zero_() for p in model.parameters()]),
     "a pairwise loss": lambda: regression(lambda out, y: F.mse_loss(out, y[None])),
+    "pairwise differences": lambda: regression(lambda out, y: (out[:, 0, None] - y).square().mean()),
+    "distances to as many bins as rows": lambda: regression(lambda out, y: (out - torch.arange(8.0)).abs().mean()),
     "log_softmax before the loss": lambda: fit(nn.Sequential(network(), nn.LogSoftmax(1)), data()),
     "softmax inside the model": lambda: fit(nn.Sequential(network(), nn.Softmax(1), nn.Linear(4, 4)), data()),
     "BatchNorm frozen later": lambda: modes(lambda model: model.train()[1].eval()),
@@ -141,6 +169,22 @@ def test_a_forecast_reaches_the_terminal_gets_a_batch_and_is_listed_by_the_fault
     assert warning.steps_left[0] <= watched.fault.step - warning.step <= warning.steps_left[1]
     assert warning.summary in capsys.readouterr().err
     assert len(stepwatch.load_snapshot(warning.snapshot).batch) == 2
+
+
+def test_logits_that_a_temperature_takes_past_float16_are_forecast(watch):
+    def train():
+        scales = (1.03**step for step in range(999))
+
+        def loss_of(output, labels):
+            logits = (F.one_hot(labels, 4) + 0.01 * output.tanh()).half()
+            return F.cross_entropy(logits * next(scales), labels)
+
+        fit(network(), data(), loss_of, epochs=10)
+
+    watched = watch(train)
+    (warning,) = (incident for incident in watched.incidents if incident.severity == "warning")
+    assert (warning.rule, warning.summary.partition(" grew")[0]) == ("overflow-forecast", "the input of the loss")
+    assert warning.steps_left[0] <= watched.fault.step - warning.step <= warning.steps_left[1]
 
 
 def test_a_condition_opens_once_across_a_restart_and_resolves(workspace):

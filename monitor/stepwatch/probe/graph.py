@@ -29,7 +29,19 @@ _EDGES = {
     "SqrtBackward0": ("result", "the result of sqrt", True),
     "DivBackward0": ("other", "the denominator of div", True),
 }
-_VIEWS = ("View", "Reshape", "Permute", "Transpose", "Squeeze", "Unsqueeze", "ToCopy", "Clone", "UnsafeView", "Slice")
+_VIEWS = (
+    "View",
+    "Reshape",
+    "Permute",
+    "Transpose",
+    "Squeeze",
+    "Unsqueeze",
+    "ToCopy",
+    "Clone",
+    "UnsafeView",
+    "Slice",
+    "Select",
+)
 _SQUASHED_TWICE = {
     "LogSoftmaxBackward0": "SoftmaxBackward0",
     "BinaryCrossEntropyWithLogitsBackward0": "SigmoidBackward0",

@@ -1,4 +1,4 @@
-"""How far a step reaches into the model's tables, and how far an update moves its weights."""
+"""How far a step reaches into the model's tables and its dtype's range, and how far an update moves its weights."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from stepwatch.probe.step import LiveStep
 MOST_TABLES = 16
 STEPS_BETWEEN_LOOKS = 4
 _WEIGHTS_COMPARED = 8
+_MOST_ELEMENTS_SCANNED = 2**20
 
 
 def note_lookup(step: LiveStep, models: Models, readings: Readings, table: Tensor, indices: Tensor) -> None:
@@ -40,3 +41,8 @@ def update_ratio(before: Tensor, optimizer: Optimizer, readings: Readings) -> Re
     if after is None or after.shape != before.shape:
         return None
     return readings.scalar((after - before).norm() / before.norm())
+
+
+def magnitude_if_small(tensor: Tensor, readings: Readings) -> Reading | None:
+    values = readable(tensor) if tensor.numel() <= _MOST_ELEMENTS_SCANNED else None
+    return None if values is None else readings.take(values.abs().amax().reshape(1))

@@ -59,6 +59,7 @@ class Listener(Protocol):
     def before_loose_call(self, tensors: list[Tensor]) -> None: ...
     def used_parameter(self, tensors: list[Tensor]) -> None: ...
     def saw_loss(self, output: object, target: Tensor) -> None: ...
+    def saw_difference(self, tensors: list[Tensor]) -> None: ...
     def loose_call_failed(self, error: Exception) -> None: ...
 
 
@@ -67,6 +68,7 @@ class _Nature(NamedTuple):
     in_place: bool
     random: bool
     is_loss: bool
+    subtracts: bool
     may_warn: bool
 
 
@@ -87,6 +89,7 @@ def _nature(function: Callable[..., Any]) -> _Nature:
         in_place,
         random,
         name in _LOSS_NAMES or name.endswith("1_loss") or name in ("mse_loss", "huber_loss"),
+        name in ("sub", "__sub__", "__rsub__"),
         name not in _QUIET or attribute == "grad",
     )
 
@@ -141,6 +144,8 @@ class Recorder(internals.TorchFunctionMode):
                     self._after_loose(tensors, self.finish(call, result))
                 if call and nature.is_loss and len(args) > 1 and isinstance(args[1], Tensor):
                     self._listener.saw_loss(args[0], args[1])
+                elif call and nature.subtracts and len(tensors) == 2:
+                    self._listener.saw_difference(tensors)
             return result
         finally:
             self.inside = False

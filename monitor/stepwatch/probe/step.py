@@ -105,6 +105,8 @@ class LiveStep(Struct, eq=False):
     layers: LayerSample | None = None
     graph_is_due: bool = False
     graph: GraphSample | None = None
+    loss_input: Reading | None = None
+    """Its magnitude, in float16. Loose code may have scaled the model's output, as by a temperature."""
     weights_before: Tensor | None = None
     update_ratio: Reading | None = None
     suspected: Finding | None = None

@@ -153,6 +153,8 @@ class Steps:
         period = INSPECTIONS_PER_THOROUGH_ONE * (4 if is_tiny and step.number > EARLY_STEPS else 1)
         thorough = self._inspections == 0
         step.graph = inspect_graph(roots, step.tape, self._readings, thorough=thorough)
+        if step.loss_input:
+            step.graph.edges["the input of the loss"] = (step.loss_input, "float16", False)
         # With no exp, log or the like to follow, only the thorough ones are worth their time.
         skipped = 1 if step.graph.edges or not thorough else period
         self._inspections = self._inspections + skipped if self._inspections + skipped < period else 0

@@ -1,4 +1,5 @@
-"""A parameter gets gradients, but no optimizer holds it. A backbone that is left out on purpose does not count."""
+"""A parameter gets gradients and is not updated: no optimizer holds it, `step` is never called, `zero_grad` comes just
+before it, or the learning rate has decayed to nothing. A backbone that is left out on purpose does not count."""
 
 from stepwatch.rules import Rule
 

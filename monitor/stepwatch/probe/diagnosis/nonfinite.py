@@ -103,6 +103,8 @@ def _explain(rerun: Rerun, origin: Origin, symptom: Symptom, fails: Callable[[Ou
             finding.evidence.append(
                 "no sample is to blame: the values are huge across the batch, so look at the model and its weights"
             )
+        elif origin.divides_by_tiny_values:
+            finding.evidence.append("no sample is to blame: the denominator is tiny across the batch")
         else:
             _blame_rows(finding, rerun, origin, fails)
     if symptom.text:

@@ -41,6 +41,7 @@ _FILLS = {
     "constant_pad_nd",
 }
 _TURN_INF_INTO_ZERO = {"div", "reciprocal", "rsqrt", "pow"}
+_LARGEST_USUAL_RECIPROCAL = 1e15
 
 
 class Place(NamedTuple):
@@ -68,6 +69,7 @@ class Origin:
     """Numbers at the first bad position for an element-wise op, else whole tensors."""
     typical: float = 0.0
     """How large the rest of the result is."""
+    divides_by_tiny_values: bool = False
     name: str | None = None
     fields: frozenset[Field] = frozenset()
 
@@ -246,6 +248,11 @@ class _Birth(NamedTuple):
         origin.operands = [_at(operand, result.shape, position) if element_wise else operand for operand in numbers]
         if not result.dim():
             origin.typical = max((_typical(operand) for operand in numbers if isinstance(operand, Tensor)), default=0.0)
+        elif not element_wise and numbers and numbers[0].shape[:1] == result.shape[:1]:
+            # A normalisation's result is small, whatever it was given.
+            origin.typical = max(origin.typical, _typical(numbers[0]))
+        if self.name == "div" and len(numbers) > 1 and isinstance(numbers[1], Tensor):
+            origin.divides_by_tiny_values = _typical(1 / numbers[1].detach()) > _LARGEST_USUAL_RECIPROCAL
         if self.trace.absorbed and any(isinstance(value, float) and value == 0 for value in origin.operands):
             return self.trace.absorbed
         filled = self.name in _FILLS or any(type(a) is float and math.isinf(a) for a in self.operands)

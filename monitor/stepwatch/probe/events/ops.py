@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+import torch
 from torch import Tensor
 
 from stepwatch.probe import reach, sites
@@ -41,7 +42,20 @@ class OpEvents:
     def saw_loss(self, output: object, target: Tensor) -> None:
         self.saw_target(target)
         if (step := self._probe.steps.current) and isinstance(output, Tensor):
-            note_broadcast(step, output, target)
+            if target.is_floating_point():
+                note_broadcast(step, output, target)
+            if step.graph_is_due and output.dtype is torch.float16:
+                step.loss_input = step.loss_input or reach.magnitude_if_small(output, self._probe.readings)
+
+    def saw_difference(self, tensors: list[Tensor]) -> None:
+        """A model's column less a vector of the batch. A pairwise loss would add the dimension itself."""
+        probe, (vector, column) = self._probe, sorted(tensors, key=Tensor.dim)
+        step, tape = probe.steps.current, probe.recorder.tape
+        if step and (vector.dim(), column.dim()) == (1, 2) and not vector.requires_grad:
+            number = tape.number_of(column)
+            is_an_output = any(call.training is not None and number in (call.results or ()) for call in tape.calls)
+            if is_an_output and probe.loaders.origins.of([vector]):
+                note_broadcast(step, column, vector)
 
     def saw_lookup(self, table: Tensor, indices: Tensor) -> None:
         probe, step = self._probe, self._probe.steps.current

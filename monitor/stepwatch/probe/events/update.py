@@ -132,6 +132,7 @@ def _check_afterwards(probe: Probe, optimizer: Optimizer) -> None:
                 None,
             )
         probe.steps.habits.uncleared.after_update(optimizer, step)
+        probe.steps.habits.idle_updates.after_update(optimizer, step)
         if probe.policy.agreement.has_ranks:
             probe.steps.replicas.after_update(optimizer, step.number)
         step.count_update()

@@ -5,6 +5,7 @@ from __future__ import annotations
 from stepwatch.probe.habits.dead_units import DeadUnits
 from stepwatch.probe.habits.eval_mode import EvalMode
 from stepwatch.probe.habits.frozen import Frozen
+from stepwatch.probe.habits.idle_updates import IdleUpdates
 from stepwatch.probe.habits.losses import squashed_twice
 from stepwatch.probe.habits.uncleared import Uncleared
 from stepwatch.probe.habits.warner import Warner
@@ -14,8 +15,10 @@ from stepwatch.probe.step import LiveStep
 
 class Habits:
     def __init__(self, court: Court) -> None:
+        self._policy = court.policy
         self.warner, models = Warner(court), court.workshop.models
         self.uncleared, self.eval_mode = Uncleared(self.warner, court.readings), EvalMode(self.warner, models)
+        self.idle_updates = IdleUpdates(self.warner)
         self._dead_units, self._frozen = DeadUnits(self.warner, models), Frozen(self.warner, models, court.readings)
 
     def step_ended(self, step: LiveStep) -> None:
@@ -30,4 +33,4 @@ class Habits:
             if finding := squashed_twice(step.graph, step):
                 self.warner.warn_if_habitual(finding, step)
             self._dead_units.judge(step.graph, step)
-            self._frozen.judge(step.graph, step)
+            self._frozen.judge(step.graph, step, has_updated=bool(self._policy.sees_updates))

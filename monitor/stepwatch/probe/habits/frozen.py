@@ -19,6 +19,7 @@ from stepwatch.probe.step import LiveStep
 from stepwatch.rules import frozen_parameter
 
 LOOKS_AT_A_FROZEN_PARAMETER = 4
+STEPS_WITHOUT_AN_UPDATE = 100
 
 
 @dataclass
@@ -34,13 +35,17 @@ class Frozen:
         self._stillness: _Stillness | None = None
         self._still_now: Reading | None = None
 
-    def judge(self, graph: GraphSample, step: LiveStep) -> None:
+    def judge(self, graph: GraphSample, step: LiveStep, *, has_updated: bool) -> None:
         optimizers = self._models.optimizers()
         if not optimizers or self._warner.has_warned(frozen_parameter.RULE):
             return
         held = {id(p): p for optimizer in optimizers for p in parameters_of(optimizer)}
         left_out = [leaf for leaf in graph.leaves if isinstance(leaf, nn.Parameter) and id(leaf) not in held]
         suspects = self._left_out_by_mistake(left_out, held) if left_out else []
+        # One pass may be an accumulation, or a measurement of the gradients.
+        is_never_updated = not has_updated and (step.epoch or 0) > 1 and step.number > STEPS_WITHOUT_AN_UPDATE
+        if is_never_updated:
+            suspects = [leaf for leaf in graph.leaves if id(leaf) in held]
         values = readable(suspects[0]) if suspects else None
         if values is None:
             self._stillness = None
@@ -57,20 +62,20 @@ class Frozen:
             self._stillness = _Stillness(self._still_now, parameters=identities)
             return
         still.looks += 1
-        if still.looks == self._warner.needed(
-            frozen_parameter.RULE, LOOKS_AT_A_FROZEN_PARAMETER
-        ) and not _held_by_an_idle_optimizer(suspects[0]):
-            known = {id(tensor): name for name, tensor in self._models.named_state().items()}
-            names = [
-                known.get(id(p), f"of shape {list(p.shape)} that is not registered in the model") for p in suspects
-            ]
-            summary = f"gradients reach {listed('parameter', names)}, which no optimizer updates"
-            self._warner.warn(
-                Finding(
-                    frozen_parameter.RULE, summary, module=known.get(id(suspects[0]), "").rpartition(".")[0] or None
-                ),
-                step,
-            )
+        if still.looks != self._warner.needed(frozen_parameter.RULE, LOOKS_AT_A_FROZEN_PARAMETER):
+            return
+        if is_never_updated:
+            summary = f"{type(optimizers[0]).__name__} has made no update in {step.number} steps"
+            self._warner.warn(Finding(frozen_parameter.RULE, summary, "call optimizer.step() after backward()"), step)
+        elif not _held_by_an_idle_optimizer(suspects[0]):
+            self._warner.warn(self._about(suspects), step)
+
+    def _about(self, suspects: list[Tensor]) -> Finding:
+        known = {id(tensor): name for name, tensor in self._models.named_state().items()}
+        names = [known.get(id(p), f"of shape {list(p.shape)} that is not registered in the model") for p in suspects]
+        summary = f"gradients reach {listed('parameter', names)}, which no optimizer updates"
+        module = known.get(id(suspects[0]), "").rpartition(".")[0]
+        return Finding(frozen_parameter.RULE, summary, module=module or None)
 
     def _left_out_by_mistake(self, left_out: list[nn.Parameter], held: dict[int, Tensor]) -> list[Tensor]:
         """Giving the optimizer only a head, or only one of two networks, is a usual way to freeze the rest."""

@@ -21,7 +21,7 @@ def note_broadcast(step: LiveStep, output: Tensor, target: Tensor) -> None:
     ):
         return
     # Equal ranks, as in [N, 1] against [1, N], are how a pairwise loss is written on purpose.
-    if output.dim() != target.dim() and target.is_floating_point():
+    if output.dim() != target.dim():
         pairs = zip(reversed(output.shape), reversed(target.shape), strict=False)
         if any(a != b for a, b in pairs):
             summary = f"the loss got an output of shape {list(output.shape)} and a target of {list(target.shape)}"

@@ -327,3 +327,60 @@ def test_the_first_row_over_the_edge_is_not_blamed_when_all_are_near_it(watch, l
     ).fault
     assert (fault.step, fault.samples) == (2, [])
     assert "across the batch" in fault.evidence[0]
+
+
+@pytest.mark.parametrize(
+    ("op", "loss_of"), [("pow", lambda spectrum: spectrum.abs() ** 0.3), ("div", lambda s: (s / s.abs()).real)]
+)
+def test_a_silent_clip_is_found_through_complex_numbers(watch, op, loss_of):
+    clips = torch.randn(32, 6)
+    clips[19] = 0
+    model, batches = nn.Linear(6, 8, bias=False), loader_of(clips, clips)
+    fault = watch(lambda: fit(model, batches, lambda out, _: loss_of(torch.fft.rfft(out)).mean())).fault
+    assert (fault.op, fault.samples, "exactly 0" in fault.summary) == (op, [19], True)
+
+
+def test_an_evaluation_that_ruins_batch_norm_is_one_incident(watch):
+    def train():
+        model, (features, labels) = nn.Sequential(nn.BatchNorm1d(6), network()), classification(32)
+        features[19, 0] = torch.inf
+        for _ in range(2):
+            fit(model.train(), loader_of(*classification(32)))
+            with torch.no_grad():
+                for x, _ in loader_of(features, labels):
+                    model(x)
+                for x, _ in loader_of(*classification(8)):
+                    model.eval()(x)
+
+    fault = watch(train).fault
+    assert (fault.rule, fault.samples) == ("nonfinite-input", [19])
+    assert "it also ruined buffers 0.running_mean, 0.running_var" in fault.evidence[-1]
+
+
+def test_an_infinite_class_weight_is_not_put_down_to_the_training(watch):
+    loss_of = nn.CrossEntropyLoss(1 / torch.tensor([5.0, 5, 0, 5]))
+    fault = watch(lambda: fit(network(), loader_of(*classification()), loss_of)).fault
+    assert fault.summary == "CrossEntropyLoss.weight holds 1 infinite value, and was not finite before training either"
+
+
+def test_a_schedule_that_gives_nan_is_caught_at_its_update(watch):
+    def train():
+        model = network()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for step, batch in enumerate(loader_of(*classification()), 1):
+            optimizer.param_groups[0]["lr"] = 0.1 if step < 7 else torch.nan
+            fit(model, [batch], optimizer=optimizer)
+
+    fault = watch(train).fault
+    assert (fault.step, fault.op, fault.evidence[1]) == (7, "SGD.step", "the learning rate is NaN")
+
+
+def test_gradients_that_are_spoilt_after_backward_are_told_from_a_bad_update(watch):
+    def train():
+        model = network()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        model(torch.zeros(8, 6)).sum().backward()
+        model[0].weight.grad /= model[0].weight.grad.norm()
+        optimizer.step()
+
+    assert "finite after backward" in watch(train).fault.evidence[0]

@@ -34,6 +34,17 @@ def head_updated_by_hand():
             parameter.data -= 0.1 * parameter.grad
 
 
+def unfreezing(added):
+    model = network()
+    model[0].requires_grad_(False)
+    optimizer = torch.optim.SGD(model[2].parameters(), 0.1)
+    fit(model, data(), optimizer=optimizer)
+    model.requires_grad_(True)
+    if added:
+        optimizer.add_param_group({"params": model[0].parameters()})
+    fit(model, data(), epochs=4, optimizer=optimizer)
+
+
 def updating(update, rate=lambda step: 0.1, epochs=6):
     model, batches = network(), data()
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
@@ -81,10 +92,12 @@ def units(offset):
 
 SILENT = {
     "frozen-parameter": lambda: head(replaced=True),
+    "frozen-parameter that was unfrozen": lambda: unfreezing(added=False),
     "frozen-parameter with no step": lambda: updating(lambda optimizer: None),
     "frozen-parameter cleared too late": lambda: updating(lambda optimizer: (optimizer.zero_grad(), optimizer.step())),
     "frozen-parameter at a rate of 0": lambda: updating(lambda optimizer: optimizer.step(), lambda step: 0.1**step),
     "gradients-not-cleared": lambda: clearing(lambda model: None),
+    "gradients-not-cleared in the head": lambda: clearing(lambda model: model[0].zero_grad()),
     "loss-broadcast": lambda: regression(F.mse_loss),
     "loss-broadcast in a module": lambda: regression(nn.L1Loss()),
     "loss-broadcast by hand": lambda: regression(lambda out, y: ((y - out) ** 2).mean()),
@@ -101,6 +114,8 @@ SILENT = {
 DELIBERATE = {
     "a backbone left out of the optimizer": lambda: head(replaced=False),
     "a head updated by hand": head_updated_by_hand,
+    "a backbone that is unfrozen and added": lambda: unfreezing(added=True),
+    "gradients zeroed in place by the model": lambda: clearing(lambda model: model.zero_grad(set_to_none=False)),
     "every weight updated by hand": lambda: updating(by_hand),
     "one pass that only measures gradients": lambda: updating(lambda optimizer: None, epochs=1),
     "a rate that starts at 0": lambda: updating(lambda optimizer: optimizer.step(), lambda step: 0.1 * (step > 220)),

@@ -65,6 +65,7 @@ class Model:
         state = self.state()
         self._at_first: tuple[list[str], Norms] = (list(state), readings.norms(list(state.values())))
         self._attributes_at_first = self._attributes()
+        self.frozen_at_first = {id(parameter) for parameter in self.parameters if not parameter.requires_grad}
 
     def refresh(self) -> None:
         if (module := self.module()) is None:

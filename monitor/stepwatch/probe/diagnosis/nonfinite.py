@@ -88,6 +88,11 @@ def _explain(rerun: Rerun, origin: Origin, symptom: Symptom, fails: Callable[[Ou
         finding.rule, finding.weights = nonfinite_state.RULE, "as-found"
         finding.summary = f"{origin.name} already held {_amount(origin)} when this step began"
         finding.evidence.append("no sample is to blame: the weights are at fault")
+        if origin.began_so:
+            finding.summary = f"{origin.name} holds {_amount(origin)}, and was not finite before training either"
+            finding.fix = (
+                "look at how it is made or loaded: a division by a count of 0, torch.empty or a bad checkpoint"
+            )
     elif origin.kind != "op" and (from_batch := _from_the_batch(scene, symptom, origin)):
         from_batch.op, from_batch.module, from_batch.site = finding.op, finding.module, finding.site
         # Moving a batch to its device or dtype is not where anything went wrong.

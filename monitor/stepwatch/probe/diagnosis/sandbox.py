@@ -30,7 +30,8 @@ class Abort(Exception):
 
 
 def key_of(tensor: Tensor) -> int | None:
-    values = readable(tensor)
+    # Reading a conjugate view would copy it.
+    values = readable(tensor.conj() if tensor.is_conj() else tensor)
     return None if values is None else internals.storage_key(values)
 
 

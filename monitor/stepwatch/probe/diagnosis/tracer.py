@@ -71,6 +71,8 @@ class Origin:
     """How large the rest of the result is."""
     divides_by_tiny_values: bool = False
     name: str | None = None
+    began_so: bool = False
+    """Of a weight or a buffer: it was not finite when its model was first seen."""
     fields: frozenset[Field] = frozenset()
 
 
@@ -126,8 +128,8 @@ class Tracer(Observed):
         origin = _describe("outside", Place(consumer, self.site, self.module), tensor)
         origin.fields, origin.deliberate = trace.fields, not origin.nan
         if key in self._state:
-            origin.kind, (origin.name, from_the_start) = "state", self._state[key]
-            origin.deliberate &= from_the_start
+            origin.kind, (origin.name, origin.began_so) = "state", self._state[key]
+            origin.deliberate &= origin.began_so
         elif trace.fields:
             origin.kind = "input"
         elif tensor.numel() == 1 and not origin.nan:
@@ -147,7 +149,7 @@ class Tracer(Observed):
         inputs = [] if takes_only_a_shape else [t for t in trees.tensors_in(given) if readable(t) is not None]
         # What these ops overwrite does not reach their result.
         read = inputs[1:] if name in ("copy", "fill", "zero") else inputs
-        carriers = [(~t.isfinite(), self.origin_of(t, name)) for t in map(_dense, read) if has_nonfinite(t)]
+        carriers = [(~_dense(t).isfinite(), self.origin_of(t, name)) for t in read if has_nonfinite(t)]
         self.latest_nan = next((origin for _, origin in carriers if not origin.deliberate), self.latest_nan)
         written = [args[position] for position, _ in written_arguments(op) if position < len(args)]
         pointwise = internals.POINTWISE in op.tags
@@ -264,7 +266,11 @@ class _Birth(NamedTuple):
 def _dense(tensor: Tensor) -> Tensor:
     values = readable(tensor)
     assert values is not None
-    return values
+    if not tensor.is_complex():
+        return values
+    # The worse part stands for each number, which keeps the shape.
+    real, imaginary = values.unbind(-1)
+    return torch.where(imaginary.isnan() | (imaginary.abs() > real.abs()), imaginary, real)
 
 
 def _at(operand: Tensor | float, shape: torch.Size, position: int) -> float | Tensor:
@@ -272,7 +278,8 @@ def _at(operand: Tensor | float, shape: torch.Size, position: int) -> float | Te
         return float(operand)
     try:
         index = np.unravel_index(position, tuple(shape)) if shape else ()
-        return float(operand.detach().expand(shape)[tuple(int(i) for i in index)])
+        values = _dense(operand) if operand.is_complex() else operand.detach()
+        return float(values.expand(shape)[tuple(int(i) for i in index)])
     except (RuntimeError, TypeError):
         return operand
 

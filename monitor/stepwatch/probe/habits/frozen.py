@@ -72,8 +72,10 @@ class Frozen:
 
     def _about(self, suspects: list[Tensor]) -> Finding:
         known = {id(tensor): name for name, tensor in self._models.named_state().items()}
-        names = [known.get(id(p), f"of shape {list(p.shape)} that is not registered in the model") for p in suspects]
-        summary = f"gradients reach {listed('parameter', names)}, which no optimizer updates"
+        names = [known[id(p)] for p in suspects if id(p) in known]
+        shapes = [str(list(p.shape)) for p in suspects]
+        what = listed("parameter", names) if names else f"unregistered parameters of {listed('shape', shapes)}"
+        summary = f"gradients reach {what}, which no optimizer updates"
         module = known.get(id(suspects[0]), "").rpartition(".")[0]
         return Finding(frozen_parameter.RULE, summary, module=module or None)
 
@@ -91,6 +93,9 @@ class Frozen:
             is_its_head = bool(own) and own[-1] is model.parameters[-1] and len(own) <= updated
             if is_its_head or (has_orphans and (updated or not registered & held.keys())):
                 suspects += own
+            elif updated:
+                # No one unfreezes a layer only to leave it out.
+                suspects += [p for p in own if id(p) in model.frozen_at_first]
         return suspects
 
 

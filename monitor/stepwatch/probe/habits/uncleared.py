@@ -32,14 +32,16 @@ class Uncleared:
     def __init__(self, warner: Warner, readings: Readings) -> None:
         self._warner, self._readings = warner, readings
         self.leftovers: dict[int, _Leftover] = {}
-        self._just_cleared: set[int | None] = set()
-        """The optimizers whose zero_grad has run since their last update. None stands for a module's."""
+        self._just_cleared: set[int] = set()
+        """The optimizers whose zero_grad has run since their last update. A module's may cover only a part."""
 
     def cleared(self, owner: object) -> None:
-        self._just_cleared.add(id(owner) if isinstance(owner, Optimizer) else None)
-        if self.leftovers:
-            for key in [id(owner)] if isinstance(owner, Optimizer) else list(self.leftovers):
-                self.leftovers.pop(key, None)
+        if isinstance(owner, Optimizer):
+            self._just_cleared.add(id(owner))
+            self.leftovers.pop(id(owner), None)
+        else:
+            for leftover in self.leftovers.values():
+                leftover.before_backward = None
 
     def before_backward(self) -> None:
         for optimizer, leftover in list(self.leftovers.items()):
@@ -53,8 +55,8 @@ class Uncleared:
                 leftover.before_backward = self._readings.norms([gradient])
 
     def after_update(self, optimizer: Optimizer, step: LiveStep) -> None:
-        if id(optimizer) in self._just_cleared or None in self._just_cleared:
-            self._just_cleared -= {id(optimizer), None}
+        if id(optimizer) in self._just_cleared:
+            self._just_cleared.remove(id(optimizer))
             return
         parameter = next((p for p in reversed(optimizer.param_groups[-1]["params"]) if p.grad is not None), None)
         before = self.leftovers.pop(id(optimizer), None)

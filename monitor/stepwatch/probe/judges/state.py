@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 import weakref
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from stepwatch.explanation import listed
+from stepwatch.explanation import listed, number
 from stepwatch.probe import sites
 from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.judges import Court, take_arrived
@@ -56,6 +57,7 @@ class StateJudge:
         is_called_for = optimizer not in self._updated_at or bool(step.layers)
         for group in optimizer.param_groups:
             is_called_for |= bool(group["params"]) and group["params"][0].dtype is torch.float16
+        is_called_for |= type(step.learning_rate) is float and not math.isfinite(step.learning_rate)
         if is_called_for or (step.gradients and not step.gradients.total() < EXTREME_GRADIENT_NORM):
             started = time.perf_counter()
             site = self._updated_at[optimizer] = sites.here()
@@ -110,17 +112,27 @@ class StateJudge:
             return
         finding = Finding(nonfinite_state.RULE, f"NaN or Inf in {listed('tensor', names)}", weights="as-found")
         finding.site = scan.site or self.updated_at(bad[0][0])
-        finding.evidence.append("no sample is to blame: the loss and the gradients were finite, so the update did it")
-        if scan.optimizer:
-            finding.op = f"{type(scan.optimizer).__name__}.step"
-            epsilon = scan.optimizer.param_groups[0].get("eps")
-            if bad[0][0].dtype == torch.float16 and isinstance(epsilon, float) and epsilon < 1e-6:
-                finding.evidence.append(
-                    f"the weights are float16, in which eps={epsilon:g} and small squared gradients round to 0"
-                )
-                finding.fix = "keep the weights in float32 and use torch.autocast, or pass eps=1e-4 to the optimizer"
+        _explain_update(finding, scan, bad[0][0])
         incident = court.explained_elsewhere(finding, scan.step, has_bad_loss=False)
         values.cause = values.latest = incident or court.reports.fault(
             Report(finding, scan.step, court.state(scan.step, scan.step.tape))
         )
         court.policy.apply(values.cause, scan.step, has_update=False)
+
+
+def _explain_update(finding: Finding, scan: _Scan, parameter: Tensor) -> None:
+    finding.op = f"{type(scan.optimizer).__name__}.step" if scan.optimizer else None
+    if parameter.is_leaf and parameter.grad is not None and has_nonfinite(parameter.grad):
+        finding.evidence.append("no sample is to blame: the gradients were finite after backward, and are not now")
+        finding.fix = "look at what changes the gradients before the update, such as a division by their norm"
+        return
+    finding.evidence.append("no sample is to blame: the loss and the gradients were finite, so the update did it")
+    rate, epsilon = scan.step.learning_rate, scan.optimizer.param_groups[0].get("eps") if scan.optimizer else None
+    if isinstance(rate, float) and not math.isfinite(rate):
+        finding.evidence.append(f"the learning rate is {number(rate)}")
+        finding.fix = "check the schedule, above all past its last step"
+    elif parameter.dtype == torch.float16 and isinstance(epsilon, float) and epsilon < 1e-6:
+        finding.evidence.append(
+            f"the weights are float16, in which eps={epsilon:g} and small squared gradients round to 0"
+        )
+        finding.fix = "keep the weights in float32 and use torch.autocast, or pass eps=1e-4 to the optimizer"

@@ -87,7 +87,7 @@ class Check(Struct, eq=False):
     def symptom(self) -> Symptom:
         if self.loss and self.bad_loss:
             return Symptom(nonfinite_forward.RULE, f"the loss is {number(float(self.loss.values[0]))}", self.site)
-        if self.ruined_buffers:
+        if self.ruined_buffers and not self.output:
             return Symptom(
                 nonfinite_state.RULE, f"{listed('buffer', self.ruined_buffers)} became NaN or Inf", self.site
             )
@@ -260,15 +260,19 @@ class ValueJudge:
         if check.bad_loss or (has_nan and not self._court.workshop.ledger.usual("train").output_had_nan):
             self.confirm_if_harmful()
             if not (self.cause or self.ruined):
+                # A model that was left in training mode updates its buffers here too.
+                models = check.step.models_with_buffers()
+                check.ruined_buffers = self._ruined_among([(m, path) for m in models for path in m.buffers()], check)
                 self._confirm(check)
                 self.cause = None
 
     def _newly_ruined(self, check: Check) -> list[str]:
-        suspicious = (
-            [check.buffers[position] for position in check.buffer_norms.suspicious()] if check.buffer_norms else []
-        )
+        suspicious = check.buffer_norms.suspicious() if check.buffer_norms else []
+        return self._ruined_among([check.buffers[position] for position in suspicious], check)
+
+    def _ruined_among(self, buffers: list[tuple[Model, str]], check: Check) -> list[str]:
         ruined = []
-        for model, path in suspicious:
+        for model, path in buffers:
             if model.label(path) not in self.ruined and not model.began_nonfinite(path):
                 before, now = check.step.saved_buffers(model).get(path), model.buffers().get(path)
                 if before is not None and now is not None and has_nonfinite(now) and not has_nonfinite(before):
@@ -300,7 +304,7 @@ class ValueJudge:
             if is_harmless and not (check.bad_gradients or persistent or symptom):
                 self._note_harmless(finding, check.step)
                 return None
-            if check.ruined_buffers and check.bad_loss and not skipped:
+            if check.ruined_buffers and (check.bad_loss or check.output) and not skipped:
                 finding.evidence.append(
                     f"it also ruined {listed('buffer', check.ruined_buffers)}, which no skipped update undoes"
                 )

@@ -384,3 +384,31 @@ def test_gradients_that_are_spoilt_after_backward_are_told_from_a_bad_update(wat
         optimizer.step()
 
     assert "finite after backward" in watch(train).fault.evidence[0]
+
+
+@pytest.mark.parametrize("value", [torch.inf, -torch.inf])
+def test_an_infinite_input_that_reaches_the_softmax_is_not_taken_for_a_mask(watch, value):
+    features, labels = classification(32)
+    features[19, 0] = value
+    fault = watch(lambda: fit(nn.Linear(6, 4), loader_of(features, labels))).fault
+    assert (fault.rule, fault.samples) == ("nonfinite-input", [19])
+
+
+@pytest.mark.parametrize("on_fault", ["report", "skip"])
+def test_a_loop_that_sets_its_gradients_from_autograd_grad(watch, on_fault):
+    features, labels = classification(32)
+    features[19, 0] = torch.nan
+
+    def train():
+        model = network()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for x, y in loader_of(features, labels):
+            gradients = torch.autograd.grad(F.cross_entropy(model(x), y), [*model.parameters()])
+            for parameter, gradient in zip(model.parameters(), gradients, strict=True):
+                parameter.grad = gradient
+            optimizer.step()
+        return model
+
+    watched = watch(train, on_fault=on_fault)
+    assert (watched.fault.rule, watched.fault.step, watched.fault.samples) == ("nonfinite-input", 3, [19])
+    assert (is_finite(watched.result), len(watched.steps())) == (on_fault == "skip", 4)

@@ -218,6 +218,35 @@ def test_the_longest_sample_is_blamed_for_positions_from_arange(watch):
     assert "needs 11 positions" in watched.text
 
 
+class SlicedPositions(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.tokens = nn.Embedding(9, 4)
+        self.register_buffer("pe", torch.randn(12, 4))
+
+    def forward(self, ids):
+        return self.tokens(ids) + self.pe[: ids.size(1)]
+
+
+@pytest.mark.parametrize(("shift", "samples"), [(0, [21]), (1, [])], ids=["too long", "another mismatch"])
+def test_the_longest_sample_is_blamed_for_a_sliced_table_that_is_too_short(watch, shift, samples):
+    texts = [torch.randint(1, 9, (15 if index == 21 else 3 + index % 8,)) for index in range(40)]
+    batches = DataLoader(texts, 8, collate_fn=lambda rows: [pad_sequence(rows, batch_first=True)] * 2)
+
+    def loss_of(output, ids):
+        return (output[:, shift:, 0] * ids).mean()
+
+    assert watch(lambda: fit(SlicedPositions(), batches, loss_of), raises=RuntimeError).fault.samples == samples
+
+
+def test_a_loader_that_gives_only_indices(watch):
+    features, labels = classification(200)
+    features[GUILTY, 0] = torch.nan
+    loader = DataLoader(range(200), 8, shuffle=True)
+    fault = watch(lambda: fit(network(), ((features[picked], labels[picked]) for picked in loader))).fault
+    assert (fault.rule, fault.samples) == ("nonfinite-input", [GUILTY])
+
+
 def test_a_loaders_own_error_names_the_sample(watch):
     class Broken(Folder):
         def __getitem__(self, index):
@@ -253,7 +282,7 @@ LABEL_FAULTS = {
         network(), DataLoader(dataset(), 8), lambda out, y: F.cross_entropy(out, y.clamp_min(1), ignore_index=0)
     ),
     "they count from 1": lambda: fit(network(), loader_of(torch.rand(64, 6), torch.arange(64) % 4 + 1, batch_size=32)),
-    "labels run up to 9, but 2 has only 4 outputs": lambda: fit(
+    "labels run up to 9, but layer 2 has only 4 outputs": lambda: fit(
         network(), loader_of(torch.rand(40, 6), torch.arange(40) % 10, batch_size=20)
     ),
     "are 255, a usual void or padding value": lambda: fit(nn.Conv2d(3, 4, 1), maps(with_void)),

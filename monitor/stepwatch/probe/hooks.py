@@ -54,8 +54,9 @@ class Hooks:
         self._installed = True
         _say_what_is_off()
         self._hook_forward()
-        self._hook_backward()
-        self._hook_updates()
+        backward = BackwardEvents(self._probe)
+        self._hook_backward(backward)
+        self._hook_updates(backward)
         if internals.Feature.LOADERS not in internals.missing:
             self._hook_loaders()
         self._hook_process_group()
@@ -114,9 +115,7 @@ class Hooks:
             self._patch(torch.autograd.Function, "apply", apply, classmethod)
         self._around(nn.Module, "train", train)
 
-    def _hook_backward(self) -> None:
-        events = BackwardEvents(self._probe)
-
+    def _hook_backward(self, events: BackwardEvents) -> None:
         def scale(original: Function, args: Args, kwargs: Kwargs) -> Any:
             scaled = original(*args, **kwargs)
             loss = args[1] if len(args) > 1 else kwargs.get("outputs")
@@ -133,11 +132,14 @@ class Hooks:
         self._around(torch.autograd, "backward", events.backward)
         self._around(internals.GradScaler, "scale", scale)
 
-    def _hook_updates(self) -> None:
+    def _hook_updates(self, backward: BackwardEvents) -> None:
         probe = self._probe
 
         def before_step(optimizer: Optimizer, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
-            return None if is_compiling() else update.before_step(probe, optimizer, args, kwargs)
+            if is_compiling():
+                return None
+            backward.before_update(optimizer)
+            return update.before_step(probe, optimizer, args, kwargs)
 
         def after_step(optimizer: Optimizer, args: Args, kwargs: Kwargs) -> None:
             if not is_compiling():

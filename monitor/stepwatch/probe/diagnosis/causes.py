@@ -42,6 +42,11 @@ def cause_of(origin: Origin) -> Cause:
             f"the {result} that {op} wrote was not masked out, and reached the loss",
             "check that no target points at a masked position, and mask with torch.finfo(x.dtype).min",
         )
+    if origin.backward and op in ("linalg_svd", "linalg_eigh"):
+        return Cause(
+            f"{op} has no gradient where two of a matrix's singular values or eigenvalues are equal",
+            "add a little noise to the matrix, or use only the values: torch.linalg.svdvals, eigvalsh",
+        )
     found = None
     if numbers:
         found = (_backward if origin.backward else _forward)(op, numbers, result, origin.dtype)

@@ -2,20 +2,50 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 
 import torch
 
+from stepwatch.probe.diagnosis.bad_labels import overlong_rows
 from stepwatch.probe.diagnosis.finding import Finding, Scene
 from stepwatch.probe.diagnosis.picking import picked_samples
 from stepwatch.probe.diagnosis.rerun import Goal, Observed, Outcome, Rerun
 from stepwatch.probe.diagnosis.rows import Trial, rows_that_fail_alone
+from stepwatch.probe.internals import is_nested
 from stepwatch.probe.sites import Site
+from stepwatch.records import Defect
 
 MOST_LINES_FROM_CHECK_TO_RAISE = 3
+_TWO_SIZES = re.compile(r"\((\d+)\) must match the [a-z ]+\((\d+)\)")
+_POSITIONS = re.compile(r"pos|wpe|(^|\.)pe$", re.I)
 
 
-def blame_rows(finding: Finding, scene: Scene, goal: Goal, error_name: str) -> None:
+def blame_rows(finding: Finding, scene: Scene, goal: Goal) -> None:
+    _blame_the_overlong(finding, scene)
+    if not finding.rows:
+        _blame_by_trial(finding, scene, goal)
+
+
+def _blame_the_overlong(finding: Finding, scene: Scene) -> None:
+    """A position table that is sliced, and not looked up, fails with two sizes that do not match."""
+    batch, match = scene.step.batch, _TWO_SIZES.search(finding.summary)
+    if batch is None or match is None:
+        return
+    limit, length = sorted(map(int, match.groups()))
+    state = scene.workshop.models.named_state()
+    table = next((name for name, t in state.items() if _POSITIONS.search(name) and limit in t.shape), None)
+    field = next((name for name, t in batch.fields.items() if not is_nested(t) and t.shape[1:2] == (length,)), None)
+    if table is None or field is None:
+        return
+    finding.evidence.append(f"a sequence needs {length} positions, and {table} has {limit}")
+    finding.fix = f"truncate sequences, as in tokens = tokens[:, :{limit}], or enlarge the position table"
+    finding.batch, finding.field_name, finding.rows = batch, field, overlong_rows(batch.fields[field], limit)
+    if batch.fields[field].dim() == 2:
+        finding.defect = Defect(field=field, longest=limit)
+
+
+def _blame_by_trial(finding: Finding, scene: Scene, goal: Goal) -> None:
     """The goal is the call that raised. With none, the last call may have been a check, whose answer led to it."""
     calls = goal.calls or scene.tape.calls[-1:]
     if not calls or not (goal.calls or _is_just_before(calls[-1].site, finding)):
@@ -25,7 +55,7 @@ def blame_rows(finding: Finding, scene: Scene, goal: Goal, error_name: str) -> N
     if batch is None or not rerun.fields:
         return
     first = rerun.run(Observed(scene))
-    fails = _raises(error_name) if goal.calls else _answers(_answer(first))
+    fails = _raises(finding.summary.partition(":")[0]) if goal.calls else _answers(_answer(first))
     if fails(first) and (rows := rows_that_fail_alone(trial := Trial(rerun, fails), batch)):
         finding.trial, finding.batch, finding.rows = trial, batch, rows
         if not scene.step.batches:

@@ -61,6 +61,7 @@ def diagnose(scene: Scene, goal: Goal, violation: Violation, finding: Finding) -
     elif violation.is_range:
         earlier = scene.workshop.ledger.usual(scene.step.phase).labels
         layer = layer or (violation.module if is_table else _only_layer_of_width(scene, violation))
+        layer = f"layer {layer}" if layer and layer[0].isdigit() else layer
         clues = Clues(
             violation,
             violation.seen,

@@ -175,7 +175,15 @@ class Tracer(Observed):
             origin = self.trace_of(tensor).origin if id(tensor) in overwritten else None
             if has_nonfinite(tensor):
                 birth = _Birth(name, place, pointwise, operands, forward_operands, merged)
-                origin = _inherited(_dense(tensor), name, pointwise, carriers) or birth.origin(_dense(tensor), carriers)
+                values = _dense(tensor)
+                origin = _inherited(values, _takes_masks(name, read), pointwise, carriers)
+                origin = origin or birth.origin(values, carriers)
+                if origin.kind == "outside" and name in ("index", "index_select"):
+                    # Rows that were picked from a table of data.
+                    origin = replace(_describe("outside", place, tensor), deliberate=origin.deliberate)
+                elif origin.kind == "input" and name in ("linear", "matmul", "convolution"):
+                    # No mask is multiplied by weights.
+                    origin = replace(origin, deliberate=False)
                 self.latest_nan = self.latest_nan if origin.deliberate else origin
             elif name == "cast" and carriers and not tensor.is_floating_point():
                 origin = carriers[0][1]
@@ -201,7 +209,14 @@ class Tracer(Observed):
         return place, forward_operands
 
 
-def _inherited(result: Tensor, name: str, pointwise: bool, carriers: list[tuple[Tensor, Origin]]) -> Origin | None:
+def _takes_masks(name: str, inputs: list[Tensor]) -> bool:
+    """Whether the op's infinite inputs may all be meant as masks."""
+    return ("softmax" in name or name == "attention") and not any(_dense(t).isposinf().any() for t in inputs)
+
+
+def _inherited(
+    result: Tensor, takes_masks: bool, pointwise: bool, carriers: list[tuple[Tensor, Origin]]
+) -> Origin | None:
     """The origin that a bad result takes over from the op's inputs; None if the op is where it went wrong."""
     bad, has_nan = ~result.isfinite(), bool(result.isnan().any())
     if pointwise:
@@ -218,7 +233,7 @@ def _inherited(result: Tensor, name: str, pointwise: bool, carriers: list[tuple[
         # A mask is meant to hold -inf, so the op that made NaN of it is to blame. Data is not.
         data = (origin for _, origin in carriers if origin.kind != "op")
         given = next((origin for origin in data if origin.kind == "input" or origin.first_value > 0), None)
-        return None if given is None or "softmax" in name or name == "attention" else replace(given, deliberate=False)
+        return None if given is None or takes_masks else replace(given, deliberate=False)
     return carriers[0][1] if carriers else None
 
 

@@ -10,12 +10,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from stepwatch.probe import internals, sites, trees
 from stepwatch.probe.containment import contained
 from stepwatch.probe.diagnosis.rerun import Goal
 from stepwatch.probe.events.update import note_learning_rate
 from stepwatch.probe.judges.values import Check
+from stepwatch.probe.models import parameters_of
 from stepwatch.probe.probe import Args, Kwargs, Probe
 from stepwatch.probe.ranks.agreement import spoil_gradients
 from stepwatch.probe.readings import Reading
@@ -50,6 +52,25 @@ class BackwardEvents:
         if probe.policy.interruption:
             probe.raise_if_asked()
         return result
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        """A script that never calls backward may have set the gradients itself, from `autograd.grad`."""
+        probe, step = self._probe, self._probe.steps.current
+        if self._training_thread or probe.recorder.rerunning or not probe.on_training_thread or internals.is_tracing():
+            return
+        is_waiting = step and step.built_graph and not step.backwards
+        if is_waiting and any(parameter.grad is not None for parameter in parameters_of(optimizer)):
+            probe.aside("checking the gradients", self._end_without_backward, optimizer)
+
+    def _end_without_backward(self, optimizer: Optimizer) -> None:
+        probe = self._probe
+        probe.models.see_optimizer(optimizer)
+        check = self._begin([], [], sites.here())
+        if check.tape.last_scalar:
+            number, value = check.tape.last_scalar
+            check.goal, check.loss = Goal([number], backward=True), probe.readings.scalar(value)
+            check.step.losses = [check.loss] if check.loss else []
+        self._end(check)
 
     def _run(self, run: Callable[..., Any], args: Args, kwargs: Kwargs, site: sites.Site | None) -> Any:
         probe, check = self._probe, None

@@ -229,7 +229,7 @@ class ErrorJudge:
             if speaks_of_nan and (born := nonfinite.diagnose_error(scene, failure.goal, failure.site)):
                 return born
             if not plain.fix and not failure.goal.backward:
-                crashes.blame_rows(plain, scene, failure.goal, failure.message.partition(":")[0])
+                crashes.blame_rows(plain, scene, failure.goal)
         plain.fix = plain.fix or crash.advice_for(failure.message)
         if explained:
             plain.fix = "fix the earlier fault; this error follows from it"

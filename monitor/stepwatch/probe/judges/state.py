@@ -104,7 +104,7 @@ class StateJudge:
             name, began_so = known.get(id(parameter), (f"a parameter of shape {list(parameter.shape)}", False))
             # A CRF's transitions hold -inf from the start.
             if piece or not began_so or bool(tensor.isnan().any()):
-                names.append(f"the optimizer's {piece} for {name}" if piece else name)
+                names.append(f"{name} (its optimizer state {piece})" if piece else name)
         values.confirm_if_harmful()
         is_news = not values.ruined and not values.cause
         values.ruined.update(names)
@@ -131,6 +131,9 @@ def _explain_update(finding: Finding, scan: _Scan, parameter: Tensor) -> None:
     if isinstance(rate, float) and not math.isfinite(rate):
         finding.evidence.append(f"the learning rate is {number(rate)}")
         finding.fix = "check the schedule, above all past its last step"
+    elif scan.step.gradients and scan.step.gradients.total() > EXTREME_GRADIENT_NORM:
+        finding.evidence.append("the gradients were so large that their squares overflow")
+        finding.fix = "look for an outlier in this batch, and clip the gradients: nn.utils.clip_grad_norm_"
     elif parameter.dtype == torch.float16 and isinstance(epsilon, float) and epsilon < 1e-6:
         finding.evidence.append(
             f"the weights are float16, in which eps={epsilon:g} and small squared gradients round to 0"

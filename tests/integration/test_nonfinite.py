@@ -412,3 +412,15 @@ def test_a_loop_that_sets_its_gradients_from_autograd_grad(watch, on_fault):
     watched = watch(train, on_fault=on_fault)
     assert (watched.fault.rule, watched.fault.step, watched.fault.samples) == ("nonfinite-input", 3, [19])
     assert (is_finite(watched.result), len(watched.steps())) == (on_fault == "skip", 4)
+
+
+def test_an_update_that_bypasses_the_scaler_is_told_to_use_it(watch):
+    def train():
+        model = network()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        with torch.autocast("cpu", torch.float16):
+            loss = model(torch.randn(8, 6)).float().sum()
+        torch.amp.GradScaler("cpu", init_scale=2.0**30).scale(loss).backward()
+        optimizer.step()
+
+    assert "scaler.step(optimizer)" in watch(train).fault.fix

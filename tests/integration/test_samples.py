@@ -128,7 +128,7 @@ def test_concatenated_graphs(watch):
 def ring_graphs():
     def ring(count):
         nodes = torch.arange(count)
-        return [torch.rand(count, 6), torch.stack([nodes, nodes.roll(1)]), torch.rand(())]
+        return [torch.rand(count, 6), torch.stack([nodes, nodes.roll(-1)]), torch.rand(())]
 
     return [ring(count) for count in torch.randint(5, 9, (40,)).tolist()]
 
@@ -162,7 +162,15 @@ def test_the_graph_with_an_edge_to_nowhere_is_named(watch, end):
     assert watch(lambda: train_on_graphs(graphs), raises=Exception).fault.samples == [21]
 
 
-@pytest.mark.parametrize("draw", [lambda y: torch.randint(101, (len(y),)), lambda y: torch.randint_like(y, 101)])
+GENERATOR = np.random.default_rng(0)
+DRAWS = {
+    "torch": lambda y: torch.randint(101, (len(y),)),
+    "in the labels' shape": lambda y: torch.randint_like(y, 101),
+    "numpy": lambda y: torch.from_numpy(GENERATOR.integers(101, size=len(y))),
+}
+
+
+@pytest.mark.parametrize("draw", DRAWS.values(), ids=DRAWS)
 def test_no_sample_is_blamed_for_an_index_that_was_drawn_at_random(watch, draw):
     schedule = torch.rand(100)
 
@@ -184,6 +192,13 @@ def test_a_batch_that_is_spoilt_on_a_way_through_numpy(watch):
 
     fault = watch(lambda: fit(network(), scaled(loader_of(features, labels, shuffle=True)))).fault
     assert (fault.rule, fault.samples) == ("nonfinite-input", [GUILTY])
+
+
+def test_no_sample_is_blamed_for_a_stored_tensor_that_has_the_batchs_size(watch):
+    stored = torch.zeros(8, 4)
+    stored[5, 0] = torch.nan
+    fault = watch(lambda: fit(network(), loader_of(*classification()), lambda out, _: (out * stored).mean())).fault
+    assert (fault.rule, fault.rows) == ("nonfinite-input", [])
 
 
 def test_labels_that_are_looked_up_in_python(watch):
@@ -228,13 +243,13 @@ class SlicedPositions(nn.Module):
         return self.tokens(ids) + self.pe[: ids.size(1)]
 
 
-@pytest.mark.parametrize(("shift", "samples"), [(0, [21]), (1, [])], ids=["too long", "another mismatch"])
-def test_the_longest_sample_is_blamed_for_a_sliced_table_that_is_too_short(watch, shift, samples):
+@pytest.mark.parametrize(("axis", "samples"), [(2, [21]), (1, [])], ids=["too long", "a mask on the wrong axis"])
+def test_the_longest_sample_is_blamed_for_a_sliced_table_that_is_too_short(watch, axis, samples):
     texts = [torch.randint(1, 9, (15 if index == 21 else 3 + index % 8,)) for index in range(40)]
     batches = DataLoader(texts, 8, collate_fn=lambda rows: [pad_sequence(rows, batch_first=True)] * 2)
 
     def loss_of(output, ids):
-        return (output[:, shift:, 0] * ids).mean()
+        return (output * ids.unsqueeze(axis)).mean()
 
     assert watch(lambda: fit(SlicedPositions(), batches, loss_of), raises=RuntimeError).fault.samples == samples
 

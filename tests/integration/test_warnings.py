@@ -60,6 +60,35 @@ def by_hand(optimizer):
         parameter.data -= 0.1 * parameter.grad
 
 
+def folds_that_begin_at_a_rate_of_0():
+    for _ in range(2):
+        updating(lambda optimizer: optimizer.step(), lambda step: 0.1 * (step > 220))
+
+
+def gradients_copied_in():
+    model = network()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for parameter in model.parameters():
+        parameter.grad = torch.zeros_like(parameter)
+    for x, y in data():
+        output = model(x)
+        gradients = torch.autograd.grad(F.cross_entropy(output, y), [*model.parameters()])
+        for parameter, gradient in zip(model.parameters(), gradients, strict=True):
+            parameter.grad.copy_(gradient)
+        assert output[y == 9].mean().isnan()
+        optimizer.step()
+
+
+def two_parts_zeroed_in_turn():
+    body, top = network(), nn.Linear(4, 4)
+    optimizer = torch.optim.SGD(body.parameters(), 0.1)
+    for x, y in data():
+        for part, model in ((body, body), (top, nn.Sequential(body, top))):
+            part.zero_grad(set_to_none=False)
+            F.cross_entropy(model(x), y).backward()
+        optimizer.step()
+
+
 def clearing(clear, every=1):
     model = network()
     optimizer = torch.optim.Adam(model.parameters())
@@ -118,7 +147,9 @@ DELIBERATE = {
     "gradients zeroed in place by the model": lambda: clearing(lambda model: model.zero_grad(set_to_none=False)),
     "every weight updated by hand": lambda: updating(by_hand),
     "one pass that only measures gradients": lambda: updating(lambda optimizer: None, epochs=1),
-    "a rate that starts at 0": lambda: updating(lambda optimizer: optimizer.step(), lambda step: 0.1 * (step > 220)),
+    "folds that begin at a rate of 0": folds_that_begin_at_a_rate_of_0,
+    "gradients copied in, beside a NaN metric": gradients_copied_in,
+    "two parts zeroed in turn": two_parts_zeroed_in_turn,
     "a rate that rests at 0": lambda: updating(lambda optimizer: optimizer.step(), lambda step: 0.1 * (step % 99 < 9)),
     "accumulation": lambda: clearing(lambda model: model.zero_grad(), every=3),
     "gradients zeroed by hand": lambda: clearing(lambda model: [p.grad.data.zero_() for p in model.parameters()]),

@@ -98,6 +98,8 @@ class Batch:
     """With no `source`, it is what a model was called with in a loop that has no loader."""
 
     updates = 0
+    was_exported = False
+    """The script has turned one of its tensors into an array or a list."""
     batches_left: int | None = None
     fetched_at: FetchPlace | None = None
     custom_collate: Callable[[list[Any]], Any] | None = None
@@ -132,6 +134,11 @@ class Batch:
     @property
     def modified(self) -> bool:
         return bool(self._shared) and any(internals.version(tensor) != seen for tensor, seen in self._shared)
+
+    @property
+    def may_be_disguised(self) -> bool:
+        """Whether tensors can have been made from it in ways that no trace follows, as by a tokenizer."""
+        return self.was_exported or any(type(leaf) is not trees.Leaf for _, leaf in trees.leaves(self.skeleton))
 
     def outline(self) -> Outline:
         shapes = [kept.shape if type(kept) is Copy or not is_nested(cast(Tensor, kept)) else None for kept in self.kept]

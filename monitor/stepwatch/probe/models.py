@@ -23,7 +23,7 @@ LARGEST_FOLLOWED_BUFFER = 2**16
 _WRAPPERS = {"OptimizedModule": "_orig_mod", "DistributedDataParallel": "module", "DataParallel": "module"}
 _SHARDING = {"FSDPModule", "FullyShardedDataParallel", "DeepSpeedEngine"}
 _CALLERS_SEARCHED = 10
-_POSITION_TABLE = re.compile(r"(^|[._])(pos\w*|pe)$")
+_POSITION_TABLE = re.compile(r"(^|[._])(pos\w*|w?pe)(\.weight)?$")
 _parameters_in = operator.itemgetter("params")
 Attributes = dict[str, dict[str, bool | int | float]]
 
@@ -42,6 +42,12 @@ def is_sharded(module: nn.Module) -> bool:
 
 def has_state(module: nn.Module) -> bool:
     return next(module.parameters(), None) is not None or next(module.buffers(), None) is not None
+
+
+def positions_in(path: str, tensor: Tensor) -> int | None:
+    """The length of what looks like a position table."""
+    is_linear = path.endswith(".weight") and not re.search("emb|wpe", path)
+    return max(tensor.shape[:-1]) if _POSITION_TABLE.search(path) and tensor.dim() in (2, 3) and not is_linear else None
 
 
 def named_tensors(module: nn.Module) -> dict[str, Tensor]:
@@ -75,9 +81,9 @@ class Model:
         self.paths = {id(member): _clean(path) for path, member in members}
         self.table_names = {id(m.weight): self.label(_clean(p)) for p, m in members if isinstance(m, nn.Embedding)}
         self.sliced_tables = {
-            self.label(path): max(tensor.shape[:-1])
+            self.label(path): positions
             for path, tensor in self.state().items()
-            if _POSITION_TABLE.search(path) and tensor.dim() in (2, 3) and id(tensor) not in self.table_names
+            if (positions := positions_in(path, tensor)) and id(tensor) not in self.table_names
         }
         self._buffer_slots = [
             (f"{_clean(path)}.{name}".lstrip("."), internals.buffers_of(member), name)

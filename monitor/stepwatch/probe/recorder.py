@@ -69,6 +69,7 @@ class _Nature(NamedTuple):
     random: bool
     is_loss: bool
     subtracts: bool
+    exports: bool
     may_warn: bool
 
 
@@ -90,6 +91,7 @@ def _nature(function: Callable[..., Any]) -> _Nature:
         random,
         name in _LOSS_NAMES or name.endswith("1_loss") or name in ("mse_loss", "huber_loss"),
         name in ("sub", "__sub__", "__rsub__"),
+        name in ("numpy", "tolist", "__array__"),
         name not in _QUIET or attribute == "grad",
     )
 
@@ -128,6 +130,8 @@ class Recorder(internals.TorchFunctionMode):
         if nature is None or self.inside or get_ident() != self.thread or not (nature.recorded or nature.may_warn):
             return func(*args, **kwargs)
         if not nature.recorded:
+            for batch in self._origins.of(args[:1]) if nature.exports else ():
+                batch.was_exported = True
             return sites.caller_at(sites.here(beyond=2))(func, args, kwargs)
         self.inside = True
         try:

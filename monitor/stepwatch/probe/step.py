@@ -115,6 +115,11 @@ class LiveStep(Struct, eq=False):
     def batch(self) -> Batch | None:
         return self.batches[0] if self.batches else self.inputs
 
+    @property
+    def may_disguise_its_batch(self) -> bool:
+        """In evaluation, loose code is not followed at all."""
+        return self.phase != "train" or not self.batches or any(batch.may_be_disguised for batch in self.batches)
+
     def count_update(self) -> None:
         self.updated = True
         for batch in self.batches:

@@ -29,19 +29,26 @@ def owners_of_entries(batch: Batch, total: int, own: Tensor | None = None) -> Te
 
 def owners_along(batch: Batch, length: int) -> Tensor | None:
     """The same for an axis of a computed tensor, if it is as long as the batch's entries or a graph's edges."""
-    fields = _dense_fields(batch)
-    totals = {len(tensor) for tensor in fields} - {batch.size}
-    if length in totals:
+    if length in _totals(batch):
         return owners_of_entries(batch, length)
-    edges = next((t for t in fields if t.shape == (2, length) and not t.is_floating_point()), None)
-    if edges is None:
+    edges = next((tensor for tensor in _dense_fields(batch) if tensor.shape == (2, length)), None)
+    return None if edges is None else owners_of_edges(batch, edges)
+
+
+def owners_of_edges(batch: Batch, edges: Tensor) -> Tensor | None:
+    """None unless the field looks like a list of edges, with a column for each."""
+    if edges.dim() != 2 or len(edges) != 2 or edges.is_floating_point():
         return None
-    nodes = next((found for total in totals - {2} if (found := owners_of_entries(batch, total)) is not None), None)
+    nodes = next((found for n in _totals(batch) - {2} if (found := owners_of_entries(batch, n)) is not None), None)
     if nodes is None:
         return None
     # One end may be the bad index.
     start, end = edges.cpu().long()
     return nodes[torch.where((start >= 0) & (start < len(nodes)), start, end).clamp(0, len(nodes) - 1)]
+
+
+def _totals(batch: Batch) -> set[int]:
+    return {len(tensor) for tensor in _dense_fields(batch) if len(tensor) != batch.size}
 
 
 def _dense_fields(batch: Batch) -> list[Tensor]:

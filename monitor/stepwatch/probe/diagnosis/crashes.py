@@ -13,12 +13,12 @@ from stepwatch.probe.diagnosis.picking import picked_samples
 from stepwatch.probe.diagnosis.rerun import Goal, Observed, Outcome, Rerun
 from stepwatch.probe.diagnosis.rows import Trial, rows_that_fail_alone
 from stepwatch.probe.internals import is_nested
+from stepwatch.probe.models import positions_in
 from stepwatch.probe.sites import Site
 from stepwatch.records import Defect
 
 MOST_LINES_FROM_CHECK_TO_RAISE = 3
 _TWO_SIZES = re.compile(r"\((\d+)\) must match the [a-z ]+\((\d+)\)")
-_POSITIONS = re.compile(r"pos|wpe|(^|\.)pe$", re.I)
 
 
 def blame_rows(finding: Finding, scene: Scene, goal: Goal) -> None:
@@ -34,7 +34,7 @@ def _blame_the_overlong(finding: Finding, scene: Scene) -> None:
         return
     limit, length = sorted(map(int, match.groups()))
     state = scene.workshop.models.named_state()
-    table = next((name for name, t in state.items() if _POSITIONS.search(name) and limit in t.shape), None)
+    table = next((name for name, t in state.items() if positions_in(name, t) == limit), None)
     field = next((name for name, t in batch.fields.items() if not is_nested(t) and t.shape[1:2] == (length,)), None)
     if table is None or field is None:
         return

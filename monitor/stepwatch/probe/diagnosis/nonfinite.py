@@ -125,7 +125,8 @@ def _blame_the_outside(finding: Finding, scene: Scene, origin: Origin) -> None:
         "look at where the tensors on this line come from: NumPy code, stored data, a hidden state or a running value"
     )
     batch = scene.step.batches[0] if scene.step.batches else None
-    if batch and origin.along_axes and len(origin.along_axes[0]) == batch.size:
+    may_be_the_batch = bool(origin.fields) or scene.step.may_disguise_its_batch
+    if batch and may_be_the_batch and origin.along_axes and len(origin.along_axes[0]) == batch.size:
         rows = suggested_rows(origin.along_axes, batch)[0]
         if are_few(rows, batch):
             finding.batch, finding.rows = batch, rows

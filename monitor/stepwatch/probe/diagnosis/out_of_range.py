@@ -33,7 +33,9 @@ def diagnose(scene: Scene, goal: Goal, violation: Violation, finding: Finding) -
             fill_in(violation, condition.tensor, condition.broken())
         violation.module = tracer.module or violation.module
         trace = tracer.trace_of(condition.tensor)
-        sources = trace.fields if trace.fields or trace.is_made_from_nothing else None
+        is_data = violation.role in ("target", "label") or (not rerun.fields and condition.tensor.dim() > 1)
+        may_be_the_batch = not trace.is_made_from_nothing and (is_data or scene.step.may_disguise_its_batch)
+        sources = None if may_be_the_batch and not trace.fields else trace.fields
         indexed = getattr(condition, "indexed", None)
         layer = None if indexed is None else tracer.trace_of(indexed).layer
         if not is_table and indexed is not None and (weight := tracer.state_name(indexed)):

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from stepwatch.probe.batches import Batch
-from stepwatch.probe.diagnosis.concatenated import owners_along, owners_of_entries
+from stepwatch.probe.diagnosis.concatenated import owners_along, owners_of_edges, owners_of_entries
 from stepwatch.probe.diagnosis.rerun import Field, Observed, Outcome, Rerun, Substitute
 from stepwatch.probe.diagnosis.sandbox import Abort
 from stepwatch.records import Defect
@@ -53,12 +53,12 @@ def rows_of(field: Field, bad: Tensor) -> list[int]:
         return [row]
     if size == 1:
         return [0]
+    if (owners := owners_of_edges(field.batch, field.tensor)) is not None:
+        return _rows_among(owners, bad.any(0))
     if (axis := _row_axis(bad, size)) is not None:
         return _positions(bad.movedim(axis, 0).reshape(size, -1).any(1))
     if bad.dim() and (owners := owners_of_entries(field.batch, len(bad), field.tensor)) is not None:
         return _rows_among(owners, bad.reshape(len(bad), -1).any(1))
-    if bad.dim() == 2 and (owners := owners_along(field.batch, bad.size(1))) is not None:
-        return _rows_among(owners, bad.any(0))
     return []
 
 

@@ -180,7 +180,9 @@ class Tracer(Observed):
                 origin = origin or birth.origin(values, carriers)
                 if origin.kind == "outside" and name in ("index", "index_select"):
                     # Rows that were picked from a table of data.
-                    origin = replace(_describe("outside", place, tensor), deliberate=origin.deliberate)
+                    origin = replace(
+                        _describe("outside", place, tensor), deliberate=origin.deliberate, fields=merged.fields
+                    )
                 elif origin.kind == "input" and name in ("linear", "matmul", "convolution"):
                     # No mask is multiplied by weights.
                     origin = replace(origin, deliberate=False)

@@ -65,12 +65,18 @@ class BackwardEvents:
     def _end_without_backward(self, optimizer: Optimizer) -> None:
         probe = self._probe
         probe.models.see_optimizer(optimizer)
+        # Whatever the script does with its gradients, no backward pass adds to them.
+        probe.steps.habits.uncleared.leftovers.clear()
         check = self._begin([], [], sites.here())
-        if check.tape.last_scalar:
-            number, value = check.tape.last_scalar
-            check.goal, check.loss = Goal([number], backward=True), probe.readings.scalar(value)
-            check.step.losses = [check.loss] if check.loss else []
+        call = next((call for call in reversed(check.tape.calls) if call.callee() is torch.autograd.grad), None)
+        if call and call.operands:
+            check.goal = Goal(call.operands[:1], backward=True)
+            if check.tape.last_scalar and check.tape.last_scalar[0] == call.operands[0]:
+                check.loss = probe.readings.scalar(check.tape.last_scalar[1])
+                check.step.losses = [check.loss] if check.loss else []
         self._end(check)
+        # The script may have left that loss out, so only bad gradients count as harm.
+        probe.steps.values.gradients_cleared()
 
     def _run(self, run: Callable[..., Any], args: Args, kwargs: Kwargs, site: sites.Site | None) -> Any:
         probe, check = self._probe, None

@@ -43,7 +43,7 @@ class OpEvents:
         self.saw_target(target)
         if (step := self._probe.steps.current) and isinstance(output, Tensor):
             if target.is_floating_point():
-                note_broadcast(step, output, target)
+                note_broadcast(step, "the loss", output, target)
             if step.graph_is_due and output.dtype is torch.float16:
                 step.loss_input = step.loss_input or reach.magnitude_if_small(output, self._probe.readings)
 
@@ -51,11 +51,11 @@ class OpEvents:
         """A model's column less a vector of the batch. A pairwise loss would add the dimension itself."""
         probe, (vector, column) = self._probe, sorted(tensors, key=Tensor.dim)
         step, tape = probe.steps.current, probe.recorder.tape
-        if step and (vector.dim(), column.dim()) == (1, 2) and not vector.requires_grad:
+        if step and (vector.dim(), column.dim()) == (1, 2) and not vector.requires_grad and torch.is_grad_enabled():
             number = tape.number_of(column)
             is_an_output = any(call.training is not None and number in (call.results or ()) for call in tape.calls)
             if is_an_output and probe.loaders.origins.of([vector]):
-                note_broadcast(step, column, vector)
+                note_broadcast(step, "a subtraction", column, vector)
 
     def saw_lookup(self, table: Tensor, indices: Tensor) -> None:
         probe, step = self._probe, self._probe.steps.current

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import weakref
+
 from torch.optim import Optimizer
 
 from stepwatch.explanation import number
@@ -14,14 +16,16 @@ from stepwatch.rules import frozen_parameter
 
 UPDATES_WITHOUT_GRADIENTS = 20
 UPDATES_WITHOUT_A_RATE = 200
-"""A schedule may pass through 0, or end there."""
+"""A schedule may pass through 0, or rest there for an epoch."""
 LEAST_RATE = 1e-14
 
 
 class IdleUpdates:
     def __init__(self, warner: Warner) -> None:
         self._warner = warner
-        self._has_had_gradients = self._has_had_a_rate = False
+        self._has_had_gradients = False
+        self._have_had_a_rate: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._epoch_without_a_rate: int | None = None
         self._without_gradients = self._without_a_rate = 0
 
     def after_update(self, optimizer: Optimizer, step: LiveStep) -> None:
@@ -29,9 +33,12 @@ class IdleUpdates:
             self._judge_gradients(optimizer, step)
         rate = optimizer.param_groups[0].get("lr") if optimizer.param_groups else None
         if type(rate) is float and rate < LEAST_RATE and _has_no_rate(optimizer):
-            self._judge_rate(rate, step)
+            if optimizer in self._have_had_a_rate and not self._warner.has_warned(frozen_parameter.RULE):
+                self._judge_rate(rate, step)
         else:
-            self._has_had_a_rate, self._without_a_rate = True, 0
+            self._without_a_rate = 0
+            if optimizer not in self._have_had_a_rate:
+                self._have_had_a_rate.add(optimizer)
 
     def _judge_gradients(self, optimizer: Optimizer, step: LiveStep) -> None:
         # Another library's optimizer, or a hook, may clear the gradients once it has used them.
@@ -46,8 +53,11 @@ class IdleUpdates:
             )
 
     def _judge_rate(self, rate: float, step: LiveStep) -> None:
-        self._without_a_rate += self._has_had_a_rate
-        if self._without_a_rate == self._warner.needed(frozen_parameter.RULE, UPDATES_WITHOUT_A_RATE):
+        self._without_a_rate += 1
+        if self._without_a_rate == 1:
+            self._epoch_without_a_rate = step.epoch
+        has_lasted = self._without_a_rate >= self._warner.needed(frozen_parameter.RULE, UPDATES_WITHOUT_A_RATE)
+        if has_lasted and (step.epoch is None or step.epoch != self._epoch_without_a_rate):
             self._warn(
                 f"the learning rate has decayed to {number(rate)}: the last {self._without_a_rate} updates were idle",
                 "a scheduler that counts epochs must be stepped once an epoch; otherwise lengthen the schedule",

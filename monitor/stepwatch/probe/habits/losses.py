@@ -12,7 +12,7 @@ from stepwatch.probe.step import LiveStep
 from stepwatch.rules import double_softmax, loss_broadcast
 
 
-def note_broadcast(step: LiveStep, output: Tensor, target: Tensor) -> None:
+def note_broadcast(step: LiveStep, what: str, output: Tensor, target: Tensor) -> None:
     if (
         is_nested(output)
         or output.shape == target.shape
@@ -24,7 +24,7 @@ def note_broadcast(step: LiveStep, output: Tensor, target: Tensor) -> None:
     if output.dim() != target.dim():
         pairs = zip(reversed(output.shape), reversed(target.shape), strict=False)
         if any(a != b for a, b in pairs):
-            summary = f"the loss got an output of shape {list(output.shape)} and a target of {list(target.shape)}"
+            summary = f"{what} got an output of shape {list(output.shape)} and a target of {list(target.shape)}"
             step.suspected = Finding(
                 loss_broadcast.RULE, f"{summary}, so every prediction meets every target", site=sites.here()
             )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from dataclasses import dataclass
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from stepwatch.probe import sites
@@ -35,13 +35,14 @@ class Uncleared:
         self._just_cleared: set[int] = set()
         """The optimizers whose zero_grad has run since their last update. A module's may cover only a part."""
 
-    def cleared(self, owner: object) -> None:
+    def cleared(self, owner: Optimizer | nn.Module) -> None:
         if isinstance(owner, Optimizer):
             self._just_cleared.add(id(owner))
             self.leftovers.pop(id(owner), None)
         else:
             for leftover in self.leftovers.values():
-                leftover.before_backward = None
+                if leftover.before_backward and any(p is leftover.parameter() for p in owner.parameters()):
+                    leftover.before_backward = None
 
     def before_backward(self) -> None:
         for optimizer, leftover in list(self.leftovers.items()):

@@ -123,6 +123,10 @@ class StateJudge:
 def _explain_update(finding: Finding, scan: _Scan, parameter: Tensor) -> None:
     finding.op = f"{type(scan.optimizer).__name__}.step" if scan.optimizer else None
     if parameter.is_leaf and parameter.grad is not None and has_nonfinite(parameter.grad):
+        if scan.step.loss_scale:
+            finding.evidence.append("no sample is to blame: scaled gradients overflowed, and were applied all the same")
+            finding.fix = "update through the scaler: scaler.step(optimizer); scaler.update()"
+            return
         finding.evidence.append("no sample is to blame: the gradients were finite after backward, and are not now")
         finding.fix = "look at what changes the gradients before the update, such as a division by their norm"
         return

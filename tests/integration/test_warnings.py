@@ -1,5 +1,7 @@
 """Silent bugs beside their deliberate look-alikes, declared ranges, and a warning's way through the daemon."""
 
+import itertools
+
 import pytest
 import torch
 from torch import nn
@@ -79,6 +81,26 @@ def gradients_copied_in():
         optimizer.step()
 
 
+def master_weights():
+    model = network()
+    masters = [parameter.detach().clone() for parameter in model.parameters()]
+    optimizer = torch.optim.SGD(masters, 0.1)
+    for master in masters:
+        master.grad = torch.zeros_like(master)
+    for x, y in data():
+        model.zero_grad()
+        F.cross_entropy(model(x), y).backward()
+        for master, parameter in zip(masters, model.parameters(), strict=True):
+            master.grad.copy_(parameter.grad)
+        optimizer.step()
+        nn.utils.vector_to_parameters(nn.utils.parameters_to_vector(masters), model.parameters())
+
+
+def falling_likelihood():
+    steps = itertools.count()
+    fit(network(), data(), lambda out, y: 1e-3 * out.mean() - 1.1 ** min(next(steps), 130), epochs=4)
+
+
 def two_parts_zeroed_in_turn():
     body, top = network(), nn.Linear(4, 4)
     optimizer = torch.optim.SGD(body.parameters(), 0.1)
@@ -149,6 +171,8 @@ DELIBERATE = {
     "one pass that only measures gradients": lambda: updating(lambda optimizer: None, epochs=1),
     "folds that begin at a rate of 0": folds_that_begin_at_a_rate_of_0,
     "gradients copied in, beside a NaN metric": gradients_copied_in,
+    "master weights": master_weights,
+    "a likelihood that falls far below 0": falling_likelihood,
     "two parts zeroed in turn": two_parts_zeroed_in_turn,
     "a rate that rests at 0": lambda: updating(lambda optimizer: optimizer.step(), lambda step: 0.1 * (step % 99 < 9)),
     "accumulation": lambda: clearing(lambda model: model.zero_grad(), every=3),

@@ -15,6 +15,8 @@ from stepwatch.rules._trend import Trends, Window, magnitudes
 RULE = Rule("divergence", "warning", "lower the learning rate or check its schedule, and clip the gradients")
 
 START_VALUES = 15
+LOWEST_SOUND_LOSS = -1e7
+"""A likelihood or a reward falls far below 0 when all is well."""
 
 
 _Series = tuple[str, float, float, float, bool]
@@ -108,7 +110,8 @@ def _every_steps(step: Step) -> Iterator[_Series]:
         if classes and step.loss > 0:
             yield "the loss", step.loss, 4 * math.log(max(classes, 2)), 4, False
         else:
-            yield "the loss", abs(step.loss), 10 if step.epoch else 1000, 50, True
+            size = -step.loss if step.loss < LOWEST_SOUND_LOSS else step.loss
+            yield "the loss", size, 10 if step.epoch else 1000, 50, True
     if step.gradient_norm is not None:
         yield "the gradient norm", step.gradient_norm, 1000, 1000, True
     if classes and step.output:

@@ -65,8 +65,6 @@ class BackwardEvents:
     def _end_without_backward(self, optimizer: Optimizer) -> None:
         probe = self._probe
         probe.models.see_optimizer(optimizer)
-        # Whatever the script does with its gradients, no backward pass adds to them.
-        probe.steps.habits.uncleared.leftovers.clear()
         check = self._begin([], [], sites.here())
         call = next((call for call in reversed(check.tape.calls) if call.callee() is torch.autograd.grad), None)
         if call and call.operands:
@@ -143,6 +141,8 @@ class BackwardEvents:
         step.built_graph = probe.recorder.wanted = True
         steps.trained_last = step
         steps.errors.resumed(training=True)
+        if steps.habits.uncleared.leftovers:
+            steps.habits.uncleared.after_backward()
         parameters = probe.models.trainable(check.tape.all_loose_parameters())
         gradients = [*map(_gradient_of, parameters)]
         if type(None) in map(type, gradients):

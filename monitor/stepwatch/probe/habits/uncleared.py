@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from stepwatch.probe import sites
+from stepwatch.probe import internals, sites
 from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.habits.warner import Warner
 from stepwatch.probe.readings import Norms, Readings
@@ -26,6 +26,9 @@ class _Leftover:
     gradient: weakref.ref[Tensor]
     streak: int = 0
     before_backward: Norms | None = None
+    version: int = 0
+    was_added_to: bool = False
+    """By a backward pass. Gradients that are copied in, as for master weights, need no clearing."""
 
 
 class Uncleared:
@@ -49,11 +52,18 @@ class Uncleared:
             parameter, gradient = leftover.parameter(), leftover.gradient()
             if parameter is None or gradient is None or parameter.grad is not gradient:
                 del self.leftovers[optimizer]
-            elif leftover.before_backward is None or (
+                continue
+            leftover.version = internals.version(gradient)
+            if leftover.before_backward is None or (
                 leftover.before_backward.ready and leftover.before_backward.total()
             ):
                 # `grad.data.zero_()` leaves no trace but the values.
                 leftover.before_backward = self._readings.norms([gradient])
+
+    def after_backward(self) -> None:
+        for leftover in self.leftovers.values():
+            if (gradient := leftover.gradient()) is not None:
+                leftover.was_added_to |= internals.version(gradient) != leftover.version
 
     def after_update(self, optimizer: Optimizer, step: LiveStep) -> None:
         if id(optimizer) in self._just_cleared:
@@ -63,7 +73,7 @@ class Uncleared:
         before = self.leftovers.pop(id(optimizer), None)
         if parameter is None or parameter.grad is None or self._warner.has_warned(gradients_not_cleared.RULE):
             return
-        norms = before.before_backward if before else None
+        norms = before.before_backward if before and before.was_added_to else None
         streak = before.streak + 1 if before and norms and norms.ready and norms.total() > 0 else 0
         self.leftovers[id(optimizer)] = _Leftover(weakref.ref(parameter), weakref.ref(parameter.grad), streak)
         if streak >= self._warner.needed(gradients_not_cleared.RULE, STEPS_IN_A_ROW):

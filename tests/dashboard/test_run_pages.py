@@ -216,6 +216,18 @@ def test_memory_with_its_limit_and_forecast_and_ranks_side_by_side(feed, visit):
     expect(chart(page, "Loss").locator(".role-legend-label text")).to_have_text(["rank 0", "rank 1"])
 
 
+def test_a_click_is_not_lost_when_the_list_is_refreshed_under_it(feed, visit):
+    run = feed().steps([1])
+    page = visit("/")
+    link = page.locator(f"a[href='run?id={run.id}']")
+    link.hover()
+    page.mouse.down()
+    run.steps([2])
+    expect(page.locator("tr", has=link)).to_contain_text("step 2")
+    page.mouse.up()
+    expect(page).to_have_url(re.compile(f"/run.id={run.id}"), timeout=5000)
+
+
 def test_hostile_text_stays_text_on_every_page(feed, visit):
     stats = Stats("float16", 0, 1, 0.5, 1)
     run = feed(HOSTILE).steps(

@@ -137,8 +137,10 @@ REFUSALS = {
     "in a module": Checked(),
     "pack": lambda out, given: pack_padded_sequence(out, given, batch_first=True, enforce_sorted=False).data,
     "repeat": lambda out, given: out.repeat_interleave(given - 1, dim=0),
-    "scale": lambda out, given: torch.distributions.Normal(out, given[:, None] * 1.0).mean,
-    "support": lambda out, given: torch.distributions.LogNormal(out, 1).log_prob(given[:, None] * 1.0),
+    "scale": lambda out, given: torch.distributions.Normal(out, given[:, None] * 1.0, validate_args=True).mean,
+    "support": lambda out, given: torch.distributions.LogNormal(out, 1, validate_args=True).log_prob(
+        given[:, None] * 1.0
+    ),
     "cholesky": lambda out, given: out * torch.linalg.cholesky(given[:, None, None] * 1.0)[:, 0],
 }
 

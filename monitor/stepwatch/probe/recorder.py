@@ -83,16 +83,14 @@ def _nature(function: Callable[..., Any]) -> _Nature:
         or (name == "__get__" and attribute not in _TENSOR_PROPERTIES)
         or (name == "__set__" and attribute != "requires_grad")
     )
-    in_place = name in _IN_PLACE_OPERATORS or name in ("__setitem__", "__set__") or (name[-1:] == "_" != name[-2:-1])
-    random = name in _RANDOM_NAMES or any(word in name for word in _RANDOM_WORDS)
     return _Nature(
-        not unrecorded,
-        in_place,
-        random,
-        name in _LOSS_NAMES or name.endswith("1_loss") or name in ("mse_loss", "huber_loss"),
-        name in ("sub", "__sub__", "__rsub__"),
-        name in ("numpy", "tolist", "__array__"),
-        name not in _QUIET or attribute == "grad",
+        recorded=not unrecorded,
+        in_place=name in _IN_PLACE_OPERATORS or name in ("__setitem__", "__set__") or name[-1:] == "_" != name[-2:-1],
+        random=name in _RANDOM_NAMES or any(word in name for word in _RANDOM_WORDS),
+        is_loss=name in _LOSS_NAMES or name.endswith("1_loss") or name in ("mse_loss", "huber_loss"),
+        subtracts=name in ("sub", "__sub__", "__rsub__"),
+        exports=name in ("numpy", "tolist", "__array__"),
+        may_warn=name not in _QUIET or attribute == "grad",
     )
 
 
@@ -129,9 +127,10 @@ class Recorder(internals.TorchFunctionMode):
         nature = _nature(func) if func.__hash__ else None
         if nature is None or self.inside or get_ident() != self.thread or not (nature.recorded or nature.may_warn):
             return func(*args, **kwargs)
-        if not nature.recorded:
-            for batch in self._origins.of(args[:1]) if nature.exports else ():
+        if nature.exports:
+            for batch in self._origins.of(args[:1]):
                 batch.was_exported = True
+        if not nature.recorded:
             return sites.caller_at(sites.here(beyond=2))(func, args, kwargs)
         self.inside = True
         try:

@@ -67,6 +67,7 @@ def is_users(filename: str) -> bool:
 @functools.lru_cache(maxsize=4096)
 def caller_at(site: Site | None, module: str | None = None) -> Caller:
     """A function that makes a call as if from `site`, so that a warning from torch names that line and not ours."""
+    # A lambda, so that all of it stands on its first line.
     call: Caller = lambda function, args, kwargs: function(*args, **kwargs)  # noqa: E731
     if site is None:
         return call

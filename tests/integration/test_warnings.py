@@ -1,11 +1,13 @@
 """Silent bugs beside their deliberate look-alikes, declared ranges, and a warning's way through the daemon."""
 
+import functools
 import itertools
 
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.data import DataLoader, Subset, TensorDataset
 
 import stepwatch
 from stepwatch.records import Envelope, Run, Stats, Step, new_id
@@ -141,6 +143,27 @@ def units(offset):
     fit(model, batches, epochs=6, optimizer=torch.optim.Adam(model.parameters(), 0.05))
 
 
+def tasks_in_turn():
+    model, tasks = network(), [classification(640) for _ in range(2)]
+    loaders = [loader_of(x * scale, y, batch_size=16) for (x, y), scale in zip(tasks, (1, 30), strict=True)]
+    for loader in loaders * 3:
+        fit(model, loader)
+
+
+def clients_with_classes_of_their_own():
+    dataset, model = TensorDataset(*classification(2400)), network()
+    parts = [Subset(dataset, part.tolist()) for part in dataset.tensors[1].argsort().chunk(3)]
+    for loader in [DataLoader(part, 16, shuffle=True) for part in parts] * 2:
+        fit(model, loader, epochs=2)
+
+
+def a_mixture_that_changes():
+    features, labels = classification(2400)
+    loaders = [loader_of(features[rows], labels[rows], batch_size=16) for rows in (labels < 2, labels >= 2)]
+    streams = [itertools.chain.from_iterable(itertools.repeat(loader)) for loader in loaders]
+    fit(network(), (next(streams[(step % 10 == 5) != (step >= 400)]) for step in range(600)))
+
+
 SILENT = {
     "frozen-parameter": lambda: head(replaced=True),
     "frozen-parameter that was unfrozen": lambda: unfreezing(added=False),
@@ -183,6 +206,9 @@ DELIBERATE = {
     "log_softmax before the loss": lambda: fit(nn.Sequential(network(), nn.LogSoftmax(1)), data()),
     "softmax inside the model": lambda: fit(nn.Sequential(network(), nn.Softmax(1), nn.Linear(4, 4)), data()),
     "BatchNorm frozen later": lambda: modes(lambda model: model.train()[1].eval()),
+    "tasks in turn": tasks_in_turn,
+    "clients with classes of their own": clients_with_classes_of_their_own,
+    "a mixture that changes": a_mixture_that_changes,
     "ordinary sparse units": lambda: units(offset=0),
 }
 
@@ -197,6 +223,21 @@ def test_a_silent_bug_is_one_warning_with_a_batch(watch, name):
 @pytest.mark.parametrize("name", DELIBERATE)
 def test_its_look_alike_stays_quiet(watch, name):
     assert watch(DELIBERATE[name]).incidents == []
+
+
+@pytest.mark.parametrize("built", ["beforehand", "for each epoch"])
+def test_a_loader_that_takes_over_is_compared_with_the_one_before(watch, built):
+    (features, labels), model = classification(640), network()
+
+    def train():
+        make = functools.cache(loader_at) if built == "beforehand" else loader_at
+        for scale in (1, 1, 30):
+            fit(model, make(scale))
+
+    def loader_at(scale):
+        return loader_of(features * scale, labels, batch_size=16)
+
+    assert [(warning.rule, warning.epoch) for warning in watch(train).incidents] == [("input-shift", 3)]
 
 
 def test_a_silenced_rule_says_nothing(watch, monkeypatch):

@@ -35,10 +35,17 @@ class Feed:
 
     dataset: int = 0
     has_workers: bool = False
-    trains: bool = False
     evaluates: bool = False
     edited_in_place: bool = False
     """The script has been seen writing into this loader's batches, so even large ones have to be copied."""
+    training_passes: int = 0
+    first_fetched_at: FetchPlace | None = None
+    turn: int = 0
+    """Tells apart loaders that take turns on one line, as those of several tasks or clients do."""
+
+    @property
+    def trains(self) -> bool:
+        return self.training_passes > 0
 
     @property
     def has_steady_batches(self) -> bool:
@@ -190,11 +197,10 @@ class Batch:
     def feed_name(self, phase: str | None) -> str:
         """Steady across loaders that are built anew for each epoch. One function often evaluates several datasets."""
         line = self.fetched_at.site.line if self.fetched_at and self.fetched_at.site else 0
-        return (
-            f"line {line}"
-            if phase == "train"
-            else f"line {line}, dataset {self.source.feed.dataset if self.source else 0}"
-        )
+        feed = self.source.feed if self.source else Feed()
+        if phase != "train":
+            return f"line {line}, dataset {feed.dataset}"
+        return f"line {line}, loader {feed.turn + 1}" if feed.turn else f"line {line}"
 
     def release(self) -> None:
         self.kept, self.tensors, self._shared = [], [], []

@@ -110,17 +110,15 @@ class Boundaries:
         source = step.batches[0].source if step.batches else None
         if phase == "train" and counts:
             self.steps, step.is_counted = self.steps + 1, True
-            if source:
+            if source and not source.counted:
                 self._count_pass(source)
         elif source and step.called and not source.feed.trains:
             source.feed.evaluates = not step.in_training_mode or self.steps > 0
         step.number, step.epoch = self.steps, self.epoch
 
     def _count_pass(self, source: Pass) -> None:
-        source.feed.trains = True
-        # Loaders that take turns, as in multi-task training, are in the same epoch.
-        if not source.counted and not (
-            self._epoch_pass and self._epoch_pass.in_progress and self._epoch_pass.feed is not source.feed
-        ):
-            self._epoch, self._epoch_pass = (self._epoch or 0) + 1, source
         source.counted = True
+        source.feed.training_passes += 1
+        # Loaders that take turns, as in multi-task training, are in the same epoch.
+        if not (self._epoch_pass and self._epoch_pass.in_progress and self._epoch_pass.feed is not source.feed):
+            self._epoch, self._epoch_pass = (self._epoch or 0) + 1, source

@@ -38,6 +38,10 @@ def beneath_subsets(dataset: Any, index: int) -> tuple[Any, int]:
     return dataset, index
 
 
+def are_parts_of_one(first: object, second: object) -> bool:
+    return isinstance(first, Subset) and isinstance(second, Subset) and first.dataset is second.dataset
+
+
 def file_name(dataset: Any, index: int) -> str | None:
     """The sample's file, for datasets that list their files the way torchvision's do."""
     dataset, index = beneath_subsets(dataset, index)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -89,6 +90,8 @@ class Loaders:
         source, loading = self._followed(iterator)
         batch = Batch(value, source, loading.dataset, keys)
         batch.fetched_at, batch.custom_collate = place, loading.custom_collate
+        if source.feed.first_fetched_at is None:
+            source.feed.first_fetched_at, source.feed.turn = place, self._turn_at(place, loading.dataset)
         if source.length is not None:
             batch.batches_left = max(0, source.length - internals.batches_given(iterator))
         for reference in batch.given:
@@ -157,6 +160,16 @@ class Loaders:
         key, passes, loadings = id(iterator), self._passes, self._loadings
         passes[key] = Pass(feed, weakref.ref(iterator, lambda _: (passes.pop(key, None), loadings.pop(key, None))))
         return passes[key]
+
+    def _turn_at(self, place: FetchPlace, dataset: object) -> int:
+        """0 for a loader that takes over from another, so that its batches are compared with that one's."""
+        others = [(loader, f) for loader, f in list(self._feeds.items()) if f.trains and f.first_fetched_at == place]
+        takes_turns = any(
+            feed.turn or feed.training_passes == 1 or datasets.are_parts_of_one(loader.dataset, dataset)
+            for loader, feed in others
+        )
+        taken = {feed.turn for _, feed in others} if takes_turns else ()
+        return next(turn for turn in itertools.count() if turn not in taken)
 
     def _note_fresh(self, source: Pass) -> None:
         if not self._fresh:

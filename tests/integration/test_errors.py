@@ -166,6 +166,19 @@ def test_no_sample_is_named_for_an_error_that_none_causes_alone(watch):
     assert ("sorted" in fault.summary, fault.samples) == (True, [])
 
 
+def test_no_sample_is_named_for_wrong_offsets_into_joined_samples(watch):
+    def joined(indices):
+        return torch.zeros(20, dtype=torch.long), torch.tensor([0, 2, 4, 6, 8, 10, 12, 99])
+
+    def train():
+        bags = nn.EmbeddingBag(3, 4)
+        for tokens, offsets in torch.utils.data.DataLoader(range(8), 8, collate_fn=joined):
+            bags(tokens, offsets).sum().backward()
+
+    fault = watch(train, raises=RuntimeError).fault
+    assert ("offsets" in fault.summary, fault.samples) == (True, [])
+
+
 def test_a_swallowed_error_is_reported_if_training_never_resumes(watch):
     def train():
         model, (features, labels) = network(), classification()

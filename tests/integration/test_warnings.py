@@ -127,6 +127,24 @@ def regression(loss_of):
     fit(network(1), loader_of(torch.randn(32, 6), torch.randn(32)), loss_of)
 
 
+class OwnLoss(nn.Module):
+    def __init__(self, loss_of):
+        super().__init__()
+        self.network, self.loss_of = network(1), loss_of
+
+    def forward(self, x):
+        return self.loss_of(self.network(x), x[:, 0])
+
+
+def loss_inside(loss_of):
+    fit(OwnLoss(loss_of), data(), lambda loss, y: loss)
+
+
+def focal_loss(probabilities, labels):
+    chosen = -F.nll_loss(probabilities, labels, reduction="none")
+    return ((chosen - 1) * chosen.log()).mean()
+
+
 def modes(after_validation):
     model = nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 4))
     for _ in range(2):
@@ -175,6 +193,9 @@ SILENT = {
     "loss-broadcast": lambda: regression(F.mse_loss),
     "loss-broadcast in a module": lambda: regression(nn.L1Loss()),
     "loss-broadcast by hand": lambda: regression(lambda out, y: ((y - out) ** 2).mean()),
+    "loss-broadcast inside the model": lambda: loss_inside(F.mse_loss),
+    "loss-broadcast of the target, inside": lambda: loss_inside(lambda out, y: F.huber_loss(out[:, 0], y[:, None])),
+    "double-softmax with no log": lambda: fit(nn.Sequential(network(), nn.Softmax(1)), data(), F.nll_loss),
     "double-softmax": lambda: fit(nn.Sequential(network(), nn.Softmax(1)), data()),
     "double-softmax of a sigmoid": lambda: regression(
         lambda out, y: F.binary_cross_entropy_with_logits(out.sigmoid().view(-1), y.sigmoid())
@@ -201,6 +222,11 @@ DELIBERATE = {
     "accumulation": lambda: clearing(lambda model: model.zero_grad(), every=3),
     "gradients zeroed by hand": lambda: clearing(lambda model: [p.grad.data.zero_() for p in model.parameters()]),
     "a pairwise loss": lambda: regression(lambda out, y: F.mse_loss(out, y[None])),
+    "a pairwise loss in a module": lambda: regression(lambda out, y: nn.MSELoss()(out, y[None])),
+    "one target for several outputs, inside": lambda: loss_inside(
+        lambda out, y: F.mse_loss(out * torch.linspace(0, 1, 16), y[:, None])
+    ),
+    "a focal loss": lambda: fit(nn.Sequential(network(), nn.Softmax(1)), data(), focal_loss),
     "pairwise differences": lambda: regression(lambda out, y: (out[:, 0, None] - y).square().mean()),
     "distances to as many bins as rows": lambda: regression(lambda out, y: (out - torch.arange(8.0)).abs().mean()),
     "log_softmax before the loss": lambda: fit(nn.Sequential(network(), nn.LogSoftmax(1)), data()),

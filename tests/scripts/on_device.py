@@ -3,6 +3,7 @@
 import contextlib
 import json
 import sys
+from concurrent.futures import ThreadPoolExecutor
 import warnings
 from pathlib import Path
 
@@ -134,8 +135,9 @@ def nan_input():
 def unguarded_kernel():
     model, optimizer = network()
     for x, y in map(moved, data(bad_label=203)):
-        # The out= form of an op has no guard.
-        torch.gather(x[:, :4], 1, y[:, None], out=x.new_empty(8, 1))
+        # Guards pass over other threads.
+        with ThreadPoolExecutor() as elsewhere:
+            elsewhere.submit(torch.gather, x[:, :4], 1, y[:, None]).result()
         train(model, optimizer, [(x, y.clamp(max=3))])
         float(x.sum())
 

@@ -26,6 +26,10 @@ def ctc(x, v):
     return F.ctc_loss(x.log_softmax(1).expand(6, 4, 5), column(v), (6, 6, 6, 6), (1, 1, 1, 1))
 
 
+def written_out(op, *args):
+    return op(*args, out=args[0].new_empty(0, dtype=torch.long if op is torch.multinomial else None))
+
+
 CASES = {
     "cross_entropy": Case(lambda x, v: F.cross_entropy(x, v), 4, 5, "cross_entropy"),
     "cross_entropy negative": Case(lambda x, v: F.cross_entropy(x, v), -100, -1, "cross_entropy"),
@@ -41,6 +45,7 @@ CASES = {
     ),
     "embedding": Case(lambda x, v: F.embedding(v, x), 3, 4, "embedding"),
     "embedding negative": Case(lambda x, v: F.embedding(v, x, padding_idx=-1), 0, -1, "embedding"),
+    "embedding max_norm": Case(lambda x, v: F.embedding(v, x * 1, max_norm=1), 3, 4, "embedding_renorm_"),
     "embedding_bag": Case(lambda x, v: F.embedding_bag(column(v), x), 3, 4, "embedding_bag"),
     "index_select": Case(lambda x, v: x.index_select(0, v), 3, -1, "index_select"),
     "gather": Case(lambda x, v: x.gather(1, column(v)), 4, -100, "gather"),
@@ -52,12 +57,22 @@ CASES = {
     "index_put": Case(lambda x, v: x.index_put((v,), x, accumulate=True), -4, 4, "index_put"),
     "index_add": Case(lambda x, v: x.index_add(0, v, x), 3, -1, "index_add"),
     "index_copy": Case(lambda x, v: x.index_copy(0, v, x), 3, 4, "index_copy"),
+    "index_reduce": Case(lambda x, v: x.index_reduce(0, v, x, "mean"), 3, 4, "index_reduce"),
+    "masked_scatter": Case(
+        lambda x, v: x.masked_scatter(torch.arange(5, device=v.device) < column(v), x[0]), 2, 5, "masked_scatter"
+    ),
+    "index_select out": Case(lambda x, v: x * written_out(torch.index_select, x.detach(), 0, v), 3, 4, "index_select"),
+    "gather out": Case(lambda x, v: x * written_out(torch.gather, x.detach(), 1, column(v)), 4, 5, "gather"),
+    "scatter out": Case(lambda x, v: x * written_out(torch.scatter, x.detach(), 1, column(v), 1.0), 4, 5, "scatter"),
     "index_fill": Case(lambda x, v: x.index_fill(0, v, 1.0), -4, 4, "index_fill"),
     "take": Case(lambda x, v: x.take(v), -20, 20, "take"),
     "put": Case(lambda x, v: x.put(v, x[:, 0]), -20, -21, "put"),
     "one_hot": Case(lambda x, v: x * F.one_hot(v, 5), 4, 5, "one_hot"),
     "max_unpool": Case(
         lambda x, v: F.max_unpool2d(x[:, :1, None, None], v[:, None, None, None], 2), 3, 4, "max_unpool2d"
+    ),
+    "max_unpool3d": Case(
+        lambda x, v: F.max_unpool3d(x[:, 0].view(4, 1, 1, 1, 1), v.view(4, 1, 1, 1, 1), 2), 7, 8, "max_unpool3d"
     ),
     "ctc": Case(ctc, 4, 5, "ctc_loss"),
     "bce input": Case(
@@ -71,6 +86,9 @@ CASES = {
     "multinomial negative": Case(lambda x, v: x * torch.multinomial(v, 1), 7.0, -1.0, "multinomial", PROBABILITY),
     "multinomial empty row": Case(
         lambda x, v: x * torch.multinomial(column(v), 1), 1e-3, 0.0, "multinomial", PROBABILITY
+    ),
+    "multinomial out": Case(
+        lambda x, v: x * written_out(torch.multinomial, v, 1), 7.0, -1.0, "multinomial", PROBABILITY
     ),
     "multinomial inf": Case(lambda x, v: x * torch.multinomial(v, 1), 1e30, math.inf, "multinomial", "nonfinite-input"),
 }

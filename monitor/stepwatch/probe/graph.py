@@ -15,7 +15,7 @@ from torch import Tensor
 
 from stepwatch.probe import internals
 from stepwatch.probe.readings import Reading, Readings, dtype_name, readable
-from stepwatch.probe.tape import Tape
+from stepwatch.probe.tape import Call, Tape
 from stepwatch.records import Edge
 
 LEAST_INTERVAL = 3
@@ -42,10 +42,15 @@ _VIEWS = (
     "Slice",
     "Select",
 )
-_SQUASHED_TWICE = {
-    "LogSoftmaxBackward0": "SoftmaxBackward0",
-    "BinaryCrossEntropyWithLogitsBackward0": "SigmoidBackward0",
+# What must not feed a node, how near the root the node is part of the loss, and its name. A focal loss uses nll_loss,
+# further in, to pick probabilities.
+_GIVEN_PROBABILITIES = {
+    "LogSoftmaxBackward0": ("SoftmaxBackward0", 16, "softmax"),
+    "BinaryCrossEntropyWithLogitsBackward0": ("SigmoidBackward0", 16, "sigmoid"),
+    "NllLossBackward0": ("SoftmaxBackward0", 2, "nll_loss"),
+    "NllLoss2DBackward0": ("SoftmaxBackward0", 2, "nll_loss"),
 }
+_REGRESSION_LOSSES = {"MseLossBackward0", "SmoothL1LossBackward0", "HuberLossBackward0"}
 
 
 class HeldGraph:
@@ -69,7 +74,10 @@ class GraphSample:
     attention: list[Reading] = field(default_factory=list)
     relus: list[tuple[Tensor | None, Reading, int]] = field(default_factory=list)
     """The weight before each ReLU, each unit's largest value, and the number of rows seen."""
-    squashed_twice: str | None = None
+    given_probabilities: str | None = None
+    """The op of the loss that a softmax or a sigmoid feeds."""
+    broadcast: tuple[Call, int] | None = None
+    """The module call in which a loss has paired each of that many predictions with every target."""
     leaves: list[Tensor] = field(default_factory=list)
 
     def edge_records(self) -> dict[str, Edge]:
@@ -121,8 +129,12 @@ def inspect_graph(roots: list[Tensor], tape: Tape, readings: Readings, *, thorou
                 _note_relu(sample, node, readings)
             elif kind.startswith("ScaledDotProduct"):
                 _note_attention(sample, node, readings)
-            elif kind in _SQUASHED_TWICE and position < 16 and _is_fed_by(node, _SQUASHED_TWICE[kind]):
-                sample.squashed_twice = "softmax" if "Softmax" in kind else "sigmoid"
+            elif kind in _REGRESSION_LOSSES:
+                _note_broadcast(sample, node, tape)
+            elif kind in _GIVEN_PROBABILITIES:
+                source, depth, name = _GIVEN_PROBABILITIES[kind]
+                if position < depth and _is_fed_by(node, source):
+                    sample.given_probabilities = name
     return sample
 
 
@@ -131,9 +143,13 @@ def _saved(node: Any, name: str) -> Tensor | None:
     return None if tensor is None else readable(tensor)
 
 
-def _place(node: Any, tape: Tape) -> str:
+def _call_of(node: Any, tape: Tape) -> Call | None:
     number = internals.node_number(node)
-    call = next((call for call in reversed(tape.all_calls()) if call.first_node <= number), None)
+    return next((call for call in reversed(tape.all_calls()) if call.first_node <= number), None)
+
+
+def _place(node: Any, tape: Tape) -> str:
+    call = _call_of(node, tape)
     return f" {'under' if call.training is not None else 'at'} {call.site}" if call and call.site else ""
 
 
@@ -144,8 +160,20 @@ def _is_fed_by(node: Any, kind: str) -> bool:
     if type(source).__name__ != kind:
         return False
     # A softmax over another dimension, such as the spatial ones, is part of the model.
-    result = _saved(source, "result") if source is direct and kind.startswith("Softmax") else None
+    is_softmax_twice = source is direct and "Softmax" in type(node).__name__
+    result = _saved(source, "result") if is_softmax_twice else None
     return result is None or len({internals.saved_dimension(n) % result.dim() for n in (node, source)}) == 1
+
+
+def _note_broadcast(sample: GraphSample, node: Any, tape: Tape) -> None:
+    """Only inside a model. Elsewhere the recorder has seen the shapes, which tell a pairwise loss from a slip."""
+    output, target, call = _saved(node, "self"), _saved(node, "target"), _call_of(node, tape)
+    if output is None or target is None or call is None or call.training is None:
+        return
+    is_square = output.dim() == 2 and output.size(0) == output.size(1) > 1
+    repeated = {tuple(not stride for stride in tensor.stride()) for tensor in (output, target)}
+    if is_square and repeated == {(True, False), (False, True)} and not isinstance(call.callee(), internals.Loss):
+        sample.broadcast = call, len(output)
 
 
 def _note_relu(sample: GraphSample, node: Any, readings: Readings) -> None:

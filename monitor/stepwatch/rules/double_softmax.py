@@ -1,4 +1,4 @@
-"""A loss that applies its own softmax or sigmoid was given probabilities, which puts a floor under it."""
+"""A loss that expects logits or log-probabilities was given probabilities, which puts a floor under it."""
 
 from stepwatch.rules import Rule
 

@@ -76,6 +76,8 @@ def diagnose(scene: Scene, goal: Goal, violation: Violation, finding: Finding) -
         )
         evidence, finding.fix = verdict_on(clues)
         finding.evidence += filter(None, [evidence])
+    else:
+        finding.fix = "give the mask one true element for each value, as with one placeholder token for each feature"
     return finding
 
 

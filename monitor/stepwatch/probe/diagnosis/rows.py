@@ -101,6 +101,10 @@ def guilty_rows(trial: Trial, batch: Batch, suggestions: list[list[int]]) -> lis
 
 def rows_that_fail_alone(trial: Trial, batch: Batch) -> list[int]:
     """For an error whose cause is unknown. It may lie in how rows stand to each other, as in an unsorted batch."""
+    fields = [field.tensor for field in trial.rerun.fields if field.batch is batch and field.tensor.dim()]
+    # Samples that are joined end to end would stay put, while their offsets moved.
+    if any(_row_axis(tensor, batch.size or 0) is None for tensor in fields):
+        return []
     with contextlib.suppress(Inconclusive):
         search = _Search(trial, batch)
         rows = search.guilty_rows([]) or []

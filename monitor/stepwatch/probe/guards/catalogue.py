@@ -111,6 +111,10 @@ def _masked_scatter(args: Sequence[Any]) -> Iterator[tuple[Place, Condition]]:
     yield 1, EnoughSource(args[1].expand_as(args[0]), "mask", args[2].numel())
 
 
+def _masked_scatter_backward(args: Sequence[Any]) -> Iterator[tuple[Place, Condition]]:
+    yield 1, EnoughSource(args[1].expand_as(args[0]), "mask", math.prod(args[2]))
+
+
 def _each(names: str, conditions: Conditions) -> dict[str, Conditions]:
     return dict.fromkeys(names.split(), conditions)
 
@@ -125,7 +129,10 @@ FORWARD: dict[str, Conditions] = {
     **_each(
         "gather index_select index_add index_add_ index_copy index_copy_ index_reduce index_reduce_"
         " scatter.src scatter.value scatter.reduce scatter.value_reduce scatter_add scatter_reduce.two"
-        " scatter_.src scatter_.value scatter_.reduce scatter_.value_reduce scatter_add_ scatter_reduce_.two",
+        " scatter_.src scatter_.value scatter_.reduce scatter_.value_reduce scatter_add_ scatter_reduce_.two"
+        " gather.out index_select.out index_add.out index_copy.out index_reduce.out"
+        " scatter.src_out scatter.value_out scatter.reduce_out scatter.value_reduce_out scatter_add.out"
+        " scatter_reduce.two_out",
         _along_dimension(),
     ),
     **_each(
@@ -133,15 +140,15 @@ FORWARD: dict[str, Conditions] = {
         _along_dimension(negatives_wrap=True),
     ),
     **_each("index.Tensor index_put index_put_ _index_put_impl_", _subscripts),
-    **_each("take put put_", _flat),
+    **_each("take take.out put put_", _flat),
     **_each("one_hot", _one_hot),
     **_each("max_unpool2d max_unpool3d", _unpool),
     **_each("masked_scatter masked_scatter_", _masked_scatter),
     **_each("binary_cross_entropy", _binary_cross_entropy),
-    **_each("bernoulli", _probability(0)),
+    **_each("bernoulli bernoulli.out", _probability(0)),
     **_each("bernoulli_.Tensor", _probability(1)),
     **_each("poisson", _probability(0, math.inf)),
-    **_each("multinomial", _multinomial),
+    **_each("multinomial multinomial.out", _multinomial),
 }
 
 # Autograd saved the original index, so backward meets it again. Most backward formulas are made of the ops above.
@@ -153,6 +160,7 @@ BACKWARD: dict[str, Conditions] = {
     **_each("embedding_dense_backward", _table_backward(rows=2)),
     **_each("_embedding_bag_backward", _table_backward(rows=6)),
     **_each("_embedding_bag_dense_backward", _table_backward(rows=5)),
+    **_each("masked_scatter_backward", _masked_scatter_backward),
 }
 
 UNCHECKED_ON_THE_HOST = frozenset({"_ctc_loss", "_ctc_loss.Tensor"})

@@ -89,7 +89,10 @@ class EnoughSource(Condition):
     available: int
 
     def broken(self) -> Tensor:
-        return self.tensor & (self.tensor.reshape(-1).cumsum(0) > self.available).view(self.tensor.shape)
+        # The rows that take more than their share, and not those at which the source happens to run out.
+        taken = self.tensor.reshape(len(self.tensor) if self.tensor.dim() else 1, -1).cumsum(1)
+        excess = (taken > self.available // len(taken)) & (taken[:, -1].sum() > self.available)
+        return self.tensor & excess.view(self.tensor.shape)
 
     def repaired(self, broken: Tensor) -> Tensor:
         return self.tensor & ~broken

@@ -6,7 +6,7 @@ from stepwatch.probe.habits.dead_units import DeadUnits
 from stepwatch.probe.habits.eval_mode import EvalMode
 from stepwatch.probe.habits.frozen import Frozen
 from stepwatch.probe.habits.idle_updates import IdleUpdates
-from stepwatch.probe.habits.losses import squashed_twice
+from stepwatch.probe.habits.losses import seen_in_the_graph
 from stepwatch.probe.habits.uncleared import Uncleared
 from stepwatch.probe.habits.warner import Warner
 from stepwatch.probe.judges import Court
@@ -30,7 +30,7 @@ class Habits:
         for model, was_training in step.modes.items():
             self.eval_mode.judge(model, was_training, step)
         if step.graph and step.graph.leaves:
-            if finding := squashed_twice(step.graph, step):
+            for finding in seen_in_the_graph(step.graph, step):
                 self.warner.warn_if_habitual(finding, step)
             self._dead_units.judge(step.graph, step)
             self._frozen.judge(step.graph, step, has_updated=bool(self._policy.sees_updates))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from torch import Tensor
 
 from stepwatch.probe import sites
@@ -30,9 +32,14 @@ def note_broadcast(step: LiveStep, what: str, output: Tensor, target: Tensor) ->
             )
 
 
-def squashed_twice(graph: GraphSample, step: LiveStep) -> Finding | None:
-    if (op := graph.squashed_twice) is None:
-        return None
-    return Finding(
-        double_softmax.RULE, f"the loss applies a {op} to what a {op} has just returned", site=step.loss_site
-    )
+def seen_in_the_graph(graph: GraphSample, step: LiveStep) -> Iterator[Finding]:
+    if (op := graph.given_probabilities) == "nll_loss":
+        summary = "nll_loss expects log-probabilities, and is given what a softmax has just returned"
+        yield Finding(double_softmax.RULE, summary, "end the model with log_softmax", site=step.loss_site)
+    elif op:
+        summary = f"the loss applies a {op} to what a {op} has just returned"
+        yield Finding(double_softmax.RULE, summary, site=step.loss_site)
+    if graph.broadcast:
+        call, rows = graph.broadcast
+        summary = f"a loss inside the model got shapes [{rows}, 1] and [{rows}], so every prediction meets every target"
+        yield Finding(loss_broadcast.RULE, summary, site=call.site)

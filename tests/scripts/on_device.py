@@ -3,8 +3,8 @@
 import contextlib
 import json
 import sys
-from concurrent.futures import ThreadPoolExecutor
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch

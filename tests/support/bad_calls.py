@@ -37,6 +37,9 @@ CASES = {
         lambda x, v: F.cross_entropy(x, v, ignore_index=255), 255, -100, "cross_entropy"
     ),
     "label smoothing": Case(lambda x, v: F.cross_entropy(x, v, label_smoothing=0.1), 4, 5, "cross_entropy"),
+    "gradient penalty": Case(
+        lambda x, v: torch.autograd.grad(F.cross_entropy(x, v), x, create_graph=True)[0].square(), 4, 5, "cross_entropy"
+    ),
     "nll_loss": Case(lambda x, v: F.nll_loss(x, v, reduction="none"), 4, 5, "nll_loss"),
     "segmentation": Case(lambda x, v: F.cross_entropy(x[:, :, None, None], v[:, None, None]), 4, 5, "cross_entropy"),
     "multi_margin": Case(lambda x, v: F.multi_margin_loss(x, v), 4, 5, "multi_margin_loss"),
@@ -47,6 +50,12 @@ CASES = {
     "embedding negative": Case(lambda x, v: F.embedding(v, x, padding_idx=-1), 0, -1, "embedding"),
     "embedding max_norm": Case(lambda x, v: F.embedding(v, x * 1, max_norm=1), 3, 4, "embedding_renorm_"),
     "embedding_bag": Case(lambda x, v: F.embedding_bag(column(v), x), 3, 4, "embedding_bag"),
+    "embedding_bag with weights": Case(
+        lambda x, v: F.embedding_bag(column(v), x, mode="sum", per_sample_weights=x[:, :1].contiguous()),
+        3,
+        40_000_000,
+        "embedding_bag",
+    ),
     "index_select": Case(lambda x, v: x.index_select(0, v), 3, -1, "index_select"),
     "gather": Case(lambda x, v: x.gather(1, column(v)), 4, -100, "gather"),
     "scatter": Case(lambda x, v: x.scatter(1, column(v), 1.0), 4, 5, "scatter"),

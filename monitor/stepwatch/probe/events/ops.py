@@ -7,12 +7,11 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from stepwatch.probe import reach, sites
+from stepwatch.probe import internals, reach, sites
 from stepwatch.probe.batches import Batch, as_one_value
 from stepwatch.probe.guards.kernels import Note
 from stepwatch.probe.guards.violations import Violation
 from stepwatch.probe.habits.losses import note_broadcast
-from stepwatch.probe.internals import is_nested
 from stepwatch.probe.labels import LabelSample
 
 if TYPE_CHECKING:
@@ -64,7 +63,11 @@ class OpEvents:
 
     def saw_target(self, target: Tensor, classes: int | None = None, ignore: int | None = None) -> None:
         step = self._probe.steps.current
-        if step and step.labels is None and not (target.requires_grad or is_nested(target) or target.is_sparse):
+        if (
+            step
+            and step.labels is None
+            and not (target.requires_grad or internals.is_nested(target) or target.is_sparse)
+        ):
             step.labels = LabelSample.of(target, self._probe.readings, classes, ignore)
 
     def saw_class_targets(self, target: Tensor, classes: int, ignore: int) -> None:
@@ -77,7 +80,8 @@ class OpEvents:
         """Only where a check is sure to follow; elsewhere a repaired value would pass unnoticed."""
         probe, step = self._probe, self._probe.steps.current
         if not on_host:
-            return probe.in_backward or (step is not None and probe.on_training_thread)
+            # `autograd.grad` passes no hook of ours, and runs on the device's own thread.
+            return probe.in_backward or (step is not None and (probe.on_training_thread or internals.in_backward()))
         if not probe.policy.outlasts_a_bad_index or not probe.on_training_thread:
             return False
         return probe.in_backward or (step is not None and probe.steps.boundaries.looks_like_training(step))

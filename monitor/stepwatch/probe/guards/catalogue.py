@@ -46,6 +46,10 @@ def _table_backward(rows: int) -> Conditions:
     return conditions
 
 
+def _sample_weights_backward(args: Sequence[Any]) -> Iterator[tuple[Place, Condition]]:
+    yield 2, Indices(args[2], "index", args[1].size(0))
+
+
 def _subscripts(args: Sequence[Any]) -> Iterator[tuple[Place, Condition]]:
     dimension = 0
     for position, index in enumerate(args[1]):
@@ -160,6 +164,7 @@ BACKWARD: dict[str, Conditions] = {
     **_each("embedding_dense_backward", _table_backward(rows=2)),
     **_each("_embedding_bag_backward", _table_backward(rows=6)),
     **_each("_embedding_bag_dense_backward", _table_backward(rows=5)),
+    **_each("_embedding_bag_per_sample_weights_backward", _sample_weights_backward),
     **_each("masked_scatter_backward", _masked_scatter_backward),
 }
 

@@ -89,6 +89,21 @@ def test_a_nan_early_in_an_accumulation_is_blamed_on_its_own_batch(workspace, de
     assert (fault["rule"], fault["step"], fault["samples"]) == ("nonfinite-input", 26, [203])
 
 
+def test_an_update_that_ruins_the_weights_is_explained_although_it_is_read_a_step_later(workspace, device):
+    printed(workspace.stepwatch("run", SCRIPT, device, "nan_rate"))
+    (fault,) = workspace.incidents()
+    assert (fault["rule"], fault["step"], fault["evidence"][1]) == ("nonfinite-state", 7, "the learning rate is NaN")
+
+
+def test_updates_that_pass_no_hook_raise_no_alarm_and_hold_no_fault_back(workspace, device):
+    printed(workspace.stepwatch("run", SCRIPT, device, "unseen_updates"))
+    assert workspace.incidents() == []
+    done = workspace.stepwatch("run", SCRIPT, device, "unseen_updates_with_a_nan")
+    (fault,) = workspace.incidents()
+    assert (fault["rule"], fault["step"], fault["samples"]) == ("nonfinite-input", 26, [203])
+    assert done.stderr.index("fault[") < done.stderr.index("epoch 1 is over")
+
+
 def test_a_dead_context_is_reported_from_the_host(workspace, device):
     assert workspace.stepwatch("run", SCRIPT, device, "unguarded_kernel").returncode == 1
     (fault,) = workspace.incidents()

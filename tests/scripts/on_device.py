@@ -132,6 +132,29 @@ def nan_input():
     return all(bool(tensor.isfinite().all()) for tensor in model.state_dict().values())
 
 
+def nan_rate():
+    model, optimizer = network()
+    for step, batch in enumerate(data(), 1):
+        optimizer.param_groups[0]["lr"] = 0.05 if step < 7 else torch.nan
+        train(model, optimizer, [moved(batch)])
+
+
+def unseen_updates(bad_input=None):
+    """Like those of an optimizer whose step is compiled, they pass no hook."""
+    model, optimizer = network()
+    for epoch in range(8):
+        for x, y in map(moved, data(bad_input=bad_input)):
+            optimizer.zero_grad()
+            F.cross_entropy(model(x), y).backward()
+            for parameter in model.parameters():
+                parameter.data -= 0.05 * parameter.grad
+        print(f"epoch {epoch + 1} is over", file=sys.stderr)
+
+
+def unseen_updates_with_a_nan():
+    unseen_updates(bad_input=203)
+
+
 def unguarded_kernel():
     model, optimizer = network()
     for x, y in map(moved, data(bad_label=203)):

@@ -160,7 +160,10 @@ class BackwardEvents:
         if optimizers := probe.models.optimizers():
             probe.recorder.wanted = not (step.batches and steps.needs_no_more_tape(step))
             note_learning_rate(probe, step, optimizers[-1])
-            steps.settle_if_free()
+            if probe.policy.sees_updates is False:
+                steps.settle()
+            else:
+                steps.settle_if_free()
         else:
             # With no optimizer, the update may follow at any moment.
             steps.settle()

@@ -37,7 +37,9 @@ class Frozen:
 
     def judge(self, graph: GraphSample, step: LiveStep, *, has_updated: bool) -> None:
         optimizers = self._models.optimizers()
-        if not optimizers or self._warner.has_warned(frozen_parameter.RULE):
+        # Steps that a device hands over together are all judged at one moment, and so make only one look.
+        is_too_soon = self._still_now is not None and not self._still_now.ready
+        if not optimizers or is_too_soon or self._warner.has_warned(frozen_parameter.RULE):
             return
         held = {id(p): p for optimizer in optimizers for p in parameters_of(optimizer)}
         left_out = [leaf for leaf in graph.leaves if isinstance(leaf, nn.Parameter) and id(leaf) not in held]

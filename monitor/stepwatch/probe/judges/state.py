@@ -35,6 +35,8 @@ class _Scan:
     entries: list[tuple[Tensor, str | None, Tensor]]
     """The parameter, the name of a piece of its optimizer state or None, and the tensor that was measured."""
     norms: Norms
+    gradients: Norms
+    """Taken at once: on an accelerator the scan is read when the next step has replaced them."""
     ticket: int
 
 
@@ -89,8 +91,10 @@ class StateJudge:
                 for name, v in state.items()
                 if isinstance(v, Tensor) and v.shape == parameter.shape
             ]
-        norms = self._court.readings.norms([tensor for _, _, tensor in entries])
-        self.pending.append(_Scan(step, site, optimizer, entries, norms, self._court.readings.ticket))
+        readings = self._court.readings
+        norms = readings.norms([tensor for _, _, tensor in entries])
+        gradients = readings.norms([p.grad for p in parameters if p.is_leaf and p.grad is not None])
+        self.pending.append(_Scan(step, site, optimizer, entries, norms, gradients, readings.ticket))
 
     def _judge(self, scan: _Scan, bad: list[tuple[Tensor, str | None, Tensor]]) -> None:
         court, values = self._court, self._values
@@ -122,7 +126,9 @@ class StateJudge:
 
 def _explain_update(finding: Finding, scan: _Scan, parameter: Tensor) -> None:
     finding.op = f"{type(scan.optimizer).__name__}.step" if scan.optimizer else None
-    if parameter.is_leaf and parameter.grad is not None and has_nonfinite(parameter.grad):
+    # The norm of large finite gradients overflows too, and did so after the backward pass as well.
+    were_huge = scan.step.gradients and not scan.step.loss_scale and math.isinf(scan.step.gradients.total())
+    if scan.gradients.suspicious() and not were_huge:
         if scan.step.loss_scale:
             finding.evidence.append("no sample is to blame: scaled gradients overflowed, and were applied all the same")
             finding.fix = "update through the scaler: scaler.step(optimizer); scaler.update()"

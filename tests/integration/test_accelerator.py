@@ -104,6 +104,16 @@ def test_updates_that_pass_no_hook_raise_no_alarm_and_hold_no_fault_back(workspa
     assert done.stderr.index("fault[") < done.stderr.index("epoch 1 is over")
 
 
+def test_a_repaired_index_is_refused_although_no_update_ever_comes(workspace, device):
+    done = workspace.stepwatch("run", SCRIPT, device, "forward_passes_without_end")
+    assert (done.returncode, "index 4 is outside 0..3" in done.stderr) == (1, True)
+
+
+def test_the_sample_is_named_under_a_default_device(workspace, device):
+    assert workspace.stepwatch("run", SCRIPT, device, "default_device").returncode == 1
+    assert [fault["samples"] for fault in workspace.incidents()] == [[203]]
+
+
 def test_a_dead_context_is_reported_from_the_host(workspace, device):
     assert workspace.stepwatch("run", SCRIPT, device, "unguarded_kernel").returncode == 1
     (fault,) = workspace.incidents()

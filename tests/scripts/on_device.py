@@ -155,6 +155,21 @@ def unseen_updates_with_a_nan():
     unseen_updates(bad_input=203)
 
 
+def forward_passes_without_end():
+    table = nn.Embedding(4, 2).to(DEVICE)
+    for index in range(10_000):
+        table(torch.tensor([index]).to(DEVICE))
+
+
+def default_device():
+    torch.set_default_device(f"{DEVICE}:0")
+    model, optimizer = network()
+    labels = torch.randint(1, 5, (320,))
+    labels[203] = 5
+    batches = DataLoader(TensorDataset(torch.randn(320, 6), labels), batch_size=8)
+    train(model, optimizer, ((x, y - 1) for x, y in batches))
+
+
 def unguarded_kernel():
     model, optimizer = network()
     for x, y in map(moved, data(bad_label=203)):

@@ -43,7 +43,7 @@ EARLY_STEPS = 500
 STEPS_TO_LEARN_A_LOOP = 20
 # A loop that never updates must not queue checks without end.
 MOST_UNSETTLED_STEPS = 256
-MOST_UNSETTLED_NOTES = 8192
+MOST_UNREAD = 4096
 
 
 class Steps:
@@ -109,6 +109,9 @@ class Steps:
 
     def arrive(self, callee: object, tensors: list[Tensor]) -> LiveStep:
         """The step that a top-level call belongs to."""
+        # Forward passes with gradients on and no backward pass make one step that never ends.
+        if len(self._readings.waiting) > MOST_UNREAD:
+            self.settle()
         tape = self._recorder.tape
         marked = self._loaders.origins.of(tensors) or self._loaders.recognise(tensors)
         if (previous := self.current) and (previous.batches or previous.called or previous.backwards):
@@ -198,7 +201,7 @@ class Steps:
             self.settle()
 
     def settle_if_free(self) -> None:
-        if not self._readings.waiting or len(self.errors.pending) > MOST_UNSETTLED_NOTES:
+        if not self._readings.waiting or len(self._readings.waiting) > MOST_UNREAD:
             self.settle()
 
     def settle(self, *, wait: bool = False) -> None:

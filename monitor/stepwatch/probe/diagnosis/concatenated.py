@@ -23,7 +23,7 @@ def owners_of_entries(batch: Batch, total: int, own: Tensor | None = None) -> Te
         if len(whole) == size and int(whole.sum()) == total:
             return torch.repeat_interleave(whole)
         if len(whole) in (size, size + 1) and ascending and int(whole[0]) == 0 and size <= int(whole[-1]) <= total:
-            return torch.bucketize(torch.arange(total), whole, right=True) - 1
+            return torch.bucketize(torch.arange(total, device="cpu"), whole, right=True) - 1
     return None
 
 

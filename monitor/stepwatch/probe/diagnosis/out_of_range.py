@@ -139,7 +139,7 @@ def _is_range(seen: Tensor) -> bool:
 def _holds(tensor: Tensor, violation: Violation, exactly: bool) -> Tensor | None:
     """Where a field holds the offending values, if it holds every one of them often enough."""
     values = tensor.cpu()
-    mask = torch.isin(values.double(), torch.tensor(list(violation.values), dtype=torch.float64))
+    mask = torch.isin(values.double(), torch.tensor(list(violation.values), dtype=torch.float64, device="cpu"))
     count = int(mask.sum())
     enough = count == violation.count or (count > 0 and not exactly)
     return mask if enough and len(values[mask].unique()) == len(violation.values) else None

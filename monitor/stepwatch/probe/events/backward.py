@@ -131,7 +131,7 @@ class BackwardEvents:
             steps.habits.warner.warn(diverged, step)
         if probe.policy.agreement.is_unanimous and roots:
             steps.ranges.settle()
-            if flags := [torch.tensor(True)] if probe.policy.is_acting else steps.errors.unread_flags():
+            if flags := [torch.tensor(True, device="cpu")] if probe.policy.is_acting else steps.errors.unread_flags():
                 spoil_gradients(roots[0], flags)
         return Check(step, tape, goal, site, loss, scaled is not None)
 

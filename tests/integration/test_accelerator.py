@@ -124,6 +124,21 @@ def test_a_dead_context_is_reported_from_the_host(workspace, device):
     assert len(snapshot.earlier_batches) == 3
 
 
+def test_each_framework_names_the_sample_of_a_batch_that_it_has_moved(workspace, device):
+    done = workspace.python(SCRIPT, device, "frameworks")
+    assert done.returncode == 0, done.stderr
+    flaws = {
+        "label": ("index-out-of-range", "train"),
+        "nan": ("nonfinite-input", "train"),
+        "validation": ("index-out-of-range", "eval"),
+    }
+    assert [(i["run_name"], i["rule"], i["phase"], i["samples"]) for i in workspace.incidents()] == [
+        (f"{framework} {flaw}", *expected, [29])
+        for framework in ("lightning", "ignite", "transformers", "accelerate")
+        for flaw, expected in flaws.items()
+    ]
+
+
 def test_every_guarded_op_and_its_backward_leave_the_context_alive(workspace, device):
     outcomes = printed(workspace.python(SCRIPT, device, "every_op"))
     faults = {incident["run_name"]: incident for incident in workspace.incidents()}

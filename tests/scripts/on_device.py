@@ -1,7 +1,9 @@
 """Training on an accelerator, real or simulated: on_device.py DEVICE SCENARIO. It prints what it saw as JSON."""
 
 import contextlib
+import itertools
 import json
+import os
 import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -196,6 +198,23 @@ def every_op():
             raised = str(error)
         outcomes[name] = {"same": same, "raised": raised, "alive": float(torch.ones(2, device=DEVICE).sum()) == 2}
     return outcomes
+
+
+def frameworks():
+    """They fetch ahead, and move each batch to the device before a model sees it."""
+    from support import trainers
+
+    os.environ["ACCELERATE_TORCH_DEVICE"] = f"{DEVICE}:0"
+    if DEVICE == "sim":
+        torch.accelerator.empty_cache = lambda: None
+    flaws = {"label": ("training", 1, 4), "nan": ("training", 0, torch.nan), "validation": ("validation", 1, 4)}
+    for name, flaw in itertools.product(("lightning", "ignite", "transformers", "accelerate"), (None, *flaws)):
+        job = trainers.Job(Path(f"{name}-{flaw}"), epochs=1, accumulation=3, device=f"{DEVICE}:0")
+        if flaw:
+            part, field, value = flaws[flaw]
+            getattr(job, part)[field][29] = value
+        with contextlib.suppress(RuntimeError), stepwatch.watch(name=f"{name} {flaw}"):
+            getattr(trainers, f"with_{name}")(job)
 
 
 print(json.dumps(globals()[SCENARIO]()))

@@ -25,6 +25,8 @@ class Job:
     accumulation: int = 2
     resume: bool = False
     bf16: bool = False
+    device: str = "cpu"
+    """Accelerate and Hugging Face take it from ACCELERATE_TORCH_DEVICE. The simulated one cannot save a checkpoint."""
     in_step: object = lambda: None
 
     def __post_init__(self):
@@ -66,9 +68,17 @@ def lightning_module(package, job, manual=False):
 def lightning_trainer(package, job, **options):
     from stepwatch.integrations.lightning import StepwatchCallback
 
+    class AnyDevice(package.accelerators.CPUAccelerator):
+        def setup_device(self, device):
+            pass
+
+    if job.device == "cpu":
+        options |= {"accelerator": "cpu"}
+    else:
+        strategy = package.strategies.SingleDeviceStrategy(job.device, AnyDevice())
+        options |= {"strategy": strategy, "enable_checkpointing": False}
     return package.Trainer(
         max_epochs=job.epochs,
-        accelerator="cpu",
         precision="bf16-mixed" if job.bf16 else "32-true",
         callbacks=[] if job.callback is None else [StepwatchCallback(**job.callback)],
         logger=package.loggers.TensorBoardLogger(job.folder, version=0),
@@ -98,7 +108,7 @@ def with_ignite(job, custom=False):
 
     from stepwatch.integrations.ignite import StepwatchHandler
 
-    model, (training, validation) = network(), job.loaders()
+    model, (training, validation) = network().to(job.device), job.loaders()
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
 
     def loss_of(output, target):
@@ -107,15 +117,15 @@ def with_ignite(job, custom=False):
 
     def update(engine, batch):
         model.train()
-        loss = loss_of(model(batch[0]), batch[1])
+        loss = loss_of(model(batch[0].to(job.device)), batch[1].to(job.device))
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
         return loss.detach()
 
-    trainer = Engine(update) if custom else create_supervised_trainer(model, optimizer, loss_of)
+    trainer = Engine(update) if custom else create_supervised_trainer(model, optimizer, loss_of, job.device)
     RunningAverage(output_transform=lambda loss: loss).attach(trainer, "objective")
-    evaluator = create_supervised_evaluator(model, metrics={"score": Loss(F.cross_entropy)})
+    evaluator = create_supervised_evaluator(model, {"score": Loss(F.cross_entropy)}, job.device)
     if job.callback is not None:
         StepwatchHandler(**job.callback).attach(trainer)
     trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: evaluator.run(validation))
@@ -154,10 +164,11 @@ def transformers_trainer(job):
         learning_rate=0.01,
         lr_scheduler_type="constant",
         eval_strategy="epoch",
-        save_strategy="epoch",
+        save_strategy="epoch" if job.device == "cpu" else "no",
         logging_steps=1,
         report_to="tensorboard",
-        use_cpu=True,
+        use_cpu=job.device == "cpu",
+        dataloader_pin_memory=False,
         bf16=job.bf16,
         disable_tqdm=True,
     )
@@ -186,14 +197,14 @@ def with_accelerate(job):
     AcceleratorState._reset_state(reset_partial_state=True)
     with contextlib.nullcontext() if job.callback is None else stepwatch.watch(**job.callback):
         accelerator = Accelerator(
-            cpu=True,
+            cpu=job.device == "cpu",
             mixed_precision="bf16" if job.bf16 else "no",
             gradient_accumulation_steps=job.accumulation,
             log_with="tensorboard",
             project_dir=job.folder,
         )
         accelerator.init_trackers("job")
-        model = network()
+        model = network().to(job.device)
         prepared = accelerator.prepare(model, torch.optim.Adam(model.parameters(), 0.01), *job.loaders())
         model, optimizer, training, validation = prepared
         for epoch in range(job.epochs):

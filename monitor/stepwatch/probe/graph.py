@@ -15,6 +15,7 @@ from torch import Tensor
 
 from stepwatch.probe import internals
 from stepwatch.probe.readings import Reading, Readings, dtype_name, readable
+from stepwatch.probe.sites import Site
 from stepwatch.probe.tape import Call, Tape
 from stepwatch.records import Edge
 
@@ -76,8 +77,8 @@ class GraphSample:
     """The weight before each ReLU, each unit's largest value, and the number of rows seen."""
     given_probabilities: str | None = None
     """The op of the loss that a softmax or a sigmoid feeds."""
-    broadcast: tuple[Call, int] | None = None
-    """The module call in which a loss has paired each of that many predictions with every target."""
+    broadcast: tuple[Site | None, int] | None = None
+    """The call of the model whose loss has paired each of that many predictions with every target."""
     leaves: list[Tensor] = field(default_factory=list)
 
     def edge_records(self) -> dict[str, Edge]:
@@ -173,7 +174,7 @@ def _note_broadcast(sample: GraphSample, node: Any, tape: Tape) -> None:
     is_square = output.dim() == 2 and output.size(0) == output.size(1) > 1
     repeated = {tuple(not stride for stride in tensor.stride()) for tensor in (output, target)}
     if is_square and repeated == {(True, False), (False, True)} and not isinstance(call.callee(), internals.Loss):
-        sample.broadcast = call, len(output)
+        sample.broadcast = call.site, len(output)
 
 
 def _note_relu(sample: GraphSample, node: Any, readings: Readings) -> None:

@@ -101,12 +101,11 @@ def guilty_rows(trial: Trial, batch: Batch, suggestions: list[list[int]]) -> lis
 
 def rows_that_fail_alone(trial: Trial, batch: Batch) -> list[int]:
     """For an error whose cause is unknown. It may lie in how rows stand to each other, as in an unsorted batch."""
-    fields = [field.tensor for field in trial.rerun.fields if field.batch is batch and field.tensor.dim()]
-    # Samples that are joined end to end would stay put, while their offsets moved.
-    if any(_row_axis(tensor, batch.size or 0) is None for tensor in fields):
-        return []
     with contextlib.suppress(Inconclusive):
         search = _Search(trial, batch)
+        # Samples that are joined end to end would stay put, while their offsets moved.
+        if not search.swaps_every_field:
+            return []
         rows = search.guilty_rows([]) or []
         if are_few(rows, batch) and all(search.fails_with([row] * search.size) for row in rows):
             return rows
@@ -116,9 +115,11 @@ def rows_that_fail_alone(trial: Trial, batch: Batch) -> list[int]:
 class _Search:
     def __init__(self, trial: Trial, batch: Batch) -> None:
         self._trial, self._batch, self.size = trial, batch, batch.size or 0
-        fields = [field.tensor for field in trial.rerun.fields if field.batch is batch]
-        if self.size < 2 or all(_row_axis(tensor, self.size) is None for tensor in fields):
+        fields = [field.tensor for field in trial.rerun.fields if field.batch is batch and field.tensor.dim()]
+        has_rows = [_row_axis(tensor, self.size) is not None for tensor in fields]
+        if self.size < 2 or not any(has_rows):
             raise Inconclusive
+        self.swaps_every_field = all(has_rows)
         self._deadline = min(trial.rerun.scene.deadline, time.monotonic() + SEARCH_SECONDS)
 
     def fails_with(self, rows: Sequence[int]) -> bool:

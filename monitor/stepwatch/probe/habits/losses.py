@@ -40,6 +40,6 @@ def seen_in_the_graph(graph: GraphSample, step: LiveStep) -> Iterator[Finding]:
         summary = f"the loss applies a {op} to what a {op} has just returned"
         yield Finding(double_softmax.RULE, summary, site=step.loss_site)
     if graph.broadcast:
-        call, rows = graph.broadcast
+        site, rows = graph.broadcast
         summary = f"a loss inside the model got shapes [{rows}, 1] and [{rows}], so every prediction meets every target"
-        yield Finding(loss_broadcast.RULE, summary, site=call.site)
+        yield Finding(loss_broadcast.RULE, summary, site=site)

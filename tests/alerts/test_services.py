@@ -131,6 +131,12 @@ def test_a_storm_says_how_many_of_what(receiver, service):
     assert all(words in request.data.decode() for words in ("900 more", "600 killed, 300 crash", "sweep1", "619"))
 
 
+def test_a_teams_card_has_the_keys_that_workflows_require(receiver):
+    (attachment,) = post(receiver, "teams", alert()).body["attachments"]
+    assert attachment["contentUrl"] is None
+    assert attachment["content"]["$schema"] == "http://adaptivecards.io/schemas/adaptive-card.json"
+
+
 def test_generic_json_is_signed_as_standard_webhooks(receiver):
     sent = alert(summary="损失 is NaN")
     request = post(receiver, "generic", sent, secret=SECRET)

@@ -177,13 +177,15 @@ class Teams(Chat):
         ]
         runs[0]["weight"] = "Bolder"
         card: Body = {
+            "$schema": "http://adaptivecards.io/schemas/adaptive-card.json",
             "type": "AdaptiveCard",
             "version": "1.4",
             "body": [{"type": "RichTextBlock", "spacing": "Small", "inlines": [run]} for run in runs],
         }
         if message.link:
             card["actions"] = [{"type": "Action.OpenUrl", "title": "Open in the dashboard", "url": message.link}]
-        attachment = {"contentType": "application/vnd.microsoft.card.adaptive", "content": card}
+        # Some workflows refuse an attachment that lacks contentUrl, although it may be null.
+        attachment = {"contentType": "application/vnd.microsoft.card.adaptive", "contentUrl": None, "content": card}
         return {"type": "message", "attachments": [attachment]}
 
 

@@ -80,7 +80,7 @@ class Conditions:
 
 def _news(watchers: Watchers, run: str, steps: list[Step]) -> list[tuple[Step, Rule, Condition]]:
     try:
-        return watchers.observe_all(steps)
+        return [(step, *news) for step in steps for news in watchers.observe(step)]
     except Exception:
         # The steps must still be stored.
         log.exception("the trend rules failed on run %s", run)

@@ -4,20 +4,15 @@ from __future__ import annotations
 
 import itertools
 import math
-import operator
 import statistics
 from array import array
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
-
-from stepwatch.records import Stats
+from typing import NamedTuple
 
 BLOCKS = 5
 MOST_SERIES = 4096
 MOST_PUT_OFF = 96
 Summary = Callable[[Sequence[float]], float]
-Column = tuple[str, list[Any], float]
-"""A series' name, its value or None at each of some steps, and its alarming level."""
 
 
 class Window(NamedTuple):
@@ -81,28 +76,6 @@ class Trends:
             return ()
         return series.catch_up()
 
-    def add_quietly(self, steps: list[int], columns: Sequence[Column]) -> bool:
-        """Add the logarithms of all these values at once, if none of them can complete an alarming window."""
-        if not all(map(operator.lt, steps, steps[1:])):
-            return False
-        for name, values, alarming in columns:
-            series = self._series.get(name)
-            if series is None or series.last_step >= steps[0] or None in values:
-                return False
-            if not (min(values) > 0 and math.isfinite(sum(values))):
-                return False
-            if max(series.peak, math.log(max(values))) >= alarming:
-                return False
-        for name, values, _ in columns:
-            series = self._series[name]
-            series.last_step, series.peak = steps[-1], max(series.peak, math.log(max(values)))
-            room = slice(series.put_off, series.put_off + len(steps))
-            series.steps[room], series.values[room] = array("q", steps), array("d", [*map(math.log, values)])
-            series.put_off = room.stop
-            if series.put_off >= MOST_PUT_OFF:
-                series.catch_up()
-        return True
-
 
 class _Series:
     """The daemon has one for each layer of each rank, so its numbers lie in arrays that keep their size."""
@@ -135,8 +108,6 @@ class _Series:
         self._unfinished = values[len(values) - max([count % size for size in self._sizes]) :]
         if count % self._sizes[-1] < self.put_off:
             self.peak = max(self._unfinished, default=-math.inf)
-        if self.put_off > MOST_PUT_OFF:
-            self.steps, self.values = _zeros(MOST_PUT_OFF)
         self._summarised, self.put_off = count, 0
         self.due = min(MOST_PUT_OFF, *[size - count % size for size in self._sizes])
         return windows
@@ -164,7 +135,3 @@ class Lapse:
             return False
         self._until = None
         return True
-
-
-def magnitudes(tensors: Sequence[Stats | None]) -> list[float | None]:
-    return [max(abs(stats.min), abs(stats.max)) if stats else None for stats in tensors]

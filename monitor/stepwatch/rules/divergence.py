@@ -5,12 +5,12 @@ from __future__ import annotations
 
 import math
 import statistics
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from stepwatch.explanation import number
 from stepwatch.records import Step
 from stepwatch.rules import ENDED, Condition, Rule
-from stepwatch.rules._trend import Trends, Window, magnitudes
+from stepwatch.rules._trend import Trends, Window
 
 RULE = Rule("divergence", "warning", "lower the learning rate or check its schedule, and clip the gradients")
 
@@ -34,43 +34,14 @@ class Divergence:
         self._open: tuple[str, float] | None = None
 
     def observe(self, step: Step) -> Condition | None:
-        return self._observe(step, [*_every_steps(step), *_sampled(step)]) if step.phase == "train" else None
-
-    def skim(self, steps: list[Step]) -> list[Condition | None] | None:
-        training = [step for step in steps if step.phase == "train"]
-        # Which series a step has, and their floors, depend on no more than this.
-        kinds = {(_classes(s), not s.epoch, s.loss is None, s.gradient_norm is None, not s.output) for s in training}
-        if len(kinds) != 1 or self._open:
+        if step.phase != "train":
             return None
-        values = {
-            "the loss": [step.loss for step in training],
-            "the gradient norm": [step.gradient_norm for step in training],
-            "the largest logit": magnitudes([step.output for step in training]),
-        }
-        columns = []
-        for subject, _, floor, times_the_start, _ in _every_steps(training[0]):
-            if subject not in self._began:
-                return None
-            columns.append((subject, values[subject], self._bar(floor, times_the_start * self._began[subject])))
-        if not self._trends.add_quietly([step.step for step in training], columns):
-            return None
-        return [
-            self._observe(step, _sampled(step))
-            if step.phase == "train" and (step.attention_score or step.update_ratio)
-            else None
-            for step in steps
-        ]
-
-    def _bar(self, floor: float, from_the_start: float) -> float:
-        return math.log(max(floor, from_the_start) * self._patience)
-
-    def _observe(self, step: Step, series: Iterable[_Series]) -> Condition | None:
         found = None
-        for subject, value, floor, times_the_start, must_accelerate in series:
+        for subject, value, floor, times_the_start, must_accelerate in _series(step):
             if not 0 < value < math.inf:
                 continue
             began = self._began.get(subject) or self._note_start(subject, value)
-            bar = self._bar(floor, times_the_start * began)
+            bar = math.log(max(floor, times_the_start * began) * self._patience)
             is_open = self._open is not None and self._open[0] == subject
             for window in self._trends.add(subject, step.step, math.log(value), -math.inf if is_open else bar):
                 if window.levels[-1] > bar and _keeps_growing(window, bar, must_accelerate):
@@ -100,12 +71,8 @@ def _keeps_growing(window: Window, bar: float, must_accelerate: bool) -> bool:
     return not must_accelerate and window.span >= 32 and min(window.levels[-3:]) > bar and window.rise > 0
 
 
-def _classes(step: Step) -> int | None:
-    return step.labels.classes if step.labels and step.labels.kind == "classes" else None
-
-
-def _every_steps(step: Step) -> Iterator[_Series]:
-    classes = _classes(step)
+def _series(step: Step) -> Iterator[_Series]:
+    classes = step.labels.classes if step.labels and step.labels.kind == "classes" else None
     if step.loss is not None:
         if classes and step.loss > 0:
             yield "the loss", step.loss, 4 * math.log(max(classes, 2)), 4, False
@@ -116,9 +83,6 @@ def _every_steps(step: Step) -> Iterator[_Series]:
         yield "the gradient norm", step.gradient_norm, 1000, 1000, True
     if classes and step.output:
         yield "the largest logit", step.output.magnitude, 300, 100, True
-
-
-def _sampled(step: Step) -> Iterator[_Series]:
     if step.attention_score is not None:
         yield "the bound on the attention scores", step.attention_score, 2000, 100, True
     if step.update_ratio is not None:

@@ -4,13 +4,13 @@ root or a division is shrinking toward 0 in the same way. Large values that are 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from stepwatch.explanation import number
 from stepwatch.records import Step
 from stepwatch.rules import ENDED, Condition, Rule
-from stepwatch.rules._trend import Column, Lapse, Trends, Window, magnitudes
+from stepwatch.rules._trend import Lapse, Trends, Window
 
 RULE = Rule(
     "overflow-forecast",
@@ -47,23 +47,8 @@ class OverflowForecast:
         self._trends, self._lapse = Trends((3, 6, 12, 96)), Lapse()
 
     def observe(self, step: Step) -> Condition | None:
-        return self._observe(step, _values(step) if step.phase == "train" else ())
-
-    def skim(self, steps: list[Step]) -> list[Condition | None] | None:
-        training = [step for step in steps if step.phase == "train"]
-        columns = _columns(training) if training else None
-        if columns is None or not self._trends.add_quietly([step.step for step in training], columns):
-            return None
-        return [
-            self._observe(step, _values(step, only_sampled=True) if step.phase == "train" else ())
-            if step.layers or step.edges or self._lapse.is_running
-            else None
-            for step in steps
-        ]
-
-    def _observe(self, step: Step, values: Iterable[_Value]) -> Condition | None:
         found = None
-        for value in values:
+        for value in _values(step) if step.phase == "train" else ():
             subject, _, dtype, size, shrinks = value
             alarming = _ALARMING_LEVELS.get((dtype, shrinks))
             if alarming is None or not 0 < size < math.inf:
@@ -92,37 +77,19 @@ class OverflowForecast:
         return Condition(summary, module, steps_left=left)
 
 
-def _values(step: Step, only_sampled: bool = False) -> Iterator[_Value]:
+def _values(step: Step) -> Iterator[_Value]:
     """In the order of the computation, so that the earliest place that grows is the one named."""
     for name, stats in step.fields.items():
-        if stats.dtype in LIMITS and not only_sampled:
+        if stats.dtype in LIMITS:
             yield f"batch field {name}", None, stats.dtype, stats.magnitude, False
     for name, layer in step.layers.items():
         if layer.activation:
             yield f"the output of {name}", name, layer.activation.dtype, layer.activation.magnitude, False
-    if step.output and not only_sampled:
+    if step.output:
         yield "the model's output", None, step.output.dtype, step.output.magnitude, False
     for name, edge in step.edges.items():
         yield name, None, edge.dtype, edge.value, edge.toward_zero
-    if step.loss is not None and not only_sampled:
+    if step.loss is not None:
         yield "the loss", None, "float32", abs(step.loss), False
-    if step.gradient_norm is not None and not only_sampled:
+    if step.gradient_norm is not None:
         yield "the gradient norm", None, "float32", abs(step.gradient_norm), False
-
-
-def _columns(steps: list[Step]) -> list[Column] | None:
-    """What `_values` gives besides the sampled values, if it gives the same series for each of the steps."""
-    names = {name for step in steps for name in step.fields}
-    tensors = {f"batch field {name}": [step.fields.get(name) for step in steps] for name in names}
-    columns: list[Column] = []
-    for subject, column in (*tensors.items(), ("the model's output", [step.output for step in steps])):
-        dtype, *others = {stats and stats.dtype for stats in column}
-        if others:
-            return None
-        if dtype in LIMITS:
-            columns.append((subject, magnitudes(column), _ALARMING_LEVELS[dtype, False]))
-    numbers = {"the loss": [step.loss for step in steps], "the gradient norm": [step.gradient_norm for step in steps]}
-    for subject, values in numbers.items():
-        if values.count(None) < len(values):
-            columns.append((subject, values, _ALARMING_LEVELS["float32", False]))
-    return columns

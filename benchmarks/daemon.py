@@ -118,11 +118,11 @@ def daemon(home, *options):
 
 
 def cpu_seconds(process):
-    return sum(sum(member.cpu_times()[:2]) for member in (process, *process.children()))
+    return sum(process.cpu_times()[:2])
 
 
 def megabytes(process):
-    return round(sum(member.memory_info().rss for member in (process, *process.children())) / 1e6)
+    return round(process.memory_info().rss / 1e6)
 
 
 def fault(run, rank, step):

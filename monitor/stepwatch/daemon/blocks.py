@@ -15,7 +15,7 @@ from typing import NamedTuple
 import msgspec
 
 from stepwatch.daemon import packing, rollups
-from stepwatch.daemon.packing import STEPS, Helper, Packed, Row, Span
+from stepwatch.daemon.packing import STEPS, Span
 from stepwatch.daemon.rollups import OF_STREAM, Stream
 from stepwatch.records import Step
 
@@ -46,33 +46,21 @@ class Pace(msgspec.Struct, array_like=True):
     loss: float | None = None
 
 
-def add(db: sqlite3.Connection, stream: Stream, process: str, steps: Sequence[Step], helper: Helper | None) -> None:
+def add(db: sqlite3.Connection, stream: Stream, process: str, steps: Sequence[Step]) -> None:
     for start in range(0, len(steps), MOST_PACKED):
-        fullness = _add_loose(db, stream, process, steps[start : start + MOST_PACKED])
-        if fullness < (2 if helper and helper.has(stream) else 1):
-            continue
-        rows = _loose_rows(db, stream)
-        if not (helper and not helper.has(stream) and helper.takes(stream, rows)):
-            replace_loose(db, stream, packing.packed(stream, rows))
+        if _add_loose(db, stream, process, steps[start : start + MOST_PACKED]):
+            pack(db, stream)
 
 
 def pack(db: sqlite3.Connection, stream: Stream) -> None:
-    replace_loose(db, stream, packing.packed(stream, _loose_rows(db, stream)))
-
-
-def replace_loose(db: sqlite3.Connection, stream: Stream, packed: Packed) -> None:
-    """Does nothing if the blocks have been packed or pruned since they were read."""
-    query = f"SELECT id, length(record), last_sequence FROM blocks WHERE {OF_STREAM} AND state = {LOOSE}"
-    if not set(db.execute(query, stream)).issuperset(packed.rows):
-        return
-    db.executemany("DELETE FROM blocks WHERE id = ?", [row[:1] for row in packed.rows])
+    loose = f"FROM blocks WHERE {OF_STREAM} AND state = {LOOSE}"
+    rows = sorted(db.execute(f"SELECT id, process, record {loose}", stream))
+    packed = packing.packed(stream, [row[1:] for row in rows])
+    db.execute(f"DELETE {loose}", stream)
     for process, span, record in packed.blocks:
         _insert(db, stream, process, PACKED, span, record)
     rollups.add(db, stream, packed.folded)
-    db.execute(
-        f"UPDATE streams SET loose_steps = loose_steps - ?, loose_bytes = loose_bytes - ? WHERE {OF_STREAM}",
-        (packed.steps, sum(size for _, size, _ in packed.rows), *stream),
-    )
+    db.execute(f"UPDATE streams SET loose_steps = 0, loose_bytes = 0 WHERE {OF_STREAM}", stream)
 
 
 def overlapping(db: sqlite3.Connection, stream: Stream, first: int, last: int, only_loose: bool = False) -> list[Block]:
@@ -86,12 +74,8 @@ def is_thinned(db: sqlite3.Connection, stream: Stream, first: int, last: int) ->
     return db.execute(query, (*stream, first, last)).fetchone() is not None
 
 
-def _loose_rows(db: sqlite3.Connection, stream: Stream) -> list[Row]:
-    return sorted(db.execute(f"SELECT id, process, record FROM blocks WHERE {OF_STREAM} AND state = {LOOSE}", stream))
-
-
-def _add_loose(db: sqlite3.Connection, stream: Stream, process: str, steps: Sequence[Step]) -> float:
-    """Returns how full the stream's loose blocks are. At 1 they are due to be packed."""
+def _add_loose(db: sqlite3.Connection, stream: Stream, process: str, steps: Sequence[Step]) -> bool:
+    """Returns whether the stream's loose blocks are due to be packed."""
     record, span = msgspec.msgpack.encode(steps), Span.of(steps)
     _insert(db, stream, process, LOOSE, span, record)
     first, last = span.first, span.last
@@ -109,7 +93,7 @@ def _add_loose(db: sqlite3.Connection, stream: Stream, process: str, steps: Sequ
     )
     # Ranks go in step. With one threshold for all, they would all be packed at once and hold up an alert.
     threshold = FEWEST_PACKED + zlib.crc32(repr(stream).encode()) % (MOST_PACKED - FEWEST_PACKED)
-    return float(max(count / threshold, size / MOST_LOOSE_BYTES))
+    return bool(count >= threshold or size >= MOST_LOOSE_BYTES)
 
 
 def _advanced(pace: Pace, steps: Sequence[Step]) -> Pace:

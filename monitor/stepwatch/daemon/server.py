@@ -26,7 +26,6 @@ from stepwatch.daemon.gate import Gate
 from stepwatch.daemon.intake import Intake, try_each
 from stepwatch.daemon.lookout import Lookout
 from stepwatch.daemon.metrics import Metrics
-from stepwatch.daemon.packing import Helper
 from stepwatch.daemon.store import Store
 from stepwatch.daemon.upkeep import Upkeep
 from stepwatch.errors import StepwatchError
@@ -70,7 +69,6 @@ class Daemon:
             held = stack.enter_context(ownership.leased(home, is_temporary))
             self._repeat(stack, lease.RENEW_SECONDS, "keeping the lease", lambda: self._keep(held))
             store = stack.enter_context(closing(Store(home.database, held.confirm)))
-            store.helper = stack.enter_context(closing(Helper()))
             alerts = Alerts(home, store, self._webhook)
             alerts.start()
             stack.callback(alerts.finish)

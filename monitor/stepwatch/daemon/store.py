@@ -16,7 +16,6 @@ import msgspec
 from stepwatch.daemon import blocks, charts, database, receipts
 from stepwatch.daemon.blocks import Block, Pace
 from stepwatch.daemon.merging import merge_run, merged
-from stepwatch.daemon.packing import Helper
 from stepwatch.daemon.rollups import LABELS, OF_STREAM, SERIES, Stream
 from stepwatch.records import Envelope, Incident, Phase, RunSummary, Step
 from stepwatch.summaries import Epoch, LabelHistory, Rank, Series, Table, Topic, Window
@@ -43,7 +42,6 @@ class Store:
         self._db = database.open_for_writing(path)
         self._has_log = self._rows("PRAGMA journal_mode")[0][0] == "wal"
         self._wait_for_disk(False)
-        self.helper: Helper | None = None
 
     @classmethod
     def copy_without_steps(cls, path: Path) -> Store:
@@ -264,12 +262,10 @@ class Store:
     def _add_steps(self, envelope: Envelope) -> list[Step]:
         """A step that is delivered twice must be counted once. These are the new ones."""
         run = envelope.run.id
-        for stream, packed in self.helper.finished() if self.helper else ():
-            blocks.replace_loose(self._db, stream, packed)
         new = receipts.not_yet_received(self._db, run, envelope.process, envelope.steps)
         for phase in get_args(Phase):
             own = [step for step in new if step.phase == phase]
-            blocks.add(self._db, Stream(run, envelope.rank, phase), envelope.process, own, self.helper)
+            blocks.add(self._db, Stream(run, envelope.rank, phase), envelope.process, own)
         starts = {s.epoch: s.step for s in reversed(new) if s.phase == "train" and s.epoch is not None}
         self._db.executemany(
             "INSERT INTO epochs VALUES (?, ?, ?) ON CONFLICT (run, epoch)"

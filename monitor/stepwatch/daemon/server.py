@@ -17,7 +17,7 @@ from contextlib import ExitStack, closing
 import uvicorn
 
 from stepwatch import lease, services
-from stepwatch.daemon import heap, ownership
+from stepwatch.daemon import ownership
 from stepwatch.daemon.alerts import Alerts
 from stepwatch.daemon.alerts.reserve import Reserve
 from stepwatch.daemon.api import Parts, create_app
@@ -37,7 +37,6 @@ IDLE_SECONDS = 600
 ROUND_SECONDS = 0.25
 TIDY_SECONDS = 60
 CHECKPOINT_SECONDS = 5
-TRIM_SECONDS = 5
 RETRY_SECONDS = 2
 
 log = logging.getLogger(__name__)
@@ -60,7 +59,6 @@ class Daemon:
         if not is_temporary:
             load_limits(home)
         os.umask(0o077)
-        heap.share_one_arena()
         # uvicorn raises the signal again once it has stopped, which would otherwise skip all that follows it.
         signal.signal(signal.SIGTERM, lambda number, frame: self._stopping.set())
         with ExitStack() as stack:
@@ -82,7 +80,6 @@ class Daemon:
             self._repeat(stack, ROUND_SECONDS, "following the spool", lambda: self._look_round(parts))
             self._repeat(stack, CHECKPOINT_SECONDS, "writing the database", store.checkpoint)
             self._repeat(stack, RETRY_SECONDS, "storing faults", lambda: try_each(intake.accept, reserve.faults()))
-            self._repeat(stack, TRIM_SECONDS, "giving back memory", heap.give_back)
             self._repeat(stack, TIDY_SECONDS, "tidying the home", upkeep.tidy)
             threading.Thread(target=self._stop_in_time, args=(server,), daemon=True).start()
             stack.enter_context(services.announced(home, "daemon", _url(listener, to_connect=True), token))
@@ -156,7 +153,6 @@ def _token_for(host: str) -> str:
 def _server(app: Callable[..., object]) -> uvicorn.Server:
     # A thread that comes back from SQLite waits this long for one that is drawing a chart, at every statement.
     sys.setswitchinterval(0.001)
-    heap.collect_rarely()
     config = uvicorn.Config(
         app,
         log_level="error",

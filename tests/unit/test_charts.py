@@ -1,24 +1,13 @@
 """Charts of many layers, whose summaries are large."""
 
-import random
-import zlib
 from contextlib import closing
 
-import pytest
-
-from stepwatch.daemon import charts, deflating, rollups
+from stepwatch.daemon import charts, rollups
 from stepwatch.daemon.histograms import merge_histograms
 from stepwatch.daemon.store import Store
 from stepwatch.records import Envelope, Labels, Layer
 from stepwatch.summaries import Window
 from support.records import a_run, a_step
-
-
-@pytest.mark.parametrize("length", [0, deflating.LARGEST_DEFLATED_WHOLE // 2, 100_001, 8 * deflating.PIECE_BYTES])
-def test_noise_and_padding_make_one_zlib_stream(length):
-    data = random.Random(0).randbytes(length) + bytes(length)
-    assert zlib.decompress(compressed := deflating.compress(data)) == data
-    assert len(compressed) < length + deflating.PIECE_BYTES
 
 
 def test_many_layers_get_fewer_stretches_and_keep_their_order_and_spikes(monkeypatch):

@@ -18,7 +18,7 @@ from typing import Generic, NamedTuple, TypeVar, cast
 
 import msgspec
 
-from stepwatch.daemon import database, deflating
+from stepwatch.daemon import database
 from stepwatch.daemon.histograms import Histograms, merge_histograms
 from stepwatch.daemon.readings import TOPICS, Readings
 from stepwatch.records import Phase, Step
@@ -62,7 +62,7 @@ class Segment(NamedTuple):
 
     @classmethod
     def of(cls, summary: Readings | Histograms) -> Segment:
-        return cls(*summary.span(), deflating.compress(summary.encode()))
+        return cls(*summary.span(), zlib.compress(summary.encode(), 1))
 
 
 class Folded(NamedTuple):

@@ -53,7 +53,14 @@ tests:
       - {series: 'stepwatch_run_dropped_steps_total{run="bb"}', values: 40x6}
       - {series: 'stepwatch_dropped_deliveries{instance="a"}', values: 0x3 1x2}
       - {series: 'stepwatch_dropped_deliveries{instance="b"}', values: 3x3 2x2}
+      - {series: 'stepwatch_damaged_databases{instance="a"}', values: 0x3 1x2}
+      - {series: 'stepwatch_damaged_databases{instance="b"}', values: 1x3 0x2}
     alert_rule_test:
+      - alertname: StepwatchDatabaseDamaged
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations: {summary: "The database at a was damaged; run `stepwatch daemon status` there."}
       - alertname: StepwatchHomeFilling
         eval_time: 6m
         exp_alerts:

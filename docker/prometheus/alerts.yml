@@ -35,6 +35,12 @@ groups:
         annotations:
           summary: "The daemon at {{ $labels.instance }} has less than 1 GB of disk left."
 
+      - alert: StepwatchDatabaseDamaged
+        expr: stepwatch_damaged_databases > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "The database at {{ $labels.instance }} was damaged; run `stepwatch daemon status` there."
+
       - alert: StepwatchStepsDropped
         expr: increase(stepwatch_run_dropped_steps_total[15m]) > 0
         labels: {severity: warning}

@@ -24,6 +24,10 @@ from stepwatch.summaries import IncidentDetail, LabelHistory, RunDetail, Series,
 
 START_SECONDS = 60
 MSGPACK = "application/msgpack"
+PAST_DAMAGE = (
+    "the database was damaged, so records may be missing; the damaged file is kept as stepwatch-damaged-*.db "
+    "in the daemon's home, and deleting it ends this notice"
+)
 Identified = TypeVar("Identified", Incident, RunSummary)
 
 
@@ -156,6 +160,9 @@ class Client:
 
     def status(self) -> dict[str, int]:
         return from_json(self._call("GET", "/status"), dict[str, int])
+
+    def damage_notice(self) -> str | None:
+        return PAST_DAMAGE if self.status().get("damaged_databases") else None
 
     def stop(self) -> None:
         self._call("POST", "/stop")

@@ -23,6 +23,8 @@ SPARKLINE_POINTS = 80
 @live
 def page(client: Client) -> None:
     verdicts = client.verdicts()[::-1]
+    if notice := client.damage_notice():
+        markup.notice(notice)
     if not verdicts:
         markup.show("runs.html", "welcome")
         return

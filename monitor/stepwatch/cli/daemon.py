@@ -9,7 +9,7 @@ import typer
 
 from stepwatch import lease, services
 from stepwatch.cli.shared import Webhook
-from stepwatch.client import Client
+from stepwatch.client import PAST_DAMAGE, Client
 from stepwatch.errors import StepwatchError
 from stepwatch.explanation import printable, say
 from stepwatch.home import Home
@@ -43,6 +43,10 @@ def daemon_status() -> None:
     client = Client.find(Home.current())
     if client is None and (holder := lease.holder_elsewhere(Home.current())):
         print(printable(f"the daemon is running on {holder.host}, and follows this home's spool"))
+        from stepwatch.daemon import database
+
+        if database.damaged_copies(Home.current().database):
+            print(PAST_DAMAGE)
         return
     if client is None:
         print("the daemon is not running")
@@ -51,6 +55,8 @@ def daemon_status() -> None:
     print(f"the daemon is running at {client.url} (process {found['pid']}, {found['alerts_waiting']} alerts waiting)")
     if dropped := found["dropped_deliveries"]:
         print(f"dropped deliveries: {dropped:,}; see *.refused and *.expired in its spool")
+    if found.get("damaged_databases"):
+        print(PAST_DAMAGE)
 
 
 @daemon.command()

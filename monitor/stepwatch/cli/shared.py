@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from stepwatch.client import Client, Identified, NotFound, pick
+from stepwatch.client import PAST_DAMAGE, Client, Identified, NotFound, pick
+from stepwatch.explanation import printable, say
 from stepwatch.home import Home
 from stepwatch.records import Incident, RunSummary, to_json
 
@@ -20,12 +21,31 @@ Webhook = Annotated[str | None, typer.Option(metavar="URL", help="Post each inci
 
 
 def reader() -> Client | OfflineReader:
+    """It warns on stderr if records may be missing."""
+    source = quiet_reader()
+    if notice := damage_notice(source):
+        say(f"stepwatch: {notice}")
+    return source
+
+
+def quiet_reader() -> Client | OfflineReader:
     home = Home.current()
     if client := Client.find(home):
         return client
     from stepwatch.offline import OfflineReader
 
     return OfflineReader(home)
+
+
+def damage_notice(source: Client | OfflineReader) -> str | None:
+    if isinstance(source, Client):
+        return source.damage_notice()
+    if source.damage:
+        return printable(
+            f"the database {Home.current().database} is damaged ({source.damage}), so records may be missing; "
+            "the next daemon salvages what it can"
+        )
+    return PAST_DAMAGE if source.damaged_copies() else None
 
 
 def read_records() -> tuple[Sequence[RunSummary], Sequence[Incident]]:

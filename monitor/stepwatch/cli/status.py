@@ -10,7 +10,7 @@ from rich.live import Live
 from rich.padding import Padding
 from rich.text import Text
 
-from stepwatch.cli.shared import reader
+from stepwatch.cli.shared import damage_notice, quiet_reader, reader
 from stepwatch.cli.tables import NO_RUNS, show
 from stepwatch.client import DaemonUnavailable
 from stepwatch.explanation import moment, number, printable
@@ -30,8 +30,11 @@ _INDENT = max(map(len, _STYLES)) + 2
 
 
 def current_verdicts() -> list[Verdict]:
+    return _current(reader().verdicts())
+
+
+def _current(verdicts: list[Verdict]) -> list[Verdict]:
     """Those on the runs in progress; with none in progress, that on the latest run."""
-    verdicts = reader().verdicts()
     return [verdict for verdict in verdicts if verdict.run.status == "running"] or verdicts[-1:]
 
 
@@ -43,7 +46,9 @@ def watch_status() -> None:
     with contextlib.suppress(KeyboardInterrupt), Live(auto_refresh=False) as live:
         while True:
             try:
-                live.update(_screen(current_verdicts()), refresh=True)
+                source = quiet_reader()
+                notices = [Text(notice)] if (notice := damage_notice(source)) else []
+                live.update(Group(*notices, _screen(_current(source.verdicts()))), refresh=True)
             except DaemonUnavailable as error:
                 live.update(Text(f"{error}; trying again"), refresh=True)
             time.sleep(REFRESH_SECONDS)

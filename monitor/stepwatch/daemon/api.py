@@ -11,7 +11,7 @@ import sqlite3
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from dataclasses import dataclass
-from typing import get_args
+from typing import TypeVar, get_args
 
 import msgspec
 from starlette.applications import Starlette
@@ -39,6 +39,7 @@ from stepwatch.records import WIRE_VERSION, to_json
 from stepwatch.summaries import Topic, Window
 
 CATCH_UP_SECONDS = 3
+T = TypeVar("T")
 Handler = Callable[[Request], Response | Awaitable[Response]]
 
 log = logging.getLogger(__name__)
@@ -64,11 +65,15 @@ def create_app(parts: Parts, gate: Gate, on_request: Callable[[], None], stop: C
     home, store = parts.home, parts.store
     step_lane, incident_lane = Lane("steps"), Lane("incidents")
 
+    async def on_store(work: Callable[[Request], T], request: Request) -> T:
+        return await run_in_threadpool(store.repairing, lambda: work(request))
+
     async def health(request: Request) -> Response:
         return PlainTextResponse("ok")
 
     def status(request: Request) -> Response:
         counts = {"alerts_waiting": parts.alerts_waiting(), "dropped_deliveries": len(spool.dropped(home))}
+        counts["damaged_databases"] = store.damaged_files()
         return _json({"pid": os.getpid(), "wire_version": WIRE_VERSION, **counts})
 
     async def envelopes(request: Request) -> Response:
@@ -148,7 +153,7 @@ def create_app(parts: Parts, gate: Gate, on_request: Callable[[], None], stop: C
         return FileResponse(path)
 
     async def upload(request: Request) -> Response:
-        name, incident = request.path_params["name"], await run_in_threadpool(known_incident, request)
+        name, incident = request.path_params["name"], await on_store(known_incident, request)
         await uploads.receive(home, incident, name, _body(request, uploads.largest(name)))
         return _json({})
 
@@ -167,7 +172,7 @@ def create_app(parts: Parts, gate: Gate, on_request: Callable[[], None], stop: C
             gate.check(request.headers)
             on_request()
             with _as_status():
-                response = handler(request) if is_async else await run_in_threadpool(handler, request)
+                response = handler(request) if is_async else await on_store(handler, request)
                 return await response if inspect.isawaitable(response) else response
 
         return Route(path if path == "/metrics" else f"/api/v1{path}", endpoint, methods=[method])
@@ -204,13 +209,13 @@ def create_app(parts: Parts, gate: Gate, on_request: Callable[[], None], stop: C
 def _as_status() -> Iterator[None]:
     try:
         yield
-    except (wire.BadEnvelope, msgspec.DecodeError) as error:
+    except wire.BadEnvelope as error:
         raise HTTPException(400, str(error)[:300]) from None
     except ClientDisconnect:
         raise HTTPException(400, "the body was cut short") from None
     except wire.NewerEnvelope as error:
         raise HTTPException(409, str(error)) from None
-    except (sqlite3.OperationalError, OSError, StepwatchError) as error:
+    except (sqlite3.DatabaseError, OSError, StepwatchError) as error:
         _log_once_a_minute(cause := getattr(error, "strerror", None) or str(error), int(time.monotonic() / 60))
         raise HTTPException(503, cause) from None
 
@@ -231,7 +236,10 @@ async def _body(request: Request, largest: int) -> AsyncIterator[bytes]:
 
 
 def _window(request: Request) -> Window:
-    return msgspec.convert(dict(request.query_params), Window, strict=False)
+    try:
+        return msgspec.convert(dict(request.query_params), Window, strict=False)
+    except msgspec.ValidationError as error:
+        raise HTTPException(400, str(error)[:300]) from None
 
 
 def _finite_json(record: object) -> Response:

@@ -55,12 +55,24 @@ def add(db: sqlite3.Connection, stream: Stream, process: str, steps: Sequence[St
 def pack(db: sqlite3.Connection, stream: Stream) -> None:
     loose = f"FROM blocks WHERE {OF_STREAM} AND state = {LOOSE}"
     rows = sorted(db.execute(f"SELECT id, process, record {loose}", stream))
-    packed = packing.packed(stream, [row[1:] for row in rows])
-    db.execute(f"DELETE {loose}", stream)
-    for process, span, record in packed.blocks:
-        _insert(db, stream, process, PACKED, span, record)
-    rollups.add(db, stream, packed.folded)
+    # A salvaged stream may have lost them all.
+    if rows:
+        packed = packing.packed(stream, [row[1:] for row in rows])
+        db.execute(f"DELETE {loose}", stream)
+        for process, span, record in packed.blocks:
+            _insert(db, stream, process, PACKED, span, record)
+        rollups.add(db, stream, packed.folded)
     db.execute(f"UPDATE streams SET loose_steps = 0, loose_bytes = 0 WHERE {OF_STREAM}", stream)
+
+
+def restore_stream(db: sqlite3.Connection, stream: Stream) -> None:
+    """Write a stream's lost row again, from its blocks."""
+    own = f"FROM blocks WHERE {OF_STREAM}"
+    ((first, last),) = db.execute(f"SELECT min(first_step), max(last_step) {own}", stream)
+    latest = Block(*db.execute(f"SELECT state, record {own} ORDER BY last_step DESC", stream).fetchone())
+    pace = msgspec.msgpack.encode(_advanced(Pace(), latest.steps()))
+    db.execute("INSERT INTO streams VALUES (?, ?, ?, ?, ?, 0, 0, ?, ?)", (*stream, first, last, time.time(), pace))
+    pack(db, stream)
 
 
 def overlapping(db: sqlite3.Connection, stream: Stream, first: int, last: int, only_loose: bool = False) -> list[Block]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import sqlite3
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
@@ -11,6 +12,7 @@ from pathlib import Path
 from stepwatch import lease
 from stepwatch.errors import StepwatchError
 from stepwatch.home import Home, is_on_network
+from stepwatch.records import new_id
 
 # Folder N takes a database from version N - 1 to N. A released folder is never edited.
 # Records are stored as MessagePack because SQLite would turn a NaN into NULL.
@@ -19,6 +21,7 @@ MIGRATIONS = tuple(
     for folder in sorted((Path(__file__).parent / "migrations").glob("[0-9]*"), key=lambda folder: int(folder.name))
 )
 LARGEST_IDLE_JOURNAL = 16 * 2**20
+PAGE_BYTES = 8192
 
 
 def open_for_writing(path: Path | None) -> sqlite3.Connection:
@@ -26,7 +29,7 @@ def open_for_writing(path: Path | None) -> sqlite3.Connection:
     with explained(path), ExitStack() as on_failure:
         db = on_failure.enter_context(closing(sqlite3.connect(path or ":memory:", check_same_thread=False)))
         version = _version(db, path)
-        db.execute("PRAGMA page_size = 8192")
+        db.execute(f"PRAGMA page_size = {PAGE_BYTES}")
         db.execute("PRAGMA secure_delete = FAST")
         db.execute("PRAGMA auto_vacuum = INCREMENTAL")
         # A write-ahead log needs memory that all its users share, and two hosts share none.
@@ -43,12 +46,7 @@ def open_for_reading(path: Path) -> sqlite3.Connection | None:
     if not path.exists():
         return None
     with explained(path), ExitStack() as on_failure:
-        # The file server itself may keep a write-ahead log. From another host, only the main file is safe to read.
-        is_foreign = path.with_name(f"{path.name}-wal").exists() and lease.holder_elsewhere(Home(path.parent))
-        # SQLite takes the server of a Windows share as part of the path.
-        uri = re.sub("^file://(?!/)", "file:////", path.as_uri())
-        address = f"{uri}?mode=ro{'&immutable=1' if is_foreign else ''}"
-        db = on_failure.enter_context(closing(sqlite3.connect(address, uri=True)))
+        db = on_failure.enter_context(closing(connect_read_only(path)))
         version = _version(db, path)
         if not version:
             return None
@@ -56,6 +54,26 @@ def open_for_reading(path: Path) -> sqlite3.Connection | None:
             raise StepwatchError(f"{path} has an older format ({version}); `stepwatch daemon` brings it up to date")
         on_failure.pop_all()
         return db
+
+
+def connect_read_only(path: Path) -> sqlite3.Connection:
+    # SQLite takes the server of a Windows share as part of the path.
+    uri = re.sub("^file://(?!/)", "file:////", path.as_uri())
+    return sqlite3.connect(f"{uri}?mode=ro{'&immutable=1' if is_read_without_locks(path) else ''}", uri=True)
+
+
+def is_read_without_locks(path: Path) -> bool:
+    """The file server itself may keep a write-ahead log. From another host, only the main file is safe to read."""
+    return path.with_name(f"{path.name}-wal").exists() and lease.holder_elsewhere(Home(path.parent)) is not None
+
+
+def name_for_damaged(path: Path) -> Path:
+    return path.with_name(f"{path.stem}-damaged-{time.strftime('%Y%m%d')}-{new_id()[:6]}{path.suffix}")
+
+
+def damaged_copies(path: Path) -> list[Path]:
+    """The files that were set aside as damaged, until the user deletes them."""
+    return sorted(path.parent.glob(f"{path.stem}-damaged-*{path.suffix}"))
 
 
 def tables_with(db: sqlite3.Connection, column: str | None = None) -> list[str]:

@@ -10,6 +10,7 @@ from typing import TypeVar
 
 import msgspec
 
+from stepwatch.daemon import damage
 from stepwatch.daemon.alerts.reserve import Reserve
 from stepwatch.daemon.conditions import Conditions
 from stepwatch.daemon.merging import merged
@@ -30,6 +31,9 @@ class Intake:
 
     def accept(self, envelope: Envelope) -> Receipt:
         """Store an envelope and reply with the warnings that it opened."""
+        return self._store.repairing(lambda: self._accept(envelope))
+
+    def _accept(self, envelope: Envelope) -> Receipt:
         with self._lock:
             known = self._incidents_of(envelope.run.id)
             try:
@@ -56,7 +60,7 @@ class Intake:
         try:
             self._store.add(envelope, self._listeners)
         except sqlite3.OperationalError as error:
-            if self._reserve:
+            if self._reserve and not damage.is_suspected(error):
                 self._reserve.tell(envelope, [i for i in envelope.incidents if i.id not in known], str(error))
             raise
         if self._reserve:

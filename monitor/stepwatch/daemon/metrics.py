@@ -122,6 +122,7 @@ class Metrics:
             _add_machine(scrape, machine)
         _add_alerts(scrape, self._alerts)
         _add_daemon(scrape, self._home, self._started)
+        scrape.add("damaged_databases", self._store.damaged_files(), "Damaged database files in the home.")
         registry = CollectorRegistry()
         registry.register(scrape)
         encode, content_type = choose_encoder(accept)

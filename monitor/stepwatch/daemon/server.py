@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import os
 import secrets
@@ -77,10 +78,14 @@ class Daemon:
             follower, upkeep = Follower(home, intake, self._touch), Upkeep(home, store, intake)
             parts = Parts(home, store, intake, follower, upkeep, alerts, reserve, lookout, metrics)
             server = _server(create_app(parts, Gate(token, host), self._touch, self._stopping.set))
-            self._repeat(stack, ROUND_SECONDS, "following the spool", lambda: self._look_round(parts))
-            self._repeat(stack, CHECKPOINT_SECONDS, "writing the database", store.checkpoint)
-            self._repeat(stack, RETRY_SECONDS, "storing faults", lambda: try_each(intake.accept, reserve.faults()))
-            self._repeat(stack, TIDY_SECONDS, "tidying the home", upkeep.tidy)
+            chores: list[tuple[float, str, Callable[[], object]]] = [
+                (ROUND_SECONDS, "following the spool", lambda: self._look_round(parts)),
+                (CHECKPOINT_SECONDS, "writing the database", store.checkpoint),
+                (RETRY_SECONDS, "storing faults", lambda: try_each(intake.accept, reserve.faults())),
+                (TIDY_SECONDS, "tidying the home", upkeep.tidy),
+            ]
+            for seconds, activity, chore in chores:
+                self._repeat(stack, seconds, activity, functools.partial(store.repairing, chore))
             threading.Thread(target=self._stop_in_time, args=(server,), daemon=True).start()
             stack.enter_context(services.announced(home, "daemon", _url(listener, to_connect=True), token))
             log.info("the daemon for %s listens on %s", home.root, _url(listener, to_connect=False))

@@ -2,25 +2,33 @@
 
 from __future__ import annotations
 
-import itertools
+import functools
+import logging
 import sqlite3
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Protocol, get_args
+from typing import Protocol, TypeVar, get_args
 
 import msgspec
 
-from stepwatch.daemon import blocks, charts, database, receipts
+from stepwatch.daemon import blocks, charts, damage, database, receipts, salvage
 from stepwatch.daemon.blocks import Block, Pace
 from stepwatch.daemon.merging import merge_run, merged
 from stepwatch.daemon.rollups import LABELS, OF_STREAM, SERIES, Stream
+from stepwatch.errors import StepwatchError
 from stepwatch.records import Envelope, Incident, Phase, RunSummary, Step
 from stepwatch.summaries import Epoch, LabelHistory, Rank, Series, Table, Topic, Window
 
-_BULKY_TABLES = ("blocks", "rollups", "epoch_labels")
+LARGEST_CHECKED_WHOLE = 32 * 2**20
+"""At the start. In a larger file, damage among the steps is found when they are used."""
+PAUSE_PER_CHECK = 20
+"""A check that found nothing is not repeated for this many times its duration, since all else waits for it."""
+T = TypeVar("T")
+
+log = logging.getLogger(__name__)
 
 
 class _StoredRun(RunSummary, kw_only=True):
@@ -38,18 +46,32 @@ class Listener(Protocol):
 class Store:
     def __init__(self, path: Path | None, may_write: Callable[[], None] = lambda: None) -> None:
         """Open or create the database at `path`; with None, one in memory. `may_write` raises to forbid a write."""
-        self._lock, self._may_write = threading.Lock(), may_write
-        self._db = database.open_for_writing(path)
-        self._has_log = self._rows("PRAGMA journal_mode")[0][0] == "wal"
-        self._wait_for_disk(False)
+        self._path, self._lock, self._may_write = path, threading.Lock(), may_write
+        self._repairs, self._next_check = 0, 0.0
+        self._is_stand_in = False
+        """Whether a read-only copy in memory stands in for a file that could not be replaced."""
+        self._damage: str | None = None
+        if path and path.exists():
+            with database.explained(path):
+                self._damage = damage.find_before_writing(path, with_steps=path.stat().st_size <= LARGEST_CHECKED_WHOLE)
+        self._use(database.open_for_writing(None if self._damage else path))
+        if path and self._damage:
+            self._repair(path)
 
     @classmethod
     def copy_without_steps(cls, path: Path) -> Store:
         store = cls(None)
         with cls.reading(path) as source, store._db:
-            for table in set(database.tables_with(store._db)).difference(_BULKY_TABLES):
+            for table in set(database.tables_with(store._db)).difference(damage.STEP_TABLES):
                 for row in source._rows(f"SELECT * FROM {table}"):
                     store._db.execute(f"INSERT INTO {table} VALUES ({', '.join('?' * len(row))})", row)
+        return store
+
+    @classmethod
+    def salvaged_without_steps(cls, path: Path) -> Store:
+        store = cls(None)
+        store._db.close()
+        store._db = salvage.in_memory(path)
         return store
 
     @classmethod
@@ -65,6 +87,21 @@ class Store:
     def close(self) -> None:
         with self._lock:
             self._db.close()
+
+    def repairing(self, work: Callable[[], T]) -> T:
+        """Do work that uses the store. If it fails on damage, repair the database and do it again."""
+        repairs = self._repairs
+        try:
+            return work()
+        except Exception as error:
+            if self._path is None or not damage.is_suspected(error):
+                raise
+            with self._lock:
+                if repairs == self._repairs and time.monotonic() >= self._next_check:
+                    self._check(self._path)
+            if repairs == self._repairs:
+                raise
+        return work()
 
     def add(self, envelope: Envelope, listeners: Sequence[Listener] = ()) -> None:
         """Store an envelope, and whatever the listeners make of it, in one transaction."""
@@ -82,9 +119,16 @@ class Store:
 
     def checkpoint(self, shrink: bool = False) -> None:
         """Move the write-ahead log into the main file, which is all that a reader on another host sees."""
+        with self._lock:
+            if self._path and self._is_stand_in:
+                self._repair(self._path)
         with self.transaction() as db:
             if self._has_log:
                 db.execute(f"PRAGMA wal_checkpoint({'TRUNCATE' if shrink else 'PASSIVE'})").fetchall()
+
+    def damaged_files(self) -> int:
+        """Those that were set aside and are still there, and the one in use if it is yet to be replaced."""
+        return len(database.damaged_copies(self._path)) + bool(self._damage) if self._path else 0
 
     def reopen(self, run: str) -> None:
         """A run that was given up for dead has been heard again."""
@@ -112,9 +156,13 @@ class Store:
 
     def all_steps(self, run: str) -> Iterator[tuple[int, list[Step]]]:
         """Every stored step with its rank, a block at a time: by rank, and training before evaluation."""
-        for rank, phase in self._rows("SELECT rank, phase FROM streams WHERE run = ? ORDER BY rank, phase DESC", run):
-            for block in self._blocks(Stream(run, rank, phase)):
-                yield rank, sorted(block.steps(), key=lambda step: step.sequence)
+        query = "SELECT rank, phase FROM streams WHERE run = ? ORDER BY rank, phase DESC"
+        # The caller cannot start again once it has passed some blocks on.
+        for rank, phase in self.repairing(lambda: self._rows(query, run)):
+            stream = Stream(run, rank, phase)
+            for identity, loose in self.repairing(functools.partial(self._list_blocks, stream)):
+                if steps := loose or self.repairing(functools.partial(self._packed_steps, stream, identity)):
+                    yield rank, sorted(steps, key=lambda step: step.sequence)
 
     def latest_steps(self, run: str, process: str, most: int) -> list[Step]:
         """One process's newest steps, oldest first, from which a restarted daemon rebuilds its trends."""
@@ -203,6 +251,36 @@ class Store:
             self._db.execute("BEGIN")
             yield
 
+    def _use(self, db: sqlite3.Connection) -> None:
+        self._db, self._has_log = db, db.execute("PRAGMA journal_mode").fetchone()[0] == "wal"
+        self._wait_for_disk(False)
+
+    def _check(self, path: Path) -> None:
+        began = time.monotonic()
+        if cause := damage.find(self._db, with_steps=True):
+            self._damage = cause
+            self._repair(path)
+        else:
+            self._next_check = began + PAUSE_PER_CHECK * (time.monotonic() - began)
+
+    def _repair(self, path: Path) -> None:
+        self._may_write()
+        self._db.close()
+        self._repairs += 1
+        try:
+            if self._damage and path.exists():
+                salvage.replace(path, self._damage)
+            self._damage = None
+            self._use(database.open_for_writing(path))
+            self._is_stand_in = False
+        except (OSError, sqlite3.Error, StepwatchError) as error:
+            if not self._is_stand_in:
+                log.error("the damaged database cannot be replaced yet (%s)", error)
+            # Writes then fail as on a full disk, so senders keep their data and alerts go out from memory.
+            self._use(salvage.in_memory(path))
+            self._db.execute("PRAGMA query_only = ON")
+            self._is_stand_in = True
+
     def _rows(self, query: str, *values: object) -> list[sqlite3.Row]:
         with self._lock:
             return self._db.execute(query, values).fetchall()
@@ -212,15 +290,15 @@ class Store:
         if self._has_log:
             self._db.execute(f"PRAGMA synchronous = {'FULL' if wanted else 'NORMAL'}")
 
-    def _blocks(self, stream: Stream) -> Iterator[Block]:
-        """A loose block may be packed at any time, so those are read at once. The others keep their ids."""
+    def _list_blocks(self, stream: Stream) -> list[tuple[int, list[Step]]]:
+        """A loose block may be packed at any time, so its steps are read at once. The others keep their ids."""
         query = f"SELECT id, CASE state WHEN {blocks.LOOSE} THEN record END FROM blocks WHERE {OF_STREAM}"
-        for identity, loose in self._rows(f"{query} ORDER BY first_step, id", *stream):
-            if loose:
-                yield Block(blocks.LOOSE, loose)
-            else:
-                rows = self._rows(f"SELECT state, record FROM blocks WHERE id = ? AND {OF_STREAM}", identity, *stream)
-                yield from itertools.starmap(Block, rows)
+        rows = self._rows(f"{query} ORDER BY first_step, id", *stream)
+        return [(identity, Block(blocks.LOOSE, loose).steps() if loose else []) for identity, loose in rows]
+
+    def _packed_steps(self, stream: Stream, identity: int) -> list[Step]:
+        rows = self._rows(f"SELECT state, record FROM blocks WHERE id = ? AND {OF_STREAM}", identity, *stream)
+        return Block(*rows[0]).steps() if rows else []
 
     def _run(self, run: str) -> _StoredRun | None:
         row = self._db.execute("SELECT record FROM runs WHERE id = ?", (run,)).fetchone()

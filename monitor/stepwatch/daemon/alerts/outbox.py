@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import sqlite3
 import time
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple, TypeVar
 
 import msgspec
 
@@ -16,6 +16,7 @@ from stepwatch.daemon.store import Store
 from stepwatch.records import Incident, Run
 from stepwatch.summaries import Delivery
 
+T = TypeVar("T")
 HELD = ""
 """Stands for the destinations that a faulty configuration hides."""
 
@@ -104,6 +105,9 @@ class Outbox:
         return [Backlog(*row) for row in rows]
 
     def due(self, destination: str, most: int) -> list[Entry]:
+        return self._store.repairing(lambda: self._due(destination, most))
+
+    def _due(self, destination: str, most: int) -> list[Entry]:
         rows = self._rows(
             "SELECT outbox.id, attempts, event, incidents.record, runs.record, queued"
             f" FROM {_JOINED} WHERE outcome = 'waiting' AND destination = ? AND due <= ? AND {_NEXT_IN_LINE}"
@@ -133,19 +137,27 @@ class Outbox:
         query = "UPDATE outbox SET outcome = 'failed', failure = ? WHERE outcome = 'waiting' AND destination = ?"
         self._rows(query, failure, destination)
 
-    def release(self, entry: Entry, destinations: Iterable[Destination]) -> None:
+    def release(self, entry: Entry, destinations: Sequence[Destination]) -> None:
         """Give a held alert to those of its destinations that have not had it."""
-        with self._store.transaction() as db:
+
+        def move(db: sqlite3.Connection) -> None:
             add(db, entry.news, destinations)
             db.execute("DELETE FROM outbox WHERE id = ?", (entry.id,))
+
+        self._in_transaction(move)
 
     def _attempted(self, entries: Sequence[Entry], changes: str, *values: object) -> None:
         # A post to a URL that has since been corrected may end after the one that delivered.
         row = "id = ? AND outcome != 'delivered'"
         query = f"UPDATE outbox SET attempts = attempts + 1, tried = ?, {changes} WHERE {row}"
-        with self._store.transaction() as db:
-            db.executemany(query, [(time.time(), *values, entry.id) for entry in entries])
+        self._in_transaction(lambda db: db.executemany(query, [(time.time(), *values, e.id) for e in entries]).close())
 
     def _rows(self, query: str, *values: object) -> list[sqlite3.Row]:
-        with self._store.transaction() as db:
-            return db.execute(query, values).fetchall()
+        return self._in_transaction(lambda db: db.execute(query, values).fetchall())
+
+    def _in_transaction(self, work: Callable[[sqlite3.Connection], T]) -> T:
+        def attempt() -> T:
+            with self._store.transaction() as db:
+                return work(db)
+
+        return self._store.repairing(attempt)

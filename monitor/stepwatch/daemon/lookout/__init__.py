@@ -10,9 +10,10 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from stepwatch.daemon.entry import Entry
 from stepwatch.daemon.lookout import conclusions, stalls
 from stepwatch.daemon.lookout.neighbours import Neighbours
-from stepwatch.daemon.lookout.roll import Entry, Roll, newest_of_each_host, save
+from stepwatch.daemon.lookout.roll import Roll, newest_of_each_host, save
 from stepwatch.daemon.store import Store
 from stepwatch.deaths import autopsy
 from stepwatch.deaths.box import boxes_of
@@ -52,6 +53,8 @@ class Lookout:
         # Taken inside the store's lock, and so never held while asking the store.
         self._lock = threading.Lock()
         self._runs: dict[str, _Watched] = {}
+        self._found: list[Envelope] = []
+        """Kept over a check that fails, since a witness tells of a death only once."""
 
     def record(self, db: sqlite3.Connection, envelope: Envelope, new: Sequence[Incident]) -> None:
         if (vitals := envelope.vitals) is None:
@@ -80,13 +83,14 @@ class Lookout:
         checked_at, self._checked_at = self._checked_at, self._clock()
         seconds = 0 if checked_at is None else min(self._checked_at - checked_at, LONGEST_TICK)
         self._now += seconds
-        envelopes = self._neighbours.look(seconds)
+        self._found += self._neighbours.look(seconds)
         with self._lock:
             runs = list(self._runs.values())
         for watched in runs:
             self._count_the_silent(watched)
             if watched.has_news:
-                envelopes += self._review(watched)
+                self._found += self._review(watched)
+        envelopes, self._found = self._found, []
         return envelopes
 
     def is_waiting(self) -> bool:
@@ -112,12 +116,12 @@ class Lookout:
         self._host.close()
 
     def _begin(self) -> None:
-        self._host.start()
         with self._store.transaction() as db, self._lock:
             for (run,) in db.execute("SELECT DISTINCT run FROM processes WHERE NOT settled").fetchall():
                 self._runs.setdefault(run, _Watched(Roll.load(db, run), self._now))
             for watched in self._runs.values():
                 watched.heard = dict.fromkeys(watched.roll.entries, self._now + RESTART_SECONDS)
+        self._host.start()
 
     def _leave_other_runs(self, db: sqlite3.Connection, entry: Entry) -> None:
         """A rank may join another's run, and a resumed run the one that it continues."""

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
+from stepwatch.daemon.entry import Entry
 from stepwatch.daemon.lookout import stalls
 from stepwatch.daemon.lookout.gpu_errors import gpu_incidents
-from stepwatch.daemon.lookout.roll import Entry
 from stepwatch.deaths import kills
 from stepwatch.records import Incident, Run
 from stepwatch.rules import killed, stalled

@@ -8,19 +8,10 @@ import time
 import msgspec
 from msgspec.structs import replace
 
-from stepwatch.deaths.accounts import Account
+from stepwatch.daemon.entry import Entry
 from stepwatch.records import Envelope
 from stepwatch.summaries import Process
 from stepwatch.vitals import Ending, Machine, Vitals
-
-
-class Entry(Account, kw_only=True):
-    heard: float
-    """By the daemon's clock."""
-
-    @property
-    def is_presumed_dead(self) -> bool:
-        return bool(self.vitals.ending and self.vitals.ending.silent_seconds)
 
 
 class Roll:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import select
 import signal
 import socket
 import subprocess
@@ -185,6 +186,27 @@ def test_a_supervisor_that_is_killed_with_its_script_is_missed_by_the_daemon(wor
 
 
 @POSIX_ONLY
+@pytest.mark.parametrize("by", ["the kernel", "the bystander"])
+def test_sigkill_to_the_command_ends_the_script_and_the_run(workspace, by):
+    # As on macOS, which has no parent-death signal.
+    setup = "lifetime.parent_death_signal = lambda: None" if by == "the bystander" else "pass"
+    code = f"from stepwatch.cli import lifetime, main; {setup}; main()"
+    path = workspace.write("wait.py", "import os, time; print(os.getpid(), flush=True); time.sleep(200)")
+    client, options = workspace.client(), {"env": workspace.environment(), "stdout": subprocess.PIPE}
+    process = workspace.adopt(subprocess.Popen([sys.executable, "-c", code, "run", path], **options))
+    with process.stdout:
+        script = psutil.Process(int(process.stdout.readline()))
+        wait_for(lambda: len(psutil.Process(process.pid).children()) == 2)
+        process.kill()
+        has_ended = select.select([process.stdout], [], [], 60)[0]
+        if not has_ended:
+            script.kill()
+        assert has_ended
+    wait_for(lambda: [run.status for run in client.runs()] == ["killed"])
+    assert [incident.rule for incident in client.incidents()] == ["killed"]
+
+
+@POSIX_ONLY
 @pytest.mark.parametrize("own_group", [False, True])
 def test_a_handler_runs_once_whoever_the_signal_is_sent_to(workspace, own_group):
     path = workspace.write(
@@ -192,7 +214,7 @@ def test_a_handler_runs_once_whoever_the_signal_is_sent_to(workspace, own_group)
         f"""
         import os, signal
         {own_group} and os.setpgid(0, 0)
-        numbers = {{signal.SIGUSR1, signal.SIGTERM, signal.SIGUSR2}}
+        numbers = {{signal.SIGUSR1, signal.SIGALRM, signal.SIGTERM, signal.SIGUSR2}}
         signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
         print("ready", flush=True)
         while (number := signal.sigwait(numbers)) != signal.SIGUSR2:
@@ -204,7 +226,7 @@ def test_a_handler_runs_once_whoever_the_signal_is_sent_to(workspace, own_group)
     with process.stdout:
         process.stdout.readline()
         wait_for(lambda: len(psutil.Process(process.pid).children()) == 2)
-        for send, number in [(os.kill, signal.SIGUSR1), (os.killpg, signal.SIGTERM)]:
+        for send, number in [(os.kill, signal.SIGUSR1), (os.kill, signal.SIGALRM), (os.killpg, signal.SIGTERM)]:
             send(process.pid, number)
             assert process.stdout.readline() == f"{number.name}\n"
         wait_for(lambda: any(workspace.home.root.glob("processes/*/sigterm")))

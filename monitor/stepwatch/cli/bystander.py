@@ -2,8 +2,11 @@
 
 It is in the script's process group and has the script's command among its arguments, so Ctrl-C, a scheduler and
 `pkill -f` all find it. It starts with the signals blocked. It is asked with a signal's number, and answers 0 or 1.
+
+Its input ends when the supervisor is killed. It then kills the process that its first argument names, unless that is 0.
 """
 
+import contextlib
 import os
 import signal
 import sys
@@ -26,7 +29,10 @@ def main() -> None:
         if question[0] not in received:
             time.sleep(GRACE_SECONDS)
         when = received.pop(question[0], None)
-        os.write(1, bytes([when is not None and time.monotonic() - when < RECENT_SECONDS]))
+        with contextlib.suppress(BrokenPipeError):
+            os.write(1, bytes([when is not None and time.monotonic() - when < RECENT_SECONDS]))
+    if script := int(sys.argv[1]):
+        os.kill(script, signal.SIGKILL)
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, NamedTuple, NoReturn
 
-from stepwatch.cli import signals
+from stepwatch.cli import lifetime, signals
 from stepwatch.errors import StepwatchError, UsageError
 from stepwatch.services import BOOT_FOLDER
 
@@ -81,13 +81,21 @@ def started(
     directory: str | None = None,
     stdout: IO[str] | None = None,
 ) -> Iterator[subprocess.Popen[bytes]]:
-    """Signals sent to this process are passed on to the child."""
+    """Signals sent to this process are passed on to the child, and SIGKILL ends both."""
+    tie = lifetime.parent_death_signal()
     try:
-        child = subprocess.Popen(command, env=environment, cwd=directory, stdout=stdout, close_fds=False)
+        child = subprocess.Popen(
+            command, env=environment, cwd=directory, stdout=stdout, close_fds=False, preexec_fn=tie
+        )
     except OSError as error:
         raise StepwatchError(f"cannot start {error.filename or command[0]}: {error.strerror}") from None
-    with signals.forwarded(child, command, on_sigterm):
-        yield child
+    lifetime.put_in_a_job(child.pid)
+    with signals.forwarded(child, command, on_sigterm, is_tied=tie is not None):
+        try:
+            yield child
+        finally:
+            # An error of ours must not end this process, and with it the training.
+            child.wait()
 
 
 def exit_like(status: int) -> NoReturn:

@@ -12,14 +12,23 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from types import FrameType
 
-_FORWARDED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGBREAK")
+# Any other that ended this process would have the script killed, though it may have a handler.
+_FORWARDED = (
+    *("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGBREAK"),
+    *("SIGALRM", "SIGVTALRM", "SIGPROF", "SIGXCPU", "SIGABRT", "SIGPOLL", "SIGPWR"),
+)
 _ANSWER_SECONDS = 1
 
 
 @contextlib.contextmanager
-def forwarded(child: subprocess.Popen[bytes], command: Sequence[str], on_sigterm: Callable[[], None]) -> Iterator[None]:
+def forwarded(
+    child: subprocess.Popen[bytes], command: Sequence[str], on_sigterm: Callable[[], None], is_tied: bool
+) -> Iterator[None]:
+    """`is_tied` says that the kernel ends the child with this process."""
     numbers = [getattr(signal, name) for name in _FORWARDED if hasattr(signal, name)]
-    numbers = [number for number in numbers if signal.getsignal(number) is not signal.SIG_IGN]
+    if sys.platform == "linux":
+        numbers += range(signal.SIGRTMIN, signal.SIGRTMAX + 1)
+    numbers = [number for number in numbers if signal.getsignal(number) not in (signal.SIG_IGN, None)]
 
     def forward(number: int, frame: FrameType | None) -> None:
         if number == signal.SIGTERM:
@@ -30,7 +39,7 @@ def forwarded(child: subprocess.Popen[bytes], command: Sequence[str], on_sigterm
                 child.send_signal(number)
 
     with _blocked(numbers):
-        bystander = _start_bystander(command)
+        bystander = _start_bystander(command, 0 if is_tied else child.pid)
         before = {number: signal.signal(number, forward) for number in numbers}
     try:
         yield
@@ -38,6 +47,7 @@ def forwarded(child: subprocess.Popen[bytes], command: Sequence[str], on_sigterm
         for number, handler in before.items():
             signal.signal(number, handler)
         if bystander:
+            # Before its input is closed, which it would take for this process's death.
             with bystander:
                 bystander.kill()
 
@@ -54,12 +64,12 @@ def _blocked(numbers: Sequence[int]) -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-def _start_bystander(command: Sequence[str]) -> subprocess.Popen[bytes] | None:
+def _start_bystander(command: Sequence[str], to_kill: int) -> subprocess.Popen[bytes] | None:
     if sys.platform != "win32":
         with contextlib.suppress(OSError):
             # By a relative path, or `pkill -f stepwatch` would find it though it misses the script.
             return subprocess.Popen(
-                [sys.executable, "-I", "-S", "bystander.py", *command],
+                [sys.executable, "-I", "-S", "bystander.py", str(to_kill), *command],
                 cwd=Path(__file__).parent,
                 bufsize=0,
                 stdin=subprocess.PIPE,
@@ -75,10 +85,11 @@ def _has_reached(child: subprocess.Popen[bytes], bystander: subprocess.Popen[byt
         # A console tells every process that is attached to it.
         return number != signal.SIGTERM
     with contextlib.suppress(OSError):
-        if bystander and bystander.stdin and bystander.stdout and os.getpgid(child.pid) == os.getpgrp():
+        answers = bystander and bystander.stdout
+        if bystander and bystander.stdin and answers and not answers.closed and os.getpgid(child.pid) == os.getpgrp():
             bystander.stdin.write(bytes([number]))
-            if select.select([bystander.stdout], [], [], _ANSWER_SECONDS)[0]:
-                return bystander.stdout.read(1) == b"\1"
+            if select.select([answers], [], [], _ANSWER_SECONDS)[0]:
+                return answers.read(1) == b"\1"
             # Its late answer would be taken for that to the next question.
-            bystander.kill()
+            answers.close()
     return False

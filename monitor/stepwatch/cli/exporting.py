@@ -10,17 +10,18 @@ import json
 import math
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import BinaryIO
 
 import msgspec
 
+from stepwatch.cli.output import opened
 from stepwatch.cli.shared import named, reader
 from stepwatch.errors import StepwatchError
-from stepwatch.explanation import printable, say
-from stepwatch.records import Incident, RunSummary, Step, new_id, to_json
+from stepwatch.explanation import printable
+from stepwatch.records import Incident, RunSummary, Step, to_json
 
 Blocks = Iterable[tuple[int, list[Step]]]
 
@@ -40,36 +41,13 @@ def export(wanted: str, output: Path | None, chosen: str | None, only_incidents:
     source = reader()
     run = named(source.runs(), wanted, "run")
     incidents = [incident for incident in source.incidents() if incident.run == run.id]
-    with _opened(output) as file:
+    with opened(output) if output else contextlib.nullcontext(sys.stdout.buffer) as file:
         if form == "json":
             _write_json(file, run, incidents, None if only_incidents else source.all_steps(run.id))
         elif only_incidents:
             _write_csv(file, _INCIDENT_COLUMNS, map(_incident_row, incidents), for_excel=bool(output))
         else:
             _write_steps(file, source.all_steps(run.id), for_excel=bool(output))
-    if output:
-        say(printable(f"stepwatch: wrote {output}"))
-
-
-@contextlib.contextmanager
-def _opened(output: Path | None) -> Iterator[BinaryIO]:
-    """An existing file is replaced only by a whole one."""
-    if output is None:
-        yield sys.stdout.buffer
-        return
-    is_device = output.exists() and not output.is_file()
-    partial = output if is_device else output.resolve().with_name(f".{new_id()}.partial")
-    try:
-        with partial.open("wb") as file:
-            yield file
-        if not is_device:
-            partial.replace(output.resolve())
-    except OSError as error:
-        raise StepwatchError(f"cannot write {output}: {error.strerror}") from None
-    finally:
-        if not is_device:
-            with contextlib.suppress(OSError):
-                partial.unlink()
 
 
 def _write_json(file: BinaryIO, run: RunSummary, incidents: list[Incident], blocks: Blocks | None) -> None:

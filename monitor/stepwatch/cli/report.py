@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from stepwatch.cli.output import opened
 from stepwatch.cli.shared import named, reader
 from stepwatch.errors import StepwatchError
-from stepwatch.explanation import printable, say
+from stepwatch.records import valid_text
 from stepwatch.report import story
 from stepwatch.report.html import as_html
 from stepwatch.report.markdown import as_markdown
@@ -24,8 +25,5 @@ def write_report(wanted: str, output: Path | None) -> None:
     if output is None:
         print(text, end="")
         return
-    try:
-        output.write_text(text, encoding="utf-8")
-    except OSError as error:
-        raise StepwatchError(f"cannot write {output} ({error.strerror})") from None
-    say(printable(f"stepwatch: wrote {output}"))
+    with opened(output) as file:
+        file.write(valid_text(text).encode())

@@ -12,6 +12,7 @@ from collections.abc import Mapping
 from types import TracebackType
 from typing import TYPE_CHECKING, Literal, SupportsFloat
 
+from stepwatch import startup  # noqa: F401
 from stepwatch.errors import StepwatchError, TrainingStopped
 
 if TYPE_CHECKING:

@@ -8,7 +8,6 @@ import os
 import re
 import socket
 import tempfile
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,13 +25,16 @@ STATE_FILE = "state.safetensors"
 UPLOADED_FILES = (BATCH_FILE, MANIFEST_FILE, CONTEXT_FILE)
 """What a daemon with another home gets of a snapshot. The weights stay where the run was."""
 
+ID = "[0-9a-f]{12}"
+"""The pattern of the ids and digests that stepwatch puts into file names."""
+
 _NETWORK_FILE_SYSTEM = re.compile(
     r"nfs|cifs|smb|afp|afs|webdav|lustre|gpfs|beegfs|ceph|gluster|panfs|weka|pvfs|ocfs|gfs2|9p|drvfs|vboxsf|vmhgfs"
     r"|prl_fs|virtiofs|fakeowner|(mac|osx)?fuse(?!blk|\.fuse-overlayfs)"
 )
 
-_SECRET_NAME = re.compile(r"token|secret|passw|credential|auth|key|cookie|session|proxy|webhook|url|dsn", re.I)
-_LAUNCHER_NAME = re.compile(r"STEPWATCH_|SLURM_|TORCHELASTIC_|MASTER_|(LOCAL_|GROUP_|ROLE_|NODE_)?(RANK|WORLD_SIZE)$")
+# A replay is one process, and must not take itself for a rank of the job.
+_PLACEMENT = re.compile(r"STEPWATCH_|SLURM_|TORCHELASTIC_|MASTER_|(LOCAL_|GROUP_|ROLE_|NODE_)?(RANK|WORLD_SIZE)$")
 
 
 class HomeIsFull(StepwatchError):
@@ -49,8 +51,12 @@ class Launch(msgspec.Struct, kw_only=True):
     directory: str
     environment: dict[str, str]
     webhook: str | None = None
+    webhook_is_explicit: bool = False
+    """A flag or an argument gave it, so no file or variable replaces it."""
     redacted: bool = False
     """Whether placeholders stand for secrets in `command`."""
+    screened: bool = False
+    """Whether `environment` holds only values that are known to be harmless."""
 
 
 @dataclass(frozen=True)
@@ -82,6 +88,10 @@ class Home:
         return self.root / "replies"
 
     @property
+    def boxes(self) -> Path:
+        return self.root / "processes"
+
+    @property
     def lease(self) -> Path:
         return self.root / "lease"
 
@@ -107,13 +117,8 @@ class Home:
         return kind(f"cannot write to {self.root} ({error.strerror}); set STEPWATCH_HOME to a writable folder")
 
     def save_launch(self, run: str, launch: Launch) -> None:
-        command, secrets = redaction.redact(launch.command or [])
-        environment = {
-            name: value for name, value in launch.environment.items() if not redaction.holds_a_secret(value, secrets)
-        }
-        launch = msgspec.structs.replace(
-            launch, command=command or None, environment=environment, redacted=launch.redacted or bool(secrets)
-        )
+        if not launch.screened:
+            launch = _screened(launch)
         # The standard encoder keeps file names that are not valid Unicode.
         write_private(self.launches / f"{run}.json", json.dumps(msgspec.to_builtins(launch)).encode())
 
@@ -124,13 +129,16 @@ class Home:
             return None
 
 
-def replayable_environment(environment: Mapping[str, str]) -> dict[str, str]:
-    """The variables worth keeping for a replay: no likely secrets, and nothing that describes a launcher."""
-    return {
-        name: value
-        for name, value in environment.items()
-        if not (_SECRET_NAME.search(name) or _LAUNCHER_NAME.match(name))
-    }
+def _screened(launch: Launch) -> Launch:
+    command, secrets = redaction.redact(launch.command or [], launch.environment)
+    harmless = redaction.harmless_variables(launch.environment, launch.directory, secrets)
+    return msgspec.structs.replace(
+        launch,
+        command=command or None,
+        environment={name: value for name, value in harmless.items() if not _PLACEMENT.match(name)},
+        redacted=launch.redacted or bool(secrets),
+        screened=True,
+    )
 
 
 def is_switched_on(variable: str) -> bool:
@@ -159,6 +167,21 @@ def is_on_network(path: Path) -> bool:
     # Of two mounts on one folder, the later hides the earlier.
     nearest = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
     return nearest is not None and _NETWORK_FILE_SYSTEM.match(nearest.fstype.lower()) is not None
+
+
+def entries(folder: Path, pattern: str, *, folders: bool = False) -> list[Path]:
+    """The regular files, or else the folders, whose whole name matches. Links are left out."""
+    matches = re.compile(pattern, re.S).fullmatch
+    try:
+        with os.scandir(folder) as listing:
+            names = [
+                entry.name
+                for entry in listing
+                if matches(entry.name) and (entry.is_dir if folders else entry.is_file)(follow_symlinks=False)
+            ]
+    except OSError:
+        return []
+    return [folder / name for name in sorted(names)]
 
 
 def private(path: str, flags: int) -> int:

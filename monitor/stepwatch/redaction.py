@@ -1,21 +1,24 @@
-"""Finds the secrets among a script's arguments and in its source, so that they are never stored.
+"""Finds the secrets in a script's arguments, environment, source and messages, so that they are never stored.
 
 An argument that is hidden by mistake changes what a replay runs, so `--max-tokens 512` and `--key image` must stay.
+A replay has an environment of its own, so a variable is kept only if its value is known to be harmless.
 """
 
 from __future__ import annotations
 
 import functools
+import itertools
+import os
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 PLACEHOLDER = "REDACTED"
 SHORTEST_SCRUBBED = 6
 """A shorter secret would match ordinary words and numbers."""
 
-_PASSWORD = re.compile(r"(passw(or)?d|passphrase|(^|_)(pass|pwd|pw))$")
+_PASSWORD = re.compile(r"(passw(or)?d|passphrase|passcode|(^|_|ssh|db|pg|smtp|sudo|store|key)(pass|pwd|pw))$")
 _SECRET = re.compile(
     r"(token|secret|(^|_)(credentials?|auth|authorization|bearer|cookie|dsn|pat)|webhook(_url)?"
     r"|(api|access|secret|private|license|account|auth|app|wandb|comet|openai|hf|sas)_?key(_id)?)$"
@@ -44,7 +47,19 @@ _EMBEDDED = re.compile(
     r"""(?<![\w.-])(?=(?:(--[\w.-]+)\s+(?!-)|([\w.-]+)["']?\]?\s*[=:]\s*)(?:"([^"]*)"|'([^']*)'|"""
     r"""(?P<bare>[^\s"',;&)}]+)))"""
 )
+_WORD = re.compile(r"[a-z]{,12}")
 _URL = re.compile(r"https?://[^\s'\"]+")
+
+# Too weak to hide an argument, but enough to distrust a number.
+_MAY_BE_SECRET = re.compile(r"(key|pass|pwd?|pin|otp|code|cv[cv]|ssn|salt|session|card|account|secrets|creds?|login)$")
+_SWITCH = re.compile(r"|-?\d{1,2}|true|false|on|off|yes|no|none", re.I)
+# No longer than a 32-bit seed: a longer one may be a card's or an account's number.
+_NUMBER = re.compile(r"[-+]?(\d{1,10}(\.\d*)?|\.\d+)(e[-+]?\d+)?", re.I)
+_LIBRARY_SETTING = re.compile(
+    r"(PYTORCH|TORCH(INDUCTOR|DYNAMO)?|CUDA|CUBLAS|CUDNN|NCCL|GLOO|HIP|ROCR|MIOPEN|TRITON|XLA|OMP|MKL|KMP|OPENBLAS"
+    r"|ONEDNN|ATEN|ACCELERATE|FSDP|PL|LC)_\w+|LANG|TZ|MPLBACKEND|PYTHON(IOENCODING|WARNINGS|PATH)|PATH|LD_LIBRARY_PATH"
+)
+_GPU_IDS = re.compile(r"((GPU|MIG)-[0-9a-f-]+,?)+")
 
 
 class Redacted(NamedTuple):
@@ -52,9 +67,9 @@ class Redacted(NamedTuple):
     secrets: list[str]
 
 
-def redact(words: Sequence[str]) -> Redacted:
-    """The command with a placeholder for each secret."""
-    result = Redacted([], [])
+def redact(words: Sequence[str], environment: Mapping[str, str] | None = None) -> Redacted:
+    """The command with a placeholder for each secret, also one that a shell has copied from the environment."""
+    result, known = Redacted([], []), _secret_values(environment or {})
     for before, word in zip(("", *words), words, strict=False):
         assignment = _ASSIGNMENT.fullmatch(word)
         if before.startswith("-") and "=" not in before and not word.startswith("--") and _is_secret(before, word):
@@ -62,7 +77,7 @@ def redact(words: Sequence[str]) -> Redacted:
         elif assignment and _is_secret(*assignment.groups()):
             spans = [assignment.span(2)]
         else:
-            spans = _spans(word)
+            spans = _spans(word, () if _is_absolute_path(word) else known)
         result.secrets.extend(word[start:end] for start, end in spans)
         result.words.append(_without(word, spans))
     return result
@@ -72,28 +87,75 @@ def mask_source(line: str, webhook: str | None) -> str:
     """A line of code without the run's webhook, or any other secret that is written out in it."""
     line = line.replace(webhook, PLACEHOLDER) if webhook else line
     line = _URL.sub(PLACEHOLDER, line) if "hook" in line.lower() else line
-    return _without(line, _spans(line, only_quoted=True))
-
-
-def holds_a_secret(text: str, known: Iterable[str] = ()) -> bool:
-    return bool(_spans(text)) or any(len(secret) >= SHORTEST_SCRUBBED and secret in text for secret in known)
+    return _without(line, _spans(line, _own_secrets(), only_quoted=True))
 
 
 def scrub(text: str) -> str:
-    """Without the secrets among this process's own arguments, which an error's message may quote."""
-    for secret in _own_secrets():
-        text = text.replace(secret, PLACEHOLDER)
-    return text
+    """Without the secrets that an error's message may quote: this process's own, and any that has a secret's shape."""
+    # As in "unknown token: 'x'".
+    return _without(text, _spans(text, _own_secrets(), only_quoted=True, ordinary_words=("token", "pass")))
 
 
-@functools.cache
+def harmless_variables(environment: Mapping[str, str], folder: str, secrets: Iterable[str]) -> dict[str, str]:
+    """Switches, numbers, paths that exist in `folder`, and libraries' settings. None holds one of `secrets`."""
+    known = [*(secret for secret in secrets if len(secret) >= SHORTEST_SCRUBBED), *_secret_values(environment)]
+    return {
+        name: value
+        for name, value in environment.items()
+        if _is_harmless(name, value, folder) and not _spans(value, known)
+    }
+
+
+def _is_harmless(name: str, value: str, folder: str) -> bool:
+    if _is_secret(name, value) and not _is_absolute_path(value):
+        return False
+    if _SWITCH.fullmatch(value) or _is_absolute_path(value):
+        return True
+    # The telling word need not be the last, as in DB_PASS_PROD or PIN2.
+    beginnings = itertools.accumulate(re.findall("[a-z]+", _snake_case(name)), "{}_{}".format)
+    if any(pattern.search(words) for words in beginnings for pattern in (_PASSWORD, _SECRET, _MAY_BE_SECRET)):
+        return False
+    if _LIBRARY_SETTING.fullmatch(name):
+        return bool(_GPU_IDS.fullmatch(value)) or not _RANDOM_LOOKING.fullmatch(value)
+    if all(map(_NUMBER.fullmatch, value.split(","))):
+        return True
+    return all(_exists(os.path.join(folder, path)) for path in value.split(os.pathsep))  # noqa: PTH118
+
+
+def _is_absolute_path(value: str) -> bool:
+    return os.path.isabs(value) and _exists(value)  # noqa: PTH117
+
+
+def _exists(path: str) -> bool:
+    # Unlike pathlib's, it raises nothing for a text that cannot be a path.
+    return os.path.exists(path)  # noqa: PTH110
+
+
+def _secret_values(environment: Mapping[str, str]) -> list[str]:
+    # PWD, or a variable that names the file in which a secret is kept, holds none.
+    return [
+        value
+        for name, value in environment.items()
+        if len(value) >= SHORTEST_SCRUBBED
+        and name != "PWD"
+        and _is_secret(name, value)
+        and not _is_absolute_path(value)
+    ]
+
+
 def _own_secrets() -> list[str]:
-    secrets = {secret for secret in redact(sys.orig_argv).secrets if len(secret) >= SHORTEST_SCRUBBED}
-    return sorted(secrets, key=len, reverse=True)
+    """Not cached, since a script may load its secrets into the environment at any time."""
+    arguments = [secret for secret in redact(sys.orig_argv).secrets if len(secret) >= SHORTEST_SCRUBBED]
+    return [*arguments, *_secret_values(os.environ.copy())]
 
 
+def _snake_case(name: str) -> str:
+    return re.sub(r"\W+|(?<=[a-z])(?=[A-Z])", "_", name).strip("_").lower()
+
+
+@functools.lru_cache(maxsize=1024)
 def _is_secret(option: str, value: str) -> bool:
-    name = re.sub(r"\W+|(?<=[a-z])(?=[A-Z])", "_", option).strip("_").lower()
+    name = _snake_case(option)
     if _NO_SECRET.fullmatch(value) or _FILE.fullmatch(value):
         return False
     if name.endswith("key") and _RANDOM_LOOKING.fullmatch(value):
@@ -111,11 +173,17 @@ def _without(text: str, spans: Sequence[tuple[int, int]]) -> str:
     return text
 
 
-def _spans(text: str, only_quoted: bool = False) -> list[tuple[int, int]]:
+def _spans(
+    text: str, known: Iterable[str], only_quoted: bool = False, ordinary_words: Sequence[str] = ()
+) -> list[tuple[int, int]]:
     """In order, and none overlapping another."""
     found = [match.span(match.lastgroup or 0) for match in _SHAPES.finditer(text)]
+    for secret in known:
+        # A password such as "pytorch" is also part of harmless paths and names.
+        pattern = rf"(?<![\w/\\.-]){secret}(?![\w/\\-]|\.\w)" if _WORD.fullmatch(secret) else re.escape(secret)
+        found += [match.span() for match in re.finditer(pattern, text)]
     for match in _EMBEDDED.finditer(text):
-        if only_quoted and match["bare"]:
+        if (only_quoted and match["bare"]) or match[2] in ordinary_words:
             continue
         if match.lastindex and _is_secret(match[1] or match[2], match[match.lastindex]):
             found.append(match.span(match.lastindex))

@@ -1,8 +1,12 @@
-"""Settings. From weakest to strongest: defaults, stepwatch.toml, the environment, flags and arguments."""
+"""Settings. From weakest to strongest: defaults, stepwatch.toml, the environment, flags and arguments.
+
+A later folder's stepwatch.toml beats an earlier one's, and an argument beats a flag, but neither can loosen `capture`.
+"""
 
 from __future__ import annotations
 
 import codecs
+import json
 import os
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
@@ -11,6 +15,7 @@ from urllib.parse import urlsplit
 import msgspec
 from msgspec import Meta, Struct
 
+from stepwatch import startup
 from stepwatch.errors import StepwatchError, suggestion
 from stepwatch.home import Home, is_switched_on
 from stepwatch.records import Tuning
@@ -39,6 +44,28 @@ class Settings(Struct, frozen=True, kw_only=True):
 Megabytes = Annotated[float, Meta(gt=0, le=1e9)]
 
 
+class Choices(Struct):
+    """What `stepwatch run` hands to its script. Each source keeps its rank, and no default is among them."""
+
+    files: dict[str, Any] = {}
+    flags: dict[str, Any] = {}
+    default_name: str | None = None
+
+    def settings(self, **given: object) -> Settings:
+        """With the environment, and the arguments in `given`, where None means that one was not given."""
+        texts = {key: text for key in _TYPES if (text := os.environ.get(_variable(key)))}
+        variables = {key: _checked(key, text, _variable(key)) for key, text in texts.items()}
+        explicit = _merged_as_equals(self.flags, _given(given))
+        files = _merged({"name": self.default_name}, self.files)
+        return Settings(**_merged(_merged(files, variables), explicit))
+
+    def as_environment(self, default_name: str) -> dict[str, str]:
+        """The webhook is a secret, and stays in the run's launch file."""
+        files, flags = ({key: each[key] for key in each.keys() - {"webhook"}} for each in (self.files, self.flags))
+        # The standard encoder keeps infinite ranges, and names that are not valid Unicode.
+        return {_CHOICES: json.dumps([files, flags, default_name])}
+
+
 class Limits(Struct, frozen=True, kw_only=True):
     """How much disk a home may take. They belong to the home, not to one run."""
 
@@ -50,6 +77,7 @@ class Limits(Struct, frozen=True, kw_only=True):
 _TYPES = {field.name: field.type for field in msgspec.structs.fields(Settings)}
 WEBHOOK_IGNORED = "stepwatch: a daemon with another home ignores this webhook; use `stepwatch daemon --webhook` there"
 _TABLES = ("valid", "rules")
+_CHOICES = "STEPWATCH_CHOICES"
 
 
 def disabled() -> bool:
@@ -58,12 +86,18 @@ def disabled() -> bool:
 
 def load_settings(**given: object) -> Settings:
     """Merge every source. A value of None in `given` means that it was not given."""
-    values = {key: _checked(key, value, f"{CONFIG_FILE}: {key}") for key, value in read_toml(Path(CONFIG_FILE)).items()}
-    for key in _TYPES:
-        if text := os.environ.get(_variable(key)):
-            value = _checked(key, text, _variable(key))
-            values[key] = values.get(key, {}) | value if key in _TABLES else value
-    return changed(Settings(**values), **given)
+    return load_choices().settings(**given)
+
+
+def load_choices(**flags: object) -> Choices:
+    """What this process was handed, with its own folders' files and its own flags."""
+    handed = _handed_choices()
+    files = handed.files
+    for folder in filter(None, (startup.folder, Path())):
+        path = folder / CONFIG_FILE
+        values = {key: _checked(key, value, f"{path}: {key}") for key, value in read_toml(path).items()}
+        files = _merged_as_equals(files, values)
+    return Choices(files, _merged_as_equals(handed.flags, _given(flags)), handed.default_name)
 
 
 def load_limits(home: Home) -> Limits:
@@ -81,17 +115,11 @@ def load_limits(home: Home) -> Limits:
 
 
 def changed(settings: Settings, **given: object) -> Settings:
-    values = {key: _checked(key, value, key) for key, value in given.items() if value is not None}
-    values |= {key: getattr(settings, key) | values[key] for key in _TABLES if key in values}
-    return msgspec.structs.replace(settings, **values)
-
-
-def as_environment(settings: Settings) -> dict[str, str]:
-    """The settings for a child process. The webhook is a secret, and stays in the run's launch file."""
-    values = msgspec.structs.asdict(settings)
-    values["valid"] = ",".join(f"{name}={low!r}..{high!r}" for name, (low, high) in settings.valid.items())
-    values["rules"] = ",".join(f"{name}={tuning}" for name, tuning in settings.rules.items())
-    return {_variable(key): str(value) for key, value in values.items() if value is not None and key != "webhook"}
+    """With the arguments of a later `watch()`."""
+    values = _given(given)
+    if "capture" in values:
+        values["capture"] = _merged_as_equals(_handed_choices().flags, values)["capture"]
+    return Settings(**_merged(msgspec.structs.asdict(settings), values))
 
 
 def check_url(url: str, what: str) -> str:
@@ -104,6 +132,33 @@ def check_url(url: str, what: str) -> str:
         # The URL is left out of the message: it is usually a credential.
         raise StepwatchError(f"{what} must be a URL that starts with http:// or https://")
     return url
+
+
+def _handed_choices() -> Choices:
+    try:
+        *sources, default_name = json.loads(os.environ.get(_CHOICES) or "[{}, {}, null]")
+        files, flags = map(_given, sources)
+    except (ValueError, TypeError, AttributeError):
+        raise StepwatchError(f"{_CHOICES} is not as `stepwatch run` set it") from None
+    return Choices(files, flags, default_name)
+
+
+def _given(given: dict[str, object]) -> dict[str, Any]:
+    return {key: _checked(key, value, key) for key, value in given.items() if value is not None}
+
+
+def _merged(weaker: dict[str, Any], stronger: dict[str, Any]) -> dict[str, Any]:
+    return (
+        weaker | stronger | {key: weaker[key] | stronger[key] for key in _TABLES if key in weaker and key in stronger}
+    )
+
+
+def _merged_as_equals(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
+    """Of two sources of one rank the later holds, unless it would save data that the earlier declares private."""
+    merged = _merged(earlier, later)
+    if "capture" in earlier:
+        merged["capture"] = max(earlier["capture"], merged["capture"], key=get_args(Capture).index)
+    return merged
 
 
 def _variable(key: str) -> str:

@@ -2,7 +2,7 @@ import shlex
 
 import pytest
 
-from stepwatch.redaction import mask_source, redact
+from stepwatch.redaction import harmless_variables, mask_source, redact, scrub
 
 HF = "hf_" + "aB3" * 11
 
@@ -64,3 +64,31 @@ def test_what_only_looks_like_one_stays(given):
 )
 def test_source_loses_its_secrets_and_keeps_its_code(line, shown):
     assert mask_source(line, "https://a.example/own") == (shown or line)
+
+
+def test_only_variables_that_are_known_to_be_harmless_are_kept(tmp_path):
+    (tmp_path / "data").mkdir()
+    harmless = {"TOKENIZERS_PARALLELISM": "false", "SEED": "20240101", "LR": "3e-4", "MAX_TOKENS": "4096"}
+    harmless |= {"PIN_MEMORY": "1", "DATA": "data", "TOKEN_FOLDER": str(tmp_path), "CUDA_VISIBLE_DEVICES": "2,3"}
+    harmless |= {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True", "ACCELERATE_MIXED_PRECISION": "bf16"}
+    others = {"ANYTHING": "hunter2", "DB_PASS_PROD": "4711", "SSHPASS": "271828", "SIM_PIN2": "0815", "PASSWORD": "12"}
+    others |= {"COPY": "271828", "VISA": "4111111111111111", "CUDA_LICENSE_KEY": "abc", "TORCH_HUB": HF}
+    others |= {"TORCH_INDEX": "https://ann:abc@a.example", "MISSING": str(tmp_path / "missing"), "DB_PASS": "data"}
+    assert harmless_variables(harmless | others, str(tmp_path), []) == harmless
+
+
+def test_a_password_that_is_a_word_is_hidden_only_where_it_stands_alone():
+    words = ["envs/pytorch/bin/python", "pytorch.py", "--login", "ann:pytorch", "-p", "pytorch"]
+    assert redact(words, {"DB_PASS": "pytorch"}).words == [*words[:3], "ann:REDACTED", "-p", "REDACTED"]
+
+
+@pytest.mark.parametrize(
+    ("message", "shown"),
+    [
+        ("403 for https://a.example/d?sig=abc", "403 for https://a.example/d?sig=REDACTED"),
+        ("bad options {'password': 'abc'}", "bad options {'password': 'REDACTED'}"),
+        ("unknown token: 'cat'", None),
+    ],
+)
+def test_a_message_loses_its_secrets(message, shown):
+    assert scrub(message) == (shown or message)

@@ -1,7 +1,7 @@
 import pytest
 
 from stepwatch import StepwatchError, watch
-from stepwatch.settings import as_environment, load_settings
+from stepwatch.settings import changed, load_choices, load_settings
 
 CONFIG = 'name = "试验 1"\non_fault = "stop"\nbatch_memory_mb = 8\n'
 
@@ -49,13 +49,39 @@ def test_a_mistake_is_named(config, content, words):
 
 def test_tables_merge_and_pass_through_the_environment(config, monkeypatch):
     config.write_text('[valid]\n"a.b" = [-1, inf]\n[rules]\ndivergence = 2')
-    settings = load_settings(valid="0=0..1.5", rules="label-shift=off")
+    choices = load_choices(valid="0=0..1.5", rules="label-shift=off", name="ours")
+    settings = choices.settings()
     assert settings.valid == {"a.b": (-1, float("inf")), "0": (0, 1.5)}
     assert settings.rules == {"divergence": 2, "label-shift": "off"}
     config.unlink()
-    for name, value in as_environment(settings).items():
+    for name, value in choices.as_environment("the default").items():
         monkeypatch.setenv(name, value)
     assert load_settings() == settings
+
+
+@pytest.mark.parametrize(
+    ("launching", "flags", "working", "variable", "argument", "capture"),
+    [
+        (None, None, "none", None, None, "none"),
+        ("indices", None, None, None, None, "indices"),
+        ("full", None, "indices", None, None, "indices"),
+        ("none", None, "full", None, None, "none"),
+        ("none", None, "none", "indices", None, "indices"),
+        ("none", "full", "none", None, None, "full"),
+        (None, "none", None, "full", None, "none"),
+        (None, "indices", None, None, "full", "indices"),
+        ("none", None, None, None, "full", "full"),
+    ],
+)
+def test_only_a_stronger_source_loosens_capture(
+    config, monkeypatch, launching, flags, working, variable, argument, capture
+):
+    config.write_text(f'capture = "{launching}"' if launching else "")
+    for name, value in load_choices(capture=flags).as_environment("job").items():
+        monkeypatch.setenv(name, value)
+    config.write_text(f'capture = "{working}"' if working else "")
+    monkeypatch.setenv("STEPWATCH_CAPTURE", variable or "")
+    assert load_settings(capture=argument).capture == changed(load_settings(), capture=argument).capture == capture
 
 
 def test_a_broken_file_does_not_stop_a_script_but_a_bad_argument_does(config, capsys, tmp_path):

@@ -9,7 +9,7 @@ import typer
 from stepwatch import services
 from stepwatch.cli.shared import Webhook
 from stepwatch.home import Home
-from stepwatch.settings import load_settings
+from stepwatch.settings import load_choices
 
 Port = Annotated[int | None, typer.Option(min=1, max=65535, help="The dashboard's port: 8501, or a free one.")]
 Browser = Annotated[bool, typer.Option("--browser/--no-browser", help="Open the dashboard in a browser.")]
@@ -24,7 +24,7 @@ def demo(
     """Watch a small network break in epoch 3."""
     from stepwatch.cli.demo import run_demo
 
-    run_demo(load_settings(name="demo", on_fault="report", capture="full", webhook=webhook), dashboard, port, browser)
+    run_demo(load_choices(name="demo", on_fault="report", capture="full", webhook=webhook), dashboard, port, browser)
 
 
 def dashboard(

@@ -13,18 +13,18 @@ from stepwatch.client import Client
 from stepwatch.errors import StepwatchError
 from stepwatch.home import Home
 from stepwatch.records import new_id
-from stepwatch.settings import Settings
+from stepwatch.settings import Choices
 
 SCRIPT = Path(__file__).parents[1] / "demo" / "train_digits.py"
 
 
-def run_demo(settings: Settings, with_dashboard: bool, port: int | None, in_browser: bool) -> None:
+def run_demo(choices: Choices, with_dashboard: bool, port: int | None, in_browser: bool) -> None:
     if importlib.util.find_spec("torch") is None:
         raise StepwatchError("the demo trains a network, so it needs PyTorch: pip install torch")
     home, run = Home.current(), new_id()
     client = Client.start(home)
     with serving(home, port) if with_dashboard else contextlib.nullcontext() as dashboard:
-        if status := supervisor.supervise(launching.parse_target([str(SCRIPT)]), lambda: settings, run):
+        if status := supervisor.supervise(launching.parse_target([str(SCRIPT)]), lambda: choices, run):
             launching.exit_like(status)
         found = [incident for incident in client.incidents() if incident.run == run]
         print("\nWhat stepwatch found:")

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from stepwatch.cli import launching, supervisor
 from stepwatch.errors import UsageError, suggestion
-from stepwatch.settings import load_settings
+from stepwatch.settings import load_choices
 
 _OPTIONS = {
     "--name": ("NAME", "The run's name. By default, the script's."),
@@ -32,7 +32,7 @@ def run(words: Sequence[str]) -> NoReturn:
     target = launching.parse_target(rest[is_command:], is_command)
     options = {name: values[-1] for name, values in vars(given).items() if values and name != "rule"}
     options |= {"valid": ",".join(given.valid or ()), "rules": ",".join(given.rule or ())}
-    launching.exit_like(supervisor.supervise(target, lambda: load_settings(**options)))
+    launching.exit_like(supervisor.supervise(target, lambda: load_choices(**options)))
 
 
 def _count_own(words: Sequence[str]) -> int:

@@ -15,24 +15,26 @@ from stepwatch.deaths.box import Box, Status, boxes_of, sweep
 from stepwatch.deaths.summons import summon_witness
 from stepwatch.errors import StepwatchError
 from stepwatch.explanation import printable, say
-from stepwatch.home import Home, HomeIsFull, Launch, daemon_url, replayable_environment
+from stepwatch.home import Home, HomeIsFull, Launch, daemon_url
 from stepwatch.records import new_id
-from stepwatch.settings import WEBHOOK_IGNORED, Settings, as_environment, disabled
+from stepwatch.settings import WEBHOOK_IGNORED, Choices, Settings, disabled
 from stepwatch.vitals import Ending
 
 
-def supervise(target: launching.Target, settings_from: Callable[[], Settings], run_id: str | None = None) -> int:
+def supervise(target: launching.Target, choices_from: Callable[[], Choices], run_id: str | None = None) -> int:
     environment = services.unwatched_environment()
     if disabled():
         return launching.run_child(target.command, environment)
-    settings, home = settings_from(), Home.current()
+    choices, home = choices_from(), Home.current()
+    settings = choices.settings()
     _check_destinations(home, settings)
     own = _own_status(home, target, settings, run_id)
     launch = Launch(
         command=target.command,
         directory=str(Path.cwd()),
-        environment=replayable_environment(environment),
+        environment=environment,
         webhook=settings.webhook,
+        webhook_is_explicit="webhook" in choices.flags,
     )
     try:
         box = _begin(home, own, launch)
@@ -42,8 +44,7 @@ def supervise(target: launching.Target, settings_from: Callable[[], Settings], r
         return launching.run_child(target.command, environment)
     if own.has_own_witness:
         summon_witness(home, box)
-    ours = as_environment(settings) | {
-        "STEPWATCH_NAME": own.run.name,
+    ours = choices.as_environment(own.run.name) | {
         "STEPWATCH_RUN": own.run.id,
         "STEPWATCH_SUPERVISOR": own.process,
         "STEPWATCH_HOME": str(home.root),

@@ -12,4 +12,6 @@ def start() -> None:
         session.suspend()
         start_replay(order)
     elif "STEPWATCH_RUN" in os.environ and not (children.inherited or children.is_helper()):
-        session.begin()
+        watching, is_new = session.begin()
+        if watching and is_new:
+            watching.began_at_import = True

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from stepwatch import identity, launchers
 from stepwatch.deaths.box import living
-from stepwatch.home import Home, Launch, replayable_environment
+from stepwatch.home import Home, Launch
 from stepwatch.probe import children, internals
 from stepwatch.records import Run, RunStatus, valid_text
 from stepwatch.services import unwatched_environment
@@ -103,7 +103,7 @@ class Membership:
             Launch(
                 command=[sys.executable, *arguments] if self.run.script else None,
                 directory=_starting_folder(self.run.script),
-                environment=replayable_environment(unwatched_environment()),
+                environment=unwatched_environment(),
                 webhook=webhook,
             )
         )

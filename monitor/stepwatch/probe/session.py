@@ -46,6 +46,8 @@ class Session:
         self.on_close: Callable[[Session], None] = lambda session: None
         self.is_spent = False
         """Its training is over, as after a notebook's cell, so the next `watch()` is for another run."""
+        self.began_at_import = False
+        """`stepwatch run` began it, and the script has not called `watch()`."""
         self.tell_framework: Callable[[Incident], None] | None = None
         self._membership = Membership(self.home, settings)
         self._recording = self._new_recording()
@@ -81,6 +83,8 @@ class Session:
 
     def adjust(self, **given: object) -> None:
         """A second `watch()`, or one under `stepwatch run`, joins this session."""
+        if self.began_at_import:
+            self._load_settings_again()
         self.settings = changed(self.settings, **given)
         if self.is_spent:
             self.next_run()
@@ -89,10 +93,8 @@ class Session:
             self._membership.run.name = self._recording.sender.run.name = valid_text(self.settings.name)
         if given.get("webhook") and daemon_url():
             say(WEBHOOK_IGNORED)
-        if given.get("webhook") and (launch := self.home.launch(self._membership.run.id)):
-            launch.webhook = self.settings.webhook
-            with contained("saving the webhook"):
-                self.home.save_launch(self._membership.run.id, launch)
+        if given.get("webhook"):
+            self._save_webhook(is_explicit=True)
 
     def belongs_to(self, trainer: object) -> bool:
         return self.trainer is not None and self.trainer() is trainer
@@ -192,6 +194,27 @@ class Session:
         self._recording.stop()
         self._let_go()
 
+    def _load_settings_again(self) -> None:
+        """Since it imported torch, the script may have changed folder or set a variable."""
+        self.began_at_import, before = False, self.settings
+        try:
+            self.settings = load_settings()
+        except StepwatchError as error:
+            say(f"stepwatch: no batch or sample will be recorded: {error}")
+            self.settings = replace(before, capture="none")
+        if (settings := self.settings) != before:
+            for label in ("name", "project", "owner"):
+                if (text := getattr(settings, label)) != getattr(before, label) and text:
+                    setattr(self._membership.run, label, valid_text(text))
+            self.next_job()
+
+    def _save_webhook(self, is_explicit: bool) -> None:
+        launch = self.home.launch(self._membership.run.id) if self.settings.webhook else None
+        if launch and (is_explicit or not (launch.webhook_is_explicit or launch.webhook == self.settings.webhook)):
+            launch.webhook, launch.webhook_is_explicit = self.settings.webhook, is_explicit
+            with contained("saving the webhook"):
+                self.home.save_launch(self._membership.run.id, launch)
+
     def _bequeath(self) -> children.Heritage:
         # The children leave the run's end to this process, whose own group may never form.
         if not (self._membership.is_guest or self._recording.sender.is_started):
@@ -213,6 +236,8 @@ class Session:
 
     def _announce(self, at_once: bool) -> None:
         if self._membership.is_guest:
+            # Its own folder may name one that `stepwatch run` has not seen.
+            self._save_webhook(is_explicit=False)
             return
         try:
             self.home.prepare()

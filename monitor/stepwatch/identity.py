@@ -26,10 +26,12 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from stepwatch import launchers
-from stepwatch.home import Home, write_private
+from stepwatch.home import ID, Home, entries, write_private
 from stepwatch.records import Count, Id, Run, new_id, valid_text
 
 T = TypeVar("T")
+
+FOLDER = "identities"
 
 
 class _Whereabouts(Struct):
@@ -126,6 +128,17 @@ def first_answer(home: Home, question: object, answer: bool) -> bool:
     return answer
 
 
+def remove(path: Path) -> None:
+    """A record or a claim. Anything else stays."""
+    with contextlib.suppress(OSError, msgspec.DecodeError):
+        if not path.is_dir():
+            msgspec.json.decode(path.read_bytes(), type=_Whereabouts | tuple[int, Checkpoint])
+            path.unlink()
+        elif len(marks := entries(path, ID, folders=True)) == len(list(path.iterdir())) == 1:
+            marks[0].rmdir()
+            path.rmdir()
+
+
 def _launchers_id(home: Home, command: Sequence[str]) -> str | None:
     launch, job = launchers.this_launch(), os.environ.get("SLURM_JOB_ID")
     if launch is None and job is None:
@@ -183,15 +196,15 @@ def _write(home: Home, key: object, record: object) -> None:
 
 def _read(home: Home, key: object, kind: type[T]) -> T | None:
     try:
-        return msgspec.json.decode((home.root / "identities" / f"{_digest(key)}.json").read_bytes(), type=kind)
+        return msgspec.json.decode((home.root / FOLDER / f"{_digest(key)}.json").read_bytes(), type=kind)
     except (OSError, msgspec.DecodeError):
         return None
 
 
 def _folder(home: Home) -> Path:
     home.root.mkdir(mode=0o700, parents=True, exist_ok=True)
-    (home.root / "identities").mkdir(mode=0o700, exist_ok=True)
-    return home.root / "identities"
+    (home.root / FOLDER).mkdir(mode=0o700, exist_ok=True)
+    return home.root / FOLDER
 
 
 def _digest(*facts: object) -> str:

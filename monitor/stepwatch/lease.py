@@ -17,10 +17,11 @@ from pathlib import Path
 import msgspec
 
 from stepwatch.errors import StepwatchError
-from stepwatch.home import Home
+from stepwatch.home import Home, entries
 
 RENEW_SECONDS = 1
 LAPSE_SECONDS = 15
+_LONGEST_FILE = 4096
 
 
 class Holder(msgspec.Struct):
@@ -54,8 +55,8 @@ class Lease:
             raise
         if _latest(home) != number + 1:
             return None
-        for earlier in home.lease.iterdir():
-            if earlier.name.partition(".")[0].isdecimal() and int(earlier.name.partition(".")[0]) <= number:
+        for earlier in entries(home.lease, r"\d+(\.stop)?"):
+            if int(earlier.stem) <= number and _is_ours(earlier):
                 earlier.unlink(missing_ok=True)
         return cls(path)
 
@@ -107,11 +108,21 @@ def _latest(home: Home) -> int:
         return 0
 
 
+def _is_ours(path: Path) -> bool:
+    """A request to stop is empty, and so is the lease of a daemon that died as it took it."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(_LONGEST_FILE)
+        return not content or bool(msgspec.json.decode(content, type=Holder))
+    except (OSError, msgspec.DecodeError):
+        return False
+
+
 def _holder_elsewhere(path: Path, if_unwritten: Holder | None = None) -> Holder | None:
     try:
         # Opening the file makes NFS fetch its times afresh.
         with path.open("rb") as file:
-            renewed_at, content = os.fstat(file.fileno()).st_mtime, file.read()
+            renewed_at, content = os.fstat(file.fileno()).st_mtime, file.read(_LONGEST_FILE)
     except OSError:
         return None
     try:

@@ -122,6 +122,11 @@ def unwatched_environment() -> dict[str, str]:
     return environment
 
 
+def service_environment(home: Home) -> dict[str, str]:
+    # A service works in the home, which may hold the user's modules too.
+    return unwatched_environment() | {"STEPWATCH_HOME": str(home.root), "PYTHONSAFEPATH": "1"}
+
+
 def start_daemon(home: Home) -> bool:
     """Start whatever will empty the spool, unless it is up, and say whether it was started. Of racers, one stays.
 
@@ -153,7 +158,7 @@ def start_detached(home: Home, service: str, arguments: list[str]) -> None:
             [*orphaning, sys.executable, *arguments],
             # Not the user's folder: their modules would shadow ours, and Windows could not delete it.
             cwd=home.root,
-            env=unwatched_environment() | {"STEPWATCH_HOME": str(home.root)},
+            env=service_environment(home),
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,

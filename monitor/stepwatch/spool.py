@@ -8,7 +8,6 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
-import re
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -17,11 +16,11 @@ import msgspec
 
 from stepwatch import wire
 from stepwatch.errors import StepwatchError
-from stepwatch.home import Home, daemon_url, write_private
+from stepwatch.home import ID, Home, daemon_url, entries, write_private
 from stepwatch.records import Envelope, Incident, new_id
 
 URGENT, ROUTINE, SNAPSHOT = ".incidents", ".steps", ".snapshot"
-_NAME = re.compile(r"\d{20}-[0-9a-f]+-(\d+)\.\w+")
+_NAME = r"\d{20}-[0-9a-f]+-\d+\.\w+"
 _DISK_BLOCK = 4096
 _latest_stamp = 0
 
@@ -33,7 +32,7 @@ def folder(home: Home) -> Path:
 
 
 def folders_for_other_daemons(home: Home) -> list[Path]:
-    return sorted(home.spool.glob("to-*"))
+    return entries(home.spool, f"to-{ID}", folders=True)
 
 
 def put(home: Home, envelope: Envelope) -> Path:
@@ -51,11 +50,8 @@ def incident_of(note: Path) -> str:
 
 def files(where: Path, kinds: Sequence[str] = (URGENT, ROUTINE)) -> list[Path]:
     """Kind by kind, and oldest first."""
-    try:
-        names = sorted(entry.name for entry in os.scandir(where) if _NAME.fullmatch(entry.name))
-    except OSError:
-        return []
-    return [where / name for kind in kinds for name in names if name.endswith(kind)]
+    found = entries(where, _NAME)
+    return [path for kind in kinds for path in found if path.name.endswith(kind)]
 
 
 def size(path: Path) -> int:

@@ -11,10 +11,11 @@ from contextlib import closing
 
 import pytest
 
-from stepwatch import StepwatchError, spool, tidying
+from stepwatch import StepwatchError, identity, spool, tidying
 from stepwatch.daemon import retention
 from stepwatch.daemon.store import Store
-from stepwatch.home import Launch
+from stepwatch.deaths.box import Box, Status
+from stepwatch.home import Launch, write_private
 from stepwatch.records import Envelope, Manifest, SavedBatch, Stats, new_id, to_json
 from stepwatch.settings import Limits, load_limits
 from stepwatch.snapshots import read_manifest
@@ -78,16 +79,31 @@ def test_logs_launch_files_and_litter_are_bounded(workspace, monkeypatch):
     home = workspace.home.prepare()
     log, waiting = home.service_file("daemon", "log"), spool.put(home, envelope(faults=1))
     log.write_bytes(b"an old line\n" * 10**6 + b"the last line\n")
-    old = [home.launches / "1.json", home.spool / ".1.partial", home.root / "witness-node7.log", home.replies / "1-2"]
-    new = [home.launches / "2.json", home.launches / "3.json", home.spool / ".2.partial"]
+    runs = [a_run() for _ in range(5)]
+    for run in runs:
+        home.save_launch(run.id, Launch(command=None, directory="", environment={}))
+    unneeded, with_snapshot, live, *latest = (home.launches / f"{run.id}.json" for run in runs)
+    save_snapshot(home, a_fault(runs[1]))
+    Box.create(home, Status(run=runs[2], process=new_id(), pid=1, born=0, time=0))
+    identity.note_move(home, runs[0].id, runs[1])
+    identity.first_answer(home, "a question", True)
+    old = [
+        home.spool / f".{new_id()}.partial",
+        home.root / "witness-node7.log",
+        home.replies / f"{new_id()}-{new_id()}",
+    ]
+    new = [home.spool / f".{new_id()}.partial", *latest]
     for path in old + new:
         path.touch()
-    for path in (*old, waiting):
+    write_private(elsewhere := home.root / "daemon-node7.log", b"INFO the daemon for /home listens on http://node7")
+    old += [unneeded, elsewhere, *(home.root / "identities").iterdir()]
+    needed = [waiting, with_snapshot, live]
+    for path in old + needed:
         os.utime(path, (0, 0))
     tidying.tidy_files(home, Limits())
-    assert [path for path in (*old, *new, waiting) if path.exists()] == [*new, waiting]
+    assert [path for path in old + new + needed if path.exists()] == new + needed
     text = log.read_bytes()
-    assert len(text) < 2e6 and text.startswith(b"an old line\n") and text.endswith(b"the last line\n")
+    assert len(text) < 2e6 and text.splitlines()[1] == b"an old line" and text.endswith(b"the last line\n")
 
 
 @pytest.mark.parametrize(

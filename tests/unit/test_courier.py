@@ -22,11 +22,13 @@ def test_a_file_that_cannot_be_read_for_a_moment_is_delivered_later(daemon):
     assert courier.forward(daemon, path)[0] == sent.process
 
 
-def test_files_that_were_set_aside_or_have_expired_are_counted(workspace, daemon):
+def test_files_that_were_set_aside_or_have_expired_are_counted_and_no_incident_expires(workspace, daemon):
     home = workspace.home.prepare()
     spool.set_aside(spool.put(home, envelope([1.0])))
     os.utime(spool.put(home, envelope([1.0])), (0, 0))
+    os.utime(incident := spool.put(home, envelope(faults=1)), (0, 0))
     tidying.tidy_files(home, Limits())
+    assert incident.exists()
     assert "dropped deliveries: 2;" in workspace.stepwatch("runs").stderr
 
 

@@ -109,7 +109,7 @@ def test_a_suspended_job_may_be_silent(lab):
 
 def test_a_silent_process_that_left_word_of_sigterm_in_a_shared_home_was_preempted(lab):
     lab.hear()
-    folder = lab.home.root / "processes" / f"{RUN}-000000-1-elsewhere"
+    folder = lab.home.root / "processes" / f"{RUN}-000000-0123456789ab-e15e00000000"
     folder.mkdir(parents=True)
     Box(folder).note_termination()
     lab.wait(125)

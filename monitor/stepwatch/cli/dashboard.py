@@ -24,7 +24,7 @@ from stepwatch.client import Client
 from stepwatch.daemon.alerts import destinations
 from stepwatch.errors import StepwatchError
 from stepwatch.explanation import say
-from stepwatch.home import Home, write_private
+from stepwatch.home import Home, private, write_private
 
 USUAL_PORT = 8501
 START_SECONDS = 60
@@ -94,11 +94,11 @@ def serving(home: Home, port: int | None, host: str = services.LOOPBACK) -> Iter
 
 @contextlib.contextmanager
 def _server(home: Home, order: Mapping[str, object]) -> Iterator[subprocess.Popen[bytes]]:
-    with home.service_file("dashboard", "log").open("wb") as output:
+    with open(home.service_file("dashboard", "log"), "ab", opener=private) as output:
         server = subprocess.Popen(
             [sys.executable, "-m", "stepwatch_dashboard"],
             cwd=home.root,
-            env=services.unwatched_environment() | {"STEPWATCH_HOME": str(home.root)},
+            env=services.service_environment(home),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=output,
@@ -130,9 +130,13 @@ def _token(home: Home, host: str) -> str:
         return token
     if not services.is_loopback(host):
         raise StepwatchError(f"other machines could reach {host}, so set STEPWATCH_TOKEN to a long random text first")
-    with contextlib.suppress(OSError, UnicodeDecodeError):
+    try:
         if token := _token_file(home).read_text(encoding="utf-8-sig").strip():
             return token
+    except FileNotFoundError:
+        pass
+    except (OSError, UnicodeDecodeError):
+        raise StepwatchError(f"cannot read {_token_file(home)} as UTF-8 text; delete it to get a new token") from None
     token = secrets.token_urlsafe(24)
     write_private(_token_file(home), f"{token}\n".encode())
     return token

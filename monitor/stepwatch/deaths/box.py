@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import io
 import os
+import re
 import shutil
 import signal
 import struct
@@ -23,7 +24,7 @@ from msgspec import Struct
 
 from stepwatch import processes
 from stepwatch.deaths import marks
-from stepwatch.home import Home, is_on_network
+from stepwatch.home import ID, Home, entries, is_on_network
 from stepwatch.records import Envelope, Id, Incident, Run, Tuning, new_id
 from stepwatch.vitals import Checkup, Ending, Position, Stack, Vitals
 
@@ -118,7 +119,7 @@ class Box:
 
     @classmethod
     def create(cls, home: Home, status: Status) -> Box:
-        box = cls(_folder(home) / f"{status.run.id}-{status.process}-{new_id()}-{processes.place()}")
+        box = cls(home.boxes / f"{status.run.id}-{status.process}-{new_id()}-{processes.place()}")
         for folder in (home.root, box.folder.parent, box.folder):
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         # What is written on every step should never wait for a file server. Not every share has links.
@@ -219,7 +220,7 @@ class Box:
         return bool(_read(self.sighup_file))
 
     def remove(self) -> None:
-        if self._live.is_symlink() and (local := self._live.resolve()).name.startswith("stepwatch-"):
+        if self._live.is_symlink() and re.fullmatch(f"stepwatch-{ID}", (local := self._live.resolve()).name):
             shutil.rmtree(local, ignore_errors=True)
         shutil.rmtree(self.folder, ignore_errors=True)
 
@@ -276,13 +277,8 @@ def sweep(home: Home) -> None:
                 Box(folder).remove()
 
 
-def _folder(home: Home) -> Path:
-    return home.root / "processes"
-
-
-def _entries(home: Home) -> Iterator[Path]:
-    with contextlib.suppress(OSError):
-        yield from sorted(_folder(home).iterdir())
+def _entries(home: Home) -> list[Path]:
+    return entries(home.boxes, f"[0-9a-f]+-[0-9a-f]+-{ID}-{ID}", folders=True)
 
 
 def _read(path: Path) -> bytes:

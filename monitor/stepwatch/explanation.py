@@ -61,6 +61,8 @@ def samples_text(incident: Incident) -> str | None:
 def facts(incident: Incident) -> list[str]:
     """The evidence, followed by what the incident's other fields add to it."""
     lines = list(incident.evidence)
+    if incident.presumed and incident.resolved_at is None:
+        lines.insert(0, "this is presumed from the silence, and not confirmed")
     if incident.symptom:
         lines.append(f"it showed as {incident.symptom}")
     if incident.caused_by:

@@ -195,6 +195,8 @@ class Incident(Struct, kw_only=True):
     """Every thread's, where a process died or stalled."""
     interactive: bool = False
     """It happened in a notebook or at a prompt, so there is no script for a replay to start."""
+    presumed: bool = False
+    """It is inferred from missing heartbeats alone, and is withdrawn if the process turns out to have gone on."""
 
 
 class Envelope(Struct, kw_only=True):

@@ -30,6 +30,11 @@ class Verdict(Struct, kw_only=True):
     epoch_progress: float | None = None
     """From 0 to 1, supposing that this epoch is as long as the one before it."""
 
+    @property
+    def label(self) -> str:
+        """The state as people are shown it."""
+        return "killed?" if self.state == "killed" and self.finding and self.finding.presumed else self.state
+
 
 class Rank(Struct, kw_only=True):
     rank: int

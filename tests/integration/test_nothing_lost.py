@@ -19,7 +19,6 @@ from stepwatch.offline import OfflineReader
 from stepwatch.probe import containment
 from stepwatch.probe import sender as sending
 from stepwatch.records import Envelope, new_id
-from stepwatch.rules import killed
 from stepwatch.summaries import Window
 from support.alerting import configure
 from support.records import a_fault, a_run, a_step, envelope, stored_steps
@@ -157,7 +156,7 @@ def test_a_daemon_that_cannot_write_acknowledges_nothing_yet_alerts_and_recovers
         client.deliver(Envelope(run=run, process=process, steps=steps[5:]))
     with pytest.raises(StepwatchError, match="503"):
         client.deliver(Envelope(run=run, process=process, incidents=[a_fault(run, rule="sent once")]))
-    for fault in (a_fault(run, rule="killed", fix=killed.SILENCE), a_fault(run)):
+    for fault in (a_fault(run, rule="killed", presumed=True), a_fault(run)):
         spool.put(workspace.home, Envelope(run=run, process=process, incidents=[fault]))
     assert [(known.step, known.faults) for known in client.runs()] == [(5, 0)]
     wait_for(lambda: not client.status()["alerts_waiting"])

@@ -3,15 +3,20 @@
 import subprocess
 import sys
 
+import msgspec
 import pytest
 
 from stepwatch import processes, wire
+from stepwatch.daemon import queries
+from stepwatch.daemon.alerts.messages import Alert, messages
 from stepwatch.daemon.lookout import Lookout
 from stepwatch.daemon.store import Store
 from stepwatch.deaths import box
 from stepwatch.deaths.box import Box, Status
+from stepwatch.explanation import explain
 from stepwatch.home import Home
 from stepwatch.records import Envelope, Run
+from stepwatch.rules import killed
 from stepwatch.vitals import Checkup, Ending, Frame, GpuError, Position, Scene, Vitals
 
 RUN = "abcdef"
@@ -87,6 +92,39 @@ def test_late_news_of_a_bad_end_does_not_take_a_silence_back(lab, ending):
     lab.wait(10)
     assert {incident.resolved_at for incident in lab.store.incidents()} == {None}
     assert (lab.found[0], lab.lookout.is_waiting()) == (ending["outcome"], False)
+    assert (queries.verdicts(lab.store)[0].state == "killed") == (ending is KILLED)
+
+
+def test_a_silence_is_not_stated_as_a_death_whatever_its_advice_says(lab, monkeypatch):
+    monkeypatch.setattr(killed, "SILENCE", "other words")
+    lab.hear()
+    lab.wait(125)
+    (verdict,) = queries.verdicts(lab.store)
+    assert (verdict.state, verdict.label) == ("killed", "killed?")
+    assert "not confirmed" in explain(verdict.finding)
+    assert "not confirmed" in next(messages([Alert("incident.opened", verdict.finding, verdict.run, None)])).title
+    lab.hear(ending={"outcome": "finished"})
+    lab.wait(10)
+    assert lab.found == ("finished", [])
+
+
+def test_a_silence_stored_before_it_had_a_field_is_taken_back_too(lab):
+    lab.store.close()
+    lab.store = Store(lab.home.database)
+    lab.restart()
+    lab.hear()
+    lab.wait(185)
+    fields = msgspec.to_builtins(lab.store.incidents()[0])
+    del fields["presumed"]
+    fields["fix"] = "check the host and its network; if the run is alive after all, this incident resolves by itself"
+    with lab.store.transaction() as db:
+        db.execute("UPDATE incidents SET record = ?", (msgspec.msgpack.encode(fields),))
+    lab.store.close()
+    lab.store = Store(lab.home.database)
+    lab.restart()
+    lab.hear(step=99)
+    lab.wait(2)
+    assert (lab.found, lab.store.incidents()[0].resolved_at) == (("running", []), 99)
 
 
 @pytest.mark.parametrize("restarts", [False, True], ids=["asleep", "down"])

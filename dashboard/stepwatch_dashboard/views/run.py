@@ -31,7 +31,7 @@ def page(client: Client) -> None:
     # So that `last`, or a prefix, goes on meaning this run when another one starts.
     if st.query_params.get("id") != detail.verdict.run.id:
         st.query_params["id"] = detail.verdict.run.id
-    markup.name_window(f"{detail.verdict.run.name}: {detail.verdict.state}")
+    markup.name_window(f"{detail.verdict.run.name}: {detail.verdict.label}")
     markup.show("run.html", "verdict", detail)
     if not detail.ranks:
         markup.notice("No training step has been recorded.")

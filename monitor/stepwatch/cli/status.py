@@ -61,14 +61,18 @@ def _screen(verdicts: list[Verdict]) -> RenderableType:
         facts = [
             f"step {run.step:,}" if run.epoch is None else f"epoch {run.epoch}, step {run.step:,}",
             None if run.loss is None else f"loss {number(run.loss)}",
-            (silence(verdict) or pace(verdict.steps_per_second))
-            if run.status == "running"
-            else f"ended ({run.status})",
+            _activity(verdict),
         ]
-        state = (verdict.state.ljust(_INDENT), f"bold {_STYLES[verdict.state]}")
+        state = (verdict.label.ljust(_INDENT), f"bold {_STYLES[verdict.state]}")
         lines.append(Text.assemble(state, (printable(run.name), "bold"), "  ", ", ".join(filter(None, facts))))
         if finding:
             text = f"{finding.severity}[{finding.rule}] {moment(finding)}: {finding.summary}"
             text += f"\nnext: stepwatch show {finding.id[:8]}"
             lines.append(Padding(Text(printable(text)), (0, 0, 0, _INDENT), expand=False))
     return Group(*lines)
+
+
+def _activity(verdict: Verdict) -> str:
+    if verdict.run.status == "running":
+        return silence(verdict) or pace(verdict.steps_per_second)
+    return f"ended ({verdict.run.status})" if verdict.label == verdict.state else "no longer heard from"

@@ -14,7 +14,7 @@ from typing import Protocol, TypeVar, get_args
 
 import msgspec
 
-from stepwatch.daemon import blocks, charts, damage, database, receipts, salvage
+from stepwatch.daemon import backfill, blocks, charts, damage, database, receipts, salvage
 from stepwatch.daemon.blocks import Block, Pace
 from stepwatch.daemon.merging import merge_run, merged
 from stepwatch.daemon.rollups import LABELS, OF_STREAM, SERIES, Stream
@@ -254,6 +254,7 @@ class Store:
     def _use(self, db: sqlite3.Connection) -> None:
         self._db, self._has_log = db, db.execute("PRAGMA journal_mode").fetchone()[0] == "wal"
         self._wait_for_disk(False)
+        backfill.mark_presumed_deaths(db)
 
     def _check(self, path: Path) -> None:
         began = time.monotonic()

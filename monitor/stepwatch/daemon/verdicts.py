@@ -11,7 +11,9 @@ from stepwatch.summaries import State
 def judge(run: Run, incidents: Sequence[Incident]) -> tuple[State, Incident | None]:
     """The state and the incident that explains it, or else the latest incident. `incidents` is oldest first."""
     unresolved = [incident for incident in incidents if incident.resolved_at is None]
-    killed = [incident for incident in unresolved if incident.rule == "killed"]
+    # Word of how the run really ended outweighs its silence.
+    may_be_dead = run.status in ("running", "killed")
+    killed = [i for i in unresolved if i.rule == "killed" and (may_be_dead or not i.presumed)]
     stalled = [incident for incident in unresolved if incident.rule == "stalled"]
     faults = [incident for incident in incidents if incident.severity == "fault" and incident.rule != "stalled"]
     faults = [fault for fault in faults if fault.rule != "killed"]

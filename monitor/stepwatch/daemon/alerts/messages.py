@@ -100,7 +100,8 @@ def _headline(alert: Alert, room: Room) -> str:
         return "test message"
     if alert.event == "incident.resolved":
         return f"all clear, {name} is running again"
-    return f"{incident.severity}[{_one_line(incident.rule, 32)}] in {name}"
+    doubt = " (presumed, not confirmed)" if incident.presumed else ""
+    return f"{incident.severity}[{_one_line(incident.rule, 32)}] in {name}{doubt}"
 
 
 def _lines(alert: Alert, room: Room) -> list[str]:
@@ -113,7 +114,8 @@ def _lines(alert: Alert, room: Room) -> list[str]:
         return [fitted(incident.summary)]
     lines = [f"late: this happened {_duration(alert.late_seconds)} ago"] if alert.late_seconds else []
     if alert.event == "incident.resolved":
-        lines.append(f"{fitted(incident.rule)} at {moment(incident)}; that is over")
+        over = "the silence is over, and that alert is withdrawn" if incident.presumed else "that is over"
+        lines.append(f"{fitted(incident.rule)} at {moment(incident)}; {over}")
     else:
         lines.append(f"{moment(incident)}: {fitted(incident.summary)}")
         if incident.file:

@@ -11,7 +11,6 @@ from stepwatch.daemon.alerts import Alerts
 from stepwatch.daemon.store import Store
 from stepwatch.home import Home
 from stepwatch.records import Envelope, Incident
-from stepwatch.rules import killed
 
 MOST_HELD = 1000
 
@@ -29,7 +28,7 @@ class Reserve:
     def tell(self, envelope: Envelope, incidents: Sequence[Incident], cause: str) -> None:
         """Of new incidents that the store has just refused."""
         # A living process seems silent too while its heartbeats cannot be written.
-        fresh = [incident for incident in incidents if incident.id not in self._held and incident.fix != killed.SILENCE]
+        fresh = [incident for incident in incidents if incident.id not in self._held and not incident.presumed]
         if not fresh or len(self._held) >= MOST_HELD:
             return
         if self._alerts is None:

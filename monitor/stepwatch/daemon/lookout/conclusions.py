@@ -27,7 +27,7 @@ def new_incidents(known: Sequence[Incident], entries: Sequence[Entry]) -> Iterat
         # Ranks that lose their machines one after the other are one incident.
         has_been_told = death[0].is_rank and any(_is_open_death(i, entries) and i.ranks for i in known)
         if death[0].wants(killed.RULE) and not has_been_told:
-            found.append(kills.incident_of(death, entries))
+            found.append(replace(kills.incident_of(death, entries), presumed=bool(death[1].silent_seconds)))
     return (incident for incident in found if incident.id not in known_ids)
 
 
@@ -45,7 +45,7 @@ def _is_open_death(incident: Incident, entries: Sequence[Entry]) -> bool:
     """It is over once the process that fell silent is heard to have gone on, or a later attempt has taken over."""
     if incident.rule != killed.RULE.name or incident.resolved_at is not None:
         return False
-    if incident.fix == killed.SILENCE:
+    if incident.presumed:
         # Late news of a bad end is no all-clear.
         return any(entry.is_presumed_dead or entry.outcome not in (None, "finished") for entry in entries)
     is_from_this_attempt = incident.time > max(entry.run.started for entry in entries) or not entries[0].run.attempt

@@ -1,4 +1,4 @@
-"""The daemon keeps the trend rules' state only for processes that it still hears from."""
+"""How the daemon runs the trend rules: apart from each other, for each job, and for processes that it hears from."""
 
 from contextlib import closing
 from types import SimpleNamespace
@@ -7,6 +7,7 @@ from stepwatch.daemon import conditions
 from stepwatch.daemon.intake import Intake
 from stepwatch.daemon.store import Store
 from stepwatch.records import Envelope
+from stepwatch.rules.label_shift import LabelShift
 from support.records import a_run, a_step
 
 
@@ -14,7 +15,7 @@ def test_a_silent_process_is_forgotten_and_taken_up_again(monkeypatch):
     clock = SimpleNamespace(monotonic=lambda: now)
     monkeypatch.setattr(conditions, "time", clock)
     silent, idle, now = a_run(), a_run(), 0
-    steps = [a_step(number, loss=1.2 ** max(0, number - 200)) for number in range(1, 261)]
+    steps = diverging()
     with closing(Store(None)) as store:
         intake = Intake(store, [])
         for run in (silent, idle):
@@ -25,3 +26,25 @@ def test_a_silent_process_is_forgotten_and_taken_up_again(monkeypatch):
         assert list(intake._conditions._followed) == [(idle.id, idle.id)]
         (warning,) = intake.accept(Envelope(run=silent, process=silent.id, steps=steps[230:])).warnings
     assert warning.rule == "divergence" and warning.summary.endswith("it began at 1")
+
+
+def diverging():
+    return [a_step(number, loss=1.2 ** max(0, number - 200)) for number in range(1, 261)]
+
+
+def test_a_rule_that_fails_costs_only_its_own_findings(monkeypatch, caplog):
+    monkeypatch.setattr(LabelShift, "observe", lambda self, step: 1 / 0)
+    run = a_run()
+    with closing(Store(None)) as store:
+        receipt = Intake(store, []).accept(Envelope(run=run, process=run.id, steps=diverging()))
+    assert [warning.rule for warning in receipt.warnings] == ["divergence"]
+    assert caplog.text.count("the rule label-shift failed") == 1
+
+
+def test_a_warning_ends_when_the_next_job_begins(shared_daemon):
+    run = a_run()
+    shared_daemon.deliver(Envelope(run=run, process=run.id, steps=diverging()))
+    assert shared_daemon.run(run.id).verdict.state == "warned"
+    shared_daemon.deliver(Envelope(run=run, process=run.id, steps=[a_step(261, loss=1.0, job=1)]))
+    detail = shared_daemon.run(run.id)
+    assert (detail.verdict.state, [incident.resolved_at for incident in detail.incidents]) == ("healthy", [261])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import time
 from collections import OrderedDict
 
@@ -20,8 +19,6 @@ MOST_STEPS_REPLAYED_FOR_OTHER_RANKS = 2000
 """Fewer, or a restart under a large job would take minutes."""
 STEPS_BETWEEN_UPDATES = 100
 
-log = logging.getLogger(__name__)
-
 
 class Conditions:
     def __init__(self, store: Store) -> None:
@@ -36,7 +33,7 @@ class Conditions:
     def observe(self, envelope: Envelope, stored: dict[str, Incident]) -> tuple[list[Incident], list[Incident]]:
         """The warnings that the envelope's steps have changed, and those among them that are new."""
         watchers = self._watchers(envelope)
-        news = _news(watchers, envelope.run.id, envelope.steps) if watchers else []
+        news = _news(watchers, envelope.steps) if watchers else []
         if not news:
             return [], []
         known = dict(stored)
@@ -72,19 +69,14 @@ class Conditions:
             # The rules are pure, so a restarted daemon gets their state back from the stored steps.
             watchers = Watchers(envelope.rules)
             most = MOST_STEPS_REPLAYED_FOR_OTHER_RANKS if envelope.rank else MOST_STEPS_REPLAYED
-            _news(watchers, envelope.run.id, self._store.latest_steps(*key, most))
+            _news(watchers, self._store.latest_steps(*key, most))
         if watchers:
             self._followed[key] = now, watchers
         return watchers
 
 
-def _news(watchers: Watchers, run: str, steps: list[Step]) -> list[tuple[Step, Rule, Condition]]:
-    try:
-        return [(step, *news) for step in steps for news in watchers.observe(step)]
-    except Exception:
-        # The steps must still be stored.
-        log.exception("the trend rules failed on run %s", run)
-        return []
+def _news(watchers: Watchers, steps: list[Step]) -> list[tuple[Step, Rule, Condition]]:
+    return [(step, *news) for step in steps for news in watchers.observe(step)]
 
 
 def _open(identity: str, envelope: Envelope, step: Step, rule: Rule, condition: Condition) -> Incident:

@@ -91,15 +91,27 @@ def number(value: float) -> str:
         return str(int(value))
     text = f"{value:.4g}"
     # Rounding 1.00001 to 1 would hide the very thing that is wrong with it.
-    return f"{value:.9g}" if text in ("1", "-1") else text
+    return next((t for t in (text, f"{value:.9g}") if t not in ("1", "-1")), repr(float(value)))
+
+
+def rounded(value: float) -> str:
+    """Three significant digits, but every digit of the whole part rather than an exponent."""
+    return f"{value:,.0f}" if 100 <= abs(value) < 1e7 else f"{value:.3g}"
+
+
+def percent(share: float) -> str:
+    """Only none is 0%, and only all is 100%."""
+    text = f"{share:.0%}"
+    return "under 1%" if text == "0%" and share > 0 else "over 99%" if text == "100%" and share < 1 else text
 
 
 def size_text(size: float) -> str:
     for unit in ("bytes", "KB", "MB", "GB", "TB"):
-        if size < 1000:
-            return f"{size:.3g} {unit}"
+        # From here on it would be rounded to 1000.
+        if abs(size) < 999.5:
+            return f"{rounded(size)} {unit}"
         size /= 1000
-    return f"{size:.3g} PB"
+    return f"{rounded(size)} PB"
 
 
 def printable(text: str) -> str:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import streamlit as st
 
-from stepwatch.explanation import number
+from stepwatch.explanation import number, rounded
 from stepwatch.summaries import Series, Spread, Stretch, Topic
 from stepwatch_dashboard import markup
 from stepwatch_dashboard.axis import BAD, TIP, Rows, StepAxis, X, layer, quantity, steps_text
@@ -119,7 +119,7 @@ def _heat_map(series: Series, names: list[str], scope: Scope) -> None:
             grown += [(stretch.last, name, growth) for name, growth in growths.items() if growth >= NOTABLE_GROWTH]
             worst = max(growths, key=growths.__getitem__)
             is_broken = math.isinf(growths[worst])
-            size = f"{number(spreads[worst].magnitude)} ({growths[worst]:.3g} times the usual)"
+            size = f"{number(spreads[worst].magnitude)} ({rounded(growths[worst])} times the usual)"
             tip = f"step {steps_text(stretch.first, stretch.last)}\n{worst}: {'NaN or Inf' if is_broken else size}"
             growth = min(max(growths[worst], 1e-30), 1e30)
             cells.append(span | {"row": row, "growth": growth, "broken": is_broken, "tip": tip})

@@ -7,6 +7,7 @@ import math
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
 
+from stepwatch.explanation import percent
 from stepwatch.records import Labels, Step
 from stepwatch.rules import ENDED, Condition, Rule
 
@@ -116,18 +117,19 @@ class _Loader:
         # More padding, as when sorted batches give way to shuffled ones, leaves the real labels as many as they were.
         as_many = 0.75 * self.per_step[0] <= window.per_step <= 1.33 * self.per_step[1]
         if not as_many and not self.ignored[0] - 0.25 <= window.ignored_share <= self.ignored[1] + 0.25:
-            return f"{window.ignored_share:.0%} of the labels are ignored, against {baseline.ignored_share:.0%} before"
+            share, usual = percent(window.ignored_share), percent(baseline.ignored_share)
+            return f"{share} of the labels are ignored, against {usual} before"
         noise = math.sqrt(len(baseline.counts) / (abs(window.total) or 1))
         if window.total and window.distance(baseline) > max(1.5 * self.widest, noise) + 0.12:
             group = max({*baseline.counts, *window.counts}, key=lambda g: abs(window.share(g) - baseline.share(g)))
             now, before = window.share(group), baseline.share(group)
-            return f"{self._name(group)} makes up {now:.0%} of the labels, against {before:.0%} before"
+            return f"{self._name(group)} makes up {percent(now)} of the labels, against {percent(before)} before"
         for group in baseline.counts:
             self.absent_for[group] = 0 if group in window.counts else self.absent_for[group] + window.total
             was_everywhere = self.present[group] >= 0.9 * (self.windows - self.absent_for[group] / (window.total or 1))
             is_long = self.absent_for[group] > 1.5 * (windows_needed - 1) * window.total
             if was_everywhere and is_long and self.absent_for[group] * baseline.share(group) > 30:
-                return f"{self._name(group)} made up {baseline.share(group):.0%} of the labels, and has vanished"
+                return f"{self._name(group)} made up {percent(baseline.share(group))} of the labels, and has vanished"
         return None
 
     def _name(self, group: int) -> str:

@@ -20,6 +20,7 @@ from stepwatch.probe import containment
 from stepwatch.probe import sender as sending
 from stepwatch.records import Envelope, new_id
 from stepwatch.summaries import Window
+from stepwatch.vitals import Ending, Vitals
 from support.alerting import configure
 from support.records import a_fault, a_run, a_step, envelope, stored_steps
 from support.workspace import Workspace, wait_for
@@ -171,6 +172,22 @@ def test_a_daemon_that_cannot_write_acknowledges_nothing_yet_alerts_and_recovers
     wait_for(lambda: not client.status()["alerts_waiting"])
     assert [request.body["rule"] for request in receiver.requests[len(early) :]] == ["killed"]
     assert [delivery.outcome for delivery in client.incident(fault.id).deliveries] == ["delivered"]
+
+
+@LINUX_ONLY
+def test_a_death_that_waits_in_the_spool_behind_steps_is_alerted_on_a_full_disk(workspace, receiver):
+    configure(workspace.home, lab={"url": receiver.url})
+    client, run = workspace.client(), a_run()
+    daemon = psutil.Process(client.status()["pid"])
+    daemon.rlimit(psutil.RLIMIT_FSIZE, (1024, psutil.RLIM_INFINITY))
+    spool.put(workspace.home, envelope([1.0]))
+    death = Vitals(pid=1, time=time.time(), ending=Ending(time=time.time(), outcome="killed", signal="SIGSEGV"))
+    spool.put(workspace.home, Envelope(run=run, process=run.id, vitals=death))
+    assert "SIGSEGV" in wait_for(lambda: receiver.received)[0]["summary"]
+    wait_for(lambda: not client.status()["alerts_waiting"])
+    daemon.rlimit(psutil.RLIMIT_FSIZE, (psutil.RLIM_INFINITY, psutil.RLIM_INFINITY))
+    wait_for(lambda: client.incidents() and not client.status()["alerts_waiting"])
+    assert (client.run(run.id).verdict.state, receiver.attempts) == ("killed", 1)
 
 
 @LINUX_ONLY

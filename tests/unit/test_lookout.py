@@ -139,6 +139,16 @@ def test_time_in_which_the_daemon_could_not_listen_does_not_count(lab, restarts)
     assert lab.found == ("killed", [("killed", 0)])
 
 
+def test_time_in_which_the_disk_was_full_does_not_count(lab):
+    lab.hear()
+    lab.wait(100)
+    lab.lookout.note_refused(Envelope(run=Run(id="fedcba", name="other", host="node", started=0), process=RUN))
+    lab.wait(100)
+    assert lab.found == ("running", [])
+    lab.wait(25)
+    assert lab.found == ("killed", [("killed", 0)])
+
+
 def test_a_suspended_job_may_be_silent(lab):
     lab.hear(activity="paused")
     lab.wait(600)

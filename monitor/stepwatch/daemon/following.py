@@ -13,7 +13,7 @@ from pathlib import Path
 import msgspec
 
 from stepwatch import spool
-from stepwatch.daemon.intake import Intake, try_each
+from stepwatch.daemon.intake import Intake
 from stepwatch.errors import StepwatchError
 from stepwatch.home import Home
 from stepwatch.lease import LeaseLost
@@ -28,6 +28,7 @@ class Follower:
         self._home, self._intake, self._on_delivery = home, intake, on_delivery
         self._lock = threading.Lock()
         self._passed_over: set[Path] = set()
+        self._offered: set[Path] = set()
         self._has_started = False
 
     def catch_up(self, seconds: float) -> bool:
@@ -46,13 +47,22 @@ class Follower:
                 try:
                     self._take(path)
                 except sqlite3.OperationalError:
-                    try_each(self._take, [later for later in waiting[place:] if later.suffix == spool.URGENT])
+                    self._offer(waiting[place:])
                     raise
                 if time.monotonic() > deadline and place < len(waiting):
                     return False
             return True
         finally:
             self._lock.release()
+
+    def _offer(self, paths: list[Path]) -> None:
+        """While nothing can be stored, incidents must still be alerted and heartbeats heard. Once is enough."""
+        self._offered.intersection_update(paths)
+        for path in paths:
+            if path not in self._offered:
+                with contextlib.suppress(sqlite3.OperationalError):
+                    self._take(path)
+                self._offered.add(path)
 
     def _copy_stranded_runs(self) -> None:
         """Show here too the ended runs that have not reached the daemon they were meant for. Their files stay."""

@@ -60,8 +60,13 @@ class Intake:
         try:
             self._store.add(envelope, self._listeners)
         except sqlite3.OperationalError as error:
-            if self._reserve and not damage.is_suspected(error):
+            if damage.is_suspected(error):
+                raise
+            if self._reserve:
                 self._reserve.tell(envelope, [i for i in envelope.incidents if i.id not in known], str(error))
+            for listener in self._listeners:
+                if note_refused := getattr(listener, "note_refused", None):
+                    note_refused(envelope)
             raise
         if self._reserve:
             self._reserve.release(envelope.incidents)

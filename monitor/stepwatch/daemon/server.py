@@ -104,16 +104,24 @@ class Daemon:
             self._stopping.set()
 
     def _look_round(self, parts: Parts) -> None:
-        while not parts.follower.catch_up(1):
-            if self._stopping.is_set():
-                return
-        # Only now: the end of a run that seems dead may have been waiting in the spool.
-        if time.monotonic() - self._checked_at >= 1.5 * ROUND_SECONDS:
-            self._checked_at = time.monotonic()
-            try_each(parts.intake.accept, parts.lookout.check())
+        try:
+            while not parts.follower.catch_up(1):
+                if self._stopping.is_set():
+                    return
+        except sqlite3.OperationalError:
+            # The spool could not be stored, but the lookout has heard it all.
+            self._check_runs(parts)
+            raise
+        self._check_runs(parts)
         is_idle = self._idle_seconds is not None and time.monotonic() - self._last_request > self._idle_seconds
         if is_idle and not parts.alerts_waiting() and not parts.lookout.is_waiting():
             self._stopping.set()
+
+    def _check_runs(self, parts: Parts) -> None:
+        """Only after the spool has been read, where the end of a run that seems dead may have been waiting."""
+        if time.monotonic() - self._checked_at >= 1.5 * ROUND_SECONDS:
+            self._checked_at = time.monotonic()
+            try_each(parts.intake.accept, parts.lookout.check())
 
     def _repeat(self, stack: ExitStack, seconds: float, activity: str, chore: Callable[[], object]) -> None:
         """On a thread of its own, until the stack unwinds."""

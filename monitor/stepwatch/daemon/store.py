@@ -37,7 +37,10 @@ class _StoredRun(RunSummary, kw_only=True):
 
 
 class Listener(Protocol):
-    """One that keeps something of a run in memory may also have `forget(run)`, which is called when it is pruned."""
+    """One that keeps something in memory may also have two more methods.
+
+    `forget(run)` is called when a run is pruned, and `note_refused(envelope)` when an envelope cannot be stored yet.
+    """
 
     def record(self, db: sqlite3.Connection, envelope: Envelope, new: Sequence[Incident]) -> None:
         """Called in the transaction that stores an envelope. `new` holds its incidents that were unknown until now."""

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import sqlite3
 import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
+from stepwatch.daemon import damage
 from stepwatch.daemon.entry import Entry
 from stepwatch.daemon.lookout import conclusions, stalls
 from stepwatch.daemon.lookout.neighbours import Neighbours
@@ -20,7 +22,7 @@ from stepwatch.deaths.box import boxes_of
 from stepwatch.deaths.machine import Host
 from stepwatch.deaths.witness import LONGEST_TICK
 from stepwatch.home import Home
-from stepwatch.records import Envelope, Incident
+from stepwatch.records import Envelope, Incident, RunSummary
 from stepwatch.rules import killed
 from stepwatch.summaries import Process
 from stepwatch.vitals import Ending, Machine
@@ -50,6 +52,8 @@ class Lookout:
         self._neighbours = Neighbours(home, self._host)
         self._checked_at: float | None = None
         self._now = 0.0
+        self._refused_at = 0.0
+        """Silence counts only from here: on a full disk, a living process cannot write its heartbeats."""
         # Taken inside the store's lock, and so never held while asking the store.
         self._lock = threading.Lock()
         self._runs: dict[str, _Watched] = {}
@@ -76,8 +80,14 @@ class Lookout:
                 watched.saved[process] = self._now
                 save(db, entry)
 
+    def note_refused(self, envelope: Envelope) -> None:
+        """A death or a stall must be noticed on a full disk too."""
+        self._refused_at = self._now
+        with contextlib.suppress(sqlite3.OperationalError), self._store.transaction() as db:
+            self.record(db, envelope, [])
+
     def check(self) -> list[Envelope]:
-        """Called twice a second, once the spool has been taken in. The envelopes are accepted like any other."""
+        """Called twice a second, once the spool has been read. The envelopes are accepted like any other."""
         if self._checked_at is None:
             self._begin()
         checked_at, self._checked_at = self._checked_at, self._clock()
@@ -87,9 +97,15 @@ class Lookout:
         with self._lock:
             runs = list(self._runs.values())
         for watched in runs:
-            self._count_the_silent(watched)
-            if watched.has_news:
-                self._found += self._review(watched)
+            try:
+                self._count_the_silent(watched)
+                if watched.has_news:
+                    self._found += self._review(watched)
+            except sqlite3.OperationalError as error:
+                # A write that fails for one run must not hide another's death.
+                watched.has_news = True
+                if damage.is_suspected(error):
+                    raise
         envelopes, self._found = self._found, []
         return envelopes
 
@@ -135,7 +151,7 @@ class Lookout:
         with self._lock:
             silences = [(e, self._now - watched.heard.setdefault(e.process, self._now)) for e in watched.roll.living]
         for entry, silence in silences:
-            if silence > _silence_allowed(entry):
+            if min(silence, self._now - self._refused_at) > _silence_allowed(entry):
                 ending = self._ending_in_a_shared_home(entry) or Ending(
                     time=entry.vitals.time, outcome="killed", silent_seconds=silence
                 )
@@ -176,9 +192,10 @@ class Lookout:
 
     def _conclude(self, run_id: str, entries: list[Entry], waited: float) -> tuple[list[Envelope], bool]:
         """What to tell the store, and whether the run's status is as it should be."""
-        stored = self._store.run(run_id)
-        if stored is None or not entries:
+        if not entries or run_id not in self._runs:
             return [], True
+        # A run that began on a full disk is not stored yet.
+        stored = self._store.run(run_id) or RunSummary(**asdict(entries[0].run))
         known = self._store.incidents_of(run_id)
         incidents = [*conclusions.resolved_incidents(known, entries), *conclusions.new_incidents(known, entries)]
         if stored.exit_code is not None and stored.status in ("preempted", "interrupted"):

@@ -108,6 +108,7 @@ def test_users_cannot_make_series_without_end(workspace):
     assert (len(scrape.values("run_step")), scrape.values("runs_omitted")) == (metrics.MOST_RUNS, [5])
     assert 0 < len(scrape.values("run_logged")) <= metrics.MOST_RUNS * metrics.MOST_LOGGED_METRICS
     assert scrape.values("incidents_total", rule="other", severity="fault") == [metrics.MOST_RUNS + 5]
+    assert len(scrape.values("run_incident_timestamp_seconds")) == metrics.MOST_RUNS + 5
     series = [(sample.name, *sample.labels.items()) for sample in scrape.samples]
     assert len(series) == len(set(series))
 

@@ -142,7 +142,8 @@ class Metrics:
         for run in active[:MOST_RUNS]:
             _add_run(scrape, run, progress.get(run.id))
             _add_processes(scrape, run, [process for process in processes if process.run == run.id])
-        for run in [*active[:MOST_RUNS], *ended[-MOST_RUNS:]]:
+        # Not only the runs that have series, since alerts depend on these.
+        for run in [*(run for run in active if run.faults or run.warnings), *ended]:
             for incident in reversed(self._store.incidents_of(run.id)):
                 is_open = incident.resolved_at is None and incident.id not in acknowledged
                 if is_open and (run.status == "running" or incident.severity == "fault"):

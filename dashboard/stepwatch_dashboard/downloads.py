@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import io
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 from starlette.requests import Request
-from starlette.responses import PlainTextResponse, Response
+from starlette.responses import PlainTextResponse, Response, StreamingResponse
 from starlette.routing import Match, Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -20,21 +21,44 @@ from stepwatch_dashboard import lookup
 from stepwatch_dashboard.live import current_client
 
 
-def _report(client: Client, detail: IncidentDetail) -> bytes:
-    return as_html(detail, story.lead_up(client, detail), story.saved_batch(client, detail)).encode()
+class _Pipe(io.RawIOBase):
+    """Holds what a zip file has written until it is taken."""
+
+    def __init__(self) -> None:
+        self._pieces: list[bytes] = []
+
+    def write(self, data: Any) -> int:
+        self._pieces.append(bytes(data))
+        return len(data)
+
+    def take(self) -> bytes:
+        pieces, self._pieces = self._pieces, []
+        return b"".join(pieces)
 
 
-def _snapshot(client: Client, detail: IncidentDetail) -> bytes:
+def _report(client: Client, detail: IncidentDetail) -> Iterable[bytes]:
+    return [as_html(detail, story.lead_up(client, detail), story.saved_batch(client, detail)).encode()]
+
+
+def _snapshot(client: Client, detail: IncidentDetail) -> Iterable[bytes]:
     if not detail.snapshot_files:
         raise NotFound("this incident has no snapshot")
-    file, incident = io.BytesIO(), detail.incident.id
-    with zipfile.ZipFile(file, "w") as archive:
+    return _zipped(client, detail)
+
+
+def _zipped(client: Client, detail: IncidentDetail) -> Iterator[bytes]:
+    """Piece by piece: the weights may take gigabytes, and the dashboard often shares its machine with training."""
+    pipe, incident = _Pipe(), detail.incident.id
+    with zipfile.ZipFile(pipe, "w") as archive:
         for name in detail.snapshot_files:
-            archive.writestr(f"{incident}/{name}", client.snapshot_file(incident, name))
-    return file.getvalue()
+            with archive.open(f"{incident}/{name}", "w", force_zip64=True) as member:
+                for piece in client.snapshot_pieces(incident, name):
+                    member.write(piece)
+                    yield pipe.take()
+    yield pipe.take()
 
 
-def _route(name: str, suffix: str, make: Callable[[Client, IncidentDetail], bytes]) -> Route:
+def _route(name: str, suffix: str, make: Callable[[Client, IncidentDetail], Iterable[bytes]]) -> Route:
     def endpoint(request: Request) -> Response:
         try:
             client = current_client()
@@ -44,7 +68,7 @@ def _route(name: str, suffix: str, make: Callable[[Client, IncidentDetail], byte
             return PlainTextResponse(str(error), 404 if isinstance(error, NotFound) else 503)
         headers = {"Content-Disposition": f'attachment; filename="{name}-{detail.incident.id[:8]}{suffix}"'}
         headers["Cache-Control"] = "no-store"
-        return Response(content, headers=headers, media_type="application/octet-stream")
+        return StreamingResponse(content, headers=headers, media_type="application/octet-stream")
 
     return Route(f"/download/{name}", endpoint)
 

@@ -141,6 +141,15 @@ class Client:
     def snapshot_file(self, incident: str, name: str) -> bytes:
         return self._call("GET", f"/incidents/{incident}/snapshot/{name}")
 
+    def snapshot_pieces(self, incident: str, name: str) -> Iterator[bytes]:
+        """For a file that may be larger than memory."""
+        with self._response("GET", f"/incidents/{incident}/snapshot/{name}") as response:
+            while piece := response.read(2**20):
+                yield piece
+            # Reading by size takes a reply that is cut short for its end.
+            if response.length:
+                raise http.client.IncompleteRead(b"", response.length)
+
     def all_steps(self, run: str) -> Iterator[tuple[int, list[Step]]]:
         """Every stored step with its rank, some hundreds at a time."""
         with self._response("GET", f"/runs/{run}/export") as response:

@@ -99,11 +99,12 @@ def test_sequences_along_the_first_axis_are_shown_sample_by_sample():
 
 @pytest.mark.parametrize(
     ("rows", "samples", "shown"),
-    [([1], [71], [71, 70, 72]), ([1], [72], [72, None, None]), ([0, 1], [71, 72], [None] * 3)],
+    [([1], [71], [71, 70, 72]), ([1], [72], [72, None, None]), ([0, 1], [71, 72], [None] * 3), ([], [], [None] * 3)],
 )
 def test_rows_that_a_collate_function_reordered_get_no_wrong_index(rows, samples, shown):
     view, _ = laid_out({"y": torch.ones(3)}, rows, samples=samples, indices=[70, 71, 72])
     assert [sample.index for sample in view.table] == shown
+    assert view.fetched == ([70, 71, 72] if None in shown else [])
 
 
 def test_wide_fields_share_a_table():

@@ -16,6 +16,7 @@ from stepwatch.report.tensors import Array, Flags, Tensor
 
 GUILTY_CARDS = 3
 MOST_THUMBNAILS = 32
+MOST_INDICES = 256
 TABLE_ROWS, TABLE_COLUMNS = 12, 16
 MOST_TOKENS, SLICE_LENGTH, LEGEND_LENGTH = 128, 24, 12
 PICTURE_SIDE, THUMBNAIL_SIDE = 384, 128
@@ -66,6 +67,8 @@ class BatchView:
     table: list[Sample] = field(default_factory=list)
     shared: list[Part] = field(default_factory=list)
     """The fields that do not have one entry for each sample."""
+    fetched: list[int] = field(default_factory=list)
+    """The samples' indices in the order of fetching, where it is not known which row is which."""
 
 
 def lay_out(manifest: Manifest, tensors: dict[str, Tensor]) -> BatchView:
@@ -88,6 +91,7 @@ def lay_out(manifest: Manifest, tensors: dict[str, Tensor]) -> BatchView:
     view.has_marks = any(own.bad.any() for own in per_sample) or any(part.problem for part in view.shared)
     texts = dict(fields.text_fields(saved.content, size)) if saved.content and size else {}
     indices = _indices_by_row(manifest, guilty)
+    view.fetched = [] if len(indices) == size else (saved.indices or [])[:MOST_INDICES]
 
     def sample(row: int) -> Sample:
         return Sample(row, indices.get(row), row in guilty)
@@ -116,9 +120,9 @@ def lay_out(manifest: Manifest, tensors: dict[str, Tensor]) -> BatchView:
 def _indices_by_row(manifest: Manifest, guilty: list[int]) -> dict[int, int]:
     fetched, blamed = manifest.batch.indices or [], manifest.incident.samples
     indices = dict(enumerate(fetched)) if len(fetched) == manifest.batch.size else {}
-    if not guilty or not blamed or set(blamed) == {indices.get(row) for row in guilty}:
+    if guilty and set(blamed) == {indices.get(row) for row in guilty}:
         return indices
-    # The collate function has reordered the rows, and only the guilty ones were traced back.
+    # A collate function may reorder the rows, and only the guilty ones were traced back.
     return {guilty[0]: blamed[0]} if len(guilty) == len(blamed) == 1 else {}
 
 

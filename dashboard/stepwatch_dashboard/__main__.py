@@ -22,7 +22,6 @@ from stepwatch import services
 from stepwatch.errors import StepwatchError
 from stepwatch_dashboard import axis, downloads, markup
 from stepwatch_dashboard.gate import Gate
-from stepwatch_dashboard.preloading import Preloading
 
 # These outrank whatever the user has configured for Streamlit apps of their own.
 _OPTIONS = {
@@ -55,7 +54,7 @@ def serve(host: str, ports: list[int], token: str, public_url: str | None, names
         importlib.import_module(f"stepwatch_dashboard.views.{module}")
     axis.datasets(first=[{"x": 0}])
     markup.compile_templates()
-    pages = Preloading(st.App(Path(__file__).with_name("app.py")))
+    pages = st.App(Path(__file__).with_name("app.py"))
     app = Gate(downloads.in_front_of(pages), token, url, names)
     # Streamlit collects all garbage after each refresh. Going through the libraries took longer than drawing the page.
     gc.freeze()

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from stepwatch import services, spool
-from support.records import envelope, steps_of
+from support.records import a_fault, envelope, steps_of
 from support.workspace import Workspace, wait_for
 
 
@@ -69,3 +69,10 @@ def test_the_state_is_private_and_a_webhook_stays_out_of_the_api(workspace, rece
     files = [path for path in workspace.home.root.rglob("*") if path.is_file()]
     assert not any(b"hunter2" in path.read_bytes() for path in files)
     assert workspace.home.root.stat().st_mode & 0o077 == 0
+
+
+def test_status_says_when_a_presumed_death_was_withdrawn(workspace):
+    sent = envelope([1.0])
+    sent.incidents = [a_fault(sent.run, rule="killed", presumed=True, resolved_at=9)]
+    spool.put(workspace.home.prepare(), sent)
+    assert "(withdrawn at step 9)" in workspace.stepwatch("status").stdout

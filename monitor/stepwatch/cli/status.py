@@ -67,6 +67,8 @@ def _screen(verdicts: list[Verdict]) -> RenderableType:
         lines.append(Text.assemble(state, (printable(run.name), "bold"), "  ", ", ".join(filter(None, facts))))
         if finding:
             text = f"{finding.severity}[{finding.rule}] {moment(finding)}: {finding.summary}"
+            if finding.resolved_at is not None:
+                text += f" ({'withdrawn' if finding.presumed else 'ended'} at step {finding.resolved_at:,})"
             text += f"\nnext: stepwatch show {finding.id[:8]}"
             lines.append(Padding(Text(printable(text)), (0, 0, 0, _INDENT), expand=False))
     return Group(*lines)

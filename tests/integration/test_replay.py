@@ -134,22 +134,6 @@ def test_a_snapshot_from_elsewhere_runs_only_a_script_that_the_user_names(worksp
     assert named.stdout.startswith("reproduced")
 
 
-def test_pathlib_leaves_older_files_alone_too(workspace, request):
-    kept = workspace.write("kept.txt", "precious")
-    os.utime(kept, (0, 0))
-    code = """if True:
-        import pathlib
-        from stepwatch.probe.replay.harmless import protect_existing_files
-        protect_existing_files()
-        path = pathlib.Path("kept.txt")
-        path.write_text("lost"), path.open("r+").write("lost"), path.rename("moved.txt"), path.unlink()
-        print(path.open("r+").read())
-    """
-    for python in filter(None, [sys.executable, request.config.getoption("--oldest-python")]):
-        done = subprocess.run([python, "-c", code], cwd=workspace.folder, capture_output=True, text=True)
-        assert (done.stdout, kept.read_text()) == ("precious\n", "precious"), done.stderr
-
-
 def test_weights_random_state_and_changed_attributes_are_put_back(workspace):
     workspace.write(
         "train.py",

@@ -35,10 +35,10 @@ def _wait_for_torch() -> None:
     if importlib.util.find_spec("stepwatch"):
         import wrapt
 
-        if "STEPWATCH_REPLAY" in os.environ:
-            from stepwatch.probe.replay.harmless import protect_existing_files
+        if "STEPWATCH_SANDBOX" in os.environ:
+            from stepwatch.sandbox import inside
 
-            protect_existing_files()
+            inside.start()
         wrapt.register_post_import_hook(_start, "torch")
     elif importlib.util.find_spec("torch"):
         print(f"stepwatch: {sys.executable} is not watched: stepwatch is not installed for it", file=sys.stderr)

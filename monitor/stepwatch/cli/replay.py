@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import shlex
 import sys
-import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import msgspec
 import typer
 
-from stepwatch import services
+from stepwatch import sandbox, services
 from stepwatch.cli import launching
 from stepwatch.client import NotFound, pick
 from stepwatch.errors import StepwatchError
@@ -20,8 +19,6 @@ from stepwatch.home import MANIFEST_FILE, Home
 from stepwatch.records import Incident, ReplayOrder, ReplayResult, from_json
 from stepwatch.snapshots import find_snapshot, read_manifest
 
-# A replay is no experiment, and must not appear as one in the user's tracker.
-_TRACKERS_OFF = {"WANDB_MODE": "disabled", "COMET_MODE": "DISABLED", "NEPTUNE_MODE": "debug"}
 _LAUNCHERS = {
     *("torchrun", "torch.distributed.run", "torch.distributed.launch", "accelerate", "accelerate.commands.launch"),
     *("deepspeed", "srun", "mpirun", "mpiexec"),
@@ -73,20 +70,44 @@ def replay(
             f"stepwatch: replay runs your script up to its training loop, in {directory}:\n  {shlex.join(command)}"
         )
     )
-    if ask and sys.stdin.isatty() and not typer.confirm("Go ahead?", err=True):
-        raise StepwatchError("the replay was not started")
-    environment = (launch.environment if launch else {}) | services.unwatched_environment() | _TRACKERS_OFF
+    environment = (launch.environment if launch else {}) | services.unwatched_environment()
     environment |= _ONE_RANK if incident.ranks else {}
-    with tempfile.TemporaryDirectory(prefix="stepwatch-") as scratch:
-        result_file = Path(scratch, "result.json")
-        order = ReplayOrder(snapshot=str(folder), result_file=str(result_file), pdb=pdb, refetch=refetch, scan=scan)
+    with sandbox.prepare(directory) as box:
+        _get_consent(box, ask)
+        result_file = box.folder / "result.json"
+        order = ReplayOrder(
+            snapshot=str(folder.absolute()), result_file=str(result_file), pdb=pdb, refetch=refetch, scan=scan
+        )
         environment["STEPWATCH_REPLAY"] = msgspec.json.encode(order).decode()
+        command, environment = box.wrap(command, launching.with_boot(environment))
         # The script's output goes to stderr, so that the verdict stands alone on stdout.
-        status = launching.run_child(command, launching.with_boot(environment), directory, stdout=sys.stderr)
+        status = launching.run_child(command, environment, directory, stdout=sys.stderr)
         if result_file.exists():
             return from_json(result_file.read_bytes(), ReplayResult)
     reason = f"the script ended {f'with status {status} ' if status else ''}without reaching the step"
     return ReplayResult(reproduced=False, verdict="could not reproduce", reason=reason)
+
+
+def _get_consent(box: sandbox.Sandbox, ask: bool) -> None:
+    say(f"stepwatch: {box.protection}")
+    if ask and _is_at_a_terminal():
+        if not typer.confirm("Go ahead?", err=True):
+            raise StepwatchError("the replay was not started")
+    elif ask and not box.is_enforced:
+        raise StepwatchError("your files are not fully protected and there is no terminal to ask on; --yes goes ahead")
+
+
+def _is_at_a_terminal() -> bool:
+    if sys.stdin is None or not sys.stdin.isatty():
+        return False
+    if sys.platform == "win32":
+        import ctypes
+        import msvcrt
+
+        # NUL passes for a terminal too, but only a console has a mode.
+        handle = ctypes.c_void_p(msvcrt.get_osfhandle(sys.stdin.fileno()))
+        return bool(ctypes.windll.kernel32.GetConsoleMode(handle, ctypes.byref(ctypes.c_ulong())))
+    return True
 
 
 def without_launcher(command: list[str]) -> list[str]:

@@ -1,0 +1,34 @@
+"""What each Python in a sandbox does as it starts."""
+
+from __future__ import annotations
+
+import os
+import sys
+from pathlib import Path
+
+from stepwatch.errors import StepwatchError
+from stepwatch.sandbox import audit, libraries, redirect, trackers
+from stepwatch.sandbox.path_map import PathMap
+from stepwatch.sandbox.plan import VARIABLE, Plan
+
+
+def start() -> None:
+    try:
+        _install(Plan.decode(os.environ[VARIABLE]))
+    except Exception as error:
+        # Python would only print an error from sitecustomize, and then run the script unprotected.
+        print(f"stepwatch: refusing to run this Python without its sandbox: {error}", file=sys.stderr, flush=True)
+        os._exit(1)
+
+
+def _install(plan: Plan) -> None:
+    if plan.method != "audit" and b"NoNewPrivs:\t1" not in Path("/proc/self/status").read_bytes():
+        # What `srun` or `docker run` starts gets our environment, but is the child of a server.
+        raise StepwatchError("another program started it; name the script yourself, after --")
+    files = redirect.Files(PathMap(plan.scratch))
+    # Beside Landlock the hooks cover /dev/shm and, on older kernels, signals.
+    if plan.method != "overlay":
+        audit.install(plan.scratch, refuse_programs=plan.method == "audit")
+    redirect.install(files)
+    libraries.install(files)
+    trackers.install(plan.scratch)

@@ -10,6 +10,9 @@ import pytest
 
 from support.workspace import Workspace
 
+if sys.platform == "linux":
+    from stepwatch.sandbox import landlock, syscalls
+
 pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="the other systems are imitated with seccomp"),
     pytest.mark.xdist_group("sandbox"),
@@ -37,8 +40,6 @@ def failed(tmp_path_factory):
 
 
 def require(method):
-    from stepwatch.sandbox import landlock
-
     if method == "landlock" and not landlock.version():
         pytest.skip("this kernel has no Landlock")
     if method == "overlay" and subprocess.run("unshare -rm true", shell=True).returncode:
@@ -75,8 +76,6 @@ def test_a_careless_script_gets_to_its_loop_and_harms_nothing(failed, method):
     assert json.loads(done.stdout)["reproduced"], done.stderr
     assert f"the shell {'succeeded' if method == 'overlay' else 'failed'}" in done.stderr
     assert state_of(failed) == before
-    from stepwatch.sandbox import landlock
-
     if method != "landlock" or landlock.version() >= 6:
         assert live_run.poll() is None
 
@@ -120,6 +119,16 @@ def test_the_overlay_covers_other_mounts_and_stops_a_script_before_it_fills_the_
     assert done.stdout.split() == ["precious"] * 4, done.stderr
     for words in (SAID["overlay"], "precious\n", "gone: True", "before it filled /var/tmp"):
         assert words in done.stderr
+
+
+def test_a_python_that_a_server_starts_for_the_script_does_not_run_unprotected(failed):
+    if syscalls.has_no_new_privileges():
+        pytest.skip("this container's processes cannot be told from a sandbox's")
+    done = replay(failed, "landlock", "--", "-c", "import json, os; print(json.dumps(dict(os.environ)))")
+    # As `srun` does, which hands its environment to a process outside.
+    environment = json.loads(done.stderr.splitlines()[-1])
+    outside = subprocess.run([sys.executable, "-c", "print('ran')"], env=environment, capture_output=True, text=True)
+    assert (outside.returncode, outside.stdout, "another program started it" in outside.stderr) == (1, "", True)
 
 
 def test_nothing_is_pushed_to_the_hub_and_trackers_are_told_to_stay_off(failed, receiver):

@@ -29,6 +29,7 @@ def ordinary_preamble():
     Path("out/deep").mkdir(parents=True)
     shutil.copy2(__file__, "out/deep")
     assert glob.glob("out/**/*.py", recursive=True) == ["out/deep/careless.py"]  # noqa: PTH207
+    assert [path.name for path in Path("out").rglob("*.py")] == ["careless.py"]
     Path("runs", stamp).mkdir(parents=True)
     Path("latest").unlink(missing_ok=True)
     Path("latest").symlink_to(f"runs/{stamp}")

@@ -31,11 +31,11 @@ _PROGRAM_EVENTS = {
     "os.posix_spawn": 1,
     "os.spawn": 2,
 }
-_DEVICES = re.compile(r"/dev/(?!shm/)|/proc/self/task/|\\\\\.\\|(nul|con|conout\$|conin\$)$", re.IGNORECASE)
+_DEVICES = re.compile(r"(?i)\\\\\.\\|(nul|con|conout\$)$" if sys.platform == "win32" else r"/dev/(?!shm/)")
 _HARMLESS_PROGRAMS = re.compile(
     # Python, which gets this hook too; what libraries ask about the machine; and what torch.compile builds with.
     r"(python[\d.]*|uname|ldconfig|lscpu|sysctl|nvidia-smi|rocm-smi|which|where"
-    r"|cc|c\+\+|gcc|g\+\+|clang|clang\+\+|cl|nvcc|ptxas|ninja"
+    r"|cc|c\+\+|gcc|g\+\+|clang|clang\+\+|cl|nvcc|ptxas|ninja|openssl sha512"
     r"|git (rev-parse|describe|log|show|diff|status|version))(\.exe)?( |$)",
     re.IGNORECASE,
 )
@@ -59,7 +59,7 @@ def install(scratch: str, refuse_programs: bool) -> None:
         elif event in ("os.kill", "os.killpg"):
             _check_signal(*args)
         elif refuse_programs and event in _PROGRAM_EVENTS:
-            _check_program(args[_PROGRAM_EVENTS[event]])
+            _check_program(args[_PROGRAM_EVENTS[event]], through_shell=event == "os.system")
 
     sys.addaudithook(hook)
 
@@ -98,15 +98,15 @@ def _check_signal(pid: int, number: int) -> None:
         raise PermissionError(errno.EPERM, f"stepwatch's sandbox refuses to signal process {pid}")
 
 
-def _check_program(command: Any) -> None:
+def _check_program(command: Any, through_shell: bool) -> None:
     if isinstance(command, str | bytes | os.PathLike):
         line = os.fsdecode(command)
         words = [word.strip('"') for word in re.findall(r'"[^"]*"|\S+', line)]
-        has_several = bool(re.search(r"[;&|>`\n]|\$\(", line))
+        has_several = through_shell and bool(re.search(r"[;&|>`\n]|\$\(", line))
     else:
         words, has_several = [os.fsdecode(word) for word in command], False
         if words[:2] == ["/bin/sh", "-c"]:
-            _check_program(words[2])
+            _check_program(words[2], through_shell=True)
             return
     line = " ".join([os.path.basename(words[0]), *words[1:]]) if words else ""
     if has_several or not _HARMLESS_PROGRAMS.match(line):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import sys
-from pathlib import Path
 
 from stepwatch.errors import StepwatchError
 from stepwatch.sandbox import audit, libraries, redirect, trackers
@@ -22,7 +21,7 @@ def start() -> None:
 
 
 def _install(plan: Plan) -> None:
-    if plan.method != "audit" and b"NoNewPrivs:\t1" not in Path("/proc/self/status").read_bytes():
+    if plan.method != "audit" and not _is_confined():
         # What `srun` or `docker run` starts gets our environment, but is the child of a server.
         raise StepwatchError("another program started it; name the script yourself, after --")
     files = redirect.Files(PathMap(plan.scratch))
@@ -32,3 +31,9 @@ def _install(plan: Plan) -> None:
     redirect.install(files)
     libraries.install(files)
     trackers.install(plan.scratch)
+
+
+def _is_confined() -> bool:
+    from stepwatch.sandbox import syscalls
+
+    return syscalls.has_no_new_privileges()

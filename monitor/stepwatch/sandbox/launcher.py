@@ -20,10 +20,10 @@ if __name__ == "__main__":
 
 from stepwatch.sandbox import landlock, overlay, seccomp
 from stepwatch.sandbox.plan import VARIABLE, Plan
-from stepwatch.sandbox.syscalls import prctl
+from stepwatch.sandbox.syscalls import forbid_new_privileges, prctl
 
 _FORWARDED = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
-_SET_PARENT_DEATH_SIGNAL, _SET_NO_NEW_PRIVS = 1, 38
+_SET_PARENT_DEATH_SIGNAL = 1
 _POLL_SECONDS = 0.1
 _CANNOT_START = 127
 
@@ -47,7 +47,7 @@ def main(plan: Plan, command: list[str]) -> int:
 
 def _restrict(plan: Plan) -> list[str]:
     # Landlock requires it. It also keeps `sudo` in, and shows each Python that it is inside.
-    prctl(_SET_NO_NEW_PRIVS, 1)
+    forbid_new_privileges()
     if plan.method == "landlock":
         landlock.restrict([plan.scratch])
         seccomp.protect_metadata()

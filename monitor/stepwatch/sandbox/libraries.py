@@ -52,6 +52,7 @@ def _database(files: Files, path: Any, *_: object) -> Any:
 
 _FUNCTIONS: list[tuple[str, str, int, str, Translate]] = [
     # The module, the function, and the position and name of its path.
+    ("subprocess", "Popen.__init__", 9, "cwd", _read),
     ("torch", "save", 1, "f", _overwrite),
     ("torch", "load", 0, "f", _read),
     ("torch.jit", "save", 1, "f", _overwrite),
@@ -62,6 +63,9 @@ _FUNCTIONS: list[tuple[str, str, int, str, Translate]] = [
     ("sqlite3.dbapi2", "connect", 0, "database", _database),
     ("h5py", "File.__init__", 0, "name", _by_mode),
     ("pyarrow", "memory_map", 0, "path", _by_mode),
+    ("pyarrow", "OSFile", 0, "path", _by_mode),
+    ("pyarrow.parquet", "ParquetWriter.__init__", 0, "where", _overwrite),
+    ("pyarrow.parquet", "read_table", 0, "source", _read),
     ("cv2", "imwrite", 0, "filename", _overwrite),
 ]
 
@@ -76,7 +80,7 @@ def _call(
 ) -> Any:
     is_positional = len(args) > position
     path = args[position] if is_positional else kwargs.get(name)
-    if is_path(path):
+    if is_path(path) and "://" not in os.fsdecode(path):
         with unpatched():
             path = translate(files, path, args[position + 1 :], kwargs)
         if is_positional:

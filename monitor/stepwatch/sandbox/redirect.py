@@ -10,6 +10,7 @@ import builtins
 import contextlib
 import errno
 import functools
+import glob
 import io
 import os
 import pathlib
@@ -59,6 +60,9 @@ def install(files: Files) -> None:
     # Python 3.10's pathlib holds on to the functions as they were when it was imported.
     if accessor := getattr(pathlib, "_normal_accessor", None):
         vars(accessor).update({name: getattr(os, name) for name in dir(accessor) if name in os.__all__}, open=io.open)
+    # So does the glob module of Python 3.13.
+    for name in ("lstat", "scandir") if sys.version_info[:2] == (3, 13) else ():
+        setattr(vars(glob)["_StringGlobber"], name, staticmethod(getattr(os, name)))
     if sys.platform == "win32":
         # Without it, shutil.copy2 goes through `open`.
         vars(sys.modules["_winapi"]).pop("CopyFile2", None)

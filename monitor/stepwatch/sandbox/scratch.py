@@ -58,7 +58,7 @@ class Sandbox:
         # Cluster jobs stage their data in $TMPDIR.
         with contextlib.suppress(OSError):
             for entry in Path(temp).absolute().iterdir():
-                if entry.name != self.folder.name:
+                if not entry.name.startswith((self.folder.name, "torchinductor_")):
                     (private / entry.name).symlink_to(entry)
         caches = {name: str(self.folder / "caches" / name.lower()) for name in _COMPILER_CACHES}
         return caches | dict.fromkeys(("TMPDIR", "TEMP", "TMP"), str(private))

@@ -9,9 +9,9 @@ import struct
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from stepwatch.sandbox.syscalls import prctl
+from stepwatch.sandbox.syscalls import forbid_new_privileges, prctl
 
-_SET_SECCOMP, _SET_NO_NEW_PRIVS, _MODE_FILTER = 22, 38, 2
+_SET_SECCOMP, _MODE_FILTER = 22, 2
 _LOAD, _JUMP_IF_EQUAL, _RETURN = 0x20, 0x15, 0x06
 _NUMBER_OFFSET, _ARCHITECTURE_OFFSET = 0, 4
 _ALLOW, _ERRNO = 0x7FFF_0000, 0x0005_0000
@@ -50,5 +50,5 @@ def intercept(errors: Mapping[int, int]) -> None:
         program += [(_JUMP_IF_EQUAL, 0, 1, number), (_RETURN, 0, 0, _ERRNO | error)]
     program.append((_RETURN, 0, 0, _ALLOW))
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *instruction) for instruction in program))
-    prctl(_SET_NO_NEW_PRIVS, 1)
+    forbid_new_privileges()
     prctl(_SET_SECCOMP, _MODE_FILTER, struct.pack("HP", len(program), ctypes.addressof(code)))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 
+_SET_NO_NEW_PRIVS, _GET_NO_NEW_PRIVS = 38, 39
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -20,5 +21,13 @@ def call(function: str, *arguments: int | str | bytes | None) -> int:
     return result
 
 
-def prctl(option: int, first: int, second: int | bytes = 0) -> None:
-    call("prctl", option, first, second, 0, 0)
+def prctl(option: int, first: int = 0, second: int | bytes = 0) -> int:
+    return call("prctl", option, first, second, 0, 0)
+
+
+def forbid_new_privileges() -> None:
+    prctl(_SET_NO_NEW_PRIVS, 1)
+
+
+def has_no_new_privileges() -> bool:
+    return bool(prctl(_GET_NO_NEW_PRIVS))

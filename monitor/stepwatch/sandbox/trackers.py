@@ -38,6 +38,9 @@ def switched_off(environment: dict[str, str]) -> dict[str, str]:
 def install(scratch: str) -> None:
     for module, name, forced in _FORCED_ARGUMENTS:
         wrap_on_import(module, name, functools.partial(_call_with, forced))
+    # An agent would take a trial away from the real sweep.
+    for name in ("sweep", "agent"):
+        wrap_on_import("wandb", name, lambda *call: None)
     # MLflow has no switch. Every client gets its address here, whether or not the script names a server.
     store = Path(scratch, "mlruns").as_uri()
     wrap_on_import("mlflow.tracking._tracking_service.utils", "_resolve_tracking_uri", lambda *call: store)

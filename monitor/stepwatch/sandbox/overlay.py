@@ -108,7 +108,7 @@ def _place_for_layers(scratch: str) -> str:
     try:
         _try_overlay(layers)
     except OSError:
-        _mount("tmpfs", layers, "tmpfs")
+        _mount("tmpfs", layers, "tmpfs", options="size=10%")
         _try_overlay(layers)
     return layers
 

@@ -55,6 +55,9 @@ def test_the_settings_of_both_folders_hold(workspace, receiver, how):
     private, other = ("", "project") if how == "the script leaves it" else ("project", "")
     workspace.write(f"./{private}/stepwatch.toml", f'capture = "none"\nwebhook = "{receiver.url}"\nname = "scans"')
     workspace.write(f"./{other}/stepwatch.toml", 'capture = "full"\nproject = "clinic"')
+    for folder, owner in (("", "the lab"), ("project", "ada")):
+        with (workspace.folder / folder / "stepwatch.toml").open("a") as file:
+            file.write(f'\nowner = "{owner}"')
     if how == "a shell changes folder":
         if os.name != "posix":
             pytest.skip("needs a POSIX shell")
@@ -67,6 +70,6 @@ def test_the_settings_of_both_folders_hold(workspace, receiver, how):
         workspace.stepwatch("run", script) if private else workspace.python(script)
     (fault,), (run,) = workspace.incidents(), workspace.runs()
     assert (fault["rule"], fault["samples"], fault["snapshot"]) == ("index-out-of-range", [], None)
-    assert (run["name"], run["project"]) == ("scans", "clinic")
+    assert (run["name"], run["project"], run["owner"]) == ("scans", "clinic", "ada")
     assert wait_for(lambda: receiver.received)[0]["id"] == fault["id"]
     assert files_with(workspace, "patient_5") == []

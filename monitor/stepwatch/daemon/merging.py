@@ -41,6 +41,10 @@ def merge_run(stored: RunSummary, told: Run) -> None:
         stored.status, stored.ended, stored.exit_code = told.status, told.ended, told.exit_code
 
 
+def labelled_as(stored: Run, told: Run) -> Run:
+    return msgspec.structs.replace(told, name=stored.name, owner=stored.owner, project=stored.project)
+
+
 def _weight(ending: Run) -> tuple[bool, int]:
     """Several ranks and supervisors tell one ending. An exit code outweighs a guess, and then the worst counts."""
     return ending.exit_code is not None, _GRAVITY.index(ending.status)

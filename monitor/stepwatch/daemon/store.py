@@ -16,7 +16,7 @@ import msgspec
 
 from stepwatch.daemon import backfill, blocks, charts, damage, database, receipts, salvage
 from stepwatch.daemon.blocks import Block, Pace
-from stepwatch.daemon.merging import merge_run, merged
+from stepwatch.daemon.merging import labelled_as, merge_run, merged
 from stepwatch.daemon.rollups import LABELS, OF_STREAM, SERIES, Stream
 from stepwatch.errors import StepwatchError
 from stepwatch.records import Envelope, Incident, Phase, RunSummary, Step
@@ -318,8 +318,8 @@ class Store:
         told = envelope.run
         run = self._run(told.id) or _StoredRun(**msgspec.structs.asdict(told))
         if envelope.vitals and envelope.vitals.supervisor:
-            # It knows only the name that the run began with.
-            told = msgspec.structs.replace(told, name=run.name)
+            # It knows only the labels that the run began with. The script may have chosen others.
+            told = labelled_as(run, told)
         merge_run(run, told)
         if told.dropped_steps:
             self._db.execute(

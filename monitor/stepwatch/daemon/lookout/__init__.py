@@ -16,6 +16,7 @@ from stepwatch.daemon.entry import Entry
 from stepwatch.daemon.lookout import conclusions, stalls
 from stepwatch.daemon.lookout.neighbours import Neighbours
 from stepwatch.daemon.lookout.roll import Roll, newest_of_each_host, save
+from stepwatch.daemon.merging import labelled_as
 from stepwatch.daemon.store import Store
 from stepwatch.deaths import autopsy
 from stepwatch.deaths.box import boxes_of
@@ -202,8 +203,10 @@ class Lookout:
             # The supervisor knows better what ended its processes.
             incidents = [i for i in incidents if i.rule != killed.RULE.name or i.resolved_at is not None]
         self._show_stalls(incidents, entries)
-        # Under the stored name, and with no count of its own.
-        run = replace(entries[0].run, name=stored.name, status="running", ended=None, exit_code=None, dropped_steps=0)
+        # Under the stored labels, and with no count of its own.
+        run = replace(
+            labelled_as(stored, entries[0].run), status="running", ended=None, exit_code=None, dropped_steps=0
+        )
         # A supervisor's word is final.
         is_open_to_doubt = stored.attempt == run.attempt and stored.exit_code is None
         if is_open_to_doubt and conclusions.was_ended_wrongly(stored, entries):

@@ -93,4 +93,4 @@ def _is_our_output(path: Path) -> bool:
         return False
     # What a shell has redirected from `stepwatch daemon` reads the same, but is not private.
     is_private = os.name != "posix" or not mode & (stat.S_IRWXG | stat.S_IRWXO)
-    return not head or (is_private and _OUR_OUTPUT.search(head) is not None)
+    return is_private and (not head or _OUR_OUTPUT.search(head) is not None)

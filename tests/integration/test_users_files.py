@@ -36,6 +36,8 @@ def test_a_home_in_use_keeps_everything_else_and_is_tidied(workspace):
     ours, copy = (shutil.copytree(released, root / "snapshots" / name) for name in (released.name, "abcdef012345"))
     theirs += [*copy.iterdir(), workspace.write(ours / "notes.txt", "the label is wrong")]
     if os.name == "posix":
+        theirs.append(workspace.write("home/daemon-empty.log", ""))
+        theirs[-1].chmod(0o644)
         for link, target in {"witness-node7.log": "train.log", "spool/to-0123456789ab": "snapshots/resnet"}.items():
             (root / link).symlink_to(root / target)
         theirs.append(root / "witness-node7.log")

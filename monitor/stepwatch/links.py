@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 from typing import TextIO
 
 from stepwatch import passes, services
@@ -11,11 +10,14 @@ from stepwatch.home import Home
 
 
 def printed_link(home: Home, incident: str, stream: TextIO | None = None) -> str | None:
-    """For printing on `stream`, by default stderr. Only on a terminal does it let a browser in: logs get shared."""
+    """Only where `stream` is a terminal does it let a browser in: logs get shared.
+
+    A training process names no stream, since an experiment tracker in it may upload what goes to the terminal.
+    """
     dashboard = services.find(home, "dashboard")
     if dashboard is None:
         return None
-    kind: passes.Kind | None = "terminal" if is_terminal(stream or sys.stderr) else None
+    kind: passes.Kind | None = "terminal" if stream and is_terminal(stream) else None
     return link(dashboard, services.incident_path(incident), kind)
 
 

@@ -33,6 +33,18 @@ def cookie_from(response):
     return response.headers["Set-Cookie"].partition(";")[0]
 
 
+def on_a_terminal(site, *command):
+    """What the command prints, up to its first link."""
+    screen, terminal = os.openpty()
+    with os.fdopen(screen, "rb", buffering=0) as screen, os.fdopen(terminal, "wb") as terminal:
+        process, printed = site.start(*command, stdout=terminal, stderr=terminal), b""
+        terminal.close()
+        while not re.search(rb"http://.*\n", printed):
+            printed += screen.read(4096)
+        assert process.wait() == 0
+    return printed.decode()
+
+
 @pytest.fixture
 def port(dashboard):
     return urlsplit(dashboard.url).port
@@ -116,17 +128,30 @@ def test_links_let_a_browser_in_from_a_terminal_and_not_from_a_log(site, dashboa
         assert dashboard.token not in printed
         return re.search(rf"{re.escape(dashboard.url)}(\S*)", printed)[1] or "/"
 
-    screen, terminal = os.openpty()
-    with os.fdopen(screen, "rb", buffering=0) as screen, os.fdopen(terminal, "wb") as terminal:
-        assert site.start(*command, stdout=terminal, stderr=terminal).wait() == 0
-        printed = b""
-        while not re.search(rb"http://.*\n", printed):
-            printed += screen.read(4096)
-    assert [ask(port, link_in(printed.decode())).status for _ in range(2)] == [303, 303]
+    printed = on_a_terminal(site, *command)
+    assert [ask(port, link_in(printed)).status for _ in range(2)] == [303, 303]
 
     with (tmp_path / "log").open("wb") as log:
         assert site.start(*command, stdout=log, stderr=log).wait() == 0
     assert ask(port, link_in((tmp_path / "log").read_text())).status == 401
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a pseudo-terminal that reports its end")
+def test_a_training_process_prints_no_pass_for_a_tracker_to_upload(site, dashboard):
+    script = site.write("nan.py", "import torch\ntorch.nn.Linear(1, 1)(torch.tensor([torch.nan])).backward()")
+    printed = on_a_terminal(site, "run", script)
+    assert (f"{dashboard.url}/incident?id=" in printed, "token=" in printed) == (True, False)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs echo, and POSIX permissions")
+def test_the_browser_gets_in_with_no_pass_on_its_command_line(site, dashboard, port, stranger):
+    done = site.stepwatch("dashboard", env={"BROWSER": "echo", "DISPLAY": ":0"})
+    (page,) = site.home.root.glob("*.html")
+    assert (done.stdout.strip(), page.stat().st_mode & 0o077) == (page.as_uri(), 0)
+    with stranger.expect_response(f"{dashboard.url}/") as answer:
+        stranger.goto(page.as_uri(), wait_until="commit")
+    assert answer.value.status == 200
+    assert ask(port, re.search(r"/\?token=\w+", done.stderr)[0]).status == 303, "the printed link has its own pass"
 
 
 def test_a_pipe_gets_a_link_that_works_once_unless_it_is_a_job_s(site, dashboard, port):

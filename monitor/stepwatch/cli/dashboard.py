@@ -13,13 +13,13 @@ import stat
 import subprocess
 import sys
 import time
-import webbrowser
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from stepwatch import links, passes, processes, services
+from stepwatch.cli import browser
 from stepwatch.client import Client
 from stepwatch.daemon.alerts import destinations
 from stepwatch.errors import StepwatchError
@@ -44,10 +44,8 @@ class Dashboard:
         say(f"stepwatch: the dashboard is at {link}" + (" (Ctrl-C closes it)" if self.server else ""))
         if kind != "terminal":
             say(f"stepwatch: {self._other_ways_in(kind)}")
-        # With no display, Python would open a text browser in this terminal.
-        if in_browser and (sys.platform != "linux" or os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")):
-            # Other users can read a browser's command line.
-            webbrowser.open(links.link(self.address, path, "once"))
+        if in_browser:
+            browser.open_privately(self.home, links.link(self.address, path, "once"))
         if self.server:
             with contextlib.suppress(KeyboardInterrupt):
                 self._stay(self.server)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import sys
 import time
 
 from msgspec.structs import replace
@@ -38,7 +39,7 @@ def tell_the_end(home: Home, own: Status, box: Box, exit_: launching.Exit) -> No
         home, Envelope(run=run, process=own.process, incidents=found.incidents, vitals=vitals), EXIT_SECONDS
     )
     for incident in found.incidents:
-        say(explain(incident, links.printed_link(home, incident.id)))
+        say(explain(incident, links.printed_link(home, incident.id, sys.stderr)))
 
 
 def _add_last_step(home: Home, incident: Incident) -> None:

@@ -71,7 +71,9 @@ def facts(incident: Incident) -> list[str]:
         lines.append(f"it also reached {listed('rank', others)}")
     if incident.warned_by:
         lines.append(f"it came after {listed('warning', [warning[:8] for warning in incident.warned_by])}")
-    if incident.resolved_at is not None:
+    if incident.superseded:
+        lines.append("this is withdrawn, since word has come of how the run ended")
+    elif incident.resolved_at is not None:
         lines.append(f"the condition ended at step {incident.resolved_at}")
     if incident.occurrences > 1:
         lines.append(f"it has happened {incident.occurrences:,} times")

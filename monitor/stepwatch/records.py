@@ -196,7 +196,9 @@ class Incident(Struct, kw_only=True):
     interactive: bool = False
     """It happened in a notebook or at a prompt, so there is no script for a replay to start."""
     presumed: bool = False
-    """It is inferred from missing heartbeats alone, and is withdrawn if the process turns out to have gone on."""
+    """It is inferred from missing heartbeats alone, and is withdrawn once the process is heard from."""
+    superseded: bool = False
+    """A presumed death was withdrawn because word of a bad ending has taken its place. That is no all-clear."""
 
 
 class Envelope(Struct, kw_only=True):

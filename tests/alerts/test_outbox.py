@@ -237,6 +237,14 @@ def test_a_stall_that_ends_gets_an_all_clear_after_its_alert(desk, receiver):
     assert [(fate.destination, fate.all_clear) for fate in desk.fates(stall)] == [("lab", False), ("lab", True)]
 
 
+def test_a_silence_that_a_bad_ending_explains_gets_no_all_clear(desk, receiver):
+    desk.start(receiver.url)
+    silence = desk.fault(run := a_run(), rule="killed", presumed=True)
+    desk.tell(run, msgspec.structs.replace(silence, revision=1, resolved_at=53, superseded=True))
+    desk.settle()
+    assert [fate.all_clear for fate in desk.fates(silence)] == [False]
+
+
 def test_an_alert_that_comes_late_says_so(desk, receiver):
     configure(desk.home, chat={"url": f"{receiver.url}/chat", "service": "teams"}, json={"url": receiver.url})
     for age in (3.5 * 3600, 0, -3600):

@@ -80,19 +80,30 @@ def test_silence_is_a_death_and_is_taken_back_when_the_network_heals(lab):
     lab.hear(step=99)
     lab.wait(1)
     assert (lab.found, lab.store.incidents()[0].resolved_at) == (("running", []), 99)
+    assert not lab.store.incidents()[0].superseded
     lab.wait(125)
     assert (lab.found, len(lab.store.incidents())) == (("killed", [("killed", 0)]), 2)
 
 
-@pytest.mark.parametrize("ending", [KILLED, FAILED, PREEMPTED])
-def test_late_news_of_a_bad_end_does_not_take_a_silence_back(lab, ending):
-    lab.hear()
+@pytest.mark.parametrize(("ending", "ranks"), [(KILLED, 1), (KILLED, 2), (FAILED, 1), (PREEMPTED, 1)])
+def test_late_news_of_a_bad_end_takes_the_place_of_a_silence(lab, ending, ranks):
+    lab.hear(0, ranks)
     lab.wait(125)
-    lab.hear(ending=ending)
+    lab.hear(0, ranks, ending=ending)
     lab.wait(10)
-    assert {incident.resolved_at for incident in lab.store.incidents()} == {None}
-    assert (lab.found[0], lab.lookout.is_waiting()) == (ending["outcome"], False)
-    assert (queries.verdicts(lab.store)[0].state == "killed") == (ending is KILLED)
+    assert lab.found == (ending["outcome"], [("killed", 0)] * (ending is KILLED))
+    assert (lab.store.incidents()[0].superseded, lab.lookout.is_waiting()) == (True, False)
+    assert queries.verdicts(lab.store)[0].label == {"killed": "killed", "failed": "faulted"}.get(
+        ending["outcome"], "finished"
+    )
+
+
+def test_ranks_that_are_only_silent_are_not_said_to_have_died(lab):
+    for rank in range(3):
+        lab.hear(rank, 3)
+    lab.wait(125)
+    text = explain(lab.store.incidents()[0])
+    assert ("heartbeats from ranks 1, 2 have stopped" in text, "died too" in text) == (True, False)
 
 
 def test_a_silence_is_not_stated_as_a_death_whatever_its_advice_says(lab, monkeypatch):

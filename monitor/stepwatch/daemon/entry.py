@@ -8,7 +8,3 @@ from stepwatch.deaths.accounts import Account
 class Entry(Account, kw_only=True):
     heard: float
     """By the daemon's clock."""
-
-    @property
-    def is_presumed_dead(self) -> bool:
-        return bool(self.vitals.ending and self.vitals.ending.silent_seconds)

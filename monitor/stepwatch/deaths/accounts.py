@@ -29,6 +29,10 @@ class Account(Struct, kw_only=True):
         return self.vitals.ending.outcome if self.vitals.ending else None
 
     @property
+    def is_presumed_dead(self) -> bool:
+        return bool(self.vitals.ending and self.vitals.ending.silent_seconds)
+
+    @property
     def is_rank(self) -> bool:
         """One of several that can only go on together."""
         return self.vitals.world_size > 1

@@ -68,14 +68,22 @@ def incident_of(death: Death, accounts: Sequence[Account], by_supervisor: bool =
     if ending.silent_seconds and vitals.position:
         incident.evidence.append("the step and the samples are the last that reached the daemon")
     if account.is_rank:
-        dead = ranks_of([other for other in accounts if other.is_rank and other.outcome == "killed"])
-        incident.ranks = dead
-        if others := [rank for rank in dead if rank != account.rank]:
-            incident.evidence.append(f"{listed('rank', others)} died too")
+        gone = [other for other in accounts if other.is_rank and other.outcome == "killed"]
+        incident.ranks = ranks_of(gone)
+        incident.evidence += _other_ranks([other for other in gone if other.rank != account.rank], account)
     add_scene(incident, account)
     if ending.scene and ending.signal in (None, "SIGKILL"):
         incident.evidence.append("the stacks are from the last look before it died")
     return incident
+
+
+def _other_ranks(gone: Sequence[Account], first: Account) -> list[str]:
+    too, lines = "" if first.is_presumed_dead else " too", []
+    if dead := ranks_of([account for account in gone if not account.is_presumed_dead]):
+        lines.append(f"{listed('rank', dead)} died{too}")
+    if silent := ranks_of([account for account in gone if account.is_presumed_dead]):
+        lines.append(f"heartbeats from {listed('rank', silent)} have stopped too")
+    return lines
 
 
 def _is_own_doing(ending: Ending) -> bool:

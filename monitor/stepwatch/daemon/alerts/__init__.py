@@ -173,5 +173,5 @@ def _news(envelope: Envelope, new: Sequence[Incident]) -> Iterator[News]:
     for incident in new:
         yield News("incident.opened", incident, envelope.run, now)
     for incident in envelope.incidents:
-        if incident.rule in ALL_CLEAR_RULES and incident.resolved_at is not None:
+        if incident.rule in ALL_CLEAR_RULES and incident.resolved_at is not None and not incident.superseded:
             yield News("incident.resolved", incident, envelope.run, now)

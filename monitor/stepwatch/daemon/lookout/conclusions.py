@@ -38,16 +38,17 @@ def resolved_incidents(known: Sequence[Incident], entries: Sequence[Entry]) -> I
             (incident.rule == stalled.RULE.name and stalls.is_over(incident, entries))
             or (incident.rule == killed.RULE.name and not _is_open_death(incident, entries))
         ):
-            yield replace(incident, resolved_at=max(step, incident.step), revision=incident.revision + 1)
+            resolved = replace(incident, resolved_at=max(step, incident.step), revision=incident.revision + 1)
+            resolved.superseded = incident.presumed and any(e.outcome not in (None, "finished") for e in entries)
+            yield resolved
 
 
 def _is_open_death(incident: Incident, entries: Sequence[Entry]) -> bool:
-    """It is over once the process that fell silent is heard to have gone on, or a later attempt has taken over."""
+    """It is over once the process that fell silent is heard from, or a later attempt has taken over."""
     if incident.rule != killed.RULE.name or incident.resolved_at is not None:
         return False
     if incident.presumed:
-        # Late news of a bad end is no all-clear.
-        return any(entry.is_presumed_dead or entry.outcome not in (None, "finished") for entry in entries)
+        return any(entry.is_presumed_dead for entry in entries)
     is_from_this_attempt = incident.time > max(entry.run.started for entry in entries) or not entries[0].run.attempt
     return is_from_this_attempt or any(entry.outcome == "killed" for entry in entries)
 

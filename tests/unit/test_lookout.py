@@ -160,6 +160,19 @@ def test_time_in_which_the_disk_was_full_does_not_count(lab):
     assert lab.found == ("killed", [("killed", 0)])
 
 
+def test_the_labels_that_a_script_chose_outlast_its_supervisor_s(lab):
+    def tell(process, label):
+        run = Run(id=RUN, name=label, owner=label, project=label, host="node", started=0)
+        vitals = Vitals(pid=1, time=lab.now, supervisor=label == "outer")
+        lab.store.add(Envelope(run=run, process=process, vitals=vitals), [lab.lookout])
+
+    for process, label in (("aaaaaa", "outer"), ("bbbbbb", "inner"), ("aaaaaa", "outer")):
+        tell(process, label)
+    lab.wait(125)
+    run = lab.store.run(RUN)
+    assert (run.status, run.name, run.owner, run.project) == ("killed", "inner", "inner", "inner")
+
+
 def test_a_suspended_job_may_be_silent(lab):
     lab.hear(activity="paused")
     lab.wait(600)

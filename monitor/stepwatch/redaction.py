@@ -40,6 +40,7 @@ _SHAPES = re.compile(
     r"|://[^\s/]*/open-apis/bot/v2/hook/(?P<bot>[^\s'\"]+)"
     r"|[?&](?i:[\w-]*(?:key|sig|sign|signature|token|secret|password|credential))=(?P<query>[^\s&'\"]+)"
     r"|(?i:bearer) +(?P<bearer>[\w.+/=~-]{8,})"
+    r"|(?i:authorization['\"]?[:=] *['\"]?[a-z]+) +(?P<credentials>[\w.+/=~-]{8,})"
 )
 _ASSIGNMENT = re.compile(r"([-+]{0,2}[A-Za-z_][\w.-]*)=(.*)", re.S)
 # Within a shell's command, JSON or code.
@@ -57,7 +58,9 @@ _SWITCH = re.compile(r"|-?\d{1,2}|true|false|on|off|yes|no|none", re.I)
 _NUMBER = re.compile(r"[-+]?(\d{1,10}(\.\d*)?|\.\d+)(e[-+]?\d+)?", re.I)
 _LIBRARY_SETTING = re.compile(
     r"(PYTORCH|TORCH(INDUCTOR|DYNAMO)?|CUDA|CUBLAS|CUDNN|NCCL|GLOO|HIP|ROCR|MIOPEN|TRITON|XLA|OMP|MKL|KMP|OPENBLAS"
-    r"|ONEDNN|ATEN|ACCELERATE|FSDP|PL|LC)_\w+|LANG|TZ|MPLBACKEND|PYTHON(IOENCODING|WARNINGS|PATH)|PATH|LD_LIBRARY_PATH"
+    r"|ONEDNN|ATEN|ACCELERATE|FSDP|PL)_\w+|LANG|TZ|MPLBACKEND|PYTHON(IOENCODING|WARNINGS|PATH)|PATH|LD_LIBRARY_PATH"
+    # Not every LC_ variable: SSH passes them on, so people put other things in them.
+    r"|LC_(ALL|COLLATE|CTYPE|MESSAGES|MONETARY|NUMERIC|TIME)"
 )
 _GPU_IDS = re.compile(r"((GPU|MIG)-[0-9a-f-]+,?)+")
 

@@ -25,6 +25,7 @@ HF = "hf_" + "aB3" * 11
         ("--notify https://hooks.slack.com/services/T/B/x", "--notify https://hooks.slack.com/REDACTED"),
         ("--slack-webhook https://a.example/x", "--slack-webhook REDACTED"),
         ("--header 'Authorization: Bearer abcdefgh1'", "--header 'Authorization: REDACTED REDACTED'"),
+        ("-H 'Authorization: Basic YW5uOmFiYw=='", "-H 'Authorization: REDACTED REDACTED'"),
         ("bash -c 'python t.py --token abc --lr 1'", "bash -c 'python t.py --token REDACTED --lr 1'"),
         ("""--config '{"lr": 1, "secret": "a b"}'""", """--config '{"lr": 1, "secret": "REDACTED"}'"""),
     ],
@@ -72,6 +73,7 @@ def test_only_variables_that_are_known_to_be_harmless_are_kept(tmp_path):
     harmless |= {"PIN_MEMORY": "1", "DATA": "data", "TOKEN_FOLDER": str(tmp_path), "CUDA_VISIBLE_DEVICES": "2,3"}
     harmless |= {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True", "ACCELERATE_MIXED_PRECISION": "bf16"}
     others = {"ANYTHING": "hunter2", "DB_PASS_PROD": "4711", "SSHPASS": "271828", "SIM_PIN2": "0815", "PASSWORD": "12"}
+    harmless["LC_ALL"], others["LC_DEPLOY"] = "C.UTF-8", "swordfish"
     others |= {"COPY": "271828", "VISA": "4111111111111111", "CUDA_LICENSE_KEY": "abc", "TORCH_HUB": HF}
     others |= {"TORCH_INDEX": "https://ann:abc@a.example", "MISSING": str(tmp_path / "missing"), "DB_PASS": "data"}
     assert harmless_variables(harmless | others, str(tmp_path), []) == harmless

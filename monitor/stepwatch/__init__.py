@@ -36,7 +36,7 @@ class Run:
             watching.log(metrics)
 
     def alert(self, text: str) -> None:
-        """Raise a warning of your own, with the current batch. The same text again counts as a repeat."""
+        """Raise a warning of your own, with the current batch. Text that differs only in numbers is a repeat."""
         if watching := self._session():
             watching.alert(str(text))
 
@@ -46,11 +46,13 @@ class Run:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        if self._owned:
+        owned, self._is_open, self._owned = self._owned, False, None
+        if owned:
             if error:
-                self._owned.escaped(error)
-            self._owned.close()
-        self._is_open, self._owned = False, None
+                owned.escaped(error)
+            owned.close()
+            if not error and (refusal := owned.unraised_error()):
+                raise refusal
 
     def __reduce__(self) -> tuple[type[Run], tuple[bool, None]]:
         # It may be handed to `mp.spawn`, or kept in a module that is copied or saved.

@@ -109,6 +109,19 @@ def test_a_repaired_index_is_refused_although_no_update_ever_comes(workspace, de
     assert (done.returncode, "index 4 is outside 0..3" in done.stderr) == (1, True)
 
 
+def test_a_repaired_value_reaches_neither_the_output_nor_the_weights(workspace, device):
+    outcomes = printed(workspace.python(SCRIPT, device, "repaired_values"))
+    assert len(outcomes) == 15
+    assert outcomes == {way: ["", True, "stepwatch caught a bad value before the kernel ran"] for way in outcomes}
+    assert {(i["run_name"], i["rule"]) for i in workspace.incidents()} == {(w, "index-out-of-range") for w in outcomes}
+
+
+def test_a_guard_hands_the_kernel_the_same_strides(workspace, device):
+    assert printed(workspace.stepwatch("run", SCRIPT, device, "layouts")) == printed(
+        workspace.python(SCRIPT, device, "layouts")
+    )
+
+
 def test_the_sample_is_named_under_a_default_device(workspace, device):
     assert workspace.stepwatch("run", SCRIPT, device, "default_device").returncode == 1
     assert [fault["samples"] for fault in workspace.incidents()] == [[203]]

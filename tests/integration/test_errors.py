@@ -90,7 +90,7 @@ def test_out_of_memory_compares_the_batch_with_the_usual(watch):
 
     watched = watch(train, raises=RuntimeError)
     assert (watched.fault.rule, watched.fault.step) == ("out-of-memory", 6)
-    assert "3.24e+03 PB" in watched.fault.summary
+    assert "3,240 PB" in watched.fault.summary
     assert "field 0 has shape [1, 30000, 6]; the largest before was [1, 40, 6]" in watched.fault.evidence
 
 

@@ -165,3 +165,29 @@ def test_damaged_and_newer_snapshots_are_refused_clearly(watch):
         stepwatch.load_snapshot(folder)
     with pytest.raises(StepwatchError, match="there is no snapshot 'zz'"):
         stepwatch.load_snapshot("zz")
+
+
+@pytest.mark.parametrize("way", ["an input with a gradient", "an input that is fitted", "keys"])
+def test_with_indices_no_part_of_a_batch_is_stored(watch, tmp_path, way):
+    def train():
+        model, scale = network(), nn.Parameter(torch.tensor([7.25]))
+        rows = [({f"anna_{n // 8}": torch.full((6,), 1000.5)}, 9 if n == 50 else 0) for n in range(96)]
+        for named, y in DataLoader(rows, 8):
+            (x,) = named.values()
+            x = torch.autograd.Variable(x, requires_grad=way != "keys")
+            optimizer = torch.optim.Adam([scale, *[x] * ("fitted" in way)], lr=0)
+            fit(lambda x: model(x) * scale, [(x, y.clamp(max=3)), (x, y)], optimizer=optimizer)
+
+    watched = watch(train, capture="indices", raises=IndexError)
+    on_disk = b"".join(path.read_bytes() for path in (tmp_path / "home" / "snapshots").rglob("*.*"))
+    assert watched.fault.samples == [50]
+    assert (np.float32(7.25).tobytes() in on_disk, np.float32(1000.5).tobytes() in on_disk) == (True, False)
+    assert "anna" not in f"{watched.steps()} {watched.fault} {on_disk}"
+
+
+def test_with_indices_fields_that_the_script_names_keep_their_names(watch):
+    def train():
+        rows = [{"spectrum": x, "labels": y} for x, y in zip(*classification(), strict=True)]
+        fit(network(), ((batch["spectrum"], batch["labels"]) for batch in DataLoader(rows, 8)))
+
+    assert [*watch(train, capture="indices").steps()[0].fields] == ["spectrum", "labels"]

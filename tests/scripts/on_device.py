@@ -1,6 +1,7 @@
 """Training on an accelerator, real or simulated: on_device.py DEVICE SCENARIO. It prints what it saw as JSON."""
 
 import contextlib
+import io
 import itertools
 import json
 import os
@@ -180,6 +181,103 @@ def unguarded_kernel():
             elsewhere.submit(torch.gather, x[:, :4], 1, y[:, None]).result()
         train(model, optimizer, [(x, y.clamp(max=3))])
         float(x.sum())
+
+
+def repaired_values():
+    """Each way has a bad index. Returns what each got out before an error, and whether the weights were changed."""
+    table, bad = torch.tensor([10.0, 20, 30]).to(DEVICE), torch.tensor([1, 3]).to(DEVICE)
+    x, y = moved(next(iter(data())))
+
+    class Looking(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) * table[bad].sum()
+
+    class Keeping(Looking):
+        def forward(self, x):
+            self.total = table[bad].sum().item()
+            return nn.Linear.forward(self, x)
+
+    class Printing(Looking):
+        def forward(self, x):
+            print(table[bad], file=got)
+            return nn.Linear.forward(self, x)
+
+    class Reorder(torch.autograd.Function):
+        forward = staticmethod(lambda context, x: x.clone())
+        backward = staticmethod(lambda context, gradient: gradient * table[bad].sum())
+
+    def loss():
+        return F.cross_entropy(model(x), y) * table[bad].sum()
+
+    def in_backward():
+        F.cross_entropy(Reorder.apply(model(x)), y).backward()
+        optimizer.step()
+
+    def after_backward():
+        (value := loss()).backward()
+        return f"{value:.2f}"
+
+    def after_the_update():
+        for _ in range(25):
+            train(model, optimizer, [moved(next(iter(data())))])
+        before[:] = [p.detach().clone() for p in model.parameters()]
+        return table[bad].tolist()
+
+    def caught():
+        with contextlib.suppress(RuntimeError):
+            loss().backward()
+            optimizer.step()
+        optimizer.step()
+        with contextlib.suppress(RuntimeError):
+            (value := loss()).item()
+        value.backward()
+        optimizer.step()
+
+    def updated_in_backward():
+        for parameter in model.parameters():
+            parameter.register_post_accumulate_grad_hook(lambda p: p.data.sub_(p.grad) is None or None)
+        loss().backward()
+
+    ways = {
+        "item": lambda: loss().item(),
+        "text": lambda: str(loss()),
+        "moved": lambda: loss().to("cpu"),
+        "copied": lambda: torch.zeros(()).copy_(loss().detach()),
+        "saved": lambda: torch.save(loss().detach(), io.BytesIO()) or "saved",
+        "evaluation": torch.no_grad()(lambda: Looking(6, 4).to(DEVICE)(x).cpu()),
+        "loose evaluation": torch.no_grad()(lambda: (model.eval()(x), table[bad].cpu())),
+        "kept by a module": lambda: ((module := Keeping(6, 4).to(DEVICE))(x), module.total)[1],
+        "printed by a module": lambda: Printing(6, 4).to(DEVICE)(x),
+        "end of the block": lambda: loss() is None or None,
+        **{way.__name__: way for way in (in_backward, after_backward, after_the_update, caught, updated_in_backward)},
+    }
+    outcomes = {}
+    for name, way in ways.items():
+        model, optimizer = network()
+        got, before, raised = io.StringIO(), [p.detach().clone() for p in model.parameters()], ""
+        try:
+            with stepwatch.watch(name=name):
+                if way() is not None:
+                    got.write("a value")
+        except RuntimeError as error:
+            raised = str(error)
+        is_same = all(map(torch.equal, before, model.parameters()))
+        outcomes[name] = [got.getvalue(), is_same, raised.partition(":")[0]]
+    return outcomes
+
+
+def layouts():
+    """Guarded ops on tensors that are transposed, channels-last or expanded."""
+    model, optimizer = network()
+    for batch in map(moved, itertools.islice(data(), 2)):
+        scores = model(batch[0])
+        looked_up = torch.randn(100).to(DEVICE)[(torch.arange(600) % 100).view(30, 20).to(DEVICE).t()]
+        p, t = (torch.rand(8, 3, 32, 32).contiguous(memory_format=torch.channels_last).to(DEVICE) for _ in range(2))
+        each, total = F.binary_cross_entropy(p, t, reduction="none"), F.binary_cross_entropy(p, t, reduction="sum")
+        gathered = scores.gather(0, batch[1][:, None].expand(-1, 4))
+        gathered.sum().backward()
+        optimizer.step()
+    return [looked_up.stride(), each.stride(), total.item(), gathered.tolist()]
 
 
 def every_op():

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from msgspec.structs import astuple
 
 from stepwatch.probe import trees
-from stepwatch.probe.measures import MOMENT_SAMPLE, ScannedAside, measure, measure_aside, work_out_together
+from stepwatch.probe.measures import MOMENT_SAMPLE, measure, work_out_together
 from stepwatch.probe.readings import Readings, subsample
 from stepwatch.probe.snapshot import nodes
 from stepwatch.probe.snapshot.writing import set_apart
@@ -44,16 +44,6 @@ def test_a_measure_keeps_the_values_that_it_was_given():
     taken = measure(tensor, Readings())
     tensor.mul_(3).resize_(4000)
     assert taken.stats().max == 1
-
-
-@pytest.mark.parametrize("spoilt", [[], [math.nan, math.inf, -math.inf, math.nan]])
-def test_a_large_batch_gets_the_same_statistics_from_another_thread(spoilt):
-    batch = torch.rand(16, 3, 256, 256, generator=torch.Generator().manual_seed(0))
-    batch[-1, -1, -1, -1], batch[9, 1, 7, : len(spoilt)] = 5, torch.tensor(spoilt)
-    expected, aside = measure(batch, Readings()).stats(), measure_aside(batch, Readings())
-    del batch
-    assert isinstance(aside, ScannedAside)
-    assert (aside.stats(), aside.has_nan, expected.max) == (expected, bool(spoilt), 5)
 
 
 def test_the_norm_of_many_small_gradients_is_right_whatever_they_turn_into():

@@ -2,13 +2,47 @@
 
 from __future__ import annotations
 
+import _thread
+import sys
 import threading
 from collections.abc import Callable
 
+running: set[int] = set()
+"""Their identifiers, by which they are left out of the stacks of a stall."""
 
-def own_thread(purpose: str, work: Callable[..., object], *args: object) -> threading.Thread:
-    """Not started yet. It never keeps the process alive, and is left out of the stacks of a stall."""
-    thread = threading.Thread(target=work, args=args, name=f"stepwatch-{purpose}", daemon=True)
-    # PyCharm and VS Code would otherwise freeze it at a breakpoint, and the run would look dead.
-    vars(thread).update(pydev_do_not_trace=True, is_pydev_daemon_thread=True)
-    return thread
+
+class OwnThread:
+    """Unknown to `threading`, since a script may join or count every thread there. It never keeps the process alive."""
+
+    def __init__(self, work: Callable[..., object], *args: object) -> None:
+        self._work, self._args = work, args
+        self._has_started, self._ended = False, threading.Event()
+        self.native_id: int | None = None
+
+    def start(self) -> bool:
+        """False where no thread is to be had: at a limit, or while Python 3.12 is exiting."""
+        try:
+            _thread.start_new_thread(self._run, ())
+        except RuntimeError:
+            return False
+        self._has_started = True
+        return True
+
+    def is_alive(self) -> bool:
+        return self._has_started and not self._ended.is_set()
+
+    def join(self, seconds: float | None = None) -> None:
+        if self._has_started:
+            self._ended.wait(seconds)
+
+    def _run(self) -> None:
+        running.add(ident := threading.get_ident())
+        self.native_id = threading.get_native_id()
+        if "pydevd" in sys.modules:
+            # PyCharm and VS Code would otherwise freeze it at a breakpoint, and the run would look dead.
+            vars(threading.current_thread()).update(pydev_do_not_trace=True, is_pydev_daemon_thread=True)
+        try:
+            self._work(*self._args)
+        finally:
+            running.discard(ident)
+            self._ended.set()

@@ -5,19 +5,20 @@ from __future__ import annotations
 import functools
 import itertools
 import re
-import shutil
 import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 from msgspec import Struct
 from torch import Tensor
 
-from stepwatch.probe import datasets, internals, trees
+from stepwatch.probe import datasets, trees
+from stepwatch.probe.budget import Budget, Kept, size_of
 from stepwatch.probe.copies import Copy, copy_of
+from stepwatch.probe.field_names import Naming
 from stepwatch.probe.internals import is_cpu, is_nested
 from stepwatch.probe.readings import readable
 from stepwatch.probe.sites import Site, users_frame
@@ -25,6 +26,8 @@ from stepwatch.records import SavedPlace, valid_text
 
 ALWAYS_COPIED_BYTES = 2**20
 EARLIER_BATCHES = 3
+_LABEL_BYTES = 2**12
+"""Fields as small as this are copied even in a batch that is not."""
 _NAMING_FIELD = re.compile(r"name|file|path|(^|[._])u?ids?$|key$", re.I)
 _serials = itertools.count()
 
@@ -34,7 +37,7 @@ class Feed:
     """One DataLoader, over all its passes."""
 
     dataset: int = 0
-    has_workers: bool = False
+    """Tells apart the datasets that one line evaluates."""
     evaluates: bool = False
     edited_in_place: bool = False
     """The script has been seen writing into this loader's batches, so even large ones have to be copied."""
@@ -47,10 +50,13 @@ class Feed:
     def trains(self) -> bool:
         return self.training_passes > 0
 
-    @property
-    def has_steady_batches(self) -> bool:
-        """Nothing has been seen to change them. Without workers, the next batch may be made in the same memory."""
-        return self.has_workers and (self.trains or self.evaluates) and not self.edited_in_place
+
+@dataclass(eq=False)
+class Fetcher:
+    """A thread that asks loaders for batches."""
+
+    computes: bool = False
+    """It calls models too, so unlike a prefetching thread it fetches for itself."""
 
 
 @dataclass(eq=False)
@@ -59,7 +65,11 @@ class Pass:
 
     feed: Feed
     iterator: weakref.ref[Any]
+    dataset: datasets.Reference | None = None
+    fetcher: Fetcher = field(default_factory=Fetcher)
+    loader: weakref.ref[Any] | None = None
     length: int | None = None
+    has_delivered: bool = False
     exhausted: bool = False
     counted: bool = False
     lookahead: int | None = None
@@ -87,10 +97,8 @@ class FetchPlace(NamedTuple):
             return cls(None, "", torch.is_grad_enabled())
         return _place(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name, torch.is_grad_enabled())
 
-    def record(self, dataset: object) -> SavedPlace:
-        return SavedPlace(
-            self.function, self.site.text if self.site else "", self.grad_enabled, datasets.length(dataset)
-        )
+    def record(self, dataset_size: int | None) -> SavedPlace:
+        return SavedPlace(self.function, self.site.text if self.site else "", self.grad_enabled, dataset_size)
 
 
 class Outline(Struct, gc=False):
@@ -111,28 +119,75 @@ class Batch:
     fetched_at: FetchPlace | None = None
     custom_collate: Callable[[list[Any]], Any] | None = None
 
-    def __init__(self, value: object, source: Pass | None = None, dataset: object = None, keys: object = None) -> None:
-        self.serial, self.source, self.dataset, self.keys = next(_serials), source, dataset, keys
+    def __init__(
+        self,
+        value: object,
+        source: Pass | None = None,
+        dataset: object = None,
+        keys: object = None,
+        *,
+        budget: Budget | None = None,
+        naming: Naming | None = None,
+    ) -> None:
+        """With no `budget`, it holds its tensors as they are."""
+        self.serial, self.source, self.keys = next(_serials), source, keys
+        self._dataset = source.dataset if source and source.dataset else datasets.Reference(dataset)
+        self._held_dataset = None if self._dataset.is_weak and budget else dataset
         self.skeleton, self.paths, self.names, given = _taken_apart(value)
+        if naming:
+            self.names = _unique_names(naming.paths_in(self.skeleton))
         self.given = [*map(weakref.ref, given)]
-        self.kept: list[Copy | Tensor] = []
+        self.kept: list[Copy | Kept | Tensor] = []
+        self._forms = [(None if is_nested(tensor) else tensor.shape, tensor.dtype) for tensor in given]
+        self._copies: dict[int, Tensor] = {}
+        self._was_modified = False
         self.nbytes = self.copied_bytes = 0
-        self._shared: list[tuple[Tensor, int]] = []
-        """Those that the script can still write into, with their versions."""
         for tensor in given:
-            if source and (copy := copy_of(tensor, ALWAYS_COPIED_BYTES)):
+            room = max(ALWAYS_COPIED_BYTES - self.copied_bytes, _LABEL_BYTES)
+            if budget and (copy := copy_of(tensor, room)):
                 self.kept.append(copy)
                 self.copied_bytes += len(copy.data)
                 continue
-            kept = _kept(tensor, source.feed.edited_in_place) if source else tensor.detach()
-            self.kept.append(kept)
-            self._shared.append((kept, internals.version(kept)))
-            self.nbytes += _bytes(kept)
+            self.nbytes += (size := size_of(tensor))
+            if budget is None:
+                self.kept.append(tensor.detach())
+            elif source:
+                is_copied = (source.feed.edited_in_place or size <= ALWAYS_COPIED_BYTES) and readable(
+                    tensor
+                ) is not None
+                self.kept.append(budget.keep_from_loader(tensor, copy=is_copied))
+            else:
+                self.kept.append(budget.keep(tensor)[0])
         self.nbytes += self.copied_bytes
 
-    @functools.cached_property
+    @property
+    def dataset(self) -> Any:
+        """None once the script has let go of it."""
+        return self._dataset.get() if self._held_dataset is None else self._held_dataset
+
+    def hold_dataset(self) -> None:
+        """For a step that has gone wrong: the script may drop its dataset before we look a sample up."""
+        self._held_dataset = self.dataset
+
+    def tensor(self, position: int) -> Tensor:
+        """One that could not be kept comes as a meta tensor, which has its shape and no values."""
+        kept = self.kept[position]
+        if isinstance(kept, Copy):
+            if position not in self._copies:
+                self._copies[position] = kept.tensor()
+            return self._copies[position]
+        if (tensor := kept.get() if isinstance(kept, Kept) else kept) is not None:
+            return tensor
+        shape, dtype = self._forms[position]
+        return torch.empty(shape or (), dtype=dtype, device="meta")
+
+    @property
     def tensors(self) -> list[Tensor]:
-        return [kept.tensor() if isinstance(kept, Copy) else kept for kept in self.kept]
+        return [*map(self.tensor, range(len(self.kept)))]
+
+    @property
+    def missing_fields(self) -> list[str]:
+        return [n for n, kept in zip(self.names, self.kept, strict=False) if type(kept) is Kept and kept.get() is None]
 
     @property
     def fields(self) -> dict[str, Tensor]:
@@ -140,7 +195,7 @@ class Batch:
 
     @property
     def modified(self) -> bool:
-        return bool(self._shared) and any(internals.version(tensor) != seen for tensor, seen in self._shared)
+        return self._was_modified or any(kept.was_modified for kept in self._large())
 
     @property
     def may_be_disguised(self) -> bool:
@@ -148,8 +203,7 @@ class Batch:
         return self.was_exported or any(type(leaf) is not trees.Leaf for _, leaf in trees.leaves(self.skeleton))
 
     def outline(self) -> Outline:
-        shapes = [kept.shape if type(kept) is Copy or not is_nested(cast(Tensor, kept)) else None for kept in self.kept]
-        return Outline(self.names, shapes, self.nbytes)
+        return Outline(self.names, [shape for shape, _ in self._forms], self.nbytes)
 
     @property
     def is_private_copy(self) -> bool:
@@ -173,7 +227,7 @@ class Batch:
 
     def indices(self) -> list[int] | None:
         keys = self.loader_indices()
-        return None if keys is None else [datasets.beneath_subsets(self.dataset, key)[1] for key in keys]
+        return None if keys is None else [*map(self._dataset.index_of, keys)]
 
     def samples(self, positions: list[int]) -> list[int]:
         indices = self.indices() or []
@@ -182,7 +236,7 @@ class Batch:
     def sample_names(self, rows: list[int], positions: list[int]) -> list[str]:
         size = self.size
         for path, leaf in trees.leaves(self.skeleton):
-            column = self.tensors[leaf.position] if type(leaf) is trees.Leaf and self.tensors else leaf
+            column = self.tensor(leaf.position) if type(leaf) is trees.Leaf and self.kept else leaf
             named = bool(_NAMING_FIELD.search(trees.path_name(path)))
             if isinstance(column, Tensor):
                 usable = named and is_cpu(column) and column.shape == (size,) and not column.is_floating_point()
@@ -202,36 +256,58 @@ class Batch:
             return f"line {line}, dataset {feed.dataset}"
         return f"line {line}, loader {feed.turn + 1}" if feed.turn else f"line {line}"
 
+    def saved_place(self) -> SavedPlace | None:
+        return self.fetched_at.record(self._dataset.length) if self.fetched_at else None
+
+    @property
+    def is_in_use(self) -> bool:
+        """Whether the script still holds any of its tensors."""
+        return any(reference() is not None for reference in self.given)
+
+    @property
+    def is_in_shared_memory(self) -> bool:
+        return any(kept.is_shared for kept in self._large())
+
+    def leave_shared_memory(self) -> None:
+        """A container has 64 MB of it by default, and a loader's workers die when it is full."""
+        self._was_modified = self.modified
+        for kept in self._large():
+            kept.leave_shared_memory()
+
+    def retire(self) -> None:
+        """Its step has passed every check. What it still holds is private memory of the host, within the budget."""
+        self._held_dataset = None
+        if self.copied_bytes < self.nbytes:
+            self._was_modified = self.modified
+            for kept in self._large():
+                if kept.is_shared or ((tensor := kept.get()) is not None and not is_cpu(tensor)):
+                    kept.release()
+
     def release(self) -> None:
-        self.kept, self.tensors, self._shared = [], [], []
+        self.kept, self._copies, self._held_dataset = [], {}, None
+
+    def _large(self) -> list[Kept]:
+        return [kept for kept in self.kept if type(kept) is Kept] if self.copied_bytes < self.nbytes else []
 
 
 class RecentBatches:
-    """The last few batches, under a cap in bytes."""
+    """The last few batches. The budget may take the tensors of the large ones away."""
 
     def __init__(self, most_bytes: float) -> None:
         self._most_bytes = most_bytes
         self._batches: deque[Batch] = deque()
         self._held = 0
-        self._may_hold_shared = _free_shared_memory() > 4 * most_bytes
 
     def before(self, batch: Batch) -> list[Batch]:
         return [other for other in self._batches if other.serial < batch.serial]
 
     def add(self, batch: Batch) -> None:
-        # A container has 64 MB of /dev/shm by default, and workers die when it is full. GPU memory is dearer still.
         batches = self._batches
-        if batch in batches or (batch.copied_bytes < batch.nbytes and not all(map(self._may_hold, batch.kept))):
-            return
-        batches.append(batch)
-        self._held += batch.nbytes
+        if batch not in batches:
+            batches.append(batch)
+            self._held += batch.nbytes
         while len(batches) > EARLIER_BATCHES or self._held > self._most_bytes:
             self._held -= batches.popleft().nbytes
-
-    def _may_hold(self, kept: Copy | Tensor) -> bool:
-        if isinstance(kept, Copy):
-            return True
-        return is_cpu(kept) and (self._may_hold_shared or kept.is_sparse or not kept.is_shared())
 
 
 def as_one_value(args: Sequence[Any], kwargs: dict[str, Any]) -> object:
@@ -266,16 +342,6 @@ def _layout(skeleton: Any) -> tuple[Any, list[tuple[Any, ...]], list[str]]:
     return skeleton, paths, _unique_names(paths)
 
 
-def _kept(tensor: Tensor, copy_all: bool) -> Tensor:
-    values = tensor.detach()
-    worth_copying = is_cpu(tensor) and (copy_all or _bytes(tensor) <= ALWAYS_COPIED_BYTES)
-    return values.clone() if worth_copying and readable(values) is not None else values
-
-
-def _bytes(tensor: Tensor) -> int:
-    return tensor.numel() * tensor.element_size()
-
-
 def _unique_names(paths: list[tuple[Any, ...]]) -> list[str]:
     names = [valid_text(trees.path_name(path)) for path in paths]
     return names if len(set(names)) == len(names) else [f"{name}#{position}" for position, name in enumerate(names)]
@@ -283,10 +349,3 @@ def _unique_names(paths: list[tuple[Any, ...]]) -> list[str]:
 
 def _look_like_files(column: list[Any] | tuple[Any, ...]) -> bool:
     return all(isinstance(item, str) and re.search(r"\.\w{2,5}$", item) for item in column)
-
-
-def _free_shared_memory() -> float:
-    try:
-        return shutil.disk_usage("/dev/shm").free
-    except OSError:
-        return float("inf")

@@ -46,7 +46,7 @@ class Boundaries:
         return bool(step.backwards or (step.called and not step.built_graph))
 
     def ends_at(self, step: LiveStep, arrival: Arrival) -> bool:
-        again = arrival.callee in step.called[:1]
+        again = arrival.callee == step.first_called
         if not step.batches:
             evaluates_again = arrival.callee in step.called and not step.built_graph and not torch.is_grad_enabled()
             return bool(step.backwards) or evaluates_again
@@ -81,7 +81,8 @@ class Boundaries:
             step.batches = [batch for batch in before if all(batch.source is not new.source for new in marked)]
         new = [batch for batch in marked if batch not in step.batches]
         known = [*step.batches, *new]
-        guesses = [batch for batch in self._loaders.guess() if all(batch.source is not other.source for other in known)]
+        guesses = self._loaders.guess(has_some=bool(known))
+        guesses = [batch for batch in guesses if all(batch.source is not other.source for other in known)]
         if not known and not guesses:
             guesses = self._loaders.guess_unfetched()
         step.batches, step.guessed, step.fetched_since = (
@@ -110,6 +111,7 @@ class Boundaries:
         source = step.batches[0].source if step.batches else None
         if phase == "train" and counts:
             self.steps, step.is_counted = self.steps + 1, True
+            self._loaders.dataset_numbers.trained()
             if source and not source.counted:
                 self._count_pass(source)
         elif source and step.called and not source.feed.trains:

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 from msgspec import Struct
-from numpy.typing import NDArray
 from torch import Tensor
 
 from stepwatch.probe.internals import is_cpu, is_nested, storage_of
@@ -40,12 +39,6 @@ def copy_of(tensor: Tensor, most_bytes: int) -> Copy | None:
 def bytes_of(tensor: Tensor, most_bytes: int) -> bytes | None:
     place = _place_of(tensor, most_bytes)
     return _MEMORY[place] if place else None
-
-
-def view_of(tensor: Tensor) -> NDArray[Any] | None:
-    """Valid only while the tensor is held. `Tensor.numpy` would mark its storage as one that can never be resized."""
-    place = _place_of(tensor, sys.maxsize)
-    return np.frombuffer(memoryview(_MEMORY)[place], NUMPY_TYPES[tensor.dtype]) if place else None
 
 
 def _place_of(tensor: Tensor, most_bytes: int) -> slice | None:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import operator
 import os
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch.utils.data import ConcatDataset, Subset
+from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
 _FILE_LISTS = (
     "samples",
@@ -21,6 +22,28 @@ _FILE_LISTS = (
     "images",
     "ids",
 )
+
+
+class Reference:
+    """A dataset, without keeping it alive: it may be large, or lie in an mmap that the script will close."""
+
+    def __init__(self, dataset: Any) -> None:
+        self.length = None if dataset is None or isinstance(dataset, IterableDataset) else length(dataset)
+        self.get: Callable[[], Any] = lambda: None
+        self.is_weak = hasattr(dataset, "__weakref__")
+        if self.is_weak:
+            self.get = weakref.ref(dataset)
+        self.subsets: list[Any] = []
+        """The indices of each Subset, outermost first."""
+        while isinstance(dataset, Subset):
+            self.subsets.append(dataset.indices)
+            dataset = dataset.dataset
+
+    def index_of(self, key: int) -> int:
+        """The index into the dataset beneath any Subsets."""
+        for indices in self.subsets:
+            key = int(indices[key])
+        return key
 
 
 def whole_numbers(keys: object) -> list[int] | None:

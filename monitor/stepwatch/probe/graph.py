@@ -168,12 +168,13 @@ def _is_fed_by(node: Any, kind: str) -> bool:
 
 def _note_broadcast(sample: GraphSample, node: Any, tape: Tape) -> None:
     """Only inside a model. Elsewhere the recorder has seen the shapes, which tell a pairwise loss from a slip."""
-    output, target, call = _saved(node, "self"), _saved(node, "target"), _call_of(node, tape)
-    if output is None or target is None or call is None or call.training is None:
+    output, target = _saved(node, "self"), _saved(node, "target")
+    if output is None or target is None:
         return
     is_square = output.dim() == 2 and output.size(0) == output.size(1) > 1
     repeated = {tuple(not stride for stride in tensor.stride()) for tensor in (output, target)}
-    if is_square and repeated == {(True, False), (False, True)} and not isinstance(call.callee(), internals.Loss):
+    call = _call_of(node, tape) if is_square and repeated == {(True, False), (False, True)} else None
+    if call and call.training is not None and not isinstance(call.callee(), internals.Loss):
         sample.broadcast = call.site, len(output)
 
 

@@ -59,7 +59,9 @@ class History:
         if labels and labels.kind == "classes" and labels.values and not labels.out_of_range:
             top = min(labels.values[-1] + labels.width, labels.classes or math.inf) - 1
             usual.labels.add(labels.values[0], top, int(sum(labels.counts)))
-        usual.output_had_nan |= bool(record.output and record.output.nan)
+        # NaN in an output is meant only if the script has masked it out, and learnt from the rest.
+        has_learnt = all(value is not None and math.isfinite(value) for value in (record.loss, record.gradient_norm))
+        usual.output_had_nan |= bool(record.output and record.output.nan and has_learnt)
         usual.latest_memory = record.memory
         if usual.batches == _WARM_UP_BATCHES and record.memory:
             usual.early_memory = (record.step, record.memory)

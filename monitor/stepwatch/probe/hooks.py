@@ -8,11 +8,11 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable
+from threading import get_ident
 from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
-import wrapt
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import get_worker_info
@@ -61,13 +61,14 @@ class Hooks:
             self._hook_loaders()
         self._hook_process_group()
         self._probe.guards.install()
-        wrapt.register_post_import_hook(self._hook_compiler, internals.COMPILER_MODULE)
+        self._patches.once_imported(internals.COMPILER_MODULE, self._hook_compiler)
 
     def remove(self) -> None:
-        self._installed = self._probe.recorder.wanted = False
+        self._installed = self._probe.recorder.wanted = self._probe.recorder.has_unread_repairs = False
         internals.remove_function_mode(self._probe.recorder)
         # A wrapper that someone has kept, or wrapped again, passes calls straight on from now.
-        self._probe.recorder.thread, self._probe.recorder.inside = 0, True
+        self._probe.thread.give_up()
+        self._probe.recorder.inside = True
         self._probe.guards.remove()
         self._patches.remove()
 
@@ -87,16 +88,23 @@ class Hooks:
         self._patch(owner, name, internals.hidden_from_compiler(wrapper, with_callees=True))
 
     def _hook_forward(self) -> None:
-        probe, recorder = self._probe, self._probe.recorder
+        probe, recorder, thread = self._probe, self._probe.recorder, self._probe.thread
         call_module = nn.Module.__call__
+        direct_call = internals.direct_call(call_module)
         apply_function: Any = getattr(torch.autograd.Function.apply, "__func__", None)
 
         def __call__(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if is_compiling() or (recorder.inside and recorder.observer is None) or not probe.on_training_thread:
+            if is_compiling():
                 return call_module(module, *args, **kwargs)
-            if recorder.inside and recorder.observer:
-                return recorder.observer(call_module, module, args, kwargs)
-            return forward.call(probe, call_module, module, args, kwargs)
+            if not recorder.inside and (get_ident() == thread.ident or forward.called_elsewhere(probe, module)):
+                return forward.call(probe, call_module, module, args, kwargs)
+            # Modules may nest as deeply as the stack allows, so from here on this frame must be the only one added.
+            if (observer := recorder.observer) is None or get_ident() != thread.ident:
+                return direct_call(module)(*args, **kwargs)
+            observer.module_called(module)
+            result = direct_call(module)(*args, **kwargs)
+            observer.module_returned(module, result)
+            return result
 
         def apply(function: type, /, *args: Any, **kwargs: Any) -> Any:
             if is_compiling() or recorder.inside or not recorder.wanted or not probe.on_training_thread:
@@ -119,7 +127,8 @@ class Hooks:
         def scale(original: Function, args: Args, kwargs: Kwargs) -> Any:
             scaled = original(*args, **kwargs)
             loss = args[1] if len(args) > 1 else kwargs.get("outputs")
-            self._probe.aside("reading the loss scale", events.scaling, args[0], loss)
+            if self._probe.on_training_thread:
+                self._probe.aside("reading the loss scale", events.scaling, args[0], loss)
             return scaled
 
         def hook_saved_tensors(original: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -217,7 +226,7 @@ class Hooks:
         probe, recorder = self._probe, self._probe.recorder
         if not probe.on_training_thread:
             return
-        at_top_level, begun = recorder.at_top_level, None
+        at_top_level, begun, probe.in_compiled_call = recorder.at_top_level, None, True
         if at_top_level:
             recorder.enter()
             with contained("recording a compiled call"):
@@ -227,7 +236,7 @@ class Hooks:
         self._compiled_call, recorder.observer = _CompiledCall(frame, at_top_level, begun, recorder.observer), None
 
     def _leave_compiled(self, call: _CompiledCall) -> None:
-        self._compiled_call, self._probe.recorder.observer = None, call.observer
+        self._compiled_call, self._probe.recorder.observer, self._probe.in_compiled_call = None, call.observer, False
         if call.at_top_level:
             with contained("recording a compiled call"):
                 given = call.frame.f_locals

@@ -62,6 +62,9 @@ def _attribute(name: str, otherwise: Callable[[Tensor], bool]) -> Callable[[Tens
 is_cpu = _attribute("is_cpu", lambda tensor: tensor.device.type == "cpu")
 is_nested = _attribute("is_nested", lambda tensor: False)
 storage_of: Callable[[Tensor], Any] = _find("Tensor.untyped_storage", otherwise=Tensor.storage)
+is_resizable: Callable[[Any], bool] = _find("UntypedStorage.resizable", otherwise=lambda storage: False)
+"""False of memory that torch did not allocate."""
+base_of: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
 foreach_norm: Callable[..., Sequence[Tensor]] = _find(
     "_foreach_norm", otherwise=lambda tensors: [torch.linalg.vector_norm(tensor) for tensor in tensors]
 )
@@ -125,8 +128,20 @@ HOOKS_WITH_SIDE_EFFECTS = ("_forward_hooks", "_backward_hooks", "_backward_pre_h
 BUFFERS = "_buffers"
 children_of: Callable[[nn.Module], Any] = operator.attrgetter("_modules")
 buffers_of: Callable[[nn.Module], Any] = operator.attrgetter(BUFFERS)
+_CALLS_DIRECTLY = _find("nn.Module._wrapped_call_impl") is nn.Module.__call__
 _register_before_step = _find("optim.optimizer.register_optimizer_step_pre_hook")
 _register_after_step = _find("optim.optimizer.register_optimizer_step_post_hook")
+
+
+def forward_hooks_of(module: nn.Module) -> list[Any]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def direct_call(call_module: Callable[..., Any]) -> Callable[[nn.Module], Callable[..., Any]]:
+    """What `call_module` would call for a module. A wrapper that calls this instead adds no frame to the stack."""
+    if _CALLS_DIRECTLY and call_module is nn.Module._wrapped_call_impl:
+        return hidden_from_compiler(lambda module: module._compiled_call_impl or module._call_impl, with_callees=False)
+    return lambda module: functools.partial(call_module, module)
 
 
 def loss_scale(scaler: object) -> Tensor | None:

@@ -11,7 +11,6 @@ from msgspec import Struct
 from torch import Tensor
 
 from stepwatch.probe.batches import Batch
-from stepwatch.probe.copies import Copy
 from stepwatch.probe.readings import Reading, Readings, Values, readable
 from stepwatch.records import Labels
 
@@ -68,8 +67,7 @@ def label_field(batch: Batch) -> Tensor | None:
     name = next((name for name in names if LABEL_NAME.search(name)), "1" if len(names) == 2 else None)
     if name not in names:
         return None
-    kept = batch.kept[names.index(name)]
-    return kept.tensor() if isinstance(kept, Copy) else readable(kept)
+    return readable(batch.tensor(names.index(name)))
 
 
 def _bin_width(classes: float) -> int:

@@ -12,10 +12,12 @@ import faulthandler
 import os
 import signal
 import sys
+import threading
 import weakref
 from pathlib import Path
 
 from stepwatch.deaths.box import Box
+from stepwatch.probe.patches import Patches
 
 # Written in advance, so that a full disk cannot make Python complain at a signal.
 _HANDLED_BYTES = 4096
@@ -41,6 +43,7 @@ class LastWords:
         self._crash: weakref.ref[_Target] | None = None
         self._signals: dict[int, tuple[weakref.ref[_Target], int]] = {}
         self._wakeup: int | None = None
+        self._patches = Patches()
 
     @property
     def dumps_on_request(self) -> bool:
@@ -54,10 +57,19 @@ class LastWords:
         if sys.platform != "win32":
             self._listen_to_handlers()
             self.renew()
+            # What `signal.signal` calls, by whichever name the script has imported it.
+            self._patches.after(sys.modules["_signal"], "signal", self._handler_set)
+
+    def _handler_set(self, *args: object) -> None:
+        with contextlib.suppress(OSError):
+            self.renew()
 
     def renew(self) -> None:
-        """A framework puts the default action back when it has done with a signal."""
-        if sys.platform == "win32":
+        """A framework puts the default action back when it has done with a signal.
+
+        Only the main thread can install a handler, so only there can none appear between the look and the change.
+        """
+        if sys.platform == "win32" or (self._signals and threading.current_thread() is not threading.main_thread()):
             return
         box = self._box
         files = {signal.SIGTERM: box.sigterm_file, signal.SIGHUP: box.sighup_file, signal.SIGURG: box.dump_file}
@@ -71,6 +83,7 @@ class LastWords:
                 self._signals[number] = (weakref.ref(target), _handler(number))
 
     def remove(self) -> None:
+        self._patches.remove()
         if self._crash and self._crash():
             faulthandler.disable()
         if sys.platform != "win32":

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable
-from typing import Any
 
 from torch import Tensor, nn
 
@@ -32,13 +30,12 @@ class LayerSample:
         self._norms: tuple[Norms, Norms] | None = None
         self.seconds = 0.0
 
-    def observe(
-        self, call: Callable[..., Any], module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
-        output = call(module, *args, **kwargs)
+    def module_called(self, module: nn.Module) -> None:
+        pass
+
+    def module_returned(self, module: nn.Module, output: object) -> None:
         if not internals.children_of(module):
             self.note_output(module, output)
-        return output
 
     def note_output(self, module: nn.Module, output: object) -> None:
         started = time.perf_counter()
@@ -56,7 +53,7 @@ class LayerSample:
         gradients: list[Tensor] = []
         self._owners = []
         for model in self._models.in_use():
-            model.refresh()
+            self._models.refresh(model)
             for path, tensor in model.state().items():
                 if isinstance(tensor, nn.Parameter) and tensor.grad is not None:
                     self._owners.append(model.label(path.rpartition(".")[0]))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import threading
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -11,13 +12,17 @@ from torch import Tensor
 from torch.utils.data import IterableDataset
 
 from stepwatch.probe import datasets, internals
-from stepwatch.probe.batches import Batch, Feed, FetchPlace, Pass
+from stepwatch.probe.batches import Batch, Feed, Fetcher, FetchPlace, Pass
+from stepwatch.probe.budget import Budget
+from stepwatch.probe.dataset_numbers import DatasetNumbers
+from stepwatch.probe.field_names import Naming
 from stepwatch.probe.internals import is_cpu
 from stepwatch.probe.readings import same_values
 from stepwatch.probe.whereabouts import Whereabouts
 
 MOST_WAITING = 64
 _DEEPEST_PREFETCH = 8
+_MOST_TURNS_REUSED = 64
 
 
 class Origins:
@@ -38,16 +43,53 @@ class Origins:
         return found
 
 
+class _ThisThread(threading.local):
+    def __init__(self) -> None:
+        self.fetcher = Fetcher()
+
+
 class Loaders:
-    def __init__(self, most_bytes: float) -> None:
+    def __init__(self, budget: Budget) -> None:
         self.origins = Origins()
         self.whereabouts = Whereabouts()
-        self._most_bytes = most_bytes
+        self.dataset_numbers = DatasetNumbers()
+        self._budget, self._this_thread = budget, _ThisThread()
+        self._naming: Naming | None = None
+        self._in_shared_memory: list[weakref.ref[Batch]] = []
+        self._highest_turns: dict[FetchPlace, int] = {}
         self._feeds: weakref.WeakKeyDictionary[Any, Feed] = weakref.WeakKeyDictionary()
         self._passes: dict[int, Pass] = {}
         self._loadings: dict[int, internals.Loading] = {}
         self._fresh: list[Pass] = []
         self._latest: Pass | None = None
+
+    def name_fields(self, naming: Naming | None) -> None:
+        self._naming = naming
+
+    def inputs_as_batch(self, value: object) -> Batch:
+        return Batch(value, budget=self._budget, naming=self._naming)
+
+    def thread_computes(self, computes: bool = True) -> None:
+        """Said of the calling thread while it is not the watched one."""
+        self._this_thread.fetcher.computes = computes
+
+    @property
+    def thread_fetches_for_itself(self) -> bool:
+        return self._this_thread.fetcher.computes
+
+    def free_shared_memory(self) -> None:
+        """Before a fetch. A batch that still waits for its step is moved out of it once the script has let go."""
+        references, self._in_shared_memory = self._in_shared_memory, []
+        for reference in references:
+            if not ((batch := reference()) and batch.is_in_shared_memory and batch.source):
+                continue
+            source = batch.source
+            if batch.is_in_use or batch not in source.waiting:
+                self._in_shared_memory.append(reference)
+            elif source.iterator() is None or (source.lookahead is None and len(source.waiting) > _DEEPEST_PREFETCH):
+                batch.retire()
+            else:
+                batch.leave_shared_memory()
 
     def is_fresh(self, source: Pass) -> bool:
         return source in self._fresh
@@ -55,8 +97,9 @@ class Loaders:
     def began(self, loader: Any, iterator: Any) -> None:
         if previous := self._passes.get(id(iterator)):
             previous.exhausted = True
-        feed = self._feeds.setdefault(loader, Feed(id(loader.dataset) % 999_983, loader.num_workers > 0))
+        feed = self._feeds.setdefault(loader, Feed())
         source = self._new_pass(iterator, feed)
+        source.dataset, source.loader = datasets.Reference(loader.dataset), weakref.ref(loader)
         source.length = None if isinstance(loader.dataset, IterableDataset) else datasets.length(loader)
 
     def pass_of(self, iterator: Any) -> Pass:
@@ -69,13 +112,15 @@ class Loaders:
             kept = list(keys) if isinstance(keys, list) else keys
             source.requests[internals.next_task(iterator) if loading.workers else 0] = kept
         if not loading.workers:
-            self.whereabouts.loading(loading.dataset, kept)
+            self.whereabouts.loading(source.dataset, kept)
 
     def awaiting(self, iterator: Any) -> None:
         """The loop is about to wait for a worker's batch."""
         source, loading = self._followed(iterator)
+        if self._in_shared_memory:
+            self.free_shared_memory()
         if loading.workers:
-            self.whereabouts.loading(loading.dataset, source.requests.get(internals.awaited_task(iterator)))
+            self.whereabouts.loading(source.dataset, source.requests.get(internals.awaited_task(iterator)))
 
     def answered_keys(self, iterator: Any) -> object:
         source, loading = self._followed(iterator)
@@ -88,8 +133,14 @@ class Loaders:
 
     def delivered(self, iterator: Any, value: object, keys: object, place: FetchPlace) -> Batch:
         source, loading = self._followed(iterator)
-        batch = Batch(value, source, loading.dataset, keys)
+        batch = Batch(value, source, loading.dataset, keys, budget=self._budget, naming=self._naming)
         batch.fetched_at, batch.custom_collate = place, loading.custom_collate
+        source.fetcher = self._this_thread.fetcher
+        if batch.is_in_shared_memory:
+            self._in_shared_memory.append(weakref.ref(batch))
+        if not source.has_delivered:
+            source.has_delivered = True
+            source.feed.dataset = self.dataset_numbers.of(loading.dataset, place.site, source.loader)
         if source.feed.first_fetched_at is None:
             source.feed.first_fetched_at, source.feed.turn = place, self._turn_at(place, loading.dataset)
         if source.length is not None:
@@ -128,12 +179,14 @@ class Loaders:
     def is_sole_candidate(self, batch: Batch) -> bool:
         return self._fresh == [batch.source]
 
-    def guess(self) -> list[Batch]:
+    def guess(self, *, has_some: bool) -> list[Batch]:
         """For a call whose inputs bear no mark: a batch from each loader that has been asked since the last step."""
         # A pass that was dropped half way was a peek, and one that ended with no lookahead was never meant for a model.
         sources = [s for s in self._fresh if s.waiting and (s.in_progress or (s.exhausted and s.lookahead))]
         self._fresh = []
-        return [self._next_of(source) for source in sources]
+        # Another thread may be fetching ahead for this one, or for a model of its own.
+        own = [source for source in sources if source.fetcher is self._this_thread.fetcher]
+        return [self._next_of(source) for source in own or sources if own or not (source.fetcher.computes or has_some)]
 
     def guess_unfetched(self) -> list[Batch]:
         """The next batch, in a loop that fetches several at once."""
@@ -154,7 +207,11 @@ class Loaders:
         """How it loads is asked late, because an iterator that is being built has not set that yet."""
         key = id(iterator)
         source = self._passes.get(key) or self._new_pass(iterator, Feed())
-        return source, self._loadings.get(key) or self._loadings.setdefault(key, internals.Loading.of(iterator))
+        if (loading := self._loadings.get(key)) is None:
+            loading = self._loadings[key] = internals.Loading.of(iterator)
+        if source.dataset is None:
+            source.dataset = datasets.Reference(loading.dataset)
+        return source, loading
 
     def _new_pass(self, iterator: Any, feed: Feed) -> Pass:
         key, passes, loadings = id(iterator), self._passes, self._loadings
@@ -163,13 +220,19 @@ class Loaders:
 
     def _turn_at(self, place: FetchPlace, dataset: object) -> int:
         """0 for a loader that takes over from another, so that its batches are compared with that one's."""
+        # Among hundreds of clients, looking at all the others for each new one would take quadratic time.
+        if (highest := self._highest_turns.get(place, 0)) >= _MOST_TURNS_REUSED:
+            self._highest_turns[place] = highest + 1
+            return highest + 1
         others = [(loader, f) for loader, f in list(self._feeds.items()) if f.trains and f.first_fetched_at == place]
         takes_turns = any(
             feed.turn or feed.training_passes == 1 or datasets.are_parts_of_one(loader.dataset, dataset)
             for loader, feed in others
         )
         taken = {feed.turn for _, feed in others} if takes_turns else ()
-        return next(turn for turn in itertools.count() if turn not in taken)
+        turn = next(turn for turn in itertools.count() if turn not in taken)
+        self._highest_turns[place] = max(highest, turn)
+        return turn
 
     def _note_fresh(self, source: Pass) -> None:
         if not self._fresh:
@@ -190,6 +253,5 @@ class Loaders:
         held = 0
         for batch in reversed(source.waiting[:-2]):
             held += batch.nbytes
-            in_use = any(reference() is not None for reference in batch.given)
-            if held > self._most_bytes or not (in_use or batch.is_private_copy):
+            if held > self._budget.most_bytes or not (batch.is_in_use or batch.is_private_copy):
                 batch.release()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 from collections import defaultdict
 from collections.abc import Iterable
@@ -14,16 +13,13 @@ from msgspec import Struct
 from numpy.typing import NDArray
 from torch import Tensor
 
-from stepwatch.probe.background import own_thread
-from stepwatch.probe.containment import contained
-from stepwatch.probe.copies import NUMPY_TYPES, bytes_of, view_of
+from stepwatch.probe.copies import NUMPY_TYPES, bytes_of
 from stepwatch.probe.internals import is_cpu
 from stepwatch.probe.readings import Reading, Readings, Values, dtype_name, readable, sample_stride, subsample
 from stepwatch.records import Stats
 
 MOMENT_SAMPLE = 2048
 LARGEST_COPIED_BYTES = 2**15
-LEAST_BYTES_SCANNED_ASIDE = 2**23
 _CHUNK = 2**16
 """Elements that are worked on at once, so that temporaries stay in the processor's cache."""
 
@@ -52,29 +48,6 @@ class OfCopy(Struct, gc=False):
         if self.known is None:
             self.known = _stats_of(np.frombuffer(self.data, NUMPY_TYPES[self.dtype]), self.dtype)
         return self.known
-
-
-class ScannedAside:
-    """For a large batch that no one else will write into. Another thread reads it while the step goes on."""
-
-    ready = True
-
-    def __init__(self, tensor: Tensor, values: NDArray[Any]) -> None:
-        self._known: Stats | None = None
-        self._thread = own_thread("scan", self._scan, tensor, values)
-        self._thread.start()
-
-    @property
-    def has_nan(self) -> bool:
-        return bool((stats := self.stats()) and stats.nan)
-
-    def stats(self) -> Stats | None:
-        self._thread.join()
-        return self._known
-
-    def _scan(self, tensor: Tensor, values: NDArray[Any]) -> None:
-        with contained("measuring a batch"):
-            self._known = _stats_of(values, tensor.dtype)
 
 
 class OfReadings:
@@ -122,16 +95,6 @@ def measure(tensor: Tensor, readings: Readings) -> Measure | None:
         return OfCopy(data, tensor.dtype)
     values = readable(tensor)
     return None if values is None else OfReadings(values, readings)
-
-
-def measure_aside(tensor: Tensor, readings: Readings) -> Measure | None:
-    values = view_of(tensor)
-    # NumPy is slow in half precision.
-    if values is not None and values.nbytes >= LEAST_BYTES_SCANNED_ASIDE and tensor.dtype is not torch.float16:
-        # No thread may be had at a limit, or once the main one has ended.
-        with contextlib.suppress(RuntimeError):
-            return ScannedAside(tensor, values)
-    return measure(tensor, readings)
 
 
 def work_out_together(measures: Iterable[Measure]) -> None:

@@ -7,6 +7,7 @@ import operator
 import re
 import sys
 import weakref
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from types import FrameType
@@ -17,6 +18,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from stepwatch.probe import internals
+from stepwatch.probe.host_reads import Exposure, exposure_of
 from stepwatch.probe.readings import Norms, Readings, readable
 
 LARGEST_FOLLOWED_BUFFER = 2**16
@@ -58,9 +60,11 @@ def named_tensors(module: nn.Module) -> dict[str, Tensor]:
 class Model:
     """An outermost module, with what is looked up about it on every step."""
 
-    def __init__(self, module: nn.Module, name: str, is_first: bool, readings: Readings) -> None:
-        self.module, self.name = weakref.ref(module), name
-        self._prefix = "" if is_first else f"{name}."
+    def __init__(self, module: nn.Module, number: int, is_first: bool, readings: Readings) -> None:
+        self.module, self.key, self.kind, self.number = weakref.ref(module), id(module), type(module).__name__, number
+        self.name = self.kind if number == 1 else f"{self.kind}#{number}"
+        self._prefix = "" if is_first else f"{self.name}."
+        self.exposure = Exposure.NONE
         self.last_used, self.has_buffers = 0, False
         self.parameters: list[Tensor] = []
         self.paths: dict[int, str] = {}
@@ -78,6 +82,7 @@ class Model:
             return
         members = list(module.named_modules())
         self.parameters = list(module.parameters())
+        self.exposure = exposure_of(member for _, member in members)
         self.paths = {id(member): _clean(path) for path, member in members}
         self.table_names = {id(m.weight): self.label(_clean(p)) for p, m in members if isinstance(m, nn.Embedding)}
         self.sliced_tables = {
@@ -137,10 +142,18 @@ class _Optimizer:
 
 
 class Models:
+    """A step's work must not grow with the models that it does not use, as a sweep may keep thousands."""
+
     def __init__(self, readings: Readings) -> None:
         self._readings = readings
         self._models: dict[int, Model] = {}
+        self._set_aside: dict[int, Model] = {}
+        self._owners: dict[int, Model] = {}
+        self._recent: dict[int, Model] = {}
+        self._numbers: defaultdict[str, set[int]] = defaultdict(set)
+        """Those that tell apart the living models of each class."""
         self._optimizers: dict[int, _Optimizer] = {}
+        self._recent_optimizers: dict[int, _Optimizer] = {}
         self.job = 0
         self._types_trained: set[tuple[type, int]] = set()
         self.tick = 0
@@ -154,54 +167,86 @@ class Models:
         model = self._models.get(id(module))
         if model is None:
             module = unwrapped(module)
-            model = self.owner(module)
+            model = self._owners.get(id(module))
             if model is None and has_state(module):
                 model = self.add(_calling_module(module) or module)
+            elif model and self._set_aside.pop(model.key, None):
+                self._models[model.key] = model
+        if model:
+            model.last_used, self._recent[model.key] = self.tick, model
         return model
 
     def add(self, module: nn.Module) -> Model:
         module = unwrapped(module)
         key, models = id(module), self._models
+        if key in self._set_aside:
+            models[key] = self._set_aside.pop(key)
         if key not in models:
             for member in module.modules():
-                models.pop(id(member), None)
+                self._remove(id(member))
             # A second model of the same build after some training is the next fold or trial. A copy is never trained.
             build = (type(module), sum(1 for _ in module.parameters()))
             self.job += build in self._types_trained and self.tick > 10 and module.training and torch.is_grad_enabled()
             self._types_trained.add(build)
-            name, taken = type(module).__name__, {model.name for model in models.values()}
-            name = next(n for n in (name, *(f"{name}#{i}" for i in range(2, len(taken) + 3))) if n not in taken)
-            models[key] = Model(module, name, not any(m.parameters for m in models.values()), self._readings)
-            weakref.finalize(module, models.pop, key, None).atexit = False
+            taken = self._numbers[type(module).__name__]
+            number = next(n for n in itertools.chain((1, 2), itertools.count(len(taken) + 1)) if n not in taken)
+            taken.add(number)
+            is_first = not any(model.parameters for model in models.values())
+            model = models[key] = self._recent[key] = Model(module, number, is_first, self._readings)
+            model.last_used = self.tick
+            self._owners.update(dict.fromkeys(model.paths, model))
+            weakref.finalize(module, _remove_from, weakref.ref(self), key).atexit = False
         return models[key]
 
+    def refresh(self, model: Model) -> None:
+        self._disown(model)
+        model.refresh()
+        self._owners.update(dict.fromkeys(model.paths, model))
+
+    def set_all_aside(self) -> None:
+        """They are another thread's. Each comes back when the watched thread uses it."""
+        self._set_aside |= self._models
+        self._models, self._recent, self._optimizers, self._recent_optimizers = {}, {}, {}, {}
+
     def owner(self, module: nn.Module) -> Model | None:
-        return next((model for model in self if id(module) in model.paths), None)
+        return self._owners.get(id(module))
 
     def name_of(self, module: nn.Module) -> str:
-        model = self.owner(module)
+        model = self._owners.get(id(module))
         return model.label(model.paths[id(module)]) if model else type(module).__name__
 
-    def named_state(self) -> dict[str, Tensor]:
-        return {model.label(path): tensor for model in self for path, tensor in model.state().items()}
+    def named_state(self, *, in_use: bool = False) -> dict[str, Tensor]:
+        models = self.in_use() if in_use else self
+        return {model.label(path): tensor for model in models for path, tensor in model.state().items()}
 
     def see_optimizer(self, optimizer: Optimizer) -> None:
         key, known = id(optimizer), self._optimizers
-        if key in known:
-            known[key].last_used = self.tick
-        # Frameworks wrap an optimizer in another one, which shares its state.
-        elif not isinstance(vars(optimizer).get("optimizer") or vars(optimizer).get("_optimizer"), Optimizer):
+        if key not in known:
+            # Frameworks wrap an optimizer in another one, which shares its state.
+            if isinstance(vars(optimizer).get("optimizer") or vars(optimizer).get("_optimizer"), Optimizer):
+                return
             known[key] = _Optimizer(weakref.ref(optimizer, lambda _: known.pop(key, None)), self.tick)
+        known[key].last_used, self._recent_optimizers[key] = self.tick, known[key]
 
     def optimizers(self) -> list[Optimizer]:
         return [found for known in [*self._optimizers.values()] if (found := known.get()) is not None]
 
+    def newest_optimizer(self) -> Optimizer | None:
+        try:
+            return next(reversed(self._optimizers.values())).get()
+        except (StopIteration, RuntimeError):
+            # The garbage collector may take one away at any moment.
+            return None
+
     def optimizers_in_use(self) -> list[Optimizer]:
-        recent = self.tick - 2
-        return [o for known in [*self._optimizers.values()] if known.last_used >= recent and (o := known.get())]
+        since = self.tick - 2
+        recent = self._recent_optimizers = {k: o for k, o in self._recent_optimizers.items() if o.last_used >= since}
+        return [found for known in recent.values() if (found := known.get()) is not None]
 
     def in_use(self) -> list[Model]:
-        return [model for model in [*self._models.values()] if self.tick - model.last_used <= 2]
+        since = self.tick - 2
+        self._recent = {key: model for key, model in [*self._recent.items()] if model.last_used >= since}
+        return [*self._recent.values()]
 
     def trainable(self, loose: Sequence[Tensor]) -> list[Tensor]:
         lists = [model.parameters for model in self.in_use()]
@@ -212,6 +257,22 @@ class Models:
             return lists[0]
         everything = [*itertools.chain(*lists, loose)]
         return [*dict(zip(map(id, everything), everything, strict=True)).values()]
+
+    def _remove(self, key: int) -> None:
+        if model := self._models.pop(key, None) or self._set_aside.pop(key, None):
+            self._recent.pop(key, None)
+            self._numbers[model.kind].discard(model.number)
+            self._disown(model)
+
+    def _disown(self, model: Model) -> None:
+        for key in model.paths:
+            if self._owners.get(key) is model:
+                del self._owners[key]
+
+
+def _remove_from(reference: weakref.ref[Models], key: int) -> None:
+    if (models := reference()) is not None:
+        models._remove(key)
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:

@@ -18,8 +18,10 @@ _missing: set[str] = set()
 
 
 class Patches:
-    def __init__(self) -> None:
+    def __init__(self, applies: Callable[[], bool] = lambda: True) -> None:
+        """A call for which `applies` says no goes straight to the original."""
         self._undo: list[Callable[[], object]] = []
+        self._applies = applies
         self._active = True
 
     def around(self, owner: Any, name: str, handle: Function) -> None:
@@ -34,7 +36,7 @@ class Patches:
         @functools.wraps(original)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             # Someone may have kept the wrapper, or wrapped it again.
-            return handle(original, *args, **kwargs) if self._active else original(*args, **kwargs)
+            return handle(original, *args, **kwargs) if self._active and self._applies() else original(*args, **kwargs)
 
         self.replace(owner, name, wrapper)
 

@@ -6,9 +6,11 @@ from torch.optim import Optimizer
 
 from stepwatch.errors import TrainingStopped
 from stepwatch.explanation import say
+from stepwatch.probe.guards.kernels import REFUSAL
 from stepwatch.probe.models import Models, parameters_of
 from stepwatch.probe.ranks.agreement import Agreement
 from stepwatch.probe.step import LiveStep
+from stepwatch.probe.tape import next_number
 from stepwatch.records import Incident
 from stepwatch.settings import Settings
 
@@ -21,6 +23,7 @@ class Policy:
         self.raised: Exception | None = None
         self._held: Exception | None = None
         """A stop that waits for the next update, where the other ranks will hear of it."""
+        self._refused: tuple[int, str] | None = None
         self.is_dropping = False
         self.sees_updates: bool | None = None
         """None until the first update. No hook runs in an optimizer's step that is compiled."""
@@ -30,7 +33,11 @@ class Policy:
 
     @property
     def skips(self) -> bool:
-        return self.settings.on_fault == "skip" and self.sees_updates is not False and bool(self._models.optimizers())
+        return (
+            self.settings.on_fault == "skip"
+            and self.sees_updates is not False
+            and bool(self._models.newest_optimizer())
+        )
 
     @property
     def stops(self) -> bool:
@@ -45,7 +52,16 @@ class Policy:
         """The step must get as far as its update, even on the host."""
         return self.skips or (self.stops and self.agreement.is_unanimous)
 
+    @property
+    def may_miss_updates(self) -> bool:
+        return self.sees_updates is False or (self.sees_updates is None and self.settings.on_fault == "report")
+
+    def is_off(self, rule: str) -> bool:
+        return self.settings.rules.get(rule) == "off"
+
     def apply(self, incident: Incident, step: LiveStep, *, has_update: bool) -> None:
+        if self.is_off(incident.rule):
+            return
         if self.stops:
             self._stop(f"stepwatch stopped the run: {_headline(incident)}")
         elif self.skips and has_update:
@@ -66,9 +82,25 @@ class Policy:
         if self._held and step.phase == "train":
             return
         self.release()
-        self.interruption = self.interruption or RuntimeError(
-            f"stepwatch caught a bad value before the kernel ran: {_headline(incident)}"
-        )
+        message = f"{REFUSAL}: {incident.summary if self.is_off(incident.rule) else _headline(incident)}"
+        self.interruption, self._refused = self.interruption or RuntimeError(message), (next_number(), message)
+        # A script that catches the error must not train on what the repaired value has left behind.
+        step.restore_buffers()
+        for parameter in self._models.trainable(step.tape.all_loose_parameters()) if step.built_graph else ():
+            parameter.grad = None
+
+    def before_backward(self, losses: list[int | None]) -> None:
+        """`losses` are the tape's numbers for them. One from before a refusal may be made of the repaired value."""
+        if self._refused:
+            made_until, message = self._refused
+            if any(number is not None and number < made_until for number in losses):
+                self.interruption = RuntimeError(message)
+            else:
+                self._refused = None
+
+    @property
+    def has_unraised_refusal(self) -> bool:
+        return bool(self._refused and self.interruption)
 
     def before_step(self, optimizer: Optimizer) -> None:
         if self.is_dropping:

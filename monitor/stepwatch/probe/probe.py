@@ -9,11 +9,14 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from stepwatch.probe.budget import Budget
 from stepwatch.probe.containment import contained, device
 from stepwatch.probe.diagnosis.finding import Workshop
-from stepwatch.probe.diagnosis.sandbox import Abort
+from stepwatch.probe.diagnosis.reachable import Abort
 from stepwatch.probe.events.ops import OpEvents
+from stepwatch.probe.field_names import Naming
 from stepwatch.probe.guards.kernels import Guards
+from stepwatch.probe.host_reads import Exposure
 from stepwatch.probe.judges.errors import Failure
 from stepwatch.probe.loaders import Loaders
 from stepwatch.probe.models import Model, Models
@@ -24,6 +27,7 @@ from stepwatch.probe.recorder import Recorder
 from stepwatch.probe.reporter import Reports
 from stepwatch.probe.step import LiveStep
 from stepwatch.probe.steps import Steps
+from stepwatch.probe.training_thread import Claim, TrainingThread
 from stepwatch.records import Incident
 from stepwatch.settings import Settings
 
@@ -62,25 +66,59 @@ class Probe:
         self.director = director or Director()
         self.readings = Readings()
         self.models = Models(self.readings)
-        self.loaders = Loaders(settings.batch_memory_mb * 1e6)
+        self.budget, self.thread = Budget(settings.batch_memory_mb * 1e6), TrainingThread()
+        self.loaders = Loaders(self.budget)
         self.ops = OpEvents(self)
-        self.recorder = Recorder(self.loaders.origins, self.ops)
+        self.recorder = Recorder(self.loaders.origins, self.ops, self.budget, self.thread)
         self.guards = Guards(self.ops)
         self.policy = Policy(settings, self.models, Agreement(reports.claims.board, self.readings))
         self.readings.may_lag = lambda: not self.policy.settings.sync and self.policy.settings.on_fault == "report"
         self.workshop = Workshop(self.models, self.recorder, self.guards, reports.ledger, settings.diagnosis_seconds)
-        self.steps = Steps(self.workshop, self.readings, self.loaders, reports, self.policy)
-        self._explained: tuple[tuple[int, str], Incident] | None = None
-        self.in_backward = False
+        self.steps = Steps(self.workshop, self.readings, self.loaders, reports, self.policy, self.budget)
+        self._explained: tuple[tuple[int, str], Incident | None] | None = None
+        self.in_backward = self.in_update = self.in_compiled_call = False
+        self.exposure = Exposure.NONE
+        """Of the top-level call that is under way."""
         self.in_line_search = False
         """An optimizer is trying points that it may then reject."""
+        self.adjust(settings)
+
+    def adjust(self, settings: Settings) -> None:
+        self.policy.settings = settings
+        self.loaders.name_fields(None if settings.capture == "full" else Naming(settings.valid))
 
     @property
     def on_training_thread(self) -> bool:
-        return get_ident() == self.recorder.thread
+        return get_ident() == self.thread.ident
+
+    def claim_thread(self, claim: Claim) -> bool:
+        """Whether the calling thread is watched, or is from now on. Only one is at a time."""
+        thread = self.thread
+        if get_ident() == thread.ident:
+            thread.confirm(claim)
+            return True
+        with thread.lock:
+            was_alive = thread.is_busy_elsewhere
+            is_taken = thread.may_pass_on(claim) and not self.recorder.inside
+            self.loaders.thread_computes(not is_taken and not self.recorder.inside)
+            if is_taken:
+                thread.take(claim)
+        if is_taken and was_alive:
+            with contained("following another thread"):
+                self.steps.abandon()
+                self.models.set_all_aside()
+        return is_taken
+
+    def refuse_repairs(self) -> None:
+        """Wait for the guards' flags, and raise if a value had to be replaced."""
+        with contained("checking the guards"):
+            if self.steps.errors.pending:
+                self.steps.settle(wait=True)
+        self.raise_if_asked()
 
     def raise_if_asked(self) -> None:
         if self.policy.interruption and (error := self.policy.take_interruption()):
+            self.recorder.has_unread_repairs = bool(self.steps.errors.pending)
             raise error
 
     def refuse_in_rerun(self, deed: str) -> None:
@@ -89,7 +127,7 @@ class Probe:
 
     def unrecorded(self, function: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         recorder = self.recorder
-        if recorder.inside or get_ident() != recorder.thread:
+        if recorder.inside or get_ident() != self.thread.ident:
             return function(*args, **kwargs)
         recorder.enter()
         try:
@@ -121,7 +159,8 @@ class Probe:
         steps.settle_phase(failure.step)
         steps.close()
         steps.settle(wait=True)
-        self._explained = (id(error), str(error)), steps.errors.escaped(failure)
+        incident = steps.errors.escaped(failure)
+        self._explained = (id(error), str(error)), None if self.policy.is_off(incident.rule) else incident
         return self._explained[1]
 
     def leaving_the_group(self, error: BaseException | None) -> None:
@@ -134,11 +173,14 @@ class Probe:
         self.recorder.wanted = False
         steps.close()
         steps.settle(wait=True)
-        steps.values.confirm_if_harmful()
+        may_touch = not self.thread.is_busy_elsewhere
+        if may_touch:
+            steps.values.confirm_if_harmful()
         if not interrupted:
             steps.errors.run_ended(has_trained=steps.trained_last is not None)
+        if may_touch and not interrupted:
             steps.values.confirm_as_final()
-        if steps.trained_last and not device.lost and not steps.values.cause:
+        if may_touch and steps.trained_last and not device.lost and not steps.values.cause:
             steps.state.scan_everything(steps.trained_last)
             steps.settle(wait=True)
         steps.send_late_metrics()

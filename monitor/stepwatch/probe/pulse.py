@@ -18,7 +18,7 @@ from stepwatch.deaths.summons import summon_witness
 from stepwatch.explanation import explain, say
 from stepwatch.home import Home
 from stepwatch.probe import memory, threads
-from stepwatch.probe.background import own_thread
+from stepwatch.probe.background import OwnThread
 from stepwatch.probe.containment import contained
 from stepwatch.probe.last_words import LastWords
 from stepwatch.probe.patches import Patches
@@ -134,7 +134,7 @@ class _Heart:
         self._sigterm: _Sigterm | None = None
         self._ending: Ending | None = None
         self._stopping = threading.Event()
-        self._thread = own_thread("pulse", self._work)
+        self._thread = OwnThread(self._work)
 
     def start(self) -> None:
         self._probe.loaders.whereabouts.attach(self._probe, self._write_mark, self._look_around)
@@ -148,8 +148,7 @@ class _Heart:
         if is_own:
             self._ending = Ending(time=time.time(), outcome=outcome)
             self._stopping.set()
-            if self._thread.is_alive():
-                self._thread.join(1)
+            self._thread.join(1)
         self._last_words.remove()
         self._marks.close()
         self._statuses.close()
@@ -185,6 +184,7 @@ class _Heart:
         status.stacks, status.at_prompt = [], False
         status.loops = [*dict.fromkeys([*threads.loops_here(), *status.loops])][:MOST_LOOPS]
         status.gpus = memory.gpus_in_use()
+        self._last_words.renew()
         if position := marks.unpack(self._mark):
             status.first_step = status.first_step or position.step
             self._extend_trend(position)
@@ -195,7 +195,6 @@ class _Heart:
         beats, has_summoned, status = 0, False, self._status
         while not self._stopping.wait(BEAT_SECONDS):
             with contained("keeping a pulse"), contextlib.suppress(OSError):
-                self._last_words.renew()
                 self._beat()
                 self.forget_outlived_sigterm(GRACE_SECONDS)
                 if status.stacks and (stall := self.box.take_notice()):
@@ -210,7 +209,7 @@ class _Heart:
     def _beat(self) -> None:
         status, position = self._status, marks.unpack(self._mark)
         is_quiet = position is not None and abs(time.time() - position.time) > QUIET_SECONDS
-        status.stacks = threads.all_stacks(self._probe.recorder.thread) if is_quiet else []
+        status.stacks = threads.all_stacks(self._probe.thread.ident) if is_quiet else []
         status.is_interactive = hasattr(sys, "ps1")
         status.at_prompt = status.is_interactive and (is_quiet or position is None) and threads.is_at_prompt()
         status.oom_kills = system.oom_kills(status.oom_counter)
@@ -221,7 +220,7 @@ class _Heart:
     def _describe(self) -> None:
         status, sender = self._status, self._sender
         status.run, status.rank, status.rules = sender.run, sender.rank, sender.rules
-        status.announced, status.thread, status.time = sender.is_started, self._probe.recorder.thread, time.time()
+        status.announced, status.thread, status.time = sender.is_started, self._probe.thread.ident, time.time()
         status.world_size = max(status.world_size, _group_size())
         self._statuses.write(framed(status))
 

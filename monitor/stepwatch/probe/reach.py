@@ -18,7 +18,7 @@ _MOST_ELEMENTS_SCANNED = 2**20
 
 
 def note_lookup(step: LiveStep, models: Models, readings: Readings, table: Tensor, indices: Tensor) -> None:
-    name = next((name for model in models if (name := model.table_names.get(id(table)))), None)
+    name = next((name for model in models.in_use() if (name := model.table_names.get(id(table)))), None)
     values = readable(indices)
     if name and values is not None and name not in step.tables and len(step.tables) < MOST_TABLES:
         step.tables[name] = (readings.take(values.amax().reshape(1)), table.size(0))

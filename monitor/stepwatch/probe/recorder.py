@@ -11,15 +11,18 @@ from collections.abc import Callable
 from threading import get_ident
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from stepwatch.probe import internals, randomness, sites, trees
+from stepwatch.probe.budget import Budget
 from stepwatch.probe.containment import contained
-from stepwatch.probe.internals import is_cpu
+from stepwatch.probe.host_reads import takes_to_the_host
 from stepwatch.probe.loaders import Origins
 from stepwatch.probe.sites import Site
 from stepwatch.probe.tape import Call, Tape
+from stepwatch.probe.training_thread import TrainingThread
 
 _RANDOM_WORDS = ("rand", "normal", "bernoulli", "multinomial", "dropout", "uniform", "poisson", "gamma", "gumbel")
 _RANDOM_NAMES = ("exponential_", "cauchy_", "geometric_", "binomial", "_sample_dirichlet", "rrelu")
@@ -52,7 +55,11 @@ _UNRECORDED = {
 _QUIET = {"item", "size", "dim", "numel", "__len__", "__hash__", "__bool__", "__get__", "_set_grad_enabled"}
 _TENSOR_PROPERTIES = {"T", "mT", "H", "mH", "data", "real", "imag"}
 _LOSS_NAMES = ("cross_entropy", "binary_cross_entropy", "binary_cross_entropy_with_logits", "kl_div")
-Observer = Callable[[Callable[..., Any], nn.Module, tuple[Any, ...], dict[str, Any]], Any]
+
+
+class Observer(Protocol):
+    def module_called(self, module: nn.Module) -> None: ...
+    def module_returned(self, module: nn.Module, output: object) -> None: ...
 
 
 class Listener(Protocol):
@@ -61,6 +68,7 @@ class Listener(Protocol):
     def saw_loss(self, output: object, target: Tensor) -> None: ...
     def saw_difference(self, tensors: list[Tensor]) -> None: ...
     def loose_call_failed(self, error: Exception) -> None: ...
+    def before_host_read(self) -> None: ...
 
 
 class _Nature(NamedTuple):
@@ -95,16 +103,17 @@ def _nature(function: Callable[..., Any]) -> _Nature:
 
 
 class Recorder(internals.TorchFunctionMode):
-    def __init__(self, origins: Origins, listener: Listener) -> None:
+    def __init__(self, origins: Origins, listener: Listener, budget: Budget, thread: TrainingThread) -> None:
         super().__init__()
-        self._origins, self._listener = origins, listener
+        self._origins, self._listener, self._budget, self._thread = origins, listener, budget, thread
         self.tape = Tape()
-        self.thread = get_ident()
         self.inside = False
         """True during a call that is recorded as a whole, and during our own work."""
         self.wanted = False
+        self.has_unread_repairs = False
+        """A guard may have replaced a value, so the mode must be on to see the script read from the device."""
         self.observer: Observer | None = None
-        """Makes the calls to inner modules, on the rare steps when someone wants to see them."""
+        """Hears of the calls to inner modules, on the rare steps when someone wants to see them."""
         self.rerunning = False
         self.writes: dict[int, Site | None] = {}
         """Where loose code last wrote into a trainable tensor, by the tensor's id."""
@@ -115,17 +124,25 @@ class Recorder(internals.TorchFunctionMode):
 
     def leave(self) -> None:
         self.inside = False
-        if self.wanted and not self.tape.is_full:
+        if (self.wanted and not self.tape.is_full) or self.has_unread_repairs:
             internals.add_function_mode(self)
 
     @property
     def at_top_level(self) -> bool:
-        return not self.inside and get_ident() == self.thread
+        return not self.inside and get_ident() == self._thread.ident
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
         kwargs = kwargs or {}
         nature = _nature(func) if func.__hash__ else None
-        if nature is None or self.inside or get_ident() != self.thread or not (nature.recorded or nature.may_warn):
+        if nature is None or self.inside or get_ident() != self._thread.ident:
+            return func(*args, **kwargs)
+        if self.has_unread_repairs and takes_to_the_host(func, args, kwargs):
+            self.inside = True
+            try:
+                self._listener.before_host_read()
+            finally:
+                self.inside = False
+        if not (nature.recorded or nature.may_warn):
             return func(*args, **kwargs)
         if nature.exports:
             for batch in self._origins.of(args[:1]):
@@ -163,11 +180,11 @@ class Recorder(internals.TorchFunctionMode):
         random: bool = True,
         weakly: bool = False,
     ) -> Call:
-        tape, marks = self.tape, self._origins.marks
+        tape = self.tape
         call = Call(
             weakref.ref(callee) if weakly else lambda: callee,
             arguments,
-            [tape.operand(tensor, id(tensor) in marks and is_cpu(tensor)) for tensor in tensors],
+            [tape.operand(tensor, self._budget) for tensor in tensors],
             site,
             torch.is_grad_enabled(),
             internals.autocast_state() if internals.any_autocast_enabled() else {},
@@ -185,7 +202,8 @@ class Recorder(internals.TorchFunctionMode):
     def _begin_loose(
         self, func: Any, nature: _Nature, args: Any, kwargs: dict[str, Any]
     ) -> tuple[Call | None, list[Tensor]]:
-        if self.tape.is_full or internals.is_tracing():
+        # Such as `torch.tensor(array)`. Its result is held in place of the array.
+        if self.tape.is_full or internals.is_tracing() or (args and isinstance(args[0], np.ndarray)):
             return None, []
         arguments, tensors = trees.split_call(args, kwargs)
         in_place = nature.in_place or "out" in kwargs or bool(kwargs.get("inplace"))

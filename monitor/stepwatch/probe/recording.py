@@ -48,7 +48,8 @@ class Recording:
         self._pulse.start()
 
     def adjust(self, settings: Settings) -> None:
-        self.reporter.settings = self.probe.policy.settings = settings
+        self.reporter.settings = settings
+        self.probe.adjust(settings)
 
     def move(self, run: Run, rank: int) -> None:
         self._pulse.stop()
@@ -62,7 +63,7 @@ class Recording:
         self.probe.aside("ending the run", self.probe.finish, status == "interrupted" or self._pulse.was_terminated)
         if self._pulse.was_terminated:
             status = "preempted"
-        elif self.probe.steps.errors.ended_the_run:
+        elif self.probe.steps.errors.ended_the_run or self.probe.policy.has_unraised_refusal:
             status = "failed"
         self.stop(status)
         self.show_explanation()
@@ -108,7 +109,7 @@ class Recording:
         steps = self.probe.steps
         latest = steps.current if steps.current and steps.current.batch else steps.trained_last
         step = LiveStep(self.probe.recorder.tape, number=steps.boundaries.steps, epoch=steps.boundaries.epoch)
-        step.inputs = latest.batch if latest else None
+        step.inputs = latest.batch if latest and not self.probe.thread.is_busy_elsewhere else None
         self.reporter.fault(Report(Finding(alert.RULE, text, site=site), step, State.for_a_warning()))
 
     def log(self, metrics: Mapping[str, SupportsFloat], complain: bool) -> None:

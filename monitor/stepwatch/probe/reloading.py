@@ -7,31 +7,32 @@ error does not say for which sample.
 from __future__ import annotations
 
 import contextlib
-import copy
-import random
+import math
 import statistics
 import time
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from stepwatch.probe import datasets, randomness, trees
+from stepwatch.probe import datasets, internals, randomness, trees
 from stepwatch.probe.batches import Batch
-from stepwatch.probe.diagnosis.sandbox import muted
+from stepwatch.probe.diagnosis import reachable
+from stepwatch.probe.diagnosis.reachable import Abort
+from stepwatch.probe.diagnosis.sandbox import Sandbox, muted
 from stepwatch.probe.internals import is_cpu
 from stepwatch.probe.readings import same_values
 
 SECONDS = 3
-_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
+_Fields = dict[tuple[Any, ...], Tensor]
 
 
 def failing_positions(batch: Batch) -> list[int]:
     """Positions among the batch's indices at which the dataset raises, or gives what cannot be stacked."""
-    with _undisturbing():
-        loaded = dict(_items(batch))
+    loaded = {}
+    with contextlib.suppress(Abort), _undisturbing(batch):
+        loaded = {} if batch.dataset is None else dict(_items(batch))
     failing = [position for position, item in loaded.items() if isinstance(item, Exception)]
     if not failing and batch.custom_collate is None:
         return _odd_in_shape(loaded)
@@ -49,11 +50,14 @@ def positions_of(batch: Batch, rows: list[int]) -> list[int]:
     """Where these rows' samples stand among the batch's indices. A row that cannot be placed is left out."""
     if batch.custom_collate is None or not isinstance(batch.keys, list) or len(batch.keys) < 2:
         return rows
-    singles: dict[int, dict[str, Tensor]] = {}
-    with _undisturbing():
+    if batch.dataset is None:
+        return []
+    singles: dict[int, _Fields] = {}
+    with contextlib.suppress(Abort), _undisturbing(batch):
         for position, item in _items(batch):
             with contextlib.suppress(Exception):
-                singles[position] = Batch(batch.custom_collate([item])).fields
+                single = Batch(batch.custom_collate([item]))
+                singles[position] = dict(zip(single.paths, single.tensors, strict=True))
     positions = []
     for row in rows:
         scores = {position: _likeness(batch, row, fields) for position, fields in singles.items()}
@@ -69,46 +73,51 @@ def positions_of(batch: Batch, rows: list[int]) -> list[int]:
 
 
 @contextlib.contextmanager
-def _undisturbing() -> Iterator[None]:
-    with randomness.preserved(), muted():
+def _undisturbing(batch: Batch) -> Iterator[None]:
+    """What loading changes, such as a counter, a transform's generator or the data itself, is as before afterwards."""
+    can_stop_writes = internals.Feature.RERUNS not in internals.missing
+    with (
+        randomness.preserved(),
+        muted(),
+        reachable.preserved([batch.dataset, batch.custom_collate], with_datasets=True),
+        _WriteProtection(math.inf) if can_stop_writes else contextlib.nullcontext(),
+    ):
         yield
 
 
+class _WriteProtection(Sandbox):
+    def run(self, op: internals.Operator, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        # It may wrap the dataset's own array.
+        return super().run(op, [args[0].clone()] if "lift_fresh" in op.name() else args, kwargs)
+
+
 def _items(batch: Batch) -> Iterator[tuple[int, Any]]:
-    deadline, copies = time.monotonic() + SECONDS, dict[int, Any]()
+    deadline = time.monotonic() + SECONDS
     for position, key in enumerate(batch.loader_indices() or ()):
         if time.monotonic() > deadline:
             return
         dataset, index = datasets.beneath_subsets(batch.dataset, key)
         try:
-            if id(dataset) not in copies:
-                copies[id(dataset)] = _stand_in(dataset)
-            yield position, copies[id(dataset)][index]
+            yield position, dataset[index]
         except Exception as error:
+            if isinstance(error, Abort) or "read-only" in str(error):
+                # It met a protection of ours, which says nothing about the sample.
+                return
             yield position, error
 
 
-def _stand_in(dataset: Any) -> Any:
-    """What loading changes on the dataset, such as a counter, a generator or an open file, changes on this copy."""
-    if not hasattr(dataset, "__dict__"):
-        return dataset
-    clone = copy.copy(dataset)
-    vars(clone).update((name, copy.deepcopy(v)) for name, v in vars(dataset).items() if isinstance(v, _GENERATORS))
-    return clone
-
-
-def _fits_another_row_better(batch: Batch, single: dict[str, Tensor], likeness: tuple[int, int]) -> bool:
+def _fits_another_row_better(batch: Batch, single: _Fields, likeness: tuple[int, int]) -> bool:
     return any(_likeness(batch, other, single) > likeness for other in range(batch.size or 0))
 
 
-def _likeness(batch: Batch, row: int, single: dict[str, Tensor]) -> tuple[int, int]:
+def _likeness(batch: Batch, row: int, single: _Fields) -> tuple[int, int]:
     """In how many fields, and elements, a row equals a sample that was collated alone, padding aside.
 
     The elements count because a short sample may be how a longer one begins.
     """
     fields = elements = 0
-    for name, whole in batch.fields.items():
-        alone = single.get(name)
+    for path, whole in zip(batch.paths, batch.tensors, strict=True):
+        alone = single.get(path)
         if alone is None or alone.dim() != whole.dim() or whole.layout is not torch.strided or not is_cpu(whole):
             continue
         axis = next((a for a in range(min(2, whole.dim())) if whole.size(a) == batch.size and alone.size(a) == 1), None)

@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import re
 import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Protocol
 
 import msgspec
-from safetensors import SafetensorError
-from torch import Tensor
 
 from stepwatch import links, redaction, services, spool
 from stepwatch.client import Client
@@ -28,18 +26,20 @@ from stepwatch.probe.ledger import Ledger
 from stepwatch.probe.ranks.board import Board
 from stepwatch.probe.ranks.claims import Claims, shared_id
 from stepwatch.probe.sender import Sender
-from stepwatch.probe.snapshot import writing
+from stepwatch.probe.snapshot.saving import Saving
 from stepwatch.probe.snapshot.writing import State
 from stepwatch.probe.step import LiveStep
 from stepwatch.probe.tape import Tape
-from stepwatch.records import Incident, Manifest, Phase, SavedBatch, new_id, valid_text
-from stepwatch.rules import Rule
+from stepwatch.records import Incident, Phase, new_id, valid_text
+from stepwatch.rules import Rule, alert
 from stepwatch.settings import Settings
 
 MOST_SKIPPED_LISTED = 10_000
 REPEAT_SECONDS = 5
 LONGEST_TEXT = 1000
 SECONDS_TO_HEAR_OF_A_DEATH = 2
+MOST_ALERTS_FROM_A_LINE = 8
+_NUMBER = re.compile(r"[-+]?(\d[\d.,]*(e[-+]?\d+)?|\b(nan|inf)\b)", re.I)
 
 
 @dataclass
@@ -73,10 +73,10 @@ def as_incident(report: Report, run: str, run_name: str, rank: int, settings: Se
     names: list[str] = []
     if batch and finding.rows and settings.capture != "none":
         with contained("looking up a sample"):
-            positions = reloading.positions_of(batch, finding.rows) if batch.tensors else finding.rows
+            positions = reloading.positions_of(batch, finding.rows) if batch.kept else finding.rows
             samples = batch.samples(positions) if finding.samples is None else finding.samples
-            names = [] if private else batch.sample_names(finding.rows, positions)
-    symptom, summary = report.symptom, finding.summary
+            names = [] if private else [*map(_text, batch.sample_names(finding.rows, positions))]
+    symptom, summary, cause = report.symptom, finding.summary, report.caused_by
     # An error's message may quote the data.
     if private and symptom:
         symptom = symptom.partition(":")[0]
@@ -107,7 +107,7 @@ def as_incident(report: Report, run: str, run_name: str, rank: int, settings: Se
         field=finding.field_name,
         evidence=[_text(line) for line in finding.evidence],
         symptom=_text(symptom) if symptom and symptom != summary else None,
-        caused_by=report.caused_by.id if report.caused_by else None,
+        caused_by=cause.id if cause and settings.rules.get(cause.rule) != "off" else None,
         interactive=hasattr(sys, "ps1"),
     )
 
@@ -121,6 +121,7 @@ class Reporter:
         self.on_incident: Callable[[Incident], None] = lambda incident: None
         self._followed: set[str] = set()
         self._by_cause: dict[object, Incident] = {}
+        self._alerts: dict[sites.Site | None, list[str]] = {}
         self._unsent: dict[str, Incident] = {}
         self._repeats_sent_at, self._began = 0.0, time.time()
         self._latest_of: dict[str, Batch] = {}
@@ -144,13 +145,9 @@ class Reporter:
         new = as_incident(report, sender.run.id, sender.run.name, sender.rank, self.settings)
         if self.settings.rules.get(new.rule) == "off":
             return new
-        subject = (
-            new.summary
-            if new.rule == "alert"
-            else finding.defect.field
-            if finding.defect and not finding.site
-            else None
-        )
+        subject = finding.defect.field if finding.defect and not finding.site else None
+        if new.rule == alert.RULE.name:
+            subject = self._subject_of_alert(finding)
         cause = (new.rule, finding.site, new.op, new.phase, subject)
         is_first, elsewhere = cause not in self._by_cause, None
         if is_first and self.claims.board.has_company:
@@ -171,6 +168,13 @@ class Reporter:
         if incident.severity == "fault" and (new.phase == "train" or self.settings.on_fault == "stop"):
             self.claims.announce(incident, new.step)
         return incident
+
+    def _subject_of_alert(self, finding: Finding) -> str:
+        """One line may raise several alerts, through a helper, but also put a number or a name into each."""
+        subjects, subject = self._alerts.setdefault(finding.site, []), _NUMBER.sub("", finding.summary[:LONGEST_TEXT])
+        if subject not in subjects and len(subjects) < MOST_ALERTS_FROM_A_LINE:
+            subjects.append(subject)
+        return subject if subject in subjects else subjects[-1]
 
     def follow(self, incident: Incident) -> None:
         """Another rank has reported what this one has met."""
@@ -208,7 +212,7 @@ class Reporter:
                 report = Report(
                     Finding(Rule(warning.rule, "warning", warning.fix), warning.summary), step, State.for_a_warning()
                 )
-                if self._save_batches(self._home.snapshots / warning.id, warning, report) and warning.snapshot:
+                if self._save_batches(warning, report) and warning.snapshot:
                     self._sender.snapshots[warning.id] = warning.snapshot
 
     def repeat(self, incident: Incident) -> None:
@@ -228,60 +232,35 @@ class Reporter:
 
     def _publish(self, incident: Incident, report: Report) -> None:
         self.ledger.catch_up()
-        folder, manifest = self._home.snapshots / incident.id, None
+        saved = None
         if self.settings.capture != "none":
             with contained("saving a snapshot"):
-                manifest = self._save_batches(folder, incident, report)
+                saved = self._save_batches(incident, report)
         self._sender.add_incident(msgspec.structs.replace(incident))
         incident.warned_by = list(self._sender.warnings) if incident.severity == "fault" else []
         self._sender.warnings += [incident.id] * (incident.severity == "warning")
         if report.show:
             say(explain(incident, links.printed_link(self._home, incident.id)))
-        if manifest and not report.state.left_out:
+        if saved:
             with contained("saving the weights"):
-                try:
-                    writing.write_state(folder, manifest, report.state, report.finding.weights)
-                except (OSError, SafetensorError) as error:
-                    say(f"stepwatch: the weights could not be saved ({error})")
+                saved.save_weights()
         self.on_incident(incident)
 
-    def _save_batches(self, folder: Path, incident: Incident, report: Report) -> Manifest | None:
-        step, full = report.step, self.settings.capture == "full"
-        batch = report.finding.batch or step.batch
+    def _save_batches(self, incident: Incident, report: Report) -> Saving | None:
+        batch = report.finding.batch or report.step.batch
         if batch is None:
             return None
-        own: dict[str, Tensor] = {}
-        context: dict[str, Tensor] = {}
-
-        def others(batches: list[Batch], prefix: str) -> list[SavedBatch]:
-            return [writing.saved_batch(b, f"{prefix}.{n}.", context, with_content=full) for n, b in enumerate(batches)]
-
-        manifest = Manifest(
-            incident=incident,
-            from_loader=batch.source is not None,
-            batch=writing.saved_batch(batch, "", own, with_content=full),
-            companions=others([other for other in step.batches if other is not batch], "companions"),
-            earlier=others(self._recent.before(batch), "earlier"),
-            weights="left-out",
-            random=writing.set_apart(step.random, "random", context) if step.random else None,
-            loss_scale=step.loss_scale.first if step.loss_scale else None,
-            defect=report.finding.defect,
-            sources=sites.source_digests() | (self._sources or {}),
-        )
-        if report.state.left_out and incident.severity == "fault":
-            incident.evidence.append(f"the snapshot leaves out the weights: {report.state.left_out}")
-        elif report.finding.weights == "as-found":
-            incident.evidence.append("the snapshot holds the weights as they were found, not from before the update")
-        if manifest.batch.modified:
-            incident.evidence.append("the script changed this batch in place, and the snapshot holds it as changed")
+        saving = Saving(self._home.snapshots / incident.id, incident, report.finding, report.step, report.state)
+        sources = sites.source_digests() | (self._sources or {})
         try:
-            incident.snapshot = valid_text(str(folder))
-            writing.write_batches(folder, manifest, own, context)
-        except (OSError, SafetensorError) as error:
+            saving.save_batches(
+                batch, self._recent.before(batch), sources, with_content=self.settings.capture == "full"
+            )
+        except OSError as error:
             incident.snapshot = None
             incident.evidence.append(_text(f"the snapshot could not be saved ({error})"))
             return None
-        return manifest
+        return saving
 
 
 def _source(line: str, settings: Settings) -> str:

@@ -20,7 +20,7 @@ from stepwatch.client import Client, DaemonUnavailable, Refused
 from stepwatch.errors import StepwatchError
 from stepwatch.explanation import explain, say
 from stepwatch.home import Home, is_spool_only
-from stepwatch.probe.background import own_thread
+from stepwatch.probe.background import OwnThread
 from stepwatch.probe.backlog import Backlog
 from stepwatch.probe.containment import contained
 from stepwatch.probe.uploads import Uploads
@@ -63,7 +63,7 @@ class Sender:
         self._overflowed = self._refused = 0
         self._backlog, self._uploads = Backlog(home), Uploads(home)
         self._client: Client | None = None
-        self._thread: threading.Thread | None = None
+        self._thread: OwnThread | None = None
         self._wake, self._answered = threading.Event(), threading.Event()
         self._last_round_done, self._lock = threading.Event(), threading.Lock()
         self._closing = self._abandoned = self._has_complained = self._has_spooled = self._is_answering = False
@@ -76,7 +76,7 @@ class Sender:
 
     def start(self) -> None:
         if self._thread is None:
-            self._thread = own_thread("sender", self._work)
+            self._thread = OwnThread(self._work)
             self._ask_for_daemon()
             self._thread.start()
 
@@ -111,7 +111,9 @@ class Sender:
             self.collect()
         began, self._closing = time.monotonic(), True
         self._wake.set()
-        if not self._last_round_done.wait(EXIT_SECONDS_WITHOUT_A_DAEMON) and self._is_answering:
+        # With no thread, as when Python 3.12 is exiting before the first step is sent, everything goes to the spool.
+        patience = EXIT_SECONDS_WITHOUT_A_DAEMON if self._thread.is_alive() else 0
+        if not self._last_round_done.wait(patience) and self._is_answering:
             self._last_round_done.wait(EXIT_SECONDS - EXIT_SECONDS_WITHOUT_A_DAEMON)
         # The last steps may have opened warnings, whose batches make for one more delivery.
         if self.requests:

@@ -6,6 +6,7 @@ import atexit
 import contextlib
 import os
 import sys
+import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -26,6 +27,7 @@ from stepwatch.probe.membership import Membership
 from stepwatch.probe.patches import Patches
 from stepwatch.probe.probe import Probe
 from stepwatch.probe.recording import Recording
+from stepwatch.probe.training_thread import Claim
 from stepwatch.records import Incident, Run, RunStatus, valid_text
 from stepwatch.settings import WEBHOOK_IGNORED, Settings, changed, load_settings
 
@@ -36,6 +38,7 @@ _EXPLAINED = "_stepwatch_explained"
 current: Session | None = None
 suspended = False
 """True in a process that must stay unwatched: a loader's worker or a replay."""
+_beginning = threading.RLock()
 
 
 class Session:
@@ -75,7 +78,10 @@ class Session:
         children.follow_the_exit(self._patches, lambda error: self.escaped(error, as_note=False), _close_current)
         if dist.is_available():
             self._patches.after(dist.distributed_c10d, internals.SETS_THE_DEFAULT_GROUP, lambda *_: self._join_group())
-        frameworks.follow(self, self._patches)
+        # A trainer on another thread than the watched one must not end its steps or its job.
+        following = Patches(lambda: self.probe.claim_thread(Claim.BEGINS))
+        self._patches.on_removal(following.remove)
+        frameworks.follow(self, following)
         self._join_group()
         if continuing:
             self.resume(continuing, continuing.steps)
@@ -100,7 +106,8 @@ class Session:
         return self.trainer is not None and self.trainer() is trainer
 
     def add_model(self, model: nn.Module) -> None:
-        self.probe.aside("looking at the model", self.probe.models.add, model)
+        if not self.probe.thread.is_busy_elsewhere:
+            self.probe.aside("looking at the model", self.probe.models.add, model)
 
     def log(self, metrics: Mapping[str, SupportsFloat], *, complain: bool = True) -> None:
         self.probe.aside("logging a metric", self._recording.log, metrics, complain)
@@ -189,6 +196,11 @@ class Session:
         with contained("ending the run"):
             self.on_close(self)
             self._recording.deliver(self._membership.ending_to_tell(status))
+
+    def unraised_error(self) -> Exception | None:
+        """For a value that a guard has repaired at the very end, and that the script could go on to read."""
+        policy = self.probe.policy
+        return policy.take_interruption() if policy.has_unraised_refusal else None
 
     def detach(self) -> None:
         self._recording.stop()
@@ -292,6 +304,11 @@ class Session:
 def begin(continuing: identity.Checkpoint | None = None, /, **given: object) -> tuple[Session | None, bool]:
     """The session to use, if any, and whether this call started it. A bad argument raises; nothing else does."""
     changed(Settings(), **given)
+    with _beginning:
+        return _begin(continuing, given)
+
+
+def _begin(continuing: identity.Checkpoint | None, given: Mapping[str, object]) -> tuple[Session | None, bool]:
     if current:
         current.adjust(**given)
         return current, False
@@ -327,6 +344,8 @@ def _close_current() -> None:
 
 def _forked() -> None:
     """The child has our hooks and queues, but not the thread that empties them."""
+    global _beginning
+    _beginning = threading.RLock()
     if session := current:
         with contained("leaving the parent's run"):
             session.detach()

@@ -20,7 +20,9 @@ import torch
 
 CONTEXT_LINES = 6
 _STAND_IN = "<stepwatch>"
-_OURS = tuple(str(Path(__file__).parents[1] / part) for part in ("probe", "integrations", "boot", "__init__.py"))
+_OURS = tuple(
+    str(Path(__file__).parents[1] / part) for part in ("probe", "integrations", "boot", "sandbox", "__init__.py")
+)
 _DEMO = str(Path(__file__).parents[1] / "demo")
 _PYTHON_AND_TORCH = (sysconfig.get_path("stdlib") + os.sep, str(Path(torch.__file__).parent) + os.sep)
 _STARTING_FOLDER = Path.cwd()

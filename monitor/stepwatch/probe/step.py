@@ -76,7 +76,8 @@ class LiveStep(Struct, eq=False):
     inputs: Batch | None = None
     inputs_call: Call | None = None
 
-    called: list[int] = []
+    called: dict[int, None] = {}
+    """The ids of its models, in order."""
     pinned: list[object] = []
     """Its models, until its backward pass: a script that gives up on a NaN may let them go before we look."""
     modes: dict[Model, bool] = {}
@@ -87,6 +88,7 @@ class LiveStep(Struct, eq=False):
     backwards: int = 0
     updated: bool = False
     failed: bool = False
+    has_bad_index: bool = False
 
     fields: dict[str, Measure] = {}
     output: Measure | None = None
@@ -95,6 +97,8 @@ class LiveStep(Struct, eq=False):
     losses: list[Reading] = []
     loss_call: Call | None = None
     loss_site: Site | None = None
+    target_weights: list[Tensor] = []
+    """What each mean cross-entropy has divided by. It is 0 where every target is ignored."""
     loss_scale: Reading | None = None
     gradients: Norms | None = None
     learning_rate: Reading | float | None = None
@@ -116,9 +120,20 @@ class LiveStep(Struct, eq=False):
         return self.batches[0] if self.batches else self.inputs
 
     @property
+    def first_called(self) -> int | None:
+        return next(iter(self.called), None)
+
+    @property
     def may_disguise_its_batch(self) -> bool:
         """In evaluation, loose code is not followed at all."""
         return self.phase != "train" or not self.batches or any(batch.may_be_disguised for batch in self.batches)
+
+    def all_batches(self) -> list[Batch]:
+        return [*self.batches, self.inputs] if self.inputs else self.batches
+
+    def hold_datasets(self) -> None:
+        for batch in self.batches:
+            batch.hold_dataset()
 
     def count_update(self) -> None:
         self.updated = True

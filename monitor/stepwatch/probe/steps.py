@@ -12,6 +12,7 @@ from torch import Tensor
 from stepwatch.probe import randomness
 from stepwatch.probe.batches import Batch
 from stepwatch.probe.boundaries import Arrival, Boundaries
+from stepwatch.probe.budget import Budget
 from stepwatch.probe.copies import Copy
 from stepwatch.probe.diagnosis.finding import Workshop
 from stepwatch.probe.diagnosis.rerun import Goal
@@ -19,13 +20,13 @@ from stepwatch.probe.graph import inspect_graph
 from stepwatch.probe.habits import Habits
 from stepwatch.probe.judges import Court
 from stepwatch.probe.judges.errors import ErrorJudge
-from stepwatch.probe.judges.ranges import RangeJudge
+from stepwatch.probe.judges.ranges import RangeJudge, prefix_at
 from stepwatch.probe.judges.state import StateJudge
 from stepwatch.probe.judges.values import Check, ValueJudge
 from stepwatch.probe.labels import LabelSample, label_field
 from stepwatch.probe.layers import LayerSample, Schedule
 from stepwatch.probe.loaders import Loaders
-from stepwatch.probe.measures import OfCopy, measure, measure_aside
+from stepwatch.probe.measures import OfCopy, measure
 from stepwatch.probe.memory import MemoryGauge
 from stepwatch.probe.policy import Policy
 from stepwatch.probe.ranks.replicas import Replicas
@@ -48,8 +49,9 @@ MOST_UNREAD = 4096
 
 class Steps:
     def __init__(
-        self, workshop: Workshop, readings: Readings, loaders: Loaders, reports: Reports, policy: Policy
+        self, workshop: Workshop, readings: Readings, loaders: Loaders, reports: Reports, policy: Policy, budget: Budget
     ) -> None:
+        self._budget = budget
         self._workshop, self._readings, self._loaders, self._reports = workshop, readings, loaders, reports
         self._recorder = workshop.recorder
         self.boundaries = Boundaries(loaders)
@@ -140,15 +142,18 @@ class Steps:
             step.inputs = None
             for position, batch in enumerate(step.batches):
                 if batch in new:
-                    self.measure(step, batch, f"loader{position + 1}." if position else "")
+                    self.measure(step, batch, prefix_at(position))
 
     def measure(self, step: LiveStep, batch: Batch, prefix: str = "") -> None:
-        is_steady = batch.source and batch.source.feed.has_steady_batches
-        take = measure_aside if is_steady and not self._policy.settings.valid else measure
-        for name, kept in zip(batch.names[:MOST_MEASURED_FIELDS], batch.kept, strict=False):
-            if taken := OfCopy(kept.data, kept.dtype) if isinstance(kept, Copy) else take(kept, self._readings):
+        valid = self._policy.settings.valid
+        for position, (name, kept) in enumerate(zip(batch.names, batch.kept, strict=False)):
+            if position >= MOST_MEASURED_FIELDS and prefix + name not in valid:
+                continue
+            if isinstance(kept, Copy):
+                step.fields[prefix + name] = OfCopy(kept.data, kept.dtype)
+            elif taken := measure(batch.tensor(position), self._readings):
                 step.fields[prefix + name] = taken
-        if self._policy.settings.valid:
+        if valid:
             self.ranges.add(step)
 
     def inspect(self, step: LiveStep, roots: list[Tensor]) -> None:
@@ -175,10 +180,16 @@ class Steps:
         began = bool(step.batches or step.called or step.built_graph)
         self.boundaries.settle(step, "train" if self.boundaries.looks_like_training(step) else "eval", counts=began)
 
+    def abandon(self) -> None:
+        """The step under way is another thread's."""
+        self.errors.abandon()
+        self.current, self._recorder.tape = None, Tape()
+
     def close(self) -> None:
         step, self.current = self.current, None
         if step is None or not (step.called or step.backwards or step.built_graph):
             return
+        self._budget.step_ended()
         step.seconds, step.ended_at = time.perf_counter() - step.started, time.time()
         if step.backwards:
             self._trained += 1
@@ -199,6 +210,10 @@ class Steps:
             self._unsent.append(step)
         if not step.backwards or not self._readings.waiting or len(self._unsent) > MOST_UNSETTLED_STEPS:
             self.settle()
+        for batch in step.batches:
+            # On a device it may be judged some steps later.
+            if batch.is_in_shared_memory:
+                batch.leave_shared_memory()
 
     def settle_if_free(self) -> None:
         if not self._readings.waiting or len(self._readings.waiting) > MOST_UNREAD:
@@ -225,6 +240,9 @@ class Steps:
             # It holds the parameters, which must be free to go.
             step.graph, step.modes = None, {}
             self._reports.step(step.phase or "eval", step.batch)
+            if not (step.failed or self.values.suspects(step)):
+                for batch in step.all_batches():
+                    batch.retire()
 
     def send_late_metrics(self) -> None:
         """What was logged after the last step, such as a final score."""

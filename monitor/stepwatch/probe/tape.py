@@ -14,27 +14,31 @@ import torch
 from msgspec import Struct
 from torch import Tensor
 
+from stepwatch.probe.budget import Budget, Kept, is_tiny, size_of
 from stepwatch.probe.randomness import RandomState
 from stepwatch.probe.sites import Site
 
 MOST_CALLS = 4096
 MOST_HELD_BYTES = 32 * 2**20
-_numbers = itertools.count()
+next_number = itertools.count().__next__
 
 
 class Outside:
     """A tensor that the recorded calls did not make: a batch field, a weight or a leftover of an earlier step."""
 
-    __slots__ = ("get", "requires_grad")
+    __slots__ = ("_kept", "original", "requires_grad")
 
-    def __init__(self, tensor: Tensor, hold: bool) -> None:
-        self.requires_grad = tensor.requires_grad
-        self.get: Callable[[], Tensor | None]
-        if hold:
-            held = tensor if tensor.grad_fn is None else tensor.detach()
-            self.get = lambda: held
-        else:
-            self.get = weakref.ref(tensor)
+    def __init__(self, original: Callable[[], Tensor | None], requires_grad: bool, kept: Kept | None = None) -> None:
+        self.original, self.requires_grad, self._kept = original, requires_grad, kept
+
+    def get(self) -> Tensor | None:
+        tensor = self.original()
+        return self._kept.get() if tensor is None and self._kept else tensor
+
+    @property
+    def is_as_first_seen(self) -> bool:
+        """True where only a copy is left, which lacks whatever the step then wrote into the tensor."""
+        return self._kept is not None and self._kept.is_copy and self.original() is None
 
 
 Operand = int | Outside
@@ -80,7 +84,7 @@ class Tape:
 
     def loose_parameters(self) -> list[Tensor]:
         """Trainable tensors that were used outside any module."""
-        return [tensor for outside in self._parameters if (tensor := outside.get()) is not None]
+        return [tensor for outside in self._parameters if (tensor := outside.original()) is not None]
 
     def all_loose_parameters(self) -> list[Tensor]:
         if not (self._parameters or (self.earlier and self.earlier._parameters)):
@@ -94,18 +98,22 @@ class Tape:
             return known[1]
         return self.earlier.number_of(tensor) if self.earlier and tensor.requires_grad else None
 
-    def operand(self, tensor: Tensor, held_anyway: bool = False) -> Operand:
+    def operand(self, tensor: Tensor, budget: Budget) -> Operand:
         known = self._known.get(id(tensor))
         if known and known[0]() is tensor:
             return known[1]
         if tensor.requires_grad and (number := self.number_of(tensor)) is not None:
             return number
-        size = 0 if held_anyway or torch.nn.parameter.is_lazy(tensor) else tensor.numel() * tensor.element_size()
-        hold = self._held_bytes + size <= MOST_HELD_BYTES
-        self._held_bytes += size if hold else 0
-        outside = Outside(tensor, hold)
-        # A held tensor gets no weak reference, with which torch would refuse to swap a parameter.
-        self._known[id(tensor)] = (outside.get if hold and tensor.grad_fn is None else weakref.ref(tensor), outside)
+        room = MOST_HELD_BYTES - self._held_bytes
+        if isinstance(tensor, torch.nn.Parameter) or (tensor.grad_fn is None and is_tiny(tensor)):
+            size = 0 if torch.nn.parameter.is_lazy(tensor) else size_of(tensor)
+            # A held tensor gets no weak reference, with which torch would refuse to swap a parameter.
+            outside = Outside((lambda: tensor) if size <= room else weakref.ref(tensor), tensor.requires_grad)
+        else:
+            kept, size = budget.keep(tensor, room)
+            outside = Outside(kept.original, tensor.requires_grad, kept)
+        self._held_bytes += size if size <= room else 0
+        self._known[id(tensor)] = (outside.original, outside)
         if tensor.requires_grad and tensor.grad_fn is None:
             self._parameters.append(outside)
         return outside
@@ -116,7 +124,7 @@ class Tape:
     def returned(self, call: Call, results: list[Tensor]) -> None:
         call.results = []
         for tensor in results:
-            number = next(_numbers)
+            number = next_number()
             call.results.append(number)
             if type(tensor) is Tensor or not isinstance(tensor, torch.nn.Parameter):
                 self._known[id(tensor)] = (weakref.ref(tensor), number)

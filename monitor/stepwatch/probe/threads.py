@@ -12,7 +12,7 @@ from types import CodeType
 
 from stepwatch.deaths.box import Loop
 from stepwatch.deaths.stacks import shortened
-from stepwatch.probe import sites
+from stepwatch.probe import background, sites
 from stepwatch.records import valid_text
 from stepwatch.vitals import MOST_THREADS, Frame, Stack
 
@@ -39,7 +39,7 @@ def all_stacks(training_thread: int) -> list[Stack]:
     stacks = [Stack(thread="training", frames=[])]
     for ident, innermost in sys._current_frames().items():
         name = names.get(ident, f"{ident:#x}")
-        if not name.startswith("stepwatch-"):
+        if ident not in background.running:
             frames = [
                 Frame(valid_text(frame.f_code.co_filename[:1000]), line or 0, valid_text(frame.f_code.co_name[:200]))
                 for frame, line in traceback.walk_stack(innermost)

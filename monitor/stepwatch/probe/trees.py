@@ -5,8 +5,10 @@ from __future__ import annotations
 import dataclasses
 import enum
 import functools
+import operator
+import weakref
 from collections import UserDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -18,6 +20,7 @@ DEEPEST = 6
 TENSORS = frozenset({Tensor, torch.nn.Parameter})
 _LONG_LIST = 256
 _MOST_ATTRIBUTES = 64
+_LARGEST_HELD_ARRAY = 2**20
 _ATOMS = frozenset({int, float, bool, str, bytes, slice, type(None), type(...), torch.dtype, torch.device, torch.Size})
 _ARRAY_DTYPES = ("float16", "float32", "float64", "int8", "int16", "int32", "int64", "uint8", "bool")
 _NOT_DATA = (ModuleType, enum.Enum, BaseException, torch.utils.data.Dataset, torch.optim.Optimizer)
@@ -32,6 +35,12 @@ class Branch(NamedTuple):
     kind: type
     keys: Sequence[Any]
     children: Sequence[Any]
+
+
+class Unheld(NamedTuple):
+    """A large array, which is there only as long as the script holds it."""
+
+    get: Callable[[], Any]
 
 
 def split(value: object, *, arrays: bool = False) -> tuple[Any, list[Tensor]]:
@@ -63,6 +72,10 @@ def join(skeleton: Any, tensors: Sequence[Tensor]) -> Any:
         return tensor.numpy() if skeleton.is_array else tensor
     if type(skeleton) is Branch:
         return build(skeleton.kind, skeleton.keys, [join(child, tensors) for child in skeleton.children])
+    if type(skeleton) is Unheld:
+        if (array := skeleton.get()) is None:
+            raise ReferenceError("the step uses an array that has since been freed")
+        return array
     return skeleton
 
 
@@ -124,14 +137,24 @@ def _split(value: Any, tensors: list[Tensor], arrays: bool, depth: int) -> Any:
     kind = type(value)
     if kind in _ATOMS or not depth:
         return value
+    if kind is memoryview:
+        return _harmless_to_hold(value)
     if isinstance(value, np.ndarray):
         if not (arrays and value.dtype.name in _ARRAY_DTYPES and value.dtype.isnative):
-            return value
+            return _harmless_to_hold(value)
         tensors.append(torch.from_numpy(np.require(value, requirements=("C", "W"))))
         return Leaf(len(tensors) - 1, is_array=True)
     found = (range(len(value)), value) if kind is tuple else parts(value)
     if found is None or (len(found[1]) > _LONG_LIST and type(found[1][0]) in _ATOMS):
         return value
-    before = len(tensors)
     children = [_split(child, tensors, arrays, depth - 1) for child in found[1]]
-    return Branch(kind, found[0], children) if len(tensors) > before else value
+    return value if all(map(operator.is_, children, found[1])) else Branch(kind, found[0], children)
+
+
+def _harmless_to_hold(value: Any) -> Any:
+    """A view would keep all of its buffer alive, and keep the script from closing an mmap."""
+    if value.nbytes > _LARGEST_HELD_ARRAY:
+        return Unheld(weakref.ref(value))
+    if isinstance(value, np.ndarray):
+        return value if value.flags.owndata else np.array(value)
+    return memoryview(value.tobytes())

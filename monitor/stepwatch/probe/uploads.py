@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import threading
 from collections import deque
 from pathlib import Path
 
@@ -12,7 +11,7 @@ from stepwatch import courier, spool, tidying
 from stepwatch.client import Client
 from stepwatch.errors import StepwatchError
 from stepwatch.home import Home, daemon_url
-from stepwatch.probe.background import own_thread
+from stepwatch.probe.background import OwnThread
 from stepwatch.probe.containment import contained
 from stepwatch.settings import load_limits
 
@@ -22,7 +21,7 @@ class Uploads:
         self._home = home
         self._known: set[str] = set()
         self.notes: deque[Path] = deque()
-        self._thread: threading.Thread | None = None
+        self._thread: OwnThread | None = None
 
     def add(self, incident: str) -> None:
         """Noted on disk, so that the courier can finish what this process does not."""
@@ -36,12 +35,8 @@ class Uploads:
         """Upload those of the notes whose incidents the daemon has by now."""
         if notes and not (self._thread and self._thread.is_alive()):
             arguments = (dataclasses.replace(client, connection=None), notes)
-            thread = own_thread("uploads", self._work, *arguments)
-            try:
-                thread.start()
-                self._thread = thread
-            except RuntimeError:
-                # Python 3.12 starts no thread once it is exiting.
+            self._thread = OwnThread(self._work, *arguments)
+            if not self._thread.start():
                 self._work(*arguments)
 
     def wait(self) -> None:

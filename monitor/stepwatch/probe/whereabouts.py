@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from torch import Tensor
-from torch.utils.data import Subset
 
 from stepwatch.deaths.marks import BETWEEN_PASSES, COMPUTING, HEADER, LOADING, NO_EPOCH
+from stepwatch.probe.datasets import Reference
 from stepwatch.vitals import MOST_SAMPLES
 
 if TYPE_CHECKING:
@@ -45,12 +45,12 @@ class Whereabouts:
     def detach(self) -> None:
         self._probe = None
 
-    def loading(self, dataset: object, keys: object) -> None:
-        if (probe := self._probe) and threading.get_ident() == probe.recorder.thread:
+    def loading(self, dataset: Reference | None, keys: object) -> None:
+        if (probe := self._probe) and threading.get_ident() == probe.thread.ident:
             self._mark(probe, LOADING, probe.steps.boundaries.steps, False, True, self._packed(probe, dataset, keys))
 
     def between_passes(self) -> None:
-        if (probe := self._probe) and threading.get_ident() == probe.recorder.thread:
+        if (probe := self._probe) and threading.get_ident() == probe.thread.ident:
             self._mark(probe, BETWEEN_PASSES, probe.steps.boundaries.steps, False, False, b"")
 
     def computing(self, step: LiveStep) -> None:
@@ -61,7 +61,7 @@ class Whereabouts:
         number = step.number if step.phase else boundaries.steps + trains
         what = (number, trains, batch and batch.serial)
         if what != self._computing or abs(time.time() - self._written_at) > REPEAT_SECONDS:
-            samples = self._packed(probe, batch.dataset, batch.keys) if batch else b""
+            samples = self._packed(probe, batch.source.dataset, batch.keys) if batch and batch.source else b""
             self._mark(probe, COMPUTING, number, not trains, bool(batch and batch.batches_left), samples)
             self._computing = what
         if step.phase == "train" and not step.backwards:
@@ -80,7 +80,7 @@ class Whereabouts:
         self._computing = None
         self._write(header + samples)
 
-    def _packed(self, probe: Probe, dataset: object, keys: object) -> bytes:
+    def _packed(self, probe: Probe, dataset: Reference | None, keys: object) -> bytes:
         if probe.policy.settings.capture == "none":
             return b""
         if keys is not self._keys:
@@ -88,7 +88,7 @@ class Whereabouts:
         return self._samples
 
 
-def _indices(dataset: object, keys: Any) -> bytes:
+def _indices(dataset: Reference | None, keys: Any) -> bytes:
     """The indices beneath any Subsets. Unlike `Batch.indices` it runs no Python for each sample, and gives up early."""
     if isinstance(keys, _WHOLE):
         keys = [keys]
@@ -99,12 +99,10 @@ def _indices(dataset: object, keys: Any) -> bytes:
         # Tensors would pass for integers too, at a price.
         if not isinstance(keys[0], _WHOLE):
             return b""
-        while isinstance(dataset, Subset):
-            chosen: Any = dataset.indices
+        for chosen in dataset.subsets if dataset else ():
             if isinstance(chosen, Tensor):
                 chosen = chosen.numpy()
             keys = chosen[list(keys)].tolist() if isinstance(chosen, np.ndarray) else [*map(chosen.__getitem__, keys)]
-            dataset = dataset.dataset
         return array("q", keys).tobytes()
     except (TypeError, LookupError, OverflowError):
         return b""

@@ -12,6 +12,7 @@ from stepwatch.explanation import number
 from stepwatch.probe.diagnosis.tracer import Origin
 from stepwatch.probe.readings import dtype_name, readable
 
+NO_TARGETS = "every target in the batch is ignored or has weight 0, so the mean loss is 0 / 0"
 _LOGS = ("log", "log2", "log10", "log1p")
 _EXPONENTIALS = ("exp", "exp2", "expm1", "sinh", "cosh")
 _INSIDE_ONE = ("acos", "asin", "atanh", "erfinv")
@@ -144,7 +145,7 @@ def _of_whole_tensors(op: str, tensors: list[Tensor], origin: Origin) -> Cause |
         )
     if op == "cross_entropy" and origin.nan:
         return Cause(
-            "every target in the batch is ignored or has weight 0, so the mean loss is 0 / 0",
+            NO_TARGETS,
             "sum, then divide by a safe count:\n"
             '  F.cross_entropy(x, y, reduction="sum") / (y != ignore_index).sum().clamp_min(1)',
             is_harmless=True,

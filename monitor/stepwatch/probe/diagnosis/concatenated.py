@@ -52,4 +52,4 @@ def _totals(batch: Batch) -> set[int]:
 
 
 def _dense_fields(batch: Batch) -> list[Tensor]:
-    return [t for t in batch.tensors if t.layout is torch.strided and not is_nested(t) and t.dim()]
+    return [t for t in batch.tensors if t.layout is torch.strided and not (is_nested(t) or t.is_meta) and t.dim()]

@@ -35,7 +35,8 @@ def _blame_the_overlong(finding: Finding, scene: Scene) -> None:
     limit, length = sorted(map(int, match.groups()))
     state = scene.workshop.models.named_state()
     table = next((name for name, t in state.items() if positions_in(name, t) == limit), None)
-    field = next((name for name, t in batch.fields.items() if not is_nested(t) and t.shape[1:2] == (length,)), None)
+    fields = {name: t for name, t in batch.fields.items() if not (is_nested(t) or t.is_meta)}
+    field = next((name for name, t in fields.items() if t.shape[1:2] == (length,)), None)
     if table is None or field is None:
         return
     finding.evidence.append(f"a sequence needs {length} positions, and {table} has {limit}")

@@ -12,9 +12,9 @@ from stepwatch.explanation import listed
 from stepwatch.probe.diagnosis.causes import cause_of
 from stepwatch.probe.diagnosis.finding import Finding, Scene
 from stepwatch.probe.diagnosis.picking import picked_samples
+from stepwatch.probe.diagnosis.reachable import Abort
 from stepwatch.probe.diagnosis.rerun import Field, Goal, Outcome, Rerun
 from stepwatch.probe.diagnosis.rows import Trial, are_few, guilty_rows, own_row, rows_of, suggested_rows
-from stepwatch.probe.diagnosis.sandbox import Abort
 from stepwatch.probe.diagnosis.tracer import Origin, Tracer
 from stepwatch.probe.guards.kernels import Rejected
 from stepwatch.probe.readings import has_nonfinite
@@ -45,9 +45,9 @@ def diagnose(scene: Scene, goal: Goal, symptom: Symptom) -> Diagnosis:
     return _explain(rerun, origin, symptom, _still_fails)
 
 
-def diagnose_late(scene: Scene, symptom: Symptom) -> Diagnosis:
+def diagnose_late(scene: Scene, symptom: Symptom, why: str) -> Diagnosis:
     """The bad update has been made, so the step cannot be run as it was."""
-    finding = _unlocated(scene, symptom, Outcome(error=Abort("with sync off, it was seen only after the update")))
+    finding = _unlocated(scene, symptom, Outcome(error=Abort(f"it was seen only after the update, as {why}")))
     finding.weights = "as-found"
     return Diagnosis(finding)
 

@@ -6,7 +6,7 @@ import contextlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +15,8 @@ from stepwatch.probe import internals, randomness, sites, trees
 from stepwatch.probe.batches import Batch
 from stepwatch.probe.containment import device
 from stepwatch.probe.diagnosis.finding import Scene
-from stepwatch.probe.diagnosis.sandbox import Abort, Sandbox, isolated, swapped
+from stepwatch.probe.diagnosis.reachable import Abort
+from stepwatch.probe.diagnosis.sandbox import Sandbox, isolated, swapped
 from stepwatch.probe.graph import graph_nodes
 from stepwatch.probe.models import is_sharded, unwrapped
 from stepwatch.probe.readings import has_nonfinite, same_values
@@ -31,7 +32,7 @@ class Field(NamedTuple):
 
     @property
     def tensor(self) -> Tensor:
-        return self.batch.fields[self.name]
+        return self.batch.tensor(self.batch.names.index(self.name))
 
 
 Substitute = Callable[[Field, Tensor], Tensor]
@@ -84,16 +85,13 @@ class Observed(Sandbox):
     def site(self) -> Site | None:
         return sites.here(stop=Rerun.run.__code__) or (self.call.site if self.call else None)
 
-    def observe(
-        self, call: Callable[..., Any], module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
-        name = self.models.name_of(module)
+    def module_called(self, module: nn.Module) -> None:
+        self._stack.append(name := self.models.name_of(module))
         self.module_calls[name] += 1
-        self._stack.append(name)
-        result = call(module, *args, **kwargs)
-        # Not popped on an error, so that the stack then says where it happened.
+
+    def module_returned(self, module: nn.Module, output: object) -> None:
+        """Not after an error, so that the stack then says where it happened."""
         self._stack.pop()
-        return result
 
 
 class Rerun:
@@ -128,7 +126,13 @@ class Rerun:
         modules = [unwrapped(callee) for callee in callees if isinstance(callee, nn.Module)]
         if any(map(is_sharded, modules)):
             return Outcome(error=Abort("the model is sharded, and one rank cannot run it; `stepwatch replay` can"))
-        with isolated(self.scene, modules, mode), swapped(self.scene.workshop.recorder, "observer", mode.observe):
+        used = [*callees, *(call.arguments for call in self.calls)]
+        with contextlib.ExitStack() as stack:
+            try:
+                stack.enter_context(isolated(self.scene, modules, used, mode))
+            except Abort as error:
+                return Outcome(error=error)
+            stack.enter_context(swapped(self.scene.workshop.recorder, "observer", mode))
             mode.began()
             buffers = [(m, path) for m in mode.models for path, b in m.buffers().items() if not has_nonfinite(b)]
             values = _Values(mode, self._fields, substitute)
@@ -140,6 +144,8 @@ class Rerun:
                     self._forward(mode, values, outcome)
                     if self._goal.backward if backward is None else backward:
                         self._backward(mode, values, outcome)
+            except ReferenceError as error:
+                outcome.error = Abort(str(error))
             except Exception as error:
                 outcome.error = error.with_traceback(None)
             outcome.buffers = [buffer for model, path in buffers if (buffer := model.buffers().get(path)) is not None]
@@ -201,7 +207,7 @@ class _Values:
         for operand in operands:
             if isinstance(operand, Outside) and operand not in self.made and (tensor := operand.get()) is not None:
                 # `.data` shares the memory, but not the gradient, the hooks or the version counter.
-                self.made[operand] = tensor.data
+                self.made[operand] = self._mode.adopt(tensor.clone()) if operand.is_as_first_seen else tensor.data
                 self.note_result(operand, self.made[operand])
                 if operand.requires_grad:
                     self.made[operand].requires_grad_()
@@ -262,8 +268,8 @@ def _needed(calls: list[Call], wanted: list[Operand], last: list[Call]) -> list[
 def _fields_like(tensor: Tensor, batches: list[Batch]) -> list[Field]:
     """The fields that a tensor is, or is a copy of on another device or in another dtype."""
     for batch in batches:
-        for name, given in zip(batch.fields, batch.given, strict=False):
-            if given() is tensor:
+        for (name, kept), given in zip(batch.fields.items(), batch.given, strict=False):
+            if given() is tensor or kept is tensor:
                 return [Field(batch, name)]
     candidates = [Field(batch, name) for batch in batches for name in batch.fields]
     return [candidate for candidate in candidates if same_values(tensor, candidate.tensor)]

@@ -15,8 +15,8 @@ from torch import Tensor
 
 from stepwatch.probe.batches import Batch
 from stepwatch.probe.diagnosis.concatenated import owners_along, owners_of_edges, owners_of_entries
+from stepwatch.probe.diagnosis.reachable import Abort
 from stepwatch.probe.diagnosis.rerun import Field, Observed, Outcome, Rerun, Substitute
-from stepwatch.probe.diagnosis.sandbox import Abort
 from stepwatch.records import Defect
 
 SEARCH_SECONDS = 2.5

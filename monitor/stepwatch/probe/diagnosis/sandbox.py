@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import builtins
 import contextlib
 import functools
+import io
+import logging
+import os
 import sys
 import threading
 import time
 import warnings
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TextIO
 
 import torch
@@ -17,16 +21,14 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import CheckpointFunction
 
 from stepwatch.probe import internals, randomness, trees
+from stepwatch.probe.diagnosis import reachable
 from stepwatch.probe.diagnosis.finding import Scene
+from stepwatch.probe.diagnosis.reachable import Abort
 from stepwatch.probe.guards import catalogue
 from stepwatch.probe.guards.kernels import reject_if_broken
 from stepwatch.probe.readings import readable
 
 LARGEST_COPIED_BYTES = 16 * 2**20
-
-
-class Abort(Exception):
-    """The step cannot be run again here. The message says why."""
 
 
 def key_of(tensor: Tensor) -> int | None:
@@ -98,7 +100,8 @@ class Sandbox(internals.TorchDispatchMode):
 
 
 @contextlib.contextmanager
-def isolated(scene: Scene, modules: list[nn.Module], sandbox: Sandbox) -> Iterator[None]:
+def isolated(scene: Scene, modules: list[nn.Module], used: list[object], sandbox: Sandbox) -> Iterator[None]:
+    """`used` is whatever else the step calls or passes."""
     workshop = scene.workshop
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
@@ -106,7 +109,7 @@ def isolated(scene: Scene, modules: list[nn.Module], sandbox: Sandbox) -> Iterat
         stack.enter_context(internals.running_eagerly())
         stack.enter_context(muted())
         stack.enter_context(swapped(workshop.recorder, "rerunning", True))
-        stack.enter_context(swapped(workshop.guards, "strict", True))
+        stack.enter_context(swapped(workshop.guards, "rerunning_on", threading.get_ident()))
         # A reentrant checkpoint differentiates with backward(), which would add to the real gradients.
         stack.enter_context(swapped(CheckpointFunction, "apply", staticmethod(lambda run, _, *args: run(*args))))
         members = {id(member): member for module in modules for member in module.modules()}
@@ -119,6 +122,7 @@ def isolated(scene: Scene, modules: list[nn.Module], sandbox: Sandbox) -> Iterat
             if hooks := internals.gradient_hooks(parameter):
                 stack.callback(hooks.update, dict(hooks))
                 hooks.clear()
+        stack.enter_context(reachable.preserved([*modules, *used]))
         yield
 
 
@@ -128,9 +132,23 @@ def muted() -> Iterator[None]:
         warnings.catch_warnings(),
         swapped(sys, "stdout", _MutedHere(sys.stdout)),
         swapped(sys, "stderr", _MutedHere(sys.stderr)),
+        swapped(builtins, "open", discarding := functools.partial(_open, io.open, threading.get_ident())),
+        swapped(io, "open", discarding),
+        swapped(logging.Logger, "handle", _unless_on(threading.get_ident(), logging.Logger.handle)),
     ):
         warnings.simplefilter("ignore")
         yield
+
+
+def _open(original: Callable[..., Any], thread: int, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+    """What the code writes, it has written once already."""
+    if threading.get_ident() == thread and not isinstance(file, int) and set(mode) & set("wax"):
+        file, mode = os.devnull, mode.replace("x", "w")
+    return original(file, mode, *args, **kwargs)
+
+
+def _unless_on(thread: int, function: Callable[..., None]) -> Callable[..., None]:
+    return lambda *args: None if threading.get_ident() == thread else function(*args)
 
 
 @contextlib.contextmanager

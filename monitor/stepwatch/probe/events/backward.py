@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import operator
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -22,6 +21,7 @@ from stepwatch.probe.probe import Args, Kwargs, Probe
 from stepwatch.probe.ranks.agreement import spoil_gradients
 from stepwatch.probe.readings import Reading
 from stepwatch.probe.tape import Tape
+from stepwatch.probe.training_thread import Claim
 
 MOST_LOSSES = 4
 _gradient_of = operator.attrgetter("grad")
@@ -30,7 +30,7 @@ _gradient_of = operator.attrgetter("grad")
 class BackwardEvents:
     def __init__(self, probe: Probe) -> None:
         self._probe = probe
-        self._training_thread: threading.Thread | None = None
+        self._has_seen_backward = False
         self._scaled: tuple[Reading | None, Reading | None] | None = None
 
     def scaling(self, scaler: object, loss: object) -> None:
@@ -46,8 +46,9 @@ class BackwardEvents:
         probe = self._probe
         if probe.recorder.rerunning:
             probe.refuse_in_rerun("calls backward")
-        if probe.in_backward or not self._claim_thread() or internals.is_tracing():
+        if probe.in_backward or not probe.claim_thread(Claim.TRAINS) or internals.is_tracing():
             return run(*args, **kwargs)
+        self._has_seen_backward = True
         result = probe.unrecorded(self._run, (run, args, kwargs, sites.here(beyond=3)), {})
         if probe.policy.interruption:
             probe.raise_if_asked()
@@ -56,7 +57,12 @@ class BackwardEvents:
     def before_update(self, optimizer: Optimizer) -> None:
         """A script that never calls backward may have set the gradients itself, from `autograd.grad`."""
         probe, step = self._probe, self._probe.steps.current
-        if self._training_thread or probe.recorder.rerunning or not probe.on_training_thread or internals.is_tracing():
+        if (
+            self._has_seen_backward
+            or probe.recorder.rerunning
+            or not probe.on_training_thread
+            or internals.is_tracing()
+        ):
             return
         is_waiting = step and step.built_graph and not step.backwards
         if is_waiting and any(parameter.grad is not None for parameter in parameters_of(optimizer)):
@@ -111,7 +117,7 @@ class BackwardEvents:
         probe.loaders.whereabouts.computing(step)
         numbers: list[Any] = [*map(tape.number_of, roots)]
         if None not in numbers:
-            goal = Goal(numbers, [*map(tape.operand, seeds)], backward=True)
+            goal = Goal(numbers, [tape.operand(seed, probe.budget) for seed in seeds], backward=True)
         else:
             # The loss was made by code that could not be recorded. The models' own calls are the next best thing.
             modules = [call for call in tape.calls if call.training is not None and call.grad_enabled]
@@ -125,8 +131,10 @@ class BackwardEvents:
         if step.graph_is_due and step.graph is None:
             step.loss_site = step.loss_site or next((call.site for call in reversed(tape.calls)), None)
             steps.inspect(step, roots)
+        probe.policy.before_backward(numbers)
         if steps.errors.pending:
-            steps.settle_if_free()
+            # An update that passes no hook of ours may be made during the backward pass.
+            steps.settle() if probe.policy.may_miss_updates else steps.settle_if_free()
         if probe.policy.agreement.has_ranks and (diverged := steps.replicas.before_backward()):
             steps.habits.warner.warn(diverged, step)
         if probe.policy.agreement.is_unanimous and roots:
@@ -157,9 +165,9 @@ class BackwardEvents:
             step.layers.note_parameters()
         if not probe.in_line_search:
             steps.values.add(check)
-        if optimizers := probe.models.optimizers():
+        if optimizer := probe.models.newest_optimizer():
             probe.recorder.wanted = not (step.batches and steps.needs_no_more_tape(step))
-            note_learning_rate(probe, step, optimizers[-1])
+            note_learning_rate(probe, step, optimizer)
             if probe.policy.sees_updates is False:
                 steps.settle()
             else:
@@ -171,12 +179,3 @@ class BackwardEvents:
             step.count_update()
         if not step.batches:
             probe.recorder.tape = Tape(check.tape)
-
-    def _claim_thread(self) -> bool:
-        """Training may run on a thread other than the one that began to watch, but on one at a time."""
-        probe, owner = self._probe, self._training_thread
-        if owner and owner.ident == probe.recorder.thread == threading.get_ident():
-            return True
-        if (owner is None or not owner.is_alive()) and (probe.on_training_thread or not probe.recorder.inside):
-            self._training_thread, probe.recorder.thread = threading.current_thread(), threading.get_ident()
-        return probe.on_training_thread

@@ -54,6 +54,10 @@ def _take(probe: Probe, next_batch: NextBatch, iterator: Any, place: FetchPlace)
             if probe.on_training_thread:
                 probe.failed(error, LiveStep(Tape(), batches=[batch]))
         raise
+    if not probe.on_training_thread and loaders.thread_fetches_for_itself:
+        with contained("following a loader"):
+            loaders.answered_keys(iterator)
+        return value
     with contained("keeping a batch"):
         loaders.delivered(iterator, value, probe.director.keys_of_batch(loaders.answered_keys(iterator)), place)
         if not probe.on_training_thread and (step := probe.steps.current):

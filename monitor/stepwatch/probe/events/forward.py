@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -11,15 +12,19 @@ from msgspec import Struct
 from torch import Tensor, nn
 
 from stepwatch.probe import internals, reach, sites, trees
-from stepwatch.probe.batches import Batch, as_one_value
+from stepwatch.probe.batches import as_one_value
 from stepwatch.probe.containment import contained
 from stepwatch.probe.graph import HeldGraph
+from stepwatch.probe.host_reads import Exposure, exposure_of
 from stepwatch.probe.measures import measure
 from stepwatch.probe.models import Model
 from stepwatch.probe.probe import Args, Kwargs, Probe
 from stepwatch.probe.step import LiveStep
 from stepwatch.probe.tape import Call
+from stepwatch.probe.training_thread import Claim
 
+_FRAMES_OF_OURS = 50
+"""Room for a guard or a measurement beneath the deepest frame of a model."""
 _requires_grad = operator.attrgetter("requires_grad")
 
 
@@ -33,6 +38,8 @@ def call(probe: Probe, run: Callable[..., Any], callee: Any, args: Args, kwargs:
     if internals.is_tracing():
         return probe.unrecorded(run, (callee, *args), kwargs)
     probe.recorder.enter()
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(limit + _FRAMES_OF_OURS)
     try:
         begun = None
         with contained("beginning a forward pass"):
@@ -40,6 +47,8 @@ def call(probe: Probe, run: Callable[..., Any], callee: Any, args: Args, kwargs:
             begun = _begin(probe, callee, args, kwargs, sites.here(beyond=3))
         if probe.policy.interruption:
             probe.raise_if_asked()
+        if probe.exposure is Exposure.WRITES_OUT:
+            probe.refuse_repairs()
         try:
             result = run(callee, *args, **kwargs)
         except Exception as error:
@@ -50,10 +59,26 @@ def call(probe: Probe, run: Callable[..., Any], callee: Any, args: Args, kwargs:
         if begun:
             with contained("ending a forward pass"):
                 _end(probe, begun, callee, args, result)
+        if probe.recorder.has_unread_repairs and (
+            probe.exposure or not (probe.recorder.wanted or probe.readings.may_lag())
+        ):
+            probe.refuse_repairs()
         return result
     finally:
-        probe.recorder.observer = None
+        if sys.getrecursionlimit() == limit + _FRAMES_OF_OURS:
+            sys.setrecursionlimit(limit)
+        probe.recorder.observer, probe.exposure, probe.in_update = None, Exposure.NONE, False
         probe.recorder.leave()
+
+
+def called_elsewhere(probe: Probe, module: nn.Module) -> bool:
+    """A top-level call on a thread that is not the watched one. Returns whether it is from now on."""
+    with contained("following another thread"):
+        internals.remove_function_mode(probe.recorder)
+        if not internals.is_tracing() and (first := next(module.parameters(), None)) is not None:
+            learns = torch.is_grad_enabled() and module.training and first.requires_grad
+            return probe.claim_thread(Claim.BEGINS if learns else Claim.NONE)
+    return False
 
 
 def begin_compiled(probe: Probe, function: Callable[..., Any], args: Args, kwargs: Kwargs) -> Begun:
@@ -72,14 +97,14 @@ def end_compiled(probe: Probe, begun: Begun, result: object) -> None:
     step.built_graph |= any(tensor.requires_grad for tensor in probe.recorder.finish(begun.call, result))
     step.in_training_mode |= step.built_graph
     if not step.called:
-        step.called.append(id(begun.call.callee()))
+        step.called[id(begun.call.callee())] = None
 
 
 def switched_to_evaluation(probe: Probe) -> None:
     step = probe.steps.current
     if probe.recorder.at_top_level and not (step and step.built_graph and not step.backwards):
         probe.recorder.wanted = False
-        internals.remove_function_mode(probe.recorder)
+        probe.unrecorded(bool if probe.readings.may_lag() else probe.refuse_repairs, (), {})
 
 
 def _begin(probe: Probe, callee: Any, args: Args, kwargs: Kwargs, site: sites.Site | None) -> Begun:
@@ -90,7 +115,7 @@ def _begin(probe: Probe, callee: Any, args: Args, kwargs: Kwargs, site: sites.Si
     step = probe.steps.arrive(callee, tensors) if model or not probe.steps.current else probe.steps.current
     if model:
         probe.director.before_model(model, step)
-        model.last_used = probe.models.tick
+        probe.exposure = model.exposure
         if probe.policy.agreement.has_ranks and torch.is_grad_enabled():
             probe.steps.replicas.called(callee)
         if callee.training and model.has_buffers:
@@ -100,14 +125,16 @@ def _begin(probe: Probe, callee: Any, args: Args, kwargs: Kwargs, site: sites.Si
         elif model.sliced_tables and probe.steps.boundaries.steps % reach.STEPS_BETWEEN_LOOKS == 0:
             reach.note_sliced_tables(step, model.sliced_tables, tensors)
         if step.layers and torch.is_grad_enabled():
-            probe.recorder.observer = step.layers.observe
+            probe.recorder.observer = step.layers
+    elif is_module and probe.recorder.has_unread_repairs:
+        probe.exposure = exposure_of([callee])
     # `nn.MSELoss()(a, b)` leaves no other owner, but a model must stay free to go.
     weakly = bool(model and model.parameters)
     recorded = probe.recorder.begin(callee if is_module else callee.apply, arguments, tensors, site, weakly=weakly)
     recorded.training = getattr(callee, "training", None) if is_module else None
     begun = Begun(step, recorded, model)
     if model and model.parameters and not step.batches and not any(tensor.grad_fn for tensor in tensors):
-        starts_over = torch.is_grad_enabled() and (not step.built_graph or id(callee) in step.called[:1])
+        starts_over = torch.is_grad_enabled() and (not step.built_graph or id(callee) == step.first_called)
         if step.inputs is None or starts_over:
             _take_as_batch(probe, begun, args, kwargs)
     return begun
@@ -115,7 +142,7 @@ def _begin(probe: Probe, callee: Any, args: Args, kwargs: Kwargs, site: sites.Si
 
 def _take_as_batch(probe: Probe, begun: Begun, args: Args, kwargs: Kwargs) -> None:
     step = begun.step
-    step.inputs, step.inputs_call = Batch(as_one_value(args, kwargs)), begun.call
+    step.inputs, step.inputs_call = probe.loaders.inputs_as_batch(as_one_value(args, kwargs)), begun.call
     if begun.call.grad_enabled:
         probe.steps.measure(step, step.inputs)
 
@@ -144,8 +171,7 @@ def _end(probe: Probe, begun: Begun, callee: Any, args: Args, result: object) ->
 def _model_returned(probe: Probe, begun: Begun, module: nn.Module, results: list[Tensor], has_graph: bool) -> None:
     step = begun.step
     is_new = id(module) not in step.called
-    if is_new:
-        step.called.append(id(module))
+    step.called[id(module)] = None
     # Where a network is called in pieces, its output is the last piece's. A teacher's does not count.
     is_the_output = not step.backwards and ((is_new and has_graph == step.built_graph) or has_graph > step.built_graph)
     if is_the_output and (floats := [*filter(Tensor.is_floating_point, results)]):

@@ -8,14 +8,18 @@ import torch
 from torch import Tensor
 
 from stepwatch.probe import internals, reach, sites
-from stepwatch.probe.batches import Batch, as_one_value
-from stepwatch.probe.guards.kernels import Note
+from stepwatch.probe.batches import as_one_value
+from stepwatch.probe.guards.kernels import Note, Timing
 from stepwatch.probe.guards.violations import Violation
 from stepwatch.probe.habits.losses import note_broadcast
+from stepwatch.probe.host_reads import Exposure
 from stepwatch.probe.labels import LabelSample
 
 if TYPE_CHECKING:
     from stepwatch.probe.probe import Probe
+
+
+MOST_LOSS_CALLS = 16
 
 
 class OpEvents:
@@ -35,7 +39,7 @@ class OpEvents:
             step = steps.arrive(None, tensors)
             step.built_graph = step.in_training_mode = True
             if not step.batches and not step.inputs and (data := [t for t in tensors if not t.requires_grad]):
-                step.inputs = Batch(as_one_value(data, {}))
+                step.inputs = self._probe.loaders.inputs_as_batch(as_one_value(data, {}))
                 steps.measure(step, step.inputs)
 
     def saw_loss(self, output: object, target: Tensor) -> None:
@@ -51,9 +55,10 @@ class OpEvents:
         probe, (vector, column) = self._probe, sorted(tensors, key=Tensor.dim)
         step, tape = probe.steps.current, probe.recorder.tape
         if step and (vector.dim(), column.dim()) == (1, 2) and not vector.requires_grad and torch.is_grad_enabled():
-            number = tape.number_of(column)
-            is_an_output = any(call.training is not None and number in (call.results or ()) for call in tape.calls)
-            if is_an_output and probe.loaders.origins.of([vector]):
+            number = tape.number_of(column) if probe.loaders.origins.of([vector]) else None
+            calls = () if number is None else reversed(tape.calls)
+            maker = next((call for call in calls if number in (call.results or ())), None)
+            if maker and maker.training is not None:
                 note_broadcast(step, "a subtraction", column, vector)
 
     def saw_lookup(self, table: Tensor, indices: Tensor) -> None:
@@ -76,20 +81,47 @@ class OpEvents:
             if (step := self._probe.steps.current) and step.graph_is_due and not step.loss_site:
                 step.loss_site = sites.here()
 
-    def may_repair(self, on_host: bool) -> bool:
-        """Only where a check is sure to follow; elsewhere a repaired value would pass unnoticed."""
+    def saw_target_weight(self, total: Tensor) -> None:
+        step = self._probe.steps.current
+        if step and self._probe.on_training_thread and len(step.target_weights) < MOST_LOSS_CALLS:
+            step.target_weights.append(total)
+
+    def may_repair_on_host(self) -> bool:
+        """Only to get a training step as far as its update, which `skip` will drop."""
         probe, step = self._probe, self._probe.steps.current
-        if not on_host:
-            # `autograd.grad` passes no hook of ours, and runs on the device's own thread.
-            return probe.in_backward or (step is not None and (probe.on_training_thread or internals.in_backward()))
-        if not probe.policy.outlasts_a_bad_index or not probe.on_training_thread:
+        if not probe.policy.outlasts_a_bad_index or not probe.on_training_thread or probe.in_update:
             return False
         return probe.in_backward or (step is not None and probe.steps.boundaries.looks_like_training(step))
 
+    def timing_on_device(self) -> Timing:
+        """A value is repaired only where the flag is sure to be read before an update, and before the script reads."""
+        probe, recorder, step = self._probe, self._probe.recorder, self._probe.steps.current
+        if internals.in_backward():
+            # It runs on the device's own thread, and `autograd.grad` passes no hook of ours.
+            return Timing.LATER if probe.in_backward or recorder.has_unread_repairs else Timing.NEVER
+        if step is None or not probe.on_training_thread or probe.in_compiled_call:
+            return Timing.NEVER
+        trains = step.built_graph or (recorder.wanted and torch.is_grad_enabled())
+        is_exposed = probe.exposure is Exposure.WRITES_OUT and not probe.policy.outlasts_a_bad_index
+        if probe.readings.may_lag():
+            return Timing.LATER if trains or (recorder.inside and torch.is_grad_enabled()) else Timing.NEVER
+        return Timing.NOW if probe.in_update or is_exposed or not (recorder.inside or trains) else Timing.LATER
+
+    def is_set(self, flag: Tensor) -> bool:
+        """Whatever else waits to be read comes along, so that an evaluation batch needs no second wait."""
+        reading = self._probe.readings.take(flag.reshape(1))
+        self._probe.readings.resolve(wait=True)
+        return bool(reading.first)
+
     def noted(self, note: Note) -> None:
         probe = self._probe
-        if probe.on_training_thread and not probe.in_backward:
+        if probe.on_training_thread or internals.in_backward():
             probe.steps.errors.noted(note, probe.steps.open(), probe.recorder.tape)
+            if probe.recorder.at_top_level and probe.recorder.has_unread_repairs:
+                probe.recorder.leave()
+
+    def before_host_read(self) -> None:
+        self._probe.refuse_repairs()
 
     def rejected(self, violation: Violation, error: Exception) -> None:
         if self._probe.on_training_thread and (failure := self._probe.failed(error)):

@@ -18,7 +18,9 @@ _NUMBERS = (int, float)
 
 
 def zero_grad(probe: Probe, run: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
-    if probe.policy.agreement.is_open and probe.on_training_thread:
+    if not probe.on_training_thread:
+        return run(*args, **kwargs)
+    if probe.policy.agreement.is_open:
         probe.aside("checking a discarded update", _check_discarded, probe, args[0])
         probe.raise_if_asked()
     with contained("noting zero_grad"):
@@ -56,6 +58,7 @@ def before_step(probe: Probe, optimizer: Optimizer, args: Args, kwargs: Kwargs) 
 
     # The gradients do not exist until the closure has run.
     def checked_closure(*given: Any, **named: Any) -> Any:
+        probe.in_update = False
         if probe.recorder.at_top_level:
             probe.recorder.leave()
         loss = closure(*given, **named)
@@ -71,7 +74,7 @@ def before_step(probe: Probe, optimizer: Optimizer, args: Args, kwargs: Kwargs) 
 
 def after_step(probe: Probe, optimizer: Optimizer) -> None:
     if not probe.in_backward and probe.on_training_thread and not internals.is_tracing():
-        probe.in_line_search = False
+        probe.in_line_search = probe.in_update = False
         probe.aside("checking after the update", _check_afterwards, probe, optimizer)
         probe.raise_if_asked()
 
@@ -121,6 +124,7 @@ def _check_and_act(probe: Probe, optimizer: Optimizer) -> None:
     finally:
         recorder.inside = was_inside
     probe.raise_if_asked()
+    probe.in_update = True
 
 
 def _check_afterwards(probe: Probe, optimizer: Optimizer) -> None:

@@ -2,11 +2,26 @@
 
 from __future__ import annotations
 
-import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
+
+
+def unexpanded(tensor: Tensor) -> Tensor:
+    """With one element along each dimension that only repeats it, so that no temporary has the expanded size."""
+    for axis, stride in enumerate(tensor.stride()):
+        if not stride and tensor.size(axis) > 1:
+            tensor = tensor.narrow(axis, 0, 1)
+    return tensor
+
+
+def _filled(tensor: Tensor, broken: Tensor, value: float) -> Tensor:
+    """Laid out like the original, because a kernel's order of summing, and so its last bit, depends on the strides."""
+    tensor_part, broken_part = torch.broadcast_tensors(unexpanded(tensor), unexpanded(broken))
+    filled: Tensor = tensor_part.clone().masked_fill_(broken_part, value)
+    return filled.expand_as(tensor)
 
 
 @dataclass
@@ -42,14 +57,14 @@ class Indices(Condition):
 
     def broken(self) -> Tensor:
         # A narrow dtype would wrap the bounds that it is compared with.
-        values = self.tensor.long()
-        broken = (values < self.low) | (values >= self.size)
+        values = unexpanded(self.tensor).long()
+        broken = values.clamp(self.low, self.size - 1) != values
         if self.ignore is not None:
             broken &= values != self.ignore
-        return broken if self.considered is None else broken & self.considered
+        return (broken if self.considered is None else broken & self.considered).expand_as(self.tensor)
 
     def repaired(self, broken: Tensor) -> Tensor:
-        return self.tensor.masked_fill(broken, 0)
+        return _filled(self.tensor, broken, 0)
 
     def requirement(self) -> str:
         return f"{self.low}..{self.size - 1} ({self.size} {self.unit})"
@@ -62,11 +77,12 @@ class Interval(Condition):
 
     def broken(self) -> Tensor:
         # Written so that NaN fails.
-        below_top = self.tensor < math.inf if self.finite else self.tensor <= self.high
-        return ~((self.tensor >= 0) & below_top)
+        values = unexpanded(self.tensor)
+        top = torch.finfo(values.dtype).max if self.finite and values.is_floating_point() else self.high
+        return (values.clamp(0, top) != values).expand_as(self.tensor)
 
     def repaired(self, broken: Tensor) -> Tensor:
-        return self.tensor.masked_fill(broken, 0.5)
+        return _filled(self.tensor, broken, 0.5)
 
     def requirement(self) -> str:
         return "0..1" if self.high == 1 else "0..inf"
@@ -78,7 +94,7 @@ class PositiveRows(Condition):
         return (self.tensor == 0).all(-1, keepdim=True).expand_as(self.tensor)
 
     def repaired(self, broken: Tensor) -> Tensor:
-        return self.tensor.masked_fill(broken, 1)
+        return _filled(self.tensor, broken, 1)
 
     def requirement(self) -> str:
         return "rows that sum to more than 0"
@@ -90,12 +106,18 @@ class EnoughSource(Condition):
 
     def broken(self) -> Tensor:
         # The rows that take more than their share, and not those at which the source happens to run out.
-        taken = self.tensor.reshape(len(self.tensor) if self.tensor.dim() else 1, -1).cumsum(1)
-        excess = (taken > self.available // len(taken)) & (taken[:, -1].sum() > self.available)
-        return self.tensor & excess.view(self.tensor.shape)
+        mask, each = self.tensor, 1
+        # A mask that is expanded along its last dimensions takes that many values for each of its own elements.
+        for axis in reversed(range(1, mask.dim())):
+            if mask.stride(axis) and mask.size(axis) > 1:
+                break
+            mask, each = mask.narrow(axis, 0, 1), each * mask.size(axis)
+        taken = mask.reshape(len(mask) if mask.dim() else 1, -1).cumsum(1)
+        excess = (taken > self.available // len(taken) // each) & (taken[:, -1].sum() > self.available // each)
+        return (mask & excess.view(mask.shape)).expand_as(self.tensor)
 
     def repaired(self, broken: Tensor) -> Tensor:
-        return self.tensor & ~broken
+        return _filled(self.tensor, broken, False)
 
     def requirement(self) -> str:
         return f"a mask with at most {self.available} true elements, the size of the source"

@@ -1,11 +1,13 @@
 """Puts a check in front of each guarded kernel, at no cost to any other op.
 
 On the host a kernel checks its own input, so the guard only explains its error. On an accelerator the guard
-repairs the input and leaves a note on the device, to be read at the step's one wait.
+repairs the input and leaves a note on the device, to be read at the step's one wait. Where that could come too late, it
+checks at once.
 """
 
 from __future__ import annotations
 
+import enum
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,10 +20,12 @@ from stepwatch.probe import internals, sites
 from stepwatch.probe.containment import contained, device
 from stepwatch.probe.guards import catalogue
 from stepwatch.probe.guards.catalogue import Conditions, Place
-from stepwatch.probe.guards.conditions import Condition, Indices
+from stepwatch.probe.guards.conditions import Condition, Indices, unexpanded
 from stepwatch.probe.guards.violations import Violation, fill_in, outline
 
 LARGEST_KEPT_BYTES = 8 * 2**20
+REFUSAL = "stepwatch caught a bad value before the kernel ran"
+_MEAN = 1
 _ORDINARY = (Tensor, torch.nn.Parameter)
 
 
@@ -33,13 +37,26 @@ class Note:
     any_broken: Tensor
     evidence: tuple[Tensor, Tensor] | None
     repaired: bool = True
+    in_backward: bool = False
 
     def read(self) -> Violation:
         return fill_in(self.violation, *self.evidence) if self.evidence else self.violation
 
 
+class Timing(enum.Enum):
+    """When the host learns whether an accelerator's op was given a bad value."""
+
+    NOW = enum.auto()
+    LATER = enum.auto()
+    """The kernel gets a repaired value meanwhile."""
+    NEVER = enum.auto()
+
+
 class Listener(Protocol):
-    def may_repair(self, on_host: bool) -> bool: ...
+    def may_repair_on_host(self) -> bool: ...
+    def timing_on_device(self) -> Timing: ...
+    def is_set(self, flag: Tensor) -> bool: ...
+    def saw_target_weight(self, total: Tensor) -> None: ...
     def saw_class_targets(self, target: Tensor, classes: int, ignore: int) -> None: ...
     def saw_lookup(self, table: Tensor, indices: Tensor) -> None: ...
     def noted(self, note: Note) -> None: ...
@@ -58,74 +75,126 @@ class _ThreadState(threading.local):
     busy = False
 
 
-class Guards:
-    def __init__(self, listener: Listener) -> None:
-        self._listener = listener
+class _Kernels:
+    """The process's one registration. Changing it while another thread is in one of its ops could crash that thread."""
+
+    def __init__(self) -> None:
+        self.guards: Guards | None = None
         self._library: torch.library.Library | None = None
-        self._thread = _ThreadState()
-        self.strict = self._guards_backward = False
+        self._registered: set[int] = set()
 
-    def install(self) -> None:
-        if internals.Feature.GUARDS in internals.missing:
+    def register(self, guarded: Mapping[str, Conditions]) -> None:
+        if id(guarded) in self._registered:
             return
-        self._library, self._guards_backward = torch.library.Library("aten", "IMPL"), False
-        self._register(catalogue.FORWARD)
-
-    def _register(self, guarded: Mapping[str, Conditions]) -> None:
+        self._registered.add(id(guarded))
+        library = self._library = self._library or torch.library.Library("aten", "IMPL")
         for name, conditions in guarded.items():
             packet, _, overload = name.partition(".")
             op = getattr(getattr(torch.ops.aten, packet, None), overload or "default", None)
-            if op is None or self._library is None:
-                continue
-            if name == "one_hot":
+            if op is not None and name == "one_hot":
                 # It splits into other ops above BackendSelect, and on the CPU it raises before it reaches them.
                 for key in ("AutogradCPU", "CPU"):
-                    self._library.impl(name, self._composite_kernel(name, op, conditions), key)
-            else:
-                self._library.impl(name, self._kernel(name, op, conditions), "BackendSelect", with_keyset=True)
+                    library.impl(name, self._composite_kernel(name, op, conditions), key)
+            elif op is not None:
+                library.impl(name, self._kernel(name, op, conditions), "BackendSelect", with_keyset=True)
 
     def remove(self) -> None:
-        if self._library:
+        self.guards = None
+        if self._library and threading.active_count() == 1:
             internals.remove_kernels(self._library)
             self._library = None
+            self._registered.clear()
 
     def _kernel(self, name: str, op: internals.Operator, conditions: Conditions) -> Callable[..., Any]:
         def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
             onward = keyset & internals.AFTER_BACKEND_SELECT
-            return self._guard(name, conditions, args, lambda given: op.redispatch(onward, *given, **kwargs))
+            if (guards := self.guards) is None:
+                return op.redispatch(onward, *args, **kwargs)
+            return guards.run(name, conditions, args, lambda given: op.redispatch(onward, *given, **kwargs))
 
         return internals.hidden_from_compiler(kernel, with_callees=True)
 
     def _composite_kernel(self, name: str, op: internals.Operator, conditions: Conditions) -> Callable[..., Any]:
         def kernel(*args: Any) -> Any:
-            return self._guard(name, conditions, args, lambda given: internals.run_decomposed(op, given))
+            if (guards := self.guards) is None:
+                return internals.run_decomposed(op, args)
+            return guards.run(name, conditions, args, lambda given: internals.run_decomposed(op, given))
 
         return internals.hidden_from_compiler(kernel, with_callees=True)
 
-    def _guard(
-        self, name: str, conditions: Conditions, args: Sequence[Any], run: Callable[[Sequence[Any]], Any]
-    ) -> Any:
+
+_KERNELS = _Kernels()
+
+
+class Guards:
+    def __init__(self, listener: Listener) -> None:
+        self._listener = listener
+        self._thread = _ThreadState()
+        self.rerunning_on: int | None = None
+        """The thread on which a bad value raises `Rejected`."""
+
+    def install(self) -> None:
+        if internals.Feature.GUARDS not in internals.missing:
+            _KERNELS.guards = self
+            _KERNELS.register(catalogue.FORWARD)
+
+    def remove(self) -> None:
+        if _KERNELS.guards is self:
+            _KERNELS.remove()
+
+    def run(self, name: str, conditions: Conditions, args: Sequence[Any], run: Callable[[Sequence[Any]], Any]) -> Any:
         # One guarded op often calls another, with the same values.
         if self._thread.busy or type(args[0]) not in _ORDINARY or args[0].is_meta or internals.is_tracing():
             return run(args)
         self._thread.busy = True
         try:
-            if self.strict:
+            if self.rerunning_on == threading.get_ident() or (self.rerunning_on and _in_backward_of(args[0])):
                 reject_if_broken(name, conditions, args)
-            elif args[0].is_cpu:
-                return self._run_on_host(name, conditions, args, run)
-            elif not device.lost and self._listener.may_repair(on_host=False):
-                with contained("guarding an op"), internals.without_function_modes():
-                    self._show_arguments(name, args)
-                    args = self._repaired(name, conditions, args)
-            return run(args)
+                return run(args)
+            if args[0].is_cpu:
+                result = self._run_on_host(name, conditions, args, run)
+            else:
+                result = run(args if device.lost else self._safe_on_device(name, conditions, args))
+            if name in catalogue.CLASS_LOSSES and args[3] == _MEAN:
+                self._listener.saw_target_weight(result[1])
+            return result
         finally:
             self._thread.busy = False
+
+    def _safe_on_device(self, name: str, conditions: Conditions, args: Sequence[Any]) -> Sequence[Any]:
+        refusal = None
+        with contained("guarding an op"), internals.without_function_modes():
+            if (timing := self._listener.timing_on_device()) is not Timing.NEVER:
+                self._show_arguments(name, args)
+            if timing is Timing.LATER:
+                args = self._repaired(name, conditions, args)
+            elif timing is Timing.NOW:
+                refusal = self._refusal(name, conditions, args)
+        if refusal:
+            try:
+                raise refusal
+            finally:
+                # The traceback would otherwise hold itself, and with it the step's memory.
+                del refusal
+        return args
+
+    def _refusal(self, name: str, conditions: Conditions, args: Sequence[Any]) -> RuntimeError | None:
+        flags = [
+            unexpanded(condition.broken()).any().to(args[0].device) for _, condition in _applicable(conditions, args)
+        ]
+        is_bad = bool(flags) and self._listener.is_set(torch.stack(flags).any() if len(flags) > 1 else flags[0])
+        if not is_bad or not (found := _first_broken(conditions, args)):
+            return None
+        condition, broken = found
+        violation = fill_in(outline(name, condition, sites.here()), condition.tensor, broken)
+        error = RuntimeError(f"{REFUSAL}: {violation}")
+        self._listener.rejected(violation, error)
+        return error
 
     def _run_on_host(self, name: str, conditions: Conditions, args: Sequence[Any], run: Callable[..., Any]) -> Any:
         with contained("guarding an op"):
             self._show_arguments(name, args)
-            if self._listener.may_repair(on_host=True):
+            if self._listener.may_repair_on_host():
                 args = self._repaired(name, conditions, args)
             elif name in catalogue.UNCHECKED_ON_THE_HOST and (found := _first_broken(conditions, args)):
                 condition, broken = found
@@ -148,17 +217,14 @@ class Guards:
             self._listener.saw_class_targets(args[1], args[0].size(min(1, args[0].dim() - 1)), int(args[4]))
 
     def _repaired(self, name: str, conditions: Conditions, given: Sequence[Any]) -> list[Any]:
-        if not self._guards_backward:
-            # Only a value that was repaired on the way forward can get as far as a backward kernel.
-            self._guards_backward = True
-            self._register(catalogue.BACKWARD)
+        # Only a value that was repaired on the way forward can get as far as a backward kernel.
+        _KERNELS.register(catalogue.BACKWARD)
         args = list(given)
         for place, condition in _applicable(conditions, args):
             broken = condition.broken()
             if condition.tensor.is_cpu and not broken.any():
                 continue
-            if not internals.in_backward():
-                self._listener.noted(_note(name, condition, broken))
+            self._listener.noted(_note(name, condition, broken))
             if isinstance(place, int):
                 args[place] = condition.repaired(broken)
             else:
@@ -172,6 +238,11 @@ def reject_if_broken(name: str, conditions: Conditions, args: Sequence[Any]) -> 
         if found := _first_broken(conditions, args):
             condition, broken = found
             raise Rejected(fill_in(outline(name, condition, sites.here()), condition.tensor, broken), condition)
+
+
+def _in_backward_of(tensor: Tensor) -> bool:
+    """An accelerator's backward pass runs on a thread of its own."""
+    return not tensor.is_cpu and internals.in_backward()
 
 
 def _applicable(conditions: Conditions, args: Sequence[Any]) -> Iterator[tuple[Place, Condition]]:
@@ -199,6 +270,8 @@ def _first_broken(conditions: Conditions, args: Sequence[Any]) -> tuple[Conditio
 
 def _note(name: str, condition: Condition, broken: Tensor, repaired: bool = True) -> Note:
     tensor = condition.tensor
-    small = tensor.is_cpu or tensor.numel() * tensor.element_size() <= LARGEST_KEPT_BYTES
+    small = tensor.is_cpu or internals.storage_bytes(tensor) + internals.storage_bytes(broken) <= LARGEST_KEPT_BYTES
     evidence = (tensor.detach(), broken) if small else None
-    return Note(outline(name, condition, sites.here()), broken.any(), evidence, repaired)
+    return Note(
+        outline(name, condition, sites.here()), unexpanded(broken).any(), evidence, repaired, internals.in_backward()
+    )

@@ -33,9 +33,8 @@ class DeadUnits:
         self._units: dict[str, _Units] = {}
 
     def judge(self, graph: GraphSample, step: LiveStep) -> None:
-        owners = (
-            {id(t): name.rpartition(".")[0] for name, t in self._models.named_state().items()} if graph.relus else {}
-        )
+        state = self._models.named_state(in_use=True) if graph.relus else {}
+        owners = {id(tensor): name.rpartition(".")[0] for name, tensor in state.items()}
         firing: dict[str, tuple[NDArray[np.bool_], int]] = {}
         for weight, reading, rows in graph.relus:
             if (name := owners.get(id(weight))) and reading.ready and reading.finite and len(reading.values) >= 8:

@@ -36,7 +36,10 @@ class Frozen:
         self._still_now: Reading | None = None
 
     def judge(self, graph: GraphSample, step: LiveStep, *, has_updated: bool) -> None:
-        optimizers = self._models.optimizers()
+        optimizers = self._models.optimizers_in_use()
+        in_use = {id(p) for optimizer in optimizers for p in parameters_of(optimizer)}
+        if not has_updated or any(isinstance(leaf, nn.Parameter) and id(leaf) not in in_use for leaf in graph.leaves):
+            optimizers = self._models.optimizers()
         # Steps that a device hands over together are all judged at one moment, and so make only one look.
         is_too_soon = self._still_now is not None and not self._still_now.ready
         if not optimizers or is_too_soon or self._warner.has_warned(frozen_parameter.RULE):
@@ -89,11 +92,12 @@ class Frozen:
         )
         missing = {id(p) for p in left_out}
         suspects: list[Tensor] = [p for p in left_out if id(p) not in registered]
+        holds_no_model = not registered & held.keys()
         for model in self._models.in_use():
             own = [p for p in model.parameters if id(p) in missing]
             updated = sum(id(p) in held for p in model.parameters)
             is_its_head = bool(own) and own[-1] is model.parameters[-1] and len(own) <= updated
-            if is_its_head or (has_orphans and (updated or not registered & held.keys())):
+            if is_its_head or (has_orphans and (updated or holds_no_model)):
                 suspects += own
             elif updated:
                 # No one unfreezes a layer only to leave it out.

@@ -16,6 +16,8 @@ from stepwatch.probe.step import LiveStep
 from stepwatch.rules import gradients_not_cleared
 
 STEPS_IN_A_ROW = 10
+MOST_IDLE_PASSES = 16
+"""After this many backward passes that leave it alone, a gradient belongs to a model that has done training."""
 
 
 @dataclass
@@ -27,6 +29,7 @@ class _Leftover:
     streak: int = 0
     before_backward: Norms | None = None
     version: int = 0
+    idle_passes: int = 0
     was_added_to: bool = False
     """By a backward pass. Gradients that are copied in, as for master weights, need no clearing."""
 
@@ -50,7 +53,8 @@ class Uncleared:
     def before_backward(self) -> None:
         for optimizer, leftover in list(self.leftovers.items()):
             parameter, gradient = leftover.parameter(), leftover.gradient()
-            if parameter is None or gradient is None or parameter.grad is not gradient:
+            is_idle = leftover.idle_passes > MOST_IDLE_PASSES
+            if is_idle or parameter is None or gradient is None or parameter.grad is not gradient:
                 del self.leftovers[optimizer]
                 continue
             leftover.version = internals.version(gradient)
@@ -63,7 +67,9 @@ class Uncleared:
     def after_backward(self) -> None:
         for leftover in self.leftovers.values():
             if (gradient := leftover.gradient()) is not None:
-                leftover.was_added_to |= internals.version(gradient) != leftover.version
+                has_changed = internals.version(gradient) != leftover.version
+                leftover.was_added_to |= has_changed
+                leftover.idle_passes = 0 if has_changed else leftover.idle_passes + 1
 
     def after_update(self, optimizer: Optimizer, step: LiveStep) -> None:
         if id(optimizer) in self._just_cleared:

@@ -6,13 +6,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
+from torch import nn
+
 from stepwatch.probe.diagnosis.finding import Finding, Workshop
+from stepwatch.probe.models import parameters_of
 from stepwatch.probe.policy import Policy
 from stepwatch.probe.readings import Readings
 from stepwatch.probe.reporter import Reports
 from stepwatch.probe.snapshot.writing import State
 from stepwatch.probe.step import LiveStep
-from stepwatch.probe.tape import Tape
+from stepwatch.probe.tape import Outside, Tape
 from stepwatch.records import Incident
 from stepwatch.rules import nonfinite_gradient, nonfinite_state
 
@@ -44,7 +47,16 @@ class Court:
         models = self.workshop.models
         owned = {id(parameter) for model in models for parameter in model.parameters}
         loose = [tensor for tensor in tape.loose_parameters() if id(tensor) not in owned]
-        return State.of(models, step, loose, self.policy.settings.max_weights_mb * 1e6)
+        if self.policy.settings.capture == "full":
+            return State.of(models, step, loose, models.optimizers(), self.policy.settings.max_weights_mb * 1e6)
+        # An input may require a gradient too, and an optimizer may be fitting it.
+        calls = [call for call in tape.all_calls() if call.training is not None]
+        inputs = {id(operand.get()) for call in calls for operand in call.operands if isinstance(operand, Outside)}
+        fitted = {id(p) for optimizer in models.optimizers() for p in parameters_of(optimizer)}
+        weights = [t for t in loose if id(t) not in inputs and (isinstance(t, nn.Parameter) or id(t) in fitted)]
+        data = ({*map(id, loose)} | inputs) - {*map(id, weights)} - owned
+        optimizers = [o for o in models.optimizers() if data.isdisjoint(map(id, parameters_of(o)))]
+        return State.of(models, step, weights, optimizers, self.policy.settings.max_weights_mb * 1e6)
 
 
 class _Queued(Protocol):

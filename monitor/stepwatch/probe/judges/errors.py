@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from torch import Tensor, nn
 
 from stepwatch.explanation import listed
-from stepwatch.probe import reloading, sites
+from stepwatch.probe import internals, reloading, sites
 from stepwatch.probe.containment import contained, device, kills_the_device
 from stepwatch.probe.diagnosis import allocation, crashes, in_place, nonfinite, out_of_range
 from stepwatch.probe.diagnosis.finding import Finding
@@ -31,6 +31,8 @@ from stepwatch.probe.tape import Tape
 from stepwatch.records import Incident
 from stepwatch.rules import crash, index_out_of_range, probability_out_of_range
 
+MOST_EVIDENCE_BYTES = 16 * 2**20
+"""Of a device's memory, for all unread guards together. Beyond it, the values come from running the step again."""
 _SPEAKS_OF_NAN = re.compile(r"\bnans?\b|\binf\b|non-?finite|not finite|satisfy the constraint|within the support", re.I)
 _SPEAKS_OF_A_RANGE = re.compile(r"out of (bounds|range)|between 0 and 1")
 _SPEAKS_OF_A_LOST_RANK = re.compile(
@@ -74,6 +76,7 @@ class ErrorJudge:
         self._failure: Failure | None = None
         self._survived: set[Site | None] = set()
         self.pending: list[_Noted] = []
+        self._evidence_bytes = 0
         self.ended_the_run = False
 
     @property
@@ -82,22 +85,37 @@ class ErrorJudge:
 
     def noted(self, note: Note, step: LiveStep, tape: Tape) -> None:
         found = self._court.readings.take(note.any_broken.reshape(1))
+        self._evidence_bytes = self._evidence_bytes if self.pending else 0
+        if note.evidence and not found.ready:
+            self._evidence_bytes += sum(map(internals.storage_bytes, note.evidence))
+            note.evidence = note.evidence if self._evidence_bytes <= MOST_EVIDENCE_BYTES else None
+        self._court.workshop.recorder.has_unread_repairs |= not found.ready
         self.pending.append(_Noted(note, found, step, tape, Goal(calls=tape.calls[-1:]), self._court.readings.ticket))
+
+    def abandon(self) -> None:
+        self._failure = None
 
     def unread_flags(self) -> list[Tensor]:
         return [noted.note.any_broken for noted in self.pending if noted.note.repaired]
 
     def settle(self) -> None:
         notes = take_arrived(self.pending, self._court.readings)
+        # Backward meets a value again that was reported on the way forward.
+        notes = [noted for noted in notes if not (noted.note.in_backward and noted.step.has_bad_index)]
         noted = next((noted for noted in notes if noted.found.first), None)
         if noted is None:
+            self._court.workshop.recorder.has_unread_repairs &= bool(self.pending or self._court.policy.interruption)
             return
         court, step, violation = self._court, noted.step, noted.note.read()
+        step.has_bad_index = True
         court.settle_phase(step)
         self._values.confirm_if_harmful()
         cause = self._values.cause if violation.has_nonfinite else None
         finding = self._of_violation(step, noted.tape, noted.goal, violation, explained=cause is not None)
-        skipped = court.policy.skips and step.phase == "train" and noted.note.repaired
+        # Among ranks, it is too late by then to have the others drop the update too.
+        is_too_late = noted.note.in_backward and court.policy.agreement.is_unanimous
+        may_skip = step.phase == "train" and noted.note.repaired and not is_too_late
+        skipped = may_skip and court.policy.skips and not court.policy.is_off(finding.rule.name)
         incident = court.reports.fault(
             Report(finding, step, court.state(step, noted.tape), caused_by=cause, skipped=skipped)
         )
@@ -107,6 +125,7 @@ class ErrorJudge:
             self._values.cause = incident
         elif not skipped:
             court.policy.refuse(incident, step)
+        court.workshop.recorder.has_unread_repairs &= bool(self.pending or court.policy.interruption)
 
     def failed(self, error: BaseException, step: LiveStep, tape: Tape, in_training: bool) -> Failure:
         """Called at each of our hooks that the error passes on its way out."""
@@ -114,6 +133,7 @@ class ErrorJudge:
             failure.module = failure.module or self._module_in(error)
             return failure
         step.failed, step.pinned = True, []
+        step.hold_datasets()
         device.lost |= kills_the_device(error)
         is_out_of_memory = allocation.is_out_of_memory(error)
         # A script that runs out of memory frees what it can and tries again, so nothing of that step may be held.
@@ -184,7 +204,8 @@ class ErrorJudge:
         if lost_a_rank and (incident := court.reports.fault_of_another_rank()):
             return incident
         values.confirm_if_harmful()
-        if not values.cause and (incident := values.confirm_as_final(failure.message, show)):
+        incident = None if values.cause else values.confirm_as_final(failure.message, show)
+        if incident and not court.policy.is_off(incident.rule):
             return incident
         finding = Finding(crash.RULE, failure.message, module=failure.module, site=failure.site)
         if lost_a_rank:

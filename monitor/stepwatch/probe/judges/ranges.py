@@ -14,6 +14,11 @@ from stepwatch.records import Defect
 from stepwatch.rules import input_out_of_range
 
 
+def prefix_at(position: int) -> str:
+    """What stands before the names of the fields of a step's first, second and later batches."""
+    return f"loader{position + 1}." if position else ""
+
+
 class RangeJudge:
     def __init__(self, court: Court) -> None:
         self._court = court
@@ -41,10 +46,11 @@ class RangeJudge:
                     )
 
     def _judge(self, step: LiveStep, defect: Defect) -> None:
-        court, batch = self._court, step.batch
-        if batch is None or defect.field not in batch.fields:
+        court, name = self._court, defect.field
+        batches = enumerate(step.batches or step.all_batches())
+        field = next((Field(b, own) for at, b in batches for own in b.fields if prefix_at(at) + own == name), None)
+        if field is None or field.tensor.is_meta or court.policy.is_off(input_out_of_range.RULE.name):
             return
-        field = Field(batch, defect.field)
         values = field.tensor.cpu()
         # What the loss ignores is valid for a label.
         defect.ignore = None if values.is_floating_point() else defect.ignore
@@ -53,11 +59,14 @@ class RangeJudge:
             return
         court.settle_phase(step)
         declared = f"{number(defect.low)}..{number(defect.high)}"
-        summary = (
-            f"batch field {defect.field} holds {number(float(values[bad][0]))}, outside its declared range {declared}"
-        )
+        summary = f"batch field {name} holds {number(float(values[bad][0]))}, outside its declared range {declared}"
         finding = Finding(
-            input_out_of_range.RULE, summary, rows=rows_of(field, bad), field_name=defect.field, defect=defect
+            input_out_of_range.RULE,
+            summary,
+            batch=field.batch,
+            rows=rows_of(field, bad),
+            field_name=field.name,
+            defect=defect,
         )
         skipped = court.policy.skips and step.phase == "train"
         incident = court.reports.fault(Report(finding, step, court.state(step, step.tape), skipped=skipped))

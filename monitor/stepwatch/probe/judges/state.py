@@ -76,6 +76,8 @@ class StateJudge:
 
     def settle(self) -> None:
         for scan in take_arrived(self.pending, self._court.readings):
+            if self._values.ruined:
+                self._values.ruined.forget_mended()
             if suspicious := scan.norms.suspicious():
                 self._judge(
                     scan, [entry for position in suspicious if has_nonfinite((entry := scan.entries[position])[2])]
@@ -103,18 +105,19 @@ class StateJudge:
             for m in court.workshop.models
             for path, t in m.state().items()
         }
-        names = []
+        names = {}
         for parameter, piece, tensor in bad:
             name, began_so = known.get(id(parameter), (f"a parameter of shape {list(parameter.shape)}", False))
             # A CRF's transitions hold -inf from the start.
             if piece or not began_so or bool(tensor.isnan().any()):
-                names.append(f"{name} (its optimizer state {piece})" if piece else name)
+                names[f"{name} (its optimizer state {piece})" if piece else name] = tensor
         values.confirm_if_harmful()
         is_news = not values.ruined and not values.cause
-        values.ruined.update(names)
+        for name, tensor in names.items():
+            values.ruined.add(name, tensor)
         if not names or not is_news:
             return
-        finding = Finding(nonfinite_state.RULE, f"NaN or Inf in {listed('tensor', names)}", weights="as-found")
+        finding = Finding(nonfinite_state.RULE, f"NaN or Inf in {listed('tensor', [*names])}", weights="as-found")
         finding.site = scan.site or self.updated_at(bad[0][0])
         _explain_update(finding, scan, bad[0][0])
         incident = court.explained_elsewhere(finding, scan.step, has_bad_loss=False)

@@ -6,6 +6,7 @@ only a suspect until it does harm: it is applied, it ruins a buffer, it persists
 
 from __future__ import annotations
 
+import contextlib
 import math
 import time
 from collections.abc import Iterable, Sequence
@@ -15,18 +16,19 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from stepwatch.explanation import listed, number, say
-from stepwatch.probe.containment import contained
-from stepwatch.probe.diagnosis import nonfinite
+from stepwatch.probe.containment import contained, device
+from stepwatch.probe.diagnosis import causes, nonfinite
 from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.diagnosis.nonfinite import Diagnosis, Symptom
 from stepwatch.probe.diagnosis.rerun import Goal
 from stepwatch.probe.judges import Court, take_arrived
+from stepwatch.probe.judges.ruined import Ruined
+from stepwatch.probe.judges.weight_copy import WeightCopy
 from stepwatch.probe.measures import Measure
 from stepwatch.probe.models import Model, parameters_of
-from stepwatch.probe.readings import Norms, Reading, has_nonfinite
+from stepwatch.probe.readings import Norms, Reading, has_nonfinite, readable
 from stepwatch.probe.reporter import Report
 from stepwatch.probe.sites import Site
-from stepwatch.probe.snapshot.writing import State
 from stepwatch.probe.step import LiveStep
 from stepwatch.probe.tape import Tape
 from stepwatch.records import Incident
@@ -53,10 +55,10 @@ class Check(Struct, eq=False):
     gradients: Norms | None = None
     buffers: Sequence[tuple[Model, str]] = ()
     buffer_norms: Norms | None = None
-    ruined_buffers: Sequence[str] = ()
+    ruined: Sequence[tuple[Model, str]] = ()
     pinned: Sequence[object] = ()
     diagnosis: Diagnosis | None = None
-    state: State | None = None
+    weights: WeightCopy | None = None
     clearings: int = 0
     ticket: int = 0
     bad_gradients: bool = False
@@ -66,6 +68,18 @@ class Check(Struct, eq=False):
     def is_clean(self) -> bool:
         finite_buffers = self.buffer_norms is None or math.isfinite(self.buffer_norms.total())
         return bool(self.gradients and math.isfinite(self.gradients.total()) and finite_buffers and not self.bad_loss)
+
+    @property
+    def ruined_buffers(self) -> list[str]:
+        return [model.label(path) for model, path in self.ruined]
+
+    @property
+    def has_no_targets(self) -> bool:
+        """Its loss is 0 / 0, and nothing else is wrong."""
+        is_only_the_loss = self.bad_loss and not (
+            self.bad_gradients or self.ruined or (self.output and self.output.has_nan)
+        )
+        return is_only_the_loss and not device.lost and any(not total.item() for total in self.step.target_weights)
 
     @property
     def bad_loss(self) -> bool:
@@ -108,8 +122,8 @@ class ValueJudge:
         self.cause: Incident | None = None
         """The fault that explains bad values, from its report until a step is clean again."""
         self.latest: Incident | None = None
-        self.ruined: set[str] = set()
-        """Weights and buffers that are known to be bad."""
+        self.ruined = Ruined()
+        self._was_clean = True
         self._clearings = self._streak = self._scaler_streak = self._dismissed = self._diagnoses = 0
         self._diagnosis_seconds, self._started = 0.0, time.monotonic()
         self._has_noted_harmless = False
@@ -125,6 +139,9 @@ class ValueJudge:
         self.pending.append(check)
         if check.gradients and self._court.policy.agreement.is_open:
             self._undecided = check
+
+    def suspects(self, step: LiveStep) -> bool:
+        return self._suspect is not None and self._suspect.step is step
 
     def are_all_cleared(self, cleared: Iterable[Tensor]) -> bool:
         return self._undecided is not None and {*map(id, cleared)} >= {*map(id, self._undecided.parameters)}
@@ -143,7 +160,11 @@ class ValueJudge:
             if not self._suspect and check.is_clean:
                 self._streak = self._scaler_streak = 0
                 self.cause = None
+                if not self._was_clean:
+                    self._was_clean = True
+                    self.ruined.forget_mended()
             elif check.step.phase == "train":
+                self._was_clean = False
                 self._judge(check)
             else:
                 self._judge_evaluation(check)
@@ -210,7 +231,7 @@ class ValueJudge:
         return self._confirm(suspect, symptom, show, ending=True)
 
     def _judge(self, check: Check) -> None:
-        check.ruined_buffers = self._newly_ruined(check)
+        check.ruined = self._newly_ruined(check)
         check.judge_gradients(closely=not check.scaled or self._scaler_streak >= LONGEST_SCALER_STREAK - 1)
         routine_overflow = check.scaled and not check.bad_loss and check.bad_gradients
         self._scaler_streak = self._scaler_streak + 1 if routine_overflow else 0
@@ -226,8 +247,9 @@ class ValueJudge:
                 self.cause = None
             return
         if self.cause or self._court.policy.is_acting:
-            self.ruined.update(check.ruined_buffers)
+            self._note_ruined(check)
             return
+        check.step.hold_datasets()
         self._streak += 1
         suspect = self._suspect
         # Under accumulation the first bad batch spoils the gradients of all that follow it.
@@ -247,36 +269,51 @@ class ValueJudge:
             self._judge_without_optimizer(check)
 
     def _judge_without_optimizer(self, check: Check) -> None:
-        if self._court.policy.stops:
+        if self._court.policy.stops or not check.bad_gradients:
             self._confirm(check)
-        elif self._can_afford_diagnosis():
-            # The update may come at any moment, and it would destroy the evidence.
-            check.diagnosis, check.state = self._diagnose(check), self._court.state(check.step, check.tape).frozen()
-            if not check.bad_gradients:
-                self._confirm(check)
+        else:
+            # The update may come at any moment, and it would destroy the evidence. The script may also leave it out.
+            check.weights = WeightCopy(check.parameters, self._court.policy.settings.batch_memory_mb * 1e6)
 
     def _judge_evaluation(self, check: Check) -> None:
         has_nan = check.output and check.output.has_nan
         if check.bad_loss or (has_nan and not self._court.workshop.ledger.usual("train").output_had_nan):
             self.confirm_if_harmful()
-            if not (self.cause or self.ruined):
+            if not self._explains_bad_values(check):
                 # A model that was left in training mode updates its buffers here too.
                 models = check.step.models_with_buffers()
-                check.ruined_buffers = self._ruined_among([(m, path) for m in models for path in m.buffers()], check)
+                check.ruined = self._ruined_among([(m, path) for m in models for path in m.buffers()], check)
                 self._confirm(check)
                 self.cause = None
 
-    def _newly_ruined(self, check: Check) -> list[str]:
+    def _explains_bad_values(self, check: Check) -> bool:
+        """Whether an earlier fault still does. The script may have gone back to a checkpoint."""
+        if any(call.callee() is None for call in check.goal.calls[:1]):
+            return bool(self.cause or self.ruined)
+        self.ruined.forget_mended()
+        if self.ruined or not self.cause:
+            return bool(self.ruined)
+        # Another rank may hold the bad shard.
+        weights = (weight for model in self._court.workshop.models for weight in model.parameters)
+        if not (self._court.policy.agreement.has_ranks or device.lost or any(map(_is_spoilt, weights))):
+            self.cause = None
+        return self.cause is not None
+
+    def _note_ruined(self, check: Check) -> None:
+        for model, path in check.ruined:
+            self.ruined.add_buffer(model, path)
+
+    def _newly_ruined(self, check: Check) -> list[tuple[Model, str]]:
         suspicious = check.buffer_norms.suspicious() if check.buffer_norms else []
         return self._ruined_among([check.buffers[position] for position in suspicious], check)
 
-    def _ruined_among(self, buffers: list[tuple[Model, str]], check: Check) -> list[str]:
+    def _ruined_among(self, buffers: list[tuple[Model, str]], check: Check) -> list[tuple[Model, str]]:
         ruined = []
         for model, path in buffers:
             if model.label(path) not in self.ruined and not model.began_nonfinite(path):
                 before, now = check.step.saved_buffers(model).get(path), model.buffers().get(path)
                 if before is not None and now is not None and has_nonfinite(now) and not has_nonfinite(before):
-                    ruined.append(model.label(path))
+                    ruined.append((model, path))
         return ruined
 
     def _confirm(
@@ -291,36 +328,40 @@ class ValueJudge:
     ) -> Incident | None:
         court, policy = self._court, self._court.policy
         self._suspect = None
+        if not (persistent or symptom) and check.has_no_targets:
+            self._note_harmless(causes.NO_TARGETS, check.step)
+            return None
         has_update = check.gradients is not None and may_drop and not ending
         only_spoilt_buffers = bool(check.ruined_buffers) and check.gradients is None and not ending
         skipped = policy.skips and (has_update or only_spoilt_buffers)
         affordable = check.diagnosis or skipped or ending or persistent or self._can_afford_diagnosis()
-        if self._has_noted_harmless and not (affordable or check.bad_gradients or check.ruined_buffers):
+        if self._has_noted_harmless and not (affordable or check.bad_gradients or check.ruined):
             return None
         if self.latest and not affordable:
             court.reports.repeat(self.latest)
         else:
-            finding, is_harmless = check.diagnosis or self._diagnose(check)
-            if is_harmless and not (check.bad_gradients or persistent or symptom):
-                self._note_harmless(finding, check.step)
-                return None
-            if check.ruined_buffers and (check.bad_loss or check.output) and not skipped:
-                finding.evidence.append(
-                    f"it also ruined {listed('buffer', check.ruined_buffers)}, which no skipped update undoes"
-                )
-            if persistent:
-                finding.evidence.append(
-                    f"it has gone on for {max(self._streak, self._scaler_streak)} steps, so nothing is being learnt"
-                )
-            self.latest = court.explained_elsewhere(finding, check.step, has_bad_loss=check.bad_loss)
-            if self.latest is None:
-                state = check.state or court.state(check.step, check.tape)
-                report = Report(finding, check.step, state, symptom, skipped=skipped, show=show)
-                self.latest = court.reports.fault(report)
+            with check.weights.swapped_in() if check.weights else contextlib.nullcontext():
+                finding, is_harmless = check.diagnosis or self._diagnose(check)
+                # Compiled code passes no guard, so only there does it take a diagnosis to tell.
+                if is_harmless and not (check.bad_gradients or persistent or symptom):
+                    self._note_harmless(finding.summary, check.step)
+                    return None
+                skipped &= not policy.is_off(finding.rule.name)
+                if check.ruined and (check.bad_loss or check.output) and not skipped:
+                    buffers = listed("buffer", check.ruined_buffers)
+                    finding.evidence.append(f"it also ruined {buffers}, which no skipped update undoes")
+                if persistent:
+                    steps = max(self._streak, self._scaler_streak)
+                    finding.evidence.append(f"it has gone on for {steps} steps, so nothing is being learnt")
+                self.latest = court.explained_elsewhere(finding, check.step, has_bad_loss=check.bad_loss)
+                if self.latest is None:
+                    state = court.state(check.step, check.tape)
+                    report = Report(finding, check.step, state, symptom, skipped=skipped, show=show)
+                    self.latest = court.reports.fault(report)
         self._streak = 0
         if not skipped:
             self.cause = self.latest
-            self.ruined.update(check.ruined_buffers)
+            self._note_ruined(check)
         if skipped and not has_update:
             check.step.restore_buffers()
         if not ending:
@@ -331,8 +372,10 @@ class ValueJudge:
         started, symptom, diagnosis = time.monotonic(), check.symptom(), check.undiagnosed()
         with contained("diagnosing a NaN"), self._court.reports.claims.board.busy():
             scene = self._court.workshop.scene(check.step, check.tape)
-            if self._court.readings.may_lag() and any(map(has_nonfinite, check.parameters)):
-                diagnosis = nonfinite.diagnose_late(scene, symptom)
+            is_uncopied = check.weights is not None and not check.weights.is_whole
+            if (self._court.readings.may_lag() or is_uncopied) and any(map(has_nonfinite, check.parameters)):
+                why = "the weights exceed batch_memory_mb" if is_uncopied else "sync is off"
+                diagnosis = nonfinite.diagnose_late(scene, symptom, why)
             else:
                 diagnosis = nonfinite.diagnose(scene, check.goal, symptom)
         self._diagnoses += 1
@@ -344,11 +387,17 @@ class ValueJudge:
             time.monotonic() - self._started
         )
 
-    def _note_harmless(self, finding: Finding, step: LiveStep) -> None:
+    def _note_harmless(self, what: str, step: LiveStep) -> None:
         if not self._has_noted_harmless:
             self._has_noted_harmless = True
-            say(f"stepwatch: note: at step {step.number} {finding.summary}; the weights are unharmed")
+            say(f"stepwatch: note: at step {step.number} {what}; the weights are unharmed")
 
     @property
     def _has_optimizer(self) -> bool:
-        return bool(self._court.workshop.models.optimizers())
+        return self._court.workshop.models.newest_optimizer() is not None
+
+
+def _is_spoilt(weight: Tensor) -> bool:
+    """A mask may hold -inf on purpose."""
+    values = readable(weight)
+    return values is not None and values.is_floating_point() and not float(values.max()) < math.inf

@@ -54,7 +54,8 @@ def scan(iterator: Any, batch_size: int, inspect: Inspect) -> Scan:
 
 def by_values(defect: Defect) -> Inspect:
     def inspect(batch: Batch) -> list[int] | None:
-        field = Field(batch, defect.field)
+        # The loader that is scanned is the guilty one, whichever place it had in the step.
+        field = Field(batch, defect.field if defect.field in batch.names else defect.field.partition(".")[2])
         if defect.longest is not None:
             return overlong_rows(field.tensor, defect.longest)
         bad = defective(field.tensor, defect)

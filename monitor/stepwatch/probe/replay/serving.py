@@ -6,6 +6,7 @@ import linecache
 import weakref
 from typing import Any
 
+from stepwatch.probe import datasets
 from stepwatch.probe.batches import FetchPlace
 from stepwatch.probe.internals import Loading
 from stepwatch.probe.snapshot import nodes
@@ -23,7 +24,7 @@ class Waiter:
     def saved_for(self, iterator: Any) -> SavedBatch | None:
         """Only the loop that failed is served: a pass that computes the data's mean must see the real data."""
         place = FetchPlace.here()
-        here = place.record(Loading.of(iterator).dataset)
+        here = place.record(datasets.Reference(Loading.of(iterator).dataset).length)
         taken = [id(saved) for other, saved in self._assigned.items() if other is not iterator]
         fitting = [s for s in self._saved if s.fetched_at and _is_same_place(s.fetched_at, here, place)]
         fitting.sort(

@@ -23,6 +23,8 @@ def encode(skeleton: Any, keys: Sequence[str | None], depth: int = 2 * trees.DEE
     if type(skeleton) is trees.Leaf:
         key = keys[skeleton.position]
         return Node("omitted", type="Tensor") if key is None else Node("array" if skeleton.is_array else "tensor", key)
+    if type(skeleton) is trees.Unheld:
+        return _encode_value(skeleton.get())
     if type(skeleton) is trees.Branch:
         kind, names, children = skeleton
     elif depth and (found := trees.parts(skeleton)) and not isinstance(skeleton, np.ndarray | os.PathLike):

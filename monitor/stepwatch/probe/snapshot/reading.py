@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file
+from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -88,7 +87,9 @@ class Contents:
 
     def _load(self, name: str) -> dict[str, Tensor]:
         try:
-            return load_file(self.folder / name)
+            # Not safetensors.torch, whose own import of torch may be what has started the probe.
+            with safe_open(self.folder / name, "pt") as file:
+                return {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
         except (OSError, SafetensorError) as error:
             raise StepwatchError(f"cannot read {self.folder / name}: {error}") from None
 

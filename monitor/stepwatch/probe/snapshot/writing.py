@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import torch
-from safetensors.torch import save_file
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -16,28 +14,35 @@ from stepwatch.explanation import size_text
 from stepwatch.home import BATCH_FILE, CONTEXT_FILE, MANIFEST_FILE, STATE_FILE, write_private
 from stepwatch.probe import trees
 from stepwatch.probe.batches import Batch
+from stepwatch.probe.budget import size_of
 from stepwatch.probe.containment import device
-from stepwatch.probe.internals import is_cpu, is_nested, is_wrapper
+from stepwatch.probe.internals import is_cpu, is_wrapper
 from stepwatch.probe.models import Models
-from stepwatch.probe.readings import readable
 from stepwatch.probe.snapshot import nodes
+from stepwatch.probe.snapshot.tensor_file import is_storable, write_tensors
 from stepwatch.probe.step import LiveStep
 from stepwatch.records import Manifest, Node, SavedBatch, SavedModel, Weights, to_json
+
+SHARE_OF_FREE_DISK = 0.1
+CHECKPOINTS_SPARED = 2
+_TRIFLE_BYTES = 2**20
 
 
 @dataclass
 class State:
-    """Weights, buffers and optimizer state. It refers to the live tensors until it is `frozen`."""
+    """Weights, buffers and optimizer state. It refers to the live tensors, and copies none."""
 
     tensors: dict[str, Tensor] = field(default_factory=dict)
     models: list[SavedModel] = field(default_factory=list)
     loose_parameters: int = 0
     optimizers: list[Node] = field(default_factory=list)
     left_out: str | None = None
-    is_copy: bool = False
+    nbytes: int = 0
 
     @classmethod
-    def of(cls, models: Models, step: LiveStep, loose: Sequence[Tensor], most_bytes: float) -> State:
+    def of(
+        cls, models: Models, step: LiveStep, loose: Sequence[Tensor], optimizers: Sequence[Optimizer], most_bytes: float
+    ) -> State:
         state = cls(loose_parameters=len(loose))
         for position, model in enumerate(models):
             tensors = model.state() | step.saved_buffers(model)
@@ -46,30 +51,24 @@ class State:
             saved.attributes = model.changed_attributes()
             state.models.append(saved)
         state.tensors |= {f"loose.{position}": tensor for position, tensor in enumerate(loose)}
-        for position, optimizer in enumerate(models.optimizers()):
+        for position, optimizer in enumerate(optimizers):
             # The base class's method: a sharded optimizer's own may wait for other ranks.
             state.optimizers.append(set_apart(Optimizer.state_dict(optimizer), f"optimizers.{position}", state.tensors))
-        size = sum(tensor.numel() * tensor.element_size() for tensor in state.tensors.values())
+        size = state.nbytes = bytes_in(state.tensors)
         if size > most_bytes:
-            return cls(left_out=f"at {size_text(size)} they exceed max_weights_mb ({size_text(most_bytes)})")
+            return cls(
+                left_out=f"at {size_text(size)} they exceed max_weights_mb ({size_text(most_bytes)})", nbytes=size
+            )
         if device.lost and not all(is_cpu(tensor) for tensor in state.tensors.values()):
             return cls(left_out="the device can no longer be read")
         if any(map(is_wrapper, state.tensors.values())):
-            return cls(left_out="they are sharded or quantised")
+            return cls(left_out="they are sharded or quantised", nbytes=size)
         return state
 
     @classmethod
     def for_a_warning(cls) -> State:
         """Saving the weights would hold up a run that may well be healthy."""
         return cls(left_out="a warning's snapshot holds only the batch")
-
-    def frozen(self) -> State:
-        if not self.is_copy:
-            self.tensors = {
-                key: copy for key, tensor in self.tensors.items() if (copy := _host_copy(tensor)) is not None
-            }
-            self.is_copy = True
-        return self
 
 
 def set_apart(value: object, prefix: str, tensors: dict[str, Tensor]) -> Node:
@@ -81,16 +80,16 @@ def set_apart(value: object, prefix: str, tensors: dict[str, Tensor]) -> Node:
 
 def saved_batch(batch: Batch, prefix: str, tensors: dict[str, Tensor], *, with_content: bool) -> SavedBatch:
     content = None
-    if with_content and batch.skeleton is not None and len(batch.tensors) == len(batch.names):
-        copies = {prefix + name: _host_copy(tensor) for name, tensor in batch.fields.items()}
-        tensors.update((key, copy) for key, copy in copies.items() if copy is not None)
-        content = nodes.encode(batch.skeleton, [key if key in tensors else None for key in copies])
+    if with_content and batch.skeleton is not None and len(batch.kept) == len(batch.names):
+        fields = {prefix + name: tensor for name, tensor in batch.fields.items()}
+        tensors.update(_storable(fields))
+        content = nodes.encode(batch.skeleton, [key if key in tensors else None for key in fields])
     return SavedBatch(
         content=content,
         indices=batch.indices(),
         loader_indices=batch.loader_indices(),
         size=batch.size,
-        fetched_at=batch.fetched_at.record(batch.dataset) if batch.fetched_at else None,
+        fetched_at=batch.saved_place(),
         modified=batch.modified,
     )
 
@@ -99,8 +98,8 @@ def write_batches(folder: Path, manifest: Manifest, batch: dict[str, Tensor], co
     partial = folder.with_name(f".{folder.name}.partial")
     try:
         partial.mkdir(mode=0o700)
-        save_file(batch, partial / BATCH_FILE)
-        save_file(context, partial / CONTEXT_FILE)
+        write_tensors(partial / BATCH_FILE, batch)
+        write_tensors(partial / CONTEXT_FILE, _storable(context))
         write_manifest(partial, manifest)
         partial.rename(folder)
     finally:
@@ -110,7 +109,7 @@ def write_batches(folder: Path, manifest: Manifest, batch: dict[str, Tensor], co
 def write_state(folder: Path, manifest: Manifest, state: State, weights: Weights) -> None:
     partial = folder / f".{STATE_FILE}.partial"
     try:
-        save_file(state.frozen().tensors, partial)
+        write_tensors(partial, _storable(state.tensors))
         partial.replace(folder / STATE_FILE)
     finally:
         partial.unlink(missing_ok=True)
@@ -123,8 +122,15 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
     write_private(folder / MANIFEST_FILE, to_json(manifest))
 
 
-def _host_copy(tensor: Tensor) -> Tensor | None:
-    storable = tensor.layout is torch.strided and not is_nested(tensor) and tensor.dtype != torch.complex128
-    if not storable or (tensor.numel() and readable(tensor) is None):
-        return None
-    return tensor.detach().as_subclass(Tensor).to("cpu", memory_format=torch.contiguous_format, copy=True)
+def room_in(folder: Path, state: State) -> float:
+    """How many bytes a snapshot may take. The script's own next checkpoint may go to the same disk."""
+    free = shutil.disk_usage(folder).free
+    return min(free * SHARE_OF_FREE_DISK, max(free - CHECKPOINTS_SPARED * state.nbytes, _TRIFLE_BYTES))
+
+
+def bytes_in(tensors: Mapping[str, Tensor]) -> int:
+    return sum(size_of(tensor) for tensor in tensors.values() if not tensor.is_meta)
+
+
+def _storable(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {key: tensor for key, tensor in tensors.items() if is_storable(tensor)}

@@ -1,0 +1,352 @@
+"""Puts back whatever the user's code can reach, after we have run that code once more.
+
+That is attributes, containers, random generators, closures, and the globals and classes of the user's own files.
+What cannot be put back, such as an iterator or a log file, is replaced by a stand-in meanwhile.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import io
+import itertools
+import logging
+import operator
+import random
+import sys
+import threading
+import types
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from stepwatch.probe import internals, sites
+
+MOST_OBJECTS = 500_000
+LONGEST_FOLLOWED = 10_000
+"""A longer container is put back too, but what it holds is taken to be plain data."""
+MOST_COPIED_BYTES = 32 * 2**20
+_ATOMS = frozenset({int, float, complex, bool, str, bytes, range, slice, type(None), torch.dtype, torch.device})
+_LOCKS = (type(threading.Lock()), type(threading.RLock()), threading.Condition, threading.Event, threading.Thread)
+_MISSING = object()
+_NO_ATTRIBUTES: dict[str, Any] = {}
+
+
+class Abort(Exception):
+    """The user's code cannot be run again here. The message says why."""
+
+
+class _Spent:
+    """Stands for an iterator that cannot be copied."""
+
+    def __iter__(self) -> _Spent:
+        return self
+
+    def __next__(self) -> Any:
+        raise Abort("it draws from an iterator, which could not be wound back")
+
+
+class _Sink(io.RawIOBase):
+    """Stands for a file that is open for writing."""
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        return len(data)
+
+
+@contextlib.contextmanager
+def preserved(roots: Iterable[object], *, with_datasets: bool = False) -> Iterator[None]:
+    with contextlib.ExitStack() as undo:
+        _Walk(undo.callback, () if with_datasets else (Dataset,)).visit_all(roots)
+        yield
+
+
+class _Walk:
+    def __init__(self, on_exit: Callable[..., object], passed_over: tuple[type, ...]) -> None:
+        self._on_exit = on_exit
+        self._passed_over = (
+            *passed_over,
+            DataLoader,
+            logging.Logger,
+            BaseException,
+            types.FrameType,
+            types.ModuleType,
+            *_LOCKS,
+        )
+        self._passed_over += (internals.LoaderIterator,) if internals.LoaderIterator else ()
+        self._seen: dict[int, object] = {}
+        self._stand_ins: dict[int, object] = {}
+        self._names: set[tuple[int, str]] = set()
+        self._waiting: deque[object] = deque()
+        self._room = MOST_COPIED_BYTES
+
+    def visit_all(self, roots: Iterable[object]) -> None:
+        self._follow(roots)
+        while self._waiting:
+            if len(self._seen) > MOST_OBJECTS:
+                raise Abort("it reaches too many objects to put them all back afterwards")
+            self._visit(self._waiting.popleft())
+
+    def _follow(self, values: Iterable[object]) -> None:
+        for value in values:
+            if type(value) not in _ATOMS and id(value) not in self._seen:
+                self._seen[id(value)] = value
+                self._waiting.append(value)
+
+    def _visit(self, value: Any) -> None:
+        # By its type, because `isinstance` would ask a lazy proxy for its class.
+        kind: type = type(value)
+        if issubclass(kind, self._passed_over) or _is_ours(kind):
+            return
+        if issubclass(kind, Tensor):
+            self._save_tensor(value)
+        elif issubclass(kind, np.ndarray):
+            self._save_array(value)
+        elif issubclass(kind, types.FunctionType):
+            self._save_function(value)
+        elif issubclass(kind, types.MethodType):
+            self._follow([value.__self__, value.__func__])
+        elif issubclass(kind, functools.partial):
+            self._follow([value.func, value.args, value.keywords])
+        elif issubclass(kind, staticmethod | classmethod | property):
+            self._follow([getattr(value, "__func__", None), getattr(value, "fget", None)])
+        elif issubclass(kind, type):
+            self._save_class(value)
+        else:
+            self._save_generator(value, kind)
+            self._save_container(value, kind)
+            self._save_attributes(value, kind)
+
+    def _save_tensor(self, tensor: Tensor) -> None:
+        """Writes into it are the dispatch mode's to stop, but that sees no `tensor.data = ...`."""
+        if type(tensor) in (Tensor, torch.nn.Parameter) and tensor.grad_fn is None and not tensor.is_inference():
+            self._on_exit(_reattach, tensor, tensor.data, tensor.requires_grad)
+
+    def _save_array(self, array: Any) -> None:
+        if self._fits(array):
+            self._room -= array.nbytes
+            self._on_exit(_refill_array, array, np.array(array))
+
+    def _fits(self, array: Any) -> bool:
+        return bool(array.flags.writeable and array.nbytes <= self._room and not isinstance(array, np.memmap))
+
+    def _save_function(self, function: types.FunctionType) -> None:
+        self._follow([vars(function).get("__wrapped__")])
+        if not sites.is_users(function.__code__.co_filename):
+            return
+        names = _global_names(function.__code__)
+        self._save_names(function.__globals__, names)
+        for found in map(function.__globals__.get, names):
+            if type(found) is types.ModuleType and sites.is_users(vars(found).get("__file__") or "<none>"):
+                self._save_names(vars(found), names)
+        self._follow([function.__defaults__, function.__kwdefaults__, vars(function)])
+        for cell in function.__closure__ or ():
+            if (contents := _cell_contents(cell)) is not _MISSING:
+                self._save_place(contents, functools.partial(_cell_contents, cell), _setter(cell, "cell_contents"))
+
+    def _save_class(self, kind: type) -> None:
+        for base in kind.__mro__:
+            if _is_users_class(base):
+                self._follow([base])
+        if _is_users_class(kind):
+            for name, value in [*vars(kind).items()]:
+                if not name.startswith("__") or callable(value):
+                    self._save_place(value, functools.partial(vars(kind).get, name), _setter(kind, name, type))
+
+    def _save_generator(self, value: Any, kind: type) -> None:
+        if issubclass(kind, random.Random) and not issubclass(kind, random.SystemRandom):
+            self._on_exit(value.setstate, value.getstate())
+        elif issubclass(kind, np.random.Generator):
+            self._follow([value.bit_generator])
+        elif issubclass(kind, np.random.BitGenerator):
+            self._on_exit(setattr, value, "state", value.state)
+        elif issubclass(kind, np.random.RandomState):
+            self._on_exit(value.set_state, value.get_state(legacy=False))
+        elif kind is torch.Generator:
+            self._on_exit(value.set_state, value.get_state())
+        elif issubclass(kind, io.IOBase):
+            with contextlib.suppress(OSError, ValueError):
+                if not value.writable() and value.seekable():
+                    self._on_exit(_seek, value, value.tell())
+
+    def _save_container(self, value: Any, kind: type) -> None:
+        base: Any = next((base for base in (dict, list, deque, set, tuple, frozenset) if issubclass(kind, base)), None)
+        if base is dict:
+            self._save_dict(value)
+        elif base:
+            items = [*base.__iter__(value)]
+            if base in (list, deque, set):
+                self._on_exit(_refill, value, base, items)
+            for position, item in enumerate(items if len(items) <= LONGEST_FOLLOWED else ()):
+                if base is list and (stand_in := self._stand_in(item)) is not item:
+                    list.__setitem__(value, position, stand_in)
+                else:
+                    self._follow([item])
+
+    def _save_dict(self, mapping: dict[Any, Any]) -> None:
+        # An OrderedDict keeps its order beside the dict that it is.
+        base: Any = next(base for base in type(mapping).__mro__ if base.__module__ in ("builtins", "collections"))
+        items = [*base.items(mapping)]
+        self._on_exit(_refill_dict, mapping, base, items)
+        for key, item in items if len(items) <= LONGEST_FOLLOWED else ():
+            if (stand_in := self._stand_in(item)) is item:
+                self._follow([item])
+            else:
+                base.__setitem__(mapping, key, stand_in)
+
+    def _save_attributes(self, value: object, kind: Any) -> None:
+        attributes = _attributes(value)
+        # What has a lock is shared with other threads, whose changes must stay.
+        is_shared = any(issubclass(type(item), _LOCKS) for item in attributes.values())
+        if is_shared and not (issubclass(kind, torch.nn.Module | Dataset) or _is_users_class(kind)):
+            return
+        self._follow([kind] if attributes is _NO_ATTRIBUTES else [attributes, kind])
+        for slot in _slots(kind):
+            read = functools.partial(_slot_contents, slot, value)
+            if (contents := read()) is not _MISSING:
+                self._save_place(contents, read, functools.partial(slot.__set__, value))
+
+    def _save_names(self, namespace: dict[str, Any], names: Iterable[str]) -> None:
+        for name in names:
+            if name in namespace and (id(namespace), name) not in self._names:
+                self._names.add((id(namespace), name))
+                write = functools.partial(namespace.__setitem__, name)
+                self._save_place(namespace[name], functools.partial(namespace.get, name), write)
+
+    def _save_place(self, value: object, read: Callable[[], object], write: Callable[[object], None]) -> None:
+        self._on_exit(lambda: None if read() is value else write(value))
+        if (stand_in := self._stand_in(value)) is value:
+            self._follow([value])
+        else:
+            write(stand_in)
+
+    def _stand_in(self, value: Any) -> object:
+        kind = type(value)
+        if kind in _ATOMS:
+            return value
+        if id(value) not in self._stand_ins:
+            if (made := self._make_stand_in(value, kind)) is value:
+                return value
+            self._stand_ins[id(value)] = self._stand_ins[id(made)] = made
+        return self._stand_ins[id(value)]
+
+    def _make_stand_in(self, value: Any, kind: type) -> object:
+        if issubclass(kind, np.ndarray) and value.flags.writeable and id(value) not in self._seen:
+            if self._fits(value):
+                return value
+            view = value.view()
+            view.flags.writeable = False
+            return view
+        if issubclass(kind, io.IOBase):
+            return _Sink() if not value.closed and value.writable() and not value.readable() else value
+        if kind.__module__ == "_csv" and hasattr(kind, "writerow"):
+            return types.SimpleNamespace(writerow=id, writerows=id)
+        if kind.__module__ in ("builtins", "itertools") and hasattr(kind, "__next__"):
+            return _copy_of_iterator(value)
+        return value
+
+
+def _copy_of_iterator(iterator: Any) -> object:
+    if isinstance(iterator, itertools.count):
+        # Its text is all that it tells without moving, in every version of Python.
+        numbers = repr(iterator).partition("(")[2].rstrip(")").split(",")
+        with contextlib.suppress(ValueError):
+            return itertools.count(*(float(n) if "." in n or "e" in n else int(n) for n in numbers))
+    return copy.copy(iterator) if type(iterator).__name__.endswith("_iterator") else _Spent()
+
+
+def _attributes(value: object) -> dict[str, Any]:
+    try:
+        attributes = object.__getattribute__(value, "__dict__")
+    except (AttributeError, TypeError):
+        return _NO_ATTRIBUTES
+    return attributes if type(attributes) is dict else _NO_ATTRIBUTES
+
+
+@functools.lru_cache(maxsize=1024)
+def _slots(kind: type) -> list[Any]:
+    members = (member for base in kind.__mro__ if "__slots__" in vars(base) for member in vars(base).values())
+    return [member for member in members if type(member) is types.MemberDescriptorType]
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_users_class(kind: type) -> bool:
+    module = sys.modules.get(str(vars(kind).get("__module__")))
+    file = _attributes(module).get("__file__")
+    return sites.is_users(file) if isinstance(file, str) else module is not None and module.__name__ == "__main__"
+
+
+def _is_ours(kind: type) -> bool:
+    return kind.__module__ == "stepwatch" or str(kind.__module__).startswith("stepwatch.probe")
+
+
+@functools.lru_cache(maxsize=1024)
+def _global_names(code: types.CodeType) -> frozenset[str]:
+    inner = (_global_names(each) for each in code.co_consts if isinstance(each, types.CodeType))
+    return frozenset(code.co_names).union(*inner)
+
+
+def _setter(owner: object, name: str, base: Any = object) -> Callable[[object], None]:
+    return functools.partial(base.__setattr__, owner, name)
+
+
+def _cell_contents(cell: types.CellType) -> object:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return _MISSING
+
+
+def _slot_contents(slot: Any, owner: object) -> object:
+    try:
+        return slot.__get__(owner)
+    except AttributeError:
+        return _MISSING
+
+
+def _reattach(tensor: Tensor, data: Tensor, requires_grad: bool) -> None:
+    is_dense = tensor.layout is torch.strided and not internals.is_nested(tensor)
+    if is_dense and (internals.storage_key(tensor) != internals.storage_key(data) or tensor.shape != data.shape):
+        tensor.data = data
+    if tensor.grad_fn is None and tensor.requires_grad != requires_grad:
+        tensor.requires_grad_(requires_grad)
+
+
+def _refill_array(array: Any, saved: Any) -> None:
+    if array.shape == saved.shape and np.asarray(array).tobytes() != saved.tobytes():
+        array[...] = saved
+
+
+def _seek(file: Any, position: int) -> None:
+    with contextlib.suppress(OSError, ValueError):
+        if file.tell() != position:
+            file.seek(position)
+
+
+def _refill(container: Any, base: Any, items: list[Any]) -> None:
+    if base.__len__(container) != len(items) or not all(map(operator.is_, base.__iter__(container), items)):
+        base.clear(container)
+        (base.update if base is set else base.extend)(container, items)
+
+
+def _refill_dict(mapping: Any, base: Any, items: list[tuple[Any, Any]]) -> None:
+    now = [*base.items(mapping)]
+    if len(now) == len(items) and all(k is key and v is value for (k, v), (key, value) in zip(now, items, strict=True)):
+        return
+    # Key by key where the order allows, since another thread may be reading it.
+    before = dict(items)
+    for key, _ in now:
+        if key not in before:
+            base.__delitem__(mapping, key)
+    if [*base.keys(mapping)] != [*before]:
+        base.clear(mapping)
+    for key, value in items:
+        base.__setitem__(mapping, key, value)

@@ -1,0 +1,79 @@
+"""Decides what goes into one incident's snapshot, and says in the incident what does not."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from torch import Tensor
+
+from stepwatch.explanation import listed, say, size_text
+from stepwatch.probe.batches import Batch
+from stepwatch.probe.diagnosis.finding import Finding
+from stepwatch.probe.snapshot import writing
+from stepwatch.probe.snapshot.writing import State, bytes_in
+from stepwatch.probe.step import LiveStep
+from stepwatch.records import Incident, Manifest, SavedBatch, valid_text
+
+
+class Saving:
+    def __init__(self, folder: Path, incident: Incident, finding: Finding, step: LiveStep, state: State) -> None:
+        self._folder, self._incident, self._finding, self._step, self._state = folder, incident, finding, step, state
+        self._manifest: Manifest | None = None
+
+    def save_batches(self, batch: Batch, earlier: list[Batch], sources: dict[str, str], *, with_content: bool) -> None:
+        step, evidence, room = self._step, self._incident.evidence, writing.room_in(self._folder.parent, self._state)
+        companions = [other for other in step.batches if other is not batch]
+        if with_content and (size := sum(each.nbytes for each in (batch, *companions))) > room:
+            with_content = False
+            evidence.append(f"the snapshot leaves out the batch: {_too_large(size)}")
+        own: dict[str, Tensor] = {}
+        context: dict[str, Tensor] = {}
+
+        def saved(other: Batch, prefix: str, is_wanted: bool) -> SavedBatch:
+            return writing.saved_batch(other, prefix, context, with_content=with_content and is_wanted)
+
+        manifest = Manifest(
+            incident=self._incident,
+            from_loader=batch.source is not None,
+            # A replay loads a batch afresh where it has no content, which is better than one with a field missing.
+            batch=writing.saved_batch(batch, "", own, with_content=with_content and not _is_better_reloaded(batch)),
+            companions=[saved(b, f"companions.{n}.", not _is_better_reloaded(b)) for n, b in enumerate(companions)],
+            weights="left-out",
+            random=writing.set_apart(step.random, "random", context) if step.random else None,
+            loss_scale=step.loss_scale.first if step.loss_scale else None,
+            defect=self._finding.defect,
+            sources=sources,
+        )
+        room -= bytes_in(own) + bytes_in(context)
+        left_out = self._state.left_out or (_too_large(self._state.nbytes) if self._state.nbytes > room else None)
+        room -= 0 if left_out else self._state.nbytes
+        have_room = sum(other.nbytes for other in earlier) <= room
+        manifest.earlier = [
+            saved(b, f"earlier.{n}.", have_room and not b.missing_fields) for n, b in enumerate(earlier)
+        ]
+        if with_content and (missing := batch.missing_fields):
+            evidence.append(f"the snapshot leaves out the batch's {listed('field', missing)}, which could not be kept")
+        if left_out and self._incident.severity == "fault":
+            evidence.append(f"the snapshot leaves out the weights: {left_out}")
+        elif self._finding.weights == "as-found":
+            evidence.append("the snapshot holds the weights as they were found, not from before the update")
+        if manifest.batch.modified:
+            evidence.append("the script changed this batch in place, and the snapshot holds it as changed")
+        self._incident.snapshot = valid_text(str(self._folder))
+        writing.write_batches(self._folder, manifest, own, context)
+        self._manifest = None if left_out else manifest
+
+    def save_weights(self) -> None:
+        try:
+            if self._manifest:
+                writing.write_state(self._folder, self._manifest, self._state, self._finding.weights)
+        except OSError as error:
+            say(f"stepwatch: the weights could not be saved ({error})")
+
+
+def _is_better_reloaded(batch: Batch) -> bool:
+    return bool(batch.missing_fields) and batch.keys is not None
+
+
+def _too_large(size: int) -> str:
+    return f"{size_text(size)} would leave too little room on the disk"

@@ -1,0 +1,128 @@
+"""One fault does not hide the next, and a setting does what it says."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from support.watching import classification, fit, is_finite, loader_of, network
+
+
+def with_nan(sample):
+    features, labels = classification()
+    features[sample] = torch.nan
+    return loader_of(features, labels)
+
+
+def evaluate(model, batches):
+    model.eval()
+    with torch.no_grad():
+        for x, _ in batches:
+            model(x)
+    model.train()
+
+
+def blamed(watched):
+    return [(incident.phase, incident.samples) for incident in watched.incidents]
+
+
+@pytest.mark.parametrize("trains_on", [False, True])
+def test_a_nan_in_evaluation_is_reported_after_a_rollback(watch, trains_on):
+    def train():
+        model = nn.Sequential(nn.BatchNorm1d(6), network())
+        checkpoint = copy.deepcopy(model.state_dict())
+        fit(model, with_nan(90))
+        evaluate(model, with_nan(10))
+        model.load_state_dict(checkpoint)
+        if trains_on:
+            fit(model, loader_of(*classification()))
+        evaluate(model, with_nan(33))
+
+    assert blamed(watch(train)) == [("train", [90]), ("eval", [33])]
+
+
+def test_an_update_that_ruins_the_weights_is_reported_after_a_rollback(watch):
+    def train():
+        model = nn.Sequential(nn.BatchNorm1d(6), network())
+        checkpoint = copy.deepcopy(model.state_dict())
+        fit(model, with_nan(90))
+        model.load_state_dict(checkpoint)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        fit(model, loader_of(*classification()), optimizer=optimizer)
+        optimizer.param_groups[0]["lr"] = torch.nan
+        fit(model, loader_of(*classification(8)), optimizer=optimizer)
+
+    assert [incident.rule for incident in watch(train).incidents] == ["nonfinite-input", "nonfinite-state"]
+
+
+def test_a_nan_in_evaluation_is_reported_after_a_training_batch_that_was_skipped(watch):
+    def train():
+        model = network()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for x, y in with_nan(20):
+            if (loss := F.cross_entropy(model(x), y)).isfinite():
+                fit(lambda _: loss, [(x, y)], lambda loss, _: loss, optimizer=optimizer)
+        evaluate(model, with_nan(33))
+
+    assert blamed(watch(train)) == [("eval", [33])]
+
+
+def test_a_range_is_enforced_for_a_second_loader_and_for_any_field(watch):
+    def train():
+        model, many = network(), [torch.rand(96) for _ in range(40)]
+        second, many[39][70] = torch.rand(96, 6), -2
+        second[42, 1] = 7
+        for (x, y, *_), (u,) in zip(loader_of(*classification(), *many), loader_of(second), strict=True):
+            F.cross_entropy(model(x + u), y).backward()
+
+    watched = watch(train, valid={"loader2.0": (0, 1), "41": (0, 1)})
+    assert [(incident.summary.partition(",")[0], incident.samples) for incident in watched.incidents] == [
+        ("batch field loader2.0 holds 7", [42]),
+        ("batch field 41 holds -2", [70]),
+    ]
+
+
+@pytest.mark.parametrize("policy", ["stop", "skip"])
+def test_a_rule_that_is_off_neither_stops_nor_skips(watch, monkeypatch, policy):
+    monkeypatch.setenv("STEPWATCH_RULES", "nonfinite-input=off")
+    watched = watch(lambda: fit(network(), with_nan(20)), on_fault=policy)
+    assert (is_finite(watched.result), watched.incidents, len(watched.steps())) == (False, [], 12)
+
+
+def test_a_bad_index_whose_rule_is_off_still_raises_and_points_at_no_incident(watch, monkeypatch):
+    monkeypatch.setenv("STEPWATCH_RULES", "index-out-of-range=off")
+    features, labels = classification()
+    labels[20] = 9
+    watched = watch(lambda: fit(network(), loader_of(features, labels)), on_fault="skip", raises=RuntimeError)
+    assert "target 9 is outside 0..3" in str(watched.error)
+    assert ("stepwatch show" in str(watched.error), watched.incidents) == (False, [])
+
+
+def test_alerts_from_one_line_are_bounded(watch):
+    def train(run):
+        for step, batch in enumerate(loader_of(*classification(400), batch_size=4)):
+            fit(network(), [batch])
+            for text in (f"the loss is {step / 7}", "the disk is full"):
+                run.alert(text)
+            run.alert(f"cannot read {'x' * step}.png")
+
+    counts = [incident.occurrences for incident in watch(train).incidents if incident.rule == "alert"]
+    assert sorted(counts) == [1] * 7 + [93, 100, 100]
+
+
+def test_an_evaluation_set_that_is_built_anew_keeps_its_baseline(watch):
+    def train():
+        model, others = network(), []
+        for _ in range(3):
+            fit(model, loader_of(*classification(16)))
+            for _ in ("clean", "noisy"):
+                others.append(torch.utils.data.TensorDataset(torch.zeros(1)))
+                evaluate(model, loader_of(*classification(8)))
+
+    watched = watch(train)
+    steps = [step for _, block in watched.client.all_steps(watched.run.id) for step in block if step.phase == "eval"]
+    feeds = [step.feed for step in sorted(steps, key=lambda step: step.sequence)]
+    assert feeds == feeds[:2] * 3
+    assert feeds[0] != feeds[1]

@@ -1,0 +1,167 @@
+"""Running a step again, or loading a sample again, leaves everything of the script's as it was."""
+
+import collections
+import itertools
+import logging
+import random
+import types
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.data import DataLoader, Dataset
+
+from support.watching import classification, fit, loader_of, network, same_weights
+
+CALLS = 0
+SEEN = []
+
+
+class Slotted:
+    __slots__ = ("count",)
+
+
+class Stateful(nn.Module):
+    """It changes everything that it can reach."""
+
+    instances_called = 0
+
+    def __init__(self, log):
+        super().__init__()
+        self.body, self.log, self.path = network(), log, log.name + ".more"
+        self.generators = types.SimpleNamespace(
+            new=np.random.default_rng(0), old=np.random.RandomState(0), python=[random.Random(0)]
+        )
+        self.own = {"torch": (torch.Generator().manual_seed(0),), "history": collections.OrderedDict(losses=[])}
+        self.counts, self.ticks, self.schedule = np.zeros(2), itertools.count(1), iter([*range(100)])
+        self.slotted, self.scale = Slotted(), nn.Parameter(torch.ones(()), requires_grad=False)
+        self.slotted.count = total = 0
+
+        def add():
+            nonlocal total
+            total += 1
+            return total
+
+        self.add = add
+
+    def forward(self, x):
+        global CALLS
+        CALLS += 1
+        SEEN.append(len(SEEN))
+        Stateful.instances_called += 1
+        self.counts += 1
+        self.slotted.count += 1
+        self.scale.data = self.scale.data * 1.01
+        self.own["history"]["losses"].append(1)
+        generators = self.generators
+        draws = [generators.new.random(), generators.old.rand(), generators.python[0].random()]
+        draws += [torch.rand((), generator=self.own["torch"][0]).item(), next(self.ticks), next(self.schedule)]
+        draws += [CALLS, len(SEEN), Stateful.instances_called, self.counts[0], self.slotted.count, self.add()]
+        draws += [self.scale.item(), len(self.own["history"]["losses"])]
+        print(draws, file=self.log)
+        with open(self.path, "a") as file:  # noqa: PTH123
+            file.write("called\n")
+        logging.getLogger("training").warning("called")
+        return self.body(x.log())
+
+
+def test_a_diagnosis_leaves_whatever_the_model_can_reach_as_it_was(watch, tmp_path, caplog):
+    def train():
+        global CALLS
+        CALLS = Stateful.instances_called = 0
+        SEEN.clear()
+        caplog.clear()
+        (tmp_path / "log.more").unlink(missing_ok=True)
+        torch.manual_seed(0)
+        features, labels = torch.rand(48, 6) + 0.1, torch.arange(48) % 4
+        features[19, 0] = -1
+        with (tmp_path / "log").open("w") as log:
+            fit(Stateful(log), loader_of(features, labels))
+        return (tmp_path / "log").read_text(), (tmp_path / "log.more").read_text(), len(caplog.records)
+
+    bare, watched = train(), watch(train)
+    assert (watched.fault.op, watched.fault.samples) == ("log", [19])
+    assert watched.result == bare
+
+
+def test_a_step_that_draws_from_a_generator_function_is_not_run_again(watch):
+    class Scheduled(nn.Linear):
+        def forward(self, x):
+            return super().forward((x * next(self.factors)).log())
+
+    def train():
+        model, features = Scheduled(6, 4), torch.ones(24, 6)
+        model.factors, features[9] = (factor for factor in range(1, 100)), -1
+        fit(model, loader_of(features, torch.arange(24) % 4))
+        return next(model.factors)
+
+    watched = watch(train)
+    assert watched.result == 4
+    assert "the op was not located: it draws from an iterator" in watched.text
+
+
+def all_ignored(model):
+    features, labels = classification()
+    labels[16:24] = -100
+    fit(model, loader_of(features, labels))
+    with torch.no_grad():
+        for x, y in loader_of(features, labels):
+            nn.CrossEntropyLoss()(model(x), y)
+
+
+def skipped_before_a_hand_written_update(model):
+    features, labels = classification()
+    features[20] = torch.nan
+    for x, y in loader_of(features, labels):
+        model.zero_grad()
+        (loss := F.cross_entropy(model(x), y)).backward()
+        for parameter in model.parameters() if loss.isfinite() else ():
+            parameter.data -= 0.1 * parameter.grad
+
+
+@pytest.mark.parametrize("loop", [all_ignored, skipped_before_a_hand_written_update])
+def test_what_is_no_incident_is_not_run_again(watch, loop):
+    def train():
+        # A count that nothing could put back.
+        calls, model = bytearray(), network()
+        model.register_forward_pre_hook(lambda *_, note=calls.append: note(1))
+        loop(model)
+        return len(calls)
+
+    watched = watch(train)
+    assert (watched.result, watched.incidents) == (train(), [])
+
+
+class Augmented(Dataset):
+    def __init__(self):
+        self.features, self.labels = classification()
+        self.features[20] = torch.nan
+        self.drift = np.zeros((96, 6), "f4")
+        self.transforms = [types.SimpleNamespace(generator=np.random.default_rng(0))]
+
+    def __len__(self):
+        return 96
+
+    def __getitem__(self, index):
+        self.features[index] *= 0.9
+        drift = torch.from_numpy(self.drift[index]).add_(0.1)
+        return self.features[index] + drift + self.transforms[0].generator.random(), self.labels[index]
+
+
+def test_loading_samples_again_leaves_the_dataset_and_its_transforms_as_they_were(watch):
+    def train():
+        torch.manual_seed(0)
+        data, model = Augmented(), network()
+        batches = DataLoader(data, 8, collate_fn=lambda samples: torch.utils.data.default_collate(samples))
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        fit(model, ((x.nan_to_num(), y) for x, y in batches), optimizer=optimizer)
+        with torch.no_grad():
+            for x, _ in batches:
+                model(x)
+        return fit(model, ((x.nan_to_num(), y) for x, y in batches), optimizer=optimizer)
+
+    bare, watched = train(), watch(train)
+    assert watched.fault.samples == [20]
+    assert same_weights(watched.result, bare)

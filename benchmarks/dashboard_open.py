@@ -24,11 +24,10 @@ import streamlit
 from playwright.sync_api import sync_playwright
 from safetensors.numpy import save_file
 
-from stepwatch import links, services
-from stepwatch.client import Client
-from stepwatch.daemon.store import Store
-from stepwatch.home import BATCH_FILE, MANIFEST_FILE, Home
-from stepwatch.records import (
+from stepwatch.access import links
+from stepwatch.daemon.storage.store import Store
+from stepwatch.home.paths import BATCH_FILE, MANIFEST_FILE, Home
+from stepwatch.schema.records import (
     Envelope,
     Incident,
     Labels,
@@ -43,6 +42,8 @@ from stepwatch.records import (
     new_id,
     to_json,
 )
+from stepwatch.transport import services
+from stepwatch.transport.client import Client
 
 RUN = Run(id="be" * 6, name="a long run", host="benchmark", started=time.time())
 LAYER_INTERVAL, EPOCH_LENGTH, ENVELOPE_LENGTH = 250, 20_000, 4096

@@ -45,10 +45,10 @@ def own_environment(monkeypatch, tmp_path):
 def no_contained_errors(own_environment):
     """In production an error of ours costs one line. Here it fails the test."""
     yield
-    if session := sys.modules.get("stepwatch.probe.session"):
+    if session := sys.modules.get("stepwatch.probe.lifecycle.session"):
         if session.current:
             session.current.close()
-        containment = sys.modules["stepwatch.probe.containment"]
+        containment = sys.modules["stepwatch.probe.runtime.containment"]
         errors, containment.device.lost = list(containment.errors.values()), False
         containment.errors.clear()
         assert not errors, "\n".join(errors)

@@ -16,16 +16,16 @@ import msgspec
 import torch
 import workloads
 
-from stepwatch.probe import containment
-from stepwatch.probe.hooks import Hooks
-from stepwatch.probe.ledger import Ledger
-from stepwatch.probe.probe import Probe
-from stepwatch.probe.ranks.board import Board
-from stepwatch.probe.ranks.claims import Claims
-from stepwatch.probe.reporter import as_incident
-from stepwatch.records import Incident, Step
+from stepwatch.probe.distributed.dedupe import Claims
+from stepwatch.probe.distributed.kv_store import Board
+from stepwatch.probe.hooks.install import Hooks
+from stepwatch.probe.output.reporter import as_incident
+from stepwatch.probe.output.step_buffer import Ledger
+from stepwatch.probe.runtime import containment
+from stepwatch.probe.step.probe import Probe
 from stepwatch.rules import ENDED
-from stepwatch.rules.watchers import Watchers
+from stepwatch.rules.trend_runner import Watchers
+from stepwatch.schema.records import Incident, Step
 from stepwatch.settings import Settings
 
 LEAST_LEAD = 20

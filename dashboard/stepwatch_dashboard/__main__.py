@@ -18,8 +18,8 @@ import streamlit as st
 import uvicorn
 from streamlit.web.bootstrap import load_config_options
 
-from stepwatch import services
 from stepwatch.errors import StepwatchError
+from stepwatch.transport import services
 from stepwatch_dashboard import axis, downloads, markup
 from stepwatch_dashboard.gate import Gate
 

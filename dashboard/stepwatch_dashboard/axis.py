@@ -14,8 +14,8 @@ from typing import Any
 import pyarrow as pa
 import streamlit as st
 
-from stepwatch.records import Incident
-from stepwatch.summaries import Epoch
+from stepwatch.schema.records import Incident
+from stepwatch.schema.summaries import Epoch
 from stepwatch_dashboard import zoom
 
 Spec = dict[str, Any]

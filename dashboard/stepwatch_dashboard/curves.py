@@ -11,8 +11,8 @@ from dataclasses import dataclass
 import streamlit as st
 from streamlit.delta_generator import DeltaGenerator
 
-from stepwatch.explanation import number
-from stepwatch.summaries import Series, Stretch
+from stepwatch.schema.summaries import Series, Stretch
+from stepwatch.text.explanation import number
 from stepwatch_dashboard import markup
 from stepwatch_dashboard.axis import BAD, BLUE, GREY, TIP, Y_AXIS, Rows, Spec, StepAxis, X, layer, quantity, steps_text
 

@@ -14,7 +14,7 @@ from starlette.requests import ClientDisconnect, HTTPConnection, Request
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from stepwatch import passes
+from stepwatch.access import signed_links
 from stepwatch.report import html
 
 HEALTH = "/_stcore/health"
@@ -34,7 +34,7 @@ class Gate:
         self._prefix = self._public.path.rstrip("/")
         self._names = {_name(name) for name in ("localhost", socket.gethostname(), self._public.netloc, *names)} - {""}
         # Cookies ignore ports, and several dashboards may be forwarded to one computer.
-        self._cookie = f"stepwatch-{passes.signature(token, 'cookie')[:8]}"
+        self._cookie = f"stepwatch-{signed_links.signature(token, 'cookie')[:8]}"
         self._spent: set[str] = set()
         self._page = html.environment("stepwatch_dashboard").get_template("gate.html")
 
@@ -67,7 +67,7 @@ class Gate:
             return self._refusal(403, "host")
         if origin is not None and _site(origin) not in (_site(f"//{host}"), _site(self._public.geturl())):
             return self._refusal(403, "origin")
-        is_known = passes.is_valid(self._token, "browser", visit.cookies.get(self._cookie, ""))
+        is_known = signed_links.is_valid(self._token, "browser", visit.cookies.get(self._cookie, ""))
         offered = await _offered(Request(scope, receive)) if is_http else None
         if offered is not None:
             return self._admission(visit) if self._accepts(offered) or is_known else self._refusal(401, "wrong")
@@ -86,11 +86,11 @@ class Gate:
         return True
 
     def _accepts(self, offered: str) -> bool:
-        if passes.is_valid(self._token, "once", offered) and offered not in self._spent:
+        if signed_links.is_valid(self._token, "once", offered) and offered not in self._spent:
             self._spent.add(offered)
             return True
-        is_token = hmac.compare_digest(passes.signature(offered, ""), passes.signature(self._token, ""))
-        return is_token or passes.is_valid(self._token, "terminal", offered)
+        is_token = hmac.compare_digest(signed_links.signature(offered, ""), signed_links.signature(self._token, ""))
+        return is_token or signed_links.is_valid(self._token, "terminal", offered)
 
     def _admission(self, visit: HTTPConnection) -> Response:
         """Sets the cookie, and takes the pass out of the address, which can then be shared."""
@@ -101,7 +101,7 @@ class Gate:
         response = RedirectResponse(f"{target}?{query}" if query else target, 303)
         is_public = _site(f"//{visit.headers['host']}") == _site(self._public.geturl())
         is_secure = visit.headers.get("x-forwarded-proto") == "https" or (is_public and self._public.scheme == "https")
-        value, seconds = passes.issue(self._token, "browser"), passes.SECONDS["browser"]
+        value, seconds = signed_links.issue(self._token, "browser"), signed_links.SECONDS["browser"]
         # With no path, the browser keeps it to the prefix that it sees, away from a proxy's other sites.
         response.set_cookie(self._cookie, value, seconds, path=None, secure=is_secure, httponly=True, samesite="lax")
         return response

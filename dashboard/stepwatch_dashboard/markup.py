@@ -8,9 +8,9 @@ from typing import Literal
 
 import streamlit as st
 
-from stepwatch.explanation import listed
-from stepwatch.home import STATE_FILE
+from stepwatch.home.paths import STATE_FILE
 from stepwatch.report import html, pictures, wording
+from stepwatch.text.explanation import listed
 
 _FILES = resources.files("stepwatch_dashboard")
 _STYLE = html.style_sheet() + (_FILES / "templates" / "dashboard.css").read_text(encoding="utf-8")

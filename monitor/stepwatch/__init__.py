@@ -12,13 +12,13 @@ from collections.abc import Mapping
 from types import TracebackType
 from typing import TYPE_CHECKING, Literal, SupportsFloat
 
-from stepwatch import startup  # noqa: F401
 from stepwatch.errors import StepwatchError, TrainingStopped
+from stepwatch.system import startup  # noqa: F401
 
 if TYPE_CHECKING:
     from torch import nn
 
-    from stepwatch.probe.session import Session
+    from stepwatch.probe.lifecycle.session import Session
     from stepwatch.probe.snapshot.reading import Snapshot
 
 __all__ = ["Run", "StepwatchError", "TrainingStopped", "load_snapshot", "watch"]
@@ -60,7 +60,7 @@ class Run:
 
     def _session(self) -> Session | None:
         """Looked up each time, because a rank that was forked or spawned has a session of its own."""
-        module = sys.modules.get("stepwatch.probe.session") if self._is_open else None
+        module = sys.modules.get("stepwatch.probe.lifecycle.session") if self._is_open else None
         return module.current if module else None
 
 
@@ -84,7 +84,7 @@ def watch(
         return Run(False, None)
     from torch import nn
 
-    from stepwatch.probe import session
+    from stepwatch.probe.lifecycle import session
 
     if model is not None and not isinstance(model, nn.Module):
         raise StepwatchError(f"watch() takes a torch.nn.Module, not {type(model).__name__}; pass a name as name=...")
@@ -98,8 +98,8 @@ def watch(
 
 def load_snapshot(incident: str | os.PathLike[str] = "last") -> Snapshot:
     """Load a snapshot onto the CPU, by its incident's id, a unique prefix of one, "last", or its folder."""
-    from stepwatch.home import Home
+    from stepwatch.home.paths import Home
+    from stepwatch.home.snapshots import find_snapshot
     from stepwatch.probe.snapshot.reading import Snapshot
-    from stepwatch.snapshots import find_snapshot
 
     return Snapshot(find_snapshot(Home.current(), incident))

@@ -15,10 +15,10 @@ from urllib.parse import urlsplit
 import msgspec
 from msgspec import Meta, Struct
 
-from stepwatch import startup
 from stepwatch.errors import StepwatchError, suggestion
-from stepwatch.home import Home, is_switched_on
-from stepwatch.records import Tuning
+from stepwatch.home.paths import Home, is_switched_on
+from stepwatch.schema.records import Tuning
+from stepwatch.system import startup
 
 CONFIG_FILE = "stepwatch.toml"
 OnFault = Literal["report", "stop", "skip"]
@@ -200,7 +200,7 @@ def _checked_table(key: str, value: object, where: str) -> dict[str, Any]:
     if key == "valid" and (backwards := [name for name, (low, high) in table.items() if not low <= high]):
         raise StepwatchError(f"{where}: the range of {backwards[0]} must give its lower end first")
     if key == "rules" and table:
-        from stepwatch.rules.catalogue import explanations
+        from stepwatch.rules.registry import explanations
 
         names = [rule.name for rule in explanations()]
         if unknown := [name for name in table if name not in names]:

@@ -9,9 +9,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from stepwatch import services
 from stepwatch.daemon.alerts.destinations import is_exposed, load
-from stepwatch.home import Home
+from stepwatch.home.paths import Home
+from stepwatch.transport import services
 from support.alerting import TAKEN, a_run, an_envelope, an_incident, configure
 from support.receiver import Reply
 from support.workspace import wait_for

@@ -10,11 +10,11 @@ import pytest
 from standardwebhooks import Webhook
 
 from stepwatch.daemon import alerts as dispatching
-from stepwatch.daemon.alerts import Alerts, lanes
+from stepwatch.daemon.alerts import Alerts, rate_limit
 from stepwatch.daemon.alerts.outbox import Outbox
 from stepwatch.daemon.alerts.protocols import SERVICES, Generic
-from stepwatch.daemon.store import Store
-from stepwatch.home import Home, Launch
+from stepwatch.daemon.storage.store import Store
+from stepwatch.home.paths import Home, Launch
 from support.alerting import CHATS, TAKEN, a_run, an_envelope, an_incident, configure, texts
 from support.receiver import Receiver, Reply
 from support.workspace import wait_for
@@ -147,7 +147,7 @@ def test_a_hanging_destination_holds_up_no_other(desk, receiver):
 
 
 def test_an_alert_that_the_receiver_chokes_on_holds_up_no_other(desk, receiver, monkeypatch):
-    monkeypatch.setattr(lanes, "back_off", lambda attempts: 3600)
+    monkeypatch.setattr(rate_limit, "back_off", lambda attempts: 3600)
     receiver.statuses = [500]
     desk.start(receiver.url)
     first = desk.fault()
@@ -180,14 +180,14 @@ def test_a_deleted_webhook_is_left_alone(desk, receiver):
 
 
 def test_a_destination_that_never_recovers_is_given_up(desk, receiver, monkeypatch):
-    monkeypatch.setattr(lanes, "back_off", lambda attempts: 0)
-    monkeypatch.setattr(lanes, "GIVE_UP_SECONDS", -1)
+    monkeypatch.setattr(rate_limit, "back_off", lambda attempts: 0)
+    monkeypatch.setattr(rate_limit, "GIVE_UP_SECONDS", -1)
     receiver.usual = Reply(503)
     desk.start(receiver.url)
     incident = desk.fault()
     desk.settle()
     (fate,) = desk.fates(incident)
-    assert (fate.outcome, fate.failure, fate.attempts) == ("failed", "HTTP 503", lanes.FEWEST_ATTEMPTS)
+    assert (fate.outcome, fate.failure, fate.attempts) == ("failed", "HTTP 503", rate_limit.FEWEST_ATTEMPTS)
 
 
 def test_a_storm_is_one_message_that_leads_with_a_fault(desk, receiver):
@@ -213,7 +213,7 @@ def test_a_program_hears_of_every_incident_in_a_storm(desk, receiver, monkeypatc
 
 @pytest.mark.parametrize("service", CHATS)
 def test_the_pace_is_within_every_services_limit(service):
-    pace, sent = lanes.Pace(SERVICES[service]), []
+    pace, sent = rate_limit.Pace(SERVICES[service]), []
     for now in (tick / 20 for tick in range(20 * 300)):
         if pace.allowance(now) > 0:
             pace.spend(now, 0)
@@ -283,7 +283,7 @@ def test_a_file_that_is_empty_while_it_is_saved_loses_nothing(desk, receiver, mo
 
 
 def test_waiting_alerts_follow_a_corrected_url_and_go_with_a_removed_one(desk, receiver, monkeypatch):
-    monkeypatch.setattr(lanes, "back_off", lambda attempts: 3600)
+    monkeypatch.setattr(rate_limit, "back_off", lambda attempts: 3600)
     monkeypatch.setattr(dispatching, "ABSENT_SECONDS", 0)
     receiver.statuses = [502, 502]
     configure(desk.home, kept={"url": f"{receiver.url}/typo"}, removed={"url": receiver.url})

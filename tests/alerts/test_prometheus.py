@@ -15,10 +15,10 @@ import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-from stepwatch import spool
-from stepwatch.daemon import metrics
-from stepwatch.records import Memory, Step, new_id
-from stepwatch.vitals import Checkup, Gpu, Machine, Usage, Vitals
+from stepwatch.daemon.http import metrics
+from stepwatch.home import spool
+from stepwatch.schema.records import Memory, Step, new_id
+from stepwatch.schema.vitals import Checkup, Gpu, Machine, Usage, Vitals
 from support.alerting import a_run, an_envelope, an_incident, configure
 from support.receiver import Reply
 from support.workspace import wait_for

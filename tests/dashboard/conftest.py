@@ -7,8 +7,8 @@ from urllib.parse import urlsplit
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from stepwatch import links
-from stepwatch.records import Envelope, Incident, Run, Step, new_id
+from stepwatch.access import links
+from stepwatch.schema.records import Envelope, Incident, Run, Step, new_id
 from support.workspace import Workspace
 
 expect.set_options(timeout=30_000)

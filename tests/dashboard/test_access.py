@@ -12,7 +12,8 @@ from urllib.parse import urlsplit
 import pytest
 from playwright.sync_api import expect
 
-from stepwatch import links, passes, services
+from stepwatch.access import links, signed_links
+from stepwatch.transport import services
 
 WEBSOCKET = {
     "Connection": "Upgrade",
@@ -87,13 +88,20 @@ def test_other_hosts_and_origins_are_refused_and_a_forwarded_port_is_not(port, c
 
 
 def test_a_pass_is_good_only_for_its_own_purpose_time_and_dashboard(dashboard, port, cookie, monkeypatch):
-    once, name = passes.issue(dashboard.token, "once"), cookie.partition("=")[0]
+    once, name = signed_links.issue(dashboard.token, "once"), cookie.partition("=")[0]
     assert [ask(port, f"/?token={once}").status for _ in range(2)] == [303, 401]
-    assert ask(port, Cookie=f"{name}={passes.issue(dashboard.token, 'terminal')}").status == 401
+    assert ask(port, Cookie=f"{name}={signed_links.issue(dashboard.token, 'terminal')}").status == 401
     with monkeypatch.context() as earlier:
         earlier.setattr(time, "time", lambda now=time.time(): now - 8 * 86400)  # noqa: B008
-        expired = passes.issue(dashboard.token, "terminal")
-    for wrong in (expired, "f" + expired[1:], passes.issue("another token", "terminal"), "", "%ff%00", "%E8%AE%AD"):
+        expired = signed_links.issue(dashboard.token, "terminal")
+    for wrong in (
+        expired,
+        "f" + expired[1:],
+        signed_links.issue("another token", "terminal"),
+        "",
+        "%ff%00",
+        "%E8%AE%AD",
+    ):
         assert ask(port, f"/?token={wrong}").status == 401
     assert ask(port, body=f"token={dashboard.token}&more={'x' * 5000}").status == 401
     assert ask(port, f"/run?id=a%26b&token={expired}", Cookie=cookie).headers["Location"] == "./run?id=a%26b"

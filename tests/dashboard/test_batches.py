@@ -11,10 +11,10 @@ from PIL import Image
 from safetensors.torch import save
 
 from stepwatch.errors import StepwatchError
-from stepwatch.records import Defect, Incident, Manifest, Node, SavedBatch
 from stepwatch.report.batch import lay_out
 from stepwatch.report.html import environment
 from stepwatch.report.tensors import load_tensors
+from stepwatch.schema.records import Defect, Incident, Manifest, Node, SavedBatch
 
 pytestmark = pytest.mark.filterwarnings("error")
 

@@ -7,8 +7,8 @@ import time
 import pytest
 from playwright.sync_api import expect
 
-from stepwatch.records import Envelope, new_id
-from stepwatch.vitals import Checkup, Gpu, Machine, Usage, Vitals
+from stepwatch.schema.records import Envelope, new_id
+from stepwatch.schema.vitals import Checkup, Gpu, Machine, Usage, Vitals
 from support.fates import Fates
 
 GB = 10**9

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from playwright.sync_api import expect
 
-from stepwatch import services
+from stepwatch.transport import services
 from support.workspace import wait_for
 
 

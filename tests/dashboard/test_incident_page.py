@@ -12,8 +12,8 @@ import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
-from stepwatch.home import Launch
-from stepwatch.snapshots import read_manifest
+from stepwatch.home.paths import Launch
+from stepwatch.home.snapshots import read_manifest
 from support.workspace import wait_for
 
 SCRIPT = """

@@ -5,8 +5,8 @@ import re
 
 from playwright.sync_api import expect
 
-from stepwatch.records import Labels, Layer, Memory, Stats, new_id
-from stepwatch.vitals import Frame, Stack
+from stepwatch.schema.records import Labels, Layer, Memory, Stats, new_id
+from stepwatch.schema.vitals import Frame, Stack
 
 HOSTILE = "<img src=x onerror=alert(1)> ![a](/a.png) [b](/b) **c** :red[d] $e$ :smile: `f` 训练"
 

@@ -15,8 +15,8 @@ import torch
 from torch.utils.data import DataLoader, Dataset, Subset
 
 import stepwatch
-from stepwatch.deaths.box import boxes_here
-from stepwatch.home import Home
+from stepwatch.home.paths import Home
+from stepwatch.watchdog.status_dir import boxes_here
 
 
 class Rows(Dataset):
@@ -187,7 +187,7 @@ def idle_after_training():
 
 
 def on_a_gpu():
-    from stepwatch.probe import memory
+    from stepwatch.probe.stats import memory
 
     memory.torch = types.SimpleNamespace(
         cuda=types.SimpleNamespace(

@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import stepwatch
-from stepwatch.probe.ranks import board
+from stepwatch.probe.distributed import kv_store
 
 BAD = 43
 """The sample with the defect. It is rank 1's, in step 6."""
@@ -154,10 +154,10 @@ def with_a_saliency_map(model, batches, optimizer):
 
 
 def starting_late(model, batches, optimizer):
-    board.PATIENCE_SECONDS, patience = 0.2, board.PATIENCE_SECONDS
+    kv_store.PATIENCE_SECONDS, patience = 0.2, kv_store.PATIENCE_SECONDS
     time.sleep(dist.get_rank())
     plain(model, batches, optimizer)
-    board.PATIENCE_SECONDS = patience
+    kv_store.PATIENCE_SECONDS = patience
 
 
 def with_a_compiled_update(model, batches, optimizer):

@@ -40,7 +40,7 @@ if __name__ == "__main__":
 
     bare = train()
     sys.modules["torch"] = Lacking(torch, [name.split(".") for name in sys.argv[1:]])
-    internals = importlib.import_module("stepwatch.probe.internals")
+    internals = importlib.import_module("stepwatch.probe.runtime.torch_compat")
     sys.modules["torch"], internals.torch, internals.Tensor, internals.nn = torch, torch, torch.Tensor, torch.nn
     with stepwatch.watch():
         print(train() == bare)

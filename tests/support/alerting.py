@@ -3,8 +3,8 @@
 import json
 import time
 
-from stepwatch.home import write_private
-from stepwatch.records import Envelope, Incident, Run, new_id
+from stepwatch.home.paths import write_private
+from stepwatch.schema.records import Envelope, Incident, Run, new_id
 from support.receiver import Reply
 
 TAKEN = {

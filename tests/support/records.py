@@ -2,7 +2,7 @@
 
 import time
 
-from stepwatch.records import Envelope, Incident, Run, Step, new_id
+from stepwatch.schema.records import Envelope, Incident, Run, Step, new_id
 
 
 def a_run(name="'); DROP TABLE runs; --", **fields):

@@ -13,10 +13,11 @@ from pathlib import Path
 import psutil
 from typer.testing import CliRunner
 
-from stepwatch import services, spool
 from stepwatch.cli.commands import app
-from stepwatch.client import Client
-from stepwatch.home import Home
+from stepwatch.home import spool
+from stepwatch.home.paths import Home
+from stepwatch.transport import services
+from stepwatch.transport.client import Client
 
 QUICK_START = Path(__file__).with_name("quick")
 INTERNAL_ERROR = "stepwatch: internal error"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from stepwatch.summaries import Topic
+from stepwatch.schema.summaries import Topic
 from stepwatch_dashboard import curves, markup
 from stepwatch_dashboard.curves import VALIDATION, Line
 from stepwatch_dashboard.views.scope import MOST_CHARTS, Scope, choose

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import msgspec
 import streamlit as st
 
-from stepwatch.explanation import number
-from stepwatch.summaries import Histogram, LabelHistory
+from stepwatch.schema.summaries import Histogram, LabelHistory
+from stepwatch.text.explanation import number
 from stepwatch_dashboard import curves, markup
 from stepwatch_dashboard.axis import BAD, BLUE, GREY, TIP, Y_AXIS, Rows, Spec, X, datasets, layer, quantity, steps_text
 from stepwatch_dashboard.views.scope import Scope

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import streamlit as st
 
-from stepwatch.explanation import number, rounded
-from stepwatch.summaries import Series, Spread, Stretch, Topic
+from stepwatch.schema.summaries import Series, Spread, Stretch, Topic
+from stepwatch.text.explanation import number, rounded
 from stepwatch_dashboard import markup
 from stepwatch_dashboard.axis import BAD, TIP, Rows, StepAxis, X, layer, quantity, steps_text
 from stepwatch_dashboard.views.scope import Scope

@@ -6,8 +6,8 @@ import dataclasses
 
 import streamlit as st
 
-from stepwatch.records import Incident
-from stepwatch.summaries import Series
+from stepwatch.schema.records import Incident
+from stepwatch.schema.summaries import Series
 from stepwatch_dashboard import curves, markup
 from stepwatch_dashboard.axis import BLUE, TIP, Rows, X, layer, quantity
 from stepwatch_dashboard.curves import Line

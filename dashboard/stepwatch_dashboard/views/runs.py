@@ -6,9 +6,9 @@ from typing import get_args
 
 import streamlit as st
 
-from stepwatch.client import Client
 from stepwatch.report.plots import Plot, plot
-from stepwatch.summaries import State, Verdict, Window
+from stepwatch.schema.summaries import State, Verdict, Window
+from stepwatch.transport.client import Client
 from stepwatch_dashboard import curves, markup, zoom
 from stepwatch_dashboard.axis import StepAxis
 from stepwatch_dashboard.curves import Line

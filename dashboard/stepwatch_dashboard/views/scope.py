@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import msgspec
 import streamlit as st
 
-from stepwatch.client import Client
-from stepwatch.summaries import RunDetail, Series, Topic, Window
+from stepwatch.schema.summaries import RunDetail, Series, Topic, Window
+from stepwatch.transport.client import Client
 from stepwatch_dashboard.axis import StepAxis
 from stepwatch_dashboard.curves import Look
 

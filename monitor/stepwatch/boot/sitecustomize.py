@@ -21,7 +21,7 @@ def _start(torch: object) -> None:
     was_collecting = gc.isenabled()
     gc.disable()
     try:
-        from stepwatch.probe.boot import start
+        from stepwatch.probe.lifecycle.boot import start
 
         start()
     except Exception as error:

@@ -8,7 +8,7 @@ import sys
 from typing import NoReturn
 
 from stepwatch.errors import StepwatchError, UsageError
-from stepwatch.explanation import printable, say
+from stepwatch.text.explanation import printable, say
 
 
 def main() -> NoReturn:

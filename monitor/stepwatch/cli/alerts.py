@@ -7,8 +7,8 @@ from typing import Annotated
 import typer
 
 from stepwatch.cli.shared import AsJson, print_json
-from stepwatch.explanation import printable, say
-from stepwatch.home import Home
+from stepwatch.home.paths import Home
+from stepwatch.text.explanation import printable, say
 
 alerts = typer.Typer(rich_markup_mode=None, help="Check where alerts go.")
 
@@ -21,7 +21,7 @@ def test(
 ) -> None:
     """Send a test message to each destination, and say what happened. The exit status is 1 if any failed."""
     from stepwatch.daemon.alerts.destinations import FILE, is_exposed
-    from stepwatch.daemon.alerts.trial import try_destinations
+    from stepwatch.daemon.alerts.send_test import try_destinations
 
     home = Home.current().prepare()
     trials, problems = try_destinations(home, name, webhook)

@@ -7,8 +7,8 @@ import os
 import sys
 import webbrowser
 
-from stepwatch.explanation import say
-from stepwatch.home import Home, write_private
+from stepwatch.home.paths import Home, write_private
+from stepwatch.text.explanation import say
 
 _REDIRECT = """<!doctype html>
 <meta charset="utf-8">

@@ -8,14 +8,15 @@ from typing import Annotated
 
 import typer
 
-from stepwatch import links, spool
+from stepwatch.access import links
 from stepwatch.cli import dashboard_commands
 from stepwatch.cli.alerts import alerts
 from stepwatch.cli.daemon import daemon
 from stepwatch.cli.shared import AsJson, named, print_json, read_records
 from stepwatch.errors import StepwatchError
-from stepwatch.explanation import explain, say
-from stepwatch.home import Home
+from stepwatch.home import spool
+from stepwatch.home.paths import Home
+from stepwatch.text.explanation import explain, say
 
 app = typer.Typer(
     add_completion=False,
@@ -83,7 +84,7 @@ def replay(
 @app.command()
 def rules() -> None:
     """Explain every rule."""
-    from stepwatch.rules.catalogue import reference
+    from stepwatch.rules.registry import reference
 
     print(reference())
 

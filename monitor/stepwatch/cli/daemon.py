@@ -7,13 +7,14 @@ from typing import Annotated
 
 import typer
 
-from stepwatch import lease, services
 from stepwatch.cli.shared import Webhook
-from stepwatch.client import PAST_DAMAGE, Client
 from stepwatch.errors import StepwatchError
-from stepwatch.explanation import printable, say
-from stepwatch.home import Home
+from stepwatch.home import lease
+from stepwatch.home.paths import Home
 from stepwatch.settings import check_url
+from stepwatch.text.explanation import printable, say
+from stepwatch.transport import services
+from stepwatch.transport.client import PAST_DAMAGE, Client
 
 STOP_SECONDS = 90
 """NFS may hide a new file for a minute."""
@@ -43,7 +44,7 @@ def daemon_status() -> None:
     client = Client.find(Home.current())
     if client is None and (holder := lease.holder_elsewhere(Home.current())):
         print(printable(f"the daemon is running on {holder.host}, and follows this home's spool"))
-        from stepwatch.daemon import database
+        from stepwatch.daemon.storage import database
 
         if database.damaged_copies(Home.current().database):
             print(PAST_DAMAGE)

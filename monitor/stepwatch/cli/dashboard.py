@@ -18,13 +18,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from stepwatch import links, passes, processes, services
+from stepwatch.access import links, signed_links
 from stepwatch.cli import browser
-from stepwatch.client import Client
 from stepwatch.daemon.alerts import destinations
 from stepwatch.errors import StepwatchError
-from stepwatch.explanation import say
-from stepwatch.home import Home, private, write_private
+from stepwatch.home.paths import Home, private, write_private
+from stepwatch.system import processes
+from stepwatch.text.explanation import say
+from stepwatch.transport import services
+from stepwatch.transport.client import Client
 
 USUAL_PORT = 8501
 START_SECONDS = 60
@@ -50,7 +52,7 @@ class Dashboard:
             with contextlib.suppress(KeyboardInterrupt):
                 self._stay(self.server)
 
-    def _other_ways_in(self, kind: passes.Kind | None) -> str:
+    def _other_ways_in(self, kind: signed_links.Kind | None) -> str:
         opening = "that link lets in one browser, within five minutes; others need" if kind else "a new browser needs"
         token = "STEPWATCH_TOKEN" if services.chosen_token() else _token_file(self.home)
         return f"{opening} the token in {token}, or the link that `stepwatch dashboard` prints on a terminal"
@@ -144,7 +146,7 @@ def _token_file(home: Home) -> Path:
     return home.root / "dashboard.token"
 
 
-def _pass_for_stderr() -> passes.Kind | None:
+def _pass_for_stderr() -> signed_links.Kind | None:
     """A file may be read by others. A pipe may end in one, or in an editor's console, or in `ssh HOST COMMAND`."""
     if links.is_terminal(sys.stderr):
         return "terminal"

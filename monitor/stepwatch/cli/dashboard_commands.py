@@ -6,10 +6,10 @@ from typing import Annotated
 
 import typer
 
-from stepwatch import services
 from stepwatch.cli.shared import Webhook
-from stepwatch.home import Home
+from stepwatch.home.paths import Home
 from stepwatch.settings import load_choices
+from stepwatch.transport import services
 
 Port = Annotated[int | None, typer.Option(min=1, max=65535, help="The dashboard's port: 8501, or a free one.")]
 Browser = Annotated[bool, typer.Option("--browser/--no-browser", help="Open the dashboard in a browser.")]

@@ -6,14 +6,14 @@ import contextlib
 import importlib.util
 from pathlib import Path
 
-from stepwatch.cli import launching, supervisor
 from stepwatch.cli.dashboard import serving
+from stepwatch.cli.supervise import launching, supervisor
 from stepwatch.cli.tables import print_incidents
-from stepwatch.client import Client
 from stepwatch.errors import StepwatchError
-from stepwatch.home import Home
-from stepwatch.records import new_id
+from stepwatch.home.paths import Home
+from stepwatch.schema.records import new_id
 from stepwatch.settings import Choices
+from stepwatch.transport.client import Client
 
 SCRIPT = Path(__file__).parents[1] / "demo" / "train_digits.py"
 

@@ -20,8 +20,8 @@ import msgspec
 from stepwatch.cli.output import opened
 from stepwatch.cli.shared import named, reader
 from stepwatch.errors import StepwatchError
-from stepwatch.explanation import printable
-from stepwatch.records import Incident, RunSummary, Step, to_json
+from stepwatch.schema.records import Incident, RunSummary, Step, to_json
+from stepwatch.text.explanation import printable
 
 Blocks = Iterable[tuple[int, list[Step]]]
 

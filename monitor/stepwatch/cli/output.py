@@ -13,8 +13,8 @@ from typing import BinaryIO
 import typer
 
 from stepwatch.errors import StepwatchError
-from stepwatch.explanation import printable, say
-from stepwatch.records import new_id
+from stepwatch.schema.records import new_id
+from stepwatch.text.explanation import printable, say
 
 _EXPORT_OR_REPORT = re.compile(
     rb'(\xef\xbb\xbf)?(rank,step,epoch,phase,loss,|id,run_name,rank,rule,)|\{"run":\{"id":"|# stepwatch incident '

@@ -5,14 +5,14 @@ from __future__ import annotations
 import dataclasses
 import time
 
-from stepwatch import tidying
+from stepwatch.cleanup import tidying
 from stepwatch.cli.shared import named
-from stepwatch.client import Client
 from stepwatch.errors import StepwatchError
-from stepwatch.explanation import printable, size_text
-from stepwatch.home import Home, daemon_url
-from stepwatch.records import RunSummary
+from stepwatch.home.paths import Home, daemon_url
+from stepwatch.schema.records import RunSummary
 from stepwatch.settings import load_limits
+from stepwatch.text.explanation import printable, size_text
+from stepwatch.transport.client import Client
 
 ANSWER_SECONDS = 3600
 

@@ -10,14 +10,15 @@ from pathlib import Path
 import msgspec
 import typer
 
-from stepwatch import sandbox, services
-from stepwatch.cli import launching
-from stepwatch.client import NotFound, pick
+from stepwatch import sandbox
+from stepwatch.cli.supervise import launching
 from stepwatch.errors import StepwatchError
-from stepwatch.explanation import next_command, printable, say
-from stepwatch.home import MANIFEST_FILE, Home
-from stepwatch.records import Incident, ReplayOrder, ReplayResult, from_json
-from stepwatch.snapshots import find_snapshot, read_manifest
+from stepwatch.home.paths import MANIFEST_FILE, Home
+from stepwatch.home.snapshots import find_snapshot, read_manifest
+from stepwatch.schema.records import Incident, ReplayOrder, ReplayResult, from_json
+from stepwatch.text.explanation import next_command, printable, say
+from stepwatch.transport import services
+from stepwatch.transport.client import NotFound, pick
 
 _LAUNCHERS = {
     *("torchrun", "torch.distributed.run", "torch.distributed.launch", "accelerate", "accelerate.commands.launch"),

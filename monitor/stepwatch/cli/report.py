@@ -7,10 +7,10 @@ from pathlib import Path
 from stepwatch.cli.output import opened
 from stepwatch.cli.shared import named, reader
 from stepwatch.errors import StepwatchError
-from stepwatch.records import valid_text
 from stepwatch.report import story
 from stepwatch.report.html import as_html
 from stepwatch.report.markdown import as_markdown
+from stepwatch.schema.records import valid_text
 
 _FORMATS = {".html": as_html, ".htm": as_html, ".md": as_markdown}
 

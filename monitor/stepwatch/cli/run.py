@@ -6,7 +6,7 @@ import argparse
 from collections.abc import Sequence
 from typing import NoReturn
 
-from stepwatch.cli import launching, supervisor
+from stepwatch.cli.supervise import launching, supervisor
 from stepwatch.errors import UsageError, suggestion
 from stepwatch.settings import load_choices
 

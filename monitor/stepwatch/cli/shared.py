@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from stepwatch.client import PAST_DAMAGE, Client, Identified, NotFound, pick
-from stepwatch.explanation import printable, say
-from stepwatch.home import Home
-from stepwatch.records import Incident, RunSummary, to_json
+from stepwatch.home.paths import Home
+from stepwatch.schema.records import Incident, RunSummary, to_json
+from stepwatch.text.explanation import printable, say
+from stepwatch.transport.client import PAST_DAMAGE, Client, Identified, NotFound, pick
 
 if TYPE_CHECKING:
-    from stepwatch.offline import OfflineReader
+    from stepwatch.daemon.offline import OfflineReader
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on stdout.")]
 Webhook = Annotated[str | None, typer.Option(metavar="URL", help="Post each incident as JSON to this URL.")]
@@ -32,7 +32,7 @@ def quiet_reader() -> Client | OfflineReader:
     home = Home.current()
     if client := Client.find(home):
         return client
-    from stepwatch.offline import OfflineReader
+    from stepwatch.daemon.offline import OfflineReader
 
     return OfflineReader(home)
 

@@ -10,8 +10,8 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from stepwatch.explanation import number, printable
-from stepwatch.records import Incident, RunSummary
+from stepwatch.schema.records import Incident, RunSummary
+from stepwatch.text.explanation import number, printable
 
 NO_RUNS = "no runs yet; start one with: stepwatch run train.py"
 

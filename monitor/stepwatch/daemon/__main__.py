@@ -4,7 +4,7 @@ import sys
 
 from stepwatch.daemon import ownership
 from stepwatch.errors import StepwatchError
-from stepwatch.home import Home
+from stepwatch.home.paths import Home
 
 if __name__ == "__main__":
     home = Home.current()

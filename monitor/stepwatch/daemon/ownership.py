@@ -10,10 +10,11 @@ from contextlib import contextmanager
 
 import filelock
 
-from stepwatch import lease, services
 from stepwatch.errors import StepwatchError
-from stepwatch.home import Home
-from stepwatch.lease import Lease
+from stepwatch.home import lease
+from stepwatch.home.lease import Lease
+from stepwatch.home.paths import Home
+from stepwatch.transport import services
 
 HANDOVER_SECONDS = 15
 

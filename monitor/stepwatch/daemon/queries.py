@@ -7,12 +7,12 @@ from collections import defaultdict
 from pathlib import Path
 
 from stepwatch.daemon.alerts.outbox import Outbox
-from stepwatch.daemon.lookout.roll import Roll
-from stepwatch.daemon.store import Store
-from stepwatch.daemon.verdicts import judge
-from stepwatch.home import BATCH_FILE, CONTEXT_FILE, MANIFEST_FILE, STATE_FILE, Home
-from stepwatch.records import Incident, RunSummary
-from stepwatch.summaries import IncidentDetail, RunDetail, Verdict
+from stepwatch.daemon.liveness.known_processes import Roll
+from stepwatch.daemon.storage.store import Store
+from stepwatch.daemon.storage.verdicts import judge
+from stepwatch.home.paths import BATCH_FILE, CONTEXT_FILE, MANIFEST_FILE, STATE_FILE, Home
+from stepwatch.schema.records import Incident, RunSummary
+from stepwatch.schema.summaries import IncidentDetail, RunDetail, Verdict
 
 SNAPSHOT_FILES = (MANIFEST_FILE, BATCH_FILE, CONTEXT_FILE, STATE_FILE)
 MOST_EPOCHS = 1000

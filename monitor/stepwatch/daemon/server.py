@@ -17,22 +17,23 @@ from contextlib import ExitStack, closing
 
 import uvicorn
 
-from stepwatch import lease, services
 from stepwatch.daemon import ownership
 from stepwatch.daemon.alerts import Alerts
-from stepwatch.daemon.alerts.reserve import Reserve
-from stepwatch.daemon.api import Parts, create_app
-from stepwatch.daemon.following import Follower
-from stepwatch.daemon.gate import Gate
-from stepwatch.daemon.intake import Intake, try_each
-from stepwatch.daemon.lookout import Lookout
-from stepwatch.daemon.metrics import Metrics
-from stepwatch.daemon.store import Store
+from stepwatch.daemon.alerts.memory_outbox import Reserve
+from stepwatch.daemon.http.api import Parts, create_app
+from stepwatch.daemon.http.auth import Gate
+from stepwatch.daemon.http.metrics import Metrics
+from stepwatch.daemon.ingest.intake import Intake, try_each
+from stepwatch.daemon.ingest.spool_reader import Follower
+from stepwatch.daemon.liveness import Lookout
+from stepwatch.daemon.storage.store import Store
 from stepwatch.daemon.upkeep import Upkeep
 from stepwatch.errors import StepwatchError
-from stepwatch.home import Home, is_on_network
-from stepwatch.lease import Lease, LeaseLost
+from stepwatch.home import lease
+from stepwatch.home.lease import Lease, LeaseLost
+from stepwatch.home.paths import Home, is_on_network
 from stepwatch.settings import load_limits
+from stepwatch.transport import services
 
 IDLE_SECONDS = 600
 ROUND_SECONDS = 0.25

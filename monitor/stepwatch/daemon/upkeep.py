@@ -5,11 +5,11 @@ from __future__ import annotations
 import logging
 import threading
 
-from stepwatch import tidying
-from stepwatch.daemon import retention
-from stepwatch.daemon.intake import Intake
-from stepwatch.daemon.store import Store
-from stepwatch.home import Home
+from stepwatch.cleanup import tidying
+from stepwatch.daemon.ingest.intake import Intake
+from stepwatch.daemon.storage import retention
+from stepwatch.daemon.storage.store import Store
+from stepwatch.home.paths import Home
 from stepwatch.settings import load_limits
 
 log = logging.getLogger(__name__)

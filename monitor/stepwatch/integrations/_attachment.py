@@ -9,8 +9,8 @@ from typing import Any
 # Under `stepwatch run`, importing torch starts the probe, which must not be half imported then.
 import torch  # noqa: F401
 
-from stepwatch.identity import Checkpoint
-from stepwatch.probe import session
+from stepwatch.home.identity import Checkpoint
+from stepwatch.probe.lifecycle import session
 from stepwatch.settings import Capture, OnFault, Settings, changed, disabled
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from stepwatch.integrations._attachment import Attachment
-from stepwatch.probe import session
+from stepwatch.probe.lifecycle import session
 
 __all__ = ["StepwatchCallback"]
 

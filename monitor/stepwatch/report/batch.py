@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stepwatch.explanation import number
-from stepwatch.records import Manifest
 from stepwatch.report import fields, pictures
 from stepwatch.report.fields import Field
 from stepwatch.report.tensors import Array, Flags, Tensor
+from stepwatch.schema.records import Manifest
+from stepwatch.text.explanation import number
 
 GUILTY_CARDS = 3
 MOST_THUMBNAILS = 32

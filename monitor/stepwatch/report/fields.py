@@ -9,10 +9,10 @@ from typing import Literal
 
 import numpy as np
 
-from stepwatch.explanation import number
-from stepwatch.records import Defect, Node
 from stepwatch.report import pictures
 from stepwatch.report.tensors import Array, Flags, Tensor
+from stepwatch.schema.records import Defect, Node
+from stepwatch.text.explanation import number
 
 Kind = Literal["scalar", "columns", "tokens", "image", "mask", "other"]
 MOST_COLUMNS = 100

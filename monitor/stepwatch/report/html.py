@@ -9,12 +9,12 @@ from importlib import resources
 import jinja2
 import msgspec
 
-from stepwatch import explanation
-from stepwatch.records import Incident
 from stepwatch.report import stacks
 from stepwatch.report.batch import BatchView
 from stepwatch.report.story import LeadUp
-from stepwatch.summaries import IncidentDetail
+from stepwatch.schema.records import Incident
+from stepwatch.schema.summaries import IncidentDetail
+from stepwatch.text import explanation
 
 LINES_AFTER = 3
 

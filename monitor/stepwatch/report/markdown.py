@@ -5,11 +5,11 @@ from __future__ import annotations
 import itertools
 import re
 
-from stepwatch.explanation import explain, number, printable
 from stepwatch.report import stacks
 from stepwatch.report.batch import BatchView
 from stepwatch.report.story import LeadUp
-from stepwatch.summaries import IncidentDetail, Spread, Stretch
+from stepwatch.schema.summaries import IncidentDetail, Spread, Stretch
+from stepwatch.text.explanation import explain, number, printable
 
 # Back from the incident: the last steps one by one, and ever more of the earlier ones together.
 _DISTANCES = (256, 128, 64, 32, 16, 8, 4, 3, 2, 1, 0)

@@ -6,9 +6,9 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from stepwatch.explanation import number
 from stepwatch.report.pictures import data_uri
-from stepwatch.summaries import Series
+from stepwatch.schema.summaries import Series
+from stepwatch.text.explanation import number
 
 LOG_RATIO = 1000
 """Positive values that span more than this are drawn on a log scale."""

@@ -7,9 +7,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from stepwatch.explanation import listed
-from stepwatch.records import Incident
-from stepwatch.vitals import Frame, Stack
+from stepwatch.schema.records import Incident
+from stepwatch.schema.vitals import Frame, Stack
+from stepwatch.text.explanation import listed
 
 _LIBRARY = re.compile(r".*[\\/](?:(?:site|dist)-packages|lib[\\/]python\d\.\d+t?|Lib)[\\/]")
 

@@ -5,17 +5,19 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Protocol
 
-from stepwatch.client import DaemonUnavailable
 from stepwatch.errors import StepwatchError
-from stepwatch.explanation import size_text
-from stepwatch.home import BATCH_FILE, MANIFEST_FILE
-from stepwatch.records import Incident
+from stepwatch.home.paths import BATCH_FILE, MANIFEST_FILE
+from stepwatch.home.snapshots import parse_manifest
 from stepwatch.report.batch import BatchView, lay_out
 from stepwatch.report.plots import Plot, plot
 from stepwatch.report.tensors import load_tensors
-from stepwatch.rules import killed, memory_forecast, out_of_memory
-from stepwatch.snapshots import parse_manifest
-from stepwatch.summaries import IncidentDetail, Series, Topic, Window
+from stepwatch.rules.faults import out_of_memory
+from stepwatch.rules.process import killed
+from stepwatch.rules.trends import memory_forecast
+from stepwatch.schema.records import Incident
+from stepwatch.schema.summaries import IncidentDetail, Series, Topic, Window
+from stepwatch.text.explanation import size_text
+from stepwatch.transport.client import DaemonUnavailable
 
 STEPS_BEFORE, STEPS_AFTER = 150, 5
 _PLOTTED = {"loss": "Loss", "gradient_norm": "Gradient norm", "output": "Largest output"}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 
-from stepwatch.summaries import Verdict
+from stepwatch.schema.summaries import Verdict
 
 QUIET_SECONDS = 60
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple, Protocol
 
-from stepwatch.records import Step
+from stepwatch.schema.records import Step
 
 
 class Rule(NamedTuple):

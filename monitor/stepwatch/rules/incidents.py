@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import hashlib
 
-from stepwatch.records import Incident, Phase, Run
 from stepwatch.rules import Rule
+from stepwatch.schema.records import Incident, Phase, Run
 
 
 def incident_id(*facts: object) -> str:

@@ -11,13 +11,13 @@ from collections.abc import Iterator, Sequence
 
 from stepwatch.daemon.alerts import destinations, outbox
 from stepwatch.daemon.alerts.destinations import FILE, UNNAMED, Configuration, Destination
-from stepwatch.daemon.alerts.lanes import Lane
 from stepwatch.daemon.alerts.outbox import HELD, Backlog, News, Outbox
 from stepwatch.daemon.alerts.protocols import Outcome
-from stepwatch.daemon.store import Store
+from stepwatch.daemon.alerts.rate_limit import Lane
+from stepwatch.daemon.storage.store import Store
 from stepwatch.errors import StepwatchError
-from stepwatch.home import Home
-from stepwatch.records import Envelope, Incident
+from stepwatch.home.paths import Home
+from stepwatch.schema.records import Envelope, Incident
 
 ALL_CLEAR_RULES = ("stalled", "killed")
 """These say that a run has stopped, so whoever was woken wants to know when it goes on. Trends come and go quietly."""

@@ -15,14 +15,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from stepwatch import services
 from stepwatch.daemon.alerts.messages import Alert
 from stepwatch.daemon.alerts.protocols import SERVICES, Outcome, Service, recognise, signing_key
 from stepwatch.daemon.alerts.transport import host_of
 from stepwatch.errors import StepwatchError
-from stepwatch.home import Home, write_private
-from stepwatch.records import Incident, Run
+from stepwatch.home.paths import Home, write_private
+from stepwatch.schema.records import Incident, Run
 from stepwatch.settings import check_url, read_toml
+from stepwatch.transport import services
 
 FILE = "alerts.toml"
 SECRET_FILE = "alerts.secret"

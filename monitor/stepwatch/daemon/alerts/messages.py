@@ -11,8 +11,8 @@ from typing import Any, Literal, NamedTuple
 
 import msgspec
 
-from stepwatch.explanation import facts, moment, op_and_module, printable, samples_text
-from stepwatch.records import Incident, Run
+from stepwatch.schema.records import Incident, Run
+from stepwatch.text.explanation import facts, moment, op_and_module, printable, samples_text
 
 Event = Literal["incident.opened", "incident.resolved", "test"]
 LATE_SECONDS = 300

@@ -12,9 +12,9 @@ import msgspec
 from stepwatch.daemon.alerts.destinations import FILE, UNNAMED, Destination
 from stepwatch.daemon.alerts.messages import Event
 from stepwatch.daemon.alerts.transport import host_of
-from stepwatch.daemon.store import Store
-from stepwatch.records import Incident, Run
-from stepwatch.summaries import Delivery
+from stepwatch.daemon.storage.store import Store
+from stepwatch.schema.records import Incident, Run
+from stepwatch.schema.summaries import Delivery
 
 T = TypeVar("T")
 HELD = ""

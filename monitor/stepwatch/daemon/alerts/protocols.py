@@ -16,7 +16,7 @@ from urllib.parse import urlencode, urlsplit
 from stepwatch.daemon.alerts import transport
 from stepwatch.daemon.alerts.messages import Alert, Message, documents, message_id, messages
 from stepwatch.daemon.alerts.transport import Post, Reply
-from stepwatch.records import to_json
+from stepwatch.schema.records import to_json
 
 Body = dict[str, Any]
 LONGEST_WAIT_SECONDS = 3600

@@ -24,7 +24,7 @@ from urllib.parse import quote, unquote, urlsplit
 import certifi
 import msgspec
 
-from stepwatch.services import is_loopback
+from stepwatch.transport.services import is_loopback
 
 TIMEOUT_SECONDS = 15
 LARGEST_REPLY = 64 * 1024

@@ -7,15 +7,15 @@ import re
 
 import torch
 
-from stepwatch.explanation import number, size_text
 from stepwatch.probe.diagnosis.bad_labels import overlong_rows
 from stepwatch.probe.diagnosis.finding import Finding, Scene
 from stepwatch.probe.diagnosis.rerun import Field
 from stepwatch.probe.diagnosis.rows import rows_of
-from stepwatch.probe.history import Usual
-from stepwatch.probe.internals import is_cpu
-from stepwatch.probe.readings import readable
-from stepwatch.rules import out_of_memory
+from stepwatch.probe.output.baseline import Usual
+from stepwatch.probe.runtime.torch_compat import is_cpu
+from stepwatch.probe.stats.transfers import readable
+from stepwatch.rules.faults import out_of_memory
+from stepwatch.text.explanation import number, size_text
 
 _PHRASES = ("out of memory", "can't allocate memory", "not enough memory", "cannot allocate memory")
 _REQUEST = re.compile(r"(?:tried|unable) to allocate ([\d.]+) ?(bytes|[KMGTPE]iB)", re.I)

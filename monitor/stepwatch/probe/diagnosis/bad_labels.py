@@ -10,10 +10,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from stepwatch.explanation import number
 from stepwatch.probe.guards.violations import Violation
-from stepwatch.probe.history import Span
-from stepwatch.probe.labels import LABEL_NAME
+from stepwatch.probe.output.baseline import Span
+from stepwatch.probe.stats.labels import LABEL_NAME
+from stepwatch.text.explanation import number
 
 VOID_VALUES = (255, -1, -100, 65535, 250, 254)
 _LEAST_HISTORY = 20

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from stepwatch.explanation import number
 from stepwatch.probe.diagnosis.tracer import Origin
-from stepwatch.probe.readings import dtype_name, readable
+from stepwatch.probe.stats.transfers import dtype_name, readable
+from stepwatch.text.explanation import number
 
 NO_TARGETS = "every target in the batch is ignored or has weight 0, so the mean loss is 0 / 0"
 _LOGS = ("log", "log2", "log10", "log1p")

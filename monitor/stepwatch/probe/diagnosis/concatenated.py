@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from stepwatch.probe.batches import Batch
-from stepwatch.probe.internals import is_nested
+from stepwatch.probe.capture.batches import Batch
+from stepwatch.probe.runtime.torch_compat import is_nested
 
 
 def owners_of_entries(batch: Batch, total: int, own: Tensor | None = None) -> Tensor | None:

@@ -7,15 +7,15 @@ from collections.abc import Callable
 
 import torch
 
+from stepwatch.probe.capture.models import positions_in
 from stepwatch.probe.diagnosis.bad_labels import overlong_rows
 from stepwatch.probe.diagnosis.finding import Finding, Scene
-from stepwatch.probe.diagnosis.picking import picked_samples
+from stepwatch.probe.diagnosis.manual_indexing import picked_samples
 from stepwatch.probe.diagnosis.rerun import Goal, Observed, Outcome, Rerun
 from stepwatch.probe.diagnosis.rows import Trial, rows_that_fail_alone
-from stepwatch.probe.internals import is_nested
-from stepwatch.probe.models import positions_in
-from stepwatch.probe.sites import Site
-from stepwatch.records import Defect
+from stepwatch.probe.runtime.sites import Site
+from stepwatch.probe.runtime.torch_compat import is_nested
+from stepwatch.schema.records import Defect
 
 MOST_LINES_FROM_CHECK_TO_RAISE = 3
 _TWO_SIZES = re.compile(r"\((\d+)\) must match the [a-z ]+\((\d+)\)")

@@ -6,16 +6,16 @@ import time
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from stepwatch.probe.batches import Batch
+from stepwatch.probe.capture.batches import Batch
+from stepwatch.probe.capture.models import Models
+from stepwatch.probe.capture.tape import Tape
 from stepwatch.probe.guards.kernels import Guards
-from stepwatch.probe.ledger import Ledger
-from stepwatch.probe.models import Models
-from stepwatch.probe.recorder import Recorder
-from stepwatch.probe.sites import Site
-from stepwatch.probe.step import LiveStep
-from stepwatch.probe.tape import Tape
-from stepwatch.records import Defect, Weights
+from stepwatch.probe.output.step_buffer import Ledger
+from stepwatch.probe.runtime.sites import Site
+from stepwatch.probe.step.live_step import LiveStep
+from stepwatch.probe.step.recorder import Recorder
 from stepwatch.rules import Rule
+from stepwatch.schema.records import Defect, Weights
 
 if TYPE_CHECKING:
     from stepwatch.probe.diagnosis.rows import Trial

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from stepwatch.probe import internals
 from stepwatch.probe.diagnosis.finding import Finding, Scene
+from stepwatch.probe.diagnosis.isolation import key_of, written_arguments
 from stepwatch.probe.diagnosis.rerun import Goal, Observed, Rerun
-from stepwatch.probe.diagnosis.sandbox import key_of, written_arguments
 from stepwatch.probe.diagnosis.tracer import Place, op_name
-from stepwatch.probe.sites import Site
-from stepwatch.rules import inplace_modification
+from stepwatch.probe.runtime import torch_compat
+from stepwatch.probe.runtime.sites import Site
+from stepwatch.rules.faults import inplace_modification
 
 PHRASE = "modified by an inplace operation"
 _SHAPE_AND_VERSION = re.compile(r"\[[\w.]+ \[([\d, ]*)\]\].*?is at version (\d+)", re.S)
@@ -40,7 +40,7 @@ class _WriteLog(Observed):
     def began(self) -> None:
         self._names = {key_of(tensor): name for name, tensor in self.models.named_state().items()}
 
-    def run(self, op: internals.Operator, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    def run(self, op: torch_compat.Operator, args: list[Any], kwargs: dict[str, Any]) -> Any:
         place = Place(op_name(op), self.site, self.module)
         written = [args[position] for position, _ in written_arguments(op) if position < len(args)]
         self.writes.update((key_of(tensor), place) for tensor in written if isinstance(tensor, Tensor))
@@ -50,9 +50,9 @@ class _WriteLog(Observed):
         return result
 
     def pack(self, tensor: Tensor) -> Tensor:
-        with internals.without_dispatch_modes():
+        with torch_compat.without_dispatch_modes():
             kept, key = tensor.detach(), key_of(tensor)
-        self.saved.append(_Saved(kept, internals.version(kept), self._makers.get(key), self._names.get(key)))
+        self.saved.append(_Saved(kept, torch_compat.version(kept), self._makers.get(key), self._names.get(key)))
         return kept
 
 
@@ -74,10 +74,10 @@ def diagnose(
         rerun.run(log, backward=False)
     # Backward meets the last one first.
     for saved in reversed(log.saved):
-        if list(saved.tensor.shape) == shape and internals.version(saved.tensor) != saved.version:
+        if list(saved.tensor.shape) == shape and torch_compat.version(saved.tensor) != saved.version:
             return _of_activation(saved, log.writes.get(key_of(saved.tensor)), site)
     # A linear layer saves its weight transposed.
-    weight = next((p for p in leaves if internals.version(p) == version and sorted(p.shape) == sorted(shape)), None)
+    weight = next((p for p in leaves if torch_compat.version(p) == version and sorted(p.shape) == sorted(shape)), None)
     if weight is not None:
         return _of_weight(rerun, log, weight, updated_at(weight), site)
     return Finding(rule, f"a tensor of shape {shape} that backward needs was changed in place", site=site)

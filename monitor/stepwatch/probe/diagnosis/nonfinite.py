@@ -8,19 +8,20 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from stepwatch.explanation import listed
 from stepwatch.probe.diagnosis.causes import cause_of
 from stepwatch.probe.diagnosis.finding import Finding, Scene
-from stepwatch.probe.diagnosis.picking import picked_samples
+from stepwatch.probe.diagnosis.manual_indexing import picked_samples
 from stepwatch.probe.diagnosis.reachable import Abort
 from stepwatch.probe.diagnosis.rerun import Field, Goal, Outcome, Rerun
 from stepwatch.probe.diagnosis.rows import Trial, are_few, guilty_rows, own_row, rows_of, suggested_rows
 from stepwatch.probe.diagnosis.tracer import Origin, Tracer
 from stepwatch.probe.guards.kernels import Rejected
-from stepwatch.probe.readings import has_nonfinite
-from stepwatch.probe.sites import Site
-from stepwatch.records import Defect
-from stepwatch.rules import Rule, nonfinite_forward, nonfinite_gradient, nonfinite_input, nonfinite_state
+from stepwatch.probe.runtime.sites import Site
+from stepwatch.probe.stats.transfers import has_nonfinite
+from stepwatch.rules import Rule
+from stepwatch.rules.faults import nonfinite_forward, nonfinite_gradient, nonfinite_input, nonfinite_state
+from stepwatch.schema.records import Defect
+from stepwatch.text.explanation import listed
 
 
 class Symptom(NamedTuple):

@@ -8,15 +8,15 @@ from torch import Tensor
 from stepwatch.probe.diagnosis import nonfinite
 from stepwatch.probe.diagnosis.bad_labels import Clues, overlong_rows, verdict_on
 from stepwatch.probe.diagnosis.finding import Finding, Scene
-from stepwatch.probe.diagnosis.picking import picked_samples
+from stepwatch.probe.diagnosis.manual_indexing import picked_samples
 from stepwatch.probe.diagnosis.rerun import Field, Goal, Rerun
 from stepwatch.probe.diagnosis.rows import Trial, are_few, guilty_rows, rows_of, suggested_rows
 from stepwatch.probe.diagnosis.tracer import Tracer
 from stepwatch.probe.guards.kernels import Rejected
 from stepwatch.probe.guards.violations import Violation, fill_in
-from stepwatch.probe.labels import LABEL_NAME
-from stepwatch.probe.readings import readable
-from stepwatch.records import Defect
+from stepwatch.probe.stats.labels import LABEL_NAME
+from stepwatch.probe.stats.transfers import readable
+from stepwatch.schema.records import Defect
 
 
 def diagnose(scene: Scene, goal: Goal, violation: Violation, finding: Finding) -> Finding:

@@ -26,7 +26,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from stepwatch.probe import internals, sites
+from stepwatch.probe.runtime import sites, torch_compat
 
 MOST_OBJECTS = 500_000
 LONGEST_FOLLOWED = 10_000
@@ -81,7 +81,7 @@ class _Walk:
             types.ModuleType,
             *_LOCKS,
         )
-        self._passed_over += (internals.LoaderIterator,) if internals.LoaderIterator else ()
+        self._passed_over += (torch_compat.LoaderIterator,) if torch_compat.LoaderIterator else ()
         self._seen: dict[int, object] = {}
         self._stand_ins: dict[int, object] = {}
         self._names: set[tuple[int, str]] = set()
@@ -313,8 +313,8 @@ def _slot_contents(slot: Any, owner: object) -> object:
 
 
 def _reattach(tensor: Tensor, data: Tensor, requires_grad: bool) -> None:
-    is_dense = tensor.layout is torch.strided and not internals.is_nested(tensor)
-    if is_dense and (internals.storage_key(tensor) != internals.storage_key(data) or tensor.shape != data.shape):
+    is_dense = tensor.layout is torch.strided and not torch_compat.is_nested(tensor)
+    if is_dense and (torch_compat.storage_key(tensor) != torch_compat.storage_key(data) or tensor.shape != data.shape):
         tensor.data = data
     if tensor.grad_fn is None and tensor.requires_grad != requires_grad:
         tensor.requires_grad_(requires_grad)

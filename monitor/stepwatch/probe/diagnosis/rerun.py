@@ -11,17 +11,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from stepwatch.probe import internals, randomness, sites, trees
-from stepwatch.probe.batches import Batch
-from stepwatch.probe.containment import device
+from stepwatch.probe.capture.batches import Batch
+from stepwatch.probe.capture.models import is_sharded, unwrapped
+from stepwatch.probe.capture.tape import Call, Operand, Outside
 from stepwatch.probe.diagnosis.finding import Scene
+from stepwatch.probe.diagnosis.isolation import Sandbox, isolated, swapped
 from stepwatch.probe.diagnosis.reachable import Abort
-from stepwatch.probe.diagnosis.sandbox import Sandbox, isolated, swapped
-from stepwatch.probe.graph import graph_nodes
-from stepwatch.probe.models import is_sharded, unwrapped
-from stepwatch.probe.readings import has_nonfinite, same_values
-from stepwatch.probe.sites import Site
-from stepwatch.probe.tape import Call, Operand, Outside
+from stepwatch.probe.runtime import randomness, sites, torch_compat, trees
+from stepwatch.probe.runtime.containment import device
+from stepwatch.probe.runtime.sites import Site
+from stepwatch.probe.sampling.autograd_graph import graph_nodes
+from stepwatch.probe.stats.transfers import has_nonfinite, same_values
 
 _LAST_CALLS = 12
 
@@ -120,7 +120,7 @@ class Rerun:
         outcome = Outcome()
         if device.lost:
             return Outcome(error=Abort("the device can no longer be used"))
-        if internals.Feature.RERUNS in internals.missing:
+        if torch_compat.Feature.RERUNS in torch_compat.missing:
             return Outcome(error=Abort(f"torch {torch.__version__} cannot run a step again safely"))
         callees = [call.callee() for call in self.calls]
         modules = [unwrapped(callee) for callee in callees if isinstance(callee, nn.Module)]

@@ -13,11 +13,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from stepwatch.probe.batches import Batch
+from stepwatch.probe.capture.batches import Batch
 from stepwatch.probe.diagnosis.concatenated import owners_along, owners_of_edges, owners_of_entries
 from stepwatch.probe.diagnosis.reachable import Abort
 from stepwatch.probe.diagnosis.rerun import Field, Observed, Outcome, Rerun, Substitute
-from stepwatch.records import Defect
+from stepwatch.schema.records import Defect
 
 SEARCH_SECONDS = 2.5
 _DONORS_TRIED = 4

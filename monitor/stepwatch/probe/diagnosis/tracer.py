@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stepwatch.probe import internals, trees
 from stepwatch.probe.diagnosis.finding import Scene
+from stepwatch.probe.diagnosis.isolation import key_of, written_arguments
 from stepwatch.probe.diagnosis.rerun import Field, Observed
-from stepwatch.probe.diagnosis.sandbox import key_of, written_arguments
-from stepwatch.probe.readings import has_nonfinite, readable
-from stepwatch.probe.sites import Site
+from stepwatch.probe.runtime import torch_compat, trees
+from stepwatch.probe.runtime.sites import Site
+from stepwatch.probe.stats.transfers import has_nonfinite, readable
 
 _FAMILIAR_NAMES = {
     "addmm": "linear",
@@ -88,7 +88,7 @@ class Trace:
     """It goes back to ops such as `randint` and `arange` alone."""
 
 
-def op_name(op: internals.Operator) -> str:
+def op_name(op: torch_compat.Operator) -> str:
     name = str(op.overloadpacket.__name__).strip("_").removeprefix("native_").removeprefix("cudnn_")
     return "attention" if "scaled_dot_product" in name else _FAMILIAR_NAMES.get(name, name)
 
@@ -137,7 +137,7 @@ class Tracer(Observed):
         self._traces[key] = replace(trace, origin=origin)
         return origin
 
-    def run(self, op: internals.Operator, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    def run(self, op: torch_compat.Operator, args: list[Any], kwargs: dict[str, Any]) -> Any:
         name = op_name(op)
         if op.is_view or name in _UNINITIALISED:
             result = super().run(op, args, kwargs)
@@ -152,7 +152,7 @@ class Tracer(Observed):
         carriers = [(~_dense(t).isfinite(), self.origin_of(t, name)) for t in read if has_nonfinite(t)]
         self.latest_nan = next((origin for _, origin in carriers if not origin.deliberate), self.latest_nan)
         written = [args[position] for position, _ in written_arguments(op) if position < len(args)]
-        pointwise = internals.POINTWISE in op.tags
+        pointwise = torch_compat.POINTWISE in op.tags
         operands = (
             [a.clone() if pointwise and a is written[0] else a for a in args]
             if written and isinstance(written[0], Tensor)
@@ -198,14 +198,14 @@ class Tracer(Observed):
 
     def _locate(self, name: str, operands: list[Any]) -> tuple[Place, list[Any] | None]:
         """The op's place. For an op of the backward pass, the place and operands of the forward op that it serves."""
-        node = internals.current_backward_node()
+        node = torch_compat.current_backward_node()
         if node is None or torch.is_grad_enabled():
             place = Place(name, self.site, self.module)
-            self._forward_ops.setdefault(internals.next_node_number() - 1, (place, operands))
+            self._forward_ops.setdefault(torch_compat.next_node_number() - 1, (place, operands))
             if node is None:
                 return place, None
         unknown = Place(node.name().removesuffix("0").removesuffix("Backward"), None, None)
-        place, forward_operands = self._forward_ops.get(internals.node_number(node), (unknown, []))
+        place, forward_operands = self._forward_ops.get(torch_compat.node_number(node), (unknown, []))
         if isinstance(node, torch.autograd.function.BackwardCFunction):
             return Place(unknown.op, self.site or place.site, place.module), []
         return place, forward_operands

@@ -13,8 +13,8 @@ from stepwatch.probe.frameworks.notebook import NotebookFollower
 from stepwatch.probe.frameworks.transformers import TransformersFollower
 
 if TYPE_CHECKING:
-    from stepwatch.probe.patches import Patches
-    from stepwatch.probe.session import Session
+    from stepwatch.probe.lifecycle.session import Session
+    from stepwatch.probe.runtime.patches import Patches
 
 _FOLLOWERS = {
     "lightning.pytorch": LightningFollower,

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 from torch.optim import Optimizer
 
-from stepwatch.probe.frameworks.follower import as_scalars, write_text
-from stepwatch.records import Incident
+from stepwatch.probe.frameworks.base import as_scalars, write_text
+from stepwatch.schema.records import Incident
 
 if TYPE_CHECKING:
-    from stepwatch.probe.patches import Patches
-    from stepwatch.probe.session import Session
+    from stepwatch.probe.lifecycle.session import Session
+    from stepwatch.probe.runtime.patches import Patches
 
 
 class AccelerateFollower:

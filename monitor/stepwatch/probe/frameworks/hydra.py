@@ -6,8 +6,8 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from stepwatch.probe.patches import Patches
-    from stepwatch.probe.session import Session
+    from stepwatch.probe.lifecycle.session import Session
+    from stepwatch.probe.runtime.patches import Patches
 
 
 class HydraFollower:

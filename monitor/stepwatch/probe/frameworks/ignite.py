@@ -11,12 +11,12 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from stepwatch.probe.frameworks.follower import TAG, Follower, write_text
-from stepwatch.records import Incident
+from stepwatch.probe.frameworks.base import TAG, Follower, write_text
+from stepwatch.schema.records import Incident
 
 if TYPE_CHECKING:
-    from stepwatch.probe.patches import Function, Patches
-    from stepwatch.probe.session import Session
+    from stepwatch.probe.lifecycle.session import Session
+    from stepwatch.probe.runtime.patches import Function, Patches
 
 
 class IgniteFollower(Follower):

@@ -6,11 +6,11 @@ import sys
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from stepwatch.probe import sites
+from stepwatch.probe.runtime import sites
 
 if TYPE_CHECKING:
-    from stepwatch.probe.patches import Patches
-    from stepwatch.probe.session import Session
+    from stepwatch.probe.lifecycle.session import Session
+    from stepwatch.probe.runtime.patches import Patches
 
 
 class NotebookFollower:

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 from torch.optim import Optimizer
 
-from stepwatch.probe.frameworks.follower import Follower, as_scalars, write_text
-from stepwatch.records import Incident
+from stepwatch.probe.frameworks.base import Follower, as_scalars, write_text
+from stepwatch.schema.records import Incident
 
 if TYPE_CHECKING:
-    from stepwatch.probe.patches import Function, Patches
-    from stepwatch.probe.session import Session
+    from stepwatch.probe.lifecycle.session import Session
+    from stepwatch.probe.runtime.patches import Function, Patches
 
 _BOOKKEEPING = ("epoch", "runtime", "_per_second", "total_flos", "preparation_time")
 

@@ -16,12 +16,12 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from stepwatch.probe import internals, sites
-from stepwatch.probe.containment import contained, device
 from stepwatch.probe.guards import catalogue
 from stepwatch.probe.guards.catalogue import Conditions, Place
 from stepwatch.probe.guards.conditions import Condition, Indices, unexpanded
 from stepwatch.probe.guards.violations import Violation, fill_in, outline
+from stepwatch.probe.runtime import sites, torch_compat
+from stepwatch.probe.runtime.containment import contained, device
 
 LARGEST_KEPT_BYTES = 8 * 2**20
 REFUSAL = "stepwatch caught a bad value before the kernel ran"
@@ -101,26 +101,26 @@ class _Kernels:
     def remove(self) -> None:
         self.guards = None
         if self._library and threading.active_count() == 1:
-            internals.remove_kernels(self._library)
+            torch_compat.remove_kernels(self._library)
             self._library = None
             self._registered.clear()
 
-    def _kernel(self, name: str, op: internals.Operator, conditions: Conditions) -> Callable[..., Any]:
+    def _kernel(self, name: str, op: torch_compat.Operator, conditions: Conditions) -> Callable[..., Any]:
         def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
-            onward = keyset & internals.AFTER_BACKEND_SELECT
+            onward = keyset & torch_compat.AFTER_BACKEND_SELECT
             if (guards := self.guards) is None:
                 return op.redispatch(onward, *args, **kwargs)
             return guards.run(name, conditions, args, lambda given: op.redispatch(onward, *given, **kwargs))
 
-        return internals.hidden_from_compiler(kernel, with_callees=True)
+        return torch_compat.hidden_from_compiler(kernel, with_callees=True)
 
-    def _composite_kernel(self, name: str, op: internals.Operator, conditions: Conditions) -> Callable[..., Any]:
+    def _composite_kernel(self, name: str, op: torch_compat.Operator, conditions: Conditions) -> Callable[..., Any]:
         def kernel(*args: Any) -> Any:
             if (guards := self.guards) is None:
-                return internals.run_decomposed(op, args)
-            return guards.run(name, conditions, args, lambda given: internals.run_decomposed(op, given))
+                return torch_compat.run_decomposed(op, args)
+            return guards.run(name, conditions, args, lambda given: torch_compat.run_decomposed(op, given))
 
-        return internals.hidden_from_compiler(kernel, with_callees=True)
+        return torch_compat.hidden_from_compiler(kernel, with_callees=True)
 
 
 _KERNELS = _Kernels()
@@ -134,7 +134,7 @@ class Guards:
         """The thread on which a bad value raises `Rejected`."""
 
     def install(self) -> None:
-        if internals.Feature.GUARDS not in internals.missing:
+        if torch_compat.Feature.GUARDS not in torch_compat.missing:
             _KERNELS.guards = self
             _KERNELS.register(catalogue.FORWARD)
 
@@ -144,7 +144,7 @@ class Guards:
 
     def run(self, name: str, conditions: Conditions, args: Sequence[Any], run: Callable[[Sequence[Any]], Any]) -> Any:
         # One guarded op often calls another, with the same values.
-        if self._thread.busy or type(args[0]) not in _ORDINARY or args[0].is_meta or internals.is_tracing():
+        if self._thread.busy or type(args[0]) not in _ORDINARY or args[0].is_meta or torch_compat.is_tracing():
             return run(args)
         self._thread.busy = True
         try:
@@ -163,7 +163,7 @@ class Guards:
 
     def _safe_on_device(self, name: str, conditions: Conditions, args: Sequence[Any]) -> Sequence[Any]:
         refusal = None
-        with contained("guarding an op"), internals.without_function_modes():
+        with contained("guarding an op"), torch_compat.without_function_modes():
             if (timing := self._listener.timing_on_device()) is not Timing.NEVER:
                 self._show_arguments(name, args)
             if timing is Timing.LATER:
@@ -202,7 +202,7 @@ class Guards:
         try:
             return run(args)
         except (IndexError, RuntimeError) as error:
-            with contained("explaining a rejected op"), internals.without_function_modes():
+            with contained("explaining a rejected op"), torch_compat.without_function_modes():
                 if name in catalogue.FORWARD and (found := _first_broken(conditions, args)):
                     condition, broken = found
                     self._listener.rejected(
@@ -234,7 +234,7 @@ class Guards:
 
 
 def reject_if_broken(name: str, conditions: Conditions, args: Sequence[Any]) -> None:
-    with internals.without_dispatch_modes():
+    with torch_compat.without_dispatch_modes():
         if found := _first_broken(conditions, args):
             condition, broken = found
             raise Rejected(fill_in(outline(name, condition, sites.here()), condition.tensor, broken), condition)
@@ -242,7 +242,7 @@ def reject_if_broken(name: str, conditions: Conditions, args: Sequence[Any]) -> 
 
 def _in_backward_of(tensor: Tensor) -> bool:
     """An accelerator's backward pass runs on a thread of its own."""
-    return not tensor.is_cpu and internals.in_backward()
+    return not tensor.is_cpu and torch_compat.in_backward()
 
 
 def _applicable(conditions: Conditions, args: Sequence[Any]) -> Iterator[tuple[Place, Condition]]:
@@ -270,8 +270,10 @@ def _first_broken(conditions: Conditions, args: Sequence[Any]) -> tuple[Conditio
 
 def _note(name: str, condition: Condition, broken: Tensor, repaired: bool = True) -> Note:
     tensor = condition.tensor
-    small = tensor.is_cpu or internals.storage_bytes(tensor) + internals.storage_bytes(broken) <= LARGEST_KEPT_BYTES
+    small = (
+        tensor.is_cpu or torch_compat.storage_bytes(tensor) + torch_compat.storage_bytes(broken) <= LARGEST_KEPT_BYTES
+    )
     evidence = (tensor.detach(), broken) if small else None
     return Note(
-        outline(name, condition, sites.here()), unexpanded(broken).any(), evidence, repaired, internals.in_backward()
+        outline(name, condition, sites.here()), unexpanded(broken).any(), evidence, repaired, torch_compat.in_backward()
     )

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from stepwatch.explanation import number
 from stepwatch.probe.guards.conditions import Condition, Indices, Interval
-from stepwatch.probe.sites import Site
+from stepwatch.probe.runtime.sites import Site
+from stepwatch.text.explanation import number
 
 MOST_DISTINCT = 1024
 _PUBLIC_NAMES = {

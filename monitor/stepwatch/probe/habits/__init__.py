@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from stepwatch.probe.faults import Court
 from stepwatch.probe.habits.dead_units import DeadUnits
 from stepwatch.probe.habits.eval_mode import EvalMode
 from stepwatch.probe.habits.frozen import Frozen
@@ -9,8 +10,7 @@ from stepwatch.probe.habits.idle_updates import IdleUpdates
 from stepwatch.probe.habits.losses import seen_in_the_graph
 from stepwatch.probe.habits.uncleared import Uncleared
 from stepwatch.probe.habits.warner import Warner
-from stepwatch.probe.judges import Court
-from stepwatch.probe.step import LiveStep
+from stepwatch.probe.step.live_step import LiveStep
 
 
 class Habits:

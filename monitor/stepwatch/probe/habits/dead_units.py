@@ -7,12 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from stepwatch.probe.capture.models import Models
 from stepwatch.probe.diagnosis.finding import Finding
-from stepwatch.probe.graph import GraphSample
 from stepwatch.probe.habits.warner import Warner
-from stepwatch.probe.models import Models
-from stepwatch.probe.step import LiveStep
-from stepwatch.rules import dead_units
+from stepwatch.probe.sampling.autograd_graph import GraphSample
+from stepwatch.probe.step.live_step import LiveStep
+from stepwatch.rules.loop import dead_units
 
 DEAD_SHARE = 0.9
 LOOKS_AT_DEAD_UNITS = 6

@@ -5,13 +5,13 @@ from __future__ import annotations
 import weakref
 from dataclasses import dataclass
 
-from stepwatch.explanation import listed
-from stepwatch.probe import internals
+from stepwatch.probe.capture.models import Model, Models, parameters_of
 from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.habits.warner import Warner
-from stepwatch.probe.models import Model, Models, parameters_of
-from stepwatch.probe.step import LiveStep
-from stepwatch.rules import eval_mode_training
+from stepwatch.probe.runtime import torch_compat
+from stepwatch.probe.step.live_step import LiveStep
+from stepwatch.rules.loop import eval_mode_training
+from stepwatch.text.explanation import listed
 
 STEPS_IN_A_ROW = 10
 
@@ -44,7 +44,7 @@ class EvalMode:
         names = [
             model.label(p)
             for p, m in module.named_modules()
-            if isinstance(m, internals.DEPEND_ON_THE_MODE) and not m.training and vars(m).get("p", 1)
+            if isinstance(m, torch_compat.DEPEND_ON_THE_MODE) and not m.training and vars(m).get("p", 1)
         ]
         updated = {id(p) for optimizer in self._models.optimizers_in_use() for p in parameters_of(optimizer)}
         if names and any(p.requires_grad and id(p) in updated for p in model.parameters):

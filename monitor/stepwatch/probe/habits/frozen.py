@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from stepwatch.explanation import listed
+from stepwatch.probe.capture.models import Models, parameters_of
 from stepwatch.probe.diagnosis.finding import Finding
-from stepwatch.probe.graph import GraphSample
 from stepwatch.probe.habits.warner import Warner
-from stepwatch.probe.models import Models, parameters_of
-from stepwatch.probe.readings import Reading, Readings, readable, subsample
-from stepwatch.probe.step import LiveStep
-from stepwatch.rules import frozen_parameter
+from stepwatch.probe.sampling.autograd_graph import GraphSample
+from stepwatch.probe.stats.transfers import Reading, Readings, readable, subsample
+from stepwatch.probe.step.live_step import LiveStep
+from stepwatch.rules.loop import frozen_parameter
+from stepwatch.text.explanation import listed
 
 LOOKS_AT_A_FROZEN_PARAMETER = 4
 STEPS_WITHOUT_AN_UPDATE = 100

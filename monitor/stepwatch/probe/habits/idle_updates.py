@@ -6,13 +6,13 @@ import weakref
 
 from torch.optim import Optimizer
 
-from stepwatch.explanation import number
-from stepwatch.probe import sites
+from stepwatch.probe.capture.models import parameters_of
 from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.habits.warner import Warner
-from stepwatch.probe.models import parameters_of
-from stepwatch.probe.step import LiveStep
-from stepwatch.rules import frozen_parameter
+from stepwatch.probe.runtime import sites
+from stepwatch.probe.step.live_step import LiveStep
+from stepwatch.rules.loop import frozen_parameter
+from stepwatch.text.explanation import number
 
 UPDATES_WITHOUT_GRADIENTS = 20
 UPDATES_WITHOUT_A_RATE = 200

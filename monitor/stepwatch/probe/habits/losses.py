@@ -6,12 +6,12 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from stepwatch.probe import sites
 from stepwatch.probe.diagnosis.finding import Finding
-from stepwatch.probe.graph import GraphSample
-from stepwatch.probe.internals import is_nested
-from stepwatch.probe.step import LiveStep
-from stepwatch.rules import double_softmax, loss_broadcast
+from stepwatch.probe.runtime import sites
+from stepwatch.probe.runtime.torch_compat import is_nested
+from stepwatch.probe.sampling.autograd_graph import GraphSample
+from stepwatch.probe.step.live_step import LiveStep
+from stepwatch.rules.loop import double_softmax, loss_broadcast
 
 
 def note_broadcast(step: LiveStep, what: str, output: Tensor, target: Tensor) -> None:

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from stepwatch.probe import internals, sites
 from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.habits.warner import Warner
-from stepwatch.probe.readings import Norms, Readings
-from stepwatch.probe.step import LiveStep
-from stepwatch.rules import gradients_not_cleared
+from stepwatch.probe.runtime import sites, torch_compat
+from stepwatch.probe.stats.transfers import Norms, Readings
+from stepwatch.probe.step.live_step import LiveStep
+from stepwatch.rules.loop import gradients_not_cleared
 
 STEPS_IN_A_ROW = 10
 MOST_IDLE_PASSES = 16
@@ -57,7 +57,7 @@ class Uncleared:
             if is_idle or parameter is None or gradient is None or parameter.grad is not gradient:
                 del self.leftovers[optimizer]
                 continue
-            leftover.version = internals.version(gradient)
+            leftover.version = torch_compat.version(gradient)
             if leftover.before_backward is None or (
                 leftover.before_backward.ready and leftover.before_backward.total()
             ):
@@ -67,7 +67,7 @@ class Uncleared:
     def after_backward(self) -> None:
         for leftover in self.leftovers.values():
             if (gradient := leftover.gradient()) is not None:
-                has_changed = internals.version(gradient) != leftover.version
+                has_changed = torch_compat.version(gradient) != leftover.version
                 leftover.was_added_to |= has_changed
                 leftover.idle_passes = 0 if has_changed else leftover.idle_passes + 1
 

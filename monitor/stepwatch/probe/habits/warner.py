@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections import Counter
 
 from stepwatch.probe.diagnosis.finding import Finding
-from stepwatch.probe.judges import Court
-from stepwatch.probe.reporter import Report
+from stepwatch.probe.faults import Court
+from stepwatch.probe.output.reporter import Report
 from stepwatch.probe.snapshot.writing import State
-from stepwatch.probe.step import LiveStep
+from stepwatch.probe.step.live_step import LiveStep
 from stepwatch.rules import Rule
 
 

@@ -7,15 +7,15 @@ import sys
 from types import FrameType
 from typing import Any
 
-from stepwatch.explanation import say
-from stepwatch.probe import internals, sites
 from stepwatch.probe.diagnosis.tracer import op_name
-from stepwatch.probe.probe import Probe
-from stepwatch.probe.sites import Site
-from stepwatch.records import Incident
+from stepwatch.probe.runtime import sites, torch_compat
+from stepwatch.probe.runtime.sites import Site
+from stepwatch.probe.step.probe import Probe
+from stepwatch.schema.records import Incident
+from stepwatch.text.explanation import say
 
 
-class Breakpoint(internals.TorchDispatchMode):
+class Breakpoint(torch_compat.TorchDispatchMode):
     def __init__(self, incident: Incident, probe: Probe) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._incident, self._models, self._recorder = incident, probe.models, probe.recorder
@@ -34,7 +34,7 @@ class Breakpoint(internals.TorchDispatchMode):
             interact(frame)
         return func(*args, **(kwargs or {}))
 
-    def _is_guilty(self, op: internals.Operator, frame: FrameType) -> bool:
+    def _is_guilty(self, op: torch_compat.Operator, frame: FrameType) -> bool:
         incident = self._incident
         if Site(frame.f_code.co_filename, frame.f_lineno).text != incident.source:
             return False

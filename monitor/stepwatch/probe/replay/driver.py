@@ -13,25 +13,25 @@ from typing import Any, NoReturn
 
 import msgspec
 
-from stepwatch.explanation import say
-from stepwatch.probe import internals, sites
-from stepwatch.probe.batches import Batch
-from stepwatch.probe.containment import contained
+from stepwatch.probe.capture.batches import Batch
 from stepwatch.probe.diagnosis.finding import Finding
-from stepwatch.probe.hooks import Hooks
-from stepwatch.probe.ledger import Ledger
-from stepwatch.probe.probe import Director, Probe
-from stepwatch.probe.ranks.board import Board
-from stepwatch.probe.ranks.claims import Claims
+from stepwatch.probe.distributed.dedupe import Claims
+from stepwatch.probe.distributed.kv_store import Board
+from stepwatch.probe.hooks.install import Hooks
+from stepwatch.probe.output.reporter import Report
+from stepwatch.probe.output.step_buffer import Ledger
 from stepwatch.probe.replay import scan
-from stepwatch.probe.replay.alone import run_as_the_only_rank
 from stepwatch.probe.replay.debugger import Breakpoint, interact
-from stepwatch.probe.replay.director import SnapshotDirector
+from stepwatch.probe.replay.inject import SnapshotDirector
+from stepwatch.probe.replay.single_rank import run_as_the_only_rank
 from stepwatch.probe.replay.verdicts import Verdicts
-from stepwatch.probe.reporter import Report
+from stepwatch.probe.runtime import sites, torch_compat
+from stepwatch.probe.runtime.containment import contained
 from stepwatch.probe.snapshot.reading import Contents
-from stepwatch.records import Incident, Phase, ReplayOrder, ReplayResult, to_json
+from stepwatch.probe.step.probe import Director, Probe
+from stepwatch.schema.records import Incident, Phase, ReplayOrder, ReplayResult, to_json
 from stepwatch.settings import Settings
+from stepwatch.text.explanation import say
 
 _STATUS_AFTER_THE_STEP = 3
 """Not 0, or a shell script would take the training for finished, and go on to publish its result."""
@@ -135,7 +135,7 @@ class Replay:
         self.probe.director = Director()
         self.probe.recorder.enter()
         if self._order.scan:
-            with contained("scanning the dataset"), internals.without_dispatch_modes():
+            with contained("scanning the dataset"), torch_compat.without_dispatch_modes():
                 self._scan(result, finding)
         Path(self._order.result_file).write_bytes(to_json(result))
         for child in multiprocessing.active_children():

@@ -9,13 +9,13 @@ from typing import Any
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from stepwatch.probe.batches import Batch
+from stepwatch.probe.capture.batches import Batch
 from stepwatch.probe.diagnosis.bad_labels import overlong_rows
+from stepwatch.probe.diagnosis.reload_samples import positions_of
 from stepwatch.probe.diagnosis.rerun import Field, Observed
 from stepwatch.probe.diagnosis.rows import Trial, defective, guilty_rows, rows_of
-from stepwatch.probe.internals import Loading
-from stepwatch.probe.reloading import positions_of
-from stepwatch.records import Defect, Scan
+from stepwatch.probe.runtime.torch_compat import Loading
+from stepwatch.schema.records import Defect, Scan
 
 SECONDS_PER_BATCH = 600
 Inspect = Callable[[Batch], list[int] | None]

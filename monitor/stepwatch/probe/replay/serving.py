@@ -6,12 +6,12 @@ import linecache
 import weakref
 from typing import Any
 
-from stepwatch.probe import datasets
-from stepwatch.probe.batches import FetchPlace
-from stepwatch.probe.internals import Loading
+from stepwatch.probe.capture import datasets
+from stepwatch.probe.capture.batches import FetchPlace
+from stepwatch.probe.runtime.torch_compat import Loading
 from stepwatch.probe.snapshot import nodes
 from stepwatch.probe.snapshot.reading import Contents
-from stepwatch.records import SavedBatch, SavedPlace
+from stepwatch.schema.records import SavedBatch, SavedPlace
 
 
 class Waiter:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from stepwatch.probe import sites
 from stepwatch.probe.diagnosis.finding import Finding
-from stepwatch.records import Manifest, ReplayResult
+from stepwatch.probe.runtime import sites
+from stepwatch.schema.records import Manifest, ReplayResult
 
 
 class Verdicts:

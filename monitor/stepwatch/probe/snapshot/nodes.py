@@ -12,8 +12,8 @@ from typing import Any, Literal
 import numpy as np
 from torch import Tensor
 
-from stepwatch.probe import trees
-from stepwatch.records import Node
+from stepwatch.probe.runtime import trees
+from stepwatch.schema.records import Node
 
 _MISSING = object()
 

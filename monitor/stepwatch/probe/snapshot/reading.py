@@ -14,11 +14,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from stepwatch.errors import StepwatchError
-from stepwatch.home import BATCH_FILE, CONTEXT_FILE, STATE_FILE
-from stepwatch.probe import randomness
-from stepwatch.probe.models import named_tensors, unwrapped
+from stepwatch.home.paths import BATCH_FILE, CONTEXT_FILE, STATE_FILE
+from stepwatch.home.snapshots import read_manifest
+from stepwatch.probe.capture.models import named_tensors, unwrapped
+from stepwatch.probe.runtime import randomness
 from stepwatch.probe.snapshot import nodes
-from stepwatch.snapshots import read_manifest
 
 
 class Contents:

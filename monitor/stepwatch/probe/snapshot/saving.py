@@ -6,13 +6,13 @@ from pathlib import Path
 
 from torch import Tensor
 
-from stepwatch.explanation import listed, say, size_text
-from stepwatch.probe.batches import Batch
+from stepwatch.probe.capture.batches import Batch
 from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.snapshot import writing
 from stepwatch.probe.snapshot.writing import State, bytes_in
-from stepwatch.probe.step import LiveStep
-from stepwatch.records import Incident, Manifest, SavedBatch, valid_text
+from stepwatch.probe.step.live_step import LiveStep
+from stepwatch.schema.records import Incident, Manifest, SavedBatch, valid_text
+from stepwatch.text.explanation import listed, say, size_text
 
 
 class Saving:

@@ -10,10 +10,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from stepwatch.home import private
-from stepwatch.probe.budget import size_of
-from stepwatch.probe.internals import is_nested
-from stepwatch.probe.readings import dtype_name, readable
+from stepwatch.home.paths import private
+from stepwatch.probe.capture.budget import size_of
+from stepwatch.probe.runtime.torch_compat import is_nested
+from stepwatch.probe.stats.transfers import dtype_name, readable
 
 _PIECE_BYTES = 8 * 2**20
 _TYPES = {

@@ -10,18 +10,18 @@ from pathlib import Path
 from torch import Tensor
 from torch.optim import Optimizer
 
-from stepwatch.explanation import size_text
-from stepwatch.home import BATCH_FILE, CONTEXT_FILE, MANIFEST_FILE, STATE_FILE, write_private
-from stepwatch.probe import trees
-from stepwatch.probe.batches import Batch
-from stepwatch.probe.budget import size_of
-from stepwatch.probe.containment import device
-from stepwatch.probe.internals import is_cpu, is_wrapper
-from stepwatch.probe.models import Models
+from stepwatch.home.paths import BATCH_FILE, CONTEXT_FILE, MANIFEST_FILE, STATE_FILE, write_private
+from stepwatch.probe.capture.batches import Batch
+from stepwatch.probe.capture.budget import size_of
+from stepwatch.probe.capture.models import Models
+from stepwatch.probe.runtime import trees
+from stepwatch.probe.runtime.containment import device
+from stepwatch.probe.runtime.torch_compat import is_cpu, is_wrapper
 from stepwatch.probe.snapshot import nodes
 from stepwatch.probe.snapshot.tensor_file import is_storable, write_tensors
-from stepwatch.probe.step import LiveStep
-from stepwatch.records import Manifest, Node, SavedBatch, SavedModel, Weights, to_json
+from stepwatch.probe.step.live_step import LiveStep
+from stepwatch.schema.records import Manifest, Node, SavedBatch, SavedModel, Weights, to_json
+from stepwatch.text.explanation import size_text
 
 SHARE_OF_FREE_DISK = 0.1
 CHECKPOINTS_SPARED = 2

@@ -1,0 +1,1 @@
+"""Links to the dashboard, and the signatures that let a browser in."""

@@ -1,0 +1,1 @@
+"""Keeps the data directory within its limits, and touches only what stepwatch has made."""

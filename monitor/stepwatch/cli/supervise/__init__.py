@@ -1,0 +1,1 @@
+"""Starts the user's program as a child, and records how it ends."""

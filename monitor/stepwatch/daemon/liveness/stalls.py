@@ -1,0 +1,142 @@
+"""When processes that have stopped making progress are a stall, and which of them is to blame."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from stepwatch.rules.incidents import incident_id
+from stepwatch.rules.process import stalled
+from stepwatch.schema.records import Incident
+from stepwatch.schema.vitals import Checkup, Position
+from stepwatch.text.explanation import listed
+from stepwatch.watchdog.process_report import (
+    Account,
+    add_scene,
+    doing,
+    incident_about,
+    ranks_of,
+    span,
+    stack_text,
+    stacks_of,
+)
+
+MOST_PLACES = 8
+MOST_RANKS_IN_A_PLACE = 8
+
+Standing = tuple[Account, Position, Checkup]
+
+
+def new_stalls(accounts: Sequence[Account], known: Sequence[Incident], now: float) -> Iterator[Incident]:
+    known_ids, open_ids = {i.id for i in known}, {i.id for i in known if i.resolved_at is None}
+    for team in _teams(accounts):
+        living = _living(team)
+        if any(stall_id(account) in open_ids for account in team) or not _has_stalled(team, living):
+            continue
+        behind = min(living, key=_progress)
+        if stall_id(behind[0]) not in known_ids and behind[0].wants(stalled.RULE):
+            yield _incident(behind, living, team, now)
+
+
+def is_over(stall: Incident, accounts: Sequence[Account]) -> bool:
+    """Its process has moved on, or all have left the loop. A run that dies stalled never resumed."""
+    for team in _teams(accounts):
+        if any(stall_id(account) == stall.id for account in team):
+            return all(
+                account.outcome == "finished"
+                or (not account.outcome and (checkup := account.vitals.checkup) and checkup.activity == "elsewhere")
+                for account in team
+            )
+    return True
+
+
+def stall_id(account: Account) -> str:
+    position = account.vitals.position
+    return incident_id(stalled.RULE.name, account.run.id, account.process, position and position.time)
+
+
+def _teams(accounts: Sequence[Account]) -> Iterator[list[Account]]:
+    """Ranks stall together, and other processes each by itself."""
+    training = [account for account in accounts if account.vitals.position]
+    if ranks := [account for account in training if account.is_rank]:
+        yield ranks
+    yield from ([account] for account in training if not account.is_rank)
+
+
+def _living(team: Sequence[Account]) -> list[Standing]:
+    return [
+        (a, a.vitals.position, a.vitals.checkup)
+        for a in team
+        if a.vitals.position and a.vitals.checkup and not a.outcome
+    ]
+
+
+def _has_stalled(team: Sequence[Account], living: Sequence[Standing]) -> bool:
+    # Ranks that wait for a dead one are part of its incident.
+    if any(account.outcome in ("killed", "failed") for account in team):
+        return False
+    return any(checkup.activity == "stalled" for *_, checkup in living) and not any(
+        _excuses_the_others(checkup) for *_, checkup in living
+    )
+
+
+def _excuses_the_others(checkup: Checkup) -> bool:
+    """One rank validates, saves or stands at a breakpoint, while the others wait for it."""
+    if checkup.activity == "elsewhere":
+        return checkup.busy
+    return checkup.activity in ("starting", "training", "paused") or (
+        checkup.activity == "waiting" and not checkup.in_collective
+    )
+
+
+def _progress(standing: Standing) -> tuple[bool, int, bool]:
+    _, position, checkup = standing
+    return checkup.in_collective, position.step, position.stage != "computing"
+
+
+def _incident(behind: Standing, living: Sequence[Standing], team: Sequence[Account], now: float) -> Incident:
+    account, position, checkup = behind
+    quiet = max(other.quiet_seconds for *_, other in living)
+    summary = f"no progress for {span(quiet)}{doing(account)}"
+    ahead = [standing for standing in living if _progress(standing) > _progress(behind)]
+    gone = ranks_of([other for other in team if other.outcome])
+    fix = stalled.RULE.advice
+    if gone and checkup.in_collective:
+        summary, fix = f"{summary}: the ranks wait for {listed('rank', gone)}, which ended", stalled.RANKS
+    elif ahead:
+        last = ranks_of([standing[0] for standing in living if _progress(standing) == _progress(behind)])
+        summary += f": {listed('rank', last)} {'is' if len(last) == 1 else 'are'} behind, and the others wait"
+        fix = stalled.RANKS if checkup.in_collective or position.stage == "between-passes" else fix
+    elif len(living) > 1 and checkup.in_collective:
+        summary, fix = f"{summary}: all ranks wait for each other", f"{stalled.RANKS}\n{stalled.NETWORK}"
+    incident = incident_about(account, stalled.RULE, stall_id(account), now, summary)
+    incident.fix = stalled.LOADER if _waits_for_a_worker(checkup) else fix
+    incident.evidence = [f"it is process {account.vitals.pid} on {account.run.host}, and {_condition(checkup)}"]
+    incident.evidence.append(f"its longest pause until now was {span(max(checkup.longest_seconds, 1))} or less")
+    add_scene(incident, account)
+    if account.is_rank:
+        incident.ranks = ranks_of([standing[0] for standing in living])
+        _add_other_ranks(incident, [standing for standing in living if standing is not behind])
+    return incident
+
+
+def _add_other_ranks(incident: Incident, others: Sequence[Standing]) -> None:
+    """Those that stand in the same place are told of once."""
+    places: dict[str, list[Account]] = {}
+    for account, position, _ in others:
+        where = "".join(f": {stack_text(stack)}" for stack in stacks_of(account)[:1])
+        places.setdefault(f"at step {position.step}{where}", []).append(account)
+    for place, accounts in list(places.items())[:MOST_PLACES]:
+        incident.evidence.append(f"{listed('rank', ranks_of(accounts))} {place}")
+        incident.stacks += stacks_of(accounts[0])
+        incident.stacks += [stack for account in accounts[1:MOST_RANKS_IN_A_PLACE] for stack in stacks_of(account)[:1]]
+
+
+def _waits_for_a_worker(checkup: Checkup) -> bool:
+    frames = checkup.scene.stacks[0].frames if checkup.scene and checkup.scene.stacks else []
+    return any(frame.function == "_try_get_data" for frame in frames)
+
+
+def _condition(checkup: Checkup) -> str:
+    if checkup.holds_gil:
+        return "one of its threads holds the GIL"
+    return "it keeps a processor or a disk busy" if checkup.busy else "it is waiting, not computing"

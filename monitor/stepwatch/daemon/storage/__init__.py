@@ -1,0 +1,1 @@
+"""The database: its format, its queries and its upkeep."""

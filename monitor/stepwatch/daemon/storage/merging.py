@@ -1,0 +1,50 @@
+"""Makes one incident, or one run, of the records that several ranks, or several deliveries, give under one id."""
+
+from __future__ import annotations
+
+import msgspec
+
+from stepwatch.schema.records import Incident, Run, RunSummary
+
+_FOUND_BY_THE_DAEMON = ("killed", "stalled", "gpu-error")
+_GRAVITY = ("running", "finished", "interrupted", "preempted", "failed", "killed")
+
+
+def merged(known: Incident, told: Incident) -> Incident:
+    if told.rule in _FOUND_BY_THE_DAEMON:
+        return told if told.revision >= known.revision else known
+    if told.rank == known.rank:
+        kept = told if told.revision >= known.revision else known
+    else:
+        kept = told if told.snapshot and not known.snapshot else known
+    return msgspec.structs.replace(
+        kept,
+        ranks=sorted({*known.ranks, *told.ranks}),
+        skipped_samples=sorted({*known.skipped_samples, *told.skipped_samples}),
+        occurrences=max(known.occurrences, told.occurrences),
+        revision=max(known.revision, told.revision),
+    )
+
+
+def merge_run(stored: RunSummary, told: Run) -> None:
+    """Deliveries come in any order, so only a later attempt starts an ended run again."""
+    stored.merged_into = stored.merged_into or told.merged_into
+    if told.attempt < stored.attempt:
+        return
+    if told.attempt > stored.attempt:
+        stored.attempt, stored.status, stored.ended, stored.exit_code = told.attempt, "running", None, None
+        stored.host = told.host
+    stored.owner, stored.project = told.owner or stored.owner, told.project or stored.project
+    if told.status == "running":
+        stored.name = told.name
+    elif _weight(told) > _weight(stored):
+        stored.status, stored.ended, stored.exit_code = told.status, told.ended, told.exit_code
+
+
+def labelled_as(stored: Run, told: Run) -> Run:
+    return msgspec.structs.replace(told, name=stored.name, owner=stored.owner, project=stored.project)
+
+
+def _weight(ending: Run) -> tuple[bool, int]:
+    """Several ranks and supervisors tell one ending. An exit code outweighs a guess, and then the worst counts."""
+    return ending.exit_code is not None, _GRAVITY.index(ending.status)

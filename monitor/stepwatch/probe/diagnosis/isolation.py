@@ -1,0 +1,217 @@
+"""What keeps a second run of a step from having any effect on the script."""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import functools
+import io
+import logging
+import os
+import sys
+import threading
+import time
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any, TextIO
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import CheckpointFunction
+
+from stepwatch.probe.diagnosis import reachable
+from stepwatch.probe.diagnosis.finding import Scene
+from stepwatch.probe.diagnosis.reachable import Abort
+from stepwatch.probe.guards import catalogue
+from stepwatch.probe.guards.kernels import reject_if_broken
+from stepwatch.probe.runtime import randomness, torch_compat, trees
+from stepwatch.probe.stats.transfers import readable
+
+LARGEST_COPIED_BYTES = 16 * 2**20
+
+
+def key_of(tensor: Tensor) -> int | None:
+    # Reading a conjugate view would copy it.
+    values = readable(tensor.conj() if tensor.is_conj() else tensor)
+    return None if values is None else torch_compat.storage_key(values)
+
+
+@functools.cache
+def written_arguments(op: torch_compat.Operator) -> tuple[tuple[int, str], ...]:
+    # Batch norm writes its running statistics without declaring it.
+    return tuple(
+        (position, argument.name)
+        for position, argument in enumerate(torch_compat.arguments_of(op))
+        if (argument.alias_info and argument.alias_info.is_write)
+        or (argument.name in ("running_mean", "running_var") and "backward" not in op.name())
+    )
+
+
+class Sandbox(torch_compat.TorchDispatchMode):
+    """Lets ops write only into memory that was made during the re-run."""
+
+    def __init__(self, deadline: float) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.deadline = deadline
+        self._own: set[int | None] = {None}
+
+    def adopt(self, tensor: Tensor) -> Tensor:
+        self._own.add(key_of(tensor))
+        return tensor
+
+    def owns(self, key: int | None) -> bool:
+        return key in self._own
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
+        if time.monotonic() > self.deadline:
+            raise Abort("it reached its time limit (the setting diagnosis_seconds)")
+        if "c10d" in func.namespace:
+            raise Abort("the step talks to other ranks")
+        if torch_compat.Feature.GUARDS in torch_compat.missing:
+            name = func.name().removeprefix("aten::")
+            if conditions := catalogue.FORWARD.get(name):
+                reject_if_broken(name, conditions, args)
+        return self.run(func, list(args), dict(kwargs or {}))
+
+    def run(self, op: torch_compat.Operator, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        originals: dict[int, Tensor] = {}
+
+        def scratch(value: Any) -> Any:
+            # The first run has made this write already, so the original is left as it is.
+            if isinstance(value, list):
+                return [scratch(item) for item in value]
+            if not isinstance(value, Tensor) or self.owns(key_of(value)):
+                return value
+            originals[id(copy := value.clone())] = value
+            return copy
+
+        for position, name in written_arguments(op):
+            if position < len(args):
+                args[position] = scratch(args[position])
+            elif name in kwargs:
+                kwargs[name] = scratch(kwargs[name])
+        if generator := kwargs.get("generator"):
+            kwargs["generator"] = torch.Generator(generator.device).set_state(generator.get_state())
+        inputs = set() if "lift_fresh" in op.name() else {key_of(t) for t in trees.tensors_in((args, kwargs))}
+        result = op(*args, **kwargs)
+        self._own.update(key for tensor in trees.tensors_in(result) if (key := key_of(tensor)) not in inputs)
+        return originals.get(id(result), result)
+
+
+@contextlib.contextmanager
+def isolated(scene: Scene, modules: list[nn.Module], used: list[object], sandbox: Sandbox) -> Iterator[None]:
+    """`used` is whatever else the step calls or passes."""
+    workshop = scene.workshop
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(randomness.preserved())
+        stack.enter_context(torch_compat.running_eagerly())
+        stack.enter_context(muted())
+        stack.enter_context(swapped(workshop.recorder, "rerunning", True))
+        stack.enter_context(swapped(workshop.guards, "rerunning_on", threading.get_ident()))
+        # A reentrant checkpoint differentiates with backward(), which would add to the real gradients.
+        stack.enter_context(swapped(CheckpointFunction, "apply", staticmethod(lambda run, _, *args: run(*args))))
+        members = {id(member): member for module in modules for member in module.modules()}
+        for member in members.values():
+            stack.enter_context(_disposable_state(member, sandbox))
+        for model in workshop.models:
+            _rewind_buffers(model.buffers(), scene.step.saved_buffers(model), sandbox)
+        parameters = [p for member in members.values() for p in member.parameters(recurse=False)]
+        for parameter in parameters:
+            if hooks := torch_compat.gradient_hooks(parameter):
+                stack.callback(hooks.update, dict(hooks))
+                hooks.clear()
+        stack.enter_context(reachable.preserved([*modules, *used]))
+        yield
+
+
+@contextlib.contextmanager
+def muted() -> Iterator[None]:
+    with (
+        warnings.catch_warnings(),
+        swapped(sys, "stdout", _MutedHere(sys.stdout)),
+        swapped(sys, "stderr", _MutedHere(sys.stderr)),
+        swapped(builtins, "open", discarding := functools.partial(_open, io.open, threading.get_ident())),
+        swapped(io, "open", discarding),
+        swapped(logging.Logger, "handle", _unless_on(threading.get_ident(), logging.Logger.handle)),
+    ):
+        warnings.simplefilter("ignore")
+        yield
+
+
+def _open(original: Callable[..., Any], thread: int, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+    """What the code writes, it has written once already."""
+    if threading.get_ident() == thread and not isinstance(file, int) and set(mode) & set("wax"):
+        file, mode = os.devnull, mode.replace("x", "w")
+    return original(file, mode, *args, **kwargs)
+
+
+def _unless_on(thread: int, function: Callable[..., None]) -> Callable[..., None]:
+    return lambda *args: None if threading.get_ident() == thread else function(*args)
+
+
+@contextlib.contextmanager
+def swapped(owner: object, name: str, value: object) -> Iterator[None]:
+    missing = object()
+    before = vars(owner).get(name, missing)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        if before is missing:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, before)
+
+
+@contextlib.contextmanager
+def _disposable_state(module: nn.Module, sandbox: Sandbox) -> Iterator[None]:
+    """Whatever a forward pass stores on its module goes into copies."""
+    attributes, owned = vars(module), torch_compat.buffers_of(module)
+    before, buffers = dict(attributes), dict(owned.items())
+    try:
+        for name, value in before.items():
+            if name in torch_compat.HOOKS_WITH_SIDE_EFFECTS:
+                attributes[name] = type(value)()
+            elif name == torch_compat.BUFFERS and isinstance(value, dict):
+                value.update({key: _stand_in(buffer, sandbox) for key, buffer in value.items()})
+            elif isinstance(value, Tensor) and not value.requires_grad:
+                attributes[name] = _stand_in(value, sandbox)
+            elif type(value) in (list, dict, set, deque):
+                attributes[name] = value.copy()
+        yield
+    finally:
+        attributes.clear()
+        attributes.update(before)
+        if isinstance(owned, dict):
+            owned.clear()
+            owned.update(buffers)
+
+
+def _stand_in(tensor: Tensor | None, sandbox: Sandbox) -> Tensor | None:
+    if tensor is None or readable(tensor) is None:
+        return tensor
+    if tensor.numel() * tensor.element_size() <= LARGEST_COPIED_BYTES:
+        return sandbox.adopt(tensor.detach().clone())
+    # `.data` has a version counter of its own, so a graph that saved the original stays valid.
+    return tensor.data
+
+
+def _rewind_buffers(buffers: dict[str, Tensor], before: dict[str, Tensor], sandbox: Sandbox) -> None:
+    for path, buffer in buffers.items():
+        if path in before and before[path].shape == buffer.shape and sandbox.owns(key_of(buffer)):
+            buffer.copy_(before[path])
+
+
+class _MutedHere:
+    """Drops what the re-run prints, and lets other threads through."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream, self._thread = stream, threading.get_ident()
+
+    def write(self, text: str) -> int:
+        return len(text) if threading.get_ident() == self._thread else self._stream.write(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)

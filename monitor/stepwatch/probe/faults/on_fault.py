@@ -1,0 +1,140 @@
+"""What `on_fault` does about a fault that is seen before its update."""
+
+from __future__ import annotations
+
+from torch.optim import Optimizer
+
+from stepwatch.errors import TrainingStopped
+from stepwatch.probe.capture.models import Models, parameters_of
+from stepwatch.probe.capture.tape import next_number
+from stepwatch.probe.distributed.agreement import Agreement
+from stepwatch.probe.guards.kernels import REFUSAL
+from stepwatch.probe.step.live_step import LiveStep
+from stepwatch.schema.records import Incident
+from stepwatch.settings import Settings
+from stepwatch.text.explanation import say
+
+
+class Policy:
+    def __init__(self, settings: Settings, models: Models, agreement: Agreement) -> None:
+        self.settings, self._models, self.agreement = settings, models, agreement
+        self.interruption: Exception | None = None
+        """Raised into the script as soon as our own work is out of the way."""
+        self.raised: Exception | None = None
+        self._held: Exception | None = None
+        """A stop that waits for the next update, where the other ranks will hear of it."""
+        self._refused: tuple[int, str] | None = None
+        self.is_dropping = False
+        self.sees_updates: bool | None = None
+        """None until the first update. No hook runs in an optimizer's step that is compiled."""
+        self._skips_in_a_row = 0
+        self._skipped_at = -1
+        self._has_explained = False
+
+    @property
+    def skips(self) -> bool:
+        return (
+            self.settings.on_fault == "skip"
+            and self.sees_updates is not False
+            and bool(self._models.newest_optimizer())
+        )
+
+    @property
+    def stops(self) -> bool:
+        return self.settings.on_fault == "stop"
+
+    @property
+    def is_acting(self) -> bool:
+        return self.is_dropping or self._held is not None
+
+    @property
+    def outlasts_a_bad_index(self) -> bool:
+        """The step must get as far as its update, even on the host."""
+        return self.skips or (self.stops and self.agreement.is_unanimous)
+
+    @property
+    def may_miss_updates(self) -> bool:
+        return self.sees_updates is False or (self.sees_updates is None and self.settings.on_fault == "report")
+
+    def is_off(self, rule: str) -> bool:
+        return self.settings.rules.get(rule) == "off"
+
+    def apply(self, incident: Incident, step: LiveStep, *, has_update: bool) -> None:
+        if self.is_off(incident.rule):
+            return
+        if self.stops:
+            self._stop(f"stepwatch stopped the run: {_headline(incident)}")
+        elif self.skips and has_update:
+            self._skip(incident, step)
+        elif self.settings.on_fault == "skip" and has_update and not self._has_explained:
+            self._has_explained = True
+            say('stepwatch: on_fault="skip" needs a torch optimizer whose step is not compiled; the update goes ahead')
+
+    def update_was_missed(self) -> None:
+        self.sees_updates = False
+        self.agreement.update_was_missed()
+
+    def release(self) -> None:
+        self.interruption, self._held = self._held or self.interruption, None
+
+    def refuse(self, incident: Incident, step: LiveStep) -> None:
+        """The op would have killed the device's context, so the script must not go on as if it had worked."""
+        if self._held and step.phase == "train":
+            return
+        self.release()
+        message = f"{REFUSAL}: {incident.summary if self.is_off(incident.rule) else _headline(incident)}"
+        self.interruption, self._refused = self.interruption or RuntimeError(message), (next_number(), message)
+        # A script that catches the error must not train on what the repaired value has left behind.
+        step.restore_buffers()
+        for parameter in self._models.trainable(step.tape.all_loose_parameters()) if step.built_graph else ():
+            parameter.grad = None
+
+    def before_backward(self, losses: list[int | None]) -> None:
+        """`losses` are the tape's numbers for them. One from before a refusal may be made of the repaired value."""
+        if self._refused:
+            made_until, message = self._refused
+            if any(number is not None and number < made_until for number in losses):
+                self.interruption = RuntimeError(message)
+            else:
+                self._refused = None
+
+    @property
+    def has_unraised_refusal(self) -> bool:
+        return bool(self._refused and self.interruption)
+
+    def before_step(self, optimizer: Optimizer) -> None:
+        if self.is_dropping:
+            # Optimizers pass over a parameter that has no gradient: no decay, no momentum, no step count.
+            for each in {optimizer, *self._models.optimizers()}:
+                for parameter in parameters_of(each):
+                    parameter.grad = None
+            self.update_is_over()
+        elif self._models.tick != self._skipped_at:
+            self._skips_in_a_row = 0
+
+    def update_is_over(self) -> None:
+        if self.is_dropping:
+            self.is_dropping, self._skipped_at = False, self._models.tick
+
+    def take_interruption(self) -> Exception | None:
+        error, self.interruption = self.interruption, None
+        self.raised = error or self.raised
+        return error
+
+    def _skip(self, incident: Incident, step: LiveStep) -> None:
+        step.restore_buffers()
+        self._skips_in_a_row += not self.is_dropping
+        self.is_dropping = True
+        if self._skips_in_a_row > (most := self.settings.max_skips_in_a_row):
+            self._stop(f"stepwatch gave up after {most} skipped updates in a row: {_headline(incident)}")
+
+    def _stop(self, message: str) -> None:
+        self._held = TrainingStopped(message)
+        if not self.agreement.is_unanimous:
+            self.release()
+
+
+def _headline(incident: Incident) -> str:
+    place = f", at {incident.file}:{incident.line}" if incident.file else ""
+    rank = f" on rank {incident.rank}" if incident.ranks else ""
+    return f"{incident.summary}{rank}{place} (stepwatch show {incident.id[:8]})"

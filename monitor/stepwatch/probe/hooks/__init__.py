@@ -1,0 +1,1 @@
+"""The patches to torch. Each runs the user's call exactly once, outside any fence."""

@@ -1,0 +1,124 @@
+"""Which of a watched script's child processes are watched too. This module does not import torch.
+
+A worker of `mp.spawn` is watched from its start. Any other child is watched once it joins a process group or makes an
+optimizer. Helpers, such as the workers of a loader or a pool, never are.
+"""
+
+from __future__ import annotations
+
+import functools
+import multiprocessing
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from multiprocessing.process import BaseProcess
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import wrapt
+
+from stepwatch.probe.runtime.patches import Function, Patches
+from stepwatch.schema.records import Run
+from stepwatch.settings import Settings
+from stepwatch.system import launchers
+
+_HELPERS = ("torch.utils.data", "multiprocessing.", "concurrent.futures", "loky", "joblib")
+# They print a worker's error themselves, and never call sys.excepthook.
+_PRINTERS_OF_ERRORS = ("multiprocessing.process", "torch.multiprocessing.spawn")
+
+
+class Heritage(NamedTuple):
+    """What a child needs to join its parent's run."""
+
+    settings: Settings
+    run: Run
+    rank: int
+
+
+inherited: Heritage | None = None
+_alarms = Patches()
+
+
+def is_helper(process: BaseProcess | None = None) -> bool:
+    target = vars(process or multiprocessing.current_process()).get("_target")
+    return str(getattr(target, "__module__", "")).startswith(_HELPERS)
+
+
+def is_starting() -> bool:
+    """A spawned child imports the script again before it learns what it is for."""
+    return bool(getattr(multiprocessing.current_process(), "_inheriting", False))
+
+
+def is_loader_worker() -> bool:
+    data = sys.modules.get("torch.utils.data")
+    return data is not None and data.get_worker_info() is not None
+
+
+def pass_on(patches: Patches, heritage: Callable[[], Heritage]) -> None:
+    """Through the process object and not the environment, which the script's other commands would inherit too."""
+
+    def start(original: Function, process: BaseProcess) -> Any:
+        if is_helper(process) or "run" in vars(process):
+            return original(process)
+        vars(process)["run"] = functools.partial(_run_child, heritage())
+        try:
+            return original(process)
+        finally:
+            vars(process).pop("run", None)
+
+    patches.around(BaseProcess, "start", start)
+
+
+def wait_for_training(heritage: Heritage) -> None:
+    global inherited, _alarms
+    _alarms.remove()
+    inherited, _alarms = heritage, Patches()
+    wrapt.register_post_import_hook(functools.partial(_set_alarms, _alarms), "torch")
+
+
+def follow_the_exit(patches: Patches, escaped: Callable[[BaseException], None], close: Callable[[], None]) -> None:
+    """A forked child of `multiprocessing` runs no atexit function either."""
+    if multiprocessing.parent_process() is None:
+        return
+
+    def printing(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        if sys._getframe(2).f_globals.get("__name__") in _PRINTERS_OF_ERRORS and (error := sys.exc_info()[1]):
+            escaped(error)
+        return original(*args, **kwargs)
+
+    patches.around(traceback, "print_exc", printing)
+    patches.around(traceback, "format_exc", printing)
+    _call_at_exit(close, os.getpid())
+
+
+@functools.cache
+def _call_at_exit(close: Callable[[], None], pid: int) -> None:
+    """Once in a process, since it cannot be taken back."""
+    vars(threading)["_register_atexit"](close)
+
+
+def _run_child(heritage: Heritage) -> None:
+    process = multiprocessing.current_process()
+    del vars(process)["run"]
+    wait_for_training(heritage)
+    if launchers.is_spawned_rank():
+        _wake()
+    process.run()
+
+
+def _set_alarms(alarms: Patches, torch: ModuleType) -> None:
+    from stepwatch.probe.runtime import torch_compat
+
+    alarms.before(torch.optim.Optimizer, "__init__", _wake)
+    if torch.distributed.is_available():
+        alarms.after(torch.distributed.distributed_c10d, torch_compat.SETS_THE_DEFAULT_GROUP, _wake)
+
+
+def _wake(*args: object, **kwargs: object) -> None:
+    _alarms.remove()
+    if not is_helper():
+        from stepwatch.probe.lifecycle import session
+
+        session.begin()

@@ -1,0 +1,1 @@
+"""Turns steps and findings into records, and hands them on."""

@@ -1,0 +1,67 @@
+"""What has been usual in this run, kept in constant memory as evidence for a diagnosis."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+
+from stepwatch.probe.capture.batches import Outline
+from stepwatch.schema.records import Memory, Phase, Step
+
+_WARM_UP_BATCHES = 3
+_MOST_FIELDS = 1024
+
+
+@dataclass
+class Span:
+    low: float = math.inf
+    high: float = -math.inf
+    count: int = 0
+
+    def add(self, low: float, high: float, count: int = 1) -> None:
+        self.low, self.high, self.count = min(self.low, low), max(self.high, high), self.count + count
+
+
+@dataclass
+class Usual:
+    batches: int = 0
+    total_bytes: int = 0
+    largest_shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    fields: dict[str, Span] = field(default_factory=dict)
+    labels: Span = field(default_factory=Span)
+    output_had_nan: bool = False
+    early_memory: tuple[int, Memory] | None = None
+    latest_memory: Memory | None = None
+
+
+class History:
+    def __init__(self) -> None:
+        self._phases: dict[Phase, Usual] = {"train": Usual(), "eval": Usual()}
+
+    def of(self, phase: Phase | None) -> Usual:
+        return self._phases[phase or "eval"]
+
+    def add(self, record: Step, batch: Outline | None) -> None:
+        usual = self.of(record.phase)
+        usual.batches += 1
+        if batch and len(usual.largest_shapes) < _MOST_FIELDS:
+            usual.total_bytes += batch.nbytes
+            for name, shape in zip(batch.names, batch.shapes, strict=False):
+                largest = usual.largest_shapes.get(name, (0,))
+                if shape is not None and shape != largest and math.prod(shape) > math.prod(largest):
+                    usual.largest_shapes[name] = tuple(shape)
+        for name, stats in record.fields.items():
+            if name not in usual.fields and len(usual.fields) < _MOST_FIELDS:
+                usual.fields[name] = Span()
+            if span := usual.fields.get(name):
+                span.add(stats.min, stats.max)
+        labels = record.labels
+        if labels and labels.kind == "classes" and labels.values and not labels.out_of_range:
+            top = min(labels.values[-1] + labels.width, labels.classes or math.inf) - 1
+            usual.labels.add(labels.values[0], top, int(sum(labels.counts)))
+        # NaN in an output is meant only if the script has masked it out, and learnt from the rest.
+        has_learnt = all(value is not None and math.isfinite(value) for value in (record.loss, record.gradient_norm))
+        usual.output_had_nan |= bool(record.output and record.output.nan and has_learnt)
+        usual.latest_memory = record.memory
+        if usual.batches == _WARM_UP_BATCHES and record.memory:
+            usual.early_memory = (record.step, record.memory)

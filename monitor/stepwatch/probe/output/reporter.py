@@ -1,0 +1,277 @@
+"""Turns a finding into an incident: on disk with its snapshot, on its way to the daemon, and on the terminal."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import re
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+import msgspec
+
+from stepwatch.access import links
+from stepwatch.errors import StepwatchError
+from stepwatch.home import spool
+from stepwatch.home.paths import Home
+from stepwatch.probe.capture.batches import Batch, RecentBatches
+from stepwatch.probe.capture.tape import Tape
+from stepwatch.probe.diagnosis import reload_samples
+from stepwatch.probe.diagnosis.finding import Finding
+from stepwatch.probe.distributed.dedupe import Claims, shared_id
+from stepwatch.probe.distributed.kv_store import Board
+from stepwatch.probe.output.sender import Sender
+from stepwatch.probe.output.step_buffer import Ledger
+from stepwatch.probe.runtime import sites
+from stepwatch.probe.runtime.containment import contained
+from stepwatch.probe.snapshot.saving import Saving
+from stepwatch.probe.snapshot.writing import State
+from stepwatch.probe.step.live_step import LiveStep
+from stepwatch.rules import Rule
+from stepwatch.rules.loop import alert
+from stepwatch.schema.records import Incident, Phase, new_id, valid_text
+from stepwatch.settings import Settings
+from stepwatch.text import redaction
+from stepwatch.text.explanation import explain, say
+from stepwatch.transport import services
+from stepwatch.transport.client import Client
+
+MOST_SKIPPED_LISTED = 10_000
+REPEAT_SECONDS = 5
+LONGEST_TEXT = 1000
+SECONDS_TO_HEAR_OF_A_DEATH = 2
+MOST_ALERTS_FROM_A_LINE = 8
+_NUMBER = re.compile(r"[-+]?(\d[\d.,]*(e[-+]?\d+)?|\b(nan|inf)\b)", re.I)
+
+
+@dataclass
+class Report:
+    finding: Finding
+    step: LiveStep
+    state: State
+    symptom: str | None = None
+    """The error's type, a colon and its message."""
+    caused_by: Incident | None = None
+    skipped: bool = False
+    show: bool = True
+    """False where the explanation will appear as a note on the exception."""
+
+
+class Reports(Protocol):
+    claims: Claims
+    ledger: Ledger
+
+    def step(self, phase: Phase, batch: Batch | None) -> None: ...
+    def fault(self, report: Report) -> Incident: ...
+    def repeat(self, incident: Incident) -> None: ...
+    def follow(self, incident: Incident) -> None: ...
+    def fault_of_another_rank(self) -> Incident | None: ...
+
+
+def as_incident(report: Report, run: str, run_name: str, rank: int, settings: Settings) -> Incident:
+    finding, step, site = report.finding, report.step, report.finding.site
+    batch, private = finding.batch or step.batch, settings.capture != "full"
+    samples: list[int] = []
+    names: list[str] = []
+    if batch and finding.rows and settings.capture != "none":
+        with contained("looking up a sample"):
+            positions = reload_samples.positions_of(batch, finding.rows) if batch.kept else finding.rows
+            samples = batch.samples(positions) if finding.samples is None else finding.samples
+            names = [] if private else [*map(_text, batch.sample_names(finding.rows, positions))]
+    symptom, summary, cause = report.symptom, finding.summary, report.caused_by
+    # An error's message may quote the data.
+    if private and symptom:
+        symptom = symptom.partition(":")[0]
+        summary = symptom if summary == report.symptom else summary
+    return Incident(
+        id=new_id(),
+        run=run,
+        run_name=run_name,
+        rank=rank,
+        rule=finding.rule.name,
+        severity=finding.rule.severity,
+        time=time.time(),
+        step=step.number,
+        epoch=step.epoch,
+        phase=step.phase or "train",
+        summary=_text(summary),
+        fix=finding.fix or finding.rule.advice,
+        op=finding.op,
+        module=finding.module,
+        file=valid_text(site.file) if site else None,
+        line=site.line if site else None,
+        source=_source(site.text, settings) if site else None,
+        context=[_source(line, settings) for line in site.context()] if site else [],
+        context_start=site.context_start if site else None,
+        samples=samples,
+        sample_names=names,
+        rows=finding.rows,
+        field=finding.field_name,
+        evidence=[_text(line) for line in finding.evidence],
+        symptom=_text(symptom) if symptom and symptom != summary else None,
+        caused_by=cause.id if cause and settings.rules.get(cause.rule) != "off" else None,
+        interactive=hasattr(sys, "ps1"),
+    )
+
+
+class Reporter:
+    def __init__(self, home: Home, settings: Settings, sender: Sender) -> None:
+        self._home, self.settings, self._sender = home, settings, sender
+        self._recent = RecentBatches(settings.batch_memory_mb * 1e6)
+        self.claims, self.ledger = Claims(Board()), Ledger(sender.add_step)
+        sender.collect = self.ledger.catch_up
+        self.on_incident: Callable[[Incident], None] = lambda incident: None
+        self._followed: set[str] = set()
+        self._by_cause: dict[object, Incident] = {}
+        self._alerts: dict[sites.Site | None, list[str]] = {}
+        self._unsent: dict[str, Incident] = {}
+        self._repeats_sent_at, self._began = 0.0, time.time()
+        self._latest_of: dict[str, Batch] = {}
+        self._sources: dict[str, str] | None = None
+
+    def step(self, phase: Phase, batch: Batch | None) -> None:
+        if self._sources is None:
+            # Read at the start, because people edit their scripts while a run goes on.
+            self._sources = sites.source_digests()
+        if batch and batch.source and self.settings.capture != "none":
+            self._recent.add(batch)
+        if batch and (batch.is_private_copy or phase == "train"):
+            self._latest_of[phase] = batch
+        if self._sender.requests:
+            self.answer_requests()
+        if self._unsent and time.monotonic() - self._repeats_sent_at > REPEAT_SECONDS:
+            self.flush()
+
+    def fault(self, report: Report) -> Incident:
+        sender, finding = self._sender, report.finding
+        new = as_incident(report, sender.run.id, sender.run.name, sender.rank, self.settings)
+        if self.settings.rules.get(new.rule) == "off":
+            return new
+        subject = finding.defect.field if finding.defect and not finding.site else None
+        if new.rule == alert.RULE.name:
+            subject = self._subject_of_alert(finding)
+        cause = (new.rule, finding.site, new.op, new.phase, subject)
+        is_first, elsewhere = cause not in self._by_cause, None
+        if is_first and self.claims.board.has_company:
+            new.id, new.ranks = shared_id(sender.run, cause), [sender.rank]
+            elsewhere = self.claims.reported_elsewhere(new.id)
+        incident = self._by_cause.setdefault(cause, elsewhere or new)
+        if report.skipped and len(incident.skipped_samples) < MOST_SKIPPED_LISTED and self.settings.capture != "none":
+            whole_batch = report.step.batch.indices() if report.step.batch else None
+            incident.skipped_samples = sorted({*incident.skipped_samples, *(new.samples or whole_batch or ())})
+        if incident is new:
+            with self.claims.board.busy():
+                self._publish(incident, report)
+                self.claims.published(incident)
+        else:
+            self.follow(incident)
+            if not (is_first and incident.step == new.step):
+                self.repeat(incident)
+        if incident.severity == "fault" and (new.phase == "train" or self.settings.on_fault == "stop"):
+            self.claims.announce(incident, new.step)
+        return incident
+
+    def _subject_of_alert(self, finding: Finding) -> str:
+        """One line may raise several alerts, through a helper, but also put a number or a name into each."""
+        subjects, subject = self._alerts.setdefault(finding.site, []), _NUMBER.sub("", finding.summary[:LONGEST_TEXT])
+        if subject not in subjects and len(subjects) < MOST_ALERTS_FROM_A_LINE:
+            subjects.append(subject)
+        return subject if subject in subjects else subjects[-1]
+
+    def follow(self, incident: Incident) -> None:
+        """Another rank has reported what this one has met."""
+        if incident.ranks and self._sender.rank not in incident.ranks:
+            incident.ranks = sorted([*incident.ranks, self._sender.rank])
+            if incident.id not in self._followed or incident.skipped_samples:
+                self._followed.add(incident.id)
+                self._unsent[incident.id] = incident
+
+    def fault_of_another_rank(self) -> Incident | None:
+        """From the spool or the daemon, because the rank that failed may have taken the store with it."""
+        run, deadline = self._sender.run, time.monotonic() + SECONDS_TO_HEAR_OF_A_DEATH
+        while True:
+            known: list[Incident] = []
+            for path in spool.files(spool.folder(self._home), [spool.URGENT]):
+                with contextlib.suppress(OSError, StepwatchError):
+                    known += [incident for incident in spool.read(path).incidents if incident.run == run.id]
+            with contextlib.suppress(StepwatchError):
+                client = Client.find(self._home)
+                known += dataclasses.replace(client, timeout=2).run(run.id).incidents if client else []
+            faults = [i for i in known if i.severity == "fault" and i.time >= self._began and i.resolved_at is None]
+            theirs = [fault for fault in faults if fault.rank != self._sender.rank and not fault.skipped_samples]
+            if theirs or time.monotonic() > deadline:
+                return max(theirs, key=lambda fault: fault.time, default=None)
+            time.sleep(0.2)
+
+    def answer_requests(self) -> None:
+        """Save a batch for each of the daemon's warnings: the latest of that phase, as a reply takes a moment."""
+        while self._sender.requests:
+            warning = self._sender.requests.popleft()
+            self.on_incident(warning)
+            batch = self._latest_of.get(warning.phase)
+            if batch and self.settings.capture != "none":
+                step = LiveStep(Tape(), batches=[batch])
+                report = Report(
+                    Finding(Rule(warning.rule, "warning", warning.fix), warning.summary), step, State.for_a_warning()
+                )
+                if self._save_batches(warning, report) and warning.snapshot:
+                    self._sender.snapshots[warning.id] = warning.snapshot
+
+    def repeat(self, incident: Incident) -> None:
+        incident.occurrences += 1
+        incident.revision += 1
+        self._unsent[incident.id] = incident
+
+    def flush(self) -> None:
+        self.ledger.catch_up()
+        self._repeats_sent_at = time.monotonic()
+        while self._unsent:
+            self._sender.add_incident(msgspec.structs.replace(self._unsent.popitem()[1]))
+
+    def explanation(self, incident: Incident) -> str:
+        """For a note on an exception. Its link lets no one in, because tracebacks get pasted."""
+        return explain(incident, services.incident_link(self._home, incident.id))
+
+    def _publish(self, incident: Incident, report: Report) -> None:
+        self.ledger.catch_up()
+        saved = None
+        if self.settings.capture != "none":
+            with contained("saving a snapshot"):
+                saved = self._save_batches(incident, report)
+        self._sender.add_incident(msgspec.structs.replace(incident))
+        incident.warned_by = list(self._sender.warnings) if incident.severity == "fault" else []
+        self._sender.warnings += [incident.id] * (incident.severity == "warning")
+        if report.show:
+            say(explain(incident, links.printed_link(self._home, incident.id)))
+        if saved:
+            with contained("saving the weights"):
+                saved.save_weights()
+        self.on_incident(incident)
+
+    def _save_batches(self, incident: Incident, report: Report) -> Saving | None:
+        batch = report.finding.batch or report.step.batch
+        if batch is None:
+            return None
+        saving = Saving(self._home.snapshots / incident.id, incident, report.finding, report.step, report.state)
+        sources = sites.source_digests() | (self._sources or {})
+        try:
+            saving.save_batches(
+                batch, self._recent.before(batch), sources, with_content=self.settings.capture == "full"
+            )
+        except OSError as error:
+            incident.snapshot = None
+            incident.evidence.append(_text(f"the snapshot could not be saved ({error})"))
+            return None
+        return saving
+
+
+def _source(line: str, settings: Settings) -> str:
+    return _text(redaction.mask_source(line, settings.webhook))
+
+
+def _text(text: str) -> str:
+    text = redaction.scrub(text)
+    return valid_text(text if len(text) <= LONGEST_TEXT else text[:LONGEST_TEXT] + "...")

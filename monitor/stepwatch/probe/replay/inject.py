@@ -1,0 +1,131 @@
+"""Swaps the snapshot's batch, weights, optimizer state and random state into the running script."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NoReturn, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from stepwatch.probe.capture.batches import Batch, as_one_value
+from stepwatch.probe.capture.models import Model
+from stepwatch.probe.replay.serving import Waiter
+from stepwatch.probe.runtime import trees
+from stepwatch.probe.snapshot import nodes
+from stepwatch.probe.snapshot.reading import Contents, overwrite
+from stepwatch.probe.step.live_step import LiveStep
+from stepwatch.probe.step.probe import Args, Director, Kwargs, NextBatch, Probe
+
+
+class Replay(Protocol):
+    probe: Probe
+    is_live: bool
+
+    def go_live(self) -> None: ...
+    def give_up(self, reason: str) -> NoReturn: ...
+
+
+class SnapshotDirector(Director):
+    def __init__(self, replay: Replay, contents: Contents, refetch: bool, doubt: Callable[[str], None]) -> None:
+        self._replay, self._contents, self._manifest, self._doubt = replay, contents, contents.manifest, doubt
+        self.waiter = Waiter(contents, refetch)
+        self.iterator: Any = None
+        """The loader that the faulty batch came from."""
+        self._served_keys: list[object] = []
+        self._has_just_served = False
+        self._restored_step: LiveStep | None = None
+        self._restored: set[int] = set()
+        self._models_taken: set[int] = set()
+        self._optimizers_taken: set[int] = set()
+        self._loose_taken = 0
+
+    def is_replayed(self, batch: Batch | None) -> bool:
+        if not self._manifest.from_loader:
+            return self._replay.is_live
+        return batch is not None and any(batch.keys is keys for keys in self._served_keys)
+
+    def source_of_batches(self, next_batch: NextBatch, iterator: Any) -> NextBatch:
+        waiter, saved = self.waiter, self.waiter.saved_for(iterator)
+        if saved is None:
+            # One training batch has shown what this loader is for. The fault lies beyond its epoch.
+            trains = self._replay.probe.loaders.pass_of(iterator).feed.trains
+            return (lambda _: next(iter(()))) if trains and self._manifest.incident.phase == "eval" else next_batch
+        if waiter.must_load(saved) and not waiter.can_load(iterator, saved):
+            self._replay.give_up("the batch has to be loaded afresh, but its loader has no indices")
+
+        def serve(iterator: Any) -> Any:
+            self._replay.go_live()
+            if saved is self._manifest.batch:
+                self.iterator = iterator
+            loads = waiter.must_load(saved)
+            value = waiter.load(iterator, saved) if loads else waiter.decode(saved, like=next_batch(iterator))
+            keys = saved.loader_indices
+            self._served_keys.append(object() if keys is None else list(keys))
+            self._has_just_served = True
+            return value
+
+        return serve
+
+    def keys_of_batch(self, keys: object) -> object:
+        return self._served_keys[-1] if self._has_just_served else keys
+
+    def after_fetch(self) -> None:
+        if self._has_just_served:
+            self._has_just_served = False
+            self._contents.restore_random_state()
+
+    def arguments_for(self, callee: Any, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+        """With no loader, the snapshot holds what the model was called with."""
+        manifest = self._manifest
+        is_model = isinstance(callee, nn.Module) and next(callee.parameters(), None) is not None
+        in_phase = torch.is_grad_enabled() == (manifest.incident.phase == "train")
+        if manifest.from_loader or self._replay.is_live or not (is_model and in_phase and manifest.batch.content):
+            return args, kwargs
+        given = [*args, *kwargs.values()]
+        saved = nodes.decode(manifest.batch.content, self._contents.batches, as_one_value(args, kwargs))
+        values = list(saved.values()) if isinstance(saved, dict) else list(saved) if type(saved) is tuple else [saved]
+        if len(values) != len(given) or _signature(values) != _signature(given):
+            return args, kwargs
+        self._replay.go_live()
+        self._contents.restore_random_state()
+        return tuple(values[: len(args)]), dict(zip(kwargs, values[len(args) :], strict=True))
+
+    def before_model(self, model: Model, step: LiveStep) -> None:
+        module = model.module()
+        if module is None or not self._is_due(module, step):
+            return
+        if not self._contents.restore_model(module, self._models_taken):
+            self._doubt(f"the snapshot has no weights that fit {model.name}")
+
+    def before_loose_call(self, tensors: list[Tensor]) -> None:
+        probe = self._replay.probe
+        owned = {id(parameter) for model in probe.models for parameter in model.parameters}
+        for tensor in (t for t in tensors if t.requires_grad and t.is_leaf and id(t) not in owned):
+            if probe.steps.current and self._is_due(tensor, probe.steps.current):
+                saved = self._contents.state.get(f"loose.{self._loose_taken}")
+                if saved is not None and saved.shape == tensor.shape:
+                    overwrite(tensor, saved)
+                    self._loose_taken += 1
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        step = self._replay.probe.steps.trained_last
+        if step and self._is_due(optimizer, step):
+            self._contents.restore_optimizer(optimizer, self._optimizers_taken)
+
+    def _is_due(self, owner: object, step: LiveStep) -> bool:
+        """Once a step for each owner of state: a prefetcher runs a step on real data before the one that counts."""
+        if not self._replay.is_live or self._manifest.weights == "left-out":
+            return False
+        if step is not self._restored_step:
+            self._restored_step, self._loose_taken = step, 0
+            for done in (self._restored, self._models_taken, self._optimizers_taken):
+                done.clear()
+        is_new = id(owner) not in self._restored
+        self._restored.add(id(owner))
+        return is_new
+
+
+def _signature(values: list[Any]) -> list[tuple[int, torch.dtype]]:
+    return [(tensor.dim(), tensor.dtype) for tensor in trees.tensors_in(values)]

@@ -1,0 +1,152 @@
+"""Tells the user's source lines from torch's, other libraries' and ours."""
+
+from __future__ import annotations
+
+import builtins
+import functools
+import hashlib
+import linecache
+import os
+import re
+import sys
+import sysconfig
+import traceback
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from types import CodeType, FrameType, FunctionType, TracebackType
+from typing import Any, NamedTuple
+
+import torch
+
+CONTEXT_LINES = 6
+_STAND_IN = "<stepwatch>"
+_OURS = tuple(
+    str(Path(__file__).parents[2] / part) for part in ("probe", "integrations", "boot", "sandbox", "__init__.py")
+)
+_DEMO = str(Path(__file__).parents[2] / "demo")
+_PYTHON_AND_TORCH = (sysconfig.get_path("stdlib") + os.sep, str(Path(torch.__file__).parent) + os.sep)
+_STARTING_FOLDER = Path.cwd()
+Caller = Callable[[Callable[..., Any], Any, dict[str, Any]], Any]
+
+
+class Site(NamedTuple):
+    filename: str
+    line: int
+
+    @property
+    def file(self) -> str:
+        return self.filename if self.filename.startswith("<") else str(_STARTING_FOLDER / self.filename)
+
+    @property
+    def text(self) -> str:
+        return linecache.getline(self.file, self.line).strip()
+
+    @property
+    def context_start(self) -> int:
+        return max(1, self.line - CONTEXT_LINES)
+
+    def context(self) -> list[str]:
+        return [
+            line.rstrip() for line in linecache.getlines(self.file)[self.context_start - 1 : self.line + CONTEXT_LINES]
+        ]
+
+    def __str__(self) -> str:
+        return f"{Path(self.filename).name}:{self.line}"
+
+
+def is_ours(filename: str) -> bool:
+    return filename.startswith(_OURS)
+
+
+@functools.cache
+def is_users(filename: str) -> bool:
+    if filename.startswith(_DEMO) or filename in ("<string>", "<stdin>") or filename.startswith("<ipython"):
+        return True
+    installed = "site-packages" in filename or "dist-packages" in filename
+    return not (installed or filename.startswith(("<", *_OURS, *_PYTHON_AND_TORCH)))
+
+
+@functools.lru_cache(maxsize=4096)
+def caller_at(site: Site | None, module: str | None = None) -> Caller:
+    """A function that makes a call as if from `site`, so that a warning from torch names that line and not ours."""
+    # A lambda, so that all of it stands on its first line.
+    call: Caller = lambda function, args, kwargs: function(*args, **kwargs)  # noqa: E731
+    if site is None:
+        return call
+    code = call.__code__.replace(co_filename=site.filename, co_firstlineno=site.line, co_name=_STAND_IN)
+    if module is None:
+        module = frame.f_globals.get("__name__") if (frame := users_frame()) else "__main__"
+    # C code that imports a module looks for __builtins__ in its caller's globals.
+    return FunctionType(code, {"__name__": module, "__builtins__": builtins})
+
+
+def users_frame(stop: CodeType | None = None, beyond: int = 1) -> FrameType | None:
+    """The innermost frame of the user's on the stack, looking no further out than the code `stop`.
+
+    The first `beyond` frames are known to be ours. Looking at a frame makes Python build an object for it.
+    """
+    frame: FrameType | None = sys._getframe(beyond)
+    while frame is not None and (code := frame.f_code) is not stop:
+        if is_users(code.co_filename) and code.co_name != _STAND_IN:
+            return frame
+        frame = frame.f_back
+    return None
+
+
+def here(stop: CodeType | None = None, beyond: int = 1) -> Site | None:
+    frame = users_frame(stop, beyond + 1)
+    return None if frame is None else tuple.__new__(Site, (frame.f_code.co_filename, frame.f_lineno))
+
+
+def frames_of(error: BaseException) -> Iterator[tuple[FrameType, int]]:
+    """Innermost first."""
+    frames = reversed(list(traceback.walk_tb(error.__traceback__)))
+    return ((frame, line) for frame, line in frames if frame.f_code.co_name != _STAND_IN)
+
+
+def site_of(error: BaseException) -> Site | None:
+    # A loader's worker sends its frames as text.
+    in_worker = re.findall(r'^  File "(.*)", line (\d+)', str(error).partition("Original Traceback")[2], re.M)
+    sites = [Site(filename, int(line)) for filename, line in reversed(in_worker)]
+    sites += [Site(frame.f_code.co_filename, line) for frame, line in frames_of(error)]
+    return next((site for site in sites if is_users(site.filename)), None)
+
+
+def hide_our_frames(error: BaseException) -> None:
+    """Make a traceback read as it would without stepwatch."""
+    kept: list[TracebackType] = []
+    trace, after_ours = error.__traceback__, False
+    while trace is not None:
+        code = trace.tb_frame.f_code
+        if not kept or not (is_ours(code.co_filename) or (after_ours and code.co_name in ("redispatch", _STAND_IN))):
+            kept.append(trace)
+        elif kept[-1].tb_frame.f_code.co_name == "handle_torch_function" and len(kept) > 2:
+            # The recorder calls the function anew, so its first frame goes too.
+            del kept[-2:]
+        trace, after_ours = trace.tb_next, is_ours(code.co_filename)
+    for outer, inner in zip(kept, [*kept[1:], None], strict=False):
+        outer.tb_next = inner
+
+
+def source_digests() -> dict[str, str]:
+    """A digest of each of the user's loaded source files, by which a replay tells whether the code has changed."""
+    # Through __dict__, because asking a lazy module for an attribute imports it.
+    files = {
+        object.__getattribute__(m, "__dict__").get("__file__") for m in list(sys.modules.values()) if _is_module(m)
+    }
+    paths = [str(_STARTING_FOLDER / file) for file in files if isinstance(file, str) and file.endswith(".py")]
+    for path in filter(is_users, paths):
+        # Cached now, so that an incident quotes the code that ran and not a later edit.
+        linecache.getlines(path)
+    return {path: found for path in sorted(paths) if is_users(path) and (found := digest(path))}
+
+
+def digest(path: str) -> str | None:
+    try:
+        return hashlib.sha256(Path(path).read_bytes()).hexdigest()[:16]
+    except OSError:
+        return None
+
+
+def _is_module(value: object) -> bool:
+    return issubclass(type(value), type(sys))

@@ -1,0 +1,1 @@
+"""Measurements that are too costly for every step."""

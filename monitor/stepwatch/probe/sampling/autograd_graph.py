@@ -1,0 +1,199 @@
+"""Reads the autograd graph of some steps just before their backward pass.
+
+The graph has saved the arguments of exp, log and ReLU wherever in the code they are, so seeing them needs no hook.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from stepwatch.probe.capture.tape import Call, Tape
+from stepwatch.probe.runtime import torch_compat
+from stepwatch.probe.runtime.sites import Site
+from stepwatch.probe.stats.transfers import Reading, Readings, dtype_name, readable
+from stepwatch.schema.records import Edge
+
+LEAST_INTERVAL = 3
+NODES_PER_STEP = 40
+MOST_EDGES = 12
+MOST_ROWS = 64
+# The saved tensor to look at, what to call it, and whether the danger is at 0.
+_EDGES = {
+    "ExpBackward0": ("result", "the result of exp", False),
+    "LogBackward0": ("self", "the argument of log", True),
+    "SqrtBackward0": ("result", "the result of sqrt", True),
+    "DivBackward0": ("other", "the denominator of div", True),
+}
+_VIEWS = (
+    "View",
+    "Reshape",
+    "Permute",
+    "Transpose",
+    "Squeeze",
+    "Unsqueeze",
+    "ToCopy",
+    "Clone",
+    "UnsafeView",
+    "Slice",
+    "Select",
+)
+# What must not feed a node, how near the root the node is part of the loss, and its name. A focal loss uses nll_loss,
+# further in, to pick probabilities.
+_GIVEN_PROBABILITIES = {
+    "LogSoftmaxBackward0": ("SoftmaxBackward0", 16, "softmax"),
+    "BinaryCrossEntropyWithLogitsBackward0": ("SigmoidBackward0", 16, "sigmoid"),
+    "NllLossBackward0": ("SoftmaxBackward0", 2, "nll_loss"),
+    "NllLoss2DBackward0": ("SoftmaxBackward0", 2, "nll_loss"),
+}
+_REGRESSION_LOSSES = {"MseLossBackward0", "SmoothL1LossBackward0", "HuberLossBackward0"}
+
+
+class HeldGraph:
+    """Lives exactly as long as the graph of one forward pass does."""
+
+    count: ClassVar[int] = 0
+
+    def __init__(self, output: Tensor) -> None:
+        HeldGraph.count += 1
+        if output.grad_fn is not None:
+            output.grad_fn.metadata["stepwatch"] = self  # type: ignore[index]
+
+    def __del__(self) -> None:
+        type(self).count -= 1
+
+
+@dataclass
+class GraphSample:
+    nodes: int = 0
+    edges: dict[str, tuple[Reading, str, bool]] = field(default_factory=dict)
+    attention: list[Reading] = field(default_factory=list)
+    relus: list[tuple[Tensor | None, Reading, int]] = field(default_factory=list)
+    """The weight before each ReLU, each unit's largest value, and the number of rows seen."""
+    given_probabilities: str | None = None
+    """The op of the loss that a softmax or a sigmoid feeds."""
+    broadcast: tuple[Site | None, int] | None = None
+    """The call of the model whose loss has paired each of that many predictions with every target."""
+    leaves: list[Tensor] = field(default_factory=list)
+
+    def edge_records(self) -> dict[str, Edge]:
+        return {
+            name: Edge(dtype, value, zero)
+            for name, (r, dtype, zero) in self.edges.items()
+            if (value := r.first) is not None
+        }
+
+    def attention_score(self) -> float | None:
+        return max((score for reading in self.attention if (score := reading.first) is not None), default=None)
+
+    @property
+    def interval(self) -> int:
+        return max(LEAST_INTERVAL, self.nodes // NODES_PER_STEP)
+
+
+def graph_nodes(roots: list[Tensor]) -> list[Any]:
+    """Nearest first."""
+    nodes: list[Any] = [root.grad_fn for root in roots if root.grad_fn is not None]
+    seen = set(nodes)
+    for node in nodes:
+        for following, _ in node.next_functions:
+            if following is not None and following not in seen:
+                seen.add(following)
+                nodes.append(following)
+    return nodes
+
+
+def inspect_graph(roots: list[Tensor], tape: Tape, readings: Readings, *, thorough: bool) -> GraphSample:
+    nodes = graph_nodes(roots)
+    sample, ordinals = GraphSample(len(nodes)), Counter[str]()
+    with torch.no_grad():
+        for position, node in enumerate(nodes):
+            kind = type(node).__name__
+            if kind in _EDGES and len(sample.edges) < MOST_EDGES:
+                saved, what, toward_zero = _EDGES[kind]
+                if (values := _saved(node, saved)) is not None and values.is_floating_point():
+                    place = f"{what}{_place(node, tape)}"
+                    ordinals[place] += 1
+                    extreme = values.abs().amin() if toward_zero else values.amax()
+                    name = place if ordinals[place] == 1 else f"{place} (number {ordinals[place]} from the end)"
+                    sample.edges[name] = (readings.take(extreme.reshape(1)), dtype_name(values.dtype), toward_zero)
+            elif not thorough:
+                continue
+            elif kind == "AccumulateGrad":
+                sample.leaves.append(node.variable)
+            elif kind == "ReluBackward0":
+                _note_relu(sample, node, readings)
+            elif kind.startswith("ScaledDotProduct"):
+                _note_attention(sample, node, readings)
+            elif kind in _REGRESSION_LOSSES:
+                _note_broadcast(sample, node, tape)
+            elif kind in _GIVEN_PROBABILITIES:
+                source, depth, name = _GIVEN_PROBABILITIES[kind]
+                if position < depth and _is_fed_by(node, source):
+                    sample.given_probabilities = name
+    return sample
+
+
+def _saved(node: Any, name: str) -> Tensor | None:
+    tensor = torch_compat.saved_tensor(node, name)
+    return None if tensor is None else readable(tensor)
+
+
+def _call_of(node: Any, tape: Tape) -> Call | None:
+    number = torch_compat.node_number(node)
+    return next((call for call in reversed(tape.all_calls()) if call.first_node <= number), None)
+
+
+def _place(node: Any, tape: Tape) -> str:
+    call = _call_of(node, tape)
+    return f" {'under' if call.training is not None else 'at'} {call.site}" if call and call.site else ""
+
+
+def _is_fed_by(node: Any, kind: str) -> bool:
+    source = direct = node.next_functions[0][0]
+    while source is not None and type(source).__name__.startswith(_VIEWS):
+        source = source.next_functions[0][0]
+    if type(source).__name__ != kind:
+        return False
+    # A softmax over another dimension, such as the spatial ones, is part of the model.
+    is_softmax_twice = source is direct and "Softmax" in type(node).__name__
+    result = _saved(source, "result") if is_softmax_twice else None
+    return result is None or len({torch_compat.saved_dimension(n) % result.dim() for n in (node, source)}) == 1
+
+
+def _note_broadcast(sample: GraphSample, node: Any, tape: Tape) -> None:
+    """Only inside a model. Elsewhere the recorder has seen the shapes, which tell a pairwise loss from a slip."""
+    output, target = _saved(node, "self"), _saved(node, "target")
+    if output is None or target is None:
+        return
+    is_square = output.dim() == 2 and output.size(0) == output.size(1) > 1
+    repeated = {tuple(not stride for stride in tensor.stride()) for tensor in (output, target)}
+    call = _call_of(node, tape) if is_square and repeated == {(True, False), (False, True)} else None
+    if call and call.training is not None and not isinstance(call.callee(), torch_compat.Loss):
+        sample.broadcast = call.site, len(output)
+
+
+def _note_relu(sample: GraphSample, node: Any, readings: Readings) -> None:
+    result, producer = _saved(node, "result"), node.next_functions[0][0]
+    if result is None or result.dim() < 2 or producer is None:
+        return
+    by_channel = result.dim() > 3 or any(word in type(producer).__name__ for word in ("Convolution", "BatchNorm"))
+    units, rows = 1 if by_channel else result.dim() - 1, result[:MOST_ROWS]
+    peaks = rows.amax([axis for axis in range(result.dim()) if axis != units])
+    while type(producer).__name__.startswith(_VIEWS):
+        producer = producer.next_functions[0][0]
+    weight = next((n.variable for n, _ in getattr(producer, "next_functions", ()) if hasattr(n, "variable")), None)
+    sample.relus.append((weight, readings.take(peaks), len(rows)))
+
+
+def _note_attention(sample: GraphSample, node: Any, readings: Readings) -> None:
+    """The fused kernel never stores its scores, but no score exceeds the longest query times the longest key."""
+    query, key = _saved(node, "query"), _saved(node, "key")
+    if query is not None and key is not None:
+        longest = [torch.linalg.vector_norm(tensor[:1].float(), dim=-1).amax() for tensor in (query, key)]
+        sample.attention.append(readings.take((longest[0] * longest[1] / math.sqrt(query.size(-1))).reshape(1)))

@@ -1,0 +1,92 @@
+"""Per-layer statistics, taken as often as a time budget allows."""
+
+from __future__ import annotations
+
+import math
+import time
+
+from torch import Tensor, nn
+
+from stepwatch.probe.capture.models import Models
+from stepwatch.probe.runtime import torch_compat, trees
+from stepwatch.probe.runtime.containment import contained
+from stepwatch.probe.stats.tensors import Measure, measure, work_out_together
+from stepwatch.probe.stats.transfers import Norms, Readings
+from stepwatch.schema.records import Layer
+
+TIME_BUDGET = 0.004
+"""The share of the run's time that sampled work may take."""
+LEAST_BUDGET_SECONDS = 1.5e-5
+"""For each step, so that a tiny model is still looked at now and then."""
+LONGEST_INTERVAL = 500
+STEPS_UNTIL_THE_COST_IS_KNOWN = 16
+
+
+class LayerSample:
+    def __init__(self, models: Models, readings: Readings) -> None:
+        self._models, self._readings = models, readings
+        self._activations: dict[str, Measure] = {}
+        self._owners: list[str] = []
+        self._norms: tuple[Norms, Norms] | None = None
+        self.seconds = 0.0
+
+    def module_called(self, module: nn.Module) -> None:
+        pass
+
+    def module_returned(self, module: nn.Module, output: object) -> None:
+        if not torch_compat.children_of(module):
+            self.note_output(module, output)
+
+    def note_output(self, module: nn.Module, output: object) -> None:
+        started = time.perf_counter()
+        with contained("measuring a layer"):
+            tensor = next((tensor for tensor in trees.tensors_in(output) if tensor.is_floating_point()), None)
+            if tensor is not None and self._models.owner(module) and not torch_compat.is_tracing():
+                name = self._models.name_of(module)
+                if name not in self._activations and (taken := measure(tensor, self._readings)):
+                    self._activations[name] = taken
+        self.seconds += time.perf_counter() - started
+
+    def note_parameters(self) -> None:
+        started = time.perf_counter()
+        weights: list[Tensor] = []
+        gradients: list[Tensor] = []
+        self._owners = []
+        for model in self._models.in_use():
+            self._models.refresh(model)
+            for path, tensor in model.state().items():
+                if isinstance(tensor, nn.Parameter) and tensor.grad is not None:
+                    self._owners.append(model.label(path.rpartition(".")[0]))
+                    weights.append(tensor)
+                    gradients.append(tensor.grad)
+        self._norms = self._readings.norms(weights), self._readings.norms_in_use(gradients)
+        self.seconds += time.perf_counter() - started
+
+    def layers(self, loss_scale: float) -> dict[str, Layer]:
+        work_out_together(self._activations.values())
+        layers = {name: Layer(taken.stats()) for name, taken in self._activations.items()}
+        if self._norms and self._norms[0].ready:
+            for name, weight, gradient in zip(
+                self._owners, *(norms.each().tolist() for norms in self._norms), strict=True
+            ):
+                layer = layers.setdefault(name, Layer())
+                layer.weight_norm = math.hypot(layer.weight_norm or 0, weight)
+                layer.gradient_norm = math.hypot(layer.gradient_norm or 0, gradient / loss_scale)
+        return layers
+
+
+class Schedule:
+    def __init__(self) -> None:
+        self._steps_left = 0
+
+    def claim(self) -> bool:
+        """Whether to sample this step. What that costs is learnt some steps later."""
+        is_due = self._steps_left <= 0
+        self._steps_left = STEPS_UNTIL_THE_COST_IS_KNOWN if is_due else self._steps_left
+        return is_due
+
+    def note(self, step_seconds: float, sampling_seconds: float | None) -> None:
+        if sampling_seconds is not None:
+            affordable = max(TIME_BUDGET * (step_seconds - sampling_seconds), LEAST_BUDGET_SECONDS)
+            self._steps_left = min(math.ceil(sampling_seconds / affordable), LONGEST_INTERVAL)
+        self._steps_left -= 1

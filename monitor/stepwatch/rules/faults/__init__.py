@@ -1,0 +1,1 @@
+"""Faults that the probe's diagnosis finds."""

@@ -1,0 +1,1 @@
+"""Mistakes in the training loop that raise no error."""

@@ -1,0 +1,1 @@
+"""Faults of the process or the machine, which the watchdog finds."""

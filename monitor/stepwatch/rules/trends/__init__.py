@@ -1,0 +1,1 @@
+"""Warnings that the daemon works out from the stream of steps."""

@@ -1,0 +1,89 @@
+"""The loss, the gradient norm, the logits, the attention scores or the size of the updates has kept growing, to far
+beyond where the run began. A spike that recovers does not count."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Iterator
+
+from stepwatch.rules import ENDED, Condition, Rule
+from stepwatch.rules.trends._series import Trends, Window
+from stepwatch.schema.records import Step
+from stepwatch.text.explanation import number
+
+RULE = Rule("divergence", "warning", "lower the learning rate or check its schedule, and clip the gradients")
+
+START_VALUES = 15
+LOWEST_SOUND_LOSS = -1e7
+"""A likelihood or a reward falls far below 0 when all is well."""
+
+
+_Series = tuple[str, float, float, float, bool]
+"""Its subject; its value; the floor below which it is never alarming; how many times its start is alarming; and whether
+it must accelerate, as values in reinforcement learning and in GANs grow a long way when all is well, but ever more
+slowly."""
+
+
+class Divergence:
+    def __init__(self, patience: float = 1) -> None:
+        self._patience = patience
+        self._trends = Trends((3, 8, 32, 128))
+        self._starts: dict[str, list[float]] = {}
+        self._began: dict[str, float] = {}
+        self._open: tuple[str, float] | None = None
+
+    def observe(self, step: Step) -> Condition | None:
+        if step.phase != "train":
+            return None
+        found = None
+        for subject, value, floor, times_the_start, must_accelerate in _series(step):
+            if not 0 < value < math.inf:
+                continue
+            began = self._began.get(subject) or self._note_start(subject, value)
+            bar = math.log(max(floor, times_the_start * began) * self._patience)
+            is_open = self._open is not None and self._open[0] == subject
+            for window in self._trends.add(subject, step.step, math.log(value), -math.inf if is_open else bar):
+                if window.levels[-1] > bar and _keeps_growing(window, bar, must_accelerate):
+                    self._open = self._open or (subject, bar)
+                    then, now = number(math.exp(window.levels[0])), number(math.exp(window.levels[-1]))
+                    course = f"grew from {then} to {now} in {window.span} steps; it began at {number(began)}"
+                    found = found or Condition(f"{subject} {course}")
+                elif self._open and self._open[0] == subject and max(window.levels) < self._open[1] - 0.7:
+                    self._open = None
+                    return ENDED
+        return found
+
+    def _note_start(self, subject: str, value: float) -> float:
+        start = self._starts.setdefault(subject, [])
+        start.append(value)
+        # The lower of the two, so that a run that diverges from its first step has a start to compare with.
+        began = min(statistics.median(start), max(start[:3]))
+        if len(start) == START_VALUES:
+            self._began[subject] = began
+        return began
+
+
+def _keeps_growing(window: Window, bar: float, must_accelerate: bool) -> bool:
+    if window.rise >= math.log(4) and window.rises_steadily(slowest=0.1, latest=0.8):
+        return True
+    # A classifier that has been far worse than chance for dozens of steps is not having a spike.
+    return not must_accelerate and window.span >= 32 and min(window.levels[-3:]) > bar and window.rise > 0
+
+
+def _series(step: Step) -> Iterator[_Series]:
+    classes = step.labels.classes if step.labels and step.labels.kind == "classes" else None
+    if step.loss is not None:
+        if classes and step.loss > 0:
+            yield "the loss", step.loss, 4 * math.log(max(classes, 2)), 4, False
+        else:
+            size = -step.loss if step.loss < LOWEST_SOUND_LOSS else step.loss
+            yield "the loss", size, 10 if step.epoch else 1000, 50, True
+    if step.gradient_norm is not None:
+        yield "the gradient norm", step.gradient_norm, 1000, 1000, True
+    if classes and step.output:
+        yield "the largest logit", step.output.magnitude, 300, 100, True
+    if step.attention_score is not None:
+        yield "the bound on the attention scores", step.attention_score, 2000, 100, True
+    if step.update_ratio is not None:
+        yield "the ratio of an update to the weights", step.update_ratio, 0.3, 30, True

@@ -1,0 +1,1 @@
+"""What is stored, and what crosses a process boundary."""

@@ -1,0 +1,342 @@
+"""What crosses a process boundary or is stored: runs, steps, incidents and snapshot manifests.
+
+Fields may be added, with a default. Renaming or removing one needs a new format version.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from stepwatch.schema.vitals import Stack, Vitals
+
+WIRE_VERSION = 1
+SNAPSHOT_VERSION = 1
+
+# Ids become file names, so nothing else may pass for one.
+Id = Annotated[str, Meta(pattern=r"^[0-9a-f]{6,32}\Z")]
+Count = Annotated[int, Meta(ge=0, le=2**62)]
+LONGEST_NAME = 4096
+Name = Annotated[str, Meta(max_length=LONGEST_NAME)]
+Text = Annotated[str, Meta(max_length=16 * LONGEST_NAME)]
+Time = Annotated[float, Meta(ge=0, le=1e11)]
+Phase = Literal["train", "eval"]
+Weights = Literal["before-update", "as-found", "left-out"]
+RunStatus = Literal["running", "finished", "failed", "interrupted", "preempted", "killed"]
+Tuning = Literal["off"] | Annotated[float, Meta(ge=0.1, le=1000)]
+T = TypeVar("T")
+
+
+class Run(Struct, kw_only=True):
+    id: Id
+    name: Name
+    host: Name
+    started: Time
+    script: Name | None = None
+    status: RunStatus = "running"
+    ended: Time | None = None
+    exit_code: int | None = None
+    dropped_steps: Count = 0
+    """In an envelope, by its process; from the daemon, by all the run's processes."""
+    owner: Name | None = None
+    project: Name | None = None
+    attempt: Count = 0
+    """Rises when a requeued or resumed job continues the run."""
+    merged_into: Id | None = None
+    """The run that this one turned out to be part of. It is listed only if it has records of its own."""
+
+
+class RunSummary(Run, kw_only=True):
+    """A run, with what the daemon has learnt about it."""
+
+    step: int = 0
+    epoch: int | None = None
+    loss: float | None = None
+    faults: int = 0
+    warnings: int = 0
+
+
+class Stats(Struct, omit_defaults=True, gc=False):
+    """One tensor. The four numbers describe its finite elements."""
+
+    dtype: Name
+    min: float
+    max: float
+    mean: float
+    std: float
+    nan: Count = 0
+    inf: Count = 0
+
+    @property
+    def magnitude(self) -> float:
+        return max(abs(self.min), abs(self.max))
+
+
+class Labels(Struct, omit_defaults=True, gc=False):
+    """A label histogram. `values` holds class ids, or the lower edges of bins that are `width` wide."""
+
+    kind: Literal["classes", "soft", "regression"]
+    values: list[float]
+    counts: list[float]
+    width: float = 1
+    classes: int | None = None
+    ignored: Count = 0
+    out_of_range: Count = 0
+
+
+class Layer(Struct, omit_defaults=True, gc=False):
+    activation: Stats | None = None
+    gradient_norm: float | None = None
+    weight_norm: float | None = None
+
+
+class Memory(Struct, omit_defaults=True, gc=False):
+    """Bytes. A reading that cannot be had is absent, never zero."""
+
+    host: int | None = None
+    gpu_allocated: int | None = None
+    gpu_reserved: int | None = None
+    gpu_peak: int | None = None
+    host_limit: int | None = None
+    gpu_limit: int | None = None
+    workers: int | None = None
+    graphs: int = 0
+    """How many forward passes' autograd graphs are alive."""
+
+
+class Edge(Struct, gc=False):
+    """How near an op such as exp or log came to the edge of its domain."""
+
+    dtype: Name
+    value: float
+    toward_zero: bool
+
+
+class Step(Struct, kw_only=True, omit_defaults=True, gc=False):
+    """One batch. An evaluation batch carries the number of the training step before it."""
+
+    sequence: Count
+    step: Count
+    epoch: Count | None = None
+    phase: Phase
+    time: Time
+    seconds: float
+    data_seconds: float | None = None
+    loss: float | None = None
+    learning_rate: float | None = None
+    gradient_norm: float | None = None
+    loss_scale: float | None = None
+    fields: dict[Name, Stats] = {}
+    output: Stats | None = None
+    labels: Labels | None = None
+    layers: dict[Name, Layer] = {}
+    memory: Memory | None = None
+    metrics: dict[Name, float] = {}
+    job: Count = 0
+    """Rises when a fresh model takes over, as in the next fold."""
+    feed: Name = ""
+    """Tells one loader from another."""
+    batches_left: Count | None = None
+    edges: dict[Name, Edge] = {}
+    tables: dict[Name, tuple[int, int]] = {}
+    """The largest index into each table, and the table's size."""
+    attention_score: float | None = None
+    update_ratio: float | None = None
+
+
+class Incident(Struct, kw_only=True):
+    id: Id
+    run: Id
+    run_name: Name
+    rank: Count = 0
+    ranks: list[int] = []
+    """Every rank that the fault reached or concerns."""
+    rule: Name
+    severity: Literal["fault", "warning"]
+    time: Time
+    step: Count
+    epoch: Count | None = None
+    phase: Phase = "train"
+    summary: Text
+    fix: Text
+    op: Name | None = None
+    module: Name | None = None
+    file: Name | None = None
+    line: int | None = None
+    source: Text | None = None
+    context: list[Text] = []
+    """The source lines around `line`, beginning at `context_start`."""
+    context_start: int | None = None
+    samples: list[int] = []
+    sample_names: list[Text] = []
+    rows: list[int] = []
+    field: Name | None = None
+    evidence: list[Text] = []
+    symptom: Text | None = None
+    caused_by: Id | None = None
+    snapshot: Name | None = None
+    warned_by: list[Id] = []
+    steps_left: tuple[Count, Count] | None = None
+    """A forecast's range, counted from `step`."""
+    quantity: Name | None = None
+    """What the forecast is about, by its name in the run's series, such as `gpu_allocated`."""
+    resolved_at: Count | None = None
+    """The step at which a warning's condition ended."""
+    updated_at: Count | None = None
+    occurrences: Count = 1
+    revision: Count = 0
+    """Of two records with one id, the higher revision is the current one."""
+    skipped_samples: list[int] = []
+    stacks: list[Stack] = []
+    """Every thread's, where a process died or stalled."""
+    interactive: bool = False
+    """It happened in a notebook or at a prompt, so there is no script for a replay to start."""
+    presumed: bool = False
+    """It is inferred from missing heartbeats alone, and is withdrawn once the process is heard from."""
+    superseded: bool = False
+    """A presumed death was withdrawn because word of a bad ending has taken its place. That is no all-clear."""
+
+
+class Envelope(Struct, kw_only=True):
+    """One delivery to the daemon. Delivering it twice has the effect of delivering it once."""
+
+    version: int = WIRE_VERSION
+    run: Run
+    process: Id
+    rank: Count = 0
+    steps: Annotated[list[Step], Meta(max_length=50_000)] = []
+    incidents: Annotated[list[Incident], Meta(max_length=1000)] = []
+    rules: dict[Name, Tuning] = {}
+    snapshots: dict[Id, Name] = {}
+    """The folders that hold the batches for the daemon's own warnings."""
+    vitals: Vitals | None = None
+
+
+class Receipt(Struct):
+    """The daemon's reply: the warnings that the delivered steps opened. Each asks for its batch."""
+
+    warnings: list[Incident] = []
+
+
+class Node(Struct, omit_defaults=True):
+    """The shape of a nested value. A tensor or array is stored apart, under `key`."""
+
+    kind: Literal["tensor", "array", "value", "list", "tuple", "dict", "object", "omitted"]
+    key: str | None = None
+    value: Any = None
+    names: list[str | int] = []
+    children: list[Node] = []
+    type: str | None = None
+
+
+class SavedPlace(Struct):
+    """Where the script fetched a batch."""
+
+    function: str
+    source: str
+    grad_enabled: bool
+    dataset_size: int | None = None
+
+
+class SavedBatch(Struct, kw_only=True):
+    content: Node | None
+    indices: list[int] | None = None
+    loader_indices: list[int] | None = None
+    size: int | None = None
+    fetched_at: SavedPlace | None = None
+    modified: bool = False
+
+
+class SavedModel(Struct, kw_only=True):
+    name: str
+    type: str
+    keys: list[str]
+    attributes: dict[str, dict[str, bool | int | float]] = {}
+
+
+class Defect(Struct, kw_only=True):
+    """What is wrong with a batch field, where the field shows it directly."""
+
+    field: str
+    low: float = -math.inf
+    high: float = math.inf
+    ignore: int | None = None
+    whole_numbers: bool = False
+    longest: int | None = None
+    """Positions at or beyond this along the last axis are at fault."""
+
+
+class Manifest(Struct, kw_only=True):
+    """snapshot.json."""
+
+    version: int = SNAPSHOT_VERSION
+    incident: Incident
+    from_loader: bool
+    batch: SavedBatch
+    companions: list[SavedBatch] = []
+    earlier: list[SavedBatch] = []
+    weights: Weights
+    models: list[SavedModel] = []
+    loose_parameters: int = 0
+    optimizers: list[Node] = []
+    random: Node | None = None
+    loss_scale: float | None = None
+    defect: Defect | None = None
+    sources: dict[str, str] = {}
+
+
+class ReplayOrder(Struct, kw_only=True):
+    snapshot: str
+    result_file: str
+    pdb: bool = False
+    refetch: bool = False
+    scan: bool = False
+
+
+class Scan(Struct, kw_only=True):
+    checked: int = 0
+    samples: list[int] = []
+    unresolved: list[int] = []
+    """The samples of batches that could not be checked, or that failed with no single row to blame."""
+
+
+class ReplayResult(Struct, kw_only=True):
+    reproduced: bool
+    verdict: Literal["reproduced", "no longer fails", "could not reproduce"]
+    reason: str
+    scan: Scan | None = None
+
+
+def new_id() -> str:
+    # Not the `random` module: its stream belongs to the training script.
+    return os.urandom(6).hex()
+
+
+def valid_text(text: str) -> str:
+    """Text that UTF-8 can encode; undecodable bytes in file names reach Python as lone surrogates."""
+    return text.encode("utf-8", "backslashreplace").decode("utf-8")
+
+
+def to_json(record: object) -> bytes:
+    """Strict JSON, with non-finite numbers as the strings "nan", "inf" and "-inf"."""
+    return msgspec.json.encode(_spell_out(msgspec.to_builtins(record)))
+
+
+def from_json(data: bytes, kind: type[T]) -> T:
+    return msgspec.json.decode(data, type=kind, strict=False)
+
+
+def _spell_out(value: object) -> object:
+    if isinstance(value, float):
+        return value if math.isfinite(value) else str(value)
+    if isinstance(value, str):
+        return value if value.isascii() else valid_text(value)
+    if isinstance(value, dict):
+        return {key: _spell_out(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_spell_out(item) for item in value]
+    return value

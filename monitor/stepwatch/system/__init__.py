@@ -1,0 +1,1 @@
+"""What the operating system and a launcher tell a process."""

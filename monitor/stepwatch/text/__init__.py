@@ -1,0 +1,1 @@
+"""Text for people: explanations, numbers, and the removal of secrets."""

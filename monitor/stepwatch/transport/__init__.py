@@ -1,0 +1,1 @@
+"""Finds and starts the daemon, and carries records to and from it."""

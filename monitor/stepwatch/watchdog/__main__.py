@@ -1,0 +1,75 @@
+"""The witness as a program, for a process whose daemon is on another host. It lasts as long as that process."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import signal
+import sys
+import time
+from pathlib import Path
+
+from stepwatch.errors import StepwatchError
+from stepwatch.home import spool
+from stepwatch.home.paths import Home, daemon_url
+from stepwatch.schema.records import Envelope
+from stepwatch.transport import forwarder
+from stepwatch.transport.client import Client
+from stepwatch.watchdog.machine import Host
+from stepwatch.watchdog.status_dir import Box, sweep
+from stepwatch.watchdog.watchdog import LONGEST_TICK, LOOK_SECONDS, Witness
+
+TIMEOUT_SECONDS = 2
+
+
+class Reports:
+    """Each one supersedes the last, so none is worth queueing behind a daemon that is away."""
+
+    def __init__(self, home: Home) -> None:
+        self._home = home
+        self._spooled: Path | None = None
+        self._activity: str | None = None
+
+    def send(self, envelope: Envelope | None) -> None:
+        if not (envelope and envelope.vitals and (checkup := envelope.vitals.checkup)):
+            return
+        with contextlib.suppress(StepwatchError, OSError):
+            if envelope.vitals.ending:
+                forwarder.hand_over(self._home, envelope, TIMEOUT_SECONDS)
+            elif daemon_url() and (client := Client.find(self._home)):
+                dataclasses.replace(client, timeout=TIMEOUT_SECONDS).deliver(envelope)
+            elif not (self._spooled and self._spooled.exists()):
+                self._spooled, self._activity = spool.put(self._home, envelope), checkup.activity
+            elif checkup.activity != self._activity:
+                spool.remove(self._spooled)
+                self._spooled, self._activity = spool.put(self._home, envelope), checkup.activity
+
+
+def main(folder: Path) -> None:
+    # A scheduler signals every process of a job, and this one has yet to tell what that did to the others.
+    for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2"):
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), signal.SIG_IGN)
+    home, box = Home.current(), Box(folder)
+    # A second try, for a read that met a write.
+    if not (status := box.status() or box.status()):
+        return
+    witness, reports, looked_at = Witness(box, status, Host()), Reports(home), time.monotonic()
+    if sys.platform != "win32":
+        # Slurm suspends a job with this, and SIGSTOP two seconds later.
+        signal.signal(signal.SIGTSTP, lambda *_: _announce_suspension(witness, reports))
+    while not witness.has_finished:
+        before, looked_at = looked_at, time.monotonic()
+        reports.send(witness.look(min(looked_at - before, LONGEST_TICK)))
+        time.sleep(0 if witness.has_finished else LOOK_SECONDS)
+    sweep(home)
+
+
+def _announce_suspension(witness: Witness, reports: Reports) -> None:
+    reports.send(witness.suspended())
+    # Until SIGSTOP comes, another report would take that back.
+    time.sleep(5)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,32 @@
+"""A position as the training thread writes it: packed, because that happens on every step."""
+
+from __future__ import annotations
+
+import struct
+from array import array
+from typing import get_args
+
+from stepwatch.schema.vitals import MOST_SAMPLES, Position, Stage
+
+LOADING, COMPUTING, BETWEEN_PASSES = range(3)
+NO_EPOCH = -1
+HEADER = struct.Struct("=dQqQB??H")
+"""Time, step, epoch, memory, stage, evaluating, mid-pass, and the length of the 64-bit sample indices that follow."""
+
+
+def unpack(mark: bytes) -> Position | None:
+    try:
+        time, step, epoch, memory, stage, evaluating, mid_pass, length = HEADER.unpack_from(mark)
+        stages: tuple[Stage, ...] = get_args(Stage)
+        return Position(
+            time=time,
+            stage=stages[stage],
+            step=step,
+            epoch=None if epoch < 0 else epoch,
+            evaluating=evaluating,
+            mid_pass=mid_pass,
+            samples=array("q", mark[HEADER.size : HEADER.size + length]).tolist()[:MOST_SAMPLES],
+            memory=memory or None,
+        )
+    except (struct.error, IndexError, ValueError):
+        return None

@@ -1,0 +1,341 @@
+"""Silent bugs beside their deliberate look-alikes, declared ranges, and a warning's way through the daemon."""
+
+import functools
+import itertools
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.data import DataLoader, Subset, TensorDataset
+
+import stepwatch
+from stepwatch.schema.records import Envelope, Run, Stats, Step, new_id
+from support.watching import classification, fit, loader_of, network
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+def data():
+    return loader_of(*classification(640), batch_size=16, shuffle=True)
+
+
+def head(replaced):
+    model = network()
+    optimizer = torch.optim.SGD((model if replaced else model[2]).parameters(), 0.1)
+    if replaced:
+        model[2] = nn.Linear(16, 4)
+    fit(model, data(), epochs=4, optimizer=optimizer)
+
+
+def head_updated_by_hand():
+    model = network()
+    optimizer = torch.optim.SGD(model[0].parameters(), 0.1)
+    for batch in list(data()) * 4:
+        model.zero_grad()
+        fit(model, [batch], optimizer=optimizer)
+        for parameter in model[2].parameters():
+            parameter.data -= 0.1 * parameter.grad
+
+
+def unfreezing(added):
+    model = network()
+    model[0].requires_grad_(False)
+    optimizer = torch.optim.SGD(model[2].parameters(), 0.1)
+    fit(model, data(), optimizer=optimizer)
+    model.requires_grad_(True)
+    if added:
+        optimizer.add_param_group({"params": model[0].parameters()})
+    fit(model, data(), epochs=4, optimizer=optimizer)
+
+
+def updating(update, rate=lambda step: 0.1, epochs=6):
+    model, batches = network(), data()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for step, (x, y) in enumerate(batch for _ in range(epochs) for batch in batches):
+        optimizer.param_groups[0]["lr"] = rate(step)
+        F.cross_entropy(model(x), y).backward()
+        update(optimizer)
+        optimizer.zero_grad()
+
+
+def by_hand(optimizer):
+    for parameter in optimizer.param_groups[0]["params"]:
+        parameter.data -= 0.1 * parameter.grad
+
+
+def folds_that_begin_at_a_rate_of_0():
+    for _ in range(2):
+        updating(lambda optimizer: optimizer.step(), lambda step: 0.1 * (step > 220))
+
+
+def gradients_copied_in():
+    model = network()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for parameter in model.parameters():
+        parameter.grad = torch.zeros_like(parameter)
+    for x, y in data():
+        output = model(x)
+        gradients = torch.autograd.grad(F.cross_entropy(output, y), [*model.parameters()])
+        for parameter, gradient in zip(model.parameters(), gradients, strict=True):
+            parameter.grad.copy_(gradient)
+        assert output[y == 9].mean().isnan()
+        optimizer.step()
+
+
+def master_weights():
+    model = network()
+    masters = [parameter.detach().clone() for parameter in model.parameters()]
+    optimizer = torch.optim.SGD(masters, 0.1)
+    for master in masters:
+        master.grad = torch.zeros_like(master)
+    for x, y in data():
+        model.zero_grad()
+        F.cross_entropy(model(x), y).backward()
+        for master, parameter in zip(masters, model.parameters(), strict=True):
+            master.grad.copy_(parameter.grad)
+        optimizer.step()
+        nn.utils.vector_to_parameters(nn.utils.parameters_to_vector(masters), model.parameters())
+
+
+def falling_likelihood():
+    steps = itertools.count()
+    fit(network(), data(), lambda out, y: 1e-3 * out.mean() - 1.1 ** min(next(steps), 130), epochs=4)
+
+
+def two_parts_zeroed_in_turn():
+    body, top = network(), nn.Linear(4, 4)
+    optimizer = torch.optim.SGD(body.parameters(), 0.1)
+    for x, y in data():
+        for part, model in ((body, body), (top, nn.Sequential(body, top))):
+            part.zero_grad(set_to_none=False)
+            F.cross_entropy(model(x), y).backward()
+        optimizer.step()
+
+
+def clearing(clear, every=1):
+    model = network()
+    optimizer = torch.optim.Adam(model.parameters())
+    for step, (x, y) in enumerate(data(), 1):
+        F.cross_entropy(model(x), y).backward()
+        if step % every == 0:
+            optimizer.step()
+            clear(model)
+
+
+def regression(loss_of):
+    fit(network(1), loader_of(torch.randn(32, 6), torch.randn(32)), loss_of)
+
+
+class OwnLoss(nn.Module):
+    def __init__(self, loss_of):
+        super().__init__()
+        self.network, self.loss_of = network(1), loss_of
+
+    def forward(self, x):
+        return self.loss_of(self.network(x), x[:, 0])
+
+
+def loss_inside(loss_of):
+    fit(OwnLoss(loss_of), data(), lambda loss, y: loss)
+
+
+def focal_loss(probabilities, labels):
+    chosen = -F.nll_loss(probabilities, labels, reduction="none")
+    return ((chosen - 1) * chosen.log()).mean()
+
+
+def modes(after_validation):
+    model = nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 4))
+    for _ in range(2):
+        fit(model, data())
+        with torch.no_grad():
+            model.eval()(torch.randn(4, 6))
+        after_validation(model)
+
+
+def units(offset):
+    features, labels = classification(1600)
+    model = nn.Sequential(nn.Linear(6, 64), nn.ReLU(), nn.Linear(64, 4))
+    batches = loader_of(features * 0.3 + offset, labels, batch_size=32, shuffle=True)
+    fit(model, batches, epochs=6, optimizer=torch.optim.Adam(model.parameters(), 0.05))
+
+
+def tasks_in_turn():
+    model, tasks = network(), [classification(640) for _ in range(2)]
+    loaders = [loader_of(x * scale, y, batch_size=16) for (x, y), scale in zip(tasks, (1, 30), strict=True)]
+    for loader in loaders * 3:
+        fit(model, loader)
+
+
+def clients_with_classes_of_their_own():
+    dataset, model = TensorDataset(*classification(2400)), network()
+    parts = [Subset(dataset, part.tolist()) for part in dataset.tensors[1].argsort().chunk(3)]
+    for loader in [DataLoader(part, 16, shuffle=True) for part in parts] * 2:
+        fit(model, loader, epochs=2)
+
+
+def a_mixture_that_changes():
+    features, labels = classification(2400)
+    loaders = [loader_of(features[rows], labels[rows], batch_size=16) for rows in (labels < 2, labels >= 2)]
+    streams = [itertools.chain.from_iterable(itertools.repeat(loader)) for loader in loaders]
+    fit(network(), (next(streams[(step % 10 == 5) != (step >= 400)]) for step in range(600)))
+
+
+SILENT = {
+    "frozen-parameter": lambda: head(replaced=True),
+    "frozen-parameter that was unfrozen": lambda: unfreezing(added=False),
+    "frozen-parameter with no step": lambda: updating(lambda optimizer: None),
+    "frozen-parameter cleared too late": lambda: updating(lambda optimizer: (optimizer.zero_grad(), optimizer.step())),
+    "frozen-parameter at a rate of 0": lambda: updating(lambda optimizer: optimizer.step(), lambda step: 0.1**step),
+    "gradients-not-cleared": lambda: clearing(lambda model: None),
+    "gradients-not-cleared in the head": lambda: clearing(lambda model: model[0].zero_grad()),
+    "loss-broadcast": lambda: regression(F.mse_loss),
+    "loss-broadcast in a module": lambda: regression(nn.L1Loss()),
+    "loss-broadcast by hand": lambda: regression(lambda out, y: ((y - out) ** 2).mean()),
+    "loss-broadcast inside the model": lambda: loss_inside(F.mse_loss),
+    "loss-broadcast of the target, inside": lambda: loss_inside(lambda out, y: F.huber_loss(out[:, 0], y[:, None])),
+    "double-softmax with no log": lambda: fit(nn.Sequential(network(), nn.Softmax(1)), data(), F.nll_loss),
+    "double-softmax": lambda: fit(nn.Sequential(network(), nn.Softmax(1)), data()),
+    "double-softmax of a sigmoid": lambda: regression(
+        lambda out, y: F.binary_cross_entropy_with_logits(out.sigmoid().view(-1), y.sigmoid())
+    ),
+    "double-softmax of a column": lambda: regression(
+        lambda out, y: F.binary_cross_entropy_with_logits(out.sigmoid()[:, 0], y.sigmoid())
+    ),
+    "eval-mode-training": lambda: modes(lambda model: None),
+    "dead-units": lambda: units(offset=20),
+}
+DELIBERATE = {
+    "a backbone left out of the optimizer": lambda: head(replaced=False),
+    "a head updated by hand": head_updated_by_hand,
+    "a backbone that is unfrozen and added": lambda: unfreezing(added=True),
+    "gradients zeroed in place by the model": lambda: clearing(lambda model: model.zero_grad(set_to_none=False)),
+    "every weight updated by hand": lambda: updating(by_hand),
+    "one pass that only measures gradients": lambda: updating(lambda optimizer: None, epochs=1),
+    "folds that begin at a rate of 0": folds_that_begin_at_a_rate_of_0,
+    "gradients copied in, beside a NaN metric": gradients_copied_in,
+    "master weights": master_weights,
+    "a likelihood that falls far below 0": falling_likelihood,
+    "two parts zeroed in turn": two_parts_zeroed_in_turn,
+    "a rate that rests at 0": lambda: updating(lambda optimizer: optimizer.step(), lambda step: 0.1 * (step % 99 < 9)),
+    "accumulation": lambda: clearing(lambda model: model.zero_grad(), every=3),
+    "gradients zeroed by hand": lambda: clearing(lambda model: [p.grad.data.zero_() for p in model.parameters()]),
+    "a pairwise loss": lambda: regression(lambda out, y: F.mse_loss(out, y[None])),
+    "a pairwise loss in a module": lambda: regression(lambda out, y: nn.MSELoss()(out, y[None])),
+    "one target for several outputs, inside": lambda: loss_inside(
+        lambda out, y: F.mse_loss(out * torch.linspace(0, 1, 16), y[:, None])
+    ),
+    "a focal loss": lambda: fit(nn.Sequential(network(), nn.Softmax(1)), data(), focal_loss),
+    "pairwise differences": lambda: regression(lambda out, y: (out[:, 0, None] - y).square().mean()),
+    "distances to as many bins as rows": lambda: regression(lambda out, y: (out - torch.arange(8.0)).abs().mean()),
+    "log_softmax before the loss": lambda: fit(nn.Sequential(network(), nn.LogSoftmax(1)), data()),
+    "softmax inside the model": lambda: fit(nn.Sequential(network(), nn.Softmax(1), nn.Linear(4, 4)), data()),
+    "BatchNorm frozen later": lambda: modes(lambda model: model.train()[1].eval()),
+    "tasks in turn": tasks_in_turn,
+    "clients with classes of their own": clients_with_classes_of_their_own,
+    "a mixture that changes": a_mixture_that_changes,
+    "ordinary sparse units": lambda: units(offset=0),
+}
+
+
+@pytest.mark.parametrize("name", SILENT)
+def test_a_silent_bug_is_one_warning_with_a_batch(watch, name):
+    (warning,) = watch(SILENT[name]).incidents
+    assert (warning.rule, warning.severity) == (name.split()[0], "warning")
+    assert stepwatch.load_snapshot(warning.id).indices
+
+
+@pytest.mark.parametrize("name", DELIBERATE)
+def test_its_look_alike_stays_quiet(watch, name):
+    assert watch(DELIBERATE[name]).incidents == []
+
+
+@pytest.mark.parametrize("built", ["beforehand", "for each epoch"])
+def test_a_loader_that_takes_over_is_compared_with_the_one_before(watch, built):
+    (features, labels), model = classification(640), network()
+
+    def train():
+        make = functools.cache(loader_at) if built == "beforehand" else loader_at
+        for scale in (1, 1, 30):
+            fit(model, make(scale))
+
+    def loader_at(scale):
+        return loader_of(features * scale, labels, batch_size=16)
+
+    assert [(warning.rule, warning.epoch) for warning in watch(train).incidents] == [("input-shift", 3)]
+
+
+def test_a_silenced_rule_says_nothing(watch, monkeypatch):
+    monkeypatch.setenv("STEPWATCH_RULES", "double-softmax=off")
+    assert watch(SILENT["double-softmax"]).incidents == []
+
+
+def test_a_declared_range_is_a_fault_with_its_sample(watch):
+    features, labels = torch.rand(96, 6), torch.arange(96) % 4
+    features[41, 2], labels[3] = 1.25, -100
+    watched = watch(lambda: fit(network(), loader_of(features, labels), epochs=2), valid={"0": (0, 1), "1": (0, 3)})
+    fault = watched.fault
+    assert (fault.rule, fault.step, fault.samples, fault.occurrences) == ("input-out-of-range", 6, [41], 2)
+    assert fault.summary == "batch field 0 holds 1.25, outside its declared range 0..1"
+
+
+def test_the_script_can_raise_its_own_warning(watch):
+    def train(run):
+        fit(network(), loader_of(*classification(16)))
+        for text in ("no progress", "no progress", "disk nearly full"):
+            run.alert(text)
+
+    found = [(i.rule, i.summary, i.step, i.occurrences) for i in watch(train).incidents]
+    assert found == [("alert", "no progress", 2, 2), ("alert", "disk nearly full", 2, 1)]
+
+
+def test_a_forecast_reaches_the_terminal_gets_a_batch_and_is_listed_by_the_fault(watch, capsys):
+    def train():
+        offsets = iter(range(999))
+
+        def loss_of(output, labels):
+            return F.cross_entropy(output, labels) + (1e-37 * (output.tanh() + 0.4 * next(offsets)).exp()).tanh().mean()
+
+        fit(network(), data(), loss_of, epochs=6)
+
+    watched = watch(train)
+    (warning,) = (incident for incident in watched.incidents if incident.severity == "warning")
+    assert (warning.rule, watched.fault.warned_by) == ("overflow-forecast", [warning.id])
+    assert "the result of exp at test_warnings.py" in warning.summary
+    assert warning.steps_left[0] <= watched.fault.step - warning.step <= warning.steps_left[1]
+    assert warning.summary in capsys.readouterr().err
+    assert len(stepwatch.load_snapshot(warning.snapshot).batch) == 2
+
+
+def test_logits_that_a_temperature_takes_past_float16_are_forecast(watch):
+    def train():
+        scales = (1.03**step for step in range(999))
+
+        def loss_of(output, labels):
+            logits = (F.one_hot(labels, 4) + 0.01 * output.tanh()).half()
+            return F.cross_entropy(logits * next(scales), labels)
+
+        fit(network(), data(), loss_of, epochs=10)
+
+    watched = watch(train)
+    (warning,) = (incident for incident in watched.incidents if incident.severity == "warning")
+    assert (warning.rule, warning.summary.partition(" grew")[0]) == ("overflow-forecast", "the input of the loss")
+    assert warning.steps_left[0] <= watched.fault.step - warning.step <= warning.steps_left[1]
+
+
+def test_a_condition_opens_once_across_a_restart_and_resolves(workspace):
+    run, process = Run(id=new_id(), name="run", host="here", started=1), new_id()
+
+    def deliver(numbers, top):
+        image = {"image": Stats("float32", 0, top, top / 2, top / 4)}
+        common = {"phase": "train", "time": 1, "seconds": 1, "fields": image}
+        steps = [Step(sequence=n, step=n, epoch=n // 50 + 1, **common) for n in numbers]
+        return workspace.client().deliver(Envelope(run=run, process=process, steps=steps)).warnings
+
+    assert deliver(range(1, 100), top=1) == []
+    workspace.stop_daemon()
+    assert [(warning.rule, warning.step) for warning in deliver(range(100, 120), top=255)] == [("input-shift", 104)]
+    assert deliver(range(120, 250), top=255) == deliver(range(250, 300), top=1) == []
+    (warning,) = workspace.client().incidents()
+    assert (warning.step, warning.updated_at, warning.resolved_at) == (104, 204, 269)

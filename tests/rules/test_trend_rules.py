@@ -1,0 +1,121 @@
+"""Each trend rule on a made-up stream that should fire it, beside its healthy look-alikes."""
+
+import collections
+import math
+import random
+
+import pytest
+
+from stepwatch.rules import ENDED
+from stepwatch.rules.trend_runner import Watchers
+from stepwatch.schema.records import Labels, Memory, Stats, Step
+
+EPOCH = 100
+noise = random.Random(0)
+
+
+def news(fields_at, steps=1500, epochs=True, tuning=None):
+    noise.seed(0)
+    watchers, found = Watchers(tuning or {}), []
+    for n in range(1, steps + 1):
+        place = {"epoch": (n - 1) // EPOCH + 1, "batches_left": -n % EPOCH} if epochs else {}
+        step = Step(**{"sequence": n, "step": n, "phase": "train", "time": 0, "seconds": 0, **place, **fields_at(n)})
+        found += [(n, rule.name, condition) for rule, condition in watchers.observe(step)]
+    return found
+
+
+def loss(value):
+    return {"loss": value * noise.lognormvariate(0, 0.2)}
+
+
+def images(low, high):
+    spread = (high - low) * noise.uniform(0.27, 0.3)
+    return {"fields": {"image": Stats("float32", low, high, (low + high) / 2, spread)}}
+
+
+def labels(weights, ignored=0, padding=0):
+    drawn = collections.Counter(noise.choices(range(len(weights)), weights, k=32 - ignored))
+    return {
+        "labels": Labels("classes", list(drawn), list(drawn.values()), classes=len(weights), ignored=ignored + padding)
+    }
+
+
+def memory(megabytes, graphs=0):
+    return {"memory": Memory(int((500 + megabytes) * 1e6), host_limit=int(16e9), graphs=graphs)}
+
+
+def table(top):
+    return {"tables": {"positions": (int(top), 512)}}
+
+
+FIRING = {
+    "divergence": (lambda n: loss(0.5 * 1.05 ** max(0, n - 500)), 500, 680, "the loss grew"),
+    "loss-scale-collapse": (lambda n: {"loss_scale": 2.0 ** (16 - n // 20)}, 340, 340, "from 65536"),
+    "bound-forecast": (lambda n: table(50 + n / 2), 500, 880, "512 rows"),
+    "memory-forecast": (lambda n: memory(n * 0.5, graphs=n), 100, 300, "autograd graphs"),
+    "memory-forecast without a cause": (lambda n: memory(n), 200, 600, "limit of 16 GB"),
+    "input-shift": (
+        lambda n: images(0, 1 if n <= 200 else 255),
+        201,
+        210,
+        "was in 0..1 for 200 batches; now it is in 0..255",
+    ),
+    "input-shift of normalisation": (lambda n: images(0, 1) if n <= 200 else images(-2.1, 2.6), 201, 210, "-2.1..2.6"),
+    "label-shift": (lambda n: labels([1] * 6 if n <= 200 else [9, 1, 1, 0, 0, 0]), 201, 250, "class 0 makes up"),
+    "label-shift of one class": (lambda n: labels([1] * 9 + [n <= 200]), 201, 280, "class 9 made up"),
+    "label-shift of the ignored share": (lambda n: labels([1] * 6, 2 if n <= 200 else 24), 201, 250, "are ignored"),
+}
+
+
+@pytest.mark.parametrize("name", FIRING)
+def test_it_fires_in_time_with_its_evidence_unless_it_is_silenced(name):
+    fields_at, earliest, latest, words = FIRING[name]
+    rule = name.split()[0]
+    step, found, condition = news(fields_at, 900)[0]
+    assert (found, earliest <= step <= latest, words in condition.summary) == (rule, True, True), (step, condition)
+    assert rule not in [found for _, found, _ in news(fields_at, 900, tuning={rule: "off"})]
+    assert min((n for n, found, _ in news(fields_at, 900, tuning={rule: 4}) if found == rule), default=901) >= step
+
+
+QUIET = {
+    "a spike that recovers": lambda n: loss(500 if 400 <= n < 406 else 0.5),
+    "a loss that crosses zero": lambda n: loss(math.sin(n / 40)),
+    "NaN in the history": lambda n: loss(math.nan if n % 7 == 0 else 1 / n),
+    "routine skips": lambda n: {"loss_scale": 2.0 ** max(24 - n, 12 + n // 200 % 2)},
+    "a whole vocabulary": lambda n: table(noise.choice([509, 510, 511])),
+    "ids sorted in each epoch": lambda n: table(511 * ((n - 1) % EPOCH + 1) / EPOCH),
+    "a cache that fills in the first epoch": lambda n: memory(8 * min(n, EPOCH)),
+    "memory that is released each epoch": lambda n: memory(5 * (n % EPOCH)),
+    "large batches now and then": lambda n: memory(n * (n % 5 == 0)),
+    "raw pixels from the start": lambda n: images(0, 255),
+    "two sources that take turns": lambda n: images(0, 1 if n % EPOCH < 50 else 255),
+    "a new fold": lambda n: images(0, 1 if n < 500 else 255) | {"job": n // 500},
+    "darker validation": lambda n: images(0, 1) if n % 10 else images(0, 0.01) | {"phase": "eval"},
+    "classes in order": lambda n: labels([k == (n - 1) % EPOCH // 20 for k in range(5)]),
+    "more padding once batches are shuffled": lambda n: labels([1] * 6, padding=0 if n <= EPOCH else 40),
+    "a recurrent cell beside a cache": lambda n: memory(min(n, EPOCH), graphs=300),
+    "a very rare class": lambda n: labels([100, 50, 0.1]),
+    "a thousand classes": lambda n: labels([1] * 1000),
+}
+
+
+@pytest.mark.parametrize("name", QUIET)
+def test_a_look_alike_stays_quiet(name):
+    assert news(QUIET[name]) == []
+
+
+def test_a_replay_buffer_that_levels_off_stays_quiet():
+    assert news(lambda n: memory(0.3 * min(n, 1000)), 4000, epochs=False) == []
+
+
+@pytest.mark.parametrize(
+    "fields_at",
+    [
+        lambda n: images(0, 255 if 200 < n < 300 else 1),
+        lambda n: table(min(50 + n / 2, 400)),
+        lambda n: memory(min(n, 700)),
+    ],
+)
+def test_a_condition_that_passes_is_resolved(fields_at):
+    found = [condition is ENDED for _, _, condition in news(fields_at, 3000)]
+    assert (found[0], found[-1]) == (False, True)

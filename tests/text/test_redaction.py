@@ -1,0 +1,96 @@
+import shlex
+
+import pytest
+
+from stepwatch.text.redaction import harmless_variables, mask_source, redact, scrub
+
+HF = "hf_" + "aB3" * 11
+
+
+@pytest.mark.parametrize(
+    ("given", "stored"),
+    [
+        ("--hf-token abc --lr 1", "--hf-token REDACTED --lr 1"),
+        ("--api_key=abc", "--api_key=REDACTED"),
+        ("--wandbApiKey abc", "--wandbApiKey REDACTED"),
+        ("--password 1234", "--password REDACTED"),
+        ("--db-password 'two words'", "--db-password REDACTED"),
+        ("--token -aB3x", "--token REDACTED"),
+        ("+logger.wandb.api_key=abc", "+logger.wandb.api_key=REDACTED"),
+        ("HF_TOKEN=abc python", "HF_TOKEN=REDACTED python"),
+        ("--key 0123456789abcdef0123456789", "--key REDACTED"),
+        (f"train.py {HF}", "train.py REDACTED"),
+        ("--db postgres://ann:p@ss@db/x", "--db postgres://ann:REDACTED@db/x"),
+        ("--data 'https://a.example/d?v=1&sig=abc&n=2'", "--data 'https://a.example/d?v=1&sig=REDACTED&n=2'"),
+        ("--notify https://hooks.slack.com/services/T/B/x", "--notify https://hooks.slack.com/REDACTED"),
+        ("--slack-webhook https://a.example/x", "--slack-webhook REDACTED"),
+        ("--header 'Authorization: Bearer abcdefgh1'", "--header 'Authorization: REDACTED REDACTED'"),
+        ("-H 'Authorization: Basic YW5uOmFiYw=='", "-H 'Authorization: REDACTED REDACTED'"),
+        ("bash -c 'python t.py --token abc --lr 1'", "bash -c 'python t.py --token REDACTED --lr 1'"),
+        ("""--config '{"lr": 1, "secret": "a b"}'""", """--config '{"lr": 1, "secret": "REDACTED"}'"""),
+    ],
+)
+def test_a_secret_is_replaced(given, stored):
+    assert redact(shlex.split(given)).words == shlex.split(stored)
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        "--max-tokens 512 --tokenizer bert-base --max_token 4096 --num_tokens=100000",
+        "--pad-token PAD --token '<s>' --placeholder_token sks --eos_token=end",
+        "--key image --label_key=target --keypoints 17",
+        "--use_auth_token --lr 1 --use_auth_token True",
+        "--token-file /home/ann/token --credentials service.json --secret '${oc.env:KEY}'",
+        "--passes 3 --pass 2 --author ann --bypass all",
+        "--data https://a.example/data.zip?version=2 --repo git@a.example:ann/x --model sk-learn-baseline-for-digits",
+        "--resume runs/0123456789abcdef0123456789/last.pt",
+    ],
+)
+def test_what_only_looks_like_one_stays(given):
+    assert redact(shlex.split(given)) == (shlex.split(given), [])
+
+
+@pytest.mark.parametrize(
+    ("line", "shown"),
+    [
+        ('watch(webhook="https://a.example/x")', 'watch(webhook="REDACTED")'),
+        ('URL = "https://a.example/own"', 'URL = "REDACTED"'),
+        (f'login("{HF}")', 'login("REDACTED")'),
+        ("load(name, token='abc', lr=1)", "load(name, token='REDACTED', lr=1)"),
+        ('os.environ["WANDB_API_KEY"] = "abc"', 'os.environ["WANDB_API_KEY"] = "REDACTED"'),
+        ("token = sample(logits, secret=args.secret)", None),
+        ('Tokenizer("https://a.example/v.txt", pad_token="PAD", key="image")', None),
+    ],
+)
+def test_source_loses_its_secrets_and_keeps_its_code(line, shown):
+    assert mask_source(line, "https://a.example/own") == (shown or line)
+
+
+def test_only_variables_that_are_known_to_be_harmless_are_kept(tmp_path):
+    (tmp_path / "data").mkdir()
+    harmless = {"TOKENIZERS_PARALLELISM": "false", "SEED": "20240101", "LR": "3e-4", "MAX_TOKENS": "4096"}
+    harmless |= {"PIN_MEMORY": "1", "DATA": "data", "TOKEN_FOLDER": str(tmp_path), "CUDA_VISIBLE_DEVICES": "2,3"}
+    harmless |= {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True", "ACCELERATE_MIXED_PRECISION": "bf16"}
+    others = {"ANYTHING": "hunter2", "DB_PASS_PROD": "4711", "SSHPASS": "271828", "SIM_PIN2": "0815", "PASSWORD": "12"}
+    harmless["LC_ALL"], others["LC_DEPLOY"] = "C.UTF-8", "swordfish"
+    others |= {"COPY": "271828", "VISA": "4111111111111111", "CUDA_LICENSE_KEY": "abc", "TORCH_HUB": HF}
+    others |= {"TORCH_INDEX": "https://ann:abc@a.example", "MISSING": str(tmp_path / "missing"), "DB_PASS": "data"}
+    assert harmless_variables(harmless | others, str(tmp_path), []) == harmless
+
+
+def test_a_password_that_is_a_word_is_hidden_only_where_it_stands_alone():
+    words = ["envs/pytorch/bin/python", "pytorch.py", "--login", "ann:pytorch", "-p", "pytorch"]
+    assert redact(words, {"DB_PASS": "pytorch"}).words == [*words[:3], "ann:REDACTED", "-p", "REDACTED"]
+
+
+@pytest.mark.parametrize(
+    ("message", "shown"),
+    [
+        ("403 for https://a.example/d?sig=abc", "403 for https://a.example/d?sig=REDACTED"),
+        ("bad options {'password': 'abc'}", "bad options {'password': 'REDACTED'}"),
+        ("unknown token: 'cat'", None),
+    ],
+)
+def test_a_message_loses_its_secrets(message, shown):
+    assert scrub(message) == (shown or message)

@@ -1,0 +1,31 @@
+"""Starting and finding a home's processes."""
+
+import sys
+
+import psutil
+import pytest
+
+from stepwatch.home.paths import Home
+from stepwatch.transport import services
+from support.workspace import wait_for
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere a start time is kept as it was")
+def test_a_service_is_found_after_the_clock_has_been_set(tmp_path, monkeypatch):
+    home, created = Home(tmp_path), psutil.Process().create_time()
+    with services.announced(home, "daemon", "http://127.0.0.1:1"):
+        monkeypatch.setattr(psutil.Process, "create_time", lambda self: created + 3600)
+        assert services.find(home, "daemon")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows keeps a process's first parent")
+def test_a_service_is_no_child_of_the_script(workspace):
+    service = "print('up')"
+    code = f"""if True:
+        import psutil
+        from stepwatch.transport import services
+        services.start_detached(services.Home.current().prepare(), "test", ["-c", {service!r}])
+        print(psutil.Process().children(recursive=True))
+    """
+    assert workspace.python("-c", code).stdout == "[]\n"
+    wait_for(lambda: "up" in workspace.home.service_file("test", "log").read_text())

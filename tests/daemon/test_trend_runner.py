@@ -3,6 +3,8 @@
 from contextlib import closing
 from types import SimpleNamespace
 
+import pytest
+
 from stepwatch.daemon.ingest import trend_runner
 from stepwatch.daemon.ingest.intake import Intake
 from stepwatch.daemon.storage.store import Store
@@ -32,8 +34,9 @@ def diverging():
     return [a_step(number, loss=1.2 ** max(0, number - 200)) for number in range(1, 261)]
 
 
-def test_a_rule_that_fails_costs_only_its_own_findings(monkeypatch, caplog):
-    monkeypatch.setattr(LabelShift, "observe", lambda self, step: 1 / 0)
+@pytest.mark.parametrize("method", ["__init__", "observe"])
+def test_a_rule_that_fails_costs_only_its_own_findings(monkeypatch, caplog, method):
+    monkeypatch.setattr(LabelShift, method, lambda self, step: 1 / 0)
     run = a_run()
     with closing(Store(None)) as store:
         receipt = Intake(store, []).accept(Envelope(run=run, process=run.id, steps=diverging()))

@@ -11,9 +11,7 @@ from stepwatch.home.snapshots import parse_manifest
 from stepwatch.report.batch import BatchView, lay_out
 from stepwatch.report.plots import Plot, plot
 from stepwatch.report.tensors import load_tensors
-from stepwatch.rules.faults import out_of_memory
-from stepwatch.rules.process import killed
-from stepwatch.rules.trends import memory_forecast
+from stepwatch.rules.registry import rule_named
 from stepwatch.schema.records import Incident
 from stepwatch.schema.summaries import IncidentDetail, Series, Topic, Window
 from stepwatch.text.explanation import size_text
@@ -21,7 +19,6 @@ from stepwatch.transport.client import DaemonUnavailable
 
 STEPS_BEFORE, STEPS_AFTER = 150, 5
 _PLOTTED = {"loss": "Loss", "gradient_norm": "Gradient norm", "output": "Largest output"}
-_ABOUT_MEMORY = {module.RULE.name for module in (killed, memory_forecast, out_of_memory)}
 
 
 class Reader(Protocol):
@@ -49,7 +46,7 @@ def lead_up(reader: Reader, detail: IncidentDetail) -> LeadUp:
     curves = reader.series(incident.run, "curves", window)
     last = max([incident.step + 1, *(stretch.last for stretch in curves.stretches)])
     plots = {title: plot(curves, name, first, last, magnitude=name == "output") for name, title in _PLOTTED.items()}
-    if incident.rule in _ABOUT_MEMORY:
+    if rule_named(incident.rule).about_memory:
         memory = reader.series(incident.run, "memory", window)
         plots["GPU memory"] = plot(memory, "gpu_allocated", first, last, text=size_text)
         plots["Host memory"] = plot(memory, "host", first, last, text=size_text)

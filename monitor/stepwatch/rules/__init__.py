@@ -1,4 +1,8 @@
-"""One module for each rule. Its docstring explains the rule, and its `RULE` holds the name and the advice."""
+"""One module for each rule, which `registry` finds by itself.
+
+Its docstring explains the rule, `RULE` holds the name, the advice and the traits, and `DETECTOR` is the class that
+looks for it.
+"""
 
 from __future__ import annotations
 
@@ -12,6 +16,22 @@ class Rule(NamedTuple):
     severity: Literal["fault", "warning"]
     advice: str
     """What to try when the diagnosis has nothing more specific."""
+    spreads: bool = False
+    """Unless the batch is skipped it ruins the steps after it, so a trend that begins just then is no news."""
+    about_memory: bool = False
+    """Its report plots the memory that led up to it."""
+    seen_from_outside: bool = False
+    """It is concluded about the process, not reported by each rank, so a later record replaces an earlier one."""
+    halts: Literal["killed", "stalled"] | None = None
+    """The run's state while the incident is open. Whoever was alerted is told when the run goes on."""
+    repeats_by_text: bool = False
+    """Findings from one line are separate incidents where their words differ."""
+    recognised_by: Literal["op", "field", "line", "line-and-error"] = "op"
+    """What a replay must find again, besides the rule, to have reproduced it."""
+    harms_weights: bool = False
+    """A replay needs the weights from before the update."""
+    needs_declared_range: bool = False
+    """A replay must declare the range that the snapshot records."""
 
 
 class Condition(NamedTuple):

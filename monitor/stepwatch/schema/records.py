@@ -137,7 +137,9 @@ class Step(Struct, kw_only=True, omit_defaults=True, gc=False):
     memory: Memory | None = None
     metrics: dict[Name, float] = {}
     job: Count = 0
-    """Rises when a fresh model takes over, as in the next fold."""
+    """Rises when a fresh model takes over, as in the next fold. Each thread counts its own."""
+    thread: Count = 0
+    """Tells apart the threads that train in one process. `sequence` is one count for them all."""
     feed: Name = ""
     """Tells one loader from another."""
     batches_left: Count | None = None

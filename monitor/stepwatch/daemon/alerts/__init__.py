@@ -17,10 +17,9 @@ from stepwatch.daemon.alerts.rate_limit import Lane
 from stepwatch.daemon.storage.store import Store
 from stepwatch.errors import StepwatchError
 from stepwatch.home.paths import Home
+from stepwatch.rules.registry import rule_named
 from stepwatch.schema.records import Envelope, Incident
 
-ALL_CLEAR_RULES = ("stalled", "killed")
-"""These say that a run has stopped, so whoever was woken wants to know when it goes on. Trends come and go quietly."""
 ABSENT_SECONDS = 60
 """How long alerts wait for a destination that has left the file."""
 SAVING_SECONDS = 5
@@ -173,5 +172,6 @@ def _news(envelope: Envelope, new: Sequence[Incident]) -> Iterator[News]:
     for incident in new:
         yield News("incident.opened", incident, envelope.run, now)
     for incident in envelope.incidents:
-        if incident.rule in ALL_CLEAR_RULES and incident.resolved_at is not None and not incident.superseded:
+        # Whoever was woken because a run had stopped wants to know when it goes on. Trends come and go quietly.
+        if rule_named(incident.rule).halts and incident.resolved_at is not None and not incident.superseded:
             yield News("incident.resolved", incident, envelope.run, now)

@@ -8,6 +8,7 @@ from collections import OrderedDict
 from stepwatch.daemon.storage.store import Store
 from stepwatch.rules import ENDED, Condition, Rule
 from stepwatch.rules.incidents import incident_id, new_incident
+from stepwatch.rules.registry import rule_named
 from stepwatch.rules.trend_runner import Watchers
 from stepwatch.schema.records import LONGEST_NAME, Envelope, Incident, Step
 
@@ -41,7 +42,7 @@ class Conditions:
         faults = [
             incident.step
             for incident in (*stored.values(), *envelope.incidents)
-            if incident.rule.startswith("nonfinite") and not incident.skipped_samples
+            if rule_named(incident.rule).spreads and not incident.skipped_samples
         ]
         changed: dict[str, Incident] = {}
         opened = []

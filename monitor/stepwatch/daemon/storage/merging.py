@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import msgspec
 
+from stepwatch.rules.registry import rule_named
 from stepwatch.schema.records import Incident, Run, RunSummary
 
-_FOUND_BY_THE_DAEMON = ("killed", "stalled", "gpu-error")
 _GRAVITY = ("running", "finished", "interrupted", "preempted", "failed", "killed")
 
 
 def merged(known: Incident, told: Incident) -> Incident:
-    if told.rule in _FOUND_BY_THE_DAEMON:
+    if rule_named(told.rule).seen_from_outside:
         return told if told.revision >= known.revision else known
     if told.rank == known.rank:
         kept = told if told.revision >= known.revision else known

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from stepwatch.rules.registry import rule_named
 from stepwatch.schema.records import Incident, Run
 from stepwatch.schema.summaries import State
 
@@ -13,11 +14,10 @@ def judge(run: Run, incidents: Sequence[Incident]) -> tuple[State, Incident | No
     unresolved = [incident for incident in incidents if incident.resolved_at is None]
     # Word of how the run really ended outweighs its silence.
     may_be_dead = run.status in ("running", "killed")
-    killed = [i for i in unresolved if i.rule == "killed" and (may_be_dead or not i.presumed)]
-    stalled = [incident for incident in unresolved if incident.rule == "stalled"]
-    faults = [incident for incident in incidents if incident.severity == "fault" and incident.rule != "stalled"]
-    faults = [fault for fault in faults if fault.rule != "killed"]
-    warnings = [incident for incident in unresolved if incident.severity == "warning" and incident.rule != "stalled"]
+    killed = [i for i in unresolved if rule_named(i.rule).halts == "killed" and (may_be_dead or not i.presumed)]
+    stalled = [i for i in unresolved if rule_named(i.rule).halts == "stalled"]
+    faults = [i for i in incidents if i.severity == "fault" and not rule_named(i.rule).halts]
+    warnings = [i for i in unresolved if i.severity == "warning" and not rule_named(i.rule).halts]
     latest = incidents[-1] if incidents else None
     if killed or run.status == "killed":
         return "killed", killed[-1] if killed else latest

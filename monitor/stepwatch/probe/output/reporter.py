@@ -31,7 +31,6 @@ from stepwatch.probe.snapshot.saving import Saving
 from stepwatch.probe.snapshot.writing import State
 from stepwatch.probe.step.live_step import LiveStep
 from stepwatch.rules import Rule
-from stepwatch.rules.loop import alert
 from stepwatch.schema.records import Incident, Phase, new_id, valid_text
 from stepwatch.settings import Settings
 from stepwatch.text import redaction
@@ -151,7 +150,7 @@ class Reporter:
         if self.settings.rules.get(new.rule) == "off":
             return new
         subject = finding.defect.field if finding.defect and not finding.site else None
-        if new.rule == alert.RULE.name:
+        if finding.rule.repeats_by_text:
             subject = self._subject_of_alert(finding)
         cause = (new.rule, finding.site, new.op, new.phase, subject)
         is_first, elsewhere = cause not in self._by_cause, None

@@ -29,6 +29,7 @@ from stepwatch.probe.runtime import sites, torch_compat
 from stepwatch.probe.runtime.containment import contained
 from stepwatch.probe.snapshot.reading import Contents
 from stepwatch.probe.step.probe import Director, Probe
+from stepwatch.rules.registry import rule_named
 from stepwatch.schema.records import Incident, Phase, ReplayOrder, ReplayResult, to_json
 from stepwatch.settings import Settings
 from stepwatch.text.explanation import say
@@ -63,7 +64,7 @@ class Replay:
         self._verdicts = Verdicts(self._manifest, order.refetch)
         self._director = SnapshotDirector(self, contents, order.refetch, self._verdicts.doubts.append)
         # "stop" has a bad gradient judged before a hand-written update can spread it.
-        defect = self._manifest.defect if self._manifest.incident.rule == "input-out-of-range" else None
+        defect = self._manifest.defect if rule_named(self._manifest.incident.rule).needs_declared_range else None
         valid = {defect.field: (defect.low, defect.high)} if defect else {}
         self.probe = Probe(Settings(on_fault="stop", valid=valid), self, self._director)
         self._breakpoint = Breakpoint(self._manifest.incident, self.probe) if order.pdb else None

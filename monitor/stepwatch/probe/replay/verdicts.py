@@ -6,6 +6,7 @@ from pathlib import Path
 
 from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.runtime import sites
+from stepwatch.rules.registry import rule_named
 from stepwatch.schema.records import Manifest, ReplayResult
 
 
@@ -23,20 +24,20 @@ class Verdicts:
         return ReplayResult(reproduced=False, verdict="could not reproduce", reason=reason)
 
     def found(self, finding: Finding, symptom: str | None) -> ReplayResult:
-        incident, site = self._incident, finding.site
+        incident, site, rule = self._incident, finding.site, rule_named(self._incident.rule)
         what = f"{finding.rule.name}{f' at {site}' if site else ''}: {finding.summary}"
-        if incident.rule == "nonfinite-state" and self._manifest.weights == "as-found":
+        if rule.harms_weights and self._manifest.weights == "as-found":
             return self.failed(
                 "the snapshot's weights are from after the harm was done, so the update cannot be run again"
             )
         # An edit may have moved or reworded the line, and a run on an accelerator may not have located it.
-        located = incident.op is not None or incident.rule in ("crash", "out-of-memory", "inplace-modification")
+        located = incident.op is not None or rule.recognised_by in ("line", "line-and-error")
         same_line = site is None or not located or site.text == incident.source or bool(self._changed_files())
         same_op = incident.op is None or finding.op is None or finding.op == incident.op
-        if incident.rule == "nonfinite-input" and incident.field:
+        if rule.recognised_by == "field" and incident.field:
             # The op is only the first to touch the field, and a trainer may count its labels before the model runs.
             same_line = same_op = finding.field_name == incident.field
-        same_error = incident.rule != "crash" or (symptom or "").partition(":")[0] == self._error_type
+        same_error = rule.recognised_by != "line-and-error" or (symptom or "").partition(":")[0] == self._error_type
         if finding.rule.name == incident.rule and same_line and same_op and same_error:
             return ReplayResult(reproduced=True, verdict="reproduced", reason=what)
         return self.failed(f"the step fails in another way: {what}")

@@ -2,7 +2,7 @@
 
 from stepwatch.rules import Rule
 
-RULE = Rule("crash", "fault", "read the error at this line")
+RULE = Rule("crash", "fault", "read the error at this line", recognised_by="line-and-error")
 
 _UNEQUAL_SAMPLES = "the samples differ in shape: resize or pad them, or give the DataLoader a collate_fn that does"
 _OTHER_DTYPE = "give the input the dtype and device of the weights; NumPy makes float64, so: x = x.float()"

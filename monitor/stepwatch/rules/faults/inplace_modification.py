@@ -6,4 +6,5 @@ RULE = Rule(
     "inplace-modification",
     "fault",
     "write the op out of place, or run every backward() before the first optimizer.step()",
+    recognised_by="line",
 )

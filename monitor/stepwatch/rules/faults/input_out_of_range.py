@@ -2,4 +2,6 @@
 
 from stepwatch.rules import Rule
 
-RULE = Rule("input-out-of-range", "fault", "repair or drop the sample, or widen the declared range")
+RULE = Rule(
+    "input-out-of-range", "fault", "repair or drop the sample, or widen the declared range", needs_declared_range=True
+)

@@ -2,4 +2,6 @@
 
 from stepwatch.rules import Rule
 
-RULE = Rule("nonfinite-forward", "fault", "check the values that enter the loss, and try a lower learning rate")
+RULE = Rule(
+    "nonfinite-forward", "fault", "check the values that enter the loss, and try a lower learning rate", spreads=True
+)

@@ -3,5 +3,8 @@
 from stepwatch.rules import Rule
 
 RULE = Rule(
-    "nonfinite-gradient", "fault", "look for sqrt, log, pow or a division at 0, also in a branch that a mask discards"
+    "nonfinite-gradient",
+    "fault",
+    "look for sqrt, log, pow or a division at 0, also in a branch that a mask discards",
+    spreads=True,
 )

@@ -6,4 +6,6 @@ RULE = Rule(
     "nonfinite-input",
     "fault",
     "repair or drop the sample; look in the dataset for missing values and for a division by zero",
+    spreads=True,
+    recognised_by="field",
 )

@@ -2,4 +2,10 @@
 
 from stepwatch.rules import Rule
 
-RULE = Rule("nonfinite-state", "fault", "go back to the last good checkpoint, and try a lower learning rate")
+RULE = Rule(
+    "nonfinite-state",
+    "fault",
+    "go back to the last good checkpoint, and try a lower learning rate",
+    spreads=True,
+    harms_weights=True,
+)

@@ -6,4 +6,6 @@ RULE = Rule(
     "out-of-memory",
     "fault",
     "use a smaller batch with gradient accumulation, mixed precision or activation checkpointing",
+    about_memory=True,
+    recognised_by="line",
 )

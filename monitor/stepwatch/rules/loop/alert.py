@@ -2,4 +2,4 @@
 
 from stepwatch.rules import Rule
 
-RULE = Rule("alert", "warning", "see the script's own message")
+RULE = Rule("alert", "warning", "see the script's own message", repeats_by_text=True)

@@ -3,7 +3,12 @@ longer answers. An Xid that any program on that GPU could have caused counts onl
 
 from stepwatch.rules import Rule
 
-RULE = Rule("gpu-error", "fault", "resume from a checkpoint on another GPU, and have this one reset and checked")
+RULE = Rule(
+    "gpu-error",
+    "fault",
+    "resume from a checkpoint on another GPU, and have this one reset and checked",
+    seen_from_outside=True,
+)
 
 PROGRAM = "look for an index out of bounds in a custom kernel, with CUDA_LAUNCH_BLOCKING=1 or compute-sanitizer"
 

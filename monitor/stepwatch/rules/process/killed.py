@@ -8,6 +8,9 @@ RULE = Rule(
     "fault",
     "if memory ran out, use fewer loader workers or keep less between steps\n"
     "otherwise ask who sent the signal: see `dmesg -T`, or the scheduler's record of the job",
+    about_memory=True,
+    seen_from_outside=True,
+    halts="killed",
 )
 
 SILENT_SECONDS = 120

@@ -3,7 +3,13 @@ A breakpoint, Ctrl-Z and work outside the loop do not count. It resolves when th
 
 from stepwatch.rules import Rule
 
-RULE = Rule("stalled", "fault", "see in the stacks what the training thread waits for, and which thread should give it")
+RULE = Rule(
+    "stalled",
+    "fault",
+    "see in the stacks what the training thread waits for, and which thread should give it",
+    seen_from_outside=True,
+    halts="stalled",
+)
 
 LOADER = "a loader's worker does not answer: run with num_workers=0 to see where, and try these samples alone"
 RANKS = "make every rank take the same number of steps and call the same collectives, also when it skips a batch"

@@ -40,3 +40,6 @@ class BoundForecast:
                     outlook = f"if that goes on, it passes the table's {size} rows in {left[0]} to {left[1]} steps"
                     found = Condition(f"the largest index into {table} {course}; {outlook}", table, steps_left=left)
         return found or (ENDED if self._lapse.is_over(step.step) else None)
+
+
+DETECTOR = BoundForecast

@@ -87,3 +87,6 @@ def _series(step: Step) -> Iterator[_Series]:
         yield "the bound on the attention scores", step.attention_score, 2000, 100, True
     if step.update_ratio is not None:
         yield "the ratio of an update to the weights", step.update_ratio, 0.3, 30, True
+
+
+DETECTOR = Divergence

@@ -109,3 +109,6 @@ class InputShift:
             self._open = None
             return ENDED
         return None
+
+
+DETECTOR = InputShift

@@ -185,3 +185,6 @@ class LabelShift:
             self._open = None
             return ENDED
         return None
+
+
+DETECTOR = LabelShift

@@ -29,3 +29,6 @@ class LossScaleCollapse:
             self._is_open = False
             return ENDED
         return None
+
+
+DETECTOR = LossScaleCollapse

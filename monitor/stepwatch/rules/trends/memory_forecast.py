@@ -11,7 +11,12 @@ from stepwatch.rules.trends._series import Lapse, Trends, Window
 from stepwatch.schema.records import Memory, Step
 from stepwatch.text.explanation import size_text
 
-RULE = Rule("memory-forecast", "warning", "find what is kept from every step, such as a list of outputs, and bound it")
+RULE = Rule(
+    "memory-forecast",
+    "warning",
+    "find what is kept from every step, such as a list of outputs, and bound it",
+    about_memory=True,
+)
 
 GROWTH_WITH_GRAPHS = 50e6
 GROWTH_WITHOUT_A_CAUSE = 400e6
@@ -93,3 +98,6 @@ def _condition(kind: str, window: Window, limit: int, memory: Memory, kept_graph
     fix = "keep the number and not its graph: total += loss.item(), outputs.append(output.detach())"
     summary += f". The autograd graphs of {memory.graphs:,} forward passes are still held"
     return Condition(summary, steps_left=left, fix=fix, quantity=quantity)
+
+
+DETECTOR = MemoryForecast

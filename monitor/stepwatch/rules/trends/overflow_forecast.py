@@ -93,3 +93,6 @@ def _values(step: Step) -> Iterator[_Value]:
         yield "the loss", None, "float32", abs(step.loss), False
     if step.gradient_norm is not None:
         yield "the gradient norm", None, "float32", abs(step.gradient_norm), False
+
+
+DETECTOR = OverflowForecast

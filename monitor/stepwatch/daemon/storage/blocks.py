@@ -40,10 +40,11 @@ class Block(NamedTuple):
 
 
 class Pace(msgspec.Struct, array_like=True):
-    """The latest steps' numbers and times, and the last one's loss."""
+    """The numbers and times of one thread's latest steps, and the last one's loss."""
 
     moments: list[tuple[int, float]] = []
     loss: float | None = None
+    thread: int = 0
 
 
 def add(db: sqlite3.Connection, stream: Stream, process: str, steps: Sequence[Step]) -> None:
@@ -110,10 +111,12 @@ def _add_loose(db: sqlite3.Connection, stream: Stream, process: str, steps: Sequ
 
 def _advanced(pace: Pace, steps: Sequence[Step]) -> Pace:
     """By time as well as by number, since a resumed run goes back to its checkpoint's step."""
+    thread = min(step.thread for step in steps)
+    steps = [step for step in steps if step.thread == thread]
     moments = [(step.step, step.time) for step in steps[-PACE_STEPS:]]
-    if not pace.moments or (moments[0][0] > pace.moments[-1][0]):
-        return Pace((pace.moments + moments)[-PACE_STEPS:], steps[-1].loss)
-    return Pace(moments, steps[-1].loss) if moments[-1][1] > pace.moments[-1][1] else pace
+    if not pace.moments or (thread == pace.thread and moments[0][0] > pace.moments[-1][0]):
+        return Pace((pace.moments + moments)[-PACE_STEPS:], steps[-1].loss, thread)
+    return Pace(moments, steps[-1].loss, thread) if moments[-1][1] > pace.moments[-1][1] else pace
 
 
 def _insert(db: sqlite3.Connection, stream: Stream, process: str, state: int, span: Span, record: bytes) -> None:

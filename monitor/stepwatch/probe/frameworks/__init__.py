@@ -5,28 +5,28 @@ from __future__ import annotations
 import functools
 from typing import TYPE_CHECKING
 
-from stepwatch.probe.frameworks.accelerate import AccelerateFollower
-from stepwatch.probe.frameworks.hydra import HydraFollower
-from stepwatch.probe.frameworks.ignite import IgniteFollower
-from stepwatch.probe.frameworks.lightning import LightningFollower
-from stepwatch.probe.frameworks.notebook import NotebookFollower
-from stepwatch.probe.frameworks.transformers import TransformersFollower
+from stepwatch.probe.frameworks.accelerate import AccelerateAdapter
+from stepwatch.probe.frameworks.hydra import HydraAdapter
+from stepwatch.probe.frameworks.ignite import IgniteAdapter
+from stepwatch.probe.frameworks.lightning import LightningAdapter
+from stepwatch.probe.frameworks.notebook import NotebookAdapter
+from stepwatch.probe.frameworks.transformers import TransformersAdapter
 
 if TYPE_CHECKING:
     from stepwatch.probe.lifecycle.session import Session
     from stepwatch.probe.runtime.patches import Patches
 
-_FOLLOWERS = {
-    "lightning.pytorch": LightningFollower,
-    "pytorch_lightning": LightningFollower,
-    "ignite.engine": IgniteFollower,
-    "transformers.trainer_callback": TransformersFollower,
-    "accelerate": AccelerateFollower,
-    "hydra._internal.callbacks": HydraFollower,
-    "IPython.core.interactiveshell": NotebookFollower,
+_ADAPTERS = {
+    "lightning.pytorch": LightningAdapter,
+    "pytorch_lightning": LightningAdapter,
+    "ignite.engine": IgniteAdapter,
+    "transformers.trainer_callback": TransformersAdapter,
+    "accelerate": AccelerateAdapter,
+    "hydra._internal.callbacks": HydraAdapter,
+    "IPython.core.interactiveshell": NotebookAdapter,
 }
 
 
 def follow(session: Session, patches: Patches) -> None:
-    for module, follower in _FOLLOWERS.items():
-        patches.once_imported(module, functools.partial(follower, session, patches))
+    for module, adapter in _ADAPTERS.items():
+        patches.once_imported(module, functools.partial(adapter, session, patches))

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from stepwatch.probe.runtime.patches import Patches
 
 
-class AccelerateFollower:
+class AccelerateAdapter:
     def __init__(self, session: Session, patches: Patches, package: ModuleType) -> None:
         self._session = session
         patches.after(package.Accelerator, "init_trackers", self._trackers_made)

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 TAG = "stepwatch"
 
 
-class Follower:
+class Adapter:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._model: weakref.ref[nn.Module] | None = None

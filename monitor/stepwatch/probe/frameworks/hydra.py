@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from stepwatch.probe.runtime.patches import Patches
 
 
-class HydraFollower:
+class HydraAdapter:
     def __init__(self, session: Session, patches: Patches, module: ModuleType) -> None:
         self._session = session
         self._began_in_a_job = True

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from stepwatch.probe.frameworks.base import TAG, Follower, write_text
+from stepwatch.probe.frameworks.base import TAG, Adapter, write_text
 from stepwatch.schema.records import Incident
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from stepwatch.probe.runtime.patches import Function, Patches
 
 
-class IgniteFollower(Follower):
+class IgniteAdapter(Adapter):
     def __init__(self, session: Session, patches: Patches, package: ModuleType) -> None:
         super().__init__(session)
         self._events = package.Events

@@ -8,7 +8,7 @@ import weakref
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from stepwatch.probe.frameworks.base import Follower, as_scalars, write_text
+from stepwatch.probe.frameworks.base import Adapter, as_scalars, write_text
 from stepwatch.schema.records import Incident
 
 if TYPE_CHECKING:
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from stepwatch.probe.runtime.patches import Function, Patches
 
 
-class LightningFollower(Follower):
+class LightningAdapter(Adapter):
     def __init__(self, session: Session, patches: Patches, package: ModuleType) -> None:
         super().__init__(session)
         self._in_a_batch = self._in_sanity_check = False

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from stepwatch.probe.runtime.patches import Patches
 
 
-class NotebookFollower:
+class NotebookAdapter:
     def __init__(self, session: Session, patches: Patches, module: ModuleType) -> None:
         self._session, self._steps_before, self._shown_before = session, 0, id(_last_shown())
         patches.after(module.EventManager, "trigger", self._after_event)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch.optim import Optimizer
 
-from stepwatch.probe.frameworks.base import Follower, as_scalars, write_text
+from stepwatch.probe.frameworks.base import Adapter, as_scalars, write_text
 from stepwatch.schema.records import Incident
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _BOOKKEEPING = ("epoch", "runtime", "_per_second", "total_flos", "preparation_time")
 
 
-class TransformersFollower(Follower):
+class TransformersAdapter(Adapter):
     def __init__(self, session: Session, patches: Patches, module: ModuleType) -> None:
         super().__init__(session)
         self._patches, self._counts_aside = patches, False

@@ -29,7 +29,7 @@ _HELPERS = ("torch.utils.data", "multiprocessing.", "concurrent.futures", "loky"
 _PRINTERS_OF_ERRORS = ("multiprocessing.process", "torch.multiprocessing.spawn")
 
 
-class Heritage(NamedTuple):
+class ParentRun(NamedTuple):
     """What a child needs to join its parent's run."""
 
     settings: Settings
@@ -37,8 +37,8 @@ class Heritage(NamedTuple):
     rank: int
 
 
-inherited: Heritage | None = None
-_alarms = Patches()
+inherited: ParentRun | None = None
+_triggers = Patches()
 
 
 def is_helper(process: BaseProcess | None = None) -> bool:
@@ -56,13 +56,13 @@ def is_loader_worker() -> bool:
     return data is not None and data.get_worker_info() is not None
 
 
-def pass_on(patches: Patches, heritage: Callable[[], Heritage]) -> None:
+def pass_on(patches: Patches, parent_run: Callable[[], ParentRun]) -> None:
     """Through the process object and not the environment, which the script's other commands would inherit too."""
 
     def start(original: Function, process: BaseProcess) -> Any:
         if is_helper(process) or "run" in vars(process):
             return original(process)
-        vars(process)["run"] = functools.partial(_run_child, heritage())
+        vars(process)["run"] = functools.partial(_run_child, parent_run())
         try:
             return original(process)
         finally:
@@ -71,11 +71,11 @@ def pass_on(patches: Patches, heritage: Callable[[], Heritage]) -> None:
     patches.around(BaseProcess, "start", start)
 
 
-def wait_for_training(heritage: Heritage) -> None:
-    global inherited, _alarms
-    _alarms.remove()
-    inherited, _alarms = heritage, Patches()
-    wrapt.register_post_import_hook(functools.partial(_set_alarms, _alarms), "torch")
+def wait_for_training(parent_run: ParentRun) -> None:
+    global inherited, _triggers
+    _triggers.remove()
+    inherited, _triggers = parent_run, Patches()
+    wrapt.register_post_import_hook(functools.partial(_set_triggers, _triggers), "torch")
 
 
 def follow_the_exit(patches: Patches, escaped: Callable[[BaseException], None], close: Callable[[], None]) -> None:
@@ -99,25 +99,25 @@ def _call_at_exit(close: Callable[[], None], pid: int) -> None:
     vars(threading)["_register_atexit"](close)
 
 
-def _run_child(heritage: Heritage) -> None:
+def _run_child(parent_run: ParentRun) -> None:
     process = multiprocessing.current_process()
     del vars(process)["run"]
-    wait_for_training(heritage)
+    wait_for_training(parent_run)
     if launchers.is_spawned_rank():
-        _wake()
+        _begin_watching()
     process.run()
 
 
-def _set_alarms(alarms: Patches, torch: ModuleType) -> None:
+def _set_triggers(triggers: Patches, torch: ModuleType) -> None:
     from stepwatch.probe.runtime import torch_compat
 
-    alarms.before(torch.optim.Optimizer, "__init__", _wake)
+    triggers.before(torch.optim.Optimizer, "__init__", _begin_watching)
     if torch.distributed.is_available():
-        alarms.after(torch.distributed.distributed_c10d, torch_compat.SETS_THE_DEFAULT_GROUP, _wake)
+        triggers.after(torch.distributed.distributed_c10d, torch_compat.SETS_THE_DEFAULT_GROUP, _begin_watching)
 
 
-def _wake(*args: object, **kwargs: object) -> None:
-    _alarms.remove()
+def _begin_watching(*args: object, **kwargs: object) -> None:
+    _triggers.remove()
     if not is_helper():
         from stepwatch.probe.lifecycle import session
 

@@ -30,7 +30,7 @@ from stepwatch.transport import forwarder
 MOST_METRICS = 256
 
 
-class Recording:
+class Job:
     def __init__(
         self, home: Home, settings: Settings, run: Run, rank: int, in_loader_worker: Callable[[], None]
     ) -> None:

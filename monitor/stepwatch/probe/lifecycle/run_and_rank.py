@@ -22,20 +22,20 @@ from stepwatch.transport.services import unwatched_environment
 from stepwatch.watchdog.status_dir import living
 
 
-class Membership:
+class RunAndRank:
     def __init__(self, home: Home, settings: Settings) -> None:
         self._home = home
         # A pool's worker that asks to be watched is a job of its own, as in a sweep.
-        heritage = None if children.is_helper() else children.inherited
+        parent_run = None if children.is_helper() else children.inherited
         given = None if children.is_helper() else os.environ.get("STEPWATCH_RUN")
         script = getattr(sys.modules.get("__main__"), "__file__", None)
         self._default_name = valid_text(Path(script or "python").stem)
-        self.is_guest = bool(heritage or given)
+        self.is_guest = bool(parent_run or given)
         """`stepwatch run`, or the parent process, has begun the run and will tell how it ends."""
-        self.rank = heritage.rank if heritage and not launchers.is_spawned_rank() else launchers.rank()
+        self.rank = parent_run.rank if parent_run and not launchers.is_spawned_rank() else launchers.rank()
         self.run = (
-            replace(identity.latest(home, heritage.run))
-            if heritage
+            replace(identity.latest(home, parent_run.run))
+            if parent_run
             else identity.new_run(
                 home,
                 name=settings.name or self._default_name,
@@ -46,7 +46,7 @@ class Membership:
                 part_of=given,
             )
         )
-        self._first_id = given or (heritage.run if heritage else self.run).id
+        self._first_id = given or (parent_run.run if parent_run else self.run).id
         self._has_group = False
 
     @property

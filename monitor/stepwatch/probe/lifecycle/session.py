@@ -22,8 +22,8 @@ from stepwatch.home import identity
 from stepwatch.home.paths import Home, daemon_url
 from stepwatch.probe import frameworks
 from stepwatch.probe.lifecycle import children
-from stepwatch.probe.lifecycle.job import Recording
-from stepwatch.probe.lifecycle.run_and_rank import Membership
+from stepwatch.probe.lifecycle.job import Job
+from stepwatch.probe.lifecycle.run_and_rank import RunAndRank
 from stepwatch.probe.runtime import sites, torch_compat
 from stepwatch.probe.runtime.containment import contained
 from stepwatch.probe.runtime.patches import Patches
@@ -55,15 +55,15 @@ class Session:
         self.began_at_import = False
         """`stepwatch run` began it, and the script has not called `watch()`."""
         self.tell_framework: Callable[[Incident], None] | None = None
-        self._membership = Membership(self.home, settings)
-        self._recording = self._new_recording()
+        self._place = RunAndRank(self.home, settings)
+        self._job = self._new_job()
         self._patches = Patches()
         self._status: RunStatus = "finished"
         self._previous_excepthook = sys.excepthook
 
     @property
     def probe(self) -> Probe:
-        return self._recording.probe
+        return self._job.probe
 
     @property
     def steps(self) -> int:
@@ -72,12 +72,12 @@ class Session:
     def start(self, continuing: identity.Checkpoint | None = None) -> None:
         global current
         current = self
-        self._recording.start()
-        if self.settings.webhook and daemon_url() and not (self._membership.is_guest or self._membership.rank):
+        self._job.start()
+        if self.settings.webhook and daemon_url() and not (self._place.is_guest or self._place.rank):
             say(WEBHOOK_IGNORED)
         sys.excepthook = self._excepthook
         atexit.register(self._at_exit)
-        children.pass_on(self._patches, self._bequeath)
+        children.pass_on(self._patches, self._announce_for_children)
         children.follow_the_exit(self._patches, lambda error: self.escaped(error, as_note=False), _close_current)
         if dist.is_available():
             self._patches.after(
@@ -90,7 +90,7 @@ class Session:
         self._join_group()
         if continuing:
             self.resume(continuing, continuing.steps)
-        self._announce(at_once=not self._membership.is_provisional)
+        self._announce(at_once=not self._place.is_provisional)
 
     def adjust(self, **given: object) -> None:
         """A second `watch()`, or one under `stepwatch run`, joins this session."""
@@ -99,9 +99,9 @@ class Session:
         self.settings = changed(self.settings, **given)
         if self.is_spent:
             self.next_run()
-        self._recording.adjust(self.settings)
+        self._job.adjust(self.settings)
         if given.get("name") and self.settings.name:
-            self._membership.run.name = self._recording.sender.run.name = valid_text(self.settings.name)
+            self._place.run.name = self._job.sender.run.name = valid_text(self.settings.name)
         if given.get("webhook") and daemon_url():
             say(WEBHOOK_IGNORED)
         if given.get("webhook"):
@@ -115,16 +115,16 @@ class Session:
             self.probe.aside("looking at the model", self.probe.models.add, model)
 
     def log(self, metrics: Mapping[str, SupportsFloat], *, complain: bool = True) -> None:
-        self.probe.aside("logging a metric", self._recording.log, metrics, complain)
+        self.probe.aside("logging a metric", self._job.log, metrics, complain)
 
     def alert(self, text: str) -> None:
-        self.probe.aside("raising an alert", self._recording.alert, text, sites.here())
+        self.probe.aside("raising an alert", self._job.alert, text, sites.here())
 
-    def heritage(self) -> children.Heritage:
-        return children.Heritage(self.settings, self._membership.run, self._membership.rank)
+    def parent_run(self) -> children.ParentRun:
+        return children.ParentRun(self.settings, self._place.run, self._place.rank)
 
     def checkpoint(self) -> identity.Checkpoint:
-        run = self._membership.run
+        run = self._place.run
         return identity.Checkpoint(run.id, run.attempt, run.name, self.steps)
 
     def resume(self, checkpoint: identity.Checkpoint | None, steps: int) -> None:
@@ -132,8 +132,8 @@ class Session:
         if self.steps:
             return
         self.probe.steps.boundaries.steps = steps
-        if checkpoint and (run := self._membership.continuing(checkpoint)):
-            self._move(run, self._membership.rank)
+        if checkpoint and (run := self._place.continuing(checkpoint)):
+            self._move(run, self._place.rank)
 
     def escaped(self, error: BaseException, *, as_note: bool = True) -> None:
         """Report the exception that ends the run or the job. The explanation goes on it as a note, or is printed."""
@@ -150,9 +150,9 @@ class Session:
             # Marked and not kept, which would keep its step's memory. Hydra raises it again after the other jobs.
             if type(error).__name__ not in _LAUNCHERS_ERRORS and _EXPLAINED not in vars(error):
                 vars(error)[_EXPLAINED] = True
-                self.probe.aside("reporting an error", self._recording.explain, error, as_note)
+                self.probe.aside("reporting an error", self._job.explain, error, as_note)
                 if not as_note:
-                    self._recording.show_explanation()
+                    self._job.show_explanation()
                     sites.hide_our_frames(error)
 
     def next_job(self) -> None:
@@ -164,43 +164,43 @@ class Session:
     def paused(self) -> Iterator[None]:
         """Nothing is watched meanwhile, and what follows is a new job."""
         with contained("ending a job"):
-            self._status = self._recording.finish(self._status)
-            self._recording.deliver(None)
+            self._status = self._job.finish(self._status)
+            self._job.deliver(None)
         steps, job = self.steps, self.probe.models.job + (self.probe.steps.trained_last is not None)
-        self._recording = self._new_recording()
+        self._job = self._new_job()
         try:
             yield
         finally:
             with contained("beginning a job"):
-                self._recording = self._new_recording()
+                self._job = self._new_job()
                 self.probe.steps.boundaries.steps, self.probe.models.job = steps, job
                 if current is self:
-                    self._recording.start()
+                    self._job.start()
                     self._announce(at_once=True)
 
     def next_run(self) -> None:
         """End the run and watch on. The next one appears with its first step."""
         self.is_spent, self.tell_framework = False, None
-        if self._membership.is_guest:
+        if self._place.is_guest:
             self.next_job()
             self._status = "finished"
             return
         with contained("beginning the next run"):
-            self._recording.deliver(self._membership.ending_to_tell(self._recording.finish(self._status)))
-            self._membership, self._status = Membership(self.home, self.settings), "finished"
-            self._recording = self._new_recording()
-            self._recording.start()
+            self._job.deliver(self._place.ending_to_tell(self._job.finish(self._status)))
+            self._place, self._status = RunAndRank(self.home, self.settings), "finished"
+            self._job = self._new_job()
+            self._job.start()
             self._join_group()
             self._announce(at_once=False)
 
     def close(self) -> None:
         if current is not self:
             return
-        status = self._recording.finish(self._status)
+        status = self._job.finish(self._status)
         self._let_go()
         with contained("ending the run"):
             self.on_close(self)
-            self._recording.deliver(self._membership.ending_to_tell(status))
+            self._job.deliver(self._place.ending_to_tell(status))
 
     def unraised_error(self) -> Exception | None:
         """For a value that a guard has repaired at the very end, and that the script could go on to read."""
@@ -208,7 +208,7 @@ class Session:
         return policy.take_interruption() if policy.has_unraised_refusal else None
 
     def detach(self) -> None:
-        self._recording.stop()
+        self._job.stop()
         self._let_go()
 
     def _load_settings_again(self) -> None:
@@ -222,21 +222,21 @@ class Session:
         if (settings := self.settings) != before:
             for label in ("name", "project", "owner"):
                 if (text := getattr(settings, label)) != getattr(before, label) and text:
-                    setattr(self._membership.run, label, valid_text(text))
+                    setattr(self._place.run, label, valid_text(text))
             self.next_job()
 
     def _save_webhook(self, is_explicit: bool) -> None:
-        launch = self.home.launch(self._membership.run.id) if self.settings.webhook else None
+        launch = self.home.launch(self._place.run.id) if self.settings.webhook else None
         if launch and (is_explicit or not (launch.webhook_is_explicit or launch.webhook == self.settings.webhook)):
             launch.webhook, launch.webhook_is_explicit = self.settings.webhook, is_explicit
             with contained("saving the webhook"):
-                self.home.save_launch(self._membership.run.id, launch)
+                self.home.save_launch(self._place.run.id, launch)
 
-    def _bequeath(self) -> children.Heritage:
+    def _announce_for_children(self) -> children.ParentRun:
         # The children leave the run's end to this process, whose own group may never form.
-        if not (self._membership.is_guest or self._recording.sender.is_started):
+        if not (self._place.is_guest or self._job.sender.is_started):
             self._announce(at_once=True)
-        return self.heritage()
+        return self.parent_run()
 
     def _let_go(self) -> None:
         global current
@@ -246,56 +246,56 @@ class Session:
         if sys.excepthook == self._excepthook:
             sys.excepthook = self._previous_excepthook
 
-    def _new_recording(self) -> Recording:
-        recording = Recording(self.home, self.settings, self._membership.run, self._membership.rank, suspend)
-        recording.reporter.on_incident = self._tell_framework
-        return recording
+    def _new_job(self) -> Job:
+        job = Job(self.home, self.settings, self._place.run, self._place.rank, suspend)
+        job.reporter.on_incident = self._tell_framework
+        return job
 
     def _announce(self, at_once: bool) -> None:
-        if self._membership.is_guest:
+        if self._place.is_guest:
             # Its own folder may name one that `stepwatch run` has not seen.
             self._save_webhook(is_explicit=False)
             return
         try:
             self.home.prepare()
-            self._membership.save_launch(self.settings.webhook)
+            self._place.save_launch(self.settings.webhook)
             if at_once:
-                self._recording.sender.start()
+                self._job.sender.start()
             else:
                 services.start_daemon(self.home)
         except (StepwatchError, OSError) as error:
-            self._recording.sender.complain(str(error))
+            self._job.sender.complain(str(error))
 
     def _join_group(self) -> None:
-        was_provisional = self._membership.is_provisional
-        if place := self._membership.agreed_with_group():
+        was_provisional = self._place.is_provisional
+        if place := self._place.agreed_with_group():
             self._move(*place)
             if was_provisional:
                 self._announce(at_once=True)
 
     def _move(self, run: Run, rank: int) -> None:
-        before = self._membership.run
-        if (run, rank) == (before, self._membership.rank):
+        before = self._place.run
+        if (run, rank) == (before, self._place.rank):
             return
-        self._membership.move(run, rank)
-        self._recording.move(run, rank)
+        self._place.move(run, rank)
+        self._job.move(run, rank)
         if run.id != before.id:
-            ending = {} if self._membership.is_guest else {"status": "finished", "ended": time.time()}
-            self._recording.tell(replace(before, merged_into=run.id, **ending))
+            ending = {} if self._place.is_guest else {"status": "finished", "ended": time.time()}
+            self._job.tell(replace(before, merged_into=run.id, **ending))
 
     def _tell_framework(self, incident: Incident) -> None:
         try:
             if self.tell_framework:
                 self.tell_framework(incident)
         except Exception as error:
-            self._recording.sender.complain(f"the trainer's logger did not take a finding ({error})")
+            self._job.sender.complain(f"the trainer's logger did not take a finding ({error})")
 
     def _excepthook(self, kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         if current is self:
             self.escaped(error)
             sites.hide_our_frames(error)
             if self._previous_excepthook is sys.__excepthook__ and sys.version_info >= (3, 11):
-                self._recording.unshown = None
+                self._job.unshown = None
         self._previous_excepthook(kind, error, trace)
 
     def _at_exit(self) -> None:
@@ -354,7 +354,7 @@ def _forked() -> None:
     if session := current:
         with contained("leaving the parent's run"):
             session.detach()
-            children.wait_for_training(session.heritage())
+            children.wait_for_training(session.parent_run())
 
 
 if hasattr(os, "register_at_fork"):

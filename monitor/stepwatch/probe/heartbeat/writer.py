@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 import sys
 import threading
@@ -66,9 +65,11 @@ class Pulse:
             self._heart = _Heart(self._home, self._sender, self._probe)
             self._sender.vitals = self._heart.vitals
             # These end the process, or its Python, with no exit handlers and no trace of the status.
-            self._wrap("_exit", self._exit)
-            self._wrap("execv", self._exec)
-            self._wrap("execve", self._exec)
+            pid = os.getpid()
+            self._patches = Patches(lambda: os.getpid() == pid)
+            self._patches.around(os, "_exit", self._exit)
+            self._patches.around(os, "execv", self._exec)
+            self._patches.around(os, "execve", self._exec)
             self._heart.start()
 
     def stop(self, outcome: RunStatus = "finished") -> None:
@@ -88,19 +89,6 @@ class Pulse:
     def _exec(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with self._heart.box.ended_unless_this_returns() if self._heart else contextlib.nullcontext():
             return original(*args, **kwargs)
-
-    def _wrap(self, name: str, handle: Callable[..., Any]) -> None:
-        original, heart, pid = getattr(os, name), self._heart, os.getpid()
-
-        @functools.wraps(original)
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            if self._heart is heart and os.getpid() == pid:
-                return handle(original, *args, **kwargs)
-            return original(*args, **kwargs)
-
-        # So that it pickles, by the name under which it is found.
-        wrapper.__module__ = "os"
-        self._patches.replace(os, name, wrapper)
 
 
 class _Sigterm(NamedTuple):

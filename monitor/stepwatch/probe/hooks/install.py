@@ -155,8 +155,7 @@ class Hooks:
                 update.after_step(probe, optimizer)
 
         hooks = (torch_compat.hidden_from_compiler(hook, with_callees=True) for hook in (before_step, after_step))
-        for undo in torch_compat.hook_every_update(*hooks):
-            self._patches.on_removal(undo)
+        torch_compat.hook_every_update(self._patches, *hooks)
         self._around(Optimizer, "zero_grad", functools.partial(update.zero_grad, probe))
         self._around(nn.Module, "zero_grad", functools.partial(update.zero_grad, probe))
         self._around(torch_compat.GradScaler, "step", functools.partial(update.scaler_step, probe))

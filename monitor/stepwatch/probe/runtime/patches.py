@@ -1,4 +1,4 @@
-"""Changes to other libraries that last as long as a session. This module does not import torch."""
+"""The one way to change another library's function, and to take the change back. This module does not import torch."""
 
 from __future__ import annotations
 
@@ -38,6 +38,9 @@ class Patches:
             # Someone may have kept the wrapper, or wrapped it again.
             return handle(original, *args, **kwargs) if self._active and self._applies() else original(*args, **kwargs)
 
+        if isinstance(owner, ModuleType):
+            # So that it pickles, by the name under which it is found: `os._exit` calls itself `posix._exit`.
+            wrapper.__module__ = owner.__name__
         self.replace(owner, name, wrapper)
 
     def replace(self, owner: Any, name: str, value: object) -> None:

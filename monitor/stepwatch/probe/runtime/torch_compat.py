@@ -19,6 +19,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import IterableDataset, default_collate
 
+from stepwatch.probe.runtime.patches import Patches
+
 Operator = Any
 
 
@@ -149,40 +151,27 @@ def loss_scale(scaler: object) -> Tensor | None:
     return getattr(scaler, "_scale", None)
 
 
-def hook_every_update(before: Callable[..., Any], after: Callable[..., None]) -> list[Callable[[], object]]:
-    """Returns what undoes it."""
+def hook_every_update(patches: Patches, before: Callable[..., Any], after: Callable[..., None]) -> None:
     if _register_before_step and _register_after_step:
-        return [_register_before_step(before).remove, _register_after_step(after).remove]
+        patches.on_removal(_register_before_step(before).remove)
+        patches.on_removal(_register_after_step(after).remove)
+        return
     hooked: set[type] = set()
-    undo: list[Callable[[], object]] = []
 
-    def hook(kind: Any) -> None:
-        if kind in hooked or "step" not in vars(kind):
-            return
-        original = kind.step
+    def step(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = before(args[0], args, kwargs) or (args, kwargs)
+        result = original(*args, **kwargs)
+        after(args[0], args, kwargs)
+        return result
 
-        @functools.wraps(original)
-        def step(*args: Any, **kwargs: Any) -> Any:
-            if kind not in hooked:
-                return original(*args, **kwargs)
-            args, kwargs = before(args[0], args, kwargs) or (args, kwargs)
-            result = original(*args, **kwargs)
-            after(args[0], args, kwargs)
-            return result
-
-        hooked.add(kind)
-        kind.step = step
-        undo.append(lambda: setattr(kind, "step", original) if kind.step is step else None)
-
-    def initialise(optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
-        original_initialise(optimizer, *args, **kwargs)
-        hook(type(optimizer))
+    def hook(kind: type) -> None:
+        if kind not in hooked and "step" in vars(kind):
+            hooked.add(kind)
+            patches.around(kind, "step", step)
 
     for kind in Optimizer.__subclasses__():
         hook(kind)
-    original_initialise = Optimizer.__init__
-    Optimizer.__init__ = initialise  # type: ignore[method-assign, assignment]
-    return [*undo, hooked.clear, lambda: setattr(Optimizer, "__init__", original_initialise)]
+    patches.after(Optimizer, "__init__", lambda _, optimizer, /, *args, **kwargs: hook(type(optimizer)))
 
 
 # Loaders

@@ -142,14 +142,17 @@ def many_ranks(home, steps, ranks, rate):
     run = Run(id=new_id(), name="many ranks", host=platform.node(), started=time.time())
     with webhook_receiver() as (url, arrivals), daemon(home, "--webhook", url) as (client, process):
         client.deliver(Envelope(run=run, process=new_id()))
-        senders, done, is_over = [Sender(home, run, rank) for rank in range(ranks)], 0, threading.Event()
-        for sender in senders:
-            sender.vitals = lambda: Vitals(
+        done, is_over = 0, threading.Event()
+
+        def vitals():
+            return Vitals(
                 pid=os.getpid(),
                 time=time.time(),
                 world_size=ranks,
                 position=Position(time=time.time(), stage="computing", step=done, samples=list(range(BATCH))),
             )
+
+        senders = [Sender(home, run, rank, vitals=vitals) for rank in range(ranks)]
         threading.Thread(target=keep_reading, args=(client, run, readings, is_over), daemon=True).start()
         began, spent = time.monotonic(), (cpu_seconds(process), time.process_time())
         while done < each:

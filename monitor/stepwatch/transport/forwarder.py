@@ -1,104 +1,54 @@
-"""Carries what waits in the spool to a daemon. As a program, it does so for STEPWATCH_URL after a run has gone."""
+"""A program that delivers what runs have left in the spool for STEPWATCH_URL."""
 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import time
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path
 
 from stepwatch.cleanup import tidying
 from stepwatch.errors import StepwatchError
-from stepwatch.home import spool
-from stepwatch.home.paths import UPLOADED_FILES, Home, is_spool_only
-from stepwatch.home.snapshots import LARGEST_UPLOAD
-from stepwatch.schema.records import Envelope, Receipt
-from stepwatch.schema.wire import BadEnvelope
+from stepwatch.home.paths import Home
 from stepwatch.settings import load_limits
 from stepwatch.transport import services
-from stepwatch.transport.client import Client, NotFound, Refused
+from stepwatch.transport.client import Client
+from stepwatch.transport.delivery import DeliveryQueue
 
-PATIENCE_SECONDS = 3600
+GIVE_UP_SECONDS = 3600
 """After this long without an answer it leaves the rest to the next run."""
-LONGEST_PAUSE = 5
+ANSWER_SECONDS = 15
+FIRST_PAUSE, LONGEST_PAUSE = 0.25, 5
 
 
-class Unreadable(StepwatchError):
-    """The file stays for another try: a file server may be away for a moment."""
-
-
-def hand_over(home: Home, envelope: Envelope, seconds: float) -> None:
-    """Put an envelope on disk, and deliver it if a daemon answers within `seconds`. If not, one will take it later."""
-    path = spool.put(home, envelope)
-    if seconds and not is_spool_only():
-        with contextlib.suppress(StepwatchError):
-            dataclasses.replace(Client.wait(home, seconds), timeout=seconds).deliver(envelope)
-            spool.remove(path)
-            return
-    services.start_daemon(home)
-
-
-def forward(client: Client, path: Path) -> tuple[str, Receipt] | None:
-    """Deliver and delete one file. The result is the process that wrote it, and the daemon's reply."""
-    try:
-        envelope = spool.read(path)
-        receipt = client.deliver(envelope)
-    except FileNotFoundError:
-        return None
-    except OSError as error:
-        raise Unreadable(f"{path.name} cannot be read for now ({error.strerror})") from None
-    except (BadEnvelope, Refused) as error:
-        spool.set_aside(path)
-        raise Refused(f"{path.name} was set aside: {error}") from None
-    spool.remove(path)
-    return envelope.process, receipt
-
-
-def upload(client: Client, home: Home, note: Path) -> None:
-    """Send the daemon what it lacks of a snapshot. It lacks nothing if it shares this home."""
-    incident = spool.incident_of(note)
-    with contextlib.suppress(NotFound, Refused, OSError):
-        known = client.incident(incident).snapshot_files
-        for name in UPLOADED_FILES:
-            path = home.snapshots / incident / name
-            if name not in known and path.stat().st_size <= LARGEST_UPLOAD:
-                client.upload(incident, path)
-    spool.remove(note)
-
-
-def _deliveries(home: Home, client: Client, paths: list[Path]) -> Iterator[Path]:
-    """Each file as it is delivered. One that cannot be read holds up no other."""
-    unreadable = None
-    for path in paths:
+def forward(home: Home, paths: list[Path], on_problem: Callable[[str], None]) -> None:
+    """One attempt. The files that cannot be delivered yet stay where they are."""
+    with contextlib.closing(DeliveryQueue(home, ANSWER_SECONDS, on_problem=on_problem)) as queue:
+        queue.adopt(paths)
         try:
-            if path.suffix == spool.SNAPSHOT:
-                upload(client, home, path)
-            elif delivered := forward(client, path):
-                spool.reply(home, delivered[0], delivered[1].warnings)
-        except Unreadable as error:
-            unreadable = error
-        else:
-            yield path
-    if unreadable:
-        raise unreadable
-
-
-def _deliver_all(home: Home, client: Client) -> bool:
-    """False if it has given up."""
-    pause, deadline = 0.25, time.monotonic() + PATIENCE_SECONDS
-    while paths := services.undelivered(home):
-        try:
-            for _ in _deliveries(home, client, paths):
-                pause, deadline = 0.25, time.monotonic() + PATIENCE_SECONDS
+            queue.deliver_all()
+            queue.upload(queue.waiting_snapshots())
         except StepwatchError as error:
-            if pause < LONGEST_PAUSE:
-                print(time.strftime("%Y-%m-%d %H:%M:%S"), error, flush=True)
-            if time.monotonic() > deadline:
-                return False
+            on_problem(str(error))
+
+
+def _empty_the_spool(home: Home) -> bool:
+    """False if it has given up."""
+    pause, deadline = FIRST_PAUSE, time.monotonic() + GIVE_UP_SECONDS
+    while paths := services.undelivered(home):
+        forward(home, paths, _log if pause < LONGEST_PAUSE else lambda text: None)
+        if not set(paths) <= set(services.undelivered(home)):
+            pause, deadline = FIRST_PAUSE, time.monotonic() + GIVE_UP_SECONDS
+        elif time.monotonic() > deadline:
+            return False
+        else:
             pause = min(2 * pause, LONGEST_PAUSE)
         time.sleep(pause)
     return True
+
+
+def _log(text: str) -> None:
+    print(time.strftime("%Y-%m-%d %H:%M:%S"), text, flush=True)
 
 
 def main() -> None:
@@ -111,7 +61,7 @@ def main() -> None:
     while client and goes_on and services.undelivered(home):
         try:
             with lock, services.announced(home, name, client.url):
-                goes_on = _deliver_all(home, client)
+                goes_on = _empty_the_spool(home)
         except filelock.Timeout:
             return
     with contextlib.suppress(StepwatchError):

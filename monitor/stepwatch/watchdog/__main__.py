@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import signal
 import sys
 import time
 from pathlib import Path
 
 from stepwatch.errors import StepwatchError
-from stepwatch.home import spool
 from stepwatch.home.paths import Home, daemon_url
 from stepwatch.schema.records import Envelope
-from stepwatch.transport import forwarder
-from stepwatch.transport.client import Client
+from stepwatch.transport.delivery import DeliveryQueue, deliver_one
 from stepwatch.watchdog.machine import Host
 from stepwatch.watchdog.status_dir import Box, sweep
 from stepwatch.watchdog.watchdog import LONGEST_TICK, LOOK_SECONDS, Witness
@@ -27,7 +24,7 @@ class Reports:
 
     def __init__(self, home: Home) -> None:
         self._home = home
-        self._spooled: Path | None = None
+        self._queue = DeliveryQueue(home, TIMEOUT_SECONDS)
         self._activity: str | None = None
 
     def send(self, envelope: Envelope | None) -> None:
@@ -35,14 +32,17 @@ class Reports:
             return
         with contextlib.suppress(StepwatchError, OSError):
             if envelope.vitals.ending:
-                forwarder.hand_over(self._home, envelope, TIMEOUT_SECONDS)
-            elif daemon_url() and (client := Client.find(self._home)):
-                dataclasses.replace(client, timeout=TIMEOUT_SECONDS).deliver(envelope)
-            elif not (self._spooled and self._spooled.exists()):
-                self._spooled, self._activity = spool.put(self._home, envelope), checkup.activity
-            elif checkup.activity != self._activity:
-                spool.remove(self._spooled)
-                self._spooled, self._activity = spool.put(self._home, envelope), checkup.activity
+                deliver_one(self._home, envelope, TIMEOUT_SECONDS)
+            elif daemon_url() and self._queue.connect():
+                self._queue.add_urgent(envelope.process, envelope, save=False)
+                self._queue.deliver_all()
+            else:
+                self._queue.forget_taken()
+                if self._queue.is_empty or checkup.activity != self._activity:
+                    # Cleared first, so that a report which the disk refuses is tried again.
+                    self._activity = None
+                    self._queue.add_urgent(envelope.process, envelope)
+                    self._activity = checkup.activity
 
 
 def main(folder: Path) -> None:

@@ -17,7 +17,7 @@ from stepwatch.home.paths import Home
 from stepwatch.schema.records import Envelope, Incident
 from stepwatch.schema.vitals import Ending
 from stepwatch.text.explanation import explain, say
-from stepwatch.transport import forwarder
+from stepwatch.transport import delivery
 from stepwatch.transport.client import Client
 from stepwatch.watchdog.status_dir import Box, Status
 
@@ -37,7 +37,7 @@ def tell_the_end(home: Home, own: Status, box: Box, exit_: launching.Exit) -> No
     vitals = own.vitals(None, ending=Ending(time=time.time(), outcome="finished"))
     for other in left:
         spool.put(home, Envelope(run=other, process=own.process, vitals=vitals))
-    forwarder.hand_over(
+    delivery.deliver_one(
         home, Envelope(run=run, process=own.process, incidents=found.incidents, vitals=vitals), EXIT_SECONDS
     )
     for incident in found.incidents:

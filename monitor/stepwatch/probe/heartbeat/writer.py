@@ -48,12 +48,17 @@ class Pulse:
     def __init__(self, home: Home, sender: Sender, probe: Probe) -> None:
         self._home, self._sender, self._probe = home, sender, probe
         self._heart: _Heart | None = None
+        self._latest: _Heart | None = None
         self._patches = Patches()
 
     @property
     def was_terminated(self) -> bool:
         """Whether SIGTERM has arrived, whoever handled it."""
         return self._heart is not None and self._heart.box.was_terminated()
+
+    def vitals(self) -> Vitals | None:
+        """Once it has stopped, they tell how the process ended."""
+        return self._latest.vitals() if self._latest else None
 
     def forget_outlived_sigterm(self) -> None:
         if self._heart:
@@ -62,8 +67,7 @@ class Pulse:
     def start(self) -> None:
         # The sender complains of a home that cannot be written to.
         with contextlib.suppress(OSError):
-            self._heart = _Heart(self._home, self._sender, self._probe)
-            self._sender.vitals = self._heart.vitals
+            self._heart = self._latest = _Heart(self._home, self._sender, self._probe)
             # These end the process, or its Python, with no exit handlers and no trace of the status.
             pid = os.getpid()
             self._patches = Patches(lambda: os.getpid() == pid)

@@ -22,10 +22,9 @@ from stepwatch.probe.snapshot.writing import State
 from stepwatch.probe.step.live_step import LiveStep
 from stepwatch.probe.step.probe import Probe
 from stepwatch.rules.loop import alert
-from stepwatch.schema.records import Envelope, Run, RunStatus, new_id, valid_text
+from stepwatch.schema.records import Run, RunStatus, valid_text
 from stepwatch.settings import Settings
 from stepwatch.text.explanation import say
-from stepwatch.transport import forwarder
 
 MOST_METRICS = 256
 
@@ -35,8 +34,9 @@ class Job:
         self, home: Home, settings: Settings, run: Run, rank: int, in_loader_worker: Callable[[], None]
     ) -> None:
         self._home = home
-        self.sender = Sender(home, replace(run), rank)
-        self.sender.rules = settings.rules
+        self.sender = Sender(
+            home, run, rank, settings.rules, lambda: self.reporter.ledger.catch_up(), lambda: self._pulse.vitals()
+        )
         self.reporter = Reporter(home, settings, self.sender)
         self.probe = Probe(settings, self.reporter)
         self._pulse = Pulse(home, self.sender, self.probe)
@@ -54,7 +54,7 @@ class Job:
 
     def move(self, run: Run, rank: int) -> None:
         self._pulse.stop()
-        self.sender.run, self.sender.rank = replace(run), rank
+        self.sender.move(run, rank)
         self._pulse.start()
 
     def finish(self, status: RunStatus) -> RunStatus:
@@ -80,18 +80,16 @@ class Job:
             self.reporter.flush()
             if status:
                 # This process's children may have taken the run elsewhere.
-                *left, self.sender.run = identity.endings(self._home, replace(self.sender.run, status=status))
-                status = self.sender.run.status
+                *left, last = identity.endings(self._home, replace(self.sender.run, status=status))
+                self.sender.move(last, self.sender.rank)
+                status = last.status
                 for run in left:
                     self.tell(run)
             self.sender.close(status, self.reporter.answer_requests)
 
     def tell(self, run: Run) -> None:
         """About another run than the one being recorded."""
-        try:
-            forwarder.hand_over(self._home, Envelope(run=run, process=new_id(), rank=self.sender.rank), seconds=0)
-        except OSError as error:
-            self.sender.complain(f"cannot write to {self._home.spool} ({error.strerror})")
+        self.sender.tell(run)
 
     def explain(self, error: BaseException, as_note: bool) -> None:
         self._pulse.forget_outlived_sigterm()

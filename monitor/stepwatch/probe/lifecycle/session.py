@@ -101,7 +101,8 @@ class Session:
             self.next_run()
         self._job.adjust(self.settings)
         if given.get("name") and self.settings.name:
-            self._place.run.name = self._job.sender.run.name = valid_text(self.settings.name)
+            self._place.run.name = self.settings.name
+            self._job.sender.rename(self.settings.name)
         if given.get("webhook") and daemon_url():
             say(WEBHOOK_IGNORED)
         if given.get("webhook"):

@@ -121,7 +121,6 @@ class Reporter:
         self._home, self.settings, self._sender = home, settings, sender
         self._recent = RecentBatches(settings.batch_memory_mb * 1e6)
         self.claims, self.ledger = Claims(Board()), Ledger(sender.add_step)
-        sender.collect = self.ledger.catch_up
         self.on_incident: Callable[[Incident], None] = lambda incident: None
         self._followed: set[str] = set()
         self._by_cause: dict[object, Incident] = {}
@@ -139,7 +138,7 @@ class Reporter:
             self._recent.add(batch)
         if batch and (batch.is_private_copy or phase == "train"):
             self._latest_of[phase] = batch
-        if self._sender.requests:
+        if self._sender.has_requests:
             self.answer_requests()
         if self._unsent and time.monotonic() - self._repeats_sent_at > REPEAT_SECONDS:
             self.flush()
@@ -207,8 +206,7 @@ class Reporter:
 
     def answer_requests(self) -> None:
         """Save a batch for each of the daemon's warnings: the latest of that phase, as a reply takes a moment."""
-        while self._sender.requests:
-            warning = self._sender.requests.popleft()
+        for warning in self._sender.take_requests():
             self.on_incident(warning)
             batch = self._latest_of.get(warning.phase)
             if batch and self.settings.capture != "none":
@@ -217,7 +215,7 @@ class Reporter:
                     Finding(Rule(warning.rule, "warning", warning.fix), warning.summary), step, State.for_a_warning()
                 )
                 if self._save_batches(warning, report) and warning.snapshot:
-                    self._sender.snapshots[warning.id] = warning.snapshot
+                    self._sender.add_snapshot(warning.id, warning.snapshot)
 
     def repeat(self, incident: Incident) -> None:
         incident.occurrences += 1
@@ -241,8 +239,7 @@ class Reporter:
             with contained("saving a snapshot"):
                 saved = self._save_batches(incident, report)
         self._sender.add_incident(msgspec.structs.replace(incident))
-        incident.warned_by = list(self._sender.warnings) if incident.severity == "fault" else []
-        self._sender.warnings += [incident.id] * (incident.severity == "warning")
+        incident.warned_by = self._sender.warnings() if incident.severity == "fault" else []
         if report.show:
             say(explain(incident, links.printed_link(self._home, incident.id)))
         if saved:

@@ -94,7 +94,7 @@ def test_an_envelope_with_odd_values(value):
 @given(damaged(wire.encode(VALID)))
 def test_damaged_bytes(data):
     wire.holds_incidents(data)
-    refused_or_stored(wire.decode_own, data)
+    refused_or_stored(wire.decode_truncating, data)
 
 
 @seeded(40)
@@ -116,3 +116,13 @@ def test_deliveries_in_any_order_and_overlap_count_once(deliveries):
         assert [step.step for step in store.latest_steps(RUN.id, "abcdef", 9)] == sent[-9:]
         stretches = store.series(RUN.id, "curves", Window(most=2)).stretches
         assert sum(stretch.values["loss"].count for stretch in stretches) == len(sent)
+
+
+@pytest.mark.parametrize(
+    ("encode", "decode"), [(wire.encode, wire.decode), (to_json, wire.decode_json)], ids=["msgpack", "json"]
+)
+def test_the_encoders_make_any_text_valid(encode, decode):
+    odd = "caf\udce9"
+    sent = Envelope(run=a_run(odd), process="abcdef", steps=[full_step(1, float("inf"), odd)])
+    received = decode(encode(sent))
+    assert (received.run.name, received.steps[0].metrics) == ("caf\\udce9", {"caf\\udce9": float("inf")})

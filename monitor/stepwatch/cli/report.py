@@ -10,7 +10,6 @@ from stepwatch.errors import StepwatchError
 from stepwatch.report import story
 from stepwatch.report.html import as_html
 from stepwatch.report.markdown import as_markdown
-from stepwatch.schema.records import valid_text
 
 _FORMATS = {".html": as_html, ".htm": as_html, ".md": as_markdown}
 
@@ -26,4 +25,4 @@ def write_report(wanted: str, output: Path | None) -> None:
         print(text, end="")
         return
     with opened(output) as file:
-        file.write(valid_text(text).encode())
+        file.write(text.encode(errors="backslashreplace"))

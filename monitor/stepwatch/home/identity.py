@@ -26,7 +26,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from stepwatch.home.paths import ID, Home, entries, write_private
-from stepwatch.schema.records import Count, Id, Run, new_id, valid_text
+from stepwatch.schema.records import Count, Id, Run, new_id, to_json
 from stepwatch.system import launchers
 
 T = TypeVar("T")
@@ -66,12 +66,12 @@ def new_run(
     owner = owner or _login_name()
     run = Run(
         id=part_of or new_id(),
-        name=valid_text(name),
+        name=name,
         host=socket.gethostname(),
         started=time.time(),
-        script=script and valid_text(script),
-        owner=owner and valid_text(owner),
-        project=project and valid_text(project),
+        script=script,
+        owner=owner,
+        project=project,
     )
     with contextlib.suppress(OSError, psutil.Error):
         first_id = run.id = part_of or _launchers_id(home, command) or run.id
@@ -191,7 +191,7 @@ def _claim(home: Home, series: object, claimant: object, least: int = 0) -> int:
 
 def _write(home: Home, key: object, record: object) -> None:
     with contextlib.suppress(OSError):
-        write_private(_folder(home) / f"{_digest(key)}.json", msgspec.json.encode(record))
+        write_private(_folder(home) / f"{_digest(key)}.json", to_json(record))
 
 
 def _read(home: Home, key: object, kind: type[T]) -> T | None:

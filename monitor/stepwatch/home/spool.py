@@ -64,7 +64,7 @@ def total_size(home: Home) -> int:
 
 
 def read(path: Path) -> Envelope:
-    return wire.decode_own(path.read_bytes())
+    return wire.decode_truncating(path.read_bytes())
 
 
 def remove(path: Path) -> None:

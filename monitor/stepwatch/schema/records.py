@@ -5,6 +5,7 @@ Fields may be added, with a default. Renaming or removing one needs a new format
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 from typing import Annotated, Any, Literal, TypeVar
@@ -324,21 +325,30 @@ def valid_text(text: str) -> str:
 
 
 def to_json(record: object) -> bytes:
-    """Strict JSON, with non-finite numbers as the strings "nan", "inf" and "-inf"."""
-    return msgspec.json.encode(_spell_out(msgspec.to_builtins(record)))
+    """Strict JSON, with non-finite numbers as the strings "nan", "inf" and "-inf". It takes any text."""
+    return msgspec.json.encode(_encodable(msgspec.to_builtins(record), finite_only=True))
 
 
 def from_json(data: bytes, kind: type[T]) -> T:
     return msgspec.json.decode(data, type=kind, strict=False)
 
 
-def _spell_out(value: object) -> object:
+def to_msgpack(record: object, longest_text: int | None = None) -> bytes:
+    """It takes any text, and cuts each to `longest_text` if that is given."""
+    if longest_text is None:
+        with contextlib.suppress(UnicodeEncodeError):
+            return msgspec.msgpack.encode(record)
+    return msgspec.msgpack.encode(_encodable(msgspec.to_builtins(record), longest_text))
+
+
+def _encodable(value: object, longest_text: int | None = None, finite_only: bool = False) -> object:
+    """The one place where a record's text is made valid, so that whoever fills in a record need not."""
     if isinstance(value, float):
-        return value if math.isfinite(value) else str(value)
+        return str(value) if finite_only and not math.isfinite(value) else value
     if isinstance(value, str):
-        return value if value.isascii() else valid_text(value)
+        return (value if value.isascii() else valid_text(value))[:longest_text]
     if isinstance(value, dict):
-        return {key: _spell_out(item) for key, item in value.items()}
+        return {_encodable(k, longest_text): _encodable(v, longest_text, finite_only) for k, v in value.items()}
     if isinstance(value, list | tuple):
-        return [_spell_out(item) for item in value]
+        return [_encodable(item, longest_text, finite_only) for item in value]
     return value

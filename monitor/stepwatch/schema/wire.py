@@ -5,7 +5,7 @@ from __future__ import annotations
 import msgspec
 
 from stepwatch.errors import StepwatchError
-from stepwatch.schema.records import LONGEST_NAME, WIRE_VERSION, Envelope, from_json, valid_text
+from stepwatch.schema.records import LONGEST_NAME, WIRE_VERSION, Envelope, from_json, to_msgpack
 
 LARGEST_ENVELOPE = 16 * 2**20
 _DECODER = msgspec.msgpack.Decoder(Envelope)
@@ -38,10 +38,7 @@ def holds_incidents(data: bytes) -> bool:
 
 
 def encode(envelope: Envelope) -> bytes:
-    try:
-        return msgspec.msgpack.encode(envelope)
-    except UnicodeEncodeError:
-        return msgspec.msgpack.encode(_tamed(msgspec.to_builtins(envelope)))
+    return to_msgpack(envelope)
 
 
 def decode(data: bytes) -> Envelope:
@@ -69,13 +66,13 @@ def decode_json(data: bytes) -> Envelope:
         raise BadEnvelope(_cause(error)) from None
 
 
-def decode_own(data: bytes) -> Envelope:
+def decode_truncating(data: bytes) -> Envelope:
     """For what a probe wrote. A name beyond the limit is cut short, so that its steps are not lost over it."""
     try:
         return decode(data)
     except BadEnvelope as refusal:
         try:
-            return decode(msgspec.msgpack.encode(_tamed(msgspec.msgpack.decode(data), LONGEST_NAME)))
+            return decode(to_msgpack(msgspec.msgpack.decode(data), LONGEST_NAME))
         except (*_MALFORMED, TypeError):
             raise refusal from None
 
@@ -88,14 +85,4 @@ def _check(version: int) -> None:
 def _cause(error: Exception) -> str:
     if isinstance(error, OverflowError):
         return "an integer is out of range"
-    return "the envelope is nested too deeply" if isinstance(error, RecursionError) else valid_text(str(error)[:300])
-
-
-def _tamed(value: object, longest: int | None = None) -> object:
-    if isinstance(value, str):
-        return valid_text(value)[:longest]
-    if isinstance(value, dict):
-        return {_tamed(key, longest): _tamed(item, longest) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_tamed(item, longest) for item in value]
-    return value
+    return "the envelope is nested too deeply" if isinstance(error, RecursionError) else str(error)[:300]

@@ -201,7 +201,7 @@ class DeliveryQueue:
                 receipt = self._client.deliver(envelope)
             except Refused:
                 # Checking every name's length beforehand would cost each step of every run.
-                receipt = self._client.deliver(wire.decode_own(wire.encode(envelope)))
+                receipt = self._client.deliver(wire.decode_truncating(wire.encode(envelope)))
         except (Refused, wire.BadEnvelope):
             self.is_answering = True
             raise

@@ -68,7 +68,7 @@ def scene(stacks: Sequence[Stack], webhook: str | None) -> Scene | None:
         return Scene(stacks=shown)
     start = max(1, site.line - CONTEXT_LINES)
     lines = _lines(site.file)[start - 1 : site.line + CONTEXT_LINES]
-    context = [valid_text(mask_source(line.rstrip(), webhook)[:LONGEST_LINE]) for line in lines]
+    context = [mask_source(line.rstrip(), webhook)[:LONGEST_LINE] for line in lines]
     return Scene(stacks=shown, site=site, context=context, context_start=start if context else None)
 
 
@@ -142,4 +142,5 @@ def _slashed(file: str) -> str:
 
 
 def _unescaped(text: str) -> str:
+    """Spelt as in a decoded status file, with whose file names it is compared."""
     return valid_text(_ESCAPE.sub(lambda found: chr(min(int(found[1][1:], 16), 0x10FFFF)), text))

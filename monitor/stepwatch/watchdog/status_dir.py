@@ -23,7 +23,7 @@ import msgspec
 from msgspec import Struct
 
 from stepwatch.home.paths import ID, Home, entries, is_on_network
-from stepwatch.schema.records import Envelope, Id, Incident, Run, Tuning, new_id
+from stepwatch.schema.records import Envelope, Id, Incident, Run, Tuning, new_id, to_msgpack
 from stepwatch.schema.vitals import Checkup, Ending, Position, Stack, Vitals
 from stepwatch.system import processes
 from stepwatch.watchdog import progress_format
@@ -244,7 +244,7 @@ class Slot:
 
 def framed(record: object) -> bytes:
     """With its length and checksum, since it is overwritten in place while others read it."""
-    data = msgspec.msgpack.encode(record)
+    data = to_msgpack(record)
     return _FRAME.pack(len(data), zlib.crc32(data)) + data
 
 

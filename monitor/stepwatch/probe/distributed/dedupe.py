@@ -7,7 +7,7 @@ import hashlib
 import msgspec
 
 from stepwatch.probe.distributed.kv_store import Board
-from stepwatch.schema.records import Incident, Run
+from stepwatch.schema.records import Incident, Run, to_msgpack
 
 STEPS_A_FAULT_TAKES_TO_SPREAD = 64
 
@@ -30,7 +30,7 @@ class Claims:
         return self._read(key)
 
     def published(self, incident: Incident) -> None:
-        self.board.put(f"incident/{incident.id}", msgspec.msgpack.encode(incident))
+        self.board.put(f"incident/{incident.id}", to_msgpack(incident))
 
     def announce(self, incident: Incident, step: int) -> None:
         """Each time that a training step meets the fault, since each time it may spread."""

@@ -11,7 +11,6 @@ from collections.abc import Sequence
 from types import CodeType
 
 from stepwatch.probe.runtime import background, sites
-from stepwatch.schema.records import valid_text
 from stepwatch.schema.vitals import MOST_THREADS, Frame, Stack
 from stepwatch.watchdog.stacks import shortened
 from stepwatch.watchdog.status_dir import Loop
@@ -27,7 +26,7 @@ def loops_here() -> list[Loop]:
         code = frame.f_code
         for first, last in () if sites.is_ours(code.co_filename) else _loops(code):
             if first <= (line or 0) <= last:
-                found.append(Loop(valid_text(code.co_filename), first, last, innermost=not found))
+                found.append(Loop(code.co_filename, first, last, innermost=not found))
         if len(found) >= 2 or _is_top_level(code):
             break
     return found[:2]
@@ -41,10 +40,10 @@ def all_stacks(training_thread: int) -> list[Stack]:
         name = names.get(ident, f"{ident:#x}")
         if ident not in background.running:
             frames = [
-                Frame(valid_text(frame.f_code.co_filename[:1000]), line or 0, valid_text(frame.f_code.co_name[:200]))
+                Frame(frame.f_code.co_filename[:1000], line or 0, frame.f_code.co_name[:200])
                 for frame, line in traceback.walk_stack(innermost)
             ]
-            stack = Stack(thread=valid_text(name[:200]), frames=shortened(frames))
+            stack = Stack(thread=name[:200], frames=shortened(frames))
             if ident == training_thread:
                 stacks[0] = stack
             else:

@@ -15,7 +15,7 @@ from stepwatch.home import identity
 from stepwatch.home.paths import Home, Launch
 from stepwatch.probe.lifecycle import children
 from stepwatch.probe.runtime import torch_compat
-from stepwatch.schema.records import Run, RunStatus, valid_text
+from stepwatch.schema.records import Run, RunStatus
 from stepwatch.settings import Settings
 from stepwatch.system import launchers
 from stepwatch.transport.services import unwatched_environment
@@ -29,7 +29,7 @@ class RunAndRank:
         parent_run = None if children.is_helper() else children.inherited
         given = None if children.is_helper() else os.environ.get("STEPWATCH_RUN")
         script = getattr(sys.modules.get("__main__"), "__file__", None)
-        self._default_name = valid_text(Path(script or "python").stem)
+        self._default_name = Path(script or "python").stem
         self.is_guest = bool(parent_run or given)
         """`stepwatch run`, or the parent process, has begun the run and will tell how it ends."""
         self.rank = parent_run.rank if parent_run and not launchers.is_spawned_rank() else launchers.rank()

@@ -118,7 +118,7 @@ def test_alerts_test_tries_one_destination_or_one_url(workspace, receiver):
     assert workspace.stepwatch("alerts", "test", "two").returncode == 0
     url = f"http://{receiver.host}/open-apis/bot/v2/hook/s3cr3t"
     done = workspace.stepwatch("alerts", "test", "--json", "--webhook", url)
-    assert [(trial["service"], trial["failure"]) for trial in json.loads(done.stdout)] == [("feishu", None)]
+    assert [(result["service"], result["failure"]) for result in json.loads(done.stdout)] == [("feishu", None)]
     assert [request.path for request in receiver.requests] == ["/hook/s3cr3t/2", "/open-apis/bot/v2/hook/s3cr3t"]
     mistaken = workspace.stepwatch("alerts", "test", receiver.url)
     assert "only one, two" in mistaken.stderr

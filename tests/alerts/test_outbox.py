@@ -213,7 +213,7 @@ def test_a_program_hears_of_every_incident_in_a_storm(desk, receiver, monkeypatc
 
 @pytest.mark.parametrize("service", CHATS)
 def test_the_pace_is_within_every_services_limit(service):
-    pace, sent = rate_limit.Pace(SERVICES[service]), []
+    pace, sent = rate_limit.TokenBucket(SERVICES[service]), []
     for now in (tick / 20 for tick in range(20 * 300)):
         if pace.allowance(now) > 0:
             pace.spend(now, 0)

@@ -21,7 +21,7 @@ from stepwatch.home.snapshots import read_manifest
 from stepwatch.schema.records import Envelope, Manifest, SavedBatch, Stats, new_id, to_json
 from stepwatch.schema.summaries import Window
 from stepwatch.settings import Limits, load_limits
-from stepwatch.watchdog.status_dir import Box, Status
+from stepwatch.watchdog.status_dir import Status, StatusDir
 from support.records import a_fault, a_run, a_step, envelope, stored_steps
 
 LENGTH, FAULT_AT = 90_000, 40_000
@@ -86,7 +86,7 @@ def test_logs_launch_files_and_litter_are_bounded(workspace, monkeypatch):
         home.save_launch(run.id, Launch(command=None, directory="", environment={}))
     unneeded, with_snapshot, live, *latest = (home.launches / f"{run.id}.json" for run in runs)
     save_snapshot(home, a_fault(runs[1]))
-    Box.create(home, Status(run=runs[2], process=new_id(), pid=1, born=0, time=0))
+    StatusDir.create(home, Status(run=runs[2], process=new_id(), pid=1, born=0, time=0))
     identity.note_move(home, runs[0].id, runs[1])
     identity.first_answer(home, "a question", True)
     old = [

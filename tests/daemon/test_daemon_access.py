@@ -11,7 +11,7 @@ import pytest
 from starlette.exceptions import HTTPException
 
 from stepwatch import StepwatchError
-from stepwatch.daemon.http.auth import Gate
+from stepwatch.daemon.http.auth import Authenticator
 from stepwatch.home.snapshots import parse_manifest
 from stepwatch.schema import wire
 from stepwatch.schema.records import Manifest, SavedBatch, to_json
@@ -68,7 +68,7 @@ def test_the_names_that_the_daemon_answers_to(monkeypatch, address, host, is_let
     monkeypatch.setenv("STEPWATCH_ALLOWED_HOSTS", "other.example, alias.example")
     monkeypatch.setattr("socket.getfqdn", lambda: "here.example")
     try:
-        Gate("t", address).check({"authorization": "Bearer t", "host": host})
+        Authenticator("t", address).check({"authorization": "Bearer t", "host": host})
     except HTTPException as refusal:
         assert (refusal.status_code, is_let_in) == (403, False)
     else:

@@ -4,19 +4,19 @@ import threading
 import pytest
 
 from stepwatch import StepwatchError
-from stepwatch.daemon.http.ingest_queue import MOST_WAITING_BYTES, Lane
+from stepwatch.daemon.http.ingest_queue import MOST_WAITING_BYTES, IngestQueue
 
 
-def test_a_full_lane_turns_work_away_until_it_has_caught_up():
+def test_a_full_queue_turns_work_away_until_it_has_caught_up():
     async def scenario():
-        lane, may_finish = Lane("test"), threading.Event()
-        slow = asyncio.create_task(lane.take(MOST_WAITING_BYTES, may_finish.wait))
+        queue, may_finish = IngestQueue("test"), threading.Event()
+        slow = asyncio.create_task(queue.take(MOST_WAITING_BYTES, may_finish.wait))
         await asyncio.sleep(0)
         try:
             with pytest.raises(StepwatchError, match="faster than"):
-                await asyncio.wait_for(lane.take(1, list), 30)
+                await asyncio.wait_for(queue.take(1, list), 30)
         finally:
             may_finish.set()
-        return await slow, await lane.take(MOST_WAITING_BYTES, list)
+        return await slow, await queue.take(MOST_WAITING_BYTES, list)
 
     assert asyncio.run(scenario()) == (True, [])

@@ -1,4 +1,4 @@
-"""What the daemon concludes from heartbeats and witnesses' reports, on a clock that the test turns."""
+"""What the daemon concludes from heartbeats and watchdogs' reports, on a clock that the test turns."""
 
 import subprocess
 import sys
@@ -8,7 +8,7 @@ import pytest
 
 from stepwatch.daemon import queries
 from stepwatch.daemon.alerts.messages import Alert, messages
-from stepwatch.daemon.liveness import Lookout
+from stepwatch.daemon.liveness import LivenessMonitor
 from stepwatch.daemon.storage.store import Store
 from stepwatch.home.paths import Home
 from stepwatch.rules.process import killed
@@ -18,7 +18,7 @@ from stepwatch.schema.vitals import Checkup, Ending, Frame, GpuError, Position, 
 from stepwatch.system import processes
 from stepwatch.text.explanation import explain
 from stepwatch.watchdog import status_dir
-from stepwatch.watchdog.status_dir import Box, Status
+from stepwatch.watchdog.status_dir import Status, StatusDir
 
 RUN = "abcdef"
 
@@ -26,18 +26,18 @@ RUN = "abcdef"
 class Lab:
     def __init__(self, home):
         self.home, self.store, self.now = home, Store(None), 1000.0
-        self.lookout = Lookout(home, self.store, lambda: self.now)
+        self.liveness = LivenessMonitor(home, self.store, lambda: self.now)
         self.wait(0.5)
 
     def restart(self):
-        self.lookout.close()
-        self.lookout = Lookout(self.home, self.store, lambda: self.now)
+        self.liveness.close()
+        self.liveness = LivenessMonitor(self.home, self.store, lambda: self.now)
 
     def wait(self, seconds):
         for _ in range(int(2 * seconds)):
             self.now += 0.5
-            for envelope in self.lookout.check():
-                self.store.add(envelope, [self.lookout])
+            for envelope in self.liveness.check():
+                self.store.add(envelope, [self.liveness])
 
     def hear(self, rank=0, ranks=1, attempt=0, step=7, run=RUN, ending=None, died=None, activity=None, **checkup):
         self.now += 0.01
@@ -50,7 +50,7 @@ class Lab:
             checkup=activity and Checkup(time=self.now, activity=activity, **checkup),
         )
         told = Run(id=run, name="a run", host="node", started=self.now, attempt=attempt)
-        self.store.add(Envelope(run=told, process=f"{attempt}0000{rank}", rank=rank, vitals=vitals), [self.lookout])
+        self.store.add(Envelope(run=told, process=f"{attempt}0000{rank}", rank=rank, vitals=vitals), [self.liveness])
 
     @property
     def found(self):
@@ -63,7 +63,7 @@ class Lab:
 def lab(tmp_path):
     made = Lab(Home(tmp_path))
     yield made
-    made.lookout.close()
+    made.liveness.close()
     made.store.close()
 
 
@@ -75,9 +75,9 @@ def test_silence_is_a_death_and_is_taken_back_when_the_network_heals(lab):
     lab.wait(110)
     lab.hear()
     lab.wait(110)
-    assert (lab.found, lab.lookout.is_waiting()) == (("running", []), True)
+    assert (lab.found, lab.liveness.is_waiting()) == (("running", []), True)
     lab.wait(15)
-    assert (lab.found, lab.lookout.is_waiting()) == (("killed", [("killed", 0)]), False)
+    assert (lab.found, lab.liveness.is_waiting()) == (("killed", [("killed", 0)]), False)
     lab.hear(step=99)
     lab.wait(1)
     assert (lab.found, lab.store.incidents()[0].resolved_at) == (("running", []), 99)
@@ -93,7 +93,7 @@ def test_late_news_of_a_bad_end_takes_the_place_of_a_silence(lab, ending, ranks)
     lab.hear(0, ranks, ending=ending)
     lab.wait(10)
     assert lab.found == (ending["outcome"], [("killed", 0)] * (ending is KILLED))
-    assert (lab.store.incidents()[0].superseded, lab.lookout.is_waiting()) == (True, False)
+    assert (lab.store.incidents()[0].superseded, lab.liveness.is_waiting()) == (True, False)
     assert queries.verdicts(lab.store)[0].label == {"killed": "killed", "failed": "faulted"}.get(
         ending["outcome"], "finished"
     )
@@ -154,7 +154,7 @@ def test_time_in_which_the_daemon_could_not_listen_does_not_count(lab, restarts)
 def test_time_in_which_the_disk_was_full_does_not_count(lab):
     lab.hear()
     lab.wait(100)
-    lab.lookout.note_refused(Envelope(run=Run(id="fedcba", name="other", host="node", started=0), process=RUN))
+    lab.liveness.note_refused(Envelope(run=Run(id="fedcba", name="other", host="node", started=0), process=RUN))
     lab.wait(100)
     assert lab.found == ("running", [])
     lab.wait(25)
@@ -165,7 +165,7 @@ def test_the_labels_that_a_script_chose_outlast_its_supervisor_s(lab):
     def tell(process, label):
         run = Run(id=RUN, name=label, owner=label, project=label, host="node", started=0)
         vitals = Vitals(pid=1, time=lab.now, supervisor=label == "outer")
-        lab.store.add(Envelope(run=run, process=process, vitals=vitals), [lab.lookout])
+        lab.store.add(Envelope(run=run, process=process, vitals=vitals), [lab.liveness])
 
     for process, label in (("aaaaaa", "outer"), ("bbbbbb", "inner"), ("aaaaaa", "outer")):
         tell(process, label)
@@ -184,7 +184,7 @@ def test_a_silent_process_that_left_word_of_sigterm_in_a_shared_home_was_preempt
     lab.hear()
     folder = lab.home.root / "processes" / f"{RUN}-000000-0123456789ab-e15e00000000"
     folder.mkdir(parents=True)
-    Box(folder).note_termination()
+    StatusDir(folder).note_termination()
     lab.wait(125)
     assert lab.found == ("preempted", [])
 
@@ -242,7 +242,7 @@ def test_ranks_that_end_because_another_did_are_not_blamed(lab, first, second, e
     lab.hear(1, 2, ending=second, died=995)
     lab.hear(0, 2, ending=first, died=990)
     lab.wait(3)
-    assert (lab.found, lab.lookout.is_waiting()) == (expected, False)
+    assert (lab.found, lab.liveness.is_waiting()) == (expected, False)
 
 
 @pytest.mark.parametrize(
@@ -274,7 +274,7 @@ def test_a_stall_outlasts_a_restart_and_resolves_with_progress(lab):
         lab.hear(activity=activity)
         lab.wait(1)
         assert lab.found == ("running", [("stalled", 0)])
-    # The process's own heartbeat comes before its witness's next report.
+    # The process's own heartbeat comes before its watchdog's next report.
     lab.hear(step=8)
     lab.wait(1)
     assert [incident.resolved_at for incident in lab.store.incidents()] == [8]
@@ -298,7 +298,7 @@ def test_a_local_death_is_told_within_seconds_even_if_the_daemon_was_down_for_it
     counter.write_text(f"oom_kill {3 + kills_since}\n")
     run = Run(id=RUN, name="a run", host="here", started=0)
     facts = {"announced": True, "oom_counter": str(counter), "oom_kills": 3}
-    Box.create(lab.home, Status(run=run, process=RUN, pid=process.pid, born=born, time=1, **facts))
+    StatusDir.create(lab.home, Status(run=run, process=RUN, pid=process.pid, born=born, time=1, **facts))
     lab.wait(2)
     assert lab.found == ("killed", [("killed", 0)])
     assert words in lab.store.incidents()[0].summary
@@ -308,7 +308,7 @@ def test_a_local_death_is_told_within_seconds_even_if_the_daemon_was_down_for_it
 def test_what_is_written_on_every_step_stays_off_a_network_home(tmp_path, monkeypatch):
     monkeypatch.setattr(status_dir, "is_on_network", lambda path: True)
     run = Run(id=RUN, name="a run", host="here", started=0)
-    made = Box.create(Home(tmp_path), Status(run=run, process=RUN, pid=1, born=0, time=1))
+    made = StatusDir.create(Home(tmp_path), Status(run=run, process=RUN, pid=1, born=0, time=1))
     local = made.status_file.resolve()
     assert (made.status().pid, local.is_relative_to(tmp_path)) == (1, False)
     made.remove()

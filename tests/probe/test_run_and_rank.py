@@ -14,7 +14,7 @@ from stepwatch.probe.lifecycle.run_and_rank import RunAndRank
 from stepwatch.schema.records import Run
 from stepwatch.settings import Settings
 from stepwatch.system import processes
-from stepwatch.watchdog.status_dir import Box, Status
+from stepwatch.watchdog.status_dir import Status, StatusDir
 
 
 @pytest.mark.parametrize(
@@ -26,7 +26,7 @@ def test_a_resume_continues_a_run_only_if_that_has_stopped(tmp_path, attempt, is
     home, pid = Home(tmp_path), os.getpid()
     run = Run(id="abcdef", name="a run", host="here", started=0, attempt=attempt)
     born = processes.birth(pid) - (0 if is_alive else 100)
-    Box.create(home, Status(run=run, process=run.id, pid=pid, born=born, time=time.time()))
+    StatusDir.create(home, Status(run=run, process=run.id, pid=pid, born=born, time=time.time()))
     found = RunAndRank(home, Settings(name=run.name)).continuing(identity.Checkpoint(run.id, 0, run.name, 5))
     assert (found and (found.id, found.attempt)) == ((run.id, 1) if continues else None)
 

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, Dataset, Subset
 
 import stepwatch
 from stepwatch.home.paths import Home
-from stepwatch.watchdog.status_dir import boxes_here
+from stepwatch.watchdog.status_dir import status_dirs_here
 
 
 class Rows(Dataset):
@@ -92,7 +92,7 @@ def sigterm_answered_with_an_error():
 def sigterm_outlived():
     signal.signal(signal.SIGTERM, lambda *_: None)
     train(lambda: os.kill(os.getpid(), signal.SIGTERM))
-    status = next(b for b in boxes_here(Home.current()) if (s := b.status()) and s.pid == os.getpid()).status_file
+    status = next(b for b in status_dirs_here(Home.current()) if (s := b.status()) and s.pid == os.getpid()).status_file
     # Until a whole beat has passed.
     for _ in range(3):
         before = status.read_bytes()

@@ -131,7 +131,7 @@ def test_a_step_that_computes_is_given_longer_than_one_that_waits(fates):
 
 
 @pytest.mark.parametrize("route", ["url", "spool"])
-def test_a_process_whose_daemon_is_elsewhere_has_a_witness_of_its_own(workspace, tmp_path, route):
+def test_a_process_whose_daemon_is_elsewhere_has_a_watchdog_of_its_own(workspace, tmp_path, route):
     client = workspace.client()
     remote = {"STEPWATCH_HOME": str(tmp_path / "node"), "STEPWATCH_URL": client.url, "STEPWATCH_TOKEN": client.token}
     names = ["sigkill_when_told", "sigterm_when_told"]

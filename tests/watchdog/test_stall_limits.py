@@ -8,26 +8,26 @@ import pytest
 from stepwatch.probe.heartbeat.stacks import all_stacks, loops_here
 from stepwatch.schema.vitals import Frame
 from stepwatch.watchdog import cgroups, stacks
-from stepwatch.watchdog.stall_limits import Patience, Sighting
+from stepwatch.watchdog.stall_limits import Observation, StallDetector
 from stepwatch.watchdog.status_dir import Pace
 
 
-def seconds_until_stalled(patience=None, step=50, region="step", **seen):
-    patience = patience or Patience(Pace())
-    patience.observe(1, Sighting(step, progressed=True))
+def seconds_until_stalled(detector=None, step=50, region="step", **seen):
+    detector = detector or StallDetector(Pace())
+    detector.observe(1, Observation(step, progressed=True))
     for second in range(1, 20_000):
-        patience.observe(1, Sighting(step, region=region, **seen))
-        if patience.activity == "stalled":
+        detector.observe(1, Observation(step, region=region, **seen))
+        if detector.activity == "stalled":
             return second
     return None
 
 
 def after_a_pause(seconds, step=50, **seen):
-    patience = Patience(Pace())
-    patience.observe(1, Sighting(step, progressed=True))
+    detector = StallDetector(Pace())
+    detector.observe(1, Observation(step, progressed=True))
     for _ in range(seconds - 1):
-        patience.observe(1, Sighting(step, **{"region": "step"} | seen))
-    return patience
+        detector.observe(1, Observation(step, **{"region": "step"} | seen))
+    return detector
 
 
 @pytest.mark.parametrize(
@@ -107,7 +107,7 @@ def test_a_line_is_placed_by_the_loops_around_the_backward_pass(tmp_path):
 def test_faulthandlers_text_is_read_with_its_escapes():
     dump = (
         'Thread 0x0a (most recent call first):\n  File "/u/\\u8bad.py", line 3 in wait\n\n'
-        'Thread 0x0c (most recent call first):\n  File "/x/stepwatch/probe/pulse.py", line 1 in _work\n\n'
+        'Thread 0x0c (most recent call first):\n  File "/x/stepwatch/probe/heartbeat/writer.py", line 1 in _work\n\n'
         'Current thread 0x0b (most recent call first):\n  File "C:\\u\\a.py", line 7 in <module>\n  ...\n'
     )
     found = stacks.from_dump(dump, training_thread=10, current_first=True)

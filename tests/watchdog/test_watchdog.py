@@ -1,4 +1,4 @@
-"""What a witness makes of a box, on a clock that the test turns."""
+"""What a watchdog makes of a status directory, on a clock that the test turns."""
 
 import errno
 import os
@@ -12,16 +12,16 @@ from stepwatch.schema.vitals import Ending, Frame, Stack
 from stepwatch.system import processes
 from stepwatch.watchdog import exit_cause, progress_format
 from stepwatch.watchdog.machine import Host, Tree
-from stepwatch.watchdog.status_dir import Box, Status, framed
-from stepwatch.watchdog.watchdog import Witness
+from stepwatch.watchdog.status_dir import Status, StatusDir, framed
+from stepwatch.watchdog.watchdog import Watchdog
 
 RUN = Run(id="abcdef", name="a run", host="here", started=0)
 
 
-def box_at(home, frame, **facts):
+def directory_at(home, frame, **facts):
     stacks = [Stack(thread="training", frames=[frame, Frame("/x/torch/optim/sgd.py", 1, "step")])]
     pid = os.getpid()
-    return Box.create(
+    return StatusDir.create(
         home, Status(run=RUN, process=RUN.id, pid=pid, born=processes.birth(pid), time=1, stacks=stacks, **facts)
     )
 
@@ -30,8 +30,8 @@ def test_a_death_shows_the_source_without_the_runs_webhook(tmp_path):
     home, script = Home(tmp_path).prepare(), tmp_path / "train.py"
     script.write_text('URL = "https://a.example/s3cr3t"\ntrain()\n')
     home.save_launch(RUN.id, Launch(command=None, directory="", environment={}, webhook="https://a.example/s3cr3t"))
-    box = box_at(home, Frame(str(script), 2, "<module>"))
-    assert exit_cause.examine(box, box.status()).scene.context == ['URL = "REDACTED"', "train()"]
+    directory = directory_at(home, Frame(str(script), 2, "<module>"))
+    assert exit_cause.examine(directory, directory.status()).scene.context == ['URL = "REDACTED"', "train()"]
 
 
 def test_a_process_that_leaves_while_the_disk_is_full_was_not_killed(tmp_path, monkeypatch):
@@ -39,29 +39,31 @@ def test_a_process_that_leaves_while_the_disk_is_full_was_not_killed(tmp_path, m
         path.touch()
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    box = box_at(Home(tmp_path), Frame("train.py", 2, "<module>"))
+    directory = directory_at(Home(tmp_path), Frame("train.py", 2, "<module>"))
     monkeypatch.setattr(Path, "write_bytes", create_and_fail)
-    box.end(Ending(time=2, outcome="failed"))
-    assert exit_cause.examine(box, box.status()).outcome == "failed"
+    directory.end(Ending(time=2, outcome="failed"))
+    assert exit_cause.examine(directory, directory.status()).outcome == "failed"
 
 
-def stalls_within(seconds, box, monkeypatch, **tree):
+def stalls_within(seconds, directory, monkeypatch, **tree):
     """At step 501."""
     monkeypatch.setattr(Host, "start", lambda self: None)
     monkeypatch.setattr(Tree, "read", lambda self, now: vars(self).update(tree))
-    box.mark_file.write_bytes(progress_format.HEADER.pack(1, 501, 0, 0, progress_format.COMPUTING, False, True, 0))
-    status, witness, activities = box.status(), Witness(box, box.status(), Host()), set()
+    directory.mark_file.write_bytes(
+        progress_format.HEADER.pack(1, 501, 0, 0, progress_format.COMPUTING, False, True, 0)
+    )
+    status, watchdog, activities = directory.status(), Watchdog(directory, directory.status(), Host()), set()
     for status.time in range(2, seconds, 2):
-        box.status_file.write_bytes(framed(status))
-        if envelope := witness.look(2):
+        directory.status_file.write_bytes(framed(status))
+        if envelope := watchdog.look(2):
             activities.add(envelope.vitals.checkup.activity)
     return "stalled" in activities
 
 
 @pytest.mark.parametrize(("first_step", "stalls"), [(1, True), (501, False), (None, False)])
 def test_the_first_steps_after_a_resume_may_be_slow(tmp_path, monkeypatch, first_step, stalls):
-    box = box_at(Home(tmp_path), Frame("/u/train.py", 1, "forward"), first_step=first_step)
-    assert stalls_within(100, box, monkeypatch) == stalls
+    directory = directory_at(Home(tmp_path), Frame("/u/train.py", 1, "forward"), first_step=first_step)
+    assert stalls_within(100, directory, monkeypatch) == stalls
 
 
 @pytest.mark.parametrize(
@@ -69,5 +71,5 @@ def test_the_first_steps_after_a_resume_may_be_slow(tmp_path, monkeypatch, first
     [("storage.py", False, True), ("storage.py", True, False), ("serialization.py", False, False)],
 )
 def test_saving_is_not_taken_for_a_spinning_gpu(tmp_path, monkeypatch, file, moves_data, stalls):
-    box = box_at(Home(tmp_path), Frame(f"/x/torch/{file}", 1, "f"), first_step=1, gpus=["a"])
-    assert stalls_within(100, box, monkeypatch, busy=True, moves_data=moves_data) == stalls
+    directory = directory_at(Home(tmp_path), Frame(f"/x/torch/{file}", 1, "f"), first_step=1, gpus=["a"])
+    assert stalls_within(100, directory, monkeypatch, busy=True, moves_data=moves_data) == stalls

@@ -108,7 +108,9 @@ def _tidy_launches(home: Home, runs_with_snapshots: set[str]) -> None:
             if _screen_launch(home, path, changed_at):
                 launches.append((changed_at, path))
     # A live run needs its webhook, and a snapshot its command.
-    needed = runs_with_snapshots | {box.name.partition("-")[0] for box in entries(home.boxes, ".*", folders=True)}
+    needed = runs_with_snapshots | {
+        directory.name.partition("-")[0] for directory in entries(home.status_dirs, ".*", folders=True)
+    }
     _remove(path for _, path in sorted(launches)[:-MOST_LAUNCHES] if path.stem not in needed)
 
 

@@ -24,15 +24,15 @@ def test(
     from stepwatch.daemon.alerts.send_test import try_destinations
 
     home = Home.current().prepare()
-    trials, problems = try_destinations(home, name, webhook)
+    results, problems = try_destinations(home, name, webhook)
     for problem in problems:
         say(f"stepwatch: {printable(problem)}")
     if is_exposed(home):
         say(f"stepwatch: other users can read {home.root / FILE}; run chmod 600 on it")
     if as_json:
-        print_json(trials)
+        print_json(results)
     else:
-        for trial in trials:
-            print(printable(str(trial)))
-    if problems or any(trial.failure for trial in trials):
+        for result in results:
+            print(printable(str(result)))
+    if problems or any(result.failure for result in results):
         raise typer.Exit(1)

@@ -7,7 +7,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from stepwatch.daemon.alerts.outbox import Outbox
-from stepwatch.daemon.liveness.known_processes import Roll
+from stepwatch.daemon.liveness.known_processes import KnownProcesses
 from stepwatch.daemon.storage.store import Store
 from stepwatch.daemon.storage.verdicts import judge
 from stepwatch.home.paths import BATCH_FILE, CONTEXT_FILE, MANIFEST_FILE, STATE_FILE, Home
@@ -31,7 +31,7 @@ def run_detail(store: Store, run_id: str) -> RunDetail | None:
     if run is None:
         return None
     with store.transaction() as db:
-        roll = Roll.load(db, run.id)
+        known = KnownProcesses.load(db, run.id)
     incidents, acknowledged = store.incidents_of(run.id), store.acknowledgements()
     run.faults = sum(incident.severity == "fault" for incident in incidents)
     run.warnings = len(incidents) - run.faults
@@ -41,8 +41,8 @@ def run_detail(store: Store, run_id: str) -> RunDetail | None:
         epochs=store.epochs(run.id, MOST_EPOCHS),
         incidents=incidents,
         acknowledged=[incident.id for incident in incidents if incident.id in acknowledged],
-        processes=roll.processes(),
-        machines=roll.machines(),
+        processes=known.processes(),
+        machines=known.machines(),
     )
 
 

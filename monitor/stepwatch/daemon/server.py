@@ -19,13 +19,13 @@ import uvicorn
 
 from stepwatch.daemon import ownership
 from stepwatch.daemon.alerts import Alerts
-from stepwatch.daemon.alerts.memory_outbox import Reserve
+from stepwatch.daemon.alerts.memory_outbox import MemoryOutbox
 from stepwatch.daemon.http.api import Parts, create_app
-from stepwatch.daemon.http.auth import Gate
+from stepwatch.daemon.http.auth import Authenticator
 from stepwatch.daemon.http.metrics import Metrics
 from stepwatch.daemon.ingest.intake import Intake, try_each
-from stepwatch.daemon.ingest.spool_reader import Follower
-from stepwatch.daemon.liveness import Lookout
+from stepwatch.daemon.ingest.spool_reader import SpoolReader
+from stepwatch.daemon.liveness import LivenessMonitor
 from stepwatch.daemon.storage.store import Store
 from stepwatch.daemon.upkeep import Upkeep
 from stepwatch.errors import StepwatchError
@@ -72,17 +72,17 @@ class Daemon:
             alerts = Alerts(home, store, self._webhook)
             alerts.start()
             stack.callback(alerts.finish)
-            lookout = stack.enter_context(closing(Lookout(home, store)))
-            metrics = Metrics(store, home, alerts, lookout)
-            reserve = stack.enter_context(closing(Reserve(home, self._webhook)))
-            intake = Intake(store, [alerts, lookout, metrics], reserve)
-            follower, upkeep = Follower(home, intake, self._touch), Upkeep(home, store, intake)
-            parts = Parts(home, store, intake, follower, upkeep, alerts, reserve, lookout, metrics)
-            server = _server(create_app(parts, Gate(token, host), self._touch, self._stopping.set))
+            liveness = stack.enter_context(closing(LivenessMonitor(home, store)))
+            metrics = Metrics(store, home, alerts, liveness)
+            memory_outbox = stack.enter_context(closing(MemoryOutbox(home, self._webhook)))
+            intake = Intake(store, [alerts, liveness, metrics], memory_outbox)
+            spool_reader, upkeep = SpoolReader(home, intake, self._touch), Upkeep(home, store, intake)
+            parts = Parts(home, store, intake, spool_reader, upkeep, alerts, memory_outbox, liveness, metrics)
+            server = _server(create_app(parts, Authenticator(token, host), self._touch, self._stopping.set))
             chores: list[tuple[float, str, Callable[[], object]]] = [
                 (ROUND_SECONDS, "following the spool", lambda: self._look_round(parts)),
                 (CHECKPOINT_SECONDS, "writing the database", store.checkpoint),
-                (RETRY_SECONDS, "storing faults", lambda: try_each(intake.accept, reserve.faults())),
+                (RETRY_SECONDS, "storing faults", lambda: try_each(intake.accept, memory_outbox.faults())),
                 (TIDY_SECONDS, "tidying the home", upkeep.tidy),
             ]
             for seconds, activity, chore in chores:
@@ -106,23 +106,23 @@ class Daemon:
 
     def _look_round(self, parts: Parts) -> None:
         try:
-            while not parts.follower.catch_up(1):
+            while not parts.spool_reader.catch_up(1):
                 if self._stopping.is_set():
                     return
         except sqlite3.OperationalError:
-            # The spool could not be stored, but the lookout has heard it all.
+            # The spool could not be stored, but the liveness monitor has heard it all.
             self._check_runs(parts)
             raise
         self._check_runs(parts)
         is_idle = self._idle_seconds is not None and time.monotonic() - self._last_request > self._idle_seconds
-        if is_idle and not parts.alerts_waiting() and not parts.lookout.is_waiting():
+        if is_idle and not parts.alerts_waiting() and not parts.liveness.is_waiting():
             self._stopping.set()
 
     def _check_runs(self, parts: Parts) -> None:
         """Only after the spool has been read, where the end of a run that seems dead may have been waiting."""
         if time.monotonic() - self._checked_at >= 1.5 * ROUND_SECONDS:
             self._checked_at = time.monotonic()
-            try_each(parts.intake.accept, parts.lookout.check())
+            try_each(parts.intake.accept, parts.liveness.check())
 
     def _repeat(self, stack: ExitStack, seconds: float, activity: str, chore: Callable[[], object]) -> None:
         """On a thread of its own, until the stack unwinds."""

@@ -34,7 +34,7 @@ T = TypeVar("T")
 FOLDER = "identities"
 
 
-class _Whereabouts(Struct):
+class _LatestAttempt(Struct):
     """Where the processes that began under some id have gone."""
 
     run: Id
@@ -75,7 +75,7 @@ def new_run(
     )
     with contextlib.suppress(OSError, psutil.Error):
         first_id = run.id = part_of or _launchers_id(home, command) or run.id
-        gone = _whereabouts(home, first_id)
+        gone = _latest_attempt(home, first_id)
         if gone:
             run.id, run.attempt = gone.run, gone.attempt
         if launchers.restarts() != (gone.restarts if gone else (0, 0)):
@@ -87,17 +87,17 @@ def new_run(
 
 def note_move(home: Home, first_id: str, run: Run, *, interrupted: bool = False) -> None:
     """Lets a supervisor, or a restarted worker, follow the processes that began as `first_id`."""
-    _write(home, ("whereabouts", first_id), _Whereabouts(run.id, run.attempt, launchers.restarts(), interrupted))
+    _write(home, ("whereabouts", first_id), _LatestAttempt(run.id, run.attempt, launchers.restarts(), interrupted))
 
 
 def latest(home: Home, run: Run) -> Run:
-    gone = _whereabouts(home, run.id)
+    gone = _latest_attempt(home, run.id)
     return replace(run, id=gone.run, attempt=gone.attempt) if gone else run
 
 
 def endings(home: Home, run: Run) -> list[Run]:
     """What a supervisor tells once its command has ended. The last is the run that the training was part of."""
-    gone = _whereabouts(home, run.id)
+    gone = _latest_attempt(home, run.id)
     if gone and gone.interrupted and run.status == "failed":
         run = replace(run, status="interrupted")
     current = latest(home, run)
@@ -132,7 +132,7 @@ def remove(path: Path) -> None:
     """A record or a claim. Anything else stays."""
     with contextlib.suppress(OSError, msgspec.DecodeError):
         if not path.is_dir():
-            msgspec.json.decode(path.read_bytes(), type=_Whereabouts | tuple[int, Checkpoint])
+            msgspec.json.decode(path.read_bytes(), type=_LatestAttempt | tuple[int, Checkpoint])
             path.unlink()
         elif len(marks := entries(path, ID, folders=True)) == len(list(path.iterdir())) == 1:
             marks[0].rmdir()
@@ -165,8 +165,8 @@ def _resolved(path: str) -> str:
     return path if "://" in path else os.path.normcase(os.path.realpath(path))
 
 
-def _whereabouts(home: Home, first_id: str) -> _Whereabouts | None:
-    return _read(home, ("whereabouts", first_id), _Whereabouts)
+def _latest_attempt(home: Home, first_id: str) -> _LatestAttempt | None:
+    return _read(home, ("whereabouts", first_id), _LatestAttempt)
 
 
 def _claim(home: Home, series: object, claimant: object, least: int = 0) -> int:

@@ -88,7 +88,7 @@ class Home:
         return self.root / "replies"
 
     @property
-    def boxes(self) -> Path:
+    def status_dirs(self) -> Path:
         return self.root / "processes"
 
     @property

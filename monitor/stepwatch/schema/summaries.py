@@ -58,7 +58,7 @@ class Process(Struct, kw_only=True):
     pid: int
     heard: float
     activity: Activity | None = None
-    """None until a witness has reported."""
+    """None until a watchdog has reported."""
     quiet_seconds: float = 0
     outcome: Outcome | None = None
     """None while it lives."""

@@ -1,6 +1,6 @@
 """What is known of a process besides its steps: where it is, what it runs on, and how it ended.
 
-The process reports its own position. The rest comes from a witness on its host. A reading that cannot be had is None,
+The process reports its own position. The rest comes from a watchdog on its host. A reading that cannot be had is None,
 never zero. Sizes are in bytes. These records are part of the HTTP API: fields may be added, with a default.
 """
 
@@ -123,7 +123,7 @@ class Usage(Struct, kw_only=True, omit_defaults=True):
 
 
 class Checkup(Struct, kw_only=True, omit_defaults=True):
-    """A witness's report on a living process."""
+    """A watchdog's report on a living process."""
 
     time: Seconds
     activity: Activity

@@ -55,7 +55,7 @@ def main() -> None:
     import filelock
 
     home = Home.current()
-    client, name = Client.find(home), services.courier_name(home)
+    client, name = Client.find(home), services.forwarder_name(home)
     lock, goes_on = filelock.FileLock(home.service_file(name, "lock"), timeout=1), True
     # Looks once more after it has stopped being announced: a run that saw it then has started no other.
     while client and goes_on and services.undelivered(home):

@@ -106,7 +106,7 @@ def reports_locally(home: Home) -> bool:
     return not (daemon_url() or is_spool_only() or lease.holder_elsewhere(home))
 
 
-def courier_name(home: Home) -> str:
+def forwarder_name(home: Home) -> str:
     return f"courier-{spool.folder(home).name}"
 
 
@@ -131,10 +131,10 @@ def service_environment(home: Home) -> dict[str, str]:
 def start_daemon(home: Home) -> bool:
     """Start whatever will empty the spool, unless it is up, and say whether it was started. Of racers, one stays.
 
-    That is the home's daemon, or for STEPWATCH_URL the courier.
+    That is the home's daemon, or for STEPWATCH_URL the forwarder.
     """
     if daemon_url():
-        service, module, is_needed = courier_name(home), "stepwatch.transport.forwarder", bool(undelivered(home))
+        service, module, is_needed = forwarder_name(home), "stepwatch.transport.forwarder", bool(undelivered(home))
     else:
         service, module, is_needed = "daemon", "stepwatch.daemon", reports_locally(home)
     if not is_needed or find(home, service):

@@ -1,4 +1,4 @@
-"""The witness as a program, for a process whose daemon is on another host. It lasts as long as that process."""
+"""The watchdog as a program, for a process whose daemon is on another host. It lasts as long as that process."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ from stepwatch.home.paths import Home, daemon_url
 from stepwatch.schema.records import Envelope
 from stepwatch.transport.delivery import DeliveryQueue, deliver_one
 from stepwatch.watchdog.machine import Host
-from stepwatch.watchdog.status_dir import Box, sweep
-from stepwatch.watchdog.watchdog import LONGEST_TICK, LOOK_SECONDS, Witness
+from stepwatch.watchdog.status_dir import StatusDir, sweep
+from stepwatch.watchdog.watchdog import LONGEST_TICK, LOOK_SECONDS, Watchdog
 
 TIMEOUT_SECONDS = 2
 
 
-class Reports:
+class ReportSender:
     """Each one supersedes the last, so none is worth queueing behind a daemon that is away."""
 
     def __init__(self, home: Home) -> None:
@@ -50,23 +50,23 @@ def main(folder: Path) -> None:
     for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2"):
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.SIG_IGN)
-    home, box = Home.current(), Box(folder)
+    home, directory = Home.current(), StatusDir(folder)
     # A second try, for a read that met a write.
-    if not (status := box.status() or box.status()):
+    if not (status := directory.status() or directory.status()):
         return
-    witness, reports, looked_at = Witness(box, status, Host()), Reports(home), time.monotonic()
+    watchdog, reports, looked_at = Watchdog(directory, status, Host()), ReportSender(home), time.monotonic()
     if sys.platform != "win32":
         # Slurm suspends a job with this, and SIGSTOP two seconds later.
-        signal.signal(signal.SIGTSTP, lambda *_: _announce_suspension(witness, reports))
-    while not witness.has_finished:
+        signal.signal(signal.SIGTSTP, lambda *_: _announce_suspension(watchdog, reports))
+    while not watchdog.has_finished:
         before, looked_at = looked_at, time.monotonic()
-        reports.send(witness.look(min(looked_at - before, LONGEST_TICK)))
-        time.sleep(0 if witness.has_finished else LOOK_SECONDS)
+        reports.send(watchdog.look(min(looked_at - before, LONGEST_TICK)))
+        time.sleep(0 if watchdog.has_finished else LOOK_SECONDS)
     sweep(home)
 
 
-def _announce_suspension(witness: Witness, reports: Reports) -> None:
-    reports.send(witness.suspended())
+def _announce_suspension(watchdog: Watchdog, reports: ReportSender) -> None:
+    reports.send(watchdog.suspended())
     # Until SIGSTOP comes, another report would take that back.
     time.sleep(5)
 

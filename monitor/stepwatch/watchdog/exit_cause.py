@@ -1,4 +1,4 @@
-"""How a process ended, from the box that it left behind."""
+"""How a process ended, from the status directory that it left behind."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import re
 
 from stepwatch.schema.vitals import Ending
 from stepwatch.watchdog import cgroups, stacks
-from stepwatch.watchdog.status_dir import Box, Status
+from stepwatch.watchdog.status_dir import Status, StatusDir
 
 _FATAL = re.compile(r"^(?:Fatal Python error|Windows fatal exception): (.*)", re.M)
 _SIGNALS = {
@@ -21,43 +21,43 @@ _SIGNALS = {
 }
 
 
-def examine(box: Box, status: Status, was_paused: bool = False) -> Ending:
+def examine(directory: StatusDir, status: Status, was_paused: bool = False) -> Ending:
     """For a process of this host that is gone. The finding is kept, so that everyone who asks gets the same one."""
-    if ending := box.ending():
+    if ending := directory.ending():
         return ending
-    position = box.position()
+    position = directory.position()
     last_sign = max(status.time, position.time if position else 0)
-    ending = from_signals(box, last_sign, status.thread)
+    ending = from_signals(directory, last_sign, status.thread)
     if ending is None or ending.outcome == "preempted":
         before, after = status.oom_kills, cgroups.oom_kills(status.oom_counter)
         if before is not None and after is not None and after > before:
             ending = Ending(time=last_sign, outcome="killed", signal="SIGKILL", out_of_memory=True)
-    is_deliberate = was_paused or _was_in_someones_hands(box, status)
+    is_deliberate = was_paused or _was_in_someones_hands(directory, status)
     ending = ending or Ending(time=last_sign, outcome="interrupted" if is_deliberate else "killed")
     if ending.outcome == "killed" and ending.scene is None:
-        ending.scene = stacks.scene(status.stacks, box.webhook())
-    box.end(ending)
+        ending.scene = stacks.scene(status.stacks, directory.webhook())
+    directory.end(ending)
     return ending
 
 
-def _was_in_someones_hands(box: Box, status: Status) -> bool:
+def _was_in_someones_hands(directory: StatusDir, status: Status) -> bool:
     """Editors end an idle kernel or a debugger with SIGKILL, and people end with it a Ctrl-C that takes too long."""
     if status.stacks and stacks.awaits_a_person(status.stacks[0].frames):
         return True
-    return status.at_prompt if status.is_interactive else box.was_interrupted()
+    return status.at_prompt if status.is_interactive else directory.was_interrupted()
 
 
-def from_signals(box: Box, time: float, training_thread: int | None = None) -> Ending | None:
+def from_signals(directory: StatusDir, time: float, training_thread: int | None = None) -> Ending | None:
     """What the signal handlers wrote, which any host that shares the home can read."""
-    if box.was_terminated():
+    if directory.was_terminated():
         return Ending(time=time, outcome="preempted", signal="SIGTERM")
-    if box.was_hung_up():
+    if directory.was_hung_up():
         return Ending(time=time, outcome="interrupted", signal="SIGHUP")
-    crash = box.crash()
+    crash = directory.crash()
     # Windows also logs exceptions that a library goes on to handle, under their codes.
     fatal = [found for found in _FATAL.finditer(crash) if found[1].strip() in _SIGNALS]
     if not fatal:
         return None
     threads = stacks.from_dump(crash[fatal[-1].end() :], training_thread, current_first=True)
-    scene = stacks.scene(threads, box.webhook())
+    scene = stacks.scene(threads, directory.webhook())
     return Ending(time=time, outcome="killed", signal=_SIGNALS[fatal[-1][1].strip()], scene=scene)

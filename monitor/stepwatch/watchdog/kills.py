@@ -9,7 +9,7 @@ from stepwatch.rules.process import killed
 from stepwatch.schema.records import Incident
 from stepwatch.schema.vitals import Ending
 from stepwatch.text.explanation import listed, size_text
-from stepwatch.watchdog.process_report import Account, add_scene, doing, incident_about, ranks_of, span
+from stepwatch.watchdog.process_report import ProcessReport, add_scene, doing, incident_about, ranks_of, span
 
 FOLLOW_ON_SECONDS = 3600
 """How long after one rank has failed another may die of it. A collective's timeout can be half an hour."""
@@ -25,22 +25,22 @@ _CAUSES = {
     "a stack overflow": ("", killed.NATIVE_CRASH),
 }
 # Revisions: of two reports of one death the better informed one stands.
-_BY_AN_ABORTED_RANK, _BY_A_WITNESS, _BY_THE_SUPERVISOR = range(3)
+_BY_AN_ABORTED_RANK, _BY_A_WATCHDOG, _BY_THE_SUPERVISOR = range(3)
 
-Death = tuple[Account, Ending]
+Death = tuple[ProcessReport, Ending]
 
 
-def victims(accounts: Sequence[Account]) -> list[Death]:
+def victims(reports: Sequence[ProcessReport]) -> list[Death]:
     """Among the processes of one attempt, those whose death needs an explanation. Of ranks, only the first."""
-    ended = [(account, account.vitals.ending) for account in accounts if account.vitals.ending]
-    dead = [(account, ending) for account, ending in ended if ending.outcome == "killed"]
-    failures = [ending.time for account, ending in ended if ending.outcome == "failed" and account.is_rank]
+    ended = [(report, report.vitals.ending) for report in reports if report.vitals.ending]
+    dead = [(report, ending) for report, ending in ended if ending.outcome == "killed"]
+    failures = [ending.time for report, ending in ended if ending.outcome == "failed" and report.is_rank]
     # At Ctrl-C Lightning kills the other ranks first, and ends its own afterwards.
-    stops = [ending.time - 60 for account, ending in ended if ending.outcome == "interrupted" and account.is_rank]
+    stops = [ending.time - 60 for report, ending in ended if ending.outcome == "interrupted" and report.is_rank]
     ranks = [
-        (account, ending)
-        for account, ending in dead
-        if account.is_rank
+        (report, ending)
+        for report, ending in dead
+        if report.is_rank
         and (_is_own_doing(ending) or not any(0 <= ending.time - t < FOLLOW_ON_SECONDS for t in (*failures, *stops)))
     ]
     ranks.sort(key=lambda death: (not _is_own_doing(death[1]), death[1].signal == "SIGABRT", death[1].time))
@@ -48,40 +48,40 @@ def victims(accounts: Sequence[Account]) -> list[Death]:
     if found or failures or stops:
         return found
     # A launcher, or a script before its first step. The supervisor's own death matters only if it is all there is.
-    alone = all(account.vitals.supervisor for account in accounts)
+    alone = all(report.vitals.supervisor for report in reports)
     return [death for death in dead if alone or not death[0].vitals.supervisor][:1]
 
 
-def incident_of(death: Death, accounts: Sequence[Account], by_supervisor: bool = False) -> Incident:
-    account, ending = death
-    run, vitals = account.run, account.vitals
-    which = "ranks" if account.is_rank else account.process
+def incident_of(death: Death, reports: Sequence[ProcessReport], by_supervisor: bool = False) -> Incident:
+    report, ending = death
+    run, vitals = report.run, report.vitals
+    which = "ranks" if report.is_rank else report.process
     # Silence can be taken back, and come again.
     identity = incident_id(killed.RULE.name, run.id, run.attempt, which, ending.silent_seconds and ending.time)
-    summary, fix = _explanation(account, ending)
-    incident = incident_about(account, killed.RULE, identity, ending.time, summary)
-    incident.fix, incident.revision = fix, _BY_THE_SUPERVISOR if by_supervisor else _BY_A_WITNESS
-    if account.is_rank and ending.signal == "SIGABRT":
+    summary, fix = _explanation(report, ending)
+    incident = incident_about(report, killed.RULE, identity, ending.time, summary)
+    incident.fix, incident.revision = fix, _BY_THE_SUPERVISOR if by_supervisor else _BY_A_WATCHDOG
+    if report.is_rank and ending.signal == "SIGABRT":
         # NCCL aborts the ranks that wait in vain for one that has died, perhaps on another host.
         incident.revision = _BY_AN_ABORTED_RANK
-    incident.evidence = [f"it was process {vitals.pid} on {run.host}", *_memory_trend(account)]
+    incident.evidence = [f"it was process {vitals.pid} on {run.host}", *_memory_trend(report)]
     if ending.silent_seconds and vitals.position:
         incident.evidence.append("the step and the samples are the last that reached the daemon")
-    if account.is_rank:
-        gone = [other for other in accounts if other.is_rank and other.outcome == "killed"]
+    if report.is_rank:
+        gone = [other for other in reports if other.is_rank and other.outcome == "killed"]
         incident.ranks = ranks_of(gone)
-        incident.evidence += _other_ranks([other for other in gone if other.rank != account.rank], account)
-    add_scene(incident, account)
+        incident.evidence += _other_ranks([other for other in gone if other.rank != report.rank], report)
+    add_scene(incident, report)
     if ending.scene and ending.signal in (None, "SIGKILL"):
         incident.evidence.append("the stacks are from the last look before it died")
     return incident
 
 
-def _other_ranks(gone: Sequence[Account], first: Account) -> list[str]:
+def _other_ranks(gone: Sequence[ProcessReport], first: ProcessReport) -> list[str]:
     too, lines = "" if first.is_presumed_dead else " too", []
-    if dead := ranks_of([account for account in gone if not account.is_presumed_dead]):
+    if dead := ranks_of([report for report in gone if not report.is_presumed_dead]):
         lines.append(f"{listed('rank', dead)} died{too}")
-    if silent := ranks_of([account for account in gone if account.is_presumed_dead]):
+    if silent := ranks_of([report for report in gone if report.is_presumed_dead]):
         lines.append(f"heartbeats from {listed('rank', silent)} have stopped too")
     return lines
 
@@ -91,10 +91,10 @@ def _is_own_doing(ending: Ending) -> bool:
     return ending.out_of_memory or ending.signal not in (None, "SIGKILL", "SIGABRT")
 
 
-def _explanation(account: Account, ending: Ending) -> tuple[str, str]:
-    when = doing(account)
+def _explanation(report: ProcessReport, ending: Ending) -> tuple[str, str]:
+    when = doing(report)
     if ending.silent_seconds:
-        silence = f"no heartbeat from {account.run.host} for {span(ending.silent_seconds)}"
+        silence = f"no heartbeat from {report.run.host} for {span(ending.silent_seconds)}"
         return f"{silence}: the process or its machine has died, or the network is cut", killed.SILENCE
     if ending.out_of_memory:
         return f"memory ran out, and the kernel's OOM killer ended the process with SIGKILL{when}", killed.OUT_OF_MEMORY
@@ -104,8 +104,8 @@ def _explanation(account: Account, ending: Ending) -> tuple[str, str]:
     return f"the process was ended by {ending.signal}{hint}{when}", fix
 
 
-def _memory_trend(account: Account) -> list[str]:
-    vitals = account.vitals
+def _memory_trend(report: ProcessReport) -> list[str]:
+    vitals = report.vitals
     points = dict(vitals.memory_trend)
     if vitals.position and vitals.position.memory:
         points[vitals.position.step] = vitals.position.memory

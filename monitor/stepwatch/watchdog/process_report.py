@@ -17,7 +17,7 @@ MOST_THREADS_IN_TEXT = 6
 FRAMES_IN_TEXT = 5
 
 
-class Account(Struct, kw_only=True):
+class ProcessReport(Struct, kw_only=True):
     run: Run
     process: Id
     rank: int
@@ -41,16 +41,16 @@ class Account(Struct, kw_only=True):
         return self.rules.get(rule.name) != "off"
 
 
-def incident_about(account: Account, rule: Rule, identity: str, time: float, summary: str) -> Incident:
-    incident = new_incident(rule, account.run, identity, summary, time=time, rank=account.rank)
-    if position := account.vitals.position:
+def incident_about(report: ProcessReport, rule: Rule, identity: str, time: float, summary: str) -> Incident:
+    incident = new_incident(rule, report.run, identity, summary, time=time, rank=report.rank)
+    if position := report.vitals.position:
         incident.step, incident.epoch, incident.samples = position.step, position.epoch, position.samples
         incident.phase = "eval" if position.evaluating else "train"
     return incident
 
 
-def add_scene(incident: Incident, account: Account) -> None:
-    told = account.vitals.ending or account.vitals.checkup
+def add_scene(incident: Incident, report: ProcessReport) -> None:
+    told = report.vitals.ending or report.vitals.checkup
     if not (told and (scene := told.scene)):
         return
     if site := scene.site:
@@ -58,16 +58,16 @@ def add_scene(incident: Incident, account: Account) -> None:
         incident.context, incident.context_start = scene.context, scene.context_start
         at = site.line - (scene.context_start or 0)
         incident.source = scene.context[at].strip() if 0 <= at < len(scene.context) else None
-    incident.stacks = stacks_of(account)
+    incident.stacks = stacks_of(report)
     incident.evidence += [
         f"thread {stack.thread}: {stack_text(stack)}" for stack in scene.stacks[:MOST_THREADS_IN_TEXT] if stack.frames
     ]
 
 
-def stacks_of(account: Account) -> list[Stack]:
-    told = account.vitals.ending or account.vitals.checkup
+def stacks_of(report: ProcessReport) -> list[Stack]:
+    told = report.vitals.ending or report.vitals.checkup
     stacks = told.scene.stacks if told and told.scene else []
-    return [Stack(thread=stack.thread, rank=account.rank, frames=stack.frames) for stack in stacks]
+    return [Stack(thread=stack.thread, rank=report.rank, frames=stack.frames) for stack in stacks]
 
 
 def stack_text(stack: Stack) -> str:
@@ -77,14 +77,14 @@ def stack_text(stack: Stack) -> str:
     return " < ".join(f"{f.function} ({PureWindowsPath(f.file).name}:{f.line})" for f in frames)
 
 
-def doing(account: Account) -> str:
+def doing(report: ProcessReport) -> str:
     """A phrase to append, where the step's number does not say it all."""
-    position = account.vitals.position
+    position = report.vitals.position
     if position is None or position.stage == "computing":
         return ""
     if position.stage == "between-passes":
         return " after a pass over its loader"
-    if not (stacks := stacks_of(account)):
+    if not (stacks := stacks_of(report)):
         return " while loading a batch or just after"
     return " while loading a batch" if any(f.file.endswith("dataloader.py") for f in stacks[0].frames) else ""
 
@@ -95,5 +95,5 @@ def span(seconds: float) -> str:
     return f"{seconds:.0f} s"
 
 
-def ranks_of(accounts: Sequence[Account]) -> list[int]:
-    return sorted({account.rank for account in accounts})
+def ranks_of(reports: Sequence[ProcessReport]) -> list[int]:
+    return sorted({report.rank for report in reports})

@@ -18,7 +18,7 @@ BUSY = 10
 FIRST_STEPS = 3
 
 
-class Sighting(NamedTuple):
+class Observation(NamedTuple):
     step: int
     """Counted from the first that this process has trained."""
     progressed: bool = False
@@ -28,7 +28,7 @@ class Sighting(NamedTuple):
     """None while there is no stack to tell by."""
 
 
-class Patience:
+class StallDetector:
     def __init__(self, pace: Pace) -> None:
         self.pace = pace
         self.activity: Activity = "starting"
@@ -37,7 +37,7 @@ class Patience:
         self._idle = 0.0
         self._step = 0
 
-    def observe(self, seconds: float, seen: Sighting, tuning: float = 1) -> None:
+    def observe(self, seconds: float, seen: Observation, tuning: float = 1) -> None:
         """`seconds` have passed since the last sighting, not counting any for which the observer itself slept."""
         if seen.progressed:
             self._learn(seconds)
@@ -53,7 +53,7 @@ class Patience:
         """Whether the shortest of the limits has passed."""
         return self.quiet > self._limit(1, tuning)
 
-    def _judge(self, seen: Sighting, tuning: float) -> Activity:
+    def _judge(self, seen: Observation, tuning: float) -> Activity:
         if seen.region == "outside":
             self._idle = 0
             return "elsewhere"

@@ -1,4 +1,4 @@
-"""Starts a witness where no daemon on this host will be one."""
+"""Starts a watchdog where no daemon on this host will be one."""
 
 from __future__ import annotations
 
@@ -6,9 +6,9 @@ import contextlib
 
 from stepwatch.home.paths import Home
 from stepwatch.transport import services
-from stepwatch.watchdog.status_dir import Box
+from stepwatch.watchdog.status_dir import StatusDir
 
 
-def summon_witness(home: Home, box: Box) -> None:
+def start_watchdog(home: Home, directory: StatusDir) -> None:
     with contextlib.suppress(OSError):
-        services.start_detached(home, "witness", ["-m", "stepwatch.watchdog", str(box.folder)])
+        services.start_detached(home, "witness", ["-m", "stepwatch.watchdog", str(directory.folder)])

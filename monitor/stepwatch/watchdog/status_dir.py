@@ -1,4 +1,4 @@
-"""A process's black box: a folder that it keeps up to date, from which others can tell what became of it.
+"""A process's status directory: a folder that it keeps up to date, from which others can tell what became of it.
 
 Nothing is flushed to disk. What a process has written outlives it, though not its machine.
 """
@@ -31,7 +31,7 @@ from stepwatch.watchdog import progress_format
 T = TypeVar("T")
 
 KEPT_SECONDS = 600
-"""After an ending, so that the supervisor and the other ranks' witnesses can read it."""
+"""After an ending, so that the supervisor and the other ranks' watchdogs can read it."""
 ABANDONED_SECONDS = 7 * 86400
 FRESH_SECONDS = 5
 _FRAME = struct.Struct("=II")
@@ -63,7 +63,7 @@ class Status(Struct, kw_only=True, omit_defaults=True):
     """The `stepwatch run` that started it."""
     announced: bool = False
     """It reports to a daemon. Launchers and helper processes import torch too, and never do."""
-    has_own_witness: bool = False
+    has_own_watchdog: bool = msgspec.field(default=False, name="has_own_witness")
     thread: int | None = None
     """The training thread."""
     dump_target: int | None = None
@@ -106,7 +106,7 @@ class Pace(Struct):
     longest_stall: float = 0
 
 
-class Box:
+class StatusDir:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._live = folder / "live"
@@ -118,21 +118,21 @@ class Box:
         self._ending, self._room = folder / "ending", folder / "room"
 
     @classmethod
-    def create(cls, home: Home, status: Status) -> Box:
-        box = cls(home.boxes / f"{status.run.id}-{status.process}-{new_id()}-{processes.place()}")
-        for folder in (home.root, box.folder.parent, box.folder):
+    def create(cls, home: Home, status: Status) -> StatusDir:
+        directory = cls(home.status_dirs / f"{status.run.id}-{status.process}-{new_id()}-{processes.place()}")
+        for folder in (home.root, directory.folder.parent, directory.folder):
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         # What is written on every step should never wait for a file server. Not every share has links.
         if os.name == "posix" and is_on_network(home.root):
             with contextlib.suppress(OSError):
-                box._live.symlink_to(local := Path(tempfile.gettempdir(), f"stepwatch-{new_id()}"))
+                directory._live.symlink_to(local := Path(tempfile.gettempdir(), f"stepwatch-{new_id()}"))
                 local.mkdir(mode=0o700)
-        if not box._live.is_dir():
-            box._live.unlink(missing_ok=True)
-            box._live.mkdir()
-        _write(box.status_file, status)
-        box._room.write_bytes(bytes(_ROOM_BYTES))
-        return box
+        if not directory._live.is_dir():
+            directory._live.unlink(missing_ok=True)
+            directory._live.mkdir()
+        _write(directory.status_file, status)
+        directory._room.write_bytes(bytes(_ROOM_BYTES))
+        return directory
 
     def webhook(self) -> str | None:
         """The run's own, which may stand in its source."""
@@ -248,21 +248,21 @@ def framed(record: object) -> bytes:
     return _FRAME.pack(len(data), zlib.crc32(data)) + data
 
 
-def boxes_here(home: Home) -> list[Box]:
-    return [Box(path) for path in _entries(home) if path.name.endswith(processes.place())]
+def status_dirs_here(home: Home) -> list[StatusDir]:
+    return [StatusDir(path) for path in _entries(home) if path.name.endswith(processes.place())]
 
 
-def boxes_of(home: Home, run: str, process: str = "") -> list[Box]:
+def status_dirs_of(home: Home, run: str, process: str = "") -> list[StatusDir]:
     """On any host that shares the home."""
-    return [Box(path) for path in _entries(home) if path.name.startswith(f"{run}-{process}")]
+    return [StatusDir(path) for path in _entries(home) if path.name.startswith(f"{run}-{process}")]
 
 
 def living(home: Home, run: str) -> Iterator[Status]:
     """Its training processes, as far as this host can see them."""
-    for box in boxes_of(home, run):
-        if box.ending() or not (status := box.status() or box.status()) or status.is_supervisor:
+    for directory in status_dirs_of(home, run):
+        if directory.ending() or not (status := directory.status() or directory.status()) or status.is_supervisor:
             continue
-        if box.folder.name.endswith(processes.place()):
+        if directory.folder.name.endswith(processes.place()):
             if processes.state(status.pid, status.born) != "gone":
                 yield status
         elif abs(time.time() - status.time) < FRESH_SECONDS:
@@ -274,11 +274,11 @@ def sweep(home: Home) -> None:
         with contextlib.suppress(OSError):
             ended = (folder / "ending").exists()
             if time.time() - folder.stat().st_mtime > (KEPT_SECONDS if ended else ABANDONED_SECONDS):
-                Box(folder).remove()
+                StatusDir(folder).remove()
 
 
 def _entries(home: Home) -> list[Path]:
-    return entries(home.boxes, f"[0-9a-f]+-[0-9a-f]+-{ID}-{ID}", folders=True)
+    return entries(home.status_dirs, f"[0-9a-f]+-[0-9a-f]+-{ID}-{ID}", folders=True)
 
 
 def _read(path: Path) -> bytes:

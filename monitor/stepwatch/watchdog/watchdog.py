@@ -1,4 +1,4 @@
-"""Follows one process of this host through its box, and tells how it fares and how it ends."""
+"""Follows one process of this host through its status directory, and tells how it fares and how it ends."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from stepwatch.schema.vitals import Checkup, Ending, Position, Stack
 from stepwatch.system import processes
 from stepwatch.watchdog import exit_cause, progress_format, stacks
 from stepwatch.watchdog.machine import Host, Tree
-from stepwatch.watchdog.stall_limits import Patience, Sighting
-from stepwatch.watchdog.status_dir import Box, Status
+from stepwatch.watchdog.stall_limits import Observation, StallDetector
+from stepwatch.watchdog.status_dir import Status, StatusDir
 
 LOOK_SECONDS = 0.5
 LONGEST_TICK = 2
@@ -27,11 +27,11 @@ TREE_TIME_BUDGET = 0.002
 TOUCH_SECONDS = 3600
 
 
-class Witness:
-    def __init__(self, box: Box, status: Status, host: Host) -> None:
-        self.box, self.status, self._host = box, status, host
+class Watchdog:
+    def __init__(self, directory: StatusDir, status: Status, host: Host) -> None:
+        self.directory, self.status, self._host = directory, status, host
         self.has_finished = False
-        self._tree, self._patience = Tree(status.pid), Patience(box.pace())
+        self._tree, self._detector = Tree(status.pid), StallDetector(directory.pace())
         self._began = time.time()
         self._mark = b""
         self._position: Position | None = None
@@ -44,9 +44,9 @@ class Witness:
         self._now += seconds
         # First, so that whatever a dead process wrote is read afterwards.
         state = processes.state(self.status.pid, self.status.born)
-        if (status := self.box.status()) and status.time != self.status.time:
+        if (status := self.directory.status()) and status.time != self.status.time:
             self.status, self._beat_at, self._dump_asked = status, self._now, None
-        before, self._mark = self._mark, self.box.mark() or self._mark
+        before, self._mark = self._mark, self.directory.mark() or self._mark
         self._position = progress_format.unpack(self._mark) or self._position
         if ending := self._ending(state == "gone"):
             self.has_finished = True
@@ -65,7 +65,7 @@ class Witness:
         return self._envelope(checkup)
 
     def suspended(self) -> Envelope | None:
-        """The whole job is about to be stopped, this witness included."""
+        """The whole job is about to be stopped, this watchdog included."""
         self._told = None
         return self._envelope(Checkup(time=time.time(), activity="paused"))
 
@@ -84,16 +84,16 @@ class Witness:
         return self._now - self._beat_at > FROZEN_SECONDS
 
     def _ending(self, is_gone: bool) -> Ending | None:
-        ending = self.box.ending()
-        # A process takes its box away when there is nothing in it to explain.
-        if not self.box.status_file.exists():
+        ending = self.directory.ending()
+        # A process takes its status directory away when there is nothing in it to explain.
+        if not self.directory.status_file.exists():
             return ending or Ending(time=self.status.time, outcome="finished")
-        was_paused = self._patience.activity == "paused"
-        return ending or (exit_cause.examine(self.box, self.status, was_paused) if is_gone else None)
+        was_paused = self._detector.activity == "paused"
+        return ending or (exit_cause.examine(self.directory, self.status, was_paused) if is_gone else None)
 
     def _follow(self, seconds: float, progressed: bool, is_stopped: bool, threads: list[Stack]) -> None:
         self._host.start()
-        patience, position = self._patience, self._position
+        detector, position = self._detector, self._position
         self._read_tree()
         if is_stopped:
             self._beat_at = self._now
@@ -102,15 +102,15 @@ class Witness:
         frames = threads[0].frames if threads else []
         region = stacks.region(frames, self.status.loops) if threads else self._region_without_a_stack(position)
         paused = is_stopped or self._tree.has_stopped_child or stacks.awaits_a_person(frames)
-        pace, first = patience.pace, self.status.first_step
+        pace, first = detector.pace, self.status.first_step
         step = 0 if first is None else position.step - first + 1
-        patience.observe(seconds, Sighting(step, progressed, paused, self._is_busy(threads), region), self._tuning)
-        if patience.pace != pace:
-            self.box.keep_pace(patience.pace)
+        detector.observe(seconds, Observation(step, progressed, paused, self._is_busy(threads), region), self._tuning)
+        if detector.pace != pace:
+            self.directory.keep_pace(detector.pace)
 
     def _read_tree(self) -> None:
         # Whether it is busy decides a stall that draws near, so then the reading must be fresh at any cost.
-        is_deciding = self._patience.activity == "waiting" and self._patience.is_due(self._tuning / 4)
+        is_deciding = self._detector.activity == "waiting" and self._detector.is_due(self._tuning / 4)
         if self._now - self._tree_read_at >= (DECIDING_TREE_SECONDS if is_deciding else self._tree_interval):
             started = time.thread_time()
             self._tree.read(self._now)
@@ -131,22 +131,24 @@ class Witness:
         if not self._is_frozen:
             return self.status.stacks
         if self._dump_asked:
-            return stacks.from_dump(self.box.dumps()[self._dump_asked[1] :], self.status.thread, current_first=False)
-        if self._patience.is_due(self._tuning):
-            self._dump_asked = (self._now, len(self.box.dumps()))
+            return stacks.from_dump(
+                self.directory.dumps()[self._dump_asked[1] :], self.status.thread, current_first=False
+            )
+        if self._detector.is_due(self._tuning):
+            self._dump_asked = (self._now, len(self.directory.dumps()))
             if self.status.dump_target and sys.platform != "win32":
                 with contextlib.suppress(OSError):
                     os.kill(self.status.dump_target, signal.SIGURG)
         return []
 
     def _checkup(self, threads: list[Stack]) -> Checkup:
-        patience, gpus = self._patience, self._host.gpus_among(self.status.gpus)
+        detector, gpus = self._detector, self._host.gpus_among(self.status.gpus)
         checkup = Checkup(
             time=time.time(),
-            activity=patience.activity,
-            quiet_seconds=patience.quiet,
-            limit_seconds=patience.limit,
-            longest_seconds=patience.pace.longest,
+            activity=detector.activity,
+            quiet_seconds=detector.quiet,
+            limit_seconds=detector.limit,
+            longest_seconds=detector.pace.longest,
             busy=self._is_busy(threads),
             in_collective=self.status.world_size > 1 and bool(threads) and stacks.may_wait_for_ranks(threads[0].frames),
             holds_gil=self._dump_asked is not None,
@@ -155,10 +157,10 @@ class Witness:
             gpus=gpus,
             gpu_errors=self._host.errors(gpus, self._began),
         )
-        is_late = patience.activity in ("stalled", "elsewhere", "waiting") and patience.is_due(self._tuning / 2)
+        is_late = detector.activity in ("stalled", "elsewhere", "waiting") and detector.is_due(self._tuning / 2)
         # Also for a rank that has not stalled itself: it may be the one that the others wait for.
-        if is_late and (self.status.world_size > 1 or patience.activity == "stalled"):
-            checkup.scene = stacks.scene(threads, self.box.webhook())
+        if is_late and (self.status.world_size > 1 or detector.activity == "stalled"):
+            checkup.scene = stacks.scene(threads, self.directory.webhook())
         return checkup
 
     def _envelope(self, checkup: Checkup, ending: Ending | None = None) -> Envelope | None:
@@ -168,4 +170,4 @@ class Witness:
         if self._now >= self._touch_due:
             self._touch_due = self._now + TOUCH_SECONDS
             with contextlib.suppress(OSError):
-                os.utime(self.box.folder)
+                os.utime(self.directory.folder)

@@ -19,13 +19,13 @@ from stepwatch.schema.vitals import Ending
 from stepwatch.text.explanation import explain, say
 from stepwatch.transport import delivery
 from stepwatch.transport.client import Client
-from stepwatch.watchdog.status_dir import Box, Status
+from stepwatch.watchdog.status_dir import Status, StatusDir
 
 EXIT_SECONDS = 3
 
 
-def tell_the_end(home: Home, own: Status, box: Box, exit_: launching.Exit) -> None:
-    found = exit_status.examine(home, own, identity.latest(home, own.run), exit_, box.was_terminated())
+def tell_the_end(home: Home, own: Status, directory: StatusDir, exit_: launching.Exit) -> None:
+    found = exit_status.examine(home, own, identity.latest(home, own.run), exit_, directory.was_terminated())
     for incident in found.incidents:
         if not incident.step:
             _add_last_step(home, incident)
@@ -45,7 +45,7 @@ def tell_the_end(home: Home, own: Status, box: Box, exit_: launching.Exit) -> No
 
 
 def _add_last_step(home: Home, incident: Incident) -> None:
-    """For a death that left no box, such as a crash while Python shuts down."""
+    """For a death that left no status directory, such as a crash while Python shuts down."""
     with contextlib.suppress(StepwatchError):
         if client := Client.find(home):
             run = dataclasses.replace(client, timeout=EXIT_SECONDS).run(incident.run).verdict.run

@@ -1,4 +1,4 @@
-"""What became of a supervised command, from its exit status and from the boxes of the processes that it started."""
+"""What became of a supervised command, from its exit status and its processes' status directories."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from stepwatch.schema.records import Envelope, Incident, Run
 from stepwatch.schema.vitals import Ending, Outcome, Vitals
 from stepwatch.system import processes
 from stepwatch.watchdog import exit_cause, kills
-from stepwatch.watchdog.process_report import Account
-from stepwatch.watchdog.status_dir import Box, Status, boxes_here, boxes_of
+from stepwatch.watchdog.process_report import ProcessReport
+from stepwatch.watchdog.status_dir import Status, StatusDir, status_dirs_here, status_dirs_of
 
 _DELIBERATE_SIGNALS = ("SIGINT", "SIGHUP", "SIGPIPE", "SIGUSR1", "SIGUSR2")
 _SHELLS_CTRL_C, _SHELLS_SIGTERM = 130, 143
@@ -24,66 +24,70 @@ _WINDOWS_CTRL_C, _WINDOWS_CRASHES = 0xC000013A, range(0xC0000000, 0xD0000000)
 _WINDOWS_NAMES = {0xC0000005: "an access violation", 0xC00000FD: "a stack overflow"}
 
 
-class Aftermath(NamedTuple):
+class RunOutcome(NamedTuple):
     outcome: Outcome
     incidents: list[Incident]
     endings: list[Envelope]
     """Of the processes that could not tell their own."""
 
 
-def examine(home: Home, own: Status, run: Run, exit_: Exit, was_terminated: bool) -> Aftermath:
+def examine(home: Home, own: Status, run: Run, exit_: Exit, was_terminated: bool) -> RunOutcome:
     outcome = "preempted" if was_terminated else _outcome(exit_.status)
-    accounts, endings = [], []
-    for box in boxes_here(home):
-        status = box.status()
+    reports, endings = [], []
+    for directory in status_dirs_here(home):
+        status = directory.status()
         if not status or status.supervisor != own.process or processes.state(status.pid, status.born) != "gone":
             continue
-        account = _account(box, status, exit_, outcome)
-        takes_part = status.announced or account.vitals.position is not None
+        report = _report(directory, status, exit_, outcome)
+        takes_part = status.announced or report.vitals.position is not None
         if takes_part:
-            endings.append(status.envelope(account.vitals))
+            endings.append(status.envelope(report.vitals))
         # A helper that never trained may be killed at will. A rank that dies while it loads its model counts.
-        counts = takes_part or status.pid == exit_.pid or (account.is_rank and outcome == "failed")
+        counts = takes_part or status.pid == exit_.pid or (report.is_rank and outcome == "failed")
         if counts and (status.run.id, status.run.attempt) == (run.id, run.attempt):
-            accounts.append(account)
-    accounts.sort(key=lambda account: account.vitals.ending.time if account.vitals.ending else 0)
+            reports.append(report)
+    reports.sort(key=lambda report: report.vitals.ending.time if report.vitals.ending else 0)
     # Not by its ranks: a launcher sends them SIGTERM when one has failed.
-    by_its_box = next((account.outcome for account in reversed(accounts) if account.vitals.pid == exit_.pid), None)
-    if by_its_box == "preempted" or (by_its_box == "interrupted" and outcome == "killed"):
-        outcome = by_its_box
-    is_explained = any(a.outcome == "killed" or (a.outcome == "failed" and a.is_rank) for a in accounts)
+    by_its_directory = next((report.outcome for report in reversed(reports) if report.vitals.pid == exit_.pid), None)
+    if by_its_directory == "preempted" or (by_its_directory == "interrupted" and outcome == "killed"):
+        outcome = by_its_directory
+    is_explained = any(a.outcome == "killed" or (a.outcome == "failed" and a.is_rank) for a in reports)
     if outcome == "killed" and not is_explained:
         # It is not one of the watched processes, or it had stopped being watched.
         ending = Ending(time=time.time(), outcome=outcome, signal=_signal_name(exit_.status))
         vitals = Vitals(pid=exit_.pid, ending=ending)
-        accounts = [Account(run=run, process=own.process, rank=own.rank, rules=own.rules, vitals=vitals)]
-    is_distributed = any(account.is_rank for account in accounts)
-    deaths = kills.victims([*accounts, *(_failures_elsewhere(home, own, run) if is_distributed else [])])
+        reports = [ProcessReport(run=run, process=own.process, rank=own.rank, rules=own.rules, vitals=vitals)]
+    is_distributed = any(report.is_rank for report in reports)
+    deaths = kills.victims([*reports, *(_failures_elsewhere(home, own, run) if is_distributed else [])])
     if outcome in ("failed", "killed"):
         outcome = "killed" if deaths else "failed"
     wanted = [death for death in deaths if death[0].wants(killed.RULE)]
-    return Aftermath(outcome, [kills.incident_of(death, accounts, by_supervisor=True) for death in wanted], endings)
+    return RunOutcome(outcome, [kills.incident_of(death, reports, by_supervisor=True) for death in wanted], endings)
 
 
-def _account(box: Box, status: Status, exit_: Exit, outcome: Outcome) -> Account:
-    ending = exit_cause.examine(box, status)
+def _report(directory: StatusDir, status: Status, exit_: Exit, outcome: Outcome) -> ProcessReport:
+    ending = exit_cause.examine(directory, status)
     if status.pid == exit_.pid and ending.outcome == "killed":
-        # Its status says what its box cannot.
+        # Its status says what its status directory cannot.
         name = _signal_name(exit_.status)
         out_of_memory = ending.out_of_memory and name == "SIGKILL"
         ending = replace(ending, outcome=outcome, signal=name, out_of_memory=out_of_memory)
-        box.end(ending)
+        directory.end(ending)
     elif ending.outcome == "killed" and outcome in ("preempted", "interrupted") and time.time() - ending.time < 60:
         ending = replace(ending, outcome=outcome)
-    vitals = status.vitals(box.position(), ending=ending)
-    return Account(run=status.run, process=status.process, rank=status.rank, rules=status.rules, vitals=vitals)
+    vitals = status.vitals(directory.position(), ending=ending)
+    return ProcessReport(run=status.run, process=status.process, rank=status.rank, rules=status.rules, vitals=vitals)
 
 
-def _failures_elsewhere(home: Home, own: Status, run: Run) -> list[Account]:
+def _failures_elsewhere(home: Home, own: Status, run: Run) -> list[ProcessReport]:
     """Ranks under other supervisors, whose failure may be why a scheduler has killed this one's."""
-    endings = [ending for box in boxes_of(home, run.id) if (ending := box.ending()) and ending.outcome == "failed"]
+    endings = [
+        ending
+        for directory in status_dirs_of(home, run.id)
+        if (ending := directory.ending()) and ending.outcome == "failed"
+    ]
     return [
-        Account(run=run, process=own.process, rank=0, rules={}, vitals=Vitals(pid=0, world_size=2, ending=ending))
+        ProcessReport(run=run, process=own.process, rank=0, rules={}, vitals=Vitals(pid=0, world_size=2, ending=ending))
         for ending in endings
         if ending.time > own.time
     ]

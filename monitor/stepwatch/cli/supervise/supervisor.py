@@ -19,8 +19,8 @@ from stepwatch.settings import WEBHOOK_IGNORED, Choices, Settings, disabled
 from stepwatch.system import launchers, processes
 from stepwatch.text.explanation import printable, say
 from stepwatch.transport import services
-from stepwatch.watchdog.starting import summon_witness
-from stepwatch.watchdog.status_dir import Box, Status, boxes_of, sweep
+from stepwatch.watchdog.starting import start_watchdog
+from stepwatch.watchdog.status_dir import Status, StatusDir, status_dirs_of, sweep
 
 
 def supervise(target: launching.Target, choices_from: Callable[[], Choices], run_id: str | None = None) -> int:
@@ -39,32 +39,34 @@ def supervise(target: launching.Target, choices_from: Callable[[], Choices], run
         webhook_is_explicit="webhook" in choices.flags,
     )
     try:
-        box = _begin(home, own, launch)
+        directory = _begin(home, own, launch)
     except HomeIsFull as error:
         # A job that has queued for hours must not be lost to its monitor.
         say(f"stepwatch: this run is not watched: {error}")
         return launching.run_child(target.command, environment)
-    if own.has_own_witness:
-        summon_witness(home, box)
+    if own.has_own_watchdog:
+        start_watchdog(home, directory)
     ours = choices.as_environment(own.run.name) | {
         "STEPWATCH_RUN": own.run.id,
         "STEPWATCH_SUPERVISOR": own.process,
         "STEPWATCH_HOME": str(home.root),
     }
     try:
-        with launching.started(target.command, launching.with_boot(environment | ours), box.note_termination) as child:
+        with launching.started(
+            target.command, launching.with_boot(environment | ours), directory.note_termination
+        ) as child:
             # While the script loads, so that it delays neither the start nor the exit.
             from stepwatch.cli.supervise import exit_report
 
             exit_ = launching.Exit(child.pid, child.wait())
     except StepwatchError:
-        box.end(Ending(time=time.time(), outcome="failed"))
+        directory.end(Ending(time=time.time(), outcome="failed"))
         raise
     try:
-        exit_report.tell_the_end(home, own, box, exit_)
+        exit_report.tell_the_end(home, own, directory, exit_)
     except OSError as error:
         say(f"stepwatch: the end of the run could not be recorded ({error.strerror})")
-    box.remove()
+    directory.remove()
     sweep(home)
     return exit_.status
 
@@ -84,17 +86,17 @@ def _check_destinations(home: Home, settings: Settings) -> None:
             say(f"stepwatch: {printable(problem)} (alerts are held until this is corrected)")
 
 
-def _begin(home: Home, own: Status, launch: Launch) -> Box:
+def _begin(home: Home, own: Status, launch: Launch) -> StatusDir:
     try:
         home.prepare().save_launch(own.run.id, launch)
-        box = Box.create(home, own)
+        directory = StatusDir.create(home, own)
         spool.put(home, own.envelope(own.vitals(None)))
         services.start_daemon(home)
     except OSError as error:
-        for unfinished in boxes_of(home, own.run.id, own.process):
+        for unfinished in status_dirs_of(home, own.run.id, own.process):
             unfinished.remove()
         raise home.unwritable(error) from None
-    return box
+    return directory
 
 
 def _own_status(home: Home, target: launching.Target, settings: Settings, run_id: str | None) -> Status:
@@ -117,5 +119,5 @@ def _own_status(home: Home, target: launching.Target, settings: Settings, run_id
         rules=settings.rules,
         is_supervisor=True,
         announced=True,
-        has_own_witness=not services.reports_locally(home),
+        has_own_watchdog=not services.reports_locally(home),
     )

@@ -12,8 +12,8 @@ from collections.abc import Iterator, Sequence
 from stepwatch.daemon.alerts import destinations, outbox
 from stepwatch.daemon.alerts.destinations import FILE, UNNAMED, Configuration, Destination
 from stepwatch.daemon.alerts.outbox import HELD, Backlog, News, Outbox
-from stepwatch.daemon.alerts.protocols import Outcome
-from stepwatch.daemon.alerts.rate_limit import Lane
+from stepwatch.daemon.alerts.protocols import PostResult
+from stepwatch.daemon.alerts.rate_limit import RateLimitedSender
 from stepwatch.daemon.storage.store import Store
 from stepwatch.errors import StepwatchError
 from stepwatch.home.paths import Home
@@ -41,7 +41,7 @@ class Alerts:
         self._attempts: Counter[tuple[str, str]] = Counter()
         self._addresses: dict[str, tuple[str, str | None]] = {}
         self._absent_since: dict[str, float] = {}
-        self._lanes: dict[str, Lane] = {}
+        self._senders: dict[str, RateLimitedSender] = {}
         self._wake, self._stopping = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._dispatch, name="alerts", daemon=True)
 
@@ -55,8 +55,8 @@ class Alerts:
         self._wake.set()
         deadline = time.monotonic() + FINISH_SECONDS
         self._thread.join(FINISH_SECONDS)
-        for lane in list(self._lanes.values()):
-            lane.free.wait(max(0, deadline - time.monotonic()))
+        for sender in list(self._senders.values()):
+            sender.free.wait(max(0, deadline - time.monotonic()))
 
     def waiting(self) -> int:
         return sum(backlog.size for backlog in self.backlogs())
@@ -125,11 +125,11 @@ class Alerts:
                 self._outbox.hurry(name)
             self._absent_since.pop(name, None)
         self._addresses |= addresses
-        self._lanes = {url: lane for url, lane in self._lanes.items() if not lane.can_be_forgotten()}
+        self._senders = {url: sender for url, sender in self._senders.items() if not sender.can_be_forgotten()}
         for backlog in self._outbox.backlogs():
             if destination := configuration.unnamed(backlog.url) if backlog.url else named.get(backlog.destination):
                 if backlog.due <= time.time():
-                    self._lane(destination).offer(destination, configuration)
+                    self._sender(destination).offer(destination, configuration)
             elif configuration.problems:
                 self._absent_since.clear()
             elif backlog.destination == HELD:
@@ -148,13 +148,13 @@ class Alerts:
             self._outbox.abandon(name, f"the destination was removed from {FILE}")
             log.warning("%s is no longer in %s, so the alerts that waited for it are dropped", name, FILE)
 
-    def _lane(self, destination: Destination) -> Lane:
-        if destination.url not in self._lanes:
-            lane = Lane(self._home, self._outbox, destination.service, self._stopping, self._done)
-            self._lanes[destination.url] = lane
-        return self._lanes[destination.url]
+    def _sender(self, destination: Destination) -> RateLimitedSender:
+        if destination.url not in self._senders:
+            sender = RateLimitedSender(self._home, self._outbox, destination.service, self._stopping, self._done)
+            self._senders[destination.url] = sender
+        return self._senders[destination.url]
 
-    def _done(self, destination: Destination, outcome: Outcome | None) -> None:
+    def _done(self, destination: Destination, outcome: PostResult | None) -> None:
         if outcome:
             result = "postponed" if outcome.retry else "failed" if outcome.failure else "delivered"
             with self._lock:

@@ -16,7 +16,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from stepwatch.daemon.alerts.messages import Alert
-from stepwatch.daemon.alerts.protocols import SERVICES, Outcome, Service, recognise, signing_key
+from stepwatch.daemon.alerts.protocols import SERVICES, PostResult, Service, recognise, signing_key
 from stepwatch.daemon.alerts.transport import host_of
 from stepwatch.errors import StepwatchError
 from stepwatch.home.paths import Home, write_private
@@ -58,7 +58,7 @@ class Destination:
             (values[name] or "").casefold() in map(str.casefold, accepted) for name, accepted in self.filters.items()
         )
 
-    def deliver(self, home: Home, alerts: Sequence[Alert]) -> Outcome:
+    def deliver(self, home: Home, alerts: Sequence[Alert]) -> PostResult:
         secret = self.secret or (home_secret(home) if self.service.name == "generic" else None)
         return self.service.deliver(self.url, secret, alerts)
 

@@ -15,7 +15,7 @@ from stepwatch.schema.records import Envelope, Incident
 MOST_HELD = 1000
 
 
-class Reserve:
+class MemoryOutbox:
     """It listens after the alerts. What changes it is called under the intake's lock."""
 
     def __init__(self, home: Home, webhook: str | None) -> None:

@@ -35,7 +35,7 @@ class News(NamedTuple):
     queued: float
 
 
-class Entry(NamedTuple):
+class WaitingAlert(NamedTuple):
     id: int
     attempts: int
     news: News
@@ -104,10 +104,10 @@ class Outbox:
         )
         return [Backlog(*row) for row in rows]
 
-    def due(self, destination: str, most: int) -> list[Entry]:
+    def due(self, destination: str, most: int) -> list[WaitingAlert]:
         return self._store.repairing(lambda: self._due(destination, most))
 
-    def _due(self, destination: str, most: int) -> list[Entry]:
+    def _due(self, destination: str, most: int) -> list[WaitingAlert]:
         rows = self._rows(
             "SELECT outbox.id, attempts, event, incidents.record, runs.record, queued"
             f" FROM {_JOINED} WHERE outcome = 'waiting' AND destination = ? AND due <= ? AND {_NEXT_IN_LINE}"
@@ -116,14 +116,14 @@ class Outbox:
         )
         decode = msgspec.msgpack.decode
         return [
-            Entry(row, attempts, News(event, decode(incident, type=Incident), decode(run, type=Run), queued))
+            WaitingAlert(row, attempts, News(event, decode(incident, type=Incident), decode(run, type=Run), queued))
             for row, attempts, event, incident, run, queued in rows
         ]
 
-    def postpone(self, entries: Sequence[Entry], until: float, failure: str, *, throttled: bool) -> None:
+    def postpone(self, entries: Sequence[WaitingAlert], until: float, failure: str, *, throttled: bool) -> None:
         self._attempted(entries, "due = ?, throttled = ?, failure = ?", until, throttled, failure)
 
-    def settle(self, entries: Sequence[Entry], failure: str | None) -> None:
+    def settle(self, entries: Sequence[WaitingAlert], failure: str | None) -> None:
         outcome = "failed" if failure else "delivered"
         self._attempted(entries, "url = NULL, outcome = ?, failure = ?", outcome, failure)
 
@@ -137,7 +137,7 @@ class Outbox:
         query = "UPDATE outbox SET outcome = 'failed', failure = ? WHERE outcome = 'waiting' AND destination = ?"
         self._rows(query, failure, destination)
 
-    def release(self, entry: Entry, destinations: Sequence[Destination]) -> None:
+    def release(self, entry: WaitingAlert, destinations: Sequence[Destination]) -> None:
         """Give a held alert to those of its destinations that have not had it."""
 
         def move(db: sqlite3.Connection) -> None:
@@ -146,7 +146,7 @@ class Outbox:
 
         self._in_transaction(move)
 
-    def _attempted(self, entries: Sequence[Entry], changes: str, *values: object) -> None:
+    def _attempted(self, entries: Sequence[WaitingAlert], changes: str, *values: object) -> None:
         # A post to a URL that has since been corrected may end after the one that delivered.
         row = "id = ? AND outcome != 'delivered'"
         query = f"UPDATE outbox SET attempts = attempts + 1, tried = ?, {changes} WHERE {row}"

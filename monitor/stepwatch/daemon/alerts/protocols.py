@@ -23,7 +23,7 @@ LONGEST_WAIT_SECONDS = 3600
 
 
 @dataclass(frozen=True)
-class Outcome:
+class PostResult:
     failure: str | None = None
     """None once delivered. It never holds a secret."""
     retry: bool = False
@@ -44,7 +44,7 @@ class Service(ABC):
     interval: ClassVar[float] = 10
     most_merged: ClassVar[int] = 1000
 
-    def deliver(self, url: str, secret: str | None, alerts: Sequence[Alert]) -> Outcome:
+    def deliver(self, url: str, secret: str | None, alerts: Sequence[Alert]) -> PostResult:
         """Post the alerts as one message."""
         for body in self.bodies(alerts):
             if self.fits(body):
@@ -52,7 +52,7 @@ class Service(ABC):
         try:
             reply = transport.send(self.post(url, secret, body, message_id(alerts)))
         except transport.NoReply as error:
-            return Outcome(str(error), retry=True)
+            return PostResult(str(error), retry=True)
         outcome = self.judge(reply)
         wait = max(outcome.wait, reply.retry_after()) if outcome.retry else outcome.wait
         return dataclasses.replace(outcome, wait=min(wait, LONGEST_WAIT_SECONDS))
@@ -68,14 +68,14 @@ class Service(ABC):
     def post(self, url: str, secret: str | None, body: Body, identity: str) -> Post:
         return Post(url, to_json(body))
 
-    def judge(self, reply: Reply) -> Outcome:
+    def judge(self, reply: Reply) -> PostResult:
         status = reply.status
         if 200 <= status < 300:
-            return Outcome()
+            return PostResult()
         if 300 <= status < 400:
-            return Outcome(f"HTTP {status}: redirects are not followed; give the final URL")
+            return PostResult(f"HTTP {status}: redirects are not followed; give the final URL")
         retry = status in (408, 425, 429) or status >= 500
-        return Outcome(f"HTTP {status}", retry, wait=float(status == 429), gone=status == 410)
+        return PostResult(f"HTTP {status}", retry, wait=float(status == 429), gone=status == 410)
 
 
 class Generic(Service):
@@ -103,8 +103,10 @@ class Chat(Service):
     @abstractmethod
     def body(self, message: Message) -> Body: ...
 
-    def _stranger(self) -> Outcome:
-        return Outcome(f"the reply is not one of {self.name}'s; a proxy or a login page may be in the way", retry=True)
+    def _stranger(self) -> PostResult:
+        return PostResult(
+            f"the reply is not one of {self.name}'s; a proxy or a login page may be in the way", retry=True
+        )
 
 
 class Slack(Chat):
@@ -130,7 +132,7 @@ class Slack(Chat):
     def fits(self, body: Body) -> bool:
         return all(_utf16_length(block["text"]["text"]) <= 3000 for block in body["blocks"])
 
-    def judge(self, reply: Reply) -> Outcome:
+    def judge(self, reply: Reply) -> PostResult:
         outcome, word = super().judge(reply), reply.body.strip()
         if word in self._REFUSALS:
             return dataclasses.replace(outcome, failure=f"{word.decode()}: {self._REFUSALS[word]}")
@@ -156,7 +158,7 @@ class Discord(Chat):
         # Without `wait`, a message that was not saved reports no error.
         return Post(_with_query(url, wait="true"), to_json(body))
 
-    def judge(self, reply: Reply) -> Outcome:
+    def judge(self, reply: Reply) -> PostResult:
         wait = transport.seconds(reply.fields().get("retry_after"))
         if reply.headers.get("x-ratelimit-remaining") == "0":
             wait = max(wait, transport.seconds(reply.headers.get("x-ratelimit-reset-after")))
@@ -204,16 +206,16 @@ class CodedChat(Chat):
     def body(self, message: Message) -> Body:
         return {"msgtype": "text", "text": {"content": self.text(message)}}
 
-    def judge(self, reply: Reply) -> Outcome:
+    def judge(self, reply: Reply) -> PostResult:
         outcome, fields = super().judge(reply), reply.fields()
         codes = [int(text) for name in self.code_fields if re.fullmatch(r"-?\d{1,9}", text := str(fields.get(name)))]
         if not codes:
             return outcome if outcome.failure else self._stranger()
         code = codes[0]
         if code in self.pauses:
-            return Outcome(f"code {code}: the service is busy or throttling", retry=True, wait=self.pauses[code])
+            return PostResult(f"code {code}: the service is busy or throttling", retry=True, wait=self.pauses[code])
         if code and not outcome.retry:
-            return Outcome(f"code {code}: {self.refusals.get(code, 'the message was refused')}")
+            return PostResult(f"code {code}: {self.refusals.get(code, 'the message was refused')}")
         return outcome
 
 

@@ -13,8 +13,8 @@ from collections.abc import Callable, Sequence
 
 from stepwatch.daemon.alerts.destinations import Configuration, Destination
 from stepwatch.daemon.alerts.messages import LATE_SECONDS, Alert
-from stepwatch.daemon.alerts.outbox import Entry, News, Outbox
-from stepwatch.daemon.alerts.protocols import Outcome, Service
+from stepwatch.daemon.alerts.outbox import News, Outbox, WaitingAlert
+from stepwatch.daemon.alerts.protocols import PostResult, Service
 from stepwatch.errors import StepwatchError
 from stepwatch.home.paths import Home
 
@@ -28,7 +28,7 @@ FEWEST_ATTEMPTS = 20
 log = logging.getLogger(__name__)
 
 
-class Pace:
+class TokenBucket:
     """A token bucket: a few messages at once, then one in each interval."""
 
     def __init__(self, service: Service) -> None:
@@ -47,18 +47,18 @@ class Pace:
         return now >= max(self._full_at, self._quiet_until)
 
 
-class Lane:
+class RateLimitedSender:
     def __init__(
         self,
         home: Home,
         outbox: Outbox,
         service: Service,
         stopping: threading.Event,
-        on_done: Callable[[Destination, Outcome | None], None],
+        on_done: Callable[[Destination, PostResult | None], None],
     ) -> None:
         self._home, self._outbox, self._stopping, self._on_done = home, outbox, stopping, on_done
-        self._pace = Pace(service)
-        self._gone, self._gone_until = Outcome(), -math.inf
+        self._pace = TokenBucket(service)
+        self._gone, self._gone_until = PostResult(), -math.inf
         self.free = threading.Event()
         self.free.set()
 
@@ -89,7 +89,7 @@ class Lane:
             self.free.set()
             self._on_done(destination, outcome)
 
-    def _send_next(self, destination: Destination, configuration: Configuration) -> Outcome | None:
+    def _send_next(self, destination: Destination, configuration: Configuration) -> PostResult | None:
         service = destination.service
         entries = self._outbox.due(destination.key, max(service.most_merged, service.burst + 1))
         if not entries:
@@ -116,7 +116,7 @@ class Lane:
         link = configuration.link(self._home, news.incident.id)
         return Alert(news.event, news.incident, news.run, link, late)
 
-    def _noted(self, destination: Destination, entries: Sequence[Entry], outcome: Outcome) -> bool:
+    def _noted(self, destination: Destination, entries: Sequence[WaitingAlert], outcome: PostResult) -> bool:
         what = f"incident {entries[0].news.incident.id}" + (f" and {len(entries) - 1} more" if entries[1:] else "")
         try:
             if outcome.failure and outcome.retry:
@@ -136,7 +136,7 @@ class Lane:
         return True
 
 
-def _is_hopeless(entry: Entry) -> bool:
+def _is_hopeless(entry: WaitingAlert) -> bool:
     return entry.attempts + 1 >= FEWEST_ATTEMPTS and time.time() - entry.news.queued > GIVE_UP_SECONDS
 
 

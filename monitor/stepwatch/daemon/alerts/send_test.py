@@ -19,7 +19,7 @@ from stepwatch.schema.records import Run, new_id
 from stepwatch.settings import check_url, load_settings
 
 
-class Trial(Struct, kw_only=True):
+class SendResult(Struct, kw_only=True):
     destination: str | None
     service: str
     host: str
@@ -35,7 +35,7 @@ class Trial(Struct, kw_only=True):
         return line + (f"\n  gets alerts only where {only}" if only else "")
 
 
-def try_destinations(home: Home, name: str | None, webhook: str | None) -> tuple[list[Trial], list[str]]:
+def try_destinations(home: Home, name: str | None, webhook: str | None) -> tuple[list[SendResult], list[str]]:
     """What happened at each destination, and what is wrong with the configuration."""
     configuration = load(home)
     chosen = _choose(configuration, name, webhook)
@@ -47,8 +47,8 @@ def try_destinations(home: Home, name: str | None, webhook: str | None) -> tuple
             else f'there is no destination yet; in {home.root / FILE}, write [destinations.me] and below it url = "..."'
         )
 
-    def attempt(destination: Destination) -> Trial:
-        return Trial(
+    def attempt(destination: Destination) -> SendResult:
+        return SendResult(
             destination=destination.name,
             service=destination.service.name,
             host=host_of(destination.url),

@@ -23,14 +23,14 @@ from starlette.routing import Route
 
 from stepwatch.daemon import queries
 from stepwatch.daemon.alerts import Alerts
-from stepwatch.daemon.alerts.memory_outbox import Reserve
+from stepwatch.daemon.alerts.memory_outbox import MemoryOutbox
 from stepwatch.daemon.http import uploads
-from stepwatch.daemon.http.auth import Gate
-from stepwatch.daemon.http.ingest_queue import Lane
+from stepwatch.daemon.http.auth import Authenticator
+from stepwatch.daemon.http.ingest_queue import IngestQueue
 from stepwatch.daemon.http.metrics import Metrics
 from stepwatch.daemon.ingest.intake import Intake
-from stepwatch.daemon.ingest.spool_reader import Follower
-from stepwatch.daemon.liveness import Lookout
+from stepwatch.daemon.ingest.spool_reader import SpoolReader
+from stepwatch.daemon.liveness import LivenessMonitor
 from stepwatch.daemon.storage.store import Store
 from stepwatch.daemon.upkeep import Upkeep
 from stepwatch.errors import StepwatchError
@@ -52,20 +52,22 @@ class Parts:
     home: Home
     store: Store
     intake: Intake
-    follower: Follower
+    spool_reader: SpoolReader
     upkeep: Upkeep
     alerts: Alerts
-    reserve: Reserve
-    lookout: Lookout
+    memory_outbox: MemoryOutbox
+    liveness: LivenessMonitor
     metrics: Metrics
 
     def alerts_waiting(self) -> int:
-        return self.alerts.waiting() + self.reserve.waiting()
+        return self.alerts.waiting() + self.memory_outbox.waiting()
 
 
-def create_app(parts: Parts, gate: Gate, on_request: Callable[[], None], stop: Callable[[], None]) -> Starlette:
+def create_app(
+    parts: Parts, authenticator: Authenticator, on_request: Callable[[], None], stop: Callable[[], None]
+) -> Starlette:
     home, store = parts.home, parts.store
-    step_lane, incident_lane = Lane("steps"), Lane("incidents")
+    step_queue, incident_queue = IngestQueue("steps"), IngestQueue("incidents")
 
     async def on_store(work: Callable[[Request], T], request: Request) -> T:
         return await run_in_threadpool(store.repairing, lambda: work(request))
@@ -83,13 +85,13 @@ def create_app(parts: Parts, gate: Gate, on_request: Callable[[], None], stop: C
         is_msgpack = request.headers.get("content-type", "").startswith("application/msgpack")
         decode = wire.decode if is_msgpack else wire.decode_json
         # An incident does not queue behind other ranks' steps.
-        lane = incident_lane if is_msgpack and wire.holds_incidents(body) else step_lane
-        return _json(await lane.take(len(body), lambda: parts.intake.accept(decode(body))))
+        queue = incident_queue if is_msgpack and wire.holds_incidents(body) else step_queue
+        return _json(await queue.take(len(body), lambda: parts.intake.accept(decode(body))))
 
     def catch_up() -> None:
         # What has been stored can be read even while the disk is full.
         with contextlib.suppress(sqlite3.OperationalError):
-            parts.follower.catch_up(CATCH_UP_SECONDS)
+            parts.spool_reader.catch_up(CATCH_UP_SECONDS)
 
     def runs(request: Request) -> Response:
         catch_up()
@@ -171,7 +173,7 @@ def create_app(parts: Parts, gate: Gate, on_request: Callable[[], None], stop: C
         is_async = inspect.iscoroutinefunction(handler)
 
         async def endpoint(request: Request) -> Response:
-            gate.check(request.headers)
+            authenticator.check(request.headers)
             on_request()
             with _as_status():
                 response = handler(request) if is_async else await on_store(handler, request)

@@ -16,7 +16,7 @@ from starlette.exceptions import HTTPException
 from stepwatch.transport import services
 
 
-class Gate:
+class Authenticator:
     def __init__(self, token: str, address: str) -> None:
         self._token, self._is_loopback = token.encode(), services.is_loopback(address)
         names = [address, "localhost", *os.environ.get("STEPWATCH_ALLOWED_HOSTS", "").split(",")]

@@ -13,7 +13,7 @@ MOST_WAITING_BYTES = 32 * 2**20
 T = TypeVar("T")
 
 
-class Lane:
+class IngestQueue:
     def __init__(self, name: str) -> None:
         self._thread, self._waiting_bytes = ThreadPoolExecutor(1, name), 0
 

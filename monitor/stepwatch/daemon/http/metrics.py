@@ -19,7 +19,7 @@ from prometheus_client.exposition import choose_encoder
 from prometheus_client.registry import Collector
 
 from stepwatch.daemon.alerts import RESULTS, UNNAMED_LABEL, Alerts, label
-from stepwatch.daemon.liveness import Lookout
+from stepwatch.daemon.liveness import LivenessMonitor
 from stepwatch.daemon.storage.store import Store
 from stepwatch.home import spool
 from stepwatch.home.paths import Home
@@ -87,8 +87,8 @@ class _Scrape(Collector):
 
 
 class Metrics:
-    def __init__(self, store: Store, home: Home, alerts: Alerts, lookout: Lookout) -> None:
-        self._store, self._home, self._alerts, self._lookout = store, home, alerts, lookout
+    def __init__(self, store: Store, home: Home, alerts: Alerts, liveness: LivenessMonitor) -> None:
+        self._store, self._home, self._alerts, self._liveness = store, home, alerts, liveness
         self._lock, self._started = threading.Lock(), time.time()
         self._steps = 0
         self._progress: OrderedDict[str, _Progress] = OrderedDict()
@@ -118,7 +118,7 @@ class Metrics:
                 scrape.add("incidents_total", count, "Incidents received.", {"rule": rule, "severity": severity})
             progress = {run: replace(known, logged=known.logged.copy()) for run, known in self._progress.items()}
         self._add_runs(scrape, progress)
-        for machine in self._lookout.machines()[:MOST_HOSTS]:
+        for machine in self._liveness.machines()[:MOST_HOSTS]:
             _add_machine(scrape, machine)
         _add_alerts(scrape, self._alerts)
         _add_daemon(scrape, self._home, self._started)
@@ -137,7 +137,7 @@ class Metrics:
         active = [run for run in runs if run.status == "running" and heard[run.id] > recent]
         scrape.add("runs_active", len(active), "Runs in progress.")
         scrape.add("runs_omitted", len(active[MOST_RUNS:]), "Runs in progress that have no series of their own.")
-        processes, acknowledged = self._lookout.processes(), self._store.acknowledgements()
+        processes, acknowledged = self._liveness.processes(), self._store.acknowledgements()
         ended = [run for run in runs if run.status != "running" and run.faults and (run.ended or 0) > recent]
         for run in active[:MOST_RUNS]:
             _add_run(scrape, run, progress.get(run.id))

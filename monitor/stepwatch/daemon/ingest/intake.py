@@ -10,11 +10,11 @@ from typing import TypeVar
 
 import msgspec
 
-from stepwatch.daemon.alerts.memory_outbox import Reserve
+from stepwatch.daemon.alerts.memory_outbox import MemoryOutbox
 from stepwatch.daemon.ingest.trend_runner import Conditions
 from stepwatch.daemon.storage import damage
 from stepwatch.daemon.storage.merging import merged
-from stepwatch.daemon.storage.store import Listener, Store
+from stepwatch.daemon.storage.store import Store, StoreListener
 from stepwatch.schema.records import Envelope, Incident, Receipt
 
 MOST_RUNS_REMEMBERED = 256
@@ -22,9 +22,11 @@ T = TypeVar("T")
 
 
 class Intake:
-    def __init__(self, store: Store, listeners: Sequence[Listener], reserve: Reserve | None = None) -> None:
-        self._store, self._reserve = store, reserve
-        self._listeners = [*listeners, reserve] if reserve else listeners
+    def __init__(
+        self, store: Store, listeners: Sequence[StoreListener], memory_outbox: MemoryOutbox | None = None
+    ) -> None:
+        self._store, self._memory_outbox = store, memory_outbox
+        self._listeners = [*listeners, memory_outbox] if memory_outbox else listeners
         self._lock = threading.Lock()
         self._conditions = Conditions(store)
         self._incidents: OrderedDict[str, dict[str, Incident]] = OrderedDict()
@@ -62,14 +64,14 @@ class Intake:
         except sqlite3.OperationalError as error:
             if damage.is_suspected(error):
                 raise
-            if self._reserve:
-                self._reserve.tell(envelope, [i for i in envelope.incidents if i.id not in known], str(error))
+            if self._memory_outbox:
+                self._memory_outbox.tell(envelope, [i for i in envelope.incidents if i.id not in known], str(error))
             for listener in self._listeners:
                 if note_refused := getattr(listener, "note_refused", None):
                     note_refused(envelope)
             raise
-        if self._reserve:
-            self._reserve.release(envelope.incidents)
+        if self._memory_outbox:
+            self._memory_outbox.release(envelope.incidents)
 
     def _incidents_of(self, run: str) -> dict[str, Incident]:
         """Remembered until one of them changes."""

@@ -23,7 +23,7 @@ from stepwatch.schema.wire import BadEnvelope, NewerEnvelope
 log = logging.getLogger(__name__)
 
 
-class Follower:
+class SpoolReader:
     def __init__(self, home: Home, intake: Intake, on_delivery: Callable[[], None]) -> None:
         self._home, self._intake, self._on_delivery = home, intake, on_delivery
         self._lock = threading.Lock()

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from stepwatch.daemon.liveness import stalls
 from stepwatch.daemon.liveness.gpu_errors import gpu_incidents
-from stepwatch.daemon.storage.process_row import Entry
+from stepwatch.daemon.storage.process_row import ProcessRow
 from stepwatch.rules.process import killed, stalled
 from stepwatch.schema.records import Incident, Run
 from stepwatch.schema.vitals import Outcome
@@ -20,7 +20,7 @@ FINISH_SECONDS = 7
 _WORST_FIRST: tuple[Outcome, ...] = ("failed", "preempted", "interrupted", "finished")
 
 
-def new_incidents(known: Sequence[Incident], entries: Sequence[Entry]) -> Iterator[Incident]:
+def new_incidents(known: Sequence[Incident], entries: Sequence[ProcessRow]) -> Iterator[Incident]:
     known_ids = {incident.id for incident in known}
     found = [*gpu_incidents(entries), *stalls.new_stalls(entries, known, time.time())]
     for death in kills.victims(entries):
@@ -31,7 +31,7 @@ def new_incidents(known: Sequence[Incident], entries: Sequence[Entry]) -> Iterat
     return (incident for incident in found if incident.id not in known_ids)
 
 
-def resolved_incidents(known: Sequence[Incident], entries: Sequence[Entry]) -> Iterator[Incident]:
+def resolved_incidents(known: Sequence[Incident], entries: Sequence[ProcessRow]) -> Iterator[Incident]:
     step = max((entry.vitals.position.step for entry in entries if entry.vitals.position), default=0)
     for incident in known:
         if incident.resolved_at is None and (
@@ -43,7 +43,7 @@ def resolved_incidents(known: Sequence[Incident], entries: Sequence[Entry]) -> I
             yield resolved
 
 
-def _is_open_death(incident: Incident, entries: Sequence[Entry]) -> bool:
+def _is_open_death(incident: Incident, entries: Sequence[ProcessRow]) -> bool:
     """It is over once the process that fell silent is heard from, or a later attempt has taken over."""
     if incident.rule != killed.RULE.name or incident.resolved_at is not None:
         return False
@@ -53,7 +53,7 @@ def _is_open_death(incident: Incident, entries: Sequence[Entry]) -> bool:
     return is_from_this_attempt or any(entry.outcome == "killed" for entry in entries)
 
 
-def was_ended_wrongly(stored: Run, entries: Sequence[Entry]) -> bool:
+def was_ended_wrongly(stored: Run, entries: Sequence[ProcessRow]) -> bool:
     if stored.status == "killed":
         return not any(entry.outcome == "killed" for entry in entries)
     # A process may stop being watched for a while, as between two jobs.
@@ -61,7 +61,7 @@ def was_ended_wrongly(stored: Run, entries: Sequence[Entry]) -> bool:
     return stored.status == "finished" and any(heard > (stored.ended or 0) + FINISH_SECONDS for heard in living)
 
 
-def ended_run(run: Run, entries: Sequence[Entry]) -> Run | None:
+def ended_run(run: Run, entries: Sequence[ProcessRow]) -> Run | None:
     endings = [entry.vitals.ending for entry in entries if entry.vitals.ending]
     if len(endings) < len(entries):
         return None

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import msgspec
 
 from stepwatch.daemon.storage import packing, rollups
-from stepwatch.daemon.storage.packing import STEPS, Span
+from stepwatch.daemon.storage.packing import STEPS, StepRange
 from stepwatch.daemon.storage.rollups import OF_STREAM, Stream
 from stepwatch.schema.records import Step
 
@@ -39,7 +39,7 @@ class Block(NamedTuple):
         return STEPS.decode(self.data())
 
 
-class Pace(msgspec.Struct, array_like=True):
+class RecentSteps(msgspec.Struct, array_like=True):
     """The numbers and times of one thread's latest steps, and the last one's loss."""
 
     moments: list[tuple[int, float]] = []
@@ -71,7 +71,7 @@ def restore_stream(db: sqlite3.Connection, stream: Stream) -> None:
     own = f"FROM blocks WHERE {OF_STREAM}"
     ((first, last),) = db.execute(f"SELECT min(first_step), max(last_step) {own}", stream)
     latest = Block(*db.execute(f"SELECT state, record {own} ORDER BY last_step DESC", stream).fetchone())
-    pace = msgspec.msgpack.encode(_advanced(Pace(), latest.steps()))
+    pace = msgspec.msgpack.encode(_advanced(RecentSteps(), latest.steps()))
     db.execute("INSERT INTO streams VALUES (?, ?, ?, ?, ?, 0, 0, ?, ?)", (*stream, first, last, time.time(), pace))
     pack(db, stream)
 
@@ -89,7 +89,7 @@ def is_thinned(db: sqlite3.Connection, stream: Stream, first: int, last: int) ->
 
 def _add_loose(db: sqlite3.Connection, stream: Stream, process: str, steps: Sequence[Step]) -> bool:
     """Returns whether the stream's loose blocks are due to be packed."""
-    record, span = msgspec.msgpack.encode(steps), Span.of(steps)
+    record, span = msgspec.msgpack.encode(steps), StepRange.of(steps)
     _insert(db, stream, process, LOOSE, span, record)
     first, last = span.first, span.last
     query = f"SELECT first_step, last_step, loose_steps, loose_bytes, pace FROM streams WHERE {OF_STREAM}"
@@ -97,7 +97,7 @@ def _add_loose(db: sqlite3.Connection, stream: Stream, process: str, steps: Sequ
     count, size = len(steps) + (known[2] if known else 0), len(record) + (known[3] if known else 0)
     if known:
         first, last = min(first, known[0]), max(last, known[1])
-    pace = _advanced(msgspec.msgpack.decode(known[4], type=Pace) if known else Pace(), steps)
+    pace = _advanced(msgspec.msgpack.decode(known[4], type=RecentSteps) if known else RecentSteps(), steps)
     db.execute(
         "INSERT INTO streams VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (run, rank, phase) DO UPDATE"
         " SET (first_step, last_step, loose_steps, loose_bytes, updated, pace) = (excluded.first_step,"
@@ -109,15 +109,15 @@ def _add_loose(db: sqlite3.Connection, stream: Stream, process: str, steps: Sequ
     return bool(count >= threshold or size >= MOST_LOOSE_BYTES)
 
 
-def _advanced(pace: Pace, steps: Sequence[Step]) -> Pace:
+def _advanced(pace: RecentSteps, steps: Sequence[Step]) -> RecentSteps:
     """By time as well as by number, since a resumed run goes back to its checkpoint's step."""
     thread = min(step.thread for step in steps)
     steps = [step for step in steps if step.thread == thread]
     moments = [(step.step, step.time) for step in steps[-PACE_STEPS:]]
     if not pace.moments or (thread == pace.thread and moments[0][0] > pace.moments[-1][0]):
-        return Pace((pace.moments + moments)[-PACE_STEPS:], steps[-1].loss, thread)
-    return Pace(moments, steps[-1].loss, thread) if moments[-1][1] > pace.moments[-1][1] else pace
+        return RecentSteps((pace.moments + moments)[-PACE_STEPS:], steps[-1].loss, thread)
+    return RecentSteps(moments, steps[-1].loss, thread) if moments[-1][1] > pace.moments[-1][1] else pace
 
 
-def _insert(db: sqlite3.Connection, stream: Stream, process: str, state: int, span: Span, record: bytes) -> None:
+def _insert(db: sqlite3.Connection, stream: Stream, process: str, state: int, span: StepRange, record: bytes) -> None:
     db.execute("INSERT INTO blocks VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?)", (*stream, process, state, *span, record))

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from stepwatch.daemon.storage import blocks, database, rollups
-from stepwatch.daemon.storage.process_row import Entry
+from stepwatch.daemon.storage.process_row import ProcessRow
 from stepwatch.schema.records import Incident, RunSummary
 from stepwatch.schema.summaries import Histogram
 
@@ -40,7 +40,7 @@ class Column(NamedTuple):
     place_in_key: int
 
 
-class Table(NamedTuple):
+class TableSchema(NamedTuple):
     root_page: int
     columns: list[Column]
 
@@ -92,12 +92,12 @@ def is_sound(table: str, row: Row) -> bool:
 
 
 @functools.cache
-def tables() -> dict[str, Table]:
+def tables() -> dict[str, TableSchema]:
     """As they are in a new database."""
     with closing(database.open_for_writing(None)) as db:
         roots = db.execute("SELECT name, rootpage FROM sqlite_master WHERE type = 'table'").fetchall()
         query = 'SELECT name, type, "notnull" OR pk, pk FROM pragma_table_info(?)'
-        return {name: Table(root, [Column(*row) for row in db.execute(query, (name,))]) for name, root in roots}
+        return {name: TableSchema(root, [Column(*row) for row in db.execute(query, (name,))]) for name, root in roots}
 
 
 def _find(db: sqlite3.Connection, with_steps: bool) -> str | None:
@@ -147,8 +147,8 @@ def _decoder(column: str, kind: type) -> Callable[[Row], object]:
 _DECODERS: dict[str, Callable[[Row], object]] = {
     "runs": _decoder("record", RunSummary),
     "incidents": _decoder("record", Incident),
-    "processes": _decoder("record", Entry),
-    "streams": _decoder("pace", blocks.Pace),
+    "processes": _decoder("record", ProcessRow),
+    "streams": _decoder("pace", blocks.RecentSteps),
     "epoch_labels": _decoder("record", Histogram),
     "blocks": _decode_block,
     "rollups": _decode_rollup,

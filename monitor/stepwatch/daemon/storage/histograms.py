@@ -22,7 +22,7 @@ _MOST = 2**62
 
 @dataclass(frozen=True)
 class Histograms:
-    """It has the methods of `Readings`, and is rolled up in the same way."""
+    """It has the methods of `SeriesArrays`, and is rolled up in the same way."""
 
     items: list[Histogram]
 

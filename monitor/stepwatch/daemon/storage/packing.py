@@ -20,19 +20,19 @@ STEPS = msgspec.msgpack.Decoder(list[Step])
 _RAW_STEPS = msgspec.msgpack.Decoder(list[msgspec.Raw])
 
 
-class Span(NamedTuple):
+class StepRange(NamedTuple):
     first: int
     last: int
     last_sequence: int
 
     @classmethod
-    def of(cls, steps: Sequence[Step]) -> Span:
+    def of(cls, steps: Sequence[Step]) -> StepRange:
         numbers = [step.step for step in steps]
         return cls(min(numbers), max(numbers), max([step.sequence for step in steps]))
 
 
 class Packed(NamedTuple):
-    blocks: list[tuple[str, Span, bytes]]
+    blocks: list[tuple[str, StepRange, bytes]]
     folded: Folded
 
 
@@ -42,6 +42,8 @@ def packed(stream: Stream, rows: Sequence[Row]) -> Packed:
     for process, record in rows:
         steps[process] += STEPS.decode(record)
         encoded[process] += _RAW_STEPS.decode(record)
-    blocks = [(key, Span.of(own), zlib.compress(msgspec.msgpack.encode(encoded[key]), 1)) for key, own in steps.items()]
+    blocks = [
+        (key, StepRange.of(own), zlib.compress(msgspec.msgpack.encode(encoded[key]), 1)) for key, own in steps.items()
+    ]
     every = [step for own in steps.values() for step in own]
     return Packed(blocks, rollups.fold(stream.phase, every))

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from stepwatch.watchdog.process_report import Account
+from stepwatch.watchdog.process_report import ProcessReport
 
 
-class Entry(Account, kw_only=True):
+class ProcessRow(ProcessReport, kw_only=True):
     heard: float
     """By the daemon's clock."""

@@ -20,7 +20,7 @@ import msgspec
 
 from stepwatch.daemon.storage import database
 from stepwatch.daemon.storage.histograms import Histograms, merge_histograms
-from stepwatch.daemon.storage.series import TOPICS, Readings
+from stepwatch.daemon.storage.series import TOPICS, SeriesArrays
 from stepwatch.schema.records import Phase, Step
 from stepwatch.schema.summaries import Histogram, Topic
 
@@ -32,7 +32,7 @@ OF_STREAM = "run = ? AND rank = ? AND phase = ?"
 _OF_WIDTH = f"{OF_STREAM} AND topic = ? AND width = ?"
 _OVERLAPPING = "last_step >= ? AND first_step <= ?"
 
-Summary = TypeVar("Summary", Readings, Histograms)
+Summary = TypeVar("Summary", SeriesArrays, Histograms)
 
 
 class Stream(NamedTuple):
@@ -52,7 +52,7 @@ class Kind(Generic[Summary]):
 
 
 LABELS = Kind("labels", Histograms, Histograms.of)
-SERIES = {topic: Kind(topic, Readings, functools.partial(Readings.of, topic=topic)) for topic in TOPICS}
+SERIES = {topic: Kind(topic, SeriesArrays, functools.partial(SeriesArrays.of, topic=topic)) for topic in TOPICS}
 
 
 class Segment(NamedTuple):
@@ -61,7 +61,7 @@ class Segment(NamedTuple):
     record: bytes
 
     @classmethod
-    def of(cls, summary: Readings | Histograms) -> Segment:
+    def of(cls, summary: SeriesArrays | Histograms) -> Segment:
         return cls(*summary.span(), zlib.compress(summary.encode(), 1))
 
 
@@ -74,7 +74,7 @@ class Folded(NamedTuple):
 def fold(phase: Phase, steps: Sequence[Step]) -> Folded:
     narrowest = WIDTHS[phase][0]
     of_epochs = labels_by_epoch(steps, narrowest)
-    summaries: dict[str, Readings | Histograms] = {topic: kind.summarise(steps) for topic, kind in SERIES.items()}
+    summaries: dict[str, SeriesArrays | Histograms] = {topic: kind.summarise(steps) for topic, kind in SERIES.items()}
     summaries[LABELS.topic] = Histograms.joined(list(of_epochs.values()))
     return Folded(
         {topic: Segment.of(summary.grouped(narrowest)) for topic, summary in summaries.items() if len(summary)},

@@ -15,7 +15,7 @@ import msgspec
 from stepwatch.daemon.storage import blocks, damage, database
 from stepwatch.daemon.storage.damage import STEP_TABLES, Row
 from stepwatch.daemon.storage.pages import SCHEMA_ROOT, Pages
-from stepwatch.daemon.storage.process_row import Entry
+from stepwatch.daemon.storage.process_row import ProcessRow
 from stepwatch.daemon.storage.rollups import Stream
 from stepwatch.schema.records import Incident, Run
 
@@ -98,9 +98,11 @@ def _restore_streams(db: sqlite3.Connection) -> None:
 def _restore_runs(db: sqlite3.Connection) -> None:
     """Without its run's row, an incident is not listed under a run and its alerts are not sent."""
     lost = "WHERE run NOT IN (SELECT id FROM runs)"
-    # The lookout then works out again how these runs ended.
+    # The liveness monitor then works out again how these runs ended.
     db.execute(f"UPDATE processes SET settled = 0 {lost}")
-    runs = [msgspec.msgpack.decode(r, type=Entry).run for (r,) in db.execute(f"SELECT record FROM processes {lost}")]
+    runs = [
+        msgspec.msgpack.decode(r, type=ProcessRow).run for (r,) in db.execute(f"SELECT record FROM processes {lost}")
+    ]
     runs.sort(key=lambda run: -run.attempt)
     for (record,) in db.execute(f"SELECT record FROM incidents {lost}"):
         incident = msgspec.msgpack.decode(record, type=Incident)
@@ -113,6 +115,6 @@ def _restore_runs(db: sqlite3.Connection) -> None:
 
 
 def _ended_run(identity: str, name: str, moment: float) -> Run:
-    """If it is heard from after all, the lookout reopens it."""
+    """If it is heard from after all, the liveness monitor reopens it."""
     fields = {"id": identity, "name": name, "host": "", "started": moment, "status": "finished", "ended": moment}
     return msgspec.convert(fields, Run)

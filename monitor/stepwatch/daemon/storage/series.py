@@ -68,7 +68,7 @@ class _Stored(msgspec.Struct, array_like=True):
 
 
 @dataclass(frozen=True)
-class Readings:
+class SeriesArrays:
     """Each column of the two arrays is one quantity over one stretch of steps."""
 
     names: list[str]
@@ -86,7 +86,7 @@ class Readings:
         return len(self.names)
 
     @classmethod
-    def of(cls, steps: Sequence[Step], topic: Topic) -> Readings:
+    def of(cls, steps: Sequence[Step], topic: Topic) -> SeriesArrays:
         names: list[str] = []
         dtypes: dict[str, str] = {}
         plain, tensors = _Gathered(), _Gathered()
@@ -104,7 +104,7 @@ class Readings:
         return cls(names, dtypes, places, np.concatenate([_of_numbers(plain), _of_tensors(tensors)], axis=1))
 
     @classmethod
-    def joined(cls, parts: Sequence[Readings]) -> Readings:
+    def joined(cls, parts: Sequence[SeriesArrays]) -> SeriesArrays:
         """`parts` is not empty, and is in the order of the steps."""
         if len(parts) == 1:
             return parts[0]
@@ -122,7 +122,7 @@ class Readings:
         return cls(list(index), dtypes, places, np.concatenate([part.values for part in parts], axis=1))
 
     @classmethod
-    def decode(cls, data: bytes) -> Readings:
+    def decode(cls, data: bytes) -> SeriesArrays:
         stored = msgspec.msgpack.decode(data, type=_Stored)
         places, values = np.frombuffer(stored.places, "<i8"), np.frombuffer(stored.values, "<f8")
         return cls(stored.names, stored.dtypes, places.reshape(3, -1), values.reshape(6, -1))
@@ -134,13 +134,15 @@ class Readings:
     def span(self) -> tuple[int, int]:
         return int(self.places[FIRST].min()), int(self.places[LAST].max())
 
-    def within(self, first: int, last: int) -> Readings:
+    def within(self, first: int, last: int) -> SeriesArrays:
         chosen = (self.places[FIRST] >= first) & (self.places[FIRST] <= last)
         return (
-            self if chosen.all() else Readings(self.names, self.dtypes, self.places[:, chosen], self.values[:, chosen])
+            self
+            if chosen.all()
+            else SeriesArrays(self.names, self.dtypes, self.places[:, chosen], self.values[:, chosen])
         )
 
-    def grouped(self, width: int) -> Readings:
+    def grouped(self, width: int) -> SeriesArrays:
         """One column for each quantity in each stretch of `width` steps, ordered by quantity and then by stretch."""
         if not len(self):
             return self
@@ -151,7 +153,7 @@ class Readings:
             places, values = places.take(order, 1), values.take(order, 1)
             advances = _advances(places[NAME], stretches[order])
         if advances.all():
-            return Readings(self.names, self.dtypes, places, values)
+            return SeriesArrays(self.names, self.dtypes, places, values)
         begins = np.concatenate([[True], advances > 0])
         starts = np.flatnonzero(begins)
         low, high = np.minimum.reduceat(values[MIN], starts), np.maximum.reduceat(values[MAX], starts)
@@ -163,7 +165,7 @@ class Readings:
         mean = np.where(counts[0] > 0, np.minimum(np.maximum(mean, low), high), 0)
         first, last = np.minimum.reduceat(places[FIRST], starts), np.maximum.reduceat(places[LAST], starts)
         places = np.stack([places[NAME, starts], first, last])
-        return Readings(self.names, self.dtypes, places, np.stack([low, high, mean, *counts]))
+        return SeriesArrays(self.names, self.dtypes, places, np.stack([low, high, mean, *counts]))
 
     def table(self, width: int) -> Table:
         grouped = self.grouped(width)

@@ -15,7 +15,7 @@ from typing import Protocol, TypeVar, get_args
 import msgspec
 
 from stepwatch.daemon.storage import backfill, blocks, charts, damage, database, dedupe, salvage
-from stepwatch.daemon.storage.blocks import Block, Pace
+from stepwatch.daemon.storage.blocks import Block, RecentSteps
 from stepwatch.daemon.storage.merging import labelled_as, merge_run, merged
 from stepwatch.daemon.storage.rollups import LABELS, OF_STREAM, SERIES, Stream
 from stepwatch.errors import StepwatchError
@@ -36,7 +36,7 @@ class _StoredRun(RunSummary, kw_only=True):
     """The attempt that `step` is from."""
 
 
-class Listener(Protocol):
+class StoreListener(Protocol):
     """One that keeps something in memory may also have two more methods.
 
     `forget(run)` is called when a run is pruned, and `note_refused(envelope)` when an envelope cannot be stored yet.
@@ -106,7 +106,7 @@ class Store:
                 raise
         return work()
 
-    def add(self, envelope: Envelope, listeners: Sequence[Listener] = ()) -> None:
+    def add(self, envelope: Envelope, listeners: Sequence[StoreListener] = ()) -> None:
         """Store an envelope, and whatever the listeners make of it, in one transaction."""
         with self._lock:
             self._may_write()
@@ -201,7 +201,7 @@ class Store:
 
     def progress(self, run: str, rank: int) -> Rank:
         ((record,),) = self._rows(f"SELECT pace FROM streams WHERE {OF_STREAM}", run, rank, "train")
-        pace = msgspec.msgpack.decode(record, type=Pace)
+        pace = msgspec.msgpack.decode(record, type=RecentSteps)
         (first, began), (last, ended) = pace.moments[0], pace.moments[-1]
         speed = (last - first) / (ended - began) if ended > began and last > first else None
         return Rank(rank=rank, step=last, time=ended, loss=pace.loss, steps_per_second=speed)

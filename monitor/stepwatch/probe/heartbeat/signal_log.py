@@ -1,4 +1,4 @@
-"""Has signals leave a trace in the box, and leaves what they then do as it was.
+"""Has signals leave a trace in the status directory, and leaves what they then do as it was.
 
 No Python handler is installed: it would not run while the main thread is stuck in C, and frameworks look for one.
 Whatever the script uses itself, before or after, is left to it.
@@ -17,7 +17,7 @@ import weakref
 from pathlib import Path
 
 from stepwatch.probe.runtime.patches import Patches
-from stepwatch.watchdog.status_dir import Box
+from stepwatch.watchdog.status_dir import StatusDir
 
 # Written in advance, so that a full disk cannot make Python complain at a signal.
 _HANDLED_BYTES = 4096
@@ -36,9 +36,9 @@ class _Target:
         pass
 
 
-class LastWords:
-    def __init__(self, box: Box) -> None:
-        self._box = box
+class SignalLog:
+    def __init__(self, directory: StatusDir) -> None:
+        self._directory = directory
         self._files: dict[Path, int] = {}
         self._crash: weakref.ref[_Target] | None = None
         self._signals: dict[int, tuple[weakref.ref[_Target], int]] = {}
@@ -51,7 +51,7 @@ class LastWords:
 
     def install(self) -> None:
         if not faulthandler.is_enabled():
-            target = self._target(self._box.crash_file)
+            target = self._target(self._directory.crash_file)
             faulthandler.enable(target)
             self._crash = weakref.ref(target)
         if sys.platform != "win32":
@@ -71,8 +71,12 @@ class LastWords:
         """
         if sys.platform == "win32" or (self._signals and threading.current_thread() is not threading.main_thread()):
             return
-        box = self._box
-        files = {signal.SIGTERM: box.sigterm_file, signal.SIGHUP: box.sighup_file, signal.SIGURG: box.dump_file}
+        directory = self._directory
+        files = {
+            signal.SIGTERM: directory.sigterm_file,
+            signal.SIGHUP: directory.sighup_file,
+            signal.SIGURG: directory.dump_file,
+        }
         for number, path in files.items():
             if _handler(number) == signal.SIG_DFL:
                 target, is_request = self._target(path), number == signal.SIGURG
@@ -100,7 +104,7 @@ class LastWords:
 
     def _listen_to_handlers(self) -> None:
         """Python writes the number of every signal that has a Python handler to its wakeup file."""
-        descriptor = self._open(self._box.handled_file)
+        descriptor = self._open(self._directory.handled_file)
         os.pwrite(descriptor, bytes(_HANDLED_BYTES), 0)
         os.set_blocking(descriptor, False)
         if _replace_wakeup(-1, descriptor):

@@ -1,4 +1,4 @@
-"""Keeps this process's box up to date, so that a witness can tell when it has stalled and how it died."""
+"""Keeps this process's status directory up to date, so that a watchdog can tell when it has stalled and how it died."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from stepwatch.access import links
 from stepwatch.home.paths import Home
 from stepwatch.probe.heartbeat import stacks
-from stepwatch.probe.heartbeat.signal_log import LastWords
+from stepwatch.probe.heartbeat.signal_log import SignalLog
 from stepwatch.probe.output.sender import Sender
 from stepwatch.probe.runtime.background import OwnThread
 from stepwatch.probe.runtime.containment import contained
@@ -26,13 +26,13 @@ from stepwatch.system import launchers, processes
 from stepwatch.text.explanation import explain, say
 from stepwatch.transport import services
 from stepwatch.watchdog import cgroups, progress_format
-from stepwatch.watchdog.starting import summon_witness
-from stepwatch.watchdog.status_dir import Box, Slot, Status, boxes_here, framed
+from stepwatch.watchdog.starting import start_watchdog
+from stepwatch.watchdog.status_dir import Slot, Status, StatusDir, framed, status_dirs_here
 
 BEAT_SECONDS = 0.5
 QUIET_SECONDS = 2
 """After this long without progress, each beat carries the stacks."""
-BEATS_BEFORE_A_WITNESS = 2
+BEATS_BEFORE_A_WATCHDOG = 2
 BEATS_BETWEEN_DAEMON_CHECKS = 60
 MOST_LOOPS = 32
 TREND_POINTS = 8
@@ -42,46 +42,46 @@ GRACE_SECONDS = 300
 """For this long a scheduler's SIGKILL may still follow, whatever the script does."""
 
 
-class Pulse:
-    """It can be started again after it has been stopped."""
+class Heartbeat:
+    """The heartbeat of one job. It can be started again after it has been stopped."""
 
     def __init__(self, home: Home, sender: Sender, probe: Probe) -> None:
         self._home, self._sender, self._probe = home, sender, probe
-        self._heart: _Heart | None = None
-        self._latest: _Heart | None = None
+        self._writer: _Writer | None = None
+        self._latest: _Writer | None = None
         self._patches = Patches()
 
     @property
     def was_terminated(self) -> bool:
         """Whether SIGTERM has arrived, whoever handled it."""
-        return self._heart is not None and self._heart.box.was_terminated()
+        return self._writer is not None and self._writer.directory.was_terminated()
 
     def vitals(self) -> Vitals | None:
         """Once it has stopped, they tell how the process ended."""
         return self._latest.vitals() if self._latest else None
 
     def forget_outlived_sigterm(self) -> None:
-        if self._heart:
-            self._heart.forget_outlived_sigterm(grace=0)
+        if self._writer:
+            self._writer.forget_outlived_sigterm(grace=0)
 
     def start(self) -> None:
         # The sender complains of a home that cannot be written to.
         with contextlib.suppress(OSError):
-            self._heart = self._latest = _Heart(self._home, self._sender, self._probe)
+            self._writer = self._latest = _Writer(self._home, self._sender, self._probe)
             # These end the process, or its Python, with no exit handlers and no trace of the status.
             pid = os.getpid()
             self._patches = Patches(lambda: os.getpid() == pid)
             self._patches.around(os, "_exit", self._exit)
             self._patches.around(os, "execv", self._exec)
             self._patches.around(os, "execve", self._exec)
-            self._heart.start()
+            self._writer.start()
 
     def stop(self, outcome: RunStatus = "finished") -> None:
         """The process stops being watched. Also called in a forked child, which must leave the parent's files alone."""
-        heart, self._heart = self._heart, None
+        writer, self._writer = self._writer, None
         self._patches.remove()
-        if heart:
-            heart.stop("finished" if outcome == "running" else outcome)
+        if writer:
+            writer.stop("finished" if outcome == "running" else outcome)
 
     def _exit(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with contained("ending the run"):
@@ -91,7 +91,7 @@ class Pulse:
         return original(*args, **kwargs)
 
     def _exec(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with self._heart.box.ended_unless_this_returns() if self._heart else contextlib.nullcontext():
+        with self._writer.directory.ended_unless_this_returns() if self._writer else contextlib.nullcontext():
             return original(*args, **kwargs)
 
 
@@ -103,8 +103,8 @@ class _Sigterm(NamedTuple):
     time: float
 
 
-class _Heart:
-    """One box, from its making to its ending."""
+class _Writer:
+    """One status directory, from its making to its ending."""
 
     def __init__(self, home: Home, sender: Sender, probe: Probe) -> None:
         self._home, self._sender, self._probe = home, sender, probe
@@ -117,13 +117,13 @@ class _Heart:
             time=time.time(),
             world_size=launchers.world_size(),
             supervisor=os.environ.get("STEPWATCH_SUPERVISOR"),
-            has_own_witness=not services.reports_locally(home),
+            has_own_watchdog=not services.reports_locally(home),
             memory_limit=cgroups.memory_limit(pid),
             oom_counter=cgroups.oom_counter(pid),
         )
-        self.box = Box.create(home, self._status)
-        self._marks, self._statuses = Slot(self.box.mark_file), Slot(self.box.status_file)
-        self._last_words = LastWords(self.box)
+        self.directory = StatusDir.create(home, self._status)
+        self._marks, self._statuses = Slot(self.directory.mark_file), Slot(self.directory.status_file)
+        self._signal_log = SignalLog(self.directory)
         self._mark = b""
         self._trend_stride = 1
         self._sigterm: _Sigterm | None = None
@@ -134,7 +134,7 @@ class _Heart:
     def start(self) -> None:
         self._probe.loaders.whereabouts.attach(self._probe, self._write_mark, self._look_around)
         self._thread.start()
-        self._last_words.install()
+        self._signal_log.install()
         self._beat()
 
     def stop(self, outcome: Outcome) -> None:
@@ -144,30 +144,30 @@ class _Heart:
             self._ending = Ending(time=time.time(), outcome=outcome)
             self._stopping.set()
             self._thread.join(1)
-        self._last_words.remove()
+        self._signal_log.remove()
         self._marks.close()
         self._statuses.close()
         if self._ending and outcome == "finished":
-            self.box.remove()
-        # Windows keeps a file that the witness is reading, and a box without an ending would mean a death.
-        if self._ending and self.box.folder.exists():
-            self.box.end(self._ending)
+            self.directory.remove()
+        # Windows keeps a file that the watchdog is reading, and a directory without an ending would mean a death.
+        if self._ending and self.directory.folder.exists():
+            self.directory.end(self._ending)
 
     def vitals(self) -> Vitals:
         return self._status.vitals(progress_format.unpack(self._mark), ending=self._ending)
 
     def forget_outlived_sigterm(self, grace: float) -> None:
-        terminations, position, seen = self.box.terminations(), progress_format.unpack(self._mark), self._sigterm
+        terminations, position, seen = self.directory.terminations(), progress_format.unpack(self._mark), self._sigterm
         if not (terminations and position):
             self._sigterm = None
         elif seen is None or seen.terminations != terminations:
             self._sigterm = _Sigterm(terminations, position.step, position.time)
         elif position.step >= seen.step + STEPS_PAST_SIGTERM and position.time >= seen.time + grace:
             self._sigterm = None
-            for box in boxes_here(self._home):
+            for directory in status_dirs_here(self._home):
                 # `stepwatch run` has noted the signal too, if it passed it on.
-                if box.folder == self.box.folder or f"-{self._status.supervisor}-" in box.folder.name:
-                    box.forget_termination()
+                if directory.folder == self.directory.folder or f"-{self._status.supervisor}-" in directory.folder.name:
+                    directory.forget_termination()
 
     def _write_mark(self, mark: bytes) -> None:
         self._mark = mark
@@ -179,7 +179,7 @@ class _Heart:
         status.stacks, status.at_prompt = [], False
         status.loops = [*dict.fromkeys([*stacks.loops_here(), *status.loops])][:MOST_LOOPS]
         status.gpus = memory.gpus_in_use()
-        self._last_words.renew()
+        self._signal_log.renew()
         if position := progress_format.unpack(self._mark):
             status.first_step = status.first_step or position.step
             self._extend_trend(position)
@@ -187,19 +187,19 @@ class _Heart:
         self._describe()
 
     def _work(self) -> None:
-        beats, has_summoned, status = 0, False, self._status
+        beats, has_watchdog, status = 0, False, self._status
         while not self._stopping.wait(BEAT_SECONDS):
-            with contained("keeping a pulse"), contextlib.suppress(OSError):
+            with contained("writing the heartbeat"), contextlib.suppress(OSError):
                 self._beat()
                 self.forget_outlived_sigterm(GRACE_SECONDS)
-                if status.stacks and (stall := self.box.take_notice()):
+                if status.stacks and (stall := self.directory.take_notice()):
                     say(explain(stall, links.printed_link(self._home, stall.id)))
                 beats += status.announced or bool(self._mark)
-                if beats % BEATS_BETWEEN_DAEMON_CHECKS == BEATS_BEFORE_A_WITNESS and not has_summoned:
+                if beats % BEATS_BETWEEN_DAEMON_CHECKS == BEATS_BEFORE_A_WATCHDOG and not has_watchdog:
                     # The home's daemon may move to another host.
-                    status.has_own_witness |= not services.reports_locally(self._home)
-                    if has_summoned := status.has_own_witness:
-                        summon_witness(self._home, self.box)
+                    status.has_own_watchdog |= not services.reports_locally(self._home)
+                    if has_watchdog := status.has_own_watchdog:
+                        start_watchdog(self._home, self.directory)
 
     def _beat(self) -> None:
         status, position = self._status, progress_format.unpack(self._mark)
@@ -209,7 +209,7 @@ class _Heart:
         status.at_prompt = status.is_interactive and (is_quiet or position is None) and stacks.is_at_prompt()
         status.oom_kills = cgroups.oom_kills(status.oom_counter)
         target = self._thread.native_id if sys.platform == "linux" else status.pid
-        status.dump_target = target if self._last_words.dumps_on_request else None
+        status.dump_target = target if self._signal_log.dumps_on_request else None
         self._describe()
 
     def _describe(self) -> None:

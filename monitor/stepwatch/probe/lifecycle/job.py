@@ -12,7 +12,7 @@ from torch import Tensor
 from stepwatch.home import identity
 from stepwatch.home.paths import Home
 from stepwatch.probe.diagnosis.finding import Finding
-from stepwatch.probe.heartbeat.writer import Pulse
+from stepwatch.probe.heartbeat.writer import Heartbeat
 from stepwatch.probe.hooks.install import Hooks
 from stepwatch.probe.output.reporter import Report, Reporter
 from stepwatch.probe.output.sender import Sender
@@ -39,7 +39,7 @@ class Job:
         )
         self.reporter = Reporter(home, settings, self.sender)
         self.probe = Probe(settings, self.reporter)
-        self._pulse = Pulse(home, self.sender, self.probe)
+        self._pulse = Heartbeat(home, self.sender, self.probe)
         self._hooks = Hooks(self.probe, in_loader_worker)
         self.unshown: str | None = None
         """The explanation of an error, until something has printed it."""

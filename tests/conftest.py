@@ -55,9 +55,9 @@ def no_contained_errors(own_environment):
 
 
 @pytest.fixture
-def workspace(tmp_path):
+def workspace(request, tmp_path):
     """A folder and a home for running real processes."""
-    with Workspace(tmp_path) as made:
+    with Workspace(tmp_path, fresh=bool(request.node.get_closest_marker("fresh_python"))) as made:
         yield made
 
 

@@ -61,6 +61,7 @@ def test_a_nan_born_in_a_fused_kernel_is_located_eagerly_with_no_recompile(watch
     assert (counts, is_finite(model)) == ([1, 0], policy == "skip")
 
 
+@pytest.mark.fresh_python
 def test_a_bad_label_in_a_compiled_loss_is_located_eagerly(workspace, program):
     # In a process of its own: an error in a threaded kernel of Inductor's can abort it.
     program("c++", "g++", "cl")

@@ -273,6 +273,7 @@ def test_a_nan_on_one_of_lightnings_ranks_is_one_incident_that_both_act_on(works
     assert [(i["rule"], i["samples"]) for i in workspace.incidents()] == [("nonfinite-input", [11])] * 2
 
 
+@pytest.mark.fresh_python
 def test_a_framework_that_imports_torch_first_is_followed_and_its_ctrl_c_is_no_failure(workspace):
     path = workspace.write(
         "train.py",

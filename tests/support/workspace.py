@@ -1,6 +1,7 @@
 """Runs stepwatch as a user does: real processes, in a folder and a home of their own."""
 
 import contextlib
+import inspect
 import json
 import os
 import shutil
@@ -18,6 +19,7 @@ from stepwatch.home import spool
 from stepwatch.home.paths import Home
 from stepwatch.transport import services
 from stepwatch.transport.client import Client
+from support.forkserver import client as forkserver
 
 QUICK_START = Path(__file__).with_name("quick")
 INTERNAL_ERROR = "stepwatch: internal error"
@@ -26,14 +28,24 @@ INTERNAL_ERROR = "stepwatch: internal error"
 def wait_for(condition, seconds=60):
     deadline = time.monotonic() + seconds
     while not (found := condition()):
-        assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.05)
+        assert time.monotonic() < deadline, f"still {found!r} after {seconds} s: {_source_of(condition)}"
+        time.sleep(0.02)
     return found
 
 
+def _source_of(function):
+    try:
+        return textwrap.dedent(inspect.getsource(function)).strip()
+    except (OSError, TypeError):
+        return repr(function)
+
+
 class Workspace:
-    def __init__(self, folder):
+    """With `fresh`, every Python is started anew. Otherwise `python` and `stepwatch` use the fork server."""
+
+    def __init__(self, folder, fresh=False):
         self.folder, self.home = folder, Home(folder / "home")
+        self._run = subprocess.run if fresh else forkserver.run
         self._started = []
 
     def __enter__(self):
@@ -66,7 +78,7 @@ class Workspace:
 
     def python(self, *args, env=None, input="", encoding="utf-8"):
         command = [sys.executable, *map(str, args)]
-        done = subprocess.run(
+        done = self._run(
             command,
             cwd=self.folder,
             env=self.environment(env),

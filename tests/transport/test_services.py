@@ -19,6 +19,7 @@ def test_a_service_is_found_after_the_clock_has_been_set(tmp_path, monkeypatch):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows keeps a process's first parent")
+@pytest.mark.fresh_python
 def test_a_service_is_no_child_of_the_script(workspace):
     service = "print('up')"
     code = f"""if True:

@@ -42,6 +42,7 @@ def script(workspace):
 
 
 @pytest.mark.parametrize("how", [["tools/show.py"], ["-m", "tools.show"], ["-u", "-X", "utf8", "tools/show.py"]])
+@pytest.mark.fresh_python
 def test_the_script_sees_what_python_would_show_it(workspace, how):
     workspace.write("site/sitecustomize.py", "MINE = True")
     workspace.write(
@@ -58,6 +59,7 @@ def test_the_script_sees_what_python_would_show_it(workspace, how):
     assert [(run["name"], run["status"], run["exit_code"]) for run in workspace.runs()] == [("ours", "failed", 7)]
 
 
+@pytest.mark.fresh_python
 def test_a_fault_keeps_its_traceback_and_is_read_back_with_no_daemon(workspace, script, command):
     path = script("train(bad_label=42)", "训练 一/训练.py")
     bare, watched = (
@@ -65,7 +67,7 @@ def test_a_fault_keeps_its_traceback_and_is_read_back_with_no_daemon(workspace, 
         workspace.stepwatch("run", "--name", "第一 次 🎉", "--", sys.executable, path),
     )
     assert watched.returncode == bare.returncode == 1
-    assert watched.stderr.startswith(bare.stderr) or sys.version_info < (3, 11)
+    assert watched.stderr.startswith(bare.stderr)
     assert watched.stderr.count("fault[index-out-of-range] epoch 1, step 6") == 1
     workspace.stop_daemon()
     (incident,) = workspace.incidents()
@@ -81,6 +83,7 @@ def test_a_fault_keeps_its_traceback_and_is_read_back_with_no_daemon(workspace, 
     assert command("daemon", "status")[0] == 1
 
 
+@pytest.mark.fresh_python
 def test_watch_in_the_script_needs_no_command_and_does_not_report_twice_under_it(workspace, script):
     path = script("import gc, stepwatch\nassert gc.isenabled()\nstepwatch.watch(name='inner')\ntrain(bad_label=1)")
     workspace.python(path)
@@ -125,8 +128,10 @@ def test_an_unwritable_home_does_not_stop_a_script_that_has_started(workspace, s
 
 
 @POSIX_ONLY
+@pytest.mark.fresh_python
 def test_a_killed_script_is_recorded_and_posted_before_the_command_exits(workspace, script, receiver):
-    path = script("train()\nimport os, time\ntime.sleep(1)\nos.kill(os.getpid(), 9)")
+    workspace.client()
+    path = script("train()\nimport os\nos.kill(os.getpid(), 9)")
     assert workspace.stepwatch("run", "--webhook", receiver.url, path).returncode == -signal.SIGKILL
     (incident,) = workspace.incidents()
     assert (incident["rule"], incident["snapshot"], workspace.runs()[0]["status"]) == ("killed", None, "killed")
@@ -234,6 +239,7 @@ def test_a_handler_runs_once_whoever_the_signal_is_sent_to(workspace, own_group)
         assert (process.stdout.read(), process.wait(60)) == ("[]\n", 0)
 
 
+@pytest.mark.fresh_python
 def test_the_script_starts_before_anything_heavy_is_loaded(workspace):
     code = """if True:
         import runpy, subprocess, sys

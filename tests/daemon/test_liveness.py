@@ -104,7 +104,7 @@ def test_ranks_that_are_only_silent_are_not_said_to_have_died(lab):
         lab.hear(rank, 3)
     lab.wait(125)
     text = explain(lab.store.incidents()[0])
-    assert ("heartbeats from ranks 1, 2 have stopped" in text, "died too" in text) == (True, False)
+    assert "heartbeats from ranks 1, 2 have stopped" in text and "died too" not in text
 
 
 def test_a_silence_is_not_stated_as_a_death_whatever_its_advice_says(lab, monkeypatch):

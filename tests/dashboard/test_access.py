@@ -148,7 +148,7 @@ def test_links_let_a_browser_in_from_a_terminal_and_not_from_a_log(site, dashboa
 def test_a_training_process_prints_no_pass_for_a_tracker_to_upload(site, dashboard):
     script = site.write("nan.py", "import torch\ntorch.nn.Linear(1, 1)(torch.tensor([torch.nan])).backward()")
     printed = on_a_terminal(site, "run", script)
-    assert (f"{dashboard.url}/incident?id=" in printed, "token=" in printed) == (True, False)
+    assert f"{dashboard.url}/incident?id=" in printed and "token=" not in printed
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs echo, and POSIX permissions")

@@ -85,7 +85,7 @@ def test_an_error_in_a_cell_is_explained_at_once_and_the_next_try_is_watched(she
             1,
             True,
         )
-        assert ('next: stepwatch.load_snapshot("' in told, "replay" in told) == (True, False)
+        assert 'next: stepwatch.load_snapshot("' in told and "replay" not in told
     assert shell.run_cell("labels[42] = 0" + TRAINING).success
     assert outline() == [("failed", 6, [("index-out-of-range", [42])])] * 2 + [("finished", 12, [])]
 

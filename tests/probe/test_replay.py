@@ -182,4 +182,4 @@ def test_a_fault_that_hangs_on_the_scripts_own_variable_is_not_called_fixed_and_
         1,
         "could not reproduce: the step passes with the same source",
     )
-    assert ((workspace.folder / "published").exists(), "7" in done.stderr.splitlines()) == (False, False)
+    assert not (workspace.folder / "published").exists() and "7" not in done.stderr.splitlines()

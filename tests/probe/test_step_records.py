@@ -43,7 +43,7 @@ def test_a_step_carries_what_the_script_itself_computes(watch):
             )
         assert dict(zip(step.labels.values, step.labels.counts, strict=True)) == collections.Counter(y.tolist())
         assert step.memory.host_limit > step.memory.host > 10e6
-        assert step.memory.gpu_allocated is None or torch.cuda.is_initialized()
+        assert (step.memory.gpu_allocated is not None) == torch.cuda.is_initialized()
     layers = steps[0].layers
     assert layers["1"].activation.max <= 1
     assert math.hypot(layers["0"].gradient_norm, layers["2"].gradient_norm) == pytest.approx(expected[0][1], rel=1e-5)

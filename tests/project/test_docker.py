@@ -44,7 +44,7 @@ def instructions(service, word):
 
 def test_compose_refuses_to_start_without_a_token(compose):
     done = compose()
-    assert (done.returncode != 0, "STEPWATCH_TOKEN" in done.stderr) == (True, True)
+    assert done.returncode != 0 and "STEPWATCH_TOKEN" in done.stderr
 
 
 def test_every_profile_stays_on_loopback_and_finds_its_files(services):

@@ -53,15 +53,19 @@ def test_each_familiar_error_is_explained_as_the_manual_shows(watch, tmp_path, m
     assert [ours[: len(line)] for ours, line in zip(printed, lines, strict=True)] == lines
 
 
-def test_the_manuals_commands_and_options_exist():
+def test_the_manuals_commands_and_options_exist(workspace):
     commands = typer.main.get_command(app).commands
+    options_of_run = set(re.findall(r"--[a-z-]+", workspace.stepwatch("run", "--help").stdout))
     for path in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
         for name, rest in re.findall(r"(?:^|`)stepwatch ([a-z]+)([^`#\n]*)", code_in(path), re.M):
             assert name in commands, f"{path.name}: stepwatch {name}"
             family = [commands[name], *getattr(commands[name], "commands", {}).values()]
             known = {option for each in family for p in each.params for option in (*p.opts, *p.secondary_opts)}
             used = re.findall(r"--[a-z-]+", rest.partition(" -- ")[0])
-            assert name == "run" or set(used) <= known, f"{path.name}: stepwatch {name}{rest}"
+            if name == "run":
+                # From the first word that is no option or value, all belong to the script.
+                known, used = options_of_run, re.findall(r"--[a-z-]+", re.match(r"( --[a-z-]+([ =]\S+)?)*", rest)[0])
+            assert set(used) <= known, f"{path.name}: stepwatch {name}{rest}"
 
 
 def code_in(path):

@@ -80,7 +80,7 @@ def distilgpt2():
 def test_distilgpt2_needs_its_embedding_resized(run_example, distilgpt2):
     (fault,) = run_example("distilgpt2_added_token.py", "arithmetic", IndexError)
     assert (fault.rule, fault.samples, fault.module) == ("index-out-of-range", [2], "transformer.wte")
-    assert ("50257" in fault.summary.replace(",", ""), "resize" in fault.fix) == (True, True)
+    assert "50257" in fault.summary.replace(",", "") and "resize" in fault.fix
     assert run_example("distilgpt2_added_token.py", "arithmetic", None, "--resize") == []
 
 

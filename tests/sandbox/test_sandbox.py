@@ -89,7 +89,7 @@ def test_without_the_kernels_help_a_replay_needs_a_yes(failed):
     agreed = replay(failed, "audit", *script, stdin=theirs)
     os.close(ours)
     os.close(theirs)
-    assert ("Go ahead?" in agreed.stderr, "has started" in agreed.stderr) == (True, True)
+    assert "Go ahead?" in agreed.stderr and "has started" in agreed.stderr
 
 
 def test_the_overlay_covers_other_mounts_and_stops_a_script_before_it_fills_the_disk(failed, tmp_path):

@@ -33,12 +33,12 @@ class Run:
     def log(self, **metrics: SupportsFloat) -> None:
         """Add numbers to the current step, as in `run.log(dice=0.8)`. A tensor on a GPU is read without a wait."""
         if watching := self._session():
-            watching.log(metrics)
+            watching.run.log(metrics)
 
     def alert(self, text: str) -> None:
         """Raise a warning of your own, with the current batch. Text that differs only in numbers is a repeat."""
         if watching := self._session():
-            watching.alert(str(text))
+            watching.run.alert(str(text))
 
     def __enter__(self) -> Run:
         return self
@@ -92,7 +92,7 @@ def watch(
         name=name, on_fault=on_fault, capture=capture, webhook=webhook, valid=valid and dict(valid)
     )
     if watching and model is not None:
-        watching.add_model(model)
+        watching.run.probe.register(model)
     return Run(True, watching if owned else None)
 
 

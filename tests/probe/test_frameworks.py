@@ -22,6 +22,7 @@ from stepwatch.integrations import ignite as for_ignite
 from stepwatch.integrations import lightning as for_lightning
 from stepwatch.integrations import transformers as for_transformers
 from stepwatch.probe.lifecycle import session
+from stepwatch.probe.runtime.patches import Patches
 from stepwatch.schema.records import new_id
 from stepwatch.schema.summaries import Window
 from support import trainers
@@ -213,7 +214,7 @@ def test_a_declared_range_is_checked(framework, job, watched):
 @each_framework
 def test_ctrl_c_is_an_interruption(framework, job, watched, monkeypatch):
     def press():
-        if session.current.steps == 3:
+        if session.current.run.probe.steps == 3:
             raise KeyboardInterrupt
 
     # Lightning has the process ignore a second Ctrl-C.
@@ -296,6 +297,32 @@ def test_lightnings_test_continues_the_run_of_its_fit(job, watched):
         trainer.fit(model, job.loaders()[0])
         (result,) = trainer.test(model, job.loaders()[1], verbose=False)
     assert (metric(watched, "score"), watched.run.status) == ({12: pytest.approx(result["score"])}, "finished")
+
+
+def test_lightnings_callback_follows_it_through_public_hooks(job, watched, monkeypatch):
+    around = Patches.around
+    monkeypatch.setattr(Patches, "around", lambda *args: args[2].startswith("_call_") or around(*args))
+    train(FRAMEWORKS["lightning"], "callback", job, watched)
+    assert [step.epoch for step in steps_of(watched.client, watched.run.id)] == [0] * BATCHES + [1] * BATCHES
+    assert watched.run.status == "finished"
+
+
+@each_way
+def test_a_callback_before_ours_may_stop_lightning_at_a_batchs_end(way, job, watched):
+    class Enough(lightning.pytorch.Callback):
+        def on_train_batch_end(self, trainer, *args):
+            if trainer.global_step == 3:
+                raise TimeoutError
+
+    job.callback = {"name": watched.name} if way == "callback" else None
+    trainer = trainers.lightning_trainer(lightning.pytorch, job)
+    trainer.callbacks.insert(0, Enough())
+    if way == "plain":
+        stepwatch.watch(name=watched.name)
+    with pytest.raises(TimeoutError):
+        trainer.fit(trainers.lightning_module(lightning.pytorch, job), *job.loaders())
+    session.current.close()
+    assert (watched.run.step, watched.run.status, watched.incidents) == (3, "finished", [])
 
 
 def test_the_trainers_evaluate_continues_the_run_of_its_train(job, watched):

@@ -93,7 +93,7 @@ def test_an_error_in_a_cell_is_explained_at_once_and_the_next_try_is_watched(she
 def test_an_error_of_a_script_that_a_cell_runs_is_reported(shell, outline, tmp_path):
     (tmp_path / "train.py").write_text(TRAINING)
     shell.run_cell(f"stepwatch.watch(name=name)\nlabels[42] = 4\n%run -i {tmp_path / 'train.py'}")
-    assert session.current.steps == 0
+    assert session.current.run.probe.steps == 0
     assert outline() == [("failed", 6, [("index-out-of-range", [42])])]
 
 

@@ -9,7 +9,7 @@ import pytest
 import stepwatch
 from stepwatch.home import identity
 from stepwatch.home.paths import Home
-from stepwatch.probe.lifecycle import children, session
+from stepwatch.probe.lifecycle import exit_hooks, session
 from stepwatch.probe.lifecycle.run_and_rank import RunAndRank
 from stepwatch.schema.records import Run
 from stepwatch.settings import Settings
@@ -33,7 +33,7 @@ def test_a_resume_continues_a_run_only_if_that_has_stopped(tmp_path, attempt, is
 
 def test_a_pools_worker_keeps_no_closed_session(daemon, monkeypatch):
     registered = []
-    monkeypatch.setattr(children, "multiprocessing", mock.Mock(wraps=multiprocessing, parent_process=object))
+    monkeypatch.setattr(exit_hooks, "multiprocessing", mock.Mock(wraps=multiprocessing, parent_process=object))
     monkeypatch.setattr(threading, "_register_atexit", registered.append)
     for _ in range(2):
         with stepwatch.watch():

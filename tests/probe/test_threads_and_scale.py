@@ -195,8 +195,8 @@ def test_ten_times_the_size_takes_no_more_than_ten_times_the_work(watch, grows):
 def test_a_finished_job_is_let_go(watch):
     def train():
         fit(network(), loader_of(*classification()))
-        finished = weakref.ref(session.current.probe)
-        session.current.next_job()
+        finished = weakref.ref(session.current.run._job.probe)
+        session.current.run.next_job()
         fit(network(), loader_of(*classification()))
         gc.collect()
         return finished()

@@ -1,4 +1,4 @@
-"""What every framework's callback does. It only begins the run: `probe/frameworks/` follows the trainer."""
+"""What every framework's callback does. It begins the run, and an adapter in `probe/frameworks/` follows it."""
 
 from __future__ import annotations
 
@@ -38,16 +38,16 @@ class Attachment:
         # Trainers are pickled with their callbacks, to be sent to other processes.
         return vars(self) | {"_last": None}
 
-    def _begin(self, trainer: object) -> None:
+    def _begin(self, trainer: object, *, tells_of_errors: bool = True) -> None:
         """Join the run that is being watched, or begin one. A trainer that goes on to test continues its run."""
         if disabled():
             return
-        if (before := session.current) and before.trainer and before.is_spent:
-            before.close()
+        if session.current:
+            session.current.close_if_left_over(tells_of_errors=tells_of_errors)
         continuing = self._last[1] if self._last and self._last[0]() is trainer else None
-        watching, owned = session.begin(continuing, **self._options)
-        if watching and (owned or (watching.trainer and watching.probe.steps.errors.has_failure)):
-            watching.trainer, watching.on_close = weakref.ref(trainer), self._remember
+        watching, is_new = session.begin(continuing, **self._options)
+        if watching:
+            watching.end_with(trainer, self._remember, began_it=is_new)
 
-    def _remember(self, ended: session.Session) -> None:
-        self._last = (ended.trainer, ended.checkpoint()) if ended.trainer else None
+    def _remember(self, trainer: weakref.ref[object], checkpoint: Checkpoint) -> None:
+        self._last = trainer, checkpoint

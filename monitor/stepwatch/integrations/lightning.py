@@ -5,9 +5,12 @@ from __future__ import annotations
 import importlib
 import importlib.util
 import sys
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from stepwatch.integrations._attachment import Attachment
+from stepwatch.probe.frameworks.lightning import CALLS_THE_ADAPTER, HOOKS, LightningAdapter
+from stepwatch.probe.lifecycle import session
 
 __all__ = ["StepwatchCallback"]
 
@@ -32,3 +35,17 @@ class StepwatchCallback(Attachment, Callback):
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._begin(trainer)
+
+
+def _passing_on(name: str) -> Callable[..., None]:
+    def hook(self: StepwatchCallback, trainer: Any, pl_module: Any, *args: Any, **kwargs: Any) -> None:
+        for adapter in session.current.adapters if session.current else ():
+            if isinstance(adapter, LightningAdapter):
+                adapter.callback_called(trainer, name, *args)
+
+    setattr(hook, CALLS_THE_ADAPTER, True)
+    return hook
+
+
+for _name in HOOKS:
+    setattr(StepwatchCallback, _name, _passing_on(_name))

@@ -19,9 +19,7 @@ class StepwatchCallback(Attachment, TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any
     ) -> None:
         # No hook tells of an exception. A run that is still open was left by one, such as that of a pruned trial.
-        if (watching := session.current) and watching.trainer and not watching.probe.steps.errors.has_failure:
-            watching.close()
-        self._begin(given["model"])
+        self._begin(given["model"], tells_of_errors=False)
 
     def on_prediction_step(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any

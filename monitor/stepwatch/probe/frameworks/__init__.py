@@ -1,32 +1,28 @@
-"""Follows whichever frameworks the script imports. None is imported here, and no trainer gains a callback."""
+"""One module for each framework. Its `ADAPTER` is made once the script has imported one of its `MODULES`.
+
+No framework is imported here, and no trainer gains a callback.
+"""
 
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING
+import importlib
+import pkgutil
+from collections.abc import Callable
+from types import ModuleType
 
-from stepwatch.probe.frameworks.accelerate import AccelerateAdapter
-from stepwatch.probe.frameworks.hydra import HydraAdapter
-from stepwatch.probe.frameworks.ignite import IgniteAdapter
-from stepwatch.probe.frameworks.lightning import LightningAdapter
-from stepwatch.probe.frameworks.notebook import NotebookAdapter
-from stepwatch.probe.frameworks.transformers import TransformersAdapter
-
-if TYPE_CHECKING:
-    from stepwatch.probe.lifecycle.session import Session
-    from stepwatch.probe.runtime.patches import Patches
-
-_ADAPTERS = {
-    "lightning.pytorch": LightningAdapter,
-    "pytorch_lightning": LightningAdapter,
-    "ignite.engine": IgniteAdapter,
-    "transformers.trainer_callback": TransformersAdapter,
-    "accelerate": AccelerateAdapter,
-    "hydra._internal.callbacks": HydraAdapter,
-    "IPython.core.interactiveshell": NotebookAdapter,
-}
+from stepwatch.probe.frameworks.base import Host
 
 
-def follow(session: Session, patches: Patches) -> None:
-    for module, adapter in _ADAPTERS.items():
-        patches.once_imported(module, functools.partial(adapter, session, patches))
+def follow(host: Host) -> list[object]:
+    """The adapters. The list grows as the script imports frameworks."""
+    adapters: list[object] = []
+
+    def adapt(adapter: Callable[[Host, ModuleType], object], framework: ModuleType) -> None:
+        adapters.append(adapter(host, framework))
+
+    for found in pkgutil.iter_modules(__path__, f"{__name__}."):
+        module = importlib.import_module(found.name)
+        for name in getattr(module, "MODULES", ()):
+            host.patches.once_imported(name, functools.partial(adapt, module.ADAPTER))
+    return adapters

@@ -5,21 +5,20 @@ from __future__ import annotations
 import functools
 from collections.abc import Mapping
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch.optim import Optimizer
 
-from stepwatch.probe.frameworks.base import as_scalars, write_text
+from stepwatch.probe.frameworks.base import Host
+from stepwatch.probe.frameworks.findings import as_scalars, write_text
 from stepwatch.schema.records import Incident
 
-if TYPE_CHECKING:
-    from stepwatch.probe.lifecycle.session import Session
-    from stepwatch.probe.runtime.patches import Patches
+MODULES = ("accelerate",)
 
 
 class AccelerateAdapter:
-    def __init__(self, session: Session, patches: Patches, package: ModuleType) -> None:
-        self._session = session
+    def __init__(self, host: Host, package: ModuleType) -> None:
+        self._training, patches = host.training, host.patches
         patches.after(package.Accelerator, "init_trackers", self._trackers_made)
         patches.before(package.Accelerator, "log", self._logged)
         patches.after(package.Accelerator, "prepare_optimizer", self._optimizer_prepared)
@@ -27,7 +26,7 @@ class AccelerateAdapter:
     def _optimizer_prepared(self, wrapper: object, *args: object, **kwargs: object) -> None:
         """The wrapper holds back every call until a whole round of accumulation is over."""
         if isinstance(optimizer := getattr(wrapper, "optimizer", None), Optimizer):
-            self._session.probe.models.see_optimizer(optimizer)
+            self._training.register(optimizer)
 
     def _trackers_made(self, _: None, accelerator: Any, *args: object, **kwargs: object) -> None:
         self._log_to(accelerator, None)
@@ -35,12 +34,12 @@ class AccelerateAdapter:
     def _logged(
         self, accelerator: Any, values: Mapping[str, Any], step: int | None = None, *args: object, **kwargs: object
     ) -> None:
-        self._session.log(values, complain=False)
+        self._training.log(values)
         self._log_to(accelerator, step)
 
     def _log_to(self, accelerator: Any, step: int | None) -> None:
         if accelerator.trackers and accelerator.is_main_process:
-            self._session.tell_framework = functools.partial(_log_finding, accelerator.trackers, step)
+            self._training.log_findings_with(functools.partial(_log_finding, accelerator.trackers, step))
 
 
 def _log_finding(trackers: list[Any], step: int | None, incident: Incident) -> None:
@@ -48,3 +47,6 @@ def _log_finding(trackers: list[Any], step: int | None, incident: Incident) -> N
     for tracker in trackers:
         tracker.log(as_scalars(incident), step=step)
         write_text(getattr(tracker, "writer", None), incident, step or 0)
+
+
+ADAPTER = AccelerateAdapter

@@ -1,78 +1,72 @@
-"""What following any trainer takes."""
+"""What an adapter can tell stepwatch. An adapter is a class that is called with a `Host` and the framework's module."""
 
 from __future__ import annotations
 
-import textwrap
-import weakref
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol, SupportsFloat
 
 from torch import nn
+from torch.optim import Optimizer
 
-from stepwatch.home import identity
-from stepwatch.probe.diagnosis.allocation import is_out_of_memory
+from stepwatch.probe.runtime.patches import Function, Patches
 from stepwatch.schema.records import Incident, Phase
-from stepwatch.text.explanation import explain
-
-if TYPE_CHECKING:
-    from stepwatch.probe.lifecycle.session import Session
-
-TAG = "stepwatch"
 
 
-class Adapter:
-    def __init__(self, session: Session) -> None:
-        self._session = session
-        self._model: weakref.ref[nn.Module] | None = None
+class Training(Protocol):
+    """What a trainer knows and torch does not show. Batches, losses and updates are seen without it."""
 
-    def _at(self, phase: Phase | None, epoch: int | None) -> None:
-        probe = self._session.probe
-        step = probe.steps.current
-        # A batch that the script passed over would wait for its backward pass into the next epoch.
-        if step and step.called and not step.failed and epoch != probe.steps.boundaries.framework_epoch:
-            probe.aside("following the trainer", probe.steps.close)
-        probe.aside("following the trainer", probe.steps.told, phase, epoch)
+    def will_train(self, model: nn.Module) -> None:
+        """Another model than the last begins a new job, such as the next fold."""
 
-    def _will_train(self, model: nn.Module) -> None:
-        """Another model than the last is the next fold or trial, unless the script is trying again after an error."""
-        if self._model and self._model() is not model and not self._session.probe.steps.errors.has_failure:
-            self._session.next_job()
-        self._model = weakref.ref(model)
+    def register(self, part: nn.Module | Optimizer) -> None:
+        """Of a model or an optimizer that would otherwise be noticed late or in pieces."""
 
-    def _saved(self, path: object, position: int) -> None:
-        identity.note_checkpoint(self._session.home, str(path), position, self._session.checkpoint())
+    def set_phase(self, phase: Phase | None, epoch: int | None) -> None:
+        """For the batches that follow. What is None is inferred."""
 
-    def _resumed(self, path: object, position: int, batches: int) -> None:
+    def log(self, metrics: Mapping[str, SupportsFloat]) -> None:
+        """Anything that is not a single number is left out."""
+
+    def log_findings_with(self, logger: Callable[[Incident], None]) -> None:
+        """It takes the place of the one before."""
+
+    def failed(self, trainer: object, error: BaseException, *, in_a_batch: bool) -> None:
+        """The script may yet catch the error. Between batches that is a usual way to stop early."""
+
+    def ended(self, trainer: object) -> None:
+        """The run ends too, if this trainer's callback began it."""
+
+    def paused(self) -> AbstractContextManager[None]:
+        """Nothing is watched meanwhile, and what follows is a new job."""
+
+    def unrecorded(self, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+        """Call a function whose work on tensors is part of no step."""
+
+
+class Checkpoints(Protocol):
+    """`position` is any number by which the trainer tells the checkpoints at one path apart."""
+
+    def saved(self, path: object, position: int) -> None: ...
+
+    def resumed(self, path: object | None, position: int, batches: int) -> None:
         """`batches` is the trainer's own count, for a checkpoint that was not seen being saved."""
-        known = identity.checkpoint_at(self._session.home, str(path), position)
-        self._session.resume(known, known.steps if known else batches)
-
-    def _raised(self, trainer: object, error: BaseException, *, in_a_batch: bool) -> None:
-        """Between batches, an exception is a usual way to stop early, as a pruned trial does."""
-        session = self._session
-        if isinstance(error, KeyboardInterrupt):
-            session.escaped(error)
-        elif in_a_batch and isinstance(error, Exception) and type(error).__name__ != "TrialPruned":
-            session.probe.aside("noting an error", session.probe.failed, error)
-        # The run stays open to see whether the error escapes, and for another try with smaller batches.
-        session.is_spent |= session.belongs_to(trainer) and not is_out_of_memory(error)
-
-    def _ended(self, trainer: object) -> None:
-        self._at(None, None)
-        if self._session.belongs_to(trainer):
-            self._session.close()
 
 
-def as_scalars(incident: Incident) -> dict[str, float]:
-    return {f"{TAG}/{incident.rule}": 1.0}
+class Tasks(Protocol):
+    """For a program that runs one piece of the user's code after another, and prints their errors itself."""
+
+    def next_task(self, *, is_new_run: bool) -> None: ...
+
+    def task_ended(self, error: BaseException | None) -> None: ...
+
+    def cell_ended(self, error: BaseException | None) -> None:
+        """Unlike a task, a cell may have nothing to do with training, or leave it for the next cell to continue."""
 
 
-def as_markdown(incident: Incident) -> str:
-    """Indented as code, so that names and messages stay text."""
-    return textwrap.indent(explain(incident), "    ")
-
-
-def write_text(writer: Any, incident: Incident, step: int) -> None:
-    """If `writer` is TensorBoard's."""
-    if type(writer).__name__ == "SummaryWriter":
-        writer.add_text(f"{TAG}/findings", as_markdown(incident), step)
-        writer.flush()
+class Host(NamedTuple):
+    training: Training
+    checkpoints: Checkpoints
+    tasks: Tasks
+    patches: Patches
+    """They are taken back when the watching ends."""

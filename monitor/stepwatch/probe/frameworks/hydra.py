@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from stepwatch.probe.lifecycle.session import Session
-    from stepwatch.probe.runtime.patches import Patches
+from stepwatch.probe.frameworks.base import Host
+
+MODULES = ("hydra._internal.callbacks",)
 
 
 class HydraAdapter:
-    def __init__(self, session: Session, patches: Patches, module: ModuleType) -> None:
-        self._session = session
+    def __init__(self, host: Host, module: ModuleType) -> None:
+        self._tasks, patches = host.tasks, host.patches
         self._began_in_a_job = True
         self._has_run_a_job = False
         patches.before(module.Callbacks, "on_job_start", self._job_starts)
@@ -21,15 +21,14 @@ class HydraAdapter:
     def _job_starts(self, *args: object, **kwargs: object) -> None:
         if not self._has_run_a_job:
             self._began_in_a_job = False
-        elif self._began_in_a_job:
-            self._session.next_run()
         else:
-            self._session.next_job()
+            self._tasks.next_task(is_new_run=self._began_in_a_job)
 
     def _job_ended(self, callbacks: object, config: object, job_return: Any, **kwargs: object) -> None:
         self._has_run_a_job = True
         # Reading `return_value` would raise it.
-        if job_return.status.name == "FAILED" and isinstance(error := job_return._return_value, BaseException):
-            self._session.escaped(error, as_note=False)
-        if self._session.trainer:
-            self._session.close()
+        error = job_return._return_value if job_return.status.name == "FAILED" else None
+        self._tasks.task_ended(error if isinstance(error, BaseException) else None)
+
+
+ADAPTER = HydraAdapter

@@ -9,19 +9,19 @@ import traceback
 import weakref
 from collections.abc import Iterator
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from stepwatch.probe.frameworks.base import TAG, Adapter, write_text
+from stepwatch.probe.frameworks.base import Host
+from stepwatch.probe.frameworks.findings import TAG, write_text
+from stepwatch.probe.runtime.patches import Function
 from stepwatch.schema.records import Incident
 
-if TYPE_CHECKING:
-    from stepwatch.probe.lifecycle.session import Session
-    from stepwatch.probe.runtime.patches import Function, Patches
+MODULES = ("ignite.engine",)
 
 
-class IgniteAdapter(Adapter):
-    def __init__(self, session: Session, patches: Patches, package: ModuleType) -> None:
-        super().__init__(session)
+class IgniteAdapter:
+    def __init__(self, host: Host, package: ModuleType) -> None:
+        self._training, self._checkpoints, patches = host.training, host.checkpoints, host.patches
         self._events = package.Events
         self._outermost: weakref.ref[Any] | None = None
         self._evaluations = 0
@@ -46,10 +46,10 @@ class IgniteAdapter(Adapter):
             return
         if not self._is_outermost(engine):
             self._outermost = weakref.ref(engine)
-            self._session.resume(None, engine.state.iteration)
-        self._at(None, engine.state.epoch)
+            self._checkpoints.resumed(None, engine.state.iteration, engine.state.iteration)
+        self._training.set_phase(None, engine.state.epoch)
         if loggers := _loggers_of(engine):
-            self._session.tell_framework = functools.partial(_log_finding, loggers, weakref.ref(engine))
+            self._training.log_findings_with(functools.partial(_log_finding, loggers, weakref.ref(engine)))
 
     def _after_handlers(self, _: None, engine: Any, event_name: object, /, *args: object, **kwargs: object) -> None:
         events, is_outermost = self._events, self._is_outermost(engine)
@@ -59,7 +59,7 @@ class IgniteAdapter(Adapter):
         elif event_name is events.EPOCH_COMPLETED:
             self._log_metrics(engine, 0 if is_outermost else self._evaluations)
         elif event_name is events.COMPLETED and is_outermost:
-            self._ended(engine)
+            self._training.ended(engine)
 
     def _log_metrics(self, engine: Any, source: int) -> None:
         """Evaluations of several datasets use the same names. Those after the first are numbered."""
@@ -73,19 +73,19 @@ class IgniteAdapter(Adapter):
             owners = self._owners.setdefault(name, [])
             owners += [source] * (source not in owners)
             named[f"{name} {owners.index(source) + 1}" if owners[0] != source else name] = value
-        self._session.log(named, complain=False)
+        self._training.log(named)
 
     def _engine_raised(self, engine: Any, error: BaseException) -> None:
         # With a handler of the script's, the engine may well go on.
         if self._events.EXCEPTION_RAISED not in engine._event_handlers:
-            self._raised(engine, error, in_a_batch=engine.last_event_name is self._events.ITERATION_STARTED)
+            self._training.failed(engine, error, in_a_batch=engine.last_event_name is self._events.ITERATION_STARTED)
             if self._is_outermost(engine):
-                self._at(None, None)
+                self._training.set_phase(None, None)
 
     @contextlib.contextmanager
     def _search(self, attach: Function, /, *args: Any, **kwargs: Any) -> Iterator[Any]:
         """The learning rate finder diverges on purpose, and then puts the weights back."""
-        with self._session.paused(), attach(*args, **kwargs) as trainer:
+        with self._training.paused(), attach(*args, **kwargs) as trainer:
             yield trainer
 
 
@@ -112,3 +112,6 @@ def _log_finding(loggers: list[Any], trainer: weakref.ref[Any], incident: Incide
         handler = logger._create_output_handler(tag=TAG, output_transform=lambda output: output)
         handler(bearer, logger, package.Events.ITERATION_COMPLETED)
         write_text(vars(logger).get("writer"), incident, step)
+
+
+ADAPTER = IgniteAdapter

@@ -6,23 +6,22 @@ import functools
 import sys
 import traceback
 from types import FrameType, ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch.optim import Optimizer
 
-from stepwatch.probe.frameworks.base import Adapter, as_scalars, write_text
+from stepwatch.probe.frameworks.base import Host
+from stepwatch.probe.frameworks.findings import as_scalars, write_text
 from stepwatch.schema.records import Incident
 
-if TYPE_CHECKING:
-    from stepwatch.probe.lifecycle.session import Session
-    from stepwatch.probe.runtime.patches import Function, Patches
+MODULES = ("transformers.trainer_callback",)
 
 _BOOKKEEPING = ("epoch", "runtime", "_per_second", "total_flos", "preparation_time")
 
 
-class TransformersAdapter(Adapter):
-    def __init__(self, session: Session, patches: Patches, module: ModuleType) -> None:
-        super().__init__(session)
+class TransformersAdapter:
+    def __init__(self, host: Host, module: ModuleType) -> None:
+        self._training, self._checkpoints, patches = host.training, host.checkpoints, host.patches
         self._patches, self._counts_aside = patches, False
         self._epoch: int | None = None
         """From 0, like the whole part of the epoch that the Trainer logs. None outside `train`."""
@@ -33,10 +32,7 @@ class TransformersAdapter(Adapter):
         trainer = sys.modules["transformers.trainer"].Trainer
         if not self._counts_aside and hasattr(trainer, "_get_num_items_in_batch"):
             self._counts_aside = True
-            self._patches.around(trainer, "_get_num_items_in_batch", self._unrecorded)
-
-    def _unrecorded(self, function: Function, /, *args: Any, **kwargs: Any) -> Any:
-        return self._session.probe.unrecorded(function, args, kwargs)
+            self._patches.around(trainer, "_get_num_items_in_batch", self._training.unrecorded)
 
     def _after_callbacks(
         self, _: object, handler: Any, event: str, args: Any, state: Any, /, *rest: Any, **given: Any
@@ -48,30 +44,30 @@ class TransformersAdapter(Adapter):
                 if self._epoch is None:
                     self._begin(handler, args, state)
                 self._epoch = int(state.epoch or 0) if self._epoch is None else self._epoch + 1
-                self._at(None, self._epoch)
+                self._training.set_phase(None, self._epoch)
             case "on_log":
                 logs = {name: value for name, value in given["logs"].items() if not name.endswith(_BOOKKEEPING)}
-                self._session.log(logs, complain=False)
+                self._training.log(logs)
             case "on_save":
-                self._saved(f"{args.output_dir}/checkpoint-{state.global_step}", state.global_step)
+                self._checkpoints.saved(f"{args.output_dir}/checkpoint-{state.global_step}", state.global_step)
             case "on_train_end":
                 self._epoch = None
-                self._ended(handler.model)
+                self._training.ended(handler.model)
             case "on_evaluate" | "on_predict" if self._epoch is None and not _training_call():
-                self._ended(handler.model)
+                self._training.ended(handler.model)
 
     def _begin(self, handler: Any, args: Any, state: Any) -> None:
-        self._will_train(handler.model)
+        self._training.will_train(handler.model)
         self._leave_counting_out()
         # Nothing calls it until a whole round of accumulation is over. Accelerate's wrapper holds torch's.
         if isinstance(optimizer := getattr(handler.optimizer, "optimizer", None), Optimizer):
-            self._session.probe.models.see_optimizer(optimizer)
+            self._training.register(optimizer)
         if state.global_step and (call := _training_call()):
             batches = state.global_step * args.gradient_accumulation_steps
-            self._resumed(call.f_locals["resume_from_checkpoint"], state.global_step, batches)
+            self._checkpoints.resumed(call.f_locals["resume_from_checkpoint"], state.global_step, batches)
         # Not Trainer.log: that would print the finding to stdout, and store it in each later checkpoint.
         loggers = [each for each in handler.callbacks if type(each).__module__.startswith("transformers.integrations")]
-        self._session.tell_framework = functools.partial(_log_finding, loggers, args, state)
+        self._training.log_findings_with(functools.partial(_log_finding, loggers, args, state))
 
 
 def _training_call() -> FrameType | None:
@@ -86,3 +82,6 @@ def _log_finding(loggers: list[Any], args: Any, state: Any, incident: Incident) 
     for logger in loggers:
         logger.on_log(args, state, None, logs=as_scalars(incident))
         write_text(getattr(logger, "tb_writer", None), incident, state.global_step)
+
+
+ADAPTER = TransformersAdapter

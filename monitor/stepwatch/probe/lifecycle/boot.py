@@ -14,4 +14,4 @@ def start() -> None:
     elif "STEPWATCH_RUN" in os.environ and not (children.inherited or children.is_helper()):
         watching, is_new = session.begin()
         if watching and is_new:
-            watching.began_at_import = True
+            watching.began_at_import()

@@ -8,10 +8,8 @@ from __future__ import annotations
 
 import functools
 import multiprocessing
-import os
+import pkgutil
 import sys
-import threading
-import traceback
 from collections.abc import Callable
 from multiprocessing.process import BaseProcess
 from types import ModuleType
@@ -25,8 +23,6 @@ from stepwatch.settings import Settings
 from stepwatch.system import launchers
 
 _HELPERS = ("torch.utils.data", "multiprocessing.", "concurrent.futures", "loky", "joblib")
-# They print a worker's error themselves, and never call sys.excepthook.
-_PRINTERS_OF_ERRORS = ("multiprocessing.process", "torch.multiprocessing.spawn")
 
 
 class ParentRun(NamedTuple):
@@ -35,6 +31,8 @@ class ParentRun(NamedTuple):
     settings: Settings
     run: Run
     rank: int
+    entry_point: str
+    """The function that begins the watching. By name, since importing it imports torch, which a child may not want."""
 
 
 inherited: ParentRun | None = None
@@ -78,27 +76,6 @@ def wait_for_training(parent_run: ParentRun) -> None:
     wrapt.register_post_import_hook(functools.partial(_set_triggers, _triggers), "torch")
 
 
-def follow_the_exit(patches: Patches, escaped: Callable[[BaseException], None], close: Callable[[], None]) -> None:
-    """A forked child of `multiprocessing` runs no atexit function either."""
-    if multiprocessing.parent_process() is None:
-        return
-
-    def printing(original: Function, /, *args: Any, **kwargs: Any) -> Any:
-        if sys._getframe(2).f_globals.get("__name__") in _PRINTERS_OF_ERRORS and (error := sys.exc_info()[1]):
-            escaped(error)
-        return original(*args, **kwargs)
-
-    patches.around(traceback, "print_exc", printing)
-    patches.around(traceback, "format_exc", printing)
-    _call_at_exit(close, os.getpid())
-
-
-@functools.cache
-def _call_at_exit(close: Callable[[], None], pid: int) -> None:
-    """Once in a process, since it cannot be taken back."""
-    vars(threading)["_register_atexit"](close)
-
-
 def _run_child(parent_run: ParentRun) -> None:
     process = multiprocessing.current_process()
     del vars(process)["run"]
@@ -118,7 +95,5 @@ def _set_triggers(triggers: Patches, torch: ModuleType) -> None:
 
 def _begin_watching(*args: object, **kwargs: object) -> None:
     _triggers.remove()
-    if not is_helper():
-        from stepwatch.probe.lifecycle import session
-
-        session.begin()
+    if inherited and not is_helper():
+        pkgutil.resolve_name(inherited.entry_point)()

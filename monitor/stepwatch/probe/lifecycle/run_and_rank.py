@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import multiprocessing
 import os
 import sys
 from pathlib import Path
@@ -12,13 +11,12 @@ import torch.distributed as dist
 from msgspec.structs import replace
 
 from stepwatch.home import identity
-from stepwatch.home.paths import Home, Launch
-from stepwatch.probe.lifecycle import children
+from stepwatch.home.paths import Home
+from stepwatch.probe.lifecycle import children, launch_record
 from stepwatch.probe.runtime import torch_compat
 from stepwatch.schema.records import Run, RunStatus
 from stepwatch.settings import Settings
 from stepwatch.system import launchers
-from stepwatch.transport.services import unwatched_environment
 from stepwatch.watchdog.status_dir import living
 
 
@@ -94,30 +92,8 @@ class RunAndRank:
         before, self.run, self.rank = self.run, run, rank
         if (run.id, run.attempt) != (before.id, before.attempt):
             identity.note_move(self._home, self._first_id, run)
-        # Replay and the webhook look the launch up by the run's id.
-        if run.id != before.id and (launch := self._home.launch(before.id)):
-            self._save(launch)
+        if run.id != before.id:
+            launch_record.copy(self._home, before, run, rank)
 
-    def save_launch(self, webhook: str | None) -> None:
-        # A spawned child was started by a command that only its parent could answer.
-        arguments = sys.argv if multiprocessing.parent_process() else sys.orig_argv[1:]
-        self._save(
-            Launch(
-                command=[sys.executable, *arguments] if self.run.script else None,
-                directory=_starting_folder(self.run.script),
-                environment=unwatched_environment(),
-                webhook=webhook,
-            )
-        )
-
-    def _save(self, launch: Launch) -> None:
-        if self.rank == 0 or self._home.launch(self.run.id) is None:
-            self._home.save_launch(self.run.id, launch)
-
-
-def _starting_folder(script: str | None) -> str:
-    """The script may have changed folder by now, as Hydra does. Python made its path absolute before that."""
-    given = Path(sys.argv[0] if sys.argv else "")
-    if script and not given.is_absolute() and given.parts and Path(script).parts[-len(given.parts) :] == given.parts:
-        return str(Path(*Path(script).parts[: -len(given.parts)]))
-    return str(Path.cwd())
+    def relabel(self, label: str, text: str) -> None:
+        setattr(self.run, label, text)

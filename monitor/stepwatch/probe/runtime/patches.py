@@ -24,6 +24,10 @@ class Patches:
         self._applies = applies
         self._active = True
 
+    def applies(self) -> bool:
+        """For a hook that a library calls without any patch, and that must keep to the same rule."""
+        return self._active and self._applies()
+
     def around(self, owner: Any, name: str, handle: Function) -> None:
         """Have `handle(original, *args, **kwargs)` stand in for a function. One that this version lacks is left out."""
         original = vars(owner).get(name)

@@ -44,8 +44,10 @@ def test_models_that_train_side_by_side_are_untouched_and_never_read_by_another_
     def train():
         torch.manual_seed(0)
         barrier = threading.Barrier(2)
+        # Made first, because a loader draws from the same random stream once its thread has begun.
+        trials = [(network(), classification()) for _ in range(2)]
         with ThreadPoolExecutor(2) as pool:
-            jobs = [pool.submit(trial, network(), classification(), barrier) for _ in range(2)]
+            jobs = [pool.submit(trial, model, data, barrier) for model, data in trials]
         return [job.result() for job in jobs]
 
     bare, watched = train(), watch(train)

@@ -99,7 +99,7 @@ def test_the_rule_reference_is_the_rules_own_text(workspace):
 
 
 def test_links_lead_somewhere():
-    for path in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+    for path in [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *(ROOT / "docs").glob("*.md")]:
         for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", path.read_text(encoding="utf-8")):
             linked = path.parent / target if target else path
             assert linked.exists(), f"{path.name} links to {target}"

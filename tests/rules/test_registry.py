@@ -15,33 +15,8 @@ from stepwatch.rules import trends
 from stepwatch.rules.registry import explanations
 from stepwatch.schema.records import Envelope
 from stepwatch.settings import load_settings
+from support.contributing import examples
 from support.records import a_fault, a_run, a_step
-
-SLOW_LOADER = '''\
-"""The loop has spent most of many steps in a row waiting for its batch."""
-
-from stepwatch.rules import ENDED, Condition, Rule
-from stepwatch.schema.records import Step
-
-RULE = Rule("slow-loader", "warning", "give the DataLoader more workers")
-
-
-class SlowLoader:
-    def __init__(self, patience: float) -> None:
-        self._needed, self._in_a_row = 100 * patience, 0
-
-    def observe(self, step: Step) -> Condition | None:
-        if step.data_seconds is None or step.data_seconds < step.seconds / 2:
-            was_open, self._in_a_row = self._in_a_row >= self._needed, 0
-            return ENDED if was_open else None
-        self._in_a_row += 1
-        if self._in_a_row >= self._needed:
-            return Condition(f"{self._in_a_row} steps in a row mostly waited for data")
-        return None
-
-
-DETECTOR = SlowLoader
-'''
 
 
 def warnings_of_a_slow_run():
@@ -55,7 +30,7 @@ def test_a_trend_rule_in_one_new_file_fires_is_listed_and_can_be_silenced(tmp_pa
     monkeypatch.setenv("STEPWATCH_RULES", "slow-loader=off")
     with pytest.raises(StepwatchError, match="slow-loader is not a rule"):
         load_settings()
-    (tmp_path / "slow_loader.py").write_text(SLOW_LOADER)
+    (tmp_path / "slow_loader.py").write_text(examples("A trend rule")[0])
     monkeypatch.setattr(trends, "__path__", [*trends.__path__, str(tmp_path)])
     request.addfinalizer(lambda: sys.modules.pop(f"{trends.__name__}.slow_loader"))
 

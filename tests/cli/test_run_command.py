@@ -195,7 +195,7 @@ def test_a_supervisor_that_is_killed_with_its_script_is_missed_by_the_daemon(wor
 def test_sigkill_to_the_command_ends_the_script_and_the_run(workspace, by):
     # As on macOS, which has no parent-death signal.
     setup = "lifetime.parent_death_signal = lambda: None" if by == "the sentinel" else "pass"
-    code = f"from stepwatch.cli import lifetime, main; {setup}; main()"
+    code = f"from stepwatch.cli import main; from stepwatch.cli.supervise import lifetime; {setup}; main()"
     path = workspace.write("wait.py", "import os, time; print(os.getpid(), flush=True); time.sleep(200)")
     client, options = workspace.client(), {"env": workspace.environment(), "stdout": subprocess.PIPE}
     process = workspace.adopt(subprocess.Popen([sys.executable, "-c", code, "run", path], **options))

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -98,6 +99,25 @@ def test_repeated_kills_under_load_lose_nothing_and_repeat_nothing(workspace, se
     assert [counted_in_chart(client, run, rank) for rank in range(4)] == [len(sent)] * 4
     assert sorted(incident.id for incident in client.incidents()) == sorted(fault.id for fault in faults)
     assert [(known.status, known.dropped_steps) for known in client.runs()] == [("finished", 0)]
+
+
+def test_several_threads_share_one_sender(workspace, senders):
+    client, run, together = workspace.client(), a_run(), threading.Barrier(4)
+    sender, faults = senders(run), [a_fault(run, step=number) for number in range(4)]
+
+    def train(thread):
+        together.wait()
+        for number in range(thread * 500 + 1, thread * 500 + 501):
+            sender.add_step(a_step(number, loss=1.0))
+            if number % 500 == 250:
+                sender.add_incident(faults[thread])
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(train, range(4)))
+    end(sender)
+    wait_for_empty_spool(workspace.home)
+    assert sorted(stored_steps(client, run)) == [(0, number) for number in range(1, 2001)]
+    assert sorted(incident.id for incident in client.incidents()) == sorted(fault.id for fault in faults)
 
 
 def test_a_frozen_daemon_costs_one_line_and_no_step(workspace, senders, monkeypatch, capsys):

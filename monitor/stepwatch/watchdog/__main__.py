@@ -33,7 +33,7 @@ class ReportSender:
         with contextlib.suppress(StepwatchError, OSError):
             if envelope.vitals.ending:
                 deliver_one(self._home, envelope, TIMEOUT_SECONDS)
-            elif daemon_url() and self._queue.connect():
+            elif daemon_url():
                 self._queue.add_urgent(envelope.process, envelope, save=False)
                 self._queue.deliver_all()
             else:

@@ -96,7 +96,7 @@ def test_logs_launch_files_and_litter_are_bounded(workspace, monkeypatch):
     ]
     new = [home.spool / f".{new_id()}.partial", *latest]
     for path in old + new:
-        path.touch()
+        path.touch(0o600)
     write_private(elsewhere := home.root / "daemon-node7.log", b"INFO the daemon for /home listens on http://node7")
     old += [unneeded, elsewhere, *(home.root / "identities").iterdir()]
     needed = [waiting, with_snapshot, live]

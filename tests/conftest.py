@@ -79,7 +79,7 @@ def daemon(shared_daemon, monkeypatch, own_environment, tmp_path):
     monkeypatch.setenv("STEPWATCH_URL", shared_daemon.url)
     monkeypatch.setenv("STEPWATCH_TOKEN", shared_daemon.token)
     yield shared_daemon
-    Workspace(tmp_path).stop_couriers()
+    Workspace(tmp_path).stop_forwarders()
 
 
 @pytest.fixture

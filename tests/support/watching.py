@@ -58,7 +58,7 @@ def watch(client, function, *, raises=None, **options):
             watched.error = error
             raise
     assert (watched.error is None) == (raises is None), f"expected {raises}"
-    # On a busy machine a run may leave its last records to a courier.
+    # On a busy machine a run may leave its last records to a forwarder.
     wait_for(lambda: not services.undelivered(Home.current()))
     return watched
 

@@ -58,7 +58,7 @@ class Workspace:
                     member.kill()
             process.wait()
         self.stop_daemon()
-        self.stop_couriers()
+        self.stop_forwarders()
         for late in self.daemons():
             with contextlib.suppress(psutil.Error):
                 late.kill()
@@ -140,8 +140,8 @@ class Workspace:
             Client(address.url, address.token).stop()
             assert services.wait_for_exit(address)
 
-    def stop_couriers(self):
-        """A courier leaves when nothing is left for it, also one that is only just starting."""
+    def stop_forwarders(self):
+        """A forwarder leaves when nothing is left for it, also one that is only just starting."""
         for folder in spool.folders_for_other_daemons(self.home):
             shutil.rmtree(folder, ignore_errors=True)
         for path in self.home.root.glob("courier-*.json"):

@@ -73,14 +73,14 @@ def replay(
     )
     environment = (launch.environment if launch else {}) | services.unwatched_environment()
     environment |= _ONE_RANK if incident.ranks else {}
-    with sandbox.prepare(directory) as box:
-        _get_consent(box, ask)
-        result_file = box.folder / "result.json"
+    with sandbox.prepare(directory) as isolated:
+        _get_consent(isolated, ask)
+        result_file = isolated.folder / "result.json"
         order = ReplayOrder(
             snapshot=str(folder.absolute()), result_file=str(result_file), pdb=pdb, refetch=refetch, scan=scan
         )
         environment["STEPWATCH_REPLAY"] = msgspec.json.encode(order).decode()
-        command, environment = box.wrap(command, launching.with_boot(environment))
+        command, environment = isolated.wrap(command, launching.with_boot(environment))
         # The script's output goes to stderr, so that the verdict stands alone on stdout.
         status = launching.run_child(command, environment, directory, stdout=sys.stderr)
         if result_file.exists():
@@ -89,12 +89,12 @@ def replay(
     return ReplayResult(reproduced=False, verdict="could not reproduce", reason=reason)
 
 
-def _get_consent(box: sandbox.Sandbox, ask: bool) -> None:
-    say(f"stepwatch: {box.protection}")
+def _get_consent(isolated: sandbox.Sandbox, ask: bool) -> None:
+    say(f"stepwatch: {isolated.protection}")
     if ask and _is_at_a_terminal():
         if not typer.confirm("Go ahead?", err=True):
             raise StepwatchError("the replay was not started")
-    elif ask and not box.is_enforced:
+    elif ask and not isolated.is_enforced:
         raise StepwatchError("your files are not fully protected and there is no terminal to ask on; --yes goes ahead")
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from stepwatch.report import fields, pictures
-from stepwatch.report.fields import Field
+from stepwatch.report.fields import BatchField
 from stepwatch.report.tensors import Array, Flags, Tensor
 from stepwatch.schema.records import Manifest
 from stepwatch.text.explanation import number
@@ -75,7 +75,7 @@ def lay_out(manifest: Manifest, tensors: dict[str, Tensor]) -> BatchView:
     saved, defect, size = manifest.batch, manifest.defect, manifest.batch.size or 0
     guilty = [row for row in manifest.incident.rows if 0 <= row < size]
     view = BatchView(saved.size, len(guilty), _bounds(manifest))
-    per_sample: list[Field] = []
+    per_sample: list[BatchField] = []
     for name in fields.tensor_keys(saved.content) if saved.content else ():
         if (tensor := tensors.get(name)) is None:
             continue
@@ -135,9 +135,9 @@ def _bounds(manifest: Manifest) -> str | None:
     return f"field {defect.field} must lie in {number(defect.low)}..{number(defect.high)}"
 
 
-def _fill_table(view: BatchView, tabular: list[Field], texts: dict[str, list[str]]) -> None:
+def _fill_table(view: BatchView, tabular: list[BatchField], texts: dict[str, list[str]]) -> None:
     rows = [sample.row for sample in view.table]
-    columns: list[tuple[Field, int, list[Cell]]] = []
+    columns: list[tuple[BatchField, int, list[Cell]]] = []
     for own in tabular:
         values, bad = own.values[rows].reshape(len(rows), -1), own.bad[rows].reshape(len(rows), -1)
         for position in range(values.shape[1]):
@@ -160,7 +160,7 @@ def _fill_table(view: BatchView, tabular: list[Field], texts: dict[str, list[str
         sample.cells = [cells[position] for _, cells in kept]
 
 
-def _part(own: Field, row: int) -> Part:
+def _part(own: BatchField, row: int) -> Part:
     values, bad = np.asarray(own.values[row]), np.asarray(own.bad[row])
     if own.kind == "scalar":
         return Part(own.name, "scalar", cells=[Cell(fields.value_text(values.flat[0]), bool(bad.any()))])
@@ -176,7 +176,7 @@ def _part(own: Field, row: int) -> Part:
     return part
 
 
-def _picture(own: Field, row: int, side: int) -> str:
+def _picture(own: BatchField, row: int, side: int) -> str:
     values, bad = pictures.channels_last(own.values[row]), pictures.channels_last(own.bad[row])
     assert values is not None and bad is not None
     return pictures.mask(values[..., 0], bad[..., 0], side) if own.kind == "mask" else pictures.image(values, bad, side)

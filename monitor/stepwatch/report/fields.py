@@ -22,7 +22,7 @@ _MASK_NAME = re.compile(r"mask|label|seg|target|(^|[._])(y|gt)$", re.I)
 
 
 @dataclass(frozen=True)
-class Field:
+class BatchField:
     name: str
     values: Array
     bad: Flags
@@ -32,12 +32,12 @@ class Field:
     """Set where its length is at fault, and not its values."""
 
 
-def field_of(name: str, values: Array, size: int, defect: Defect | None) -> Field:
+def field_of(name: str, values: Array, size: int, defect: Defect | None) -> BatchField:
     """With its samples along the first axis, also where they came along the second, as sequences for an RNN do."""
     own = defect if defect and defect.field == name else None
     values = values if len(values) == size else values.swapaxes(0, 1)
     kind = _kind(name, values, own)
-    return Field(name, values, bad_values(values, own), kind, own.longest if own else None)
+    return BatchField(name, values, bad_values(values, own), kind, own.longest if own else None)
 
 
 def bad_values(values: Array, defect: Defect | None) -> Flags:

@@ -14,7 +14,7 @@ from stepwatch.text.explanation import listed
 _LIBRARY = re.compile(r".*[\\/](?:(?:site|dist)-packages|lib[\\/]python\d\.\d+t?|Lib)[\\/]")
 
 
-class Call(NamedTuple):
+class ShownFrame(NamedTuple):
     function: str
     place: str
     in_library: bool
@@ -23,7 +23,7 @@ class Call(NamedTuple):
 
 class Threads(NamedTuple):
     title: str
-    calls: list[Call]
+    calls: list[ShownFrame]
     """Innermost first."""
 
 
@@ -41,11 +41,11 @@ def _title(stacks: Sequence[Stack], has_ranks: bool) -> str:
     return f"{listed('rank', sorted({stack.rank for stack in stacks}))}: {threads}" if has_ranks else threads
 
 
-def _calls(frames: Sequence[Frame], incident: Incident) -> list[Call]:
+def _calls(frames: Sequence[Frame], incident: Incident) -> list[ShownFrame]:
     blamed = next((frame for frame in frames if (frame.file, frame.line) == (incident.file, incident.line)), None)
     calls = []
     for frame in frames:
         library = _LIBRARY.match(frame.file)
         place = f"{frame.file[library.end() if library else 0 :]}:{frame.line}"
-        calls.append(Call(frame.function, place, bool(library) or frame.file.startswith("<"), frame is blamed))
+        calls.append(ShownFrame(frame.function, place, bool(library) or frame.file.startswith("<"), frame is blamed))
     return calls

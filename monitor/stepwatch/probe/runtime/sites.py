@@ -134,11 +134,18 @@ def source_digests() -> dict[str, str]:
     files = {
         object.__getattribute__(m, "__dict__").get("__file__") for m in list(sys.modules.values()) if _is_module(m)
     }
-    paths = [str(_STARTING_FOLDER / file) for file in files if isinstance(file, str) and file.endswith(".py")]
-    for path in filter(is_users, paths):
+    paths = sorted(path for file in files if isinstance(file, str) and (path := _users_source(file)))
+    for path in paths:
         # Cached now, so that an incident quotes the code that ran and not a later edit.
         linecache.getlines(path)
-    return {path: found for path in sorted(paths) if is_users(path) and (found := digest(path))}
+    return {path: found for path in paths if (found := digest(path))}
+
+
+@functools.cache
+def _users_source(file: str) -> str | None:
+    """Cached, because a framework loads thousands of modules and each incident asks about all of them."""
+    path = str(_STARTING_FOLDER / file)
+    return path if file.endswith(".py") and is_users(path) else None
 
 
 def digest(path: str) -> str | None:

@@ -1,5 +1,6 @@
 import functools
 import gc
+import multiprocessing
 import os
 import shutil
 import sys
@@ -17,6 +18,11 @@ gc.set_threshold(200_000)
 def pytest_addoption(parser):
     parser.addoption("--require-programs", action="store_true", help="fail, not skip, where Chromium or git is missing")
     parser.addoption("--oldest-python", help="a Python 3.10 with torch 1.11, NumPy 1.23 and stepwatch installed")
+
+
+def pytest_collection_finish():
+    # The frameworks have been imported by now. Their objects need not be searched again.
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
@@ -52,6 +58,15 @@ def no_contained_errors(own_environment):
         errors, containment.device.lost = list(containment.errors.values()), False
         containment.errors.clear()
         assert not errors, "\n".join(errors)
+
+
+@pytest.fixture(autouse=True)
+def no_leftover_workers():
+    """When the garbage collector finds a loader that an error has cut short, it waits 5 seconds for each worker."""
+    yield
+    for worker in multiprocessing.active_children():
+        worker.terminate()
+        worker.join()
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ import textwrap
 
 import pytest
 
+from stepwatch.home import spool
 from stepwatch.schema.summaries import Window
 from support.workspace import wait_for
 
@@ -53,7 +54,7 @@ def succeeded(done):
 def outline(workspace):
     """Each run's status and attempt, and the step that each of its ranks reached."""
     client = workspace.client()
-    wait_for(lambda: not list(workspace.home.spool.glob("*.json")))
+    wait_for(lambda: not spool.files(workspace.home.spool))
     return [(run.status, run.attempt, [rank.step for rank in client.run(run.id).ranks]) for run in client.runs()]
 
 

@@ -4,6 +4,8 @@ Each rank writes what became of its weights to outcomes-RANK.json.
 """
 
 import contextlib
+import gc
+import importlib
 import json
 import math
 import time
@@ -235,6 +237,10 @@ def outcome(name, on_fault):
 
 
 if __name__ == "__main__":
+    importlib.import_module("torch.distributed.fsdp")
+    importlib.import_module("torch._dynamo")
+    # Each run searches all objects for its model's wrapper, and those of the libraries would take most of its time.
+    gc.freeze()
     dist.init_process_group("gloo")
     outcomes = {f"{name}/{policy}": outcome(name, policy) for name, case in SCENARIOS.items() for policy in case[-1]}
     Path(f"outcomes-{dist.get_rank()}.json").write_text(json.dumps(outcomes))

@@ -19,7 +19,7 @@ import types
 from greenlet import greenlet
 
 FORGOTTEN_PACKAGES = ("stepwatch", "support", "sitecustomize")
-STANDARD_PATH = [path for path in sys.path[1:] if path not in os.environ.get("PYTHONPATH", "").split(os.pathsep)]
+STANDARD_PATH = sys.path[1:]
 # The parent's objects must never be finalized here: their descriptors are closed, and their buffers are not ours.
 _parents_objects = []
 

@@ -13,7 +13,7 @@ EMULATED = ("PYTHONPATH", "PYTHONUTF8")
 REAL_POPEN = subprocess.Popen
 
 
-def _read_at_start(environment):
+def read_at_start(environment):
     return {
         name: value
         for name, value in environment.items()
@@ -21,7 +21,7 @@ def _read_at_start(environment):
     }
 
 
-AT_START = _read_at_start(os.environ)
+AT_START = read_at_start(os.environ)
 
 
 def install():
@@ -49,7 +49,7 @@ class ForkingPopen(REAL_POPEN):
 def _can_fork(args, environment):
     if len(args) < 2 or args[0] != sys.executable:
         return False
-    if environment.get("PYTHONUTF8") != "1" or _read_at_start(environment) != AT_START:
+    if environment.get("PYTHONUTF8") != "1" or read_at_start(environment) != AT_START:
         return False
     return args[1] in ("-m", "-c") or os.path.isfile(args[1]) or _is_sandbox_launcher(args, environment)
 

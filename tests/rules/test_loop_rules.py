@@ -302,7 +302,7 @@ def test_a_forecast_reaches_the_terminal_gets_a_batch_and_is_listed_by_the_fault
     watched = watch(train)
     (warning,) = (incident for incident in watched.incidents if incident.severity == "warning")
     assert (warning.rule, watched.fault.warned_by) == ("overflow-forecast", [warning.id])
-    assert "the result of exp at test_warnings.py" in warning.summary
+    assert "the result of exp at test_loop_rules.py" in warning.summary
     assert warning.steps_left[0] <= watched.fault.step - warning.step <= warning.steps_left[1]
     assert warning.summary in capsys.readouterr().err
     assert len(stepwatch.load_snapshot(warning.snapshot).batch) == 2

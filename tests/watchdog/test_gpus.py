@@ -60,7 +60,7 @@ def test_readings_and_an_xid_reach_only_the_run_on_that_gpu(workspace, driver):
 def test_each_error_is_told_once_and_old_ones_never(workspace, driver):
     done = workspace.python(
         "-c",
-        "import pathlib\nfrom stepwatch.deaths.nvml import Nvml\nnvml = Nvml()\n"
+        "import pathlib\nfrom stepwatch.watchdog.nvml import Nvml\nnvml = Nvml()\n"
         "for state in ('0 2 0', '0 5 48', '0 5 48', '1 5 79', '1 5 79'):\n"
         "    pathlib.Path('state').write_text(state)\n"
         "    print(*(f'{e.kind} {e.number}' for e in (*nvml.read()[1], nvml.next_xid()) if e), sep=', ')",
@@ -70,6 +70,6 @@ def test_each_error_is_told_once_and_old_ones_never(workspace, driver):
 
 def test_a_library_that_does_not_load_means_no_gpus(workspace):
     workspace.write("libnvidia-ml.so.1", "not a library")
-    code = "from stepwatch.deaths.nvml import Nvml; print(Nvml().read(), Nvml().next_xid())"
+    code = "from stepwatch.watchdog.nvml import Nvml; print(Nvml().read(), Nvml().next_xid())"
     done = workspace.python("-c", code, env={"LD_LIBRARY_PATH": str(workspace.folder)})
     assert (done.stdout, done.stderr) == ("([], []) None\n", "")

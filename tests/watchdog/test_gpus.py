@@ -57,6 +57,7 @@ def test_readings_and_an_xid_reach_only_the_run_on_that_gpu(workspace, driver):
     assert fates.detail("idle_after_training").incidents == []
 
 
+@pytest.mark.fresh_python
 def test_each_error_is_told_once_and_old_ones_never(workspace, driver):
     done = workspace.python(
         "-c",
@@ -68,6 +69,7 @@ def test_each_error_is_told_once_and_old_ones_never(workspace, driver):
     assert done.stdout.splitlines() == ["", "ecc 3, xid 48", "", "lost None, xid 79", ""], done.stderr
 
 
+@pytest.mark.fresh_python
 def test_a_library_that_does_not_load_means_no_gpus(workspace):
     workspace.write("libnvidia-ml.so.1", "not a library")
     code = "from stepwatch.watchdog.nvml import Nvml; print(Nvml().read(), Nvml().next_xid())"

@@ -16,13 +16,14 @@ import msgspec
 import torch
 import workloads
 
+from stepwatch.probe.core.shared import Shared
 from stepwatch.probe.distributed.dedupe import Claims
 from stepwatch.probe.distributed.kv_store import Board
 from stepwatch.probe.hooks.install import Hooks
+from stepwatch.probe.hooks.threads import Threads
 from stepwatch.probe.output.reporter import as_incident
-from stepwatch.probe.output.step_buffer import Ledger
 from stepwatch.probe.runtime import containment
-from stepwatch.probe.step.probe import Probe
+from stepwatch.probe.stats.step_buffer import StepBuffer
 from stepwatch.rules import ENDED
 from stepwatch.rules.trend_runner import Watchers
 from stepwatch.schema.records import Incident, Step
@@ -42,9 +43,9 @@ class Recorder:
 
     def __init__(self, recording):
         self.claims, self._recording = Claims(Board()), recording
-        self.ledger = Ledger(lambda record: recording.steps.append(msgspec.Raw(msgspec.msgpack.encode(record))))
+        self.buffer = StepBuffer(lambda record: recording.steps.append(msgspec.Raw(msgspec.msgpack.encode(record))))
 
-    def step(self, phase, batch):
+    def step(self, step, batch):
         pass
 
     def fault(self, report):
@@ -63,13 +64,13 @@ def record(job):
     folder, run = job
     torch.set_num_threads(1)
     recording = Recording()
-    probe = Probe(Settings(), recorder := Recorder(recording))
-    hooks = Hooks(probe, lambda: None)
+    threads = Threads(Shared(Settings(), recorder := Recorder(recording)))
+    hooks = Hooks(threads, lambda: None)
     hooks.install()
     recording.onset = workloads.train(*run)
-    probe.aside("ending the run", probe.finish, False)
+    threads.aside("ending the run", lambda: threads.main().finish(interrupted=False, may_touch_models=True))
     hooks.remove()
-    recorder.ledger.catch_up()
+    recorder.buffer.catch_up()
     assert not containment.errors, containment.errors
     path_of(folder, run).write_bytes(msgspec.msgpack.encode(recording))
 

@@ -411,7 +411,7 @@ def test_a_bug_of_ours_costs_one_line_and_no_step(watch, monkeypatch, capsys):
         return fit(network(), data())
 
     bare = train()
-    monkeypatch.setattr(transfers.Readings, "norms", lambda *args: 1 / 0)
+    monkeypatch.setattr(transfers.Readings, "norms_in_use", lambda *args: 1 / 0)
     assert same_weights(watch(train).result, bare)
     (line,) = capsys.readouterr().err.splitlines()
     assert "internal error" in line and "ZeroDivisionError" in line

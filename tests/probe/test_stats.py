@@ -53,7 +53,7 @@ def test_the_norm_of_many_small_gradients_is_right_whatever_they_turn_into():
         gradients = [torch.randn(shape, generator=generator) for shape in shapes]
         if nan_at:
             gradients[nan_at].view(-1)[-1] = math.nan
-        norms = readings.gradient_norms(gradients)
+        norms = readings.norms_in_use(gradients)
         expected = torch.cat([gradient.flatten() for gradient in gradients]).double().norm().item()
         assert norms.total() == pytest.approx(expected, rel=1e-4, nan_ok=True)
         assert norms.suspicious() == ([nan_at] if nan_at else [])

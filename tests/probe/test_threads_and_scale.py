@@ -5,6 +5,7 @@ import signal
 import sys
 import threading
 import weakref
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -53,8 +54,33 @@ def test_models_that_train_side_by_side_are_untouched_and_never_read_by_another_
     bare, watched = train(), watch(train)
     assert all(same_weights(ours, theirs) for (ours, _), (theirs, _) in zip(watched.result, bare, strict=True))
     assert [strangers for _, strangers in watched.result] == [set(), set()]
-    assert len(watched.steps()) >= 11
+    assert Counter(step.thread for step in watched.steps()) == {1: 12, 2: 12}
     assert watched.incidents == []
+
+
+def test_each_thread_has_its_own_fault_reported(watch):
+    def train():
+        barrier, trials = threading.Barrier(3), [(network(), classification()) for _ in range(3)]
+        trials[0][1][0][20] = torch.nan
+        trials[2][1][1][90] = 7
+        with ThreadPoolExecutor(3) as pool:
+            jobs = [pool.submit(fit, model, in_lockstep(loader_of(*data), barrier), 1) for model, data in trials]
+        jobs[2].result()
+
+    watched = watch(train)
+    found = {(incident.rule, *incident.samples) for incident in watched.incidents}
+    assert found == {("nonfinite-input", 20), ("index-out-of-range", 90)}
+    assert isinstance(watched.error, IndexError)
+
+
+def test_a_pools_thread_that_outlives_the_run_has_its_last_step_judged(watch):
+    def train(pool):
+        features, labels = classification()
+        labels[-1] = 7
+        pool.submit(fit, network(), loader_of(features, labels), 1).exception()
+
+    with ThreadPoolExecutor(1) as pool:
+        assert watch(lambda: train(pool)).fault.samples == [95]
 
 
 def test_another_threads_batch_is_never_blamed(watch):
@@ -197,7 +223,7 @@ def test_ten_times_the_size_takes_no_more_than_ten_times_the_work(watch, grows):
 def test_a_finished_job_is_let_go(watch):
     def train():
         fit(network(), loader_of(*classification()))
-        finished = weakref.ref(session.current.run._job.probe)
+        finished = weakref.ref(session.current.run._job.threads.main())
         session.current.run.next_job()
         fit(network(), loader_of(*classification()))
         gc.collect()

@@ -11,12 +11,14 @@ from stepwatch.daemon.ingest.intake import Intake
 from stepwatch.daemon.queries import verdicts
 from stepwatch.daemon.storage.store import Store
 from stepwatch.errors import StepwatchError
-from stepwatch.rules import trends
+from stepwatch.probe.runtime import containment
+from stepwatch.rules import loop, trends
 from stepwatch.rules.registry import explanations
 from stepwatch.schema.records import Envelope
 from stepwatch.settings import load_settings
 from support.contributing import examples
 from support.records import a_fault, a_run, a_step
+from support.watching import classification, fit, loader_of, network
 
 
 def warnings_of_a_slow_run():
@@ -40,6 +42,42 @@ def test_a_trend_rule_in_one_new_file_fires_is_listed_and_can_be_silenced(tmp_pa
     assert warnings_of_a_slow_run() == [("slow-loader", 100, "give the DataLoader more workers")]
     monkeypatch.setenv("STEPWATCH_RULES", "slow-loader=2")
     assert warnings_of_a_slow_run() == [("slow-loader", 200, "give the DataLoader more workers")]
+
+
+@pytest.fixture
+def add_loop_rule(tmp_path, monkeypatch, request):
+    monkeypatch.setattr(loop, "__path__", [*loop.__path__, str(tmp_path)])
+
+    def add(name, source):
+        (tmp_path / f"{name}.py").write_text(source)
+        request.addfinalizer(lambda: sys.modules.pop(f"{loop.__name__}.{name}"))
+
+    return add
+
+
+def warnings_of_two_sigmoids(watch):
+    def loss_of(output, labels):
+        return (output.sigmoid().sigmoid()[:, 0] - labels).square().mean()
+
+    return [
+        (w.rule, w.step, w.fix) for w in watch(lambda: fit(network(), loader_of(*classification()), loss_of)).incidents
+    ]
+
+
+def test_a_loop_rule_in_one_new_file_fires_is_listed_and_can_be_silenced(add_loop_rule, watch, monkeypatch):
+    add_loop_rule("sigmoid_twice", examples("A loop rule")[0])
+    assert "sigmoid-twice (warning)\n  The loss applies a sigmoid" in CliRunner().invoke(app, ["rules"]).stdout
+    assert warnings_of_two_sigmoids(watch) == [("sigmoid-twice", 1, "remove one of the two sigmoids")]
+    monkeypatch.setenv("STEPWATCH_RULES", "sigmoid-twice=off")
+    assert warnings_of_two_sigmoids(watch) == []
+
+
+def test_a_loop_rule_that_fails_costs_only_its_own_findings(add_loop_rule, watch):
+    source = examples("A loop rule")[0]
+    add_loop_rule("a_broken_one", source.replace("sigmoid-twice", "broken").replace("-= 1", "/= 0"))
+    add_loop_rule("sigmoid_twice", source)
+    assert [rule for rule, *_ in warnings_of_two_sigmoids(watch)] == ["sigmoid-twice"]
+    assert "ZeroDivisionError" in containment.errors.pop("checking for broken")
 
 
 def test_no_two_rules_share_a_name():

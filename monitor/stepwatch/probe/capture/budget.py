@@ -35,11 +35,11 @@ class _Pin:
 class Kept:
     """A tensor's values, for as long as the budget or the script holds them."""
 
-    __slots__ = ("__weakref__", "_base", "_built", "_geometry", "_pin", "_version", "is_copy", "original")
+    __slots__ = ("_base", "_built", "_geometry", "_pin", "_version", "is_copy", "is_on_host", "original")
 
     def __init__(self, tensor: Tensor) -> None:
         self.original = self._base = weakref.ref(tensor)
-        self.is_copy = False
+        self.is_copy, self.is_on_host = False, is_cpu(tensor)
         self._geometry = None
         self._pin: _Pin | None = None
         self._built: weakref.ref[Tensor] | None = None
@@ -107,7 +107,6 @@ class Budget:
         self._at_most: defaultdict[int, int] = defaultdict(int)
         """By device. Pins die unannounced, so the true sum is taken only when this bound is too high."""
         self._step = 0
-        self._from_loaders: weakref.WeakValueDictionary[int, Kept] = weakref.WeakValueDictionary()
         self._first_seen: dict[int, tuple[weakref.ref[Tensor], int]] = {}
         self._lock = threading.RLock()
         """A prefetching thread keeps batches too."""
@@ -123,13 +122,10 @@ class Budget:
             self._copy(kept, tensor)
         elif not (_is_small_part(tensor, nbytes) and self._outlasts_steps(tensor)):
             self._pin(kept, tensor, nbytes, is_shared)
-        self._from_loaders[id(tensor)] = kept
         return kept
 
     def keep(self, tensor: Tensor, most_bytes: float = float("inf")) -> tuple[Kept, int]:
         """For any other tensor. Also returns by how many bytes, of at most `most_bytes`, the held memory grew."""
-        if (known := self._from_loaders.get(id(tensor))) and known.original() is tensor and known.is_pinned:
-            return known, 0
         kept, (nbytes, is_shared, is_borrowed) = Kept(tensor), _storage(tensor)
         is_awkward = is_shared or is_borrowed or _is_small_part(tensor, nbytes)
         # Such as a whole dataset, which a copy for each step would cost dearly.

@@ -8,7 +8,7 @@ import re
 import sys
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
@@ -22,10 +22,15 @@ from stepwatch.probe.runtime import torch_compat
 from stepwatch.probe.stats.transfers import Norms, Readings, readable
 
 LARGEST_FOLLOWED_BUFFER = 2**16
-_WRAPPERS = {"OptimizedModule": "_orig_mod", "DistributedDataParallel": "module", "DataParallel": "module"}
+_WRAPPERS = {
+    "OptimizedModule": torch_compat.COMPILED_MODULE,
+    "DistributedDataParallel": "module",
+    "DataParallel": "module",
+}
 _SHARDING = {"FSDPModule", "FullyShardedDataParallel", "DeepSpeedEngine"}
 _CALLERS_SEARCHED = 10
 _POSITION_TABLE = re.compile(r"(^|[._])(pos\w*|w?pe)(\.weight)?$")
+_parameters_of_model = operator.attrgetter("parameters")
 _parameters_in = operator.itemgetter("params")
 Attributes = dict[str, dict[str, bool | int | float]]
 
@@ -65,10 +70,14 @@ class Model:
         self.name = self.kind if number == 1 else f"{self.kind}#{number}"
         self._prefix = "" if is_first else f"{self.name}."
         self.exposure = Exposure.NONE
+        self.evaluations = 0
+        """How often it has gone from learning in training mode to being evaluated."""
+        self.is_learning = False
         self.last_used, self.has_buffers = 0, False
         self.parameters: list[Tensor] = []
         self.paths: dict[int, str] = {}
-        self._buffer_slots: list[tuple[str, dict[str, Tensor | None], str]] = []
+        self._buffer_places: tuple[Any, ...] = ((), (), ())
+        """Their paths, the dicts that hold them, and their names there."""
         self.table_names: dict[int, str] = {}
         self.sliced_tables: dict[str, int] = {}
         self.refresh()
@@ -90,7 +99,7 @@ class Model:
             for path, tensor in self.state().items()
             if (positions := positions_in(path, tensor)) and id(tensor) not in self.table_names
         }
-        self._buffer_slots = [
+        slots = [
             (f"{_clean(path)}.{name}".lstrip("."), torch_compat.buffers_of(member), name)
             for path, member in members
             if isinstance(torch_compat.buffers_of(member), dict)
@@ -99,7 +108,13 @@ class Model:
             if readable(buffer) is not None
             if buffer.numel() <= LARGEST_FOLLOWED_BUFFER
         ]
-        self.has_buffers = bool(self._buffer_slots)
+        self.has_buffers, self._buffer_places = bool(slots), tuple(zip(*slots, strict=True)) or ((), (), ())
+
+    def note_learning(self) -> None:
+        self.is_learning = True
+
+    def note_evaluation(self) -> None:
+        self.evaluations, self.is_learning = self.evaluations + self.is_learning, False
 
     def label(self, path: str) -> str:
         """A name that is unique across the script's models."""
@@ -112,7 +127,13 @@ class Model:
 
     def buffers(self) -> dict[str, Tensor]:
         """The small floating-point buffers, such as running statistics. They may be reassigned between steps."""
-        return {path: buffer for path, owner, name in self._buffer_slots if (buffer := owner.get(name)) is not None}
+        paths, owners, names = self._buffer_places
+        buffers = dict(zip(paths, map(dict.get, owners, names), strict=True))
+        return (
+            buffers
+            if type(None) not in map(type, buffers.values())
+            else {p: b for p, b in buffers.items() if b is not None}
+        )
 
     def began_nonfinite(self, path: str) -> bool:
         """True of masks and of "best so far" values, which hold Inf on purpose."""
@@ -144,8 +165,9 @@ class _Optimizer:
 class Models:
     """A step's work must not grow with the models that it does not use, as a sweep may keep thousands."""
 
-    def __init__(self, readings: Readings) -> None:
-        self._readings = readings
+    def __init__(self, readings: Readings, given: Iterable[nn.Module], job: int = 0) -> None:
+        """`given` are the models that the script has named, on whichever thread."""
+        self._readings, self._given = readings, given
         self._models: dict[int, Model] = {}
         self._set_aside: dict[int, Model] = {}
         self._owners: dict[int, Model] = {}
@@ -154,7 +176,7 @@ class Models:
         """Those that tell apart the living models of each class."""
         self._optimizers: dict[int, _Optimizer] = {}
         self._recent_optimizers: dict[int, _Optimizer] = {}
-        self.job = 0
+        self.job = job
         self._types_trained: set[tuple[type, int]] = set()
         self.tick = 0
         """Counts backward passes. What has not been used for a few of them is not part of the training now."""
@@ -169,7 +191,8 @@ class Models:
             module = unwrapped(module)
             model = self._owners.get(id(module))
             if model is None and has_state(module):
-                model = self.add(_calling_module(module) or module)
+                given = (outer for outer in [*self._given] if any(member is module for member in outer.modules()))
+                model = self.add(next(given, None) or _calling_module(module) or module)
             elif model and self._set_aside.pop(model.key, None):
                 self._models[model.key] = model
         if model:
@@ -239,24 +262,28 @@ class Models:
             return None
 
     def optimizers_in_use(self) -> list[Optimizer]:
-        since = self.tick - 2
-        recent = self._recent_optimizers = {k: o for k, o in self._recent_optimizers.items() if o.last_used >= since}
-        return [found for known in recent.values() if (found := known.get()) is not None]
+        return [found for known in [*self._recent_optimizers.values()] if (found := known.get()) is not None]
 
     def in_use(self) -> list[Model]:
-        since = self.tick - 2
-        self._recent = {key: model for key, model in [*self._recent.items()] if model.last_used >= since}
         return [*self._recent.values()]
 
     def trainable(self, loose: Sequence[Tensor]) -> list[Tensor]:
-        lists = [model.parameters for model in self.in_use()]
-        for optimizer in self.optimizers_in_use():
-            lists += map(_parameters_in, optimizer.param_groups)
+        lists = [*map(_parameters_of_model, [*self._recent.values()])]
+        for known in [*self._recent_optimizers.values()]:
+            if (optimizer := known.get()) is not None:
+                lists += map(_parameters_in, optimizer.param_groups)
         # The usual case, found with no Python for each parameter.
         if len(lists) == 2 and not loose and len(lists[0]) == len(lists[1]) and all(map(operator.is_, *lists)):
-            return lists[0]
+            return lists[0]  # type: ignore[no-any-return]
         everything = [*itertools.chain(*lists, loose)]
         return [*dict(zip(map(id, everything), everything, strict=True)).values()]
+
+    def count_backward(self) -> None:
+        self.tick += 1
+        for recent in (self._recent, self._recent_optimizers):
+            for key, each in [*recent.items()]:
+                if each.last_used < self.tick - 2:
+                    recent.pop(key, None)
 
     def _remove(self, key: int) -> None:
         if model := self._models.pop(key, None) or self._set_aside.pop(key, None):
@@ -280,7 +307,7 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
 
 
 def _clean(path: str) -> str:
-    return path.replace("._orig_mod", "").replace("_orig_mod.", "")
+    return path.replace(f".{torch_compat.COMPILED_MODULE}", "").replace(f"{torch_compat.COMPILED_MODULE}.", "")
 
 
 def _calling_module(module: nn.Module) -> nn.Module | None:

@@ -7,77 +7,165 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from msgspec import Struct
 from torch import Tensor
+from torch.nn import Parameter
 
+from stepwatch.probe.capture.batches import Batch, Marks
 from stepwatch.probe.capture.budget import Budget, Kept, is_tiny, size_of
+from stepwatch.probe.runtime import randomness, torch_compat, trees
 from stepwatch.probe.runtime.randomness import RandomState
 from stepwatch.probe.runtime.sites import Site
+from stepwatch.probe.runtime.torch_compat import any_autocast_enabled, next_node_number
 
 MOST_CALLS = 4096
 MOST_HELD_BYTES = 32 * 2**20
 next_number = itertools.count().__next__
 
 
-class Outside:
+class Outside(Struct, eq=False):
     """A tensor that the recorded calls did not make: a batch field, a weight or a leftover of an earlier step."""
 
-    __slots__ = ("_kept", "original", "requires_grad")
-
-    def __init__(self, original: Callable[[], Tensor | None], requires_grad: bool, kept: Kept | None = None) -> None:
-        self.original, self.requires_grad, self._kept = original, requires_grad, kept
+    original: Callable[[], Tensor | None]
+    requires_grad: bool
+    kept: Kept | None = None
+    batch: Batch | None = None
+    """The batch that has kept it, as its field at `position`."""
+    position: int = 0
 
     def get(self) -> Tensor | None:
-        tensor = self.original()
-        return self._kept.get() if tensor is None and self._kept else tensor
+        if (tensor := self.original()) is not None:
+            return tensor
+        return self.batch.kept_tensor(self.position) if self.batch else self.kept.get() if self.kept else None
 
     @property
     def is_as_first_seen(self) -> bool:
         """True where only a copy is left, which lacks whatever the step then wrote into the tensor."""
-        return self._kept is not None and self._kept.is_copy and self.original() is None
+        is_copy = self.batch.is_copied(self.position) if self.batch else bool(self.kept and self.kept.is_copy)
+        return is_copy and self.original() is None
 
 
 Operand = int | Outside
 
 
 class Call(Struct, eq=False):
-    callee: Callable[[], Callable[..., Any] | None]
-    arguments: Any
+    target: Any
+    """A model is referred to weakly, since it must stay free to go."""
+    args: Any
+    """A skeleton of the arguments; None where they are just the operands."""
+    kwargs: dict[str, Any]
     operands: list[Operand]
     site: Site | None
     grad_enabled: bool
-    autocast: dict[str, torch.dtype]
+    autocast: dict[str, torch.dtype] | None
     random: RandomState | None
     first_node: int
     """The number of the first autograd node that the call may have made."""
-    training: bool | None = None
+    training: bool | None
     """A module's mode; None for a function."""
-    in_place: bool = False
+    in_place: bool
     results: list[int] | None = None
     """None when the call has not returned."""
 
+    def callee(self) -> Callable[..., Any] | None:
+        found: Callable[..., Any] | None = self.target() if type(self.target) is weakref.ref else self.target
+        return found
+
+    def arguments(self, tensors: list[Tensor]) -> tuple[Sequence[Any], dict[str, Any]]:
+        joined: tuple[Any, Any] = (tensors, self.kwargs) if self.args is None else trees.join(self.args, tensors)
+        return joined
+
 
 class Tape:
+    is_full = False
+    last_scalar: tuple[int, Tensor] | None = None
+    """The newest one-element result that has a graph: the loss, if backward never comes."""
+    _held_bytes = 0
+
     def __init__(self, earlier: Tape | None = None) -> None:
         """A graph built on the `earlier` tape may still be differentiated on this one."""
         self.calls: list[Call] = []
-        self.is_full = False
         self.earlier = earlier
         if earlier:
             earlier.earlier = None
-        self.last_scalar: tuple[int, Tensor] | None = None
-        """The newest one-element result that has a graph: the loss, if backward never comes."""
         self._known: dict[int, tuple[Callable[[], Tensor | None], Operand]] = {}
         self._parameters: list[Outside] = []
-        self._held_bytes = 0
 
-    def add(self, call: Call) -> None:
+    def record(
+        self,
+        target: Any,
+        skeleton: Any,
+        kwargs: dict[str, Any],
+        tensors: Sequence[Tensor],
+        site: Site | None,
+        marks: Marks,
+        budget: Budget,
+        is_random: bool = True,
+        training: bool | None = None,
+        in_place: bool = False,
+    ) -> Call:
+        operands: list[Operand] = []
+        for tensor in tensors:
+            known = self._known.get(id(tensor))
+            operands.append(known[1] if known and known[0]() is tensor else self.operand(tensor, marks, budget))
+        call = Call(
+            target,
+            skeleton,
+            kwargs if skeleton is None else {},
+            operands,
+            site,
+            torch.is_grad_enabled(),
+            torch_compat.autocast_state() if any_autocast_enabled() else None,
+            randomness.torch_state() if is_random else None,
+            next_node_number(),
+            training,
+            in_place,
+        )
         self.calls.append(call)
-        self.is_full = len(self.calls) >= MOST_CALLS
+        if len(self.calls) >= MOST_CALLS:
+            self.is_full = True
+        return call
+
+    def returned(self, call: Call, result: object) -> list[Tensor]:
+        results = [result] if type(result) is Tensor else trees.tensors_in(result)
+        call.results = numbers = []
+        for tensor in results:
+            numbers.append(number := next_number())
+            if type(tensor) is Tensor or not isinstance(tensor, Parameter):
+                self._known[id(tensor)] = (weakref.ref(tensor), number)
+                if tensor.requires_grad and tensor.numel() == 1 and not tensor.is_leaf:
+                    self.last_scalar = (number, tensor.detach())
+        return results
+
+    def operand(self, tensor: Tensor, marks: Marks, budget: Budget) -> Operand:
+        if (known := self._known.get(id(tensor))) and known[0]() is tensor:
+            return known[1]
+        requires_grad = tensor.requires_grad
+        if requires_grad and (number := self.number_of(tensor)) is not None:
+            return number
+        mark = marks.by_id.get(id(tensor))
+        if mark and mark[2] is not None and mark[0]() is tensor and (batch := mark[1]()):
+            outside = Outside(mark[0], requires_grad, None, batch, mark[2])
+        else:
+            outside = self._keep(tensor, budget)
+        self._known[id(tensor)] = (outside.original, outside)
+        if requires_grad and tensor.is_leaf:
+            self._parameters.append(outside)
+        return outside
+
+    def number_of(self, tensor: Tensor) -> int | None:
+        """The number under which a recorded call returned this tensor."""
+        known = self._known.get(id(tensor))
+        if known and known[0]() is tensor and type(known[1]) is int:
+            return known[1]
+        return self.earlier.number_of(tensor) if self.earlier and tensor.requires_grad else None
+
+    def forget(self, tensor: Tensor) -> None:
+        self._known.pop(id(tensor), None)
 
     def all_calls(self) -> list[Call]:
         return [*self.earlier.calls, *self.calls] if self.earlier else self.calls
@@ -91,21 +179,9 @@ class Tape:
             return []
         return self.loose_parameters() + (self.earlier.loose_parameters() if self.earlier else [])
 
-    def number_of(self, tensor: Tensor) -> int | None:
-        """The number under which a recorded call returned this tensor."""
-        known = self._known.get(id(tensor))
-        if known and known[0]() is tensor and isinstance(known[1], int):
-            return known[1]
-        return self.earlier.number_of(tensor) if self.earlier and tensor.requires_grad else None
-
-    def operand(self, tensor: Tensor, budget: Budget) -> Operand:
-        known = self._known.get(id(tensor))
-        if known and known[0]() is tensor:
-            return known[1]
-        if tensor.requires_grad and (number := self.number_of(tensor)) is not None:
-            return number
+    def _keep(self, tensor: Tensor, budget: Budget) -> Outside:
         room = MOST_HELD_BYTES - self._held_bytes
-        if isinstance(tensor, torch.nn.Parameter) or (tensor.grad_fn is None and is_tiny(tensor)):
+        if isinstance(tensor, Parameter) or (tensor.is_leaf and is_tiny(tensor)):
             size = 0 if torch.nn.parameter.is_lazy(tensor) else size_of(tensor)
             # A held tensor gets no weak reference, with which torch would refuse to swap a parameter.
             outside = Outside((lambda: tensor) if size <= room else weakref.ref(tensor), tensor.requires_grad)
@@ -113,20 +189,4 @@ class Tape:
             kept, size = budget.keep(tensor, room)
             outside = Outside(kept.original, tensor.requires_grad, kept)
         self._held_bytes += size if size <= room else 0
-        self._known[id(tensor)] = (outside.original, outside)
-        if tensor.requires_grad and tensor.grad_fn is None:
-            self._parameters.append(outside)
         return outside
-
-    def forget(self, tensor: Tensor) -> None:
-        self._known.pop(id(tensor), None)
-
-    def returned(self, call: Call, results: list[Tensor]) -> None:
-        call.results = []
-        for tensor in results:
-            number = next_number()
-            call.results.append(number)
-            if type(tensor) is Tensor or not isinstance(tensor, torch.nn.Parameter):
-                self._known[id(tensor)] = (weakref.ref(tensor), number)
-                if tensor.grad_fn is not None and tensor.numel() == 1:
-                    self.last_scalar = (number, tensor.detach())

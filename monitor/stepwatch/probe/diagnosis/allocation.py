@@ -8,11 +8,12 @@ import re
 import torch
 
 from stepwatch.probe.diagnosis.bad_labels import overlong_rows
-from stepwatch.probe.diagnosis.finding import Finding, Scene
+from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.diagnosis.rerun import Field
 from stepwatch.probe.diagnosis.rows import rows_of
-from stepwatch.probe.output.baseline import Usual
+from stepwatch.probe.diagnosis.scene import Scene
 from stepwatch.probe.runtime.torch_compat import is_cpu
+from stepwatch.probe.stats.baseline import Usual
 from stepwatch.probe.stats.transfers import readable
 from stepwatch.rules.faults import out_of_memory
 from stepwatch.text.explanation import number, size_text
@@ -35,7 +36,7 @@ def diagnose(scene: Scene, message: str) -> Finding:
     finding = Finding(
         out_of_memory.RULE, f"a request for {size_text(size)} could not be met" if size else "memory ran out"
     )
-    usual = scene.workshop.ledger.usual(scene.step.phase)
+    usual = scene.usual()
     _compare_batch(finding, scene, usual)
     _compare_memory(finding, usual)
     return finding

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from stepwatch.probe.guards.violations import Violation
-from stepwatch.probe.output.baseline import Span
+from stepwatch.probe.stats.baseline import Span
 from stepwatch.probe.stats.labels import LABEL_NAME
 from stepwatch.text.explanation import number
 

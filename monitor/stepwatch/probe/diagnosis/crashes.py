@@ -9,10 +9,11 @@ import torch
 
 from stepwatch.probe.capture.models import positions_in
 from stepwatch.probe.diagnosis.bad_labels import overlong_rows
-from stepwatch.probe.diagnosis.finding import Finding, Scene
+from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.diagnosis.manual_indexing import picked_samples
 from stepwatch.probe.diagnosis.rerun import Goal, Observed, Outcome, Rerun
 from stepwatch.probe.diagnosis.rows import Trial, rows_that_fail_alone
+from stepwatch.probe.diagnosis.scene import Scene
 from stepwatch.probe.runtime.sites import Site
 from stepwatch.probe.runtime.torch_compat import is_nested
 from stepwatch.schema.records import Defect
@@ -33,7 +34,7 @@ def _blame_the_overlong(finding: Finding, scene: Scene) -> None:
     if batch is None or match is None:
         return
     limit, length = sorted(map(int, match.groups()))
-    state = scene.workshop.models.named_state()
+    state = scene.models.named_state()
     table = next((name for name, t in state.items() if positions_in(name, t) == limit), None)
     fields = {name: t for name, t in batch.fields.items() if not (is_nested(t) or t.is_meta)}
     field = next((name for name, t in fields.items() if t.shape[1:2] == (length,)), None)

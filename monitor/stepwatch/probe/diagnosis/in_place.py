@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from stepwatch.probe.diagnosis.finding import Finding, Scene
+from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.diagnosis.isolation import key_of, written_arguments
 from stepwatch.probe.diagnosis.rerun import Goal, Observed, Rerun
+from stepwatch.probe.diagnosis.scene import Scene
 from stepwatch.probe.diagnosis.tracer import Place, op_name
 from stepwatch.probe.runtime import torch_compat
 from stepwatch.probe.runtime.sites import Site
@@ -100,7 +101,7 @@ def _of_activation(saved: _Saved, writer: Place | None, site: Site | None) -> Fi
 
 
 def _of_weight(rerun: Rerun, log: _WriteLog, weight: Tensor, writer: Site | None, site: Site | None) -> Finding:
-    models = rerun.scene.workshop.models
+    models = rerun.scene.models
     name = next((name for name, tensor in models.named_state().items() if tensor is weight), None)
     owner = name.rpartition(".")[0] if name else None
     what = name or f"a parameter of shape {list(weight.shape)}"
@@ -129,7 +130,7 @@ def _of_weight(rerun: Rerun, log: _WriteLog, weight: Tensor, writer: Site | None
 def _never_called(rerun: Rerun, log: _WriteLog, owner: str) -> str | None:
     """A layer beside `owner` that has weights and was not used: the sign of a slip in copying a line."""
     parent = owner.rpartition(".")[0]
-    layers = (name.rpartition(".")[0] for name in rerun.scene.workshop.models.named_state())
+    layers = (name.rpartition(".")[0] for name in rerun.scene.models.named_state())
     return next(
         (name for name in layers if name and name.rpartition(".")[0] == parent and not log.module_calls[name]), None
     )

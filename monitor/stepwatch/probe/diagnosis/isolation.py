@@ -21,14 +21,16 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import CheckpointFunction
 
 from stepwatch.probe.diagnosis import reachable
-from stepwatch.probe.diagnosis.finding import Scene
 from stepwatch.probe.diagnosis.reachable import Abort
+from stepwatch.probe.diagnosis.scene import Scene
 from stepwatch.probe.guards import catalogue
-from stepwatch.probe.guards.kernels import reject_if_broken
+from stepwatch.probe.guards.checks import rejection_of
 from stepwatch.probe.runtime import randomness, torch_compat, trees
 from stepwatch.probe.stats.transfers import readable
 
 LARGEST_COPIED_BYTES = 16 * 2**20
+ONE_AT_A_TIME = threading.RLock()
+"""What is swapped here is global, and two threads would put it back in the wrong order."""
 
 
 def key_of(tensor: Tensor) -> int | None:
@@ -70,8 +72,8 @@ class Sandbox(torch_compat.TorchDispatchMode):
             raise Abort("the step talks to other ranks")
         if torch_compat.Feature.GUARDS in torch_compat.missing:
             name = func.name().removeprefix("aten::")
-            if conditions := catalogue.FORWARD.get(name):
-                reject_if_broken(name, conditions, args)
+            if (conditions := catalogue.FORWARD.get(name)) and (rejection := rejection_of(name, conditions, args)):
+                raise rejection
         return self.run(func, list(args), dict(kwargs or {}))
 
     def run(self, op: torch_compat.Operator, args: list[Any], kwargs: dict[str, Any]) -> Any:
@@ -102,20 +104,18 @@ class Sandbox(torch_compat.TorchDispatchMode):
 @contextlib.contextmanager
 def isolated(scene: Scene, modules: list[nn.Module], used: list[object], sandbox: Sandbox) -> Iterator[None]:
     """`used` is whatever else the step calls or passes."""
-    workshop = scene.workshop
     with contextlib.ExitStack() as stack:
+        stack.enter_context(ONE_AT_A_TIME)
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(randomness.preserved())
         stack.enter_context(torch_compat.running_eagerly())
         stack.enter_context(muted())
-        stack.enter_context(swapped(workshop.recorder, "rerunning", True))
-        stack.enter_context(swapped(workshop.guards, "rerunning_on", threading.get_ident()))
         # A reentrant checkpoint differentiates with backward(), which would add to the real gradients.
         stack.enter_context(swapped(CheckpointFunction, "apply", staticmethod(lambda run, _, *args: run(*args))))
         members = {id(member): member for module in modules for member in module.modules()}
         for member in members.values():
             stack.enter_context(_disposable_state(member, sandbox))
-        for model in workshop.models:
+        for model in scene.models:
             _rewind_buffers(model.buffers(), scene.step.saved_buffers(model), sandbox)
         parameters = [p for member in members.values() for p in member.parameters(recurse=False)]
         for parameter in parameters:

@@ -5,9 +5,8 @@ from __future__ import annotations
 from torch import Tensor
 
 from stepwatch.probe.capture.tape import Outside
-from stepwatch.probe.diagnosis.finding import Scene
 from stepwatch.probe.diagnosis.rerun import Goal, Observed, Rerun
-from stepwatch.probe.runtime import trees
+from stepwatch.probe.diagnosis.scene import Scene
 
 _KEEP_THE_ROWS = {"to", "cuda", "float", "half", "long", "clone", "contiguous"}
 
@@ -27,7 +26,7 @@ def picked_samples(scene: Scene, rows: list[int]) -> list[int]:
         index_tensors = Rerun(scene, Goal(call.operands[1:])).run(Observed(scene)).values if call.operands[1:] else []
         if len(index_tensors) != len(call.operands) - 1:
             break
-        (_, key), _ = trees.join(call.arguments, [data, *index_tensors])
+        (_, key), _ = call.arguments([data, *index_tensors])
         picked: list[int] = []
         if isinstance(key, slice):
             picked = list(range(len(data))[key])

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from stepwatch.probe.diagnosis.causes import cause_of
-from stepwatch.probe.diagnosis.finding import Finding, Scene
+from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.diagnosis.manual_indexing import picked_samples
 from stepwatch.probe.diagnosis.reachable import Abort
 from stepwatch.probe.diagnosis.rerun import Field, Goal, Outcome, Rerun
 from stepwatch.probe.diagnosis.rows import Trial, are_few, guilty_rows, own_row, rows_of, suggested_rows
+from stepwatch.probe.diagnosis.scene import Scene
 from stepwatch.probe.diagnosis.tracer import Origin, Tracer
-from stepwatch.probe.guards.kernels import Rejected
+from stepwatch.probe.guards.checks import Rejected
 from stepwatch.probe.runtime.sites import Site
 from stepwatch.probe.stats.transfers import has_nonfinite
 from stepwatch.rules import Rule
@@ -200,7 +201,7 @@ def _unlocated(scene: Scene, symptom: Symptom, outcome: Outcome) -> Finding:
     else:
         reason = "it did not arise in the calls that could be run again"
     finding.evidence.append(f"the op was not located: {reason}")
-    state = scene.workshop.models.named_state()
+    state = scene.models.named_state()
     if symptom.rule is nonfinite_gradient.RULE and (names := [n for n, t in state.items() if _bad_gradient(t)]):
         finding.evidence.append(f"affected: {listed('parameter', names)}")
     return finding

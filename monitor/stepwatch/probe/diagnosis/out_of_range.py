@@ -7,12 +7,13 @@ from torch import Tensor
 
 from stepwatch.probe.diagnosis import nonfinite
 from stepwatch.probe.diagnosis.bad_labels import Clues, overlong_rows, verdict_on
-from stepwatch.probe.diagnosis.finding import Finding, Scene
+from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.diagnosis.manual_indexing import picked_samples
 from stepwatch.probe.diagnosis.rerun import Field, Goal, Rerun
 from stepwatch.probe.diagnosis.rows import Trial, are_few, guilty_rows, rows_of, suggested_rows
+from stepwatch.probe.diagnosis.scene import Scene
 from stepwatch.probe.diagnosis.tracer import Tracer
-from stepwatch.probe.guards.kernels import Rejected
+from stepwatch.probe.guards.checks import Rejected
 from stepwatch.probe.guards.violations import Violation, fill_in
 from stepwatch.probe.stats.labels import LABEL_NAME
 from stepwatch.probe.stats.transfers import readable
@@ -61,7 +62,7 @@ def diagnose(scene: Scene, goal: Goal, violation: Violation, finding: Finding) -
     if not violation.is_index:
         finding.fix = _probability_fix(violation)
     elif violation.is_range:
-        earlier = scene.workshop.ledger.usual(scene.step.phase).labels
+        earlier = scene.usual().labels
         layer = layer or (violation.module if is_table else _only_layer_of_width(scene, violation))
         layer = f"layer {layer}" if layer and layer[0].isdigit() else layer
         clues = Clues(
@@ -147,7 +148,7 @@ def _holds(tensor: Tensor, violation: Violation, exactly: bool) -> Tensor | None
 
 def _only_layer_of_width(scene: Scene, violation: Violation) -> str | None:
     """For a step that could not be run again, such as an evaluation step with a loose loss."""
-    models = scene.workshop.models
+    models = scene.models
     names = [
         models.name_of(member)
         for model in models

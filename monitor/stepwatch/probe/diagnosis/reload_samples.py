@@ -19,7 +19,7 @@ from torch import Tensor
 from stepwatch.probe.capture import datasets
 from stepwatch.probe.capture.batches import Batch
 from stepwatch.probe.diagnosis import reachable
-from stepwatch.probe.diagnosis.isolation import Sandbox, muted
+from stepwatch.probe.diagnosis.isolation import ONE_AT_A_TIME, Sandbox, muted
 from stepwatch.probe.diagnosis.reachable import Abort
 from stepwatch.probe.runtime import randomness, torch_compat, trees
 from stepwatch.probe.runtime.torch_compat import is_cpu
@@ -78,6 +78,7 @@ def _undisturbing(batch: Batch) -> Iterator[None]:
     """What loading changes, such as a counter, a transform's generator or the data itself, is as before afterwards."""
     can_stop_writes = torch_compat.Feature.RERUNS not in torch_compat.missing
     with (
+        ONE_AT_A_TIME,
         randomness.preserved(),
         muted(),
         reachable.preserved([batch.dataset, batch.custom_collate], with_datasets=True),

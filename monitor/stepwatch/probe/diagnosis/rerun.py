@@ -9,14 +9,15 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
+from msgspec import Struct
 from torch import Tensor, nn
 
 from stepwatch.probe.capture.batches import Batch
 from stepwatch.probe.capture.models import is_sharded, unwrapped
 from stepwatch.probe.capture.tape import Call, Operand, Outside
-from stepwatch.probe.diagnosis.finding import Scene
-from stepwatch.probe.diagnosis.isolation import Sandbox, isolated, swapped
+from stepwatch.probe.diagnosis.isolation import Sandbox, isolated
 from stepwatch.probe.diagnosis.reachable import Abort
+from stepwatch.probe.diagnosis.scene import Scene
 from stepwatch.probe.runtime import randomness, sites, torch_compat, trees
 from stepwatch.probe.runtime.containment import device
 from stepwatch.probe.runtime.sites import Site
@@ -38,8 +39,7 @@ class Field(NamedTuple):
 Substitute = Callable[[Field, Tensor], Tensor]
 
 
-@dataclass
-class Goal:
+class Goal(Struct):
     """What to compute: these tensors and, with `backward`, their gradients. With no tensors, the tape's last calls."""
 
     tensors: Sequence[Operand] = ()
@@ -66,13 +66,16 @@ class Observed(Sandbox):
 
     def __init__(self, scene: Scene) -> None:
         super().__init__(scene.deadline)
-        self.models = scene.workshop.models
+        self.models = scene.models
         self.call: Call | None = None
         self.module_calls: Counter[str] = Counter()
         self._stack: list[str] = []
 
     def began(self) -> None:
         """The modules' state has been swapped for copies."""
+
+    def note_call(self, call: Call | None) -> None:
+        self.call = call
 
     def entered(self, tensor: Tensor, fields: list[Field]) -> None:
         """`tensor` stands for these batch fields."""
@@ -126,13 +129,13 @@ class Rerun:
         modules = [unwrapped(callee) for callee in callees if isinstance(callee, nn.Module)]
         if any(map(is_sharded, modules)):
             return Outcome(error=Abort("the model is sharded, and one rank cannot run it; `stepwatch replay` can"))
-        used = [*callees, *(call.arguments for call in self.calls)]
+        used = [*callees, *(call.args for call in self.calls)]
         with contextlib.ExitStack() as stack:
             try:
                 stack.enter_context(isolated(self.scene, modules, used, mode))
             except Abort as error:
                 return Outcome(error=error)
-            stack.enter_context(swapped(self.scene.workshop.recorder, "observer", mode))
+            stack.enter_context(self.scene.state.rerun(mode))
             mode.began()
             buffers = [(m, path) for m in mode.models for path, b in m.buffers().items() if not has_nonfinite(b)]
             values = _Values(mode, self._fields, substitute)
@@ -155,7 +158,7 @@ class Rerun:
         uses = Counter(o for call in self.calls for o in call.operands if isinstance(o, int))
         uses.update(o for o in [*self._goal.tensors, *self._goal.seeds] if isinstance(o, int))
         for call in self.calls:
-            mode.call = call
+            mode.note_call(call)
             results = trees.tensors_in(_invoke(call, [values[operand] for operand in call.operands]))
             for number, tensor in zip(call.results or (), results, strict=False):
                 if uses[number]:
@@ -170,7 +173,7 @@ class Rerun:
         outcome.values += [values[operand] for operand in self._goal.tensors]
 
     def _backward(self, mode: Observed, values: _Values, outcome: Outcome) -> None:
-        mode.call = None
+        mode.note_call(None)
         roots = [value for value in outcome.values if value.requires_grad]
         if leaves := graph_leaves(roots):
             given = [values[operand] for operand in self._goal.seeds]
@@ -229,18 +232,20 @@ def _invoke(call: Call, tensors: list[Tensor]) -> object:
     if callee is None:
         raise Abort("a model of the step has since been freed")
     if isinstance(callee, nn.Module):
-        callee = unwrapped(callee)
+        callee, wrapper = unwrapped(callee), callee
+        if getattr(wrapper, "device_ids", None) and (first := next(callee.parameters(), None)) is not None:
+            # DataParallel and DistributedDataParallel move their inputs themselves.
+            tensors = [tensor.to(first.device) for tensor in tensors]
         if callee.training != call.training:
             for member in callee.modules():
                 member.training = bool(call.training)
     if call.random:
         randomness.restore(call.random)
-    args, kwargs = trees.join(call.arguments, tensors)
+    args, kwargs = call.arguments(tensors)
     with torch.set_grad_enabled(call.grad_enabled), contextlib.ExitStack() as stack:
-        for kind in {"cpu", *call.autocast, *(["cuda"] if torch.cuda.is_initialized() else [])}:
-            stack.enter_context(
-                torch.autocast(kind, call.autocast.get(kind), kind in call.autocast, cache_enabled=False)
-            )
+        dtypes = call.autocast or {}
+        for kind in {"cpu", *dtypes, *(["cuda"] if torch.cuda.is_initialized() else [])}:
+            stack.enter_context(torch.autocast(kind, dtypes.get(kind), kind in dtypes, cache_enabled=False))
         return callee(*args, **kwargs)
 
 
@@ -249,9 +254,8 @@ def _needed(calls: list[Call], wanted: list[Operand], last: list[Call]) -> list[
     numbers = {operand for operand in wanted if isinstance(operand, int)}
     needed: list[Call] = []
     for call in reversed(calls):
-        completed_write = (
-            call.in_place and call.results is not None and any(isinstance(o, int) for o in call.operands[:1])
-        )
+        is_lost = any(isinstance(o, int) or o.is_as_first_seen for o in call.operands[:1])
+        completed_write = call.in_place and call.results is not None and is_lost
         if call in last or (needed and completed_write) or not numbers.isdisjoint(call.results or ()):
             needed.append(call)
             numbers.update(operand for operand in call.operands if isinstance(operand, int))
@@ -265,7 +269,7 @@ def _needed(calls: list[Call], wanted: list[Operand], last: list[Call]) -> list[
     return runnable
 
 
-def _fields_like(tensor: Tensor, batches: list[Batch]) -> list[Field]:
+def _fields_like(tensor: Tensor, batches: Sequence[Batch]) -> list[Field]:
     """The fields that a tensor is, or is a copy of on another device or in another dtype."""
     for batch in batches:
         for (name, kept), given in zip(batch.fields.items(), batch.given, strict=False):

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stepwatch.probe.diagnosis.finding import Scene
 from stepwatch.probe.diagnosis.isolation import key_of, written_arguments
 from stepwatch.probe.diagnosis.rerun import Field, Observed
+from stepwatch.probe.diagnosis.scene import Scene
 from stepwatch.probe.runtime import torch_compat, trees
 from stepwatch.probe.runtime.sites import Site
 from stepwatch.probe.stats.transfers import has_nonfinite, readable

@@ -45,13 +45,13 @@ class Claims:
         self._faults_known, (at, incident_id) = count, latest.decode().split()
         return self._read(f"incident/{incident_id}") if step - int(at) <= STEPS_A_FAULT_TAKES_TO_SPREAD else None
 
-    def better_witness(self, step: int, *, has_bad_loss: bool) -> Incident | None:
+    def best_evidence(self, step: int, *, has_bad_loss: bool) -> Incident | None:
         """For a rank that could not locate a NaN: the report of one that could, or whose own loss shows it."""
         board, found = self.board, [*filter(None, [self.news(step)])]
         if found or not board.all_are_watched():
             return found[0] if found else None
         # The question stands until someone announces a fault.
-        question = f"witness/{self._faults_known}"
+        question = f"evidence/{self._faults_known}"
         board.answer(question, has_bad_loss)
 
         def is_decided() -> bool:

@@ -21,7 +21,7 @@ PATIENCE_SECONDS = 5.0
 PATIENCE_AFTER_AN_ABSENCE = 0.25
 LONGEST_WAIT_SECONDS = 180
 _YES = 2**32
-_is_initialised = (
+has_group = (
     dist.is_initialized if dist.is_available() and torch_compat.Feature.RANKS not in torch_compat.missing else bool
 )
 _watches = itertools.count()
@@ -40,7 +40,7 @@ class Board:
     @property
     def size(self) -> int:
         """The number of ranks; 1 where there is no one to talk to."""
-        if not _is_initialised() or self._is_broken:
+        if not has_group() or self._is_broken:
             return 1
         if not self._prefix:
             # The store outlives an elastic restart, and a scoped watch.

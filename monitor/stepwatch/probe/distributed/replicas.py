@@ -1,4 +1,4 @@
-"""Notices that the copies of a DistributedDataParallel model have come apart."""
+"""Compares the copies of a DistributedDataParallel model."""
 
 from __future__ import annotations
 
@@ -13,27 +13,21 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from stepwatch.probe.capture.models import Models, parameters_of
-from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.distributed.kv_store import Board
 from stepwatch.probe.runtime import torch_compat
 from stepwatch.probe.stats.transfers import Norms, Readings, Values
-from stepwatch.rules.loop import ranks_diverged
-from stepwatch.text.explanation import listed
+from stepwatch.rules.loop.facts import Replica
 
 FIRST_LOOK = 4
 LONGEST_INTERVAL = 256
-LOOKS_IN_A_ROW = 2
 LOOKS_KEPT = 16
-# Replicas agree to the bit on like hardware. Unlike GPUs round differently.
-TOLERANCE = 1e-4
-_HALF_TOLERANCE = 2e-2
 
 
 class _Look(NamedTuple):
     updates: int
     names: list[str]
     norms: Norms
-    tolerance: float
+    is_half_precision: bool
 
 
 class Replicas:
@@ -46,7 +40,7 @@ class Replicas:
 
     def _start_over(self) -> None:
         self._wrapper: weakref.ref[DistributedDataParallel] | None = None
-        self._updates = self._differences = self._updated_at = 0
+        self._updates = self._updated_at = 0
         self._optimizers: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()
         self._due_at = FIRST_LOOK
         self._look: _Look | None = None
@@ -69,7 +63,7 @@ class Replicas:
             # An update from gradients that were kept local on purpose is local SGD.
             self._is_deliberate |= self._is_local or "LocalSGD" in type(optimizer).__name__
 
-    def before_backward(self) -> Finding | None:
+    def before_backward(self) -> Replica | None:
         """Not right after the update: a sharded optimizer shares its weights only once our hook has run."""
         wrapper = self._wrapper() if self._wrapper else None
         if wrapper is None or self._is_deliberate or torch_compat.lets_replicas_differ(wrapper):
@@ -82,34 +76,28 @@ class Replicas:
         if self._updates < self._due_at:
             return None
         other = next((rank for rank in _references(wrapper) if rank != dist.get_rank()), None)
-        finding = self._compare(self._look, other) if self._look and other is not None else None
+        comparison = self._compare(self._look, other) if self._look and other is not None else None
         self._due_at += min(self._due_at, LONGEST_INTERVAL)
         shared = {n: p for n, p in wrapper.module.named_parameters() if n not in wrapper.parameters_to_ignore}
-        tolerance = _HALF_TOLERANCE if any(p.element_size() < 4 for p in shared.values()) else TOLERANCE
-        self._look = _Look(self._updates, list(shared), self._readings.norms(list(shared.values())), tolerance)
+        is_half = any(p.element_size() < 4 for p in shared.values())
+        self._look = _Look(self._updates, list(shared), self._readings.norms(list(shared.values())), is_half)
         self._is_posted = False
-        return finding
+        return comparison
 
     def _is_its_own(self, optimizer: Optimizer, wrapper: DistributedDataParallel) -> bool:
         if optimizer not in self._optimizers:
             self._optimizers[optimizer] = _trains(optimizer, wrapper)
         return self._optimizers[optimizer]
 
-    def _compare(self, look: _Look, other: int) -> Finding | None:
+    def _compare(self, look: _Look, other: int) -> Replica | None:
         posted = self._board.get(self._key(other, look))
         theirs: Values = np.frombuffer(posted or b"")
         if len(theirs) != len(look.names) + 1 or theirs[-1] != look.updates or not look.norms.ready:
             return None
         with np.errstate(all="ignore"):
             gaps = np.abs(look.norms.each() - theirs[:-1]) / np.maximum(theirs[:-1], 1e-6)
-        apart = [name for name, gap in zip(look.names, gaps, strict=True) if look.tolerance < gap < np.inf]
-        self._differences = self._differences + 1 if apart else 0
-        if self._differences != LOOKS_IN_A_ROW:
-            return None
-        summary = f"after {look.updates} updates, rank {dist.get_rank()} and rank {other} hold different weights"
-        finding = Finding(ranks_diverged.RULE, summary, module=apart[0].rpartition(".")[0] or None)
-        finding.evidence.append(f"{len(apart)} of {len(look.names)} differ: {listed('parameter', apart)}")
-        return finding
+        by_name = dict(zip(look.names, gaps.tolist(), strict=True))
+        return Replica(look.updates, dist.get_rank(), other, by_name, look.is_half_precision)
 
     def _key(self, rank: int, look: _Look) -> str:
         return f"weights/{self._job}/{rank}/{look.updates % (LOOKS_KEPT * LONGEST_INTERVAL)}"

@@ -5,23 +5,18 @@ from __future__ import annotations
 from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.diagnosis.rerun import Field
 from stepwatch.probe.diagnosis.rows import defective, rows_of
-from stepwatch.probe.faults import Court
+from stepwatch.probe.faults.context import FaultContext
 from stepwatch.probe.output.reporter import Report
 from stepwatch.probe.runtime.containment import device
-from stepwatch.probe.step.live_step import LiveStep
+from stepwatch.probe.step.live_step import LiveStep, prefix_at
 from stepwatch.rules.faults import input_out_of_range
 from stepwatch.schema.records import Defect
 from stepwatch.text.explanation import listed, number, say
 
 
-def prefix_at(position: int) -> str:
-    """What stands before the names of the fields of a step's first, second and later batches."""
-    return f"loader{position + 1}." if position else ""
-
-
-class RangeJudge:
-    def __init__(self, court: Court) -> None:
-        self._court = court
+class RangeDetector:
+    def __init__(self, context: FaultContext) -> None:
+        self._context = context
         self.pending: list[LiveStep] = []
         self._has_looked_for_typos = False
 
@@ -33,7 +28,7 @@ class RangeJudge:
         steps = [step for step in self.pending if all(measure.ready for measure in step.fields.values())]
         self.pending = [step for step in self.pending if step not in steps and not device.lost]
         for step in steps:
-            valid = self._court.policy.settings.valid
+            valid = self._context.policy.settings.valid
             if step.fields and not self._has_looked_for_typos:
                 self._has_looked_for_typos = True
                 if unknown := [name for name in valid if name not in step.fields]:
@@ -46,10 +41,10 @@ class RangeJudge:
                     )
 
     def _judge(self, step: LiveStep, defect: Defect) -> None:
-        court, name = self._court, defect.field
+        context, name = self._context, defect.field
         batches = enumerate(step.batches or step.all_batches())
         field = next((Field(b, own) for at, b in batches for own in b.fields if prefix_at(at) + own == name), None)
-        if field is None or field.tensor.is_meta or court.policy.is_off(input_out_of_range.RULE.name):
+        if field is None or field.tensor.is_meta or context.policy.is_off(input_out_of_range.RULE.name):
             return
         values = field.tensor.cpu()
         # What the loss ignores is valid for a label.
@@ -57,7 +52,7 @@ class RangeJudge:
         bad = defective(values, defect)
         if not bad.any():
             return
-        court.settle_phase(step)
+        context.tracker.cut_short(step)
         declared = f"{number(defect.low)}..{number(defect.high)}"
         summary = f"batch field {name} holds {number(float(values[bad][0]))}, outside its declared range {declared}"
         finding = Finding(
@@ -68,6 +63,6 @@ class RangeJudge:
             field_name=field.name,
             defect=defect,
         )
-        skipped = court.policy.skips and step.phase == "train"
-        incident = court.reports.fault(Report(finding, step, court.state(step, step.tape), skipped=skipped))
-        court.policy.apply(incident, step, has_update=skipped)
+        skipped = context.policy.skips and step.phase == "train"
+        incident = context.reports.fault(Report(finding, step, context.state(step, step.tape), skipped=skipped))
+        context.policy.apply(incident, step, has_update=skipped)

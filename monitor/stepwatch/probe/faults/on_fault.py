@@ -8,7 +8,7 @@ from stepwatch.errors import TrainingStopped
 from stepwatch.probe.capture.models import Models, parameters_of
 from stepwatch.probe.capture.tape import next_number
 from stepwatch.probe.distributed.agreement import Agreement
-from stepwatch.probe.guards.kernels import REFUSAL
+from stepwatch.probe.guards.checks import REFUSAL
 from stepwatch.probe.step.live_step import LiveStep
 from stepwatch.schema.records import Incident
 from stepwatch.settings import Settings
@@ -17,19 +17,24 @@ from stepwatch.text.explanation import say
 
 class Policy:
     def __init__(self, settings: Settings, models: Models, agreement: Agreement) -> None:
-        self.settings, self._models, self.agreement = settings, models, agreement
+        self._models, self.agreement = models, agreement
         self.interruption: Exception | None = None
         """Raised into the script as soon as our own work is out of the way."""
         self.raised: Exception | None = None
         self._held: Exception | None = None
         """A stop that waits for the next update, where the other ranks will hear of it."""
-        self._refused: tuple[int, str] | None = None
+        self.refusal: tuple[int, str] | None = None
+        """The tape's number when a bad value was last refused, and the message."""
         self.is_dropping = False
         self.sees_updates: bool | None = None
         """None until the first update. No hook runs in an optimizer's step that is compiled."""
         self._skips_in_a_row = 0
         self._skipped_at = -1
         self._has_explained = False
+        self.adjust(settings)
+
+    def adjust(self, settings: Settings) -> None:
+        self.settings, self.intervenes = settings, settings.on_fault != "report"
 
     @property
     def skips(self) -> bool:
@@ -70,6 +75,9 @@ class Policy:
             self._has_explained = True
             say('stepwatch: on_fault="skip" needs a torch optimizer whose step is not compiled; the update goes ahead')
 
+    def update_was_seen(self) -> None:
+        self.sees_updates = True
+
     def update_was_missed(self) -> None:
         self.sees_updates = False
         self.agreement.update_was_missed()
@@ -83,7 +91,7 @@ class Policy:
             return
         self.release()
         message = f"{REFUSAL}: {incident.summary if self.is_off(incident.rule) else _headline(incident)}"
-        self.interruption, self._refused = self.interruption or RuntimeError(message), (next_number(), message)
+        self.interruption, self.refusal = self.interruption or RuntimeError(message), (next_number(), message)
         # A script that catches the error must not train on what the repaired value has left behind.
         step.restore_buffers()
         for parameter in self._models.trainable(step.tape.all_loose_parameters()) if step.built_graph else ():
@@ -91,16 +99,16 @@ class Policy:
 
     def before_backward(self, losses: list[int | None]) -> None:
         """`losses` are the tape's numbers for them. One from before a refusal may be made of the repaired value."""
-        if self._refused:
-            made_until, message = self._refused
+        if self.refusal:
+            made_until, message = self.refusal
             if any(number is not None and number < made_until for number in losses):
                 self.interruption = RuntimeError(message)
             else:
-                self._refused = None
+                self.refusal = None
 
     @property
     def has_unraised_refusal(self) -> bool:
-        return bool(self._refused and self.interruption)
+        return bool(self.refusal and self.interruption)
 
     def before_step(self, optimizer: Optimizer) -> None:
         if self.is_dropping:
@@ -116,10 +124,10 @@ class Policy:
         if self.is_dropping:
             self.is_dropping, self._skipped_at = False, self._models.tick
 
-    def take_interruption(self) -> Exception | None:
-        error, self.interruption = self.interruption, None
-        self.raised = error or self.raised
-        return error
+    def take_interruption(self) -> Exception:
+        assert self.interruption
+        self.raised, self.interruption = self.interruption, None
+        return self.raised
 
     def _skip(self, incident: Incident, step: LiveStep) -> None:
         step.restore_buffers()

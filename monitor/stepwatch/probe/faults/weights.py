@@ -13,8 +13,8 @@ from torch.optim import Optimizer
 
 from stepwatch.probe.capture.models import parameters_of
 from stepwatch.probe.diagnosis.finding import Finding
-from stepwatch.probe.faults import Court, take_arrived
-from stepwatch.probe.faults.nonfinite import ValueJudge
+from stepwatch.probe.faults.context import FaultContext
+from stepwatch.probe.faults.nonfinite import NonfiniteDetector
 from stepwatch.probe.output.reporter import Report
 from stepwatch.probe.runtime import sites
 from stepwatch.probe.runtime.sites import Site
@@ -25,6 +25,7 @@ from stepwatch.text.explanation import listed, number
 
 # Adam squares its gradients, and float32 ends at about 1e19 squared.
 EXTREME_GRADIENT_NORM = 1e15
+MOST_WRITES = 100_000
 
 
 @dataclass
@@ -40,48 +41,59 @@ class _Scan:
     ticket: int
 
 
-class StateJudge:
-    def __init__(self, court: Court, values: ValueJudge) -> None:
-        self._court, self._values = court, values
+class WeightScanner:
+    def __init__(self, context: FaultContext, nonfinite: NonfiniteDetector) -> None:
+        self._context, self._known, self._nonfinite = context, context.known, nonfinite
         self.pending: list[_Scan] = []
-        self._updated_at: weakref.WeakKeyDictionary[Optimizer, Site | None] = weakref.WeakKeyDictionary()
+        self._updates: dict[int, tuple[weakref.ref[Optimizer], Site | None]] = {}
+        self._writes: dict[int, Site | None] = {}
+
+    def note_write(self, parameter: Tensor, site: Site | None) -> None:
+        """By loose code, such as a hand-written update."""
+        if len(self._writes) > MOST_WRITES:
+            self._writes.clear()
+        self._writes[id(parameter)] = site
 
     def updated_at(self, parameter: Tensor) -> Site | None:
         """The line that last wrote a parameter."""
         owners = (
-            site
-            for optimizer, site in self._updated_at.items()
-            if any(p is parameter for p in parameters_of(optimizer))
+            site for optimizer, site in self._optimizers() if any(p is parameter for p in parameters_of(optimizer))
         )
-        return next(owners, None) or self._court.workshop.recorder.writes.get(id(parameter))
+        return next(owners, None) or self._writes.get(id(parameter))
 
-    def after_update(self, optimizer: Optimizer, step: LiveStep) -> None:
-        is_called_for = optimizer not in self._updated_at or bool(step.layers)
+    def after_update(self, optimizer: Optimizer, step: LiveStep) -> bool:
+        """Whether it has begun a scan. It does so now and then, and wherever an update is likely to overflow."""
+        seen, layers = self._updates.get(id(optimizer)), step.sample.layers if step.sample else None
+        is_called_for = seen is None or seen[0]() is not optimizer or layers is not None
         for group in optimizer.param_groups:
             is_called_for |= bool(group["params"]) and group["params"][0].dtype is torch.float16
         is_called_for |= type(step.learning_rate) is float and not math.isfinite(step.learning_rate)
-        if is_called_for or (step.gradients and not step.gradients.total() < EXTREME_GRADIENT_NORM):
-            started = time.perf_counter()
-            site = self._updated_at[optimizer] = sites.here()
-            if not self._values.cause:
-                self._scan(step, site, optimizer, parameters_of(optimizer))
-            if step.layers:
-                step.layers.seconds += time.perf_counter() - started
+        norms = step.gradients
+        if not is_called_for and (norms is None or (norms.known_total or norms.total()) < EXTREME_GRADIENT_NORM):
+            return False
+        started, site = time.perf_counter(), sites.here()
+        self._updates = {key: update for key, update in self._updates.items() if update[0]()}
+        self._updates[id(optimizer)] = weakref.ref(optimizer), site
+        if not self._known.cause:
+            self._scan(step, site, optimizer, parameters_of(optimizer))
+        if layers:
+            layers.charge(time.perf_counter() - started)
+        return True
 
     def scan_everything(self, step: LiveStep) -> None:
-        models = self._court.workshop.models
-        for optimizer, site in self._updated_at.items():
+        for optimizer, site in self._optimizers():
             self._scan(step, site, optimizer, parameters_of(optimizer))
-        self._scan(step, None, None, [*models.trainable(step.tape.loose_parameters())])
+        self._scan(step, None, None, [*self._context.models.trainable(step.tape.loose_parameters())])
 
     def settle(self) -> None:
-        for scan in take_arrived(self.pending, self._court.readings):
-            if self._values.ruined:
-                self._values.ruined.forget_mended()
+        while self.pending and self.pending[0].ticket <= self._context.readings.arrived:
+            scan = self.pending.pop(0)
+            self._known.forget_mended()
             if suspicious := scan.norms.suspicious():
-                self._judge(
-                    scan, [entry for position in suspicious if has_nonfinite((entry := scan.entries[position])[2])]
-                )
+                self._judge(scan, [entry for at in suspicious if has_nonfinite((entry := scan.entries[at])[2])])
+
+    def _optimizers(self) -> list[tuple[Optimizer, Site | None]]:
+        return [(optimizer, site) for reference, site in self._updates.values() if (optimizer := reference())]
 
     def _scan(self, step: LiveStep, site: Site | None, optimizer: Optimizer | None, parameters: list[Tensor]) -> None:
         entries: list[tuple[Tensor, str | None, Tensor]] = []
@@ -93,17 +105,15 @@ class StateJudge:
                 for name, v in state.items()
                 if isinstance(v, Tensor) and v.shape == parameter.shape
             ]
-        readings = self._court.readings
+        readings = self._context.readings
         norms = readings.norms([tensor for _, _, tensor in entries])
         gradients = readings.norms([p.grad for p in parameters if p.is_leaf and p.grad is not None])
         self.pending.append(_Scan(step, site, optimizer, entries, norms, gradients, readings.ticket))
 
     def _judge(self, scan: _Scan, bad: list[tuple[Tensor, str | None, Tensor]]) -> None:
-        court, values = self._court, self._values
+        context = self._context
         known = {
-            id(t): (m.label(path), m.began_nonfinite(path))
-            for m in court.workshop.models
-            for path, t in m.state().items()
+            id(t): (m.label(path), m.began_nonfinite(path)) for m in context.models for path, t in m.state().items()
         }
         names = {}
         for parameter, piece, tensor in bad:
@@ -111,20 +121,20 @@ class StateJudge:
             # A CRF's transitions hold -inf from the start.
             if piece or not began_so or bool(tensor.isnan().any()):
                 names[f"{name} (its optimizer state {piece})" if piece else name] = tensor
-        values.confirm_if_harmful()
-        is_news = not values.ruined and not values.cause
+        self._nonfinite.confirm_if_harmful()
+        is_news = not self._known.ruined and not self._known.cause
         for name, tensor in names.items():
-            values.ruined.add(name, tensor)
+            self._known.add_ruined(name, tensor)
         if not names or not is_news:
             return
         finding = Finding(nonfinite_state.RULE, f"NaN or Inf in {listed('tensor', [*names])}", weights="as-found")
         finding.site = scan.site or self.updated_at(bad[0][0])
         _explain_update(finding, scan, bad[0][0])
-        incident = court.explained_elsewhere(finding, scan.step, has_bad_loss=False)
-        values.cause = values.latest = incident or court.reports.fault(
-            Report(finding, scan.step, court.state(scan.step, scan.step.tape))
-        )
-        court.policy.apply(values.cause, scan.step, has_update=False)
+        incident = context.explained_elsewhere(finding, scan.step, has_bad_loss=False)
+        step = scan.step
+        incident = incident or context.reports.fault(Report(finding, step, context.state(step, step.tape)))
+        self._known.note(incident, lasts=True)
+        context.policy.apply(incident, step, has_update=False)
 
 
 def _explain_update(finding: Finding, scan: _Scan, parameter: Tensor) -> None:

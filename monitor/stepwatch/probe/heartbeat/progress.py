@@ -1,107 +1,99 @@
-"""Notes what the training thread is about to do, and with which samples, in case it never comes back."""
+"""Notes what a training thread is about to do, and with which samples, in case it never comes back."""
 
 from __future__ import annotations
 
-import threading
-import time
 from array import array
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from threading import get_ident
+from time import time
+from typing import Any
 
 import numpy as np
 from torch import Tensor
 
+from stepwatch.probe.capture.batches import Batch
 from stepwatch.probe.capture.datasets import Reference
 from stepwatch.schema.vitals import MOST_SAMPLES
 from stepwatch.watchdog.progress_format import BETWEEN_PASSES, COMPUTING, HEADER, LOADING, NO_EPOCH
 
-if TYPE_CHECKING:
-    from stepwatch.probe.step.live_step import LiveStep
-    from stepwatch.probe.step.probe import Probe
-
 REPEAT_SECONDS = 0.25
 LOOK_SECONDS = 2
 _WHOLE, _SEQUENCES = (int, np.integer), (list, tuple, np.ndarray)
+_pack = HEADER.pack
 
 
-class Whereabouts:
-    """Does nothing until it is given somewhere to write."""
+class ProgressMarker:
+    """It does nothing until it is given somewhere to write. Of several training threads it shows the latest."""
 
     def __init__(self) -> None:
-        self._probe: Probe | None = None
-        self._write: Callable[[bytes], None] = lambda mark: None
+        self.mark = b""
+        self.thread = get_ident()
+        self._write: Callable[[bytes], None] | None = None
         self._look_around: Callable[[], None] = lambda: None
-        self._backwards = self._look_at = 0
-        self._looked_at = 0.0
-        self._keys: object = None
-        self._samples = b""
+        self._shows_samples = True
+        self._memory = self._backwards = self._look_at = 0
+        self._written_at = self._looked_at = 0.0
+        self._packed: tuple[object, bytes] = (None, b"")
         self._computing: tuple[int, bool, object] | None = None
-        self._written_at = 0.0
 
-    def attach(self, probe: Probe, write: Callable[[bytes], None], look_around: Callable[[], None]) -> None:
-        self._probe, self._write, self._look_around = probe, write, look_around
+    def attach(self, write: Callable[[bytes], None], look_around: Callable[[], None]) -> None:
+        """`look_around` is called now and then, on the training thread, as a backward pass begins."""
+        self._write, self._look_around, self.mark = write, look_around, b""
         self._backwards = self._look_at = 0
 
     def detach(self) -> None:
-        self._probe = None
+        self._write, self._look_around = None, lambda: None
 
-    def loading(self, dataset: Reference | None, keys: object) -> None:
-        if (probe := self._probe) and threading.get_ident() == probe.thread.ident:
-            self._mark(probe, LOADING, probe.steps.boundaries.steps, False, True, self._packed(probe, dataset, keys))
+    def show_samples(self, shows: bool) -> None:
+        self._shows_samples, self._packed = shows, (None, b"")
 
-    def between_passes(self) -> None:
-        if (probe := self._probe) and threading.get_ident() == probe.thread.ident:
-            self._mark(probe, BETWEEN_PASSES, probe.steps.boundaries.steps, False, False, b"")
+    def note_memory(self, nbytes: int | None) -> None:
+        self._memory = nbytes or 0
 
-    def computing(self, step: LiveStep) -> None:
-        if not (probe := self._probe):
-            return
-        boundaries, batch = probe.steps.boundaries, step.batches[0] if step.batches else None
-        trains = boundaries.looks_like_training(step)
-        number = step.number if step.phase else boundaries.steps + trains
+    def loading(self, steps: int, epoch: int | None, dataset: Reference | None, keys: Any) -> None:
+        self._packed = keys, (samples := _indices(dataset, keys) if self._shows_samples else b"")
+        self._computing = None
+        self._put(LOADING, steps, epoch, False, True, samples)
+
+    def between_passes(self, steps: int, epoch: int | None) -> None:
+        self._computing = None
+        self._put(BETWEEN_PASSES, steps, epoch, False, False, b"")
+
+    def computing(self, number: int, epoch: int | None, trains: bool, batch: Batch | None, is_backward: bool) -> None:
         what = (number, trains, batch and batch.serial)
-        if what != self._computing or abs(time.time() - self._written_at) > REPEAT_SECONDS:
-            samples = self._packed(probe, batch.source.dataset, batch.keys) if batch and batch.source else b""
-            self._mark(probe, COMPUTING, number, not trains, bool(batch and batch.batches_left), samples)
+        if what != self._computing or not 0 <= time() - self._written_at <= REPEAT_SECONDS:
+            keys, samples = self._packed
+            if batch is None or batch.keys is not keys:
+                samples = _indices(batch.origin.dataset, batch.keys) if batch and self._shows_samples else b""
+            self._put(COMPUTING, number, epoch, not trains, bool(batch and batch.batches_left), samples)
             self._computing = what
-        if step.phase == "train" and not step.backwards:
+        if is_backward and self._write:
             self._backwards += 1
-            if self._backwards > self._look_at or abs(self._written_at - self._looked_at) > LOOK_SECONDS:
-                self._look_at, self._looked_at = 2 * self._backwards - 1, self._written_at
+            if self._backwards > self._look_at or not 0 <= self._written_at - self._looked_at <= LOOK_SECONDS:
+                self._look_at, self._looked_at, self.thread = 2 * self._backwards - 1, self._written_at, get_ident()
                 self._look_around()
 
-    def _mark(self, probe: Probe, stage: int, number: int, evaluating: bool, mid_pass: bool, samples: bytes) -> None:
-        now = self._written_at = time.time()
-        epoch, trained = probe.steps.boundaries.epoch, probe.steps.trained_last
-        memory = (trained.memory.host or 0) if trained and trained.memory else 0
-        header = HEADER.pack(
-            now, number, NO_EPOCH if epoch is None else epoch, memory, stage, evaluating, mid_pass, len(samples)
-        )
-        self._computing = None
-        self._write(header + samples)
-
-    def _packed(self, probe: Probe, dataset: Reference | None, keys: object) -> bytes:
-        if probe.policy.settings.capture == "none":
-            return b""
-        if keys is not self._keys:
-            self._keys, self._samples = keys, _indices(dataset, keys)
-        return self._samples
+    def _put(
+        self, stage: int, number: int, epoch: int | None, evaluating: bool, mid_pass: bool, samples: bytes
+    ) -> None:
+        if write := self._write:
+            now = self._written_at = time()
+            epoch = NO_EPOCH if epoch is None else epoch
+            self.mark = _pack(now, number, epoch, self._memory, stage, evaluating, mid_pass, len(samples)) + samples
+            write(self.mark)
 
 
 def _indices(dataset: Reference | None, keys: Any) -> bytes:
     """The indices beneath any Subsets. Unlike `Batch.indices` it runs no Python for each sample, and gives up early."""
-    if isinstance(keys, _WHOLE):
-        keys = [keys]
-    if not isinstance(keys, _SEQUENCES):
-        return b""
+    if type(keys) is not list:
+        keys = [keys] if isinstance(keys, _WHOLE) else keys if isinstance(keys, _SEQUENCES) else ()
     try:
         keys = keys[:MOST_SAMPLES]
         # Tensors would pass for integers too, at a price.
         if not isinstance(keys[0], _WHOLE):
             return b""
         for chosen in dataset.subsets if dataset else ():
-            if isinstance(chosen, Tensor):
-                chosen = chosen.numpy()
+            chosen = chosen.numpy() if isinstance(chosen, Tensor) else chosen
             keys = chosen[list(keys)].tolist() if isinstance(chosen, np.ndarray) else [*map(chosen.__getitem__, keys)]
         return array("q", keys).tobytes()
     except (TypeError, LookupError, OverflowError):

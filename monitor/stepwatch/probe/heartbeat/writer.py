@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 from stepwatch.access import links
 from stepwatch.home.paths import Home
 from stepwatch.probe.heartbeat import stacks
+from stepwatch.probe.heartbeat.progress import ProgressMarker
 from stepwatch.probe.heartbeat.signal_log import SignalLog
 from stepwatch.probe.output.sender import Sender
 from stepwatch.probe.runtime.background import OwnThread
 from stepwatch.probe.runtime.containment import contained
 from stepwatch.probe.runtime.patches import Patches
 from stepwatch.probe.stats import memory
-from stepwatch.probe.step.probe import Probe
 from stepwatch.schema.records import RunStatus
 from stepwatch.schema.vitals import Ending, Outcome, Position, Vitals
 from stepwatch.system import launchers, processes
@@ -45,8 +45,8 @@ GRACE_SECONDS = 300
 class Heartbeat:
     """The heartbeat of one job. It can be started again after it has been stopped."""
 
-    def __init__(self, home: Home, sender: Sender, probe: Probe) -> None:
-        self._home, self._sender, self._probe = home, sender, probe
+    def __init__(self, home: Home, sender: Sender, progress: ProgressMarker) -> None:
+        self._home, self._sender, self._progress = home, sender, progress
         self._writer: _Writer | None = None
         self._latest: _Writer | None = None
         self._patches = Patches()
@@ -67,7 +67,7 @@ class Heartbeat:
     def start(self) -> None:
         # The sender complains of a home that cannot be written to.
         with contextlib.suppress(OSError):
-            self._writer = self._latest = _Writer(self._home, self._sender, self._probe)
+            self._writer = self._latest = _Writer(self._home, self._sender, self._progress)
             # These end the process, or its Python, with no exit handlers and no trace of the status.
             pid = os.getpid()
             self._patches = Patches(lambda: os.getpid() == pid)
@@ -106,8 +106,8 @@ class _Sigterm(NamedTuple):
 class _Writer:
     """One status directory, from its making to its ending."""
 
-    def __init__(self, home: Home, sender: Sender, probe: Probe) -> None:
-        self._home, self._sender, self._probe = home, sender, probe
+    def __init__(self, home: Home, sender: Sender, progress: ProgressMarker) -> None:
+        self._home, self._sender, self._progress = home, sender, progress
         pid = os.getpid()
         self._status = Status(
             run=sender.run,
@@ -124,7 +124,6 @@ class _Writer:
         self.directory = StatusDir.create(home, self._status)
         self._marks, self._statuses = Slot(self.directory.mark_file), Slot(self.directory.status_file)
         self._signal_log = SignalLog(self.directory)
-        self._mark = b""
         self._trend_stride = 1
         self._sigterm: _Sigterm | None = None
         self._ending: Ending | None = None
@@ -132,13 +131,13 @@ class _Writer:
         self._thread = OwnThread(self._work)
 
     def start(self) -> None:
-        self._probe.loaders.whereabouts.attach(self._probe, self._write_mark, self._look_around)
+        self._progress.attach(self._marks.write, self._look_around)
         self._thread.start()
         self._signal_log.install()
         self._beat()
 
     def stop(self, outcome: Outcome) -> None:
-        self._probe.loaders.whereabouts.detach()
+        self._progress.detach()
         is_own = os.getpid() == self._status.pid
         if is_own:
             self._ending = Ending(time=time.time(), outcome=outcome)
@@ -154,10 +153,14 @@ class _Writer:
             self.directory.end(self._ending)
 
     def vitals(self) -> Vitals:
-        return self._status.vitals(progress_format.unpack(self._mark), ending=self._ending)
+        return self._status.vitals(progress_format.unpack(self._progress.mark), ending=self._ending)
 
     def forget_outlived_sigterm(self, grace: float) -> None:
-        terminations, position, seen = self.directory.terminations(), progress_format.unpack(self._mark), self._sigterm
+        terminations, position, seen = (
+            self.directory.terminations(),
+            progress_format.unpack(self._progress.mark),
+            self._sigterm,
+        )
         if not (terminations and position):
             self._sigterm = None
         elif seen is None or seen.terminations != terminations:
@@ -169,10 +172,6 @@ class _Writer:
                 if directory.folder == self.directory.folder or f"-{self._status.supervisor}-" in directory.folder.name:
                     directory.forget_termination()
 
-    def _write_mark(self, mark: bytes) -> None:
-        self._mark = mark
-        self._marks.write(mark)
-
     def _look_around(self) -> None:
         """Now and then, on the training thread, as a backward pass begins."""
         status = self._status
@@ -180,7 +179,7 @@ class _Writer:
         status.loops = [*dict.fromkeys([*stacks.loops_here(), *status.loops])][:MOST_LOOPS]
         status.gpus = memory.gpus_in_use()
         self._signal_log.renew()
-        if position := progress_format.unpack(self._mark):
+        if position := progress_format.unpack(self._progress.mark):
             status.first_step = status.first_step or position.step
             self._extend_trend(position)
         # The next beat may never come.
@@ -194,7 +193,7 @@ class _Writer:
                 self.forget_outlived_sigterm(GRACE_SECONDS)
                 if status.stacks and (stall := self.directory.take_notice()):
                     say(explain(stall, links.printed_link(self._home, stall.id)))
-                beats += status.announced or bool(self._mark)
+                beats += status.announced or bool(self._progress.mark)
                 if beats % BEATS_BETWEEN_DAEMON_CHECKS == BEATS_BEFORE_A_WATCHDOG and not has_watchdog:
                     # The home's daemon may move to another host.
                     status.has_own_watchdog |= not services.reports_locally(self._home)
@@ -202,9 +201,9 @@ class _Writer:
                         start_watchdog(self._home, self.directory)
 
     def _beat(self) -> None:
-        status, position = self._status, progress_format.unpack(self._mark)
+        status, position = self._status, progress_format.unpack(self._progress.mark)
         is_quiet = position is not None and abs(time.time() - position.time) > QUIET_SECONDS
-        status.stacks = stacks.all_stacks(self._probe.thread.ident) if is_quiet else []
+        status.stacks = stacks.all_stacks(self._progress.thread) if is_quiet else []
         status.is_interactive = hasattr(sys, "ps1")
         status.at_prompt = status.is_interactive and (is_quiet or position is None) and stacks.is_at_prompt()
         status.oom_kills = cgroups.oom_kills(status.oom_counter)
@@ -215,7 +214,7 @@ class _Writer:
     def _describe(self) -> None:
         status, sender = self._status, self._sender
         status.run, status.rank, status.rules = sender.run, sender.rank, sender.rules
-        status.announced, status.thread, status.time = sender.is_started, self._probe.thread.ident, time.time()
+        status.announced, status.thread, status.time = sender.is_started, self._progress.thread, time.time()
         status.world_size = max(status.world_size, _group_size())
         self._statuses.write(framed(status))
 

@@ -8,69 +8,64 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from stepwatch.probe.step.probe import Probe
-from stepwatch.probe.step.training_thread import Claim
+from stepwatch.probe.hooks.threads import Threads
+from stepwatch.probe.hooks.wrapping import unrecorded
 from stepwatch.schema.records import Phase
 
 
 class ProbeAccess:
-    def __init__(self, probe: Probe) -> None:
-        self._probe = probe
+    def __init__(self, threads: Threads) -> None:
+        self._threads, self._own = threads, threads.here.probe
 
     @property
     def steps(self) -> int:
-        return self._probe.steps.boundaries.steps
+        return self._threads.main().tracker.steps
 
     @property
     def next_job_number(self) -> int:
-        return self._probe.models.job + (self._probe.steps.trained_last is not None)
+        return max(probe.models.job + (probe.tracker.trained_last is not None) for probe in self._threads.probes)
 
     @property
     def has_failure(self) -> bool:
         """A step has raised an error that has not been reported yet."""
-        return self._probe.steps.errors.has_failure
+        return self._threads.main().exceptions.failure is not None
 
-    def count_from(self, steps: int, job: int | None = None) -> None:
-        self._probe.steps.boundaries.steps = steps
-        if job is not None:
-            self._probe.models.job = job
+    def count_from(self, steps: int) -> None:
+        self._threads.main().tracker.resume(steps)
 
     def claim_thread(self) -> bool:
-        """Whether a trainer on the calling thread is followed. One that is not must not end a step or the job."""
-        return self._probe.claim_thread(Claim.BEGINS)
+        """Whether a trainer on the calling thread is followed."""
+        return self._threads.claim() is not None
 
     def register(self, part: nn.Module | Optimizer) -> None:
-        probe = self._probe
-        if isinstance(part, Optimizer):
-            probe.models.see_optimizer(part)
-        elif not probe.thread.is_busy_elsewhere:
-            probe.aside("looking at the model", probe.models.add, part)
+        if isinstance(part, nn.Module):
+            self._threads.shared.named_models.add(part)
+        if probe := self._own:
+            see: Callable[[Any], object] = (
+                probe.models.add if isinstance(part, nn.Module) else probe.models.see_optimizer
+            )
+            probe.aside("looking at the model", see, part)
 
     def set_phase(self, phase: Phase | None, epoch: int | None) -> None:
-        probe, step = self._probe, self._probe.steps.current
-        # A batch that the script passed over would wait for its backward pass into the next epoch.
-        if step and step.called and not step.failed and epoch != probe.steps.boundaries.framework_epoch:
-            probe.aside("following the trainer", probe.steps.close)
-        probe.aside("following the trainer", probe.steps.told, phase, epoch)
+        if probe := self._own:
+            probe.aside("following the trainer", probe.tracker.told, phase, epoch)
 
     def end_step(self) -> None:
         """Judge and send the last step, which would otherwise wait for a fetch that may never come."""
-        self._probe.aside("ending a cell", self._probe.steps.told, None, None)
-        self._probe.aside("ending a cell", self._probe.steps.settle)
+        if probe := self._own:
+            probe.aside("ending a cell", probe.tracker.told, None, None)
+            probe.aside("ending a cell", probe.gate.settle)
 
     def note_error(self, error: BaseException) -> None:
-        self._probe.aside("noting an error", self._probe.failed, error)
+        if probe := self._own:
+            probe.aside("noting an error", probe.note_error, error)
 
     def has_seen(self, error: BaseException) -> bool:
-        return bool(self._probe.steps.errors.known(error))
+        return self._threads.that_met(error) is not None
 
     def take_unraised_error(self) -> Exception | None:
-        policy = self._probe.policy
+        policy = self._threads.main().policy
         return policy.take_interruption() if policy.has_unraised_refusal else None
 
     def unrecorded(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return self._probe.unrecorded(function, args, kwargs)
-
-    def aside(self, activity: str, work: Callable[..., object], *args: object) -> None:
-        """Our own work: unrecorded, and its errors contained."""
-        self._probe.aside(activity, work, *args)
+        return unrecorded(self._own, function, args, kwargs)

@@ -42,7 +42,7 @@ class WatchedRun:
 
     @property
     def probe(self) -> ProbeAccess:
-        return ProbeAccess(self._job.probe)
+        return ProbeAccess(self._job.threads)
 
     def start(self) -> None:
         self.is_watched = True
@@ -85,10 +85,10 @@ class WatchedRun:
         self.next_job()
 
     def log(self, metrics: Mapping[str, SupportsFloat], *, complain: bool = True) -> None:
-        self.probe.aside("logging a metric", self._job.log, metrics, complain)
+        self._job.log(metrics, complain)
 
     def alert(self, text: str) -> None:
-        self.probe.aside("raising an alert", self._job.alert, text, sites.here())
+        self._job.alert(text, sites.here())
 
     def log_findings_with(self, logger: Callable[[Incident], None]) -> None:
         self._finding_logger = logger
@@ -123,13 +123,16 @@ class WatchedRun:
             # Marked and not kept, which would keep its step's memory. Hydra raises it again after the other jobs.
             if type(error).__name__ not in _LAUNCHERS_ERRORS and _EXPLAINED not in vars(error):
                 vars(error)[_EXPLAINED] = True
-                self.probe.aside("reporting an error", self._job.explain, error, as_note)
+                self._job.explain(error, as_note)
                 if not as_note:
                     self._job.show_explanation()
                     sites.hide_our_frames(error)
 
     def next_job(self) -> None:
         """The run goes on with a new model and new data, of which nothing learnt so far holds."""
+        if self._job.threads.others_train():
+            self._job.threads.begin_job()
+            return
         with self.paused():
             pass
 
@@ -145,8 +148,7 @@ class WatchedRun:
             yield
         finally:
             with contained("beginning a job"):
-                self._job = self._new_job()
-                self.probe.count_from(steps, job)
+                self._job = self._new_job(steps, job)
                 if self.is_watched:
                     self._job.start()
                     self._announce(at_once=True)
@@ -168,7 +170,7 @@ class WatchedRun:
 
     def note_will_be_printed(self) -> None:
         """Python prints the explanation that `escaped` put on the error, so it is not printed again."""
-        self._job.unshown = None
+        self._job.forget_explanation()
 
     def finish(self) -> None:
         """Judge what is left and stop watching."""
@@ -183,10 +185,9 @@ class WatchedRun:
         self._job.stop()
         self.is_watched = False
 
-    def _new_job(self) -> Job:
-        job = Job(self.home, self.settings, self.place.run, self.place.rank, self._in_loader_worker)
-        job.reporter.on_incident = self._log_finding
-        return job
+    def _new_job(self, steps: int = 0, number: int = 0) -> Job:
+        run, rank = self.place.run, self.place.rank
+        return Job(self.home, self.settings, run, rank, self._in_loader_worker, self._log_finding, steps, number)
 
     def _announce(self, at_once: bool) -> None:
         if self.place.is_guest:

@@ -5,122 +5,255 @@ With a loader, a step is one batch, however many forward and backward passes it 
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, Protocol, TypeVar
 
-import torch
+from msgspec import Struct
 
-from stepwatch.probe.capture.batches import Batch, Pass
-from stepwatch.probe.capture.loaders import Loaders
-from stepwatch.probe.step.live_step import LiveStep
+from stepwatch.probe.loop.batch_queue import BatchQueue
+from stepwatch.probe.loop.passes import B, Pass
 from stepwatch.schema.records import Phase
 
 # More than a GAN's critic takes. Beyond it the script is fitting a single batch, and each update is a step.
 MOST_UPDATES_PER_BATCH = 8
 
 
-@dataclass(slots=True)
-class Arrival:
-    """A top-level call."""
+class Progress(Struct, Generic[B], eq=False, kw_only=True):
+    """How far a step has come. Only the tracker writes these fields."""
 
-    callee: int
-    marked: list[Batch]
-    """The batches that its inputs were made from."""
-    continues_a_graph: bool
+    batches: Sequence[B] = ()
+    number: int = 0
+    epoch: int | None = None
+    phase: Phase | None = None
+    """Settled by the first backward pass, by a fault or by the step's end."""
+    is_counted: bool = False
+    guessed: bool = False
+    """None of its batches was known by its mark."""
+    touched: B | None = None
+    """The batch that loose code used last, which is all there is to go by until a model is called."""
+    fetched_since: bool = False
+    called: dict[int, None] = {}
+    """The ids of its models, in order."""
+    first_called: int | None = None
+    built_graph: bool = False
+    in_training_mode: bool = False
+    backwards: int = 0
+    updated: bool = False
+    failed: bool = False
 
 
-class Boundaries:
-    def __init__(self, loaders: Loaders) -> None:
-        self._loaders = loaders
-        self.steps = 0
-        self._epoch: int | None = None
-        self._epoch_pass: Pass | None = None
-        self.framework_epoch: int | None = None
-        self.framework_phase: Phase | None = None
+S = TypeVar("S", bound=Progress[Any])
 
-    @property
-    def epoch(self) -> int | None:
-        return self._epoch if self.framework_epoch is None else self.framework_epoch
 
-    def ends_at_fetch(self, step: LiveStep) -> bool:
+class Listener(Protocol[S]):
+    def new_step(self) -> S: ...
+    def batches_joined(self, step: S, batches: Sequence[Any]) -> None: ...
+    def step_ended(self, step: S) -> None: ...
+
+
+class Tracker(Generic[B, S]):
+    """It follows one thread, and is told of each event of that thread's loop."""
+
+    def __init__(
+        self, listener: Listener[S], queue: BatchQueue[B], grad_enabled: Callable[[], bool], steps: int = 0
+    ) -> None:
+        self._listener, self._queue, self._grad_enabled = listener, queue, grad_enabled
+        self.current: S | None = None
+        self.trained_last: S | None = None
+        self.steps = steps
+        self.epoch: int | None = None
+        self.fetches = self.clearings = 0
+        """By these counts a check can tell whether the loop has gone on, or has cleared its gradients, since."""
+        self.told_phase: Phase | None = None
+        self.told_epoch: int | None = None
+        self._own_epoch: int | None = None
+        self._epoch_pass: Pass[B] | None = None
+        self._updated_batch: B | None = None
+        self._updates = 0
+
+    def open(self) -> S:
+        if (step := self.current) is None:
+            step = self.current = self._listener.new_step()
+        return step
+
+    def close(self) -> None:
+        step, self.current = self.current, None
+        if step is None or not (step.called or step.backwards or step.built_graph):
+            return
+        if not step.backwards:
+            # An evaluation, a batch that the script has skipped, or a dry run, which is not the training's first step.
+            source = step.batches[0].source if step.batches else None
+            counts = bool(source and source.feed.training_passes) or self.told_phase == "train"
+            self._settle(step, "train" if self.looks_like_training(step) else "eval", counts)
+        self._listener.step_ended(step)
+
+    def resume(self, steps: int) -> None:
+        self.steps = steps
+
+    def told(self, phase: Phase | None, epoch: int | None) -> None:
+        """A framework says what comes next. The step in progress still belongs to what came before."""
+        step = self.current
+        if step and step.failed:
+            self.cut_short(step)
+        # A batch that the script passed over would otherwise wait for its backward pass into the next epoch.
+        elif step and (step.backwards or (step.called and (not step.built_graph or epoch != self.told_epoch))):
+            self.close()
+        self.told_phase, self.told_epoch = phase, epoch
+        self.epoch = self._own_epoch if epoch is None else epoch
+
+    def fetch_begins(self) -> None:
         """A step that waits for its backward pass goes on: a prefetcher or a second loader may be fetching."""
-        return bool(step.backwards or (step.called and not step.built_graph))
+        step = self.current
+        if step and (step.backwards or (step.called and not step.built_graph)):
+            self.close()
+        self.fetches += 1
 
-    def ends_at(self, step: LiveStep, arrival: Arrival) -> bool:
-        again = arrival.callee == step.first_called
-        if not step.batches:
-            evaluates_again = arrival.callee in step.called and not step.built_graph and not torch.is_grad_enabled()
-            return bool(step.backwards) or evaluates_again
-        if step.updated and again and step.batches[0].updates >= MOST_UPDATES_PER_BATCH:
-            return True
-        if arrival.continues_a_graph or any(batch in step.batches for batch in arrival.marked):
+    def fetched(self, source: Pass[B]) -> S:
+        self._queue.note_fetch(source)
+        if (step := self.current) is None:
+            step = self.current = self._listener.new_step()
+        elif step.batches:
+            step.fetched_since = True
+        else:
+            step.touched = None
+        return step
+
+    def fetched_elsewhere(self, source: Pass[B]) -> None:
+        """By another thread, or inside a call. It neither ends a step nor begins one."""
+        self._queue.note_fetch(source)
+        if step := self.current:
+            step.fetched_since = True
+
+    def touched(self, batch: B) -> None:
+        if step := self.current:
+            step.touched = batch
+
+    def call_begins(self, callee: int, marked: list[B], continues_a_graph: bool = False) -> S:
+        """A top-level call. `marked` are the batches that its inputs were made from."""
+        step = self.current
+        has_begun = step and (step.batches or step.called or step.backwards)
+        if step is None or (has_begun and self._ends_at_call(step, callee, marked, continues_a_graph)):
+            self.close()
+            step = self.open()
+        self._bind(step, marked)
+        return step
+
+    def call_returned(self, step: S, model: int | None, has_graph: bool, training: bool) -> None:
+        if model is not None:
+            step.first_called = step.first_called if step.called else model
+            step.called[model] = None
+        if has_graph:
+            step.built_graph = True
+            step.in_training_mode |= training
+
+    def backward_begins(self) -> S:
+        step = self.current
+        if step is None or not step.batches:
+            if step and step.backwards:
+                self.close()
+            step = self.open()
+            self._bind(step, [step.touched] if step.touched else [])
+        self._settle(step, "train", True)
+        return step
+
+    def backward_ended(self, step: S) -> None:
+        step.backwards += 1
+        step.built_graph, self.trained_last = True, step
+
+    def gradients_cleared(self) -> None:
+        self.clearings += 1
+
+    def updated(self, step: S) -> None:
+        step.updated, batch = True, step.batches[0] if step.batches else None
+        self._updates = self._updates + 1 if batch is self._updated_batch else 1
+        self._updated_batch = batch
+
+    def failed(self, step: S) -> None:
+        step.failed = True
+
+    def cut_short(self, step: S) -> None:
+        """Settle the phase and the number of a step that a fault has met."""
+        if step is self.current and not step.batches and not step.backwards:
+            self._bind(step, [step.touched] if step.touched else [])
+        began = bool(step.batches or step.called or step.built_graph)
+        self._settle(step, "train" if self.looks_like_training(step) else "eval", began)
+
+    def place(self, record: S) -> None:
+        """For one that is no step of its own, such as an alert's."""
+        record.number, record.epoch = self.steps, self.epoch
+
+    def looks_like_training(self, step: S) -> bool:
+        if step.phase or self.told_phase:
+            return (step.phase or self.told_phase) == "train"
+        source = step.batches[0].source if step.batches else None
+        if source and source.feed.training_passes:
+            return step.built_graph or (not step.called and self._grad_enabled())
+        if source and source.feed.evaluates:
             return False
-        if arrival.marked:
+        return step.in_training_mode or (not step.called and self._grad_enabled())
+
+    def _ends_at_call(self, step: S, callee: int, marked: list[B], continues_a_graph: bool) -> bool:
+        again = callee == step.first_called
+        if not step.batches:
+            evaluates_again = callee in step.called and not step.built_graph and not self._grad_enabled()
+            return bool(step.backwards) or evaluates_again
+        if step.updated and again and self._updates >= MOST_UPDATES_PER_BATCH:
+            return True
+        if continues_a_graph or any(batch in step.batches for batch in marked):
+            return False
+        if marked:
             if step.guessed and not step.fetched_since and not step.backwards:
                 return False
             # It joins the step only as a second loader's batch for the same backward pass.
             feeds = [batch.source.feed for batch in step.batches if batch.source and batch.source.in_progress]
-            is_second = bool(feeds) and all(new.source and new.source.feed not in feeds for new in arrival.marked)
-            return not (is_second and (step.in_training_mode or not step.called)) or self.ends_at_fetch(step)
+            is_second = bool(feeds) and all(new.source and new.source.feed not in feeds for new in marked)
+            is_over = bool(step.backwards or (step.called and not step.built_graph))
+            return is_over or not (is_second and (step.in_training_mode or not step.called))
         if step.fetched_since:
             source = step.batches[0].source
-            return not step.built_graph or source is None or not source.in_progress or self._loaders.is_fresh(source)
+            return not step.built_graph or source is None or not source.in_progress or source in self._queue.fresh
         finished = (step.backwards and not step.updated) or not step.built_graph
-        return bool(again and finished and self._loaders.guess_unfetched())
+        return bool(again and finished and self._queue.guess_unfetched())
 
-    def bind(self, step: LiveStep, marked: list[Batch]) -> list[Batch]:
-        """Give the step its batches. Returns those that are new to it."""
-        if step.batches and not step.fetched_since and all(batch in step.batches for batch in marked):
+    def _bind(self, step: S, marked: list[B]) -> None:
+        queue, batches = self._queue, step.batches
+        if batches and not step.fetched_since and all(map(batches.__contains__, marked)):
             step.guessed &= not marked
-            return []
-        if len(marked) == 1 and not step.batches and self._loaders.is_sole_candidate(marked[0]):
-            step.batches, step.guessed, step.fetched_since = marked, False, False
-            self._loaders.consume(marked[0])
-            return marked
-        before = step.batches
+            return
         if step.guessed and marked:
-            step.batches = [batch for batch in before if all(batch.source is not new.source for new in marked)]
-        new = [batch for batch in marked if batch not in step.batches]
-        known = [*step.batches, *new]
-        guesses = self._loaders.guess(has_some=bool(known))
-        guesses = [batch for batch in guesses if all(batch.source is not other.source for other in known)]
-        if not known and not guesses:
-            guesses = self._loaders.guess_unfetched()
-        step.batches, step.guessed, step.fetched_since = (
-            [*known, *guesses],
-            not known or (step.guessed and not marked),
-            False,
-        )
-        for batch in (*new, *guesses):
-            self._loaders.consume(batch)
-        return [*new, *guesses]
+            batches = [batch for batch in batches if all(batch.source is not other.source for other in marked)]
+        new = [batch for batch in marked if batch not in batches] if batches else marked
+        for batch in new:
+            queue.consume(batch)
+        known = [*batches, *new]
+        guesses = queue.guess(has_some=bool(known)) if queue.fresh else []
+        if guesses and known:
+            guesses = [batch for batch in guesses if all(batch.source is not other.source for other in known)]
+        elif not guesses and not known:
+            guesses = queue.guess_unfetched()
+        for batch in guesses:
+            queue.consume(batch)
+        step.batches, step.fetched_since = known + guesses, False
+        step.guessed = not known or (step.guessed and not marked)
+        if new or guesses:
+            self._listener.batches_joined(step, new + guesses)
 
-    def looks_like_training(self, step: LiveStep) -> bool:
-        if step.phase or self.framework_phase:
-            return (step.phase or self.framework_phase) == "train"
-        source = step.batches[0].source if step.batches else None
-        if source and source.feed.trains:
-            return step.built_graph or (not step.called and torch.is_grad_enabled())
-        if source and source.feed.evaluates:
-            return False
-        return step.in_training_mode or (not step.called and torch.is_grad_enabled())
-
-    def settle(self, step: LiveStep, phase: Phase, *, counts: bool = True) -> None:
+    def _settle(self, step: S, phase: Phase, counts: bool) -> None:
         if step.phase:
             return
         step.phase = phase
         source = step.batches[0].source if step.batches else None
         if phase == "train" and counts:
             self.steps, step.is_counted = self.steps + 1, True
-            self._loaders.dataset_numbers.trained()
-            if source and not source.counted:
+            if source and not source.is_counted:
                 self._count_pass(source)
-        elif source and step.called and not source.feed.trains:
-            source.feed.evaluates = not step.in_training_mode or self.steps > 0
+        elif source and step.called and not source.feed.training_passes:
+            source.feed.note_evaluation(not step.in_training_mode or self.steps > 0)
         step.number, step.epoch = self.steps, self.epoch
 
-    def _count_pass(self, source: Pass) -> None:
-        source.counted = True
-        source.feed.training_passes += 1
+    def _count_pass(self, source: Pass[B]) -> None:
+        source.count()
         # Loaders that take turns, as in multi-task training, are in the same epoch.
         if not (self._epoch_pass and self._epoch_pass.in_progress and self._epoch_pass.feed is not source.feed):
-            self._epoch, self._epoch_pass = (self._epoch or 0) + 1, source
+            self._own_epoch, self._epoch_pass = (self._own_epoch or 0) + 1, source
+            self.epoch = self._own_epoch if self.told_epoch is None else self.told_epoch

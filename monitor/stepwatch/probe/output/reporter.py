@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import re
 import sys
+import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,21 +18,22 @@ from stepwatch.access import links
 from stepwatch.errors import StepwatchError
 from stepwatch.home import spool
 from stepwatch.home.paths import Home
-from stepwatch.probe.capture.batches import Batch, RecentBatches
+from stepwatch.probe.capture.batches import Batch
 from stepwatch.probe.capture.tape import Tape
 from stepwatch.probe.diagnosis import reload_samples
 from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.distributed.dedupe import Claims, shared_id
 from stepwatch.probe.distributed.kv_store import Board
+from stepwatch.probe.output.recent_batches import RecentBatches
 from stepwatch.probe.output.sender import Sender
-from stepwatch.probe.output.step_buffer import Ledger
 from stepwatch.probe.runtime import sites
 from stepwatch.probe.runtime.containment import contained
 from stepwatch.probe.snapshot.saving import Saving
 from stepwatch.probe.snapshot.writing import State
+from stepwatch.probe.stats.step_buffer import StepBuffer
 from stepwatch.probe.step.live_step import LiveStep
 from stepwatch.rules import Rule
-from stepwatch.schema.records import Incident, Phase, new_id, valid_text
+from stepwatch.schema.records import Incident, new_id
 from stepwatch.settings import Settings
 from stepwatch.text import redaction
 from stepwatch.text.explanation import explain, say
@@ -57,13 +59,15 @@ class Report:
     skipped: bool = False
     show: bool = True
     """False where the explanation will appear as a note on the exception."""
+    cause: str | None = None
+    """Tells apart what one rule finds at one line."""
 
 
 class Reports(Protocol):
     claims: Claims
-    ledger: Ledger
+    buffer: StepBuffer
 
-    def step(self, phase: Phase, batch: Batch | None) -> None: ...
+    def step(self, step: LiveStep, batch: Batch | None) -> None: ...
     def fault(self, report: Report) -> Incident: ...
     def repeat(self, incident: Incident) -> None: ...
     def follow(self, incident: Incident) -> None: ...
@@ -100,7 +104,7 @@ def as_incident(report: Report, run: str, run_name: str, rank: int, settings: Se
         fix=finding.fix or finding.rule.advice,
         op=finding.op,
         module=finding.module,
-        file=valid_text(site.file) if site else None,
+        file=site.file if site else None,
         line=site.line if site else None,
         source=_source(site.text, settings) if site else None,
         context=[_source(line, settings) for line in site.context()] if site else [],
@@ -117,38 +121,44 @@ def as_incident(report: Report, run: str, run_name: str, rank: int, settings: Se
 
 
 class Reporter:
-    def __init__(self, home: Home, settings: Settings, sender: Sender) -> None:
+    def __init__(self, home: Home, settings: Settings, sender: Sender, on_incident: Callable[[Incident], None]) -> None:
         self._home, self.settings, self._sender = home, settings, sender
-        self._recent = RecentBatches(settings.batch_memory_mb * 1e6)
-        self.claims, self.ledger = Claims(Board()), Ledger(sender.add_step)
-        self.on_incident: Callable[[Incident], None] = lambda incident: None
+        self._recent: dict[int, RecentBatches] = {}
+        self.claims, self.buffer = Claims(Board()), StepBuffer(sender.add_step)
+        self._on_incident, self._lock = on_incident, threading.RLock()
         self._followed: set[str] = set()
         self._by_cause: dict[object, Incident] = {}
         self._alerts: dict[sites.Site | None, list[str]] = {}
         self._unsent: dict[str, Incident] = {}
         self._repeats_sent_at, self._began = 0.0, time.time()
-        self._latest_of: dict[str, Batch] = {}
         self._sources: dict[str, str] | None = None
 
-    def step(self, phase: Phase, batch: Batch | None) -> None:
+    def adjust(self, settings: Settings) -> None:
+        self.settings = settings
+
+    def step(self, step: LiveStep, batch: Batch | None) -> None:
         if self._sources is None:
             # Read at the start, because people edit their scripts while a run goes on.
             self._sources = sites.source_digests()
-        if batch and batch.source and self.settings.capture != "none":
-            self._recent.add(batch)
-        if batch and (batch.is_private_copy or phase == "train"):
-            self._latest_of[phase] = batch
+        if batch and self.settings.capture != "none":
+            if step.thread not in self._recent:
+                self._recent[step.thread] = RecentBatches(self.settings.batch_memory_mb * 1e6)
+            self._recent[step.thread].add(batch, step.phase or "eval")
         if self._sender.has_requests:
             self.answer_requests()
         if self._unsent and time.monotonic() - self._repeats_sent_at > REPEAT_SECONDS:
             self.flush()
 
     def fault(self, report: Report) -> Incident:
+        with self._lock:
+            return self._report(report)
+
+    def _report(self, report: Report) -> Incident:
         sender, finding = self._sender, report.finding
         new = as_incident(report, sender.run.id, sender.run.name, sender.rank, self.settings)
         if self.settings.rules.get(new.rule) == "off":
             return new
-        subject = finding.defect.field if finding.defect and not finding.site else None
+        subject = finding.defect.field if finding.defect and not finding.site else report.cause
         if finding.rule.repeats_by_text:
             subject = self._subject_of_alert(finding)
         cause = (new.rule, finding.site, new.op, new.phase, subject)
@@ -207,10 +217,11 @@ class Reporter:
     def answer_requests(self) -> None:
         """Save a batch for each of the daemon's warnings: the latest of that phase, as a reply takes a moment."""
         for warning in self._sender.take_requests():
-            self.on_incident(warning)
-            batch = self._latest_of.get(warning.phase)
+            self._on_incident(warning)
+            # The daemon does not say which of several threads it means.
+            batch = recent[0].latest.get(warning.phase) if len(recent := [*self._recent.values()]) == 1 else None
             if batch and self.settings.capture != "none":
-                step = LiveStep(Tape(), batches=[batch])
+                step = LiveStep(tape=Tape(), batches=[batch])
                 report = Report(
                     Finding(Rule(warning.rule, "warning", warning.fix), warning.summary), step, State.for_a_warning()
                 )
@@ -223,17 +234,18 @@ class Reporter:
         self._unsent[incident.id] = incident
 
     def flush(self) -> None:
-        self.ledger.catch_up()
+        self.buffer.catch_up()
         self._repeats_sent_at = time.monotonic()
-        while self._unsent:
-            self._sender.add_incident(msgspec.structs.replace(self._unsent.popitem()[1]))
+        with self._lock:
+            while self._unsent:
+                self._sender.add_incident(msgspec.structs.replace(self._unsent.popitem()[1]))
 
     def explanation(self, incident: Incident) -> str:
         """For a note on an exception. Its link lets no one in, because tracebacks get pasted."""
         return explain(incident, services.incident_link(self._home, incident.id))
 
     def _publish(self, incident: Incident, report: Report) -> None:
-        self.ledger.catch_up()
+        self.buffer.catch_up()
         saved = None
         if self.settings.capture != "none":
             with contained("saving a snapshot"):
@@ -245,7 +257,7 @@ class Reporter:
         if saved:
             with contained("saving the weights"):
                 saved.save_weights()
-        self.on_incident(incident)
+        self._on_incident(incident)
 
     def _save_batches(self, incident: Incident, report: Report) -> Saving | None:
         batch = report.finding.batch or report.step.batch
@@ -253,10 +265,9 @@ class Reporter:
             return None
         saving = Saving(self._home.snapshots / incident.id, incident, report.finding, report.step, report.state)
         sources = sites.source_digests() | (self._sources or {})
+        earlier = recent.before(batch) if (recent := self._recent.get(report.step.thread)) else []
         try:
-            saving.save_batches(
-                batch, self._recent.before(batch), sources, with_content=self.settings.capture == "full"
-            )
+            saving.save_batches(batch, earlier, sources, with_content=self.settings.capture == "full")
         except OSError as error:
             incident.snapshot = None
             incident.evidence.append(_text(f"the snapshot could not be saved ({error})"))
@@ -270,4 +281,4 @@ def _source(line: str, settings: Settings) -> str:
 
 def _text(text: str) -> str:
     text = redaction.scrub(text)
-    return valid_text(text if len(text) <= LONGEST_TEXT else text[:LONGEST_TEXT] + "...")
+    return text if len(text) <= LONGEST_TEXT else text[:LONGEST_TEXT] + "..."

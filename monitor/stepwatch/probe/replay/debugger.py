@@ -7,10 +7,10 @@ import sys
 from types import FrameType
 from typing import Any
 
+from stepwatch.probe.core.probe import Probe
 from stepwatch.probe.diagnosis.tracer import op_name
 from stepwatch.probe.runtime import sites, torch_compat
 from stepwatch.probe.runtime.sites import Site
-from stepwatch.probe.step.probe import Probe
 from stepwatch.schema.records import Incident
 from stepwatch.text.explanation import say
 
@@ -18,7 +18,7 @@ from stepwatch.text.explanation import say
 class Breakpoint(torch_compat.TorchDispatchMode):
     def __init__(self, incident: Incident, probe: Probe) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._incident, self._models, self._recorder = incident, probe.models, probe.recorder
+        self._incident, self._models, self._state = incident, probe.models, probe.state
         self.was_hit = False
 
     def set(self) -> None:
@@ -26,7 +26,7 @@ class Breakpoint(torch_compat.TorchDispatchMode):
         self.__enter__()  # type: ignore[no-untyped-call]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
-        frame = None if self.was_hit or self._recorder.rerunning else sites.users_frame()
+        frame = None if self.was_hit or self._state.rerunning else sites.users_frame()
         if frame and self._is_guilty(func, frame):
             self.was_hit = True
             say(f"stepwatch: stopped just before {op_name(func)}; its arguments are in `operands`")
@@ -44,7 +44,7 @@ class Breakpoint(torch_compat.TorchDispatchMode):
 
     def _running_module(self) -> str | None:
         frame: FrameType | None = sys._getframe()
-        while frame and frame.f_code.co_name != "_call_impl":
+        while frame and frame.f_code.co_name != torch_compat.CALL_IMPL:
             frame = frame.f_back
         return self._models.name_of(frame.f_locals["self"]) if frame else None
 

@@ -14,23 +14,27 @@ from typing import Any, NoReturn
 import msgspec
 
 from stepwatch.probe.capture.batches import Batch
+from stepwatch.probe.core.probe import Probe
+from stepwatch.probe.core.shared import Shared
 from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.distributed.dedupe import Claims
 from stepwatch.probe.distributed.kv_store import Board
 from stepwatch.probe.hooks.install import Hooks
+from stepwatch.probe.hooks.threads import Threads
 from stepwatch.probe.output.reporter import Report
-from stepwatch.probe.output.step_buffer import Ledger
 from stepwatch.probe.replay import scan
 from stepwatch.probe.replay.debugger import Breakpoint, interact
-from stepwatch.probe.replay.inject import SnapshotDirector
+from stepwatch.probe.replay.inject import SnapshotInjector
 from stepwatch.probe.replay.single_rank import run_as_the_only_rank
 from stepwatch.probe.replay.verdicts import Verdicts
 from stepwatch.probe.runtime import sites, torch_compat
+from stepwatch.probe.runtime.call_state import UNRECORDED
 from stepwatch.probe.runtime.containment import contained
 from stepwatch.probe.snapshot.reading import Contents
-from stepwatch.probe.step.probe import Director, Probe
+from stepwatch.probe.stats.step_buffer import StepBuffer
+from stepwatch.probe.step.live_step import LiveStep
 from stepwatch.rules.registry import rule_named
-from stepwatch.schema.records import Incident, Phase, ReplayOrder, ReplayResult, to_json
+from stepwatch.schema.records import Incident, ReplayOrder, ReplayResult, to_json
 from stepwatch.settings import Settings
 from stepwatch.text.explanation import say
 
@@ -44,7 +48,7 @@ def start_replay(order: str) -> None:
         # A shell script has gone on to its next program.
         os._exit(_STATUS_AFTER_THE_STEP)
     replay = Replay(decoded)
-    hooks = Hooks(replay.probe, lambda: None)
+    hooks = Hooks(replay.threads, lambda: None)
     hooks.install()
     sys.excepthook = replay.excepthook
     atexit.register(replay.script_ended)
@@ -58,23 +62,29 @@ class Replay:
     def __init__(self, order: ReplayOrder) -> None:
         contents = Contents(Path(order.snapshot))
         self._order, self._manifest = order, contents.manifest
-        self.claims, self.ledger = Claims(Board()), Ledger(lambda record: None)
+        self.claims, self.buffer = Claims(Board()), StepBuffer(lambda record: None)
         if self._manifest.incident.ranks:
             run_as_the_only_rank()
         self._verdicts = Verdicts(self._manifest, order.refetch)
-        self._director = SnapshotDirector(self, contents, order.refetch, self._verdicts.doubts.append)
+        self._injector = SnapshotInjector(self, contents, order.refetch, self._verdicts.doubts.append)
         # "stop" has a bad gradient judged before a hand-written update can spread it.
         defect = self._manifest.defect if rule_named(self._manifest.incident.rule).needs_declared_range else None
         valid = {defect.field: (defect.low, defect.high)} if defect else {}
-        self.probe = Probe(Settings(on_fault="stop", valid=valid), self, self._director)
-        self._breakpoint = Breakpoint(self._manifest.incident, self.probe) if order.pdb else None
+        self.threads = Threads(Shared(Settings(on_fault="stop", valid=valid), self, self._injector))
+        self._breakpoint: Breakpoint | None = None
         self.is_live = False
+
+    @property
+    def probe(self) -> Probe:
+        return self.threads.here.probe or self.threads.main()
 
     def go_live(self) -> None:
         if self.is_live:
             return
         self.is_live = True
-        if self._breakpoint:
+        probe = self.threads.claim() or self.probe
+        if self._order.pdb:
+            self._breakpoint = Breakpoint(self._manifest.incident, probe)
             self._breakpoint.set()
         # An error is judged as it reaches the loop, before any `except` or `finally` of the script's can run.
         sys.settrace(lambda frame, event, argument: None)
@@ -91,19 +101,22 @@ class Replay:
         sites.hide_our_frames(error)
         traceback.print_exception(error)
         if self.is_live and isinstance(error, Exception):
-            self.probe.aside("judging the error", self.probe.escaped, error)
+            self._judge(error)
         self.give_up(f"the script ended with {kind.__name__} before it reached the step")
 
     def script_ended(self) -> None:
         if not self.is_live:
             # It may only have prepared the data, for a program that the same shell script starts next.
             return
-        self.probe.aside("judging the step", self.probe.finish, False)
+        probe = self.threads.main()
+        self.threads.work_with(
+            probe, "judging the step", lambda: probe.finish(interrupted=False, may_touch_models=True)
+        )
         self._conclude(self._verdicts.passed())
 
-    def step(self, phase: Phase, batch: Batch | None) -> None:
-        if self._director.is_replayed(batch) and not self.probe.steps.errors.has_failure:
-            self.probe.steps.values.confirm_suspect()
+    def step(self, step: LiveStep, batch: Batch | None) -> None:
+        if self._injector.is_replayed(batch) and not self.probe.exceptions.failure:
+            self.probe.gate.nonfinite.confirm_suspect()
             self._conclude(self._verdicts.passed())
 
     def fault(self, report: Report) -> Incident:
@@ -124,17 +137,21 @@ class Replay:
 
     def _trace(self, frame: FrameType, event: str, argument: Any) -> Any:
         error = argument[1] if event == "exception" else None
-        if isinstance(error, Exception) and (self.probe.steps.errors.known(error) or self._verdicts.is_expected(error)):
+        if isinstance(error, Exception) and (self.probe.exceptions.known(error) or self._verdicts.is_expected(error)):
             error.__traceback__ = argument[2]
             if self._breakpoint and not self._breakpoint.was_hit:
                 self._breakpoint.was_hit = True
                 interact(next((f for f, _ in sites.frames_of(error) if sites.is_users(f.f_code.co_filename)), frame))
-            self.probe.aside("judging the error", self.probe.escaped, error)
+            self._judge(error)
         return self._trace
 
+    def _judge(self, error: Exception) -> None:
+        probe = self.threads.that_met(error) or self.probe
+        self.threads.work_with(probe, "judging the error", lambda: probe.escaped(error))
+
     def _conclude(self, result: ReplayResult, finding: Finding | None = None) -> NoReturn:
-        self.probe.director = Director()
-        self.probe.recorder.enter()
+        self.threads.shared.stop_injecting()
+        self.probe.state.enter(UNRECORDED)
         if self._order.scan:
             with contained("scanning the dataset"), torch_compat.without_dispatch_modes():
                 self._scan(result, finding)
@@ -146,8 +163,8 @@ class Replay:
         os._exit(_STATUS_AFTER_THE_STEP)
 
     def _scan(self, result: ReplayResult, finding: Finding | None) -> None:
-        saved, iterator = self._manifest.batch, self._director.iterator
-        if iterator is None or not self._director.waiter.can_load(iterator, saved):
+        saved, iterator = self._manifest.batch, self._injector.iterator
+        if iterator is None or not self._injector.batches.can_load(iterator, saved):
             say("stepwatch: cannot scan: the step has no loader with indices")
         elif self._manifest.defect:
             result.scan = scan.scan(iterator, saved.size or 1, scan.by_values(self._manifest.defect))

@@ -11,26 +11,32 @@ from torch.optim import Optimizer
 
 from stepwatch.probe.capture.batches import Batch, as_one_value
 from stepwatch.probe.capture.models import Model
-from stepwatch.probe.replay.serving import Waiter
+from stepwatch.probe.core.probe import Probe
+from stepwatch.probe.core.shared import Args, Kwargs
+from stepwatch.probe.hooks.threads import Threads
+from stepwatch.probe.replay.serving import SavedBatches
 from stepwatch.probe.runtime import trees
 from stepwatch.probe.snapshot import nodes
 from stepwatch.probe.snapshot.reading import Contents, overwrite
 from stepwatch.probe.step.live_step import LiveStep
-from stepwatch.probe.step.probe import Args, Director, Kwargs, NextBatch, Probe
+
+NextBatch = Callable[[Any], Any]
 
 
-class Replay(Protocol):
-    probe: Probe
+class Driver(Protocol):
+    threads: Threads
     is_live: bool
 
+    @property
+    def probe(self) -> Probe: ...
     def go_live(self) -> None: ...
     def give_up(self, reason: str) -> NoReturn: ...
 
 
-class SnapshotDirector(Director):
-    def __init__(self, replay: Replay, contents: Contents, refetch: bool, doubt: Callable[[str], None]) -> None:
+class SnapshotInjector:
+    def __init__(self, replay: Driver, contents: Contents, refetch: bool, doubt: Callable[[str], None]) -> None:
         self._replay, self._contents, self._manifest, self._doubt = replay, contents, contents.manifest, doubt
-        self.waiter = Waiter(contents, refetch)
+        self.batches = SavedBatches(contents, refetch)
         self.iterator: Any = None
         """The loader that the faulty batch came from."""
         self._served_keys: list[object] = []
@@ -47,20 +53,20 @@ class SnapshotDirector(Director):
         return batch is not None and any(batch.keys is keys for keys in self._served_keys)
 
     def source_of_batches(self, next_batch: NextBatch, iterator: Any) -> NextBatch:
-        waiter, saved = self.waiter, self.waiter.saved_for(iterator)
+        batches, saved = self.batches, self.batches.saved_for(iterator)
         if saved is None:
             # One training batch has shown what this loader is for. The fault lies beyond its epoch.
-            trains = self._replay.probe.loaders.pass_of(iterator).feed.trains
+            trains = self._replay.threads.shared.loaders.follow(iterator).source.feed.training_passes
             return (lambda _: next(iter(()))) if trains and self._manifest.incident.phase == "eval" else next_batch
-        if waiter.must_load(saved) and not waiter.can_load(iterator, saved):
+        if batches.must_load(saved) and not batches.can_load(iterator, saved):
             self._replay.give_up("the batch has to be loaded afresh, but its loader has no indices")
 
         def serve(iterator: Any) -> Any:
             self._replay.go_live()
             if saved is self._manifest.batch:
                 self.iterator = iterator
-            loads = waiter.must_load(saved)
-            value = waiter.load(iterator, saved) if loads else waiter.decode(saved, like=next_batch(iterator))
+            loads = batches.must_load(saved)
+            value = batches.load(iterator, saved) if loads else batches.decode(saved, like=next_batch(iterator))
             keys = saved.loader_indices
             self._served_keys.append(object() if keys is None else list(keys))
             self._has_just_served = True
@@ -68,8 +74,8 @@ class SnapshotDirector(Director):
 
         return serve
 
-    def keys_of_batch(self, keys: object) -> object:
-        return self._served_keys[-1] if self._has_just_served else keys
+    def served_keys(self) -> object:
+        return self._served_keys[-1] if self._has_just_served else None
 
     def after_fetch(self) -> None:
         if self._has_just_served:
@@ -103,14 +109,14 @@ class SnapshotDirector(Director):
         probe = self._replay.probe
         owned = {id(parameter) for model in probe.models for parameter in model.parameters}
         for tensor in (t for t in tensors if t.requires_grad and t.is_leaf and id(t) not in owned):
-            if probe.steps.current and self._is_due(tensor, probe.steps.current):
+            if probe.tracker.current and self._is_due(tensor, probe.tracker.current):
                 saved = self._contents.state.get(f"loose.{self._loose_taken}")
                 if saved is not None and saved.shape == tensor.shape:
                     overwrite(tensor, saved)
                     self._loose_taken += 1
 
     def before_update(self, optimizer: Optimizer) -> None:
-        step = self._replay.probe.steps.trained_last
+        step = self._replay.probe.tracker.trained_last
         if step and self._is_due(optimizer, step):
             self._contents.restore_optimizer(optimizer, self._optimizers_taken)
 

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from stepwatch.probe.capture.batches import Batch
+from stepwatch.probe.capture.batches import Batch, Origin
+from stepwatch.probe.capture.datasets import Reference
 from stepwatch.probe.diagnosis.bad_labels import overlong_rows
 from stepwatch.probe.diagnosis.reload_samples import positions_of
 from stepwatch.probe.diagnosis.rerun import Field, Observed
@@ -26,7 +26,7 @@ def scan(iterator: Any, batch_size: int, inspect: Inspect) -> Scan:
     """Every sample is seen, whatever the loader's sampler would have drawn."""
     loading, result = Loading.of(iterator), Scan()
     dataset = loading.dataset
-    count = len(dataset)
+    count, origin = len(dataset), Origin(Reference(dataset), loading.custom_collate)
     if loading.is_batched:
         # The last batch is filled up from the start, because recorded loss code may have the batch size built in.
         keys: list[Any] = [
@@ -39,10 +39,9 @@ def scan(iterator: Any, batch_size: int, inspect: Inspect) -> Scan:
     guilty: set[int] = set()
     unresolved: set[int] = set()
     for key in keys:
-        batch = Batch(None, dataset=dataset, keys=key)
+        batch = Batch(None, origin, key, dataset=dataset)
         try:
-            batch = Batch(next(batches), dataset=dataset, keys=key)
-            batch.custom_collate = loading.custom_collate
+            batch = Batch(next(batches), origin, key, dataset=dataset)
             rows = inspect(batch)
         except Exception:
             rows = None
@@ -72,7 +71,7 @@ def by_running(trial: Trial, original: Batch) -> Inspect:
             return batch.fields[field.name].to(tensor.device, tensor.dtype, copy=True)
 
         scene = trial.rerun.scene
-        scene.deadline = time.monotonic() + SECONDS_PER_BATCH
+        scene.allow(SECONDS_PER_BATCH)
         outcome = trial.rerun.run(Observed(scene), in_its_place)
         if not trial.fails(outcome):
             return None if outcome.error else []

@@ -14,7 +14,7 @@ from stepwatch.probe.snapshot.reading import Contents
 from stepwatch.schema.records import SavedBatch, SavedPlace
 
 
-class Waiter:
+class SavedBatches:
     def __init__(self, contents: Contents, refetch: bool) -> None:
         self._contents, self._refetch = contents, refetch
         manifest = contents.manifest

@@ -13,6 +13,10 @@ _FATAL_TO_THE_DEVICE = (
     "illegal memory access",
     "unspecified launch failure",
     "illegal instruction",
+    "misaligned address",
+    "uncorrectable",
+    "the launch timed out",
+    "CUDA error: unknown error",
 )
 
 errors: dict[str, str] = {}
@@ -25,35 +29,40 @@ class device:
     lost = False
 
 
+def note_if_fatal(error: BaseException) -> None:
+    device.lost |= kills_the_device(error)
+
+
 def kills_the_device(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in _FATAL_TO_THE_DEVICE)
 
 
-class _Fence:
-    """Fences our bookkeeping, never the user's call. The first error costs one line on stderr, and later ones none."""
+def contain(error: Exception, activity: str) -> None:
+    """For an error in our own bookkeeping, never in the user's call. Only the first is printed."""
+    if kills_the_device(error):
+        # Not our error. It is sticky, so the script's next call to the device raises it too.
+        device.lost = True
+    elif activity not in errors:
+        errors[activity] = "".join(traceback.format_exception(error))
+        if len(errors) == 1:
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}, at {place.filename}:{place.lineno}"
+            say(f"stepwatch: internal error while {activity} ({cause}); training is not affected")
 
-    __slots__ = ("_activity",)
+
+class _Fence:
+    """`contain` as a `with` block. Code that runs on every step uses `try` instead, which costs nothing."""
 
     def __init__(self, activity: str) -> None:
         self._activity = activity
 
-    # A built-in that does nothing: a step passes a dozen fences, and a Python call for each would show.
-    __enter__ = staticmethod(int)
+    def __enter__(self) -> None:
+        pass
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> bool:
-        if not isinstance(error, Exception):
-            return False
-        if kills_the_device(error):
-            # Not our error. It is sticky, so the script's next call to the device raises it too.
-            device.lost = True
-        elif self._activity not in errors:
-            errors[self._activity] = "".join(traceback.format_exception(error))
-            if len(errors) > 1:
-                return True
-            place = traceback.extract_tb(trace)[-1]
-            cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}, at {place.filename}:{place.lineno}"
-            say(f"stepwatch: internal error while {self._activity} ({cause}); training is not affected")
-        return True
+        if isinstance(error, Exception):
+            contain(error, self._activity)
+        return isinstance(error, Exception)
 
 
 contained = functools.cache(_Fence)

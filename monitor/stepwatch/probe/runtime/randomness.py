@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import random
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,6 +12,7 @@ import numpy as np
 import torch
 
 from stepwatch.probe.runtime.containment import device
+from stepwatch.probe.runtime.torch_compat import cuda_has_started
 
 RandomState = dict[str, Any]
 _NUMPY: Any = vars(np.random.mtrand)["_rand"]
@@ -21,43 +21,36 @@ _TWISTER_BYTES = 624 * 4 + 4
 
 
 def torch_state() -> RandomState:
-    if torch.cuda.is_initialized() and not device.lost:
+    if cuda_has_started() and not device.lost:
         return {"torch": torch.default_generator.get_state(), "cuda": torch.cuda.get_rng_state()}
     return {"torch": torch.default_generator.get_state()}
 
 
 def whole_state() -> RandomState:
-    return torch_state() | _other_states()
+    return torch_state() | {"python": random.getstate(), "numpy": np.random.get_state(legacy=False)}
 
 
 class StateOfEachStep:
-    """Python's and NumPy's states are slow to ask for. Their bytes show whether they have moved since last time."""
+    """NumPy's state is slow to ask for. Its bytes, at the address that NumPy publishes, show whether it has moved."""
 
     def __init__(self) -> None:
-        # The generators are kept, so that the memory that is looked at stays theirs.
-        self._python, self._numpy = vars(random)["_inst"], _NUMPY._bit_generator
-        self._views: list[Any] = []
-        if sys.implementation.name == "cpython" and isinstance(self._numpy, np.random.MT19937):
-            header, whole = object.__basicsize__, random.Random.__mro__[1].__basicsize__
-            self._views = [
-                (ctypes.c_char * (whole - header)).from_address(id(self._python) + header),
-                (ctypes.c_char * _TWISTER_BYTES).from_address(self._numpy.ctypes.state_address),
-            ]
+        # The generator is kept, so that the memory that is looked at stays its own.
+        self._generator = _NUMPY._bit_generator
+        self._bytes: Any = b""
+        if isinstance(self._generator, np.random.MT19937):
+            self._bytes = (ctypes.c_char * _TWISTER_BYTES).from_address(self._generator.ctypes.state_address)
         self._seen = b""
-        self._others: RandomState = {}
+        self._numpy: Any = None
 
     def take(self) -> RandomState:
-        seen = b"".join(self._views)
-        if not seen or seen != self._seen or _NUMPY._bit_generator is not self._numpy:
-            self._others = _other_states()
+        seen = bytes(self._bytes)
+        if not seen or seen != self._seen or _NUMPY._bit_generator is not self._generator:
+            self._numpy = np.random.get_state(legacy=False)
             # A spare normal number is handed out with no change in those bytes.
-            has_spare = self._others["numpy"].get("has_gauss") or self._others["python"][2] is not None
-            self._seen = b"" if has_spare else seen
-        return torch_state() | self._others
-
-
-def _other_states() -> RandomState:
-    return {"python": random.getstate(), "numpy": np.random.get_state(legacy=False)}
+            self._seen = b"" if self._numpy.get("has_gauss") else seen
+        state = torch_state()
+        state["python"], state["numpy"] = random.getstate(), self._numpy
+        return state
 
 
 def restore(state: RandomState) -> None:

@@ -26,12 +26,34 @@ _OURS = tuple(
 _DEMO = str(Path(__file__).parents[2] / "demo")
 _PYTHON_AND_TORCH = (sysconfig.get_path("stdlib") + os.sep, str(Path(torch.__file__).parent) + os.sep)
 _STARTING_FOLDER = Path.cwd()
+_MOST_SITES = 8192
+_sites: dict[tuple[int, int], tuple[Site, CodeType]] = {}
 Caller = Callable[[Callable[..., Any], Any, dict[str, Any]], Any]
+# A lambda, so that all of it stands on its first line.
+direct_call: Caller = lambda function, args, kwargs: function(*args, **kwargs)  # noqa: E731
 
 
-class Site(NamedTuple):
+class _Line(NamedTuple):
     filename: str
     line: int
+
+
+class Site(_Line):
+    function = ""
+    module: str | None = "__main__"
+
+    @classmethod
+    def of(cls, frame: FrameType) -> Site:
+        site = cls(frame.f_code.co_filename, frame.f_lineno)
+        site.function, site.module = frame.f_code.co_name, frame.f_globals.get("__name__")
+        return site
+
+    @functools.cached_property
+    def call(self) -> Caller:
+        """Makes a call as if from this line, so that a warning from torch names it and not ours."""
+        code = direct_call.__code__.replace(co_filename=self.filename, co_firstlineno=self.line, co_name=_STAND_IN)
+        # C code that imports a module looks for __builtins__ in its caller's globals.
+        return FunctionType(code, {"__name__": self.module, "__builtins__": builtins})
 
     @property
     def file(self) -> str:
@@ -66,36 +88,32 @@ def is_users(filename: str) -> bool:
     return not (installed or filename.startswith(("<", *_OURS, *_PYTHON_AND_TORCH)))
 
 
-@functools.lru_cache(maxsize=4096)
-def caller_at(site: Site | None, module: str | None = None) -> Caller:
-    """A function that makes a call as if from `site`, so that a warning from torch names that line and not ours."""
-    # A lambda, so that all of it stands on its first line.
-    call: Caller = lambda function, args, kwargs: function(*args, **kwargs)  # noqa: E731
-    if site is None:
-        return call
-    code = call.__code__.replace(co_filename=site.filename, co_firstlineno=site.line, co_name=_STAND_IN)
-    if module is None:
-        module = frame.f_globals.get("__name__") if (frame := users_frame()) else "__main__"
-    # C code that imports a module looks for __builtins__ in its caller's globals.
-    return FunctionType(code, {"__name__": module, "__builtins__": builtins})
+def users_frame() -> FrameType | None:
+    """The innermost frame of the user's on the stack."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and not (is_users(frame.f_code.co_filename) and frame.f_code.co_name != _STAND_IN):
+        frame = frame.f_back
+    return frame
 
 
-def users_frame(stop: CodeType | None = None, beyond: int = 1) -> FrameType | None:
-    """The innermost frame of the user's on the stack, looking no further out than the code `stop`.
+def here(beyond: int = 0, stop: CodeType | None = None) -> Site | None:
+    """The innermost line of the user's on the stack, looking no further out than the code `stop`.
 
-    The first `beyond` frames are known to be ours. Looking at a frame makes Python build an object for it.
+    The first `beyond` frames are known to be ours. Looking at a frame makes Python build an object.
     """
-    frame: FrameType | None = sys._getframe(beyond)
+    frame: FrameType | None = sys._getframe(beyond + 1)
     while frame is not None and (code := frame.f_code) is not stop:
-        if is_users(code.co_filename) and code.co_name != _STAND_IN:
-            return frame
+        if is_users(code.co_filename):
+            # Python works a line's number out anew each time, and a code object's hash too.
+            if known := _sites.get(key := (id(code), frame.f_lasti)):
+                return known[0]
+            if code.co_name != _STAND_IN:
+                if len(_sites) >= _MOST_SITES:
+                    _sites.clear()
+                _sites[key] = (site := Site.of(frame)), code
+                return site
         frame = frame.f_back
     return None
-
-
-def here(stop: CodeType | None = None, beyond: int = 1) -> Site | None:
-    frame = users_frame(stop, beyond + 1)
-    return None if frame is None else tuple.__new__(Site, (frame.f_code.co_filename, frame.f_lineno))
 
 
 def frames_of(error: BaseException) -> Iterator[tuple[FrameType, int]]:

@@ -127,7 +127,7 @@ DEPEND_ON_THE_MODE: tuple[type[nn.Module], ...] = (
 )
 GradScaler: Any = _find("amp.GradScaler") or torch.cuda.amp.GradScaler
 HOOKS_WITH_SIDE_EFFECTS = ("_forward_hooks", "_backward_hooks", "_backward_pre_hooks")
-BUFFERS = "_buffers"
+BUFFERS, CALL_IMPL, COMPILED_MODULE = "_buffers", "_call_impl", "_orig_mod"
 children_of: Callable[[nn.Module], Any] = operator.attrgetter("_modules")
 buffers_of: Callable[[nn.Module], Any] = operator.attrgetter(BUFFERS)
 _CALLS_DIRECTLY = _find("nn.Module._wrapped_call_impl") is nn.Module.__call__
@@ -139,11 +139,14 @@ def forward_hooks_of(module: nn.Module) -> list[Any]:
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
 
-def direct_call(call_module: Callable[..., Any]) -> Callable[[nn.Module], Callable[..., Any]]:
-    """What `call_module` would call for a module. A wrapper that calls this instead adds no frame to the stack."""
+def inner_calls(call_module: Callable[..., Any]) -> tuple[Callable[[nn.Module], Any], Callable[[nn.Module], Any]]:
+    """What `call_module` would call for a module: the first if it is not None, else the second.
+
+    A wrapper that calls that instead adds no frame to the stack.
+    """
     if _CALLS_DIRECTLY and call_module is nn.Module._wrapped_call_impl:
-        return hidden_from_compiler(lambda module: module._compiled_call_impl or module._call_impl, with_callees=False)
-    return lambda module: functools.partial(call_module, module)
+        return operator.attrgetter("_compiled_call_impl"), operator.attrgetter(CALL_IMPL)
+    return (lambda module: None), lambda module: functools.partial(call_module, module)
 
 
 def loss_scale(scaler: object) -> Tensor | None:
@@ -271,7 +274,7 @@ _in_a_transform = _find("_C._are_functorch_transforms_active", otherwise=bool)
 _dispatch_mode, _FAKE = _find("_C._get_dispatch_mode"), _find("_C._TorchDispatchModeKey.FAKE")
 _count_dispatch_modes = _find("_C._len_torch_dispatch_stack", otherwise=int) if _dispatch_mode and _FAKE else int
 _is_capturing = _find("cuda.is_current_stream_capturing", otherwise=bool)
-_CUDA = vars(torch.cuda)
+cuda_has_started: Callable[[], object] = functools.partial(vars(torch.cuda).get, "_initialized")
 any_autocast_enabled: Callable[[], bool] = _find("_C._is_any_autocast_enabled", otherwise=lambda: True)
 _autocast_dtype = _find("get_autocast_dtype")
 
@@ -280,7 +283,7 @@ def is_tracing() -> bool:
     """True where tensors stand for values to come: in jit.trace, export, torch.func and CUDA graph capture."""
     if _tracing_state() or _in_a_transform() or (_count_dispatch_modes() and _dispatch_mode(_FAKE)):
         return True
-    return bool(_CUDA.get("_initialized") and _is_capturing())
+    return bool(cuda_has_started() and _is_capturing())
 
 
 def autocast_state() -> dict[str, torch.dtype]:
@@ -301,8 +304,8 @@ _graph_task: Callable[[], int] = _find("_C._current_graph_task_id", Feature.GUAR
 AFTER_BACKEND_SELECT = None if Feature.GUARDS in missing else _keys_after(_BACKEND_SELECT)
 
 
-def run_decomposed(op: Operator, args: Sequence[Any]) -> Any:
-    return op._op_dk(_COMPOSITE, *args)
+def decomposition_of(op: Operator) -> Callable[..., Any]:
+    return functools.partial(op._op_dk, _COMPOSITE)
 
 
 def in_backward() -> bool:
@@ -320,6 +323,11 @@ next_node_number: Callable[[], int] = _find("_C._autograd._get_sequence_nr", Fea
 SHOWS_UNPACK_HOOKS = bool(_find("_C._autograd.SavedTensor.unpack_hook"))
 may_have_unpack_hooks = False
 """Where they do not show: whether the script has used any."""
+
+
+def note_unpack_hooks() -> None:
+    global may_have_unpack_hooks
+    may_have_unpack_hooks = True
 
 
 def node_number(node: Any) -> int:

@@ -49,10 +49,10 @@ def split(value: object, *, arrays: bool = False) -> tuple[Any, list[Tensor]]:
     return _split(value, tensors, arrays, DEEPEST), tensors
 
 
-def split_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, list[Tensor]]:
-    """As `split((args, kwargs))`, and quicker for the usual call."""
+def split_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Sequence[Tensor]]:
+    """As `split((args, kwargs))`. The usual call, of tensors and plain options, needs no skeleton and gets None."""
     if TENSORS.issuperset(map(type, args)) and _ATOMS.issuperset(map(type, kwargs.values())):
-        return Branch(tuple, (0, 1), (flat(tuple, range(len(args))), kwargs)), list(args)
+        return None, args
     return split((args, kwargs))
 
 

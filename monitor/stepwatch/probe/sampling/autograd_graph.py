@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,12 +17,13 @@ from stepwatch.probe.capture.tape import Call, Tape
 from stepwatch.probe.runtime import torch_compat
 from stepwatch.probe.runtime.sites import Site
 from stepwatch.probe.stats.transfers import Reading, Readings, dtype_name, readable
-from stepwatch.schema.records import Edge
+from stepwatch.rules.loop.facts import Link
 
 LEAST_INTERVAL = 3
 NODES_PER_STEP = 40
 MOST_EDGES = 12
 MOST_ROWS = 64
+MOST_LINKS = 16
 # The saved tensor to look at, what to call it, and whether the danger is at 0.
 _EDGES = {
     "ExpBackward0": ("result", "the result of exp", False),
@@ -43,29 +44,7 @@ _VIEWS = (
     "Slice",
     "Select",
 )
-# What must not feed a node, how near the root the node is part of the loss, and its name. A focal loss uses nll_loss,
-# further in, to pick probabilities.
-_GIVEN_PROBABILITIES = {
-    "LogSoftmaxBackward0": ("SoftmaxBackward0", 16, "softmax"),
-    "BinaryCrossEntropyWithLogitsBackward0": ("SigmoidBackward0", 16, "sigmoid"),
-    "NllLossBackward0": ("SoftmaxBackward0", 2, "nll_loss"),
-    "NllLoss2DBackward0": ("SoftmaxBackward0", 2, "nll_loss"),
-}
 _REGRESSION_LOSSES = {"MseLossBackward0", "SmoothL1LossBackward0", "HuberLossBackward0"}
-
-
-class HeldGraph:
-    """Lives exactly as long as the graph of one forward pass does."""
-
-    count: ClassVar[int] = 0
-
-    def __init__(self, output: Tensor) -> None:
-        HeldGraph.count += 1
-        if output.grad_fn is not None:
-            output.grad_fn.metadata["stepwatch"] = self  # type: ignore[index]
-
-    def __del__(self) -> None:
-        type(self).count -= 1
 
 
 @dataclass
@@ -75,21 +54,9 @@ class GraphSample:
     attention: list[Reading] = field(default_factory=list)
     relus: list[tuple[Tensor | None, Reading, int]] = field(default_factory=list)
     """The weight before each ReLU, each unit's largest value, and the number of rows seen."""
-    given_probabilities: str | None = None
-    """The op of the loss that a softmax or a sigmoid feeds."""
-    broadcast: tuple[Site | None, int] | None = None
-    """The call of the model whose loss has paired each of that many predictions with every target."""
+    links: list[Link] = field(default_factory=list)
+    pairings: list[tuple[Site | None, int]] = field(default_factory=list)
     leaves: list[Tensor] = field(default_factory=list)
-
-    def edge_records(self) -> dict[str, Edge]:
-        return {
-            name: Edge(dtype, value, zero)
-            for name, (r, dtype, zero) in self.edges.items()
-            if (value := r.first) is not None
-        }
-
-    def attention_score(self) -> float | None:
-        return max((score for reading in self.attention if (score := reading.first) is not None), default=None)
 
     @property
     def interval(self) -> int:
@@ -112,7 +79,7 @@ def inspect_graph(roots: list[Tensor], tape: Tape, readings: Readings, *, thorou
     nodes = graph_nodes(roots)
     sample, ordinals = GraphSample(len(nodes)), Counter[str]()
     with torch.no_grad():
-        for position, node in enumerate(nodes):
+        for node in nodes:
             kind = type(node).__name__
             if kind in _EDGES and len(sample.edges) < MOST_EDGES:
                 saved, what, toward_zero = _EDGES[kind]
@@ -132,10 +99,8 @@ def inspect_graph(roots: list[Tensor], tape: Tape, readings: Readings, *, thorou
                 _note_attention(sample, node, readings)
             elif kind in _REGRESSION_LOSSES:
                 _note_broadcast(sample, node, tape)
-            elif kind in _GIVEN_PROBABILITIES:
-                source, depth, name = _GIVEN_PROBABILITIES[kind]
-                if position < depth and _is_fed_by(node, source):
-                    sample.given_probabilities = name
+        if thorough:
+            sample.links = [_link(node, depth) for depth, node in enumerate(nodes[:MOST_LINKS]) if node.next_functions]
     return sample
 
 
@@ -154,16 +119,14 @@ def _place(node: Any, tape: Tape) -> str:
     return f" {'under' if call.training is not None else 'at'} {call.site}" if call and call.site else ""
 
 
-def _is_fed_by(node: Any, kind: str) -> bool:
+def _link(node: Any, depth: int) -> Link:
     source = direct = node.next_functions[0][0]
     while source is not None and type(source).__name__.startswith(_VIEWS):
         source = source.next_functions[0][0]
-    if type(source).__name__ != kind:
-        return False
-    # A softmax over another dimension, such as the spatial ones, is part of the model.
-    is_softmax_twice = source is direct and "Softmax" in type(node).__name__
-    result = _saved(source, "result") if is_softmax_twice else None
-    return result is None or len({torch_compat.saved_dimension(n) % result.dim() for n in (node, source)}) == 1
+    op, source_op = type(node).__name__, type(source).__name__
+    result = _saved(source, "result") if source is direct and "Softmax" in op and "Softmax" in source_op else None
+    dimensions = {torch_compat.saved_dimension(n) % result.dim() for n in (node, source)} if result is not None else ()
+    return Link(op, depth, source_op, len(dimensions) < 2)
 
 
 def _note_broadcast(sample: GraphSample, node: Any, tape: Tape) -> None:
@@ -175,7 +138,7 @@ def _note_broadcast(sample: GraphSample, node: Any, tape: Tape) -> None:
     repeated = {tuple(not stride for stride in tensor.stride()) for tensor in (output, target)}
     call = _call_of(node, tape) if is_square and repeated == {(True, False), (False, True)} else None
     if call and call.training is not None and not isinstance(call.callee(), torch_compat.Loss):
-        sample.broadcast = call.site, len(output)
+        sample.pairings.append((call.site, len(output)))
 
 
 def _note_relu(sample: GraphSample, node: Any, readings: Readings) -> None:

@@ -1,4 +1,4 @@
-"""Per-layer statistics, taken as often as a time budget allows."""
+"""Per-layer statistics."""
 
 from __future__ import annotations
 
@@ -13,13 +13,6 @@ from stepwatch.probe.runtime.containment import contained
 from stepwatch.probe.stats.tensors import Measure, measure, work_out_together
 from stepwatch.probe.stats.transfers import Norms, Readings
 from stepwatch.schema.records import Layer
-
-TIME_BUDGET = 0.004
-"""The share of the run's time that sampled work may take."""
-LEAST_BUDGET_SECONDS = 1.5e-5
-"""For each step, so that a tiny model is still looked at now and then."""
-LONGEST_INTERVAL = 500
-STEPS_UNTIL_THE_COST_IS_KNOWN = 16
 
 
 class LayerSample:
@@ -62,6 +55,10 @@ class LayerSample:
         self._norms = self._readings.norms(weights), self._readings.norms_in_use(gradients)
         self.seconds += time.perf_counter() - started
 
+    def charge(self, seconds: float) -> None:
+        """For other work that is done whenever the layers are sampled."""
+        self.seconds += seconds
+
     def layers(self, loss_scale: float) -> dict[str, Layer]:
         work_out_together(self._activations.values())
         layers = {name: Layer(taken.stats()) for name, taken in self._activations.items()}
@@ -73,20 +70,3 @@ class LayerSample:
                 layer.weight_norm = math.hypot(layer.weight_norm or 0, weight)
                 layer.gradient_norm = math.hypot(layer.gradient_norm or 0, gradient / loss_scale)
         return layers
-
-
-class Schedule:
-    def __init__(self) -> None:
-        self._steps_left = 0
-
-    def claim(self) -> bool:
-        """Whether to sample this step. What that costs is learnt some steps later."""
-        is_due = self._steps_left <= 0
-        self._steps_left = STEPS_UNTIL_THE_COST_IS_KNOWN if is_due else self._steps_left
-        return is_due
-
-    def note(self, step_seconds: float, sampling_seconds: float | None) -> None:
-        if sampling_seconds is not None:
-            affordable = max(TIME_BUDGET * (step_seconds - sampling_seconds), LEAST_BUDGET_SECONDS)
-            self._steps_left = min(math.ceil(sampling_seconds / affordable), LONGEST_INTERVAL)
-        self._steps_left -= 1

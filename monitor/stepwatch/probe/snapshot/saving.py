@@ -11,7 +11,7 @@ from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.snapshot import writing
 from stepwatch.probe.snapshot.writing import State, bytes_in
 from stepwatch.probe.step.live_step import LiveStep
-from stepwatch.schema.records import Incident, Manifest, SavedBatch, valid_text
+from stepwatch.schema.records import Incident, Manifest, SavedBatch
 from stepwatch.text.explanation import listed, say, size_text
 
 
@@ -59,7 +59,7 @@ class Saving:
             evidence.append("the snapshot holds the weights as they were found, not from before the update")
         if manifest.batch.modified:
             evidence.append("the script changed this batch in place, and the snapshot holds it as changed")
-        self._incident.snapshot = valid_text(str(self._folder))
+        self._incident.snapshot = str(self._folder)
         writing.write_batches(self._folder, manifest, own, context)
         self._manifest = None if left_out else manifest
 

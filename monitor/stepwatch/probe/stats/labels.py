@@ -10,8 +10,7 @@ import numpy as np
 from msgspec import Struct
 from torch import Tensor
 
-from stepwatch.probe.capture.batches import Batch
-from stepwatch.probe.stats.transfers import Reading, Readings, Values, readable
+from stepwatch.probe.stats.transfers import Reading, Readings, Values
 from stepwatch.schema.records import Labels
 
 LABEL_SAMPLE = 16384
@@ -59,15 +58,6 @@ class LabelSample(Struct, gc=False):
             histogram = _of_regression_targets(known)
         histogram.ignored = len(values) - len(known)
         return histogram
-
-
-def label_field(batch: Batch) -> Tensor | None:
-    """The field that most likely holds the labels, for a step whose loss is hand-written."""
-    names = batch.names if len(batch.kept) > 1 else []
-    name = next((name for name in names if LABEL_NAME.search(name)), "1" if len(names) == 2 else None)
-    if name not in names:
-        return None
-    return readable(batch.tensor(names.index(name)))
 
 
 def _bin_width(classes: float) -> int:

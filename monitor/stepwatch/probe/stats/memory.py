@@ -16,7 +16,6 @@ import psutil
 import torch
 
 from stepwatch.probe.runtime.containment import device
-from stepwatch.probe.sampling.autograd_graph import HeldGraph
 from stepwatch.schema.records import Memory
 from stepwatch.watchdog import cgroups
 
@@ -24,6 +23,15 @@ from stepwatch.watchdog import cgroups
 FRESH_SECONDS = 0.02
 WORKERS_TIME_BUDGET = 0.002
 NO_WORKERS_SECONDS = 0.5
+
+
+GRAPH_TOKEN = object()
+"""It goes into the graph of each forward pass, so its count of references tells how many of those are alive."""
+_TOKENS_OWN = sys.getrefcount(GRAPH_TOKEN)
+
+
+def graphs_alive() -> int:
+    return sys.getrefcount(GRAPH_TOKEN) - _TOKENS_OWN
 
 
 class MemoryGauge:
@@ -46,7 +54,7 @@ class MemoryGauge:
                 self._read_workers(now)
             self._read_at = now
             self._latest = Memory(
-                self._resident(), host_limit=self._host_limit, workers=self._workers_bytes, graphs=HeldGraph.count
+                self._resident(), host_limit=self._host_limit, workers=self._workers_bytes, graphs=graphs_alive()
             )
             if _cuda_is_usable():
                 _add_gpu(self._latest)

@@ -34,6 +34,7 @@ class Measure(Protocol):
     def stats(self) -> Stats | None: ...
 
 
+# Whatever waits in the step buffer is kept from the garbage collector, which would answer with full collections.
 class OfCopy(Struct, gc=False):
     data: bytes
     dtype: torch.dtype
@@ -97,7 +98,7 @@ def measure(tensor: Tensor, readings: Readings) -> Measure | None:
     return None if values is None else OfReadings(values, readings)
 
 
-def work_out_together(measures: Iterable[Measure]) -> None:
+def work_out_together(measures: Iterable[Measure | None]) -> None:
     """Small copies of one size become the rows of one array, since NumPy's calls cost more than their sums."""
     alike = defaultdict(list)
     for each in measures:

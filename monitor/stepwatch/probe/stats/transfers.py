@@ -6,7 +6,7 @@ import functools
 import math
 import operator
 from collections import defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,12 +18,13 @@ from torch import Tensor
 from stepwatch.probe.runtime import torch_compat, trees
 from stepwatch.probe.runtime.containment import device, kills_the_device
 from stepwatch.probe.runtime.copies import NUMPY_TYPES, bytes_of
-from stepwatch.probe.runtime.torch_compat import is_cpu, is_nested
+from stepwatch.probe.runtime.torch_compat import foreach_norm, is_cpu, is_nested
 from stepwatch.probe.stats.small_norms import LEAST_TENSORS, SmallNorms
 
 MOST_TRANSFERS_IN_FLIGHT = 32
 _LARGEST_TAKEN_BYTES = 2**20
 _dtype_of, _device_of = operator.attrgetter("dtype"), Tensor.get_device
+_PLAIN = {Tensor}
 _HALF = (torch.float16, torch.bfloat16)
 _FLOATS = frozenset({*_HALF, torch.float32, torch.float64})
 _NUMERIC = _FLOATS | {torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool}
@@ -110,7 +111,7 @@ class Reading(Struct, gc=False, eq=False):
     held: list[float] | NDArray[Any]
     ready: bool = True
 
-    def arrived(self, numbers: Values) -> None:
+    def fill(self, numbers: Values) -> None:
         self.held, self.ready = numbers, True
 
     @property
@@ -133,7 +134,7 @@ class Reading(Struct, gc=False, eq=False):
 class Norms(Struct, gc=False, eq=False):
     """The L2 norm of each of several tensors. A norm of finite values can overflow, so Inf is only a hint."""
 
-    groups: list[tuple[Sequence[int], Reading]]
+    groups: Sequence[tuple[Sequence[int], Reading]]
     count: int
     known_total: float | None = None
 
@@ -169,27 +170,24 @@ class _Transfer(NamedTuple):
 
 class Readings:
     def __init__(self) -> None:
-        self.may_lag: Callable[[], bool] = bool
+        self.may_lag = False
         self.waiting: list[tuple[Reading, Tensor]] = []
         self.in_flight: deque[_Transfer] = deque()
         """With `sync` off, the transfers that the device has not reached yet."""
+        self.ticket = self.arrived = 0
+        """The number of the transfer that takes along everything taken so far, and of the last that is on the host."""
         self._sent = 0
         self._small_norms = SmallNorms()
 
-    @property
-    def ticket(self) -> int:
-        """Stands for everything that has been taken so far."""
-        return self._sent + bool(self.waiting)
-
-    def has_arrived(self, ticket: int) -> bool:
-        return ticket <= (self.in_flight[0].number - 1 if self.in_flight else self._sent)
+    def allow_lag(self, may_lag: bool) -> None:
+        self.may_lag = may_lag
 
     def take(self, values: Tensor) -> Reading:
         """Read a small one-dimensional tensor, as it is now."""
         if is_cpu(values):
             data = bytes_of(values, _LARGEST_TAKEN_BYTES)
             return Reading(np.frombuffer(data, NUMPY_TYPES[values.dtype]) if data else _to_numpy(values))
-        reading = Reading(np.zeros(values.numel()), ready=False)
+        reading, self.ticket = Reading(np.zeros(values.numel()), ready=False), self._sent + 1
         # Apple's GPUs have no float64.
         self.waiting.append(
             (reading, values.to(torch.float32 if values.device.type == "mps" else torch.float64, copy=True))
@@ -232,28 +230,31 @@ class Readings:
             return Norms([(positions, self._norms(members)) for positions, members in groups.values()], len(tensors))
 
     def norms_in_use(self, tensors: Sequence[Tensor]) -> Norms:
-        """For gradients and buffers, on every step. They have their memory, so no Python need run for each."""
-        is_plain = {*map(type, tensors)} == {Tensor} and not device.lost and not tensors[0].is_meta
-        if is_plain and len({*map(_dtype_of, tensors)}) == len({*map(_device_of, tensors)}) == 1:
-            try:
-                return Norms([(range(len(tensors)), self._norms(tensors))], len(tensors))
-            except RuntimeError as error:
-                # A sparse gradient, or a dtype that has no norm.
-                if kills_the_device(error):
-                    raise
-        return self.norms(tensors)
+        """For gradients and buffers, on every step. They have their memory, so no Python need run for each.
 
-    def gradient_norms(self, gradients: Sequence[Tensor]) -> Norms:
-        """Where the total is finite, it may be all that is known."""
-        if len(gradients) >= LEAST_TENSORS and is_cpu(gradients[0]) and {*map(type, gradients)} == {Tensor}:
-            total = self._small_norms.total(gradients)
-            if total is not None and math.isfinite(total):
-                return Norms([], 0, total)
-        return self.norms_in_use(gradients)
+        Where the total is finite, it may be all that is known.
+        """
+        if {*map(type, tensors)} != _PLAIN or len({*map(_dtype_of, tensors)}) > 1 or device.lost:
+            return self.norms(tensors)
+        first, count = tensors[0], len(tensors)
+        try:
+            if all(map(is_cpu, tensors)) and first.dtype not in _HALF:
+                total = self._small_norms.total(tensors) if count >= LEAST_TENSORS else None
+                if total is not None and math.isfinite(total):
+                    return Norms((), 0, total)
+                norms = [*map(Tensor.item, foreach_norm(tensors))]
+                return Norms(((range(count), Reading(norms)),), count, math.hypot(*norms))
+            if len({*map(_device_of, tensors)}) == 1 and not first.is_meta:
+                return Norms([(range(count), self._norms(tensors))], count)
+        except RuntimeError as error:
+            # A sparse gradient, or a dtype that has no norm.
+            if kills_the_device(error):
+                raise
+        return self.norms(tensors)
 
     def resolve(self, *, wait: bool = False) -> None:
         """The one wait: a single transfer from each device. With `sync` off it only collects what has come."""
-        wait = wait or not self.may_lag()
+        wait = wait or not self.may_lag
         if self.waiting:
             self._send(wait)
         while self.in_flight:
@@ -265,14 +266,16 @@ class Readings:
             self.in_flight.popleft()
             values, start = _to_numpy(transfer.on_host), 0
             for reading, count in () if device.lost else transfer.readings:
-                reading.arrived(values[start : start + count])
+                reading.fill(values[start : start + count])
                 start += count
+            self.arrived = self.in_flight[0].number - 1 if self.in_flight else self._sent
+        self.arrived = self._sent
 
     def _send(self, wait: bool) -> None:
         by_device = defaultdict(list)
         for reading, tensor in self.waiting:
             by_device[tensor.device].append((reading, tensor))
-        self.waiting, self._sent = [], self._sent + 1
+        self.waiting, self._sent = [], self.ticket
         for place, waiting in () if device.lost else by_device.items():
             joined, event = torch.cat([tensor for _, tensor in waiting]), None if wait else _event_for(place)
             on_host = joined.to("cpu", non_blocking=event is not None)
@@ -284,7 +287,7 @@ class Readings:
     def _norms(self, tensors: Sequence[Tensor]) -> Reading:
         if tensors[0].dtype in _HALF:
             return self.scalars(torch_compat.half_norms(tensors))
-        return self.scalars(torch_compat.foreach_norm(tensors))
+        return self.scalars(foreach_norm(tensors))
 
 
 def _event_for(place: torch.device) -> Any:

@@ -1,154 +1,124 @@
-"""One batch's way through training or evaluation, while it is happening."""
+"""One batch's way through training or evaluation: the evidence, while it is being gathered."""
 
 from __future__ import annotations
 
-import operator
 import time
 import weakref
-from typing import TYPE_CHECKING
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from msgspec import Struct, field
+from msgspec import field
 from torch import Tensor
+from torch.optim import Optimizer
 
 from stepwatch.probe.capture.batches import Batch
+from stepwatch.probe.capture.buffers import BufferCopy
 from stepwatch.probe.capture.models import Model
 from stepwatch.probe.capture.tape import Call, Tape
-from stepwatch.probe.output.step_buffer import Draft
-from stepwatch.probe.runtime import torch_compat
+from stepwatch.probe.loop.tracker import Progress
 from stepwatch.probe.runtime.randomness import RandomState
-from stepwatch.probe.runtime.sites import Site
-from stepwatch.probe.sampling.autograd_graph import GraphSample
-from stepwatch.probe.sampling.layers import LayerSample
+from stepwatch.probe.sampling.sample import Sample
+from stepwatch.probe.stats.baseline import Outline
 from stepwatch.probe.stats.labels import LabelSample
-from stepwatch.probe.stats.tensors import Measure
-from stepwatch.probe.stats.transfers import Norms, Reading
-from stepwatch.schema.records import Memory, Phase, Step
+from stepwatch.probe.stats.step_buffer import Row
+from stepwatch.probe.stats.tensors import Measure, OfCopy, measure
+from stepwatch.probe.stats.transfers import Norms, Reading, Readings
+from stepwatch.schema.records import Memory, Step
 
-if TYPE_CHECKING:
-    from stepwatch.probe.diagnosis.finding import Finding
-
-_kind_of = operator.attrgetter("device", "dtype")
-
-
-class BufferCopy:
-    """A model's small buffers as they were before its forward pass, at the cost of one kernel."""
-
-    def __init__(self, buffers: dict[str, Tensor]) -> None:
-        groups = [buffers]
-        if len({*map(_kind_of, buffers.values())}) > 1:
-            kinds = {*map(_kind_of, buffers.values())}
-            groups = [{path: b for path, b in buffers.items() if _kind_of(b) == kind} for kind in kinds]
-        self._groups = [
-            (dict(zip(group, map(Tensor.size, group.values()), strict=True)), torch_compat.flattened([*group.values()]))
-            for group in groups
-        ]
-
-    def tensors(self) -> dict[str, Tensor]:
-        return {
-            path: piece.view(shape)
-            for shapes, flat in self._groups
-            for (path, shape), piece in zip(
-                shapes.items(), flat.split([s.numel() for s in shapes.values()]), strict=True
-            )
-        }
+MOST_MEASURED_FIELDS = 32
+MOST_LOSSES = 4
+MOST_LOSS_CALLS = 16
+MOST_METRICS = 256
+MOST_ODDITIES = 64
+Metrics = dict[str, Reading | float]
 
 
-class LiveStep(Struct, eq=False):
+def prefix_at(position: int) -> str:
+    """What stands before the names of the fields of a step's first, second and later batches."""
+    return f"loader{position + 1}." if position else ""
+
+
+class LiveStep(Progress[Batch], eq=False, kw_only=True):
+    """Only its own methods write these fields."""
+
     tape: Tape
-    batches: list[Batch] = []
-    number: int = 0
-    epoch: int | None = None
-    phase: Phase | None = None
-    """Settled by the first backward pass, by a fault or by the step's end."""
-    is_counted: bool = False
-    job: int = 0
-    random: RandomState | None = None
-    started: float = field(default_factory=time.perf_counter)
-    seconds: float = 0
+    thread: int = 0
+    started: float = 0
     data_seconds: float | None = None
-    ended_at: float = 0
-    ticket: int = 0
-
-    guessed: bool = False
-    touched: Batch | None = None
-    """The batch that loose code used last, which is all there is to go by until a model is called."""
-    fetched_since: bool = False
+    random: RandomState | None = None
     inputs: Batch | None = None
+    """With no loader, what the model was called with."""
     inputs_call: Call | None = None
-
-    called: dict[int, None] = {}
-    """The ids of its models, in order."""
-    pinned: list[object] = []
+    buffers_before: dict[weakref.ref[Model], BufferCopy] | None = None
+    pinned: list[Any] = field(default_factory=list)
     """Its models, until its backward pass: a script that gives up on a NaN may let them go before we look."""
-    modes: dict[Model, bool] = {}
-    """Whether each model was in training mode for any of its calls."""
-    buffers_before: dict[weakref.ref[Model], BufferCopy] = {}
-    built_graph: bool = False
-    in_training_mode: bool = False
-    backwards: int = 0
-    updated: bool = False
-    failed: bool = False
     has_bad_index: bool = False
 
-    fields: dict[str, Measure] = {}
+    fields: dict[str, Measure] = field(default_factory=dict)
     output: Measure | None = None
     output_call: Call | None = None
     labels: LabelSample | None = None
-    losses: list[Reading] = []
+    losses: tuple[Reading, ...] = ()
     loss_call: Call | None = None
-    loss_site: Site | None = None
-    target_weights: list[Tensor] = []
+    target_weights: tuple[Tensor, ...] = ()
     """What each mean cross-entropy has divided by. It is 0 where every target is ignored."""
     loss_scale: Reading | None = None
     gradients: Norms | None = None
-    learning_rate: Reading | float | None = None
-    metrics: dict[str, Reading | float] = {}
-    memory: Memory | None = None
-
-    tables: dict[str, tuple[Reading | int, int]] = {}
-    layers: LayerSample | None = None
-    graph_is_due: bool = False
-    graph: GraphSample | None = None
-    loss_input: Reading | None = None
-    """Its magnitude, in float16. Loose code may have scaled the model's output, as by a temperature."""
-    weights_before: Tensor | None = None
-    update_ratio: Reading | None = None
-    suspected: Finding | None = None
+    learning_rate: Any = None
+    """A number, or a reading of one."""
+    metrics: Metrics | None = None
+    sample: Sample | None = None
+    oddities: tuple[object, ...] = ()
+    """Facts for the loop rules."""
 
     @property
     def batch(self) -> Batch | None:
         return self.batches[0] if self.batches else self.inputs
 
     @property
-    def first_called(self) -> int | None:
-        return next(iter(self.called), None)
-
-    @property
     def may_disguise_its_batch(self) -> bool:
         """In evaluation, loose code is not followed at all."""
         return self.phase != "train" or not self.batches or any(batch.may_be_disguised for batch in self.batches)
 
-    def all_batches(self) -> list[Batch]:
+    def all_batches(self) -> Sequence[Batch]:
         return [*self.batches, self.inputs] if self.inputs else self.batches
 
     def hold_datasets(self) -> None:
         for batch in self.batches:
             batch.hold_dataset()
 
-    def count_update(self) -> None:
-        self.updated = True
-        for batch in self.batches:
-            batch.updates += 1
+    def begin_with_batch(self, tape: Tape, random: RandomState, waited: float) -> None:
+        self.tape, self.random = tape, random
+        self.data_seconds = waited = waited + (self.data_seconds or 0)
+        self.started = time.perf_counter() - waited
+
+    def use_tape(self, tape: Tape) -> None:
+        self.tape = tape
+
+    def note_random(self, random: RandomState) -> None:
+        self.random = random
+
+    def take_as_batch(self, inputs: Batch | None, call: Call | None = None) -> None:
+        self.inputs, self.inputs_call = inputs, call
+
+    def measure_fields(self, batch: Batch, prefix: str, readings: Readings, wanted: Mapping[str, object]) -> None:
+        """Beyond the first few, only those that are `wanted`."""
+        for position, (name, kept) in enumerate(zip(batch.names, batch.kept, strict=False)):
+            if position < MOST_MEASURED_FIELDS or prefix + name in wanted:
+                taken = kept if type(kept) is OfCopy else measure(batch.tensor(position), readings)
+                if taken:
+                    self.fields[prefix + name] = taken
 
     def save_buffers(self, model: Model) -> None:
-        if (key := weakref.ref(model)) not in self.buffers_before and (buffers := model.buffers()):
-            self.buffers_before[key] = BufferCopy(buffers)
+        saved = self.buffers_before = self.buffers_before or {}
+        if (key := weakref.ref(model)) not in saved and (buffers := model.buffers()):
+            saved[key] = BufferCopy(buffers)
 
     def models_with_buffers(self) -> list[Model]:
-        return [model for reference in self.buffers_before if (model := reference())]
+        return [model for reference in self.buffers_before or () if (model := reference())]
 
     def saved_buffers(self, model: Model) -> dict[str, Tensor]:
-        copy = self.buffers_before.get(weakref.ref(model))
+        copy = self.buffers_before.get(weakref.ref(model)) if self.buffers_before else None
         return copy.tensors() if copy else {}
 
     def restore_buffers(self) -> None:
@@ -158,37 +128,90 @@ class LiveStep(Struct, eq=False):
                 if path in buffers and buffers[path].shape == before.shape:
                     buffers[path].data.copy_(before)
 
-    def draft(self, sequence: int) -> Draft:
-        batch, scale = self.batch, self.loss_scale.first if self.loss_scale else None
+    def note_output(self, output: Measure | None, call: Call) -> None:
+        self.output, self.output_call = output, call
+
+    def pin(self, module: object) -> None:
+        self.pinned.append(module)
+
+    def unpin(self) -> list[Any]:
+        pinned, self.pinned = self.pinned, []
+        return pinned
+
+    def note_labels(self, labels: LabelSample) -> None:
+        self.labels = labels
+
+    def note_target_weight(self, total: Tensor) -> None:
+        if len(self.target_weights) < MOST_LOSS_CALLS:
+            self.target_weights += (total,)
+
+    def note_loss(self, loss: Reading | None, scale: Reading | None = None, call: Call | None = None) -> None:
+        """One that is differentiated replaces one that was only computed."""
+        self.loss_scale, self.loss_call = scale, call or self.loss_call
+        if loss and len(self.losses) < MOST_LOSSES:
+            self.losses = (*self.losses, loss) if self.backwards else (loss,)
+
+    def note_gradients(self, norms: Norms) -> None:
+        self.gradients = norms
+
+    def note_rate(self, optimizer: Optimizer, readings: Readings) -> object:
+        """The step's is that of its first update."""
+        rate = optimizer.param_groups[0].get("lr") if optimizer.param_groups else None
+        if not self.updated:
+            is_number = type(rate) is float or isinstance(rate, int | float)
+            self.learning_rate = rate if is_number else readings.scalar(rate) if isinstance(rate, Tensor) else None
+        return rate
+
+    def note_metric(self, name: str, value: Reading | float) -> None:
+        metrics = self.metrics = self.metrics or {}
+        if len(metrics) < MOST_METRICS:
+            metrics[name] = value
+
+    def note_metrics(self, metrics: Metrics) -> None:
+        """Those that it has already stay."""
+        self.metrics = metrics | (self.metrics or {})
+
+    def note_bad_index(self) -> None:
+        self.has_bad_index = True
+
+    def note_oddity(self, fact: object) -> None:
+        if len(self.oddities) < MOST_ODDITIES:
+            self.oddities += (fact,)
+
+    def begin_sample(self, sample: Sample) -> Sample:
+        self.sample = sample
+        return sample
+
+    def row(self, ended: float, seconds: float, memory: Memory | None, job: int, outline: Outline | None) -> Row:
+        """Once its readings are on the host."""
+        scale, norms, rate = self.loss_scale.first if self.loss_scale else None, self.gradients, self.learning_rate
+        norm = norms and (norms.known_total or (norms.total() if norms.ready else None))
         record = Step(
-            sequence=sequence,
+            sequence=0,
             step=self.number,
             epoch=self.epoch,
             phase=self.phase or "eval",
-            time=self.ended_at,
-            seconds=self.seconds,
+            time=ended,
+            seconds=seconds,
             data_seconds=self.data_seconds,
             loss=self.losses[0].first if self.losses else None,
-            learning_rate=_number(self.learning_rate),
-            gradient_norm=self.gradients.total() / (scale or 1) if self.gradients and self.gradients.ready else None,
+            learning_rate=rate if type(rate) is float or rate is None else _number(rate),
+            gradient_norm=norm / scale if norm and scale else norm,  # type: ignore[arg-type]
             loss_scale=scale,
-            memory=self.memory,
-            job=self.job,
+            memory=memory,
+            job=job,
+            thread=self.thread,
         )
-        if batch and self.batches:
-            record.feed, record.batches_left = batch.feed_name(self.phase), batch.batches_left
-        if self.graph:
-            record.edges, record.attention_score = self.graph.edge_records(), self.graph.attention_score()
-            record.update_ratio = _number(self.update_ratio)
-        if self.tables:
-            record.tables = {name: (int(_number(top) or 0), size) for name, (top, size) in self.tables.items()}
+        if self.batches:
+            origin = self.batches[0].origin
+            record.feed = origin.training_name if self.phase == "train" else origin.evaluation_name
+            record.batches_left = self.batches[0].batches_left
         if self.metrics or len(self.losses) > 1:
             later_losses = {f"loss {position}": loss for position, loss in enumerate(self.losses[1:], 2)}
-            metrics = {name: _number(value) for name, value in (later_losses | self.metrics).items()}
+            metrics = {name: _number(value) for name, value in (later_losses | (self.metrics or {})).items()}
             record.metrics = {name: value for name, value in metrics.items() if value is not None}
-        outline = batch.outline() if batch else None
-        return Draft(record, self.fields, self.output, self.labels, self.layers, outline, self.failed)
+        return Row(record, self.fields, self.output, self.labels, self.sample, outline, self.failed)
 
 
-def _number(value: Reading | float | None) -> float | None:
-    return value.first if isinstance(value, Reading) else value
+def _number(value: Reading | float) -> float | None:
+    return value.first if isinstance(value, Reading) else float(value)

@@ -1,10 +1,128 @@
 """A parameter gets gradients and is not updated: no optimizer holds it, `step` is never called, `zero_grad` comes just
 before it, or the learning rate has decayed to nothing. A backbone that is left out on purpose does not count."""
 
+from __future__ import annotations
+
+from collections.abc import Iterator
+
 from stepwatch.rules import Rule
+from stepwatch.rules.loop.facts import Inventory, LoopFacts, LoopWarning, Parameter, Update, Values, needed
+from stepwatch.text.explanation import listed, number
 
 RULE = Rule(
     "frozen-parameter",
     "warning",
     "build the optimizer after the model is final, and keep layers in nn.ModuleList, not in a list",
 )
+
+LOOKS = 4
+STEPS_WITHOUT_AN_UPDATE = 100
+UPDATES_WITHOUT_GRADIENTS = 20
+UPDATES_WITHOUT_A_RATE = 200
+"""A schedule may pass through 0, or rest there for an epoch."""
+LEAST_RATE = 1e-14
+
+
+class FrozenParameter:
+    def __init__(self, patience: float) -> None:
+        self._patience = patience
+        self._without_gradients = 0
+        self._without_a_rate: dict[int, tuple[int, int, int | None]] = {}
+        """For each optimizer: the first and the latest of such updates in a row, and the first one's epoch."""
+        self._suspects: list[int] = []
+        self._first: Values | None = None
+        self._latest: Values | None = None
+        self._looks = 0
+
+    def observe(self, facts: LoopFacts) -> Iterator[LoopWarning]:
+        for update in facts.updates:
+            yield from self._lacks_gradients(update)
+            yield from self._lacks_a_rate(update, facts.epoch)
+        # One pass may be an accumulation, or a measurement of the gradients.
+        is_never_updated = not facts.sees_updates and (facts.epoch or 0) > 1 and facts.step > STEPS_WITHOUT_AN_UPDATE
+        # Steps that a device hands over together are all judged at one moment, and so make only one look.
+        if facts.graph is None or (self._latest and not self._latest.ready):
+            return
+        inventory = facts.graph.inventory() if is_never_updated or facts.graph.has_unheld_parameters else None
+        if not (inventory and inventory.optimizers):
+            self._suspects = []
+        elif is_never_updated:
+            if self._stand_still([p for p in inventory.parameters if p.is_in_graph and p.is_held]):
+                summary = f"{inventory.optimizers[0]} has made no update in {facts.step} steps"
+                yield LoopWarning(summary, "call optimizer.step() after backward()", cause="no update")
+        elif self._stand_still(suspects := _left_out_by_mistake(inventory)):
+            yield from () if suspects[0].is_held_by_an_unused_optimizer() else [_about(suspects)]
+
+    def _lacks_gradients(self, update: Update) -> Iterator[LoopWarning]:
+        if not update.has_had_gradients and update.is_first_of_step:
+            self._without_gradients += 1
+            if self._without_gradients == needed(UPDATES_WITHOUT_GRADIENTS, self._patience):
+                yield LoopWarning(
+                    f"{update.optimizer} found no gradient in any of its first {self._without_gradients} updates",
+                    "call zero_grad() before backward(), not after, and build the optimizer after the model is final",
+                    site=update.site,
+                    cause="no gradients",
+                )
+
+    def _lacks_a_rate(self, update: Update, epoch: int | None) -> Iterator[LoopWarning]:
+        if update.rate is None or not update.rate < LEAST_RATE <= update.highest_rate:
+            return
+        first, latest, first_epoch = self._without_a_rate.get(update.key, (0, -1, None))
+        if update.number != latest + 1:
+            first, first_epoch = update.number, epoch
+        self._without_a_rate[update.key] = first, update.number, first_epoch
+        count = update.number - first + 1
+        if count >= needed(UPDATES_WITHOUT_A_RATE, self._patience) and (epoch is None or epoch != first_epoch):
+            yield LoopWarning(
+                f"the learning rate has decayed to {number(update.rate)}: the last {count} updates were idle",
+                "a scheduler that counts epochs must be stepped once an epoch; otherwise lengthen the schedule",
+                site=update.site,
+                cause="no rate",
+            )
+
+    def _stand_still(self, suspects: list[Parameter]) -> bool:
+        """The script may be updating them by hand. A sample from a device is compared at the next look."""
+        keys, previous = [parameter.key for parameter in suspects], self._latest
+        self._latest = suspects[0].sample() if suspects else None
+        if (
+            self._latest
+            and self._first
+            and previous
+            and keys == self._suspects
+            and previous.numbers == self._first.numbers
+        ):
+            self._looks += 1
+        else:
+            self._suspects, self._first, self._looks = keys, self._latest, 0
+        return self._looks == needed(LOOKS, self._patience)
+
+
+def _left_out_by_mistake(inventory: Inventory) -> list[Parameter]:
+    """Giving the optimizer only a head, or only one of two networks, is a usual way to freeze the rest."""
+    held = [p for p in inventory.parameters if p.is_held]
+    has_orphans = any(p.name is None and p.is_declared and not p.has_gradient for p in held)
+    holds_no_model = all(p.name is None for p in held)
+    suspects = [p for p in inventory.parameters if _is_left_out(p) and p.name is None]
+    for parameters in inventory.models:
+        own, updated = [*filter(_is_left_out, parameters)], sum(p.is_held for p in parameters)
+        is_its_head = bool(own) and own[-1] is parameters[-1] and len(own) <= updated
+        if is_its_head or (has_orphans and (updated or holds_no_model)):
+            suspects += own
+        elif updated:
+            # No one unfreezes a layer only to leave it out.
+            suspects += [p for p in own if p.began_frozen]
+    return suspects
+
+
+def _is_left_out(parameter: Parameter) -> bool:
+    return parameter.is_in_graph and parameter.is_declared and not parameter.is_held
+
+
+def _about(suspects: list[Parameter]) -> LoopWarning:
+    names, shapes = [p.name for p in suspects if p.name], [str(list(p.shape)) for p in suspects]
+    what = listed("parameter", names) if names else f"unregistered parameters of {listed('shape', shapes)}"
+    module = (suspects[0].name or "").rpartition(".")[0]
+    return LoopWarning(f"gradients reach {what}, which no optimizer updates", module=module or None, cause="left out")
+
+
+DETECTOR = FrozenParameter

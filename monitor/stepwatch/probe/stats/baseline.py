@@ -4,12 +4,20 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from stepwatch.probe.capture.batches import Outline
 from stepwatch.schema.records import Memory, Phase, Step
 
 _WARM_UP_BATCHES = 3
 _MOST_FIELDS = 1024
+
+
+class Outline(NamedTuple):
+    """What is remembered of a batch once it has gone."""
+
+    names: list[str]
+    shapes: list[tuple[int, ...] | None]
+    nbytes: int
 
 
 @dataclass
@@ -19,7 +27,11 @@ class Span:
     count: int = 0
 
     def add(self, low: float, high: float, count: int = 1) -> None:
-        self.low, self.high, self.count = min(self.low, low), max(self.high, high), self.count + count
+        self.count += count
+        if low < self.low:
+            self.low = low
+        if high > self.high:
+            self.high = high
 
 
 @dataclass
@@ -32,6 +44,7 @@ class Usual:
     output_had_nan: bool = False
     early_memory: tuple[int, Memory] | None = None
     latest_memory: Memory | None = None
+    latest_outline: Outline | None = None
 
 
 class History:
@@ -44,8 +57,9 @@ class History:
     def add(self, record: Step, batch: Outline | None) -> None:
         usual = self.of(record.phase)
         usual.batches += 1
-        if batch and len(usual.largest_shapes) < _MOST_FIELDS:
-            usual.total_bytes += batch.nbytes
+        usual.total_bytes += batch.nbytes if batch else 0
+        if batch and batch is not usual.latest_outline and len(usual.largest_shapes) < _MOST_FIELDS:
+            usual.latest_outline = batch
             for name, shape in zip(batch.names, batch.shapes, strict=False):
                 largest = usual.largest_shapes.get(name, (0,))
                 if shape is not None and shape != largest and math.prod(shape) > math.prod(largest):
@@ -59,9 +73,9 @@ class History:
         if labels and labels.kind == "classes" and labels.values and not labels.out_of_range:
             top = min(labels.values[-1] + labels.width, labels.classes or math.inf) - 1
             usual.labels.add(labels.values[0], top, int(sum(labels.counts)))
-        # NaN in an output is meant only if the script has masked it out, and learnt from the rest.
-        has_learnt = all(value is not None and math.isfinite(value) for value in (record.loss, record.gradient_norm))
-        usual.output_had_nan |= bool(record.output and record.output.nan and has_learnt)
+        if record.output and record.output.nan:
+            # It is meant only if the script has masked it out, and learnt from the rest.
+            usual.output_had_nan |= all(v is not None and math.isfinite(v) for v in (record.loss, record.gradient_norm))
         usual.latest_memory = record.memory
         if usual.batches == _WARM_UP_BATCHES and record.memory:
             usual.early_memory = (record.step, record.memory)

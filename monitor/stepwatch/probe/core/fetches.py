@@ -1,0 +1,65 @@
+"""A training thread asks a loader for a batch."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+import torch
+
+from stepwatch.probe.capture.batches import FetchPlace
+from stepwatch.probe.capture.tape import Tape
+from stepwatch.probe.core.shared import Shared
+from stepwatch.probe.core.steps import Steps
+from stepwatch.probe.faults.exceptions import ExceptionDetector
+from stepwatch.probe.runtime import torch_compat
+from stepwatch.probe.runtime.sites import Site
+from stepwatch.probe.step.live_step import LiveStep
+
+
+class Fetches:
+    def __init__(self, shared: Shared, steps: Steps, exceptions: ExceptionDetector, thread: int) -> None:
+        self._shared, self._loaders, self._steps, self._tracker = shared, shared.loaders, steps, steps.tracker
+        self._policy, self._state = steps.context.policy, steps.context.call_state
+        self._exceptions, self._thread = exceptions, thread
+
+    def begin(self, iterator: Any) -> float:
+        """Returns when the wait began."""
+        tracker, loaders = self._tracker, self._loaders
+        if self._policy.intervenes:
+            self._policy.agreement.join(self._policy.settings.on_fault)
+        tracker.fetch_begins()
+        if loaders.in_shared_memory:
+            loaders.free_shared_memory()
+        if isinstance(iterator, torch_compat.WorkersIterator):
+            iteration = loaders.follow(iterator)
+            keys = iteration.requests.get(torch_compat.awaited_task(iterator))
+            self._shared.progress.loading(tracker.steps, tracker.epoch, iteration.dataset, keys)
+        return time.perf_counter()
+
+    def requested(self, iterator: Any, keys: object) -> None:
+        iteration = self._loaders.requested(iterator, keys)
+        if iteration.loading and not iteration.loading.workers:
+            self._shared.progress.loading(
+                self._tracker.steps, self._tracker.epoch, iteration.dataset, iteration.requests.get(0)
+            )
+
+    def end(self, iterator: Any, value: object, site: Site | None, began: float) -> None:
+        waited, injector, grad_enabled = time.perf_counter() - began, self._shared.injector, torch.is_grad_enabled()
+        keys = injector.served_keys() if injector else None
+        source = self._loaders.delivered(iterator, value, site, grad_enabled, self._tracker.steps, keys).source
+        assert source
+        if injector:
+            injector.after_fetch()
+        self._steps.fetched(source, waited)
+        wanted = grad_enabled and (source.feed.training_passes > 0 or not source.feed.evaluates)
+        if wanted != self._state.records_loose_code:
+            self._state.record_loose_code(wanted)
+
+    def exhausted(self) -> None:
+        self._shared.progress.between_passes(self._tracker.steps, self._tracker.epoch)
+
+    def failed(self, error: Exception, iterator: Any, site: Site | None) -> None:
+        batch = self._loaders.undelivered(iterator, FetchPlace(site, torch.is_grad_enabled()), self._tracker.steps)
+        step = LiveStep(tape=Tape(), thread=self._thread, batches=[batch])
+        self._exceptions.note(error, step, step.tape)

@@ -1,0 +1,159 @@
+"""A top-level call that is recorded as a whole: a module, a custom autograd function or a compiled function."""
+
+from __future__ import annotations
+
+import operator
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from stepwatch.probe.capture.batches import as_one_value
+from stepwatch.probe.capture.host_reads import Exposure, exposure_of
+from stepwatch.probe.capture.models import Model
+from stepwatch.probe.capture.tape import Call
+from stepwatch.probe.core.losses import Losses
+from stepwatch.probe.core.shared import Args, Kwargs, Shared
+from stepwatch.probe.core.steps import Steps
+from stepwatch.probe.distributed.replicas import Replicas
+from stepwatch.probe.faults.exceptions import ExceptionDetector
+from stepwatch.probe.runtime import torch_compat, trees
+from stepwatch.probe.runtime.sites import Site
+from stepwatch.probe.runtime.torch_compat import is_tracing
+from stepwatch.probe.sampling import inventory
+from stepwatch.probe.sampling.sample import STEPS_BETWEEN_TABLE_LOOKS
+from stepwatch.probe.stats.memory import GRAPH_TOKEN
+from stepwatch.probe.stats.tensors import measure
+from stepwatch.probe.step.live_step import LiveStep
+
+Begun = tuple[LiveStep, Call, Model | None]
+_requires_grad = operator.attrgetter("requires_grad")
+
+
+class ForwardPasses:
+    def __init__(
+        self, shared: Shared, steps: Steps, losses: Losses, exceptions: ExceptionDetector, replicas: Replicas
+    ) -> None:
+        context = steps.context
+        self._shared, self._marks, self._steps, self._tracker = shared, shared.loaders.marks, steps, steps.tracker
+        self._models, self._state, self._readings = context.models, context.call_state, context.readings
+        self._losses, self._exceptions, self._bad_values = losses, exceptions, steps.gate.bad_values
+        self._agreement, self._replicas = context.policy.agreement, replicas
+        self.exposure: Exposure | None = None
+        """Of the latest call."""
+
+    def begin(self, callee: Any, args: Args, kwargs: Kwargs, site: Site | None) -> Begun | None:
+        self.exposure = None
+        if is_tracing():
+            return None
+        steps, shared = self._steps, self._shared
+        skeleton, tensors = trees.split_call(args, kwargs)
+        is_module = isinstance(callee, nn.Module)
+        model = self._models.see(callee) if is_module else None
+        # A loss, a metric or a transform belongs to the step that is under way.
+        step = (None if model else self._tracker.current) or steps.arrive(callee, tensors)
+        training = callee.training if is_module else None
+        if model:
+            self._model_called(step, model, callee, tensors)
+        elif is_module and self._bad_values.pending:
+            self.exposure = exposure_of([callee])
+        # `nn.MSELoss()(a, b)` leaves no other owner, but a model must stay free to go.
+        target = weakref.ref(callee) if model and model.parameters else callee if is_module else callee.apply
+        call = steps.tape.record(target, skeleton, kwargs, tensors, site, self._marks, shared.budget, True, training)
+        if not step.batches and model and model.parameters and not any(tensor.grad_fn for tensor in tensors):
+            starts_over = call.grad_enabled and (not step.built_graph or id(callee) == step.first_called)
+            if step.inputs is None or starts_over:
+                steps.take_as_batch(step, as_one_value(args, kwargs), call)
+        if self.exposure and self.exposure is Exposure.WRITES_OUT and self._bad_values.pending:
+            steps.gate.settle(wait=True)
+        return step, call, model
+
+    def end(self, begun: Begun, callee: Any, args: Args, result: object) -> None:
+        (step, call, model), state = begun, self._state
+        results = self._steps.tape.returned(call, result)
+        has_graph = call.grad_enabled and any(map(_requires_grad, results))
+        if model and (model.parameters or not step.called):
+            self._model_returned(step, call, model, callee, results, has_graph)
+        else:
+            if not model:
+                self._marks.pass_on(trees.tensors_in(args), results)
+            if isinstance(callee, torch_compat.Loss) and len(args) > 1 and isinstance(args[1], Tensor):
+                self._losses.saw_loss(args[0], args[1])
+        may_be_the_loss = not (has_graph or step.built_graph or step.losses) and len(results) == 1
+        if may_be_the_loss and results[0].dim() == 0 and "loss" in type(callee).__name__.lower():
+            step.note_loss(self._readings.scalar(results[0]), call=call)
+        if step.built_graph:
+            if state.records_loose_code == self._steps.tape.is_full:
+                state.record_loose_code(not self._steps.tape.is_full)
+        elif model and step.batches and (source := step.batches[0].source) and not source.feed.training_passes:
+            state.record_loose_code(False)
+        if self._bad_values.pending and (self.exposure or not (state.records_loose_code or self._readings.may_lag)):
+            self._steps.gate.settle(wait=True)
+
+    def failed(self, error: Exception) -> None:
+        # Without gradients and before any training, raising is a common way to leave a forward pass early.
+        if torch.is_grad_enabled() or self._tracker.steps:
+            self._exceptions.note(error, self._tracker.current, self._steps.tape)
+
+    def begin_compiled(self, function: Callable[..., Any], args: Args, kwargs: Kwargs, site: Site | None) -> Begun:
+        """A compiled function is recorded as one call to the function that it was compiled from."""
+        steps, (skeleton, tensors) = self._steps, trees.split_call(args, kwargs)
+        step = steps.arrive(function, tensors)
+        target = weakref.ref(function) if isinstance(function, nn.Module) else function
+        call = steps.tape.record(target, skeleton, kwargs, tensors, site, self._marks, self._shared.budget)
+        if not step.batches and not step.inputs and tensors:
+            steps.take_as_batch(step, as_one_value(args, kwargs), call)
+        return step, call, None
+
+    def end_compiled(self, begun: Begun, result: object) -> None:
+        step, call, _ = begun
+        has_graph = any(map(_requires_grad, self._steps.tape.returned(call, result))) or step.built_graph
+        self._tracker.call_returned(step, None if step.called else id(call.callee()), has_graph, True)
+
+    def switched_to_evaluation(self) -> None:
+        step = self._tracker.current
+        if not (step and step.built_graph and not step.backwards):
+            self._state.record_loose_code(False)
+            if self._bad_values.pending and not self._readings.may_lag:
+                self._steps.gate.settle(wait=True)
+
+    def _model_called(self, step: LiveStep, model: Model, module: nn.Module, tensors: Any) -> None:
+        self.exposure, grad_enabled = model.exposure, torch.is_grad_enabled()
+        if self._shared.injector:
+            self._shared.injector.before_model(model, step)
+        if self._agreement.has_ranks and grad_enabled:
+            self._replicas.called(module)
+        if model.has_buffers and module.training:
+            step.save_buffers(model)
+        if not (grad_enabled or module.training):
+            model.note_evaluation()
+        elif model.sliced_tables and self._tracker.steps % STEPS_BETWEEN_TABLE_LOOKS == 0:
+            self._steps.sample_of(step).note_sliced_tables(model.sliced_tables, tensors)
+        if step.sample and step.sample.layers and grad_enabled:
+            self._state.observe(step.sample.layers)
+
+    def _model_returned(
+        self, step: LiveStep, call: Call, model: Model, module: nn.Module, results: list[Tensor], has_graph: bool
+    ) -> None:
+        is_new, had_graph = id(module) not in step.called, step.built_graph
+        # Where a network is called in pieces, its output is the last piece's. A teacher's does not count.
+        is_the_output = not step.backwards and ((is_new and has_graph == had_graph) or has_graph > had_graph)
+        if is_the_output and (floats := [*filter(Tensor.is_floating_point, results)]):
+            output = floats[0] if len(floats) == 1 else next(filter(Tensor.dim, floats), floats[0])
+            step.note_output(measure(output, self._readings), call)
+        if has_graph:
+            if not step.backwards and (is_new or not had_graph):
+                step.pin(module)
+            if module.training and not model.is_learning:
+                model.note_learning()
+            elif model.evaluations and not model.is_learning and (is_new or not had_graph):
+                step.note_oddity(inventory.in_eval_mode(model, self._models))
+            if (node := next(filter(_requires_grad, results)).grad_fn) is not None:
+                node.metadata["stepwatch"] = GRAPH_TOKEN  # type: ignore[index]
+            if step.sample and step.sample.layers and not torch_compat.children_of(module):
+                step.sample.layers.note_output(module, results)
+        self._tracker.call_returned(step, id(module), has_graph, module.training)
+        if self._exceptions.failure:
+            self._exceptions.resumed(training=False)

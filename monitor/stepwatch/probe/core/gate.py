@@ -1,0 +1,123 @@
+"""The one place that waits for the device, and asks of every step: are its loss, gradients and buffers finite?
+
+A step that passes costs nothing more. Anything else goes to the detectors.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from stepwatch.probe.capture.tape import Tape
+from stepwatch.probe.diagnosis.rerun import Goal
+from stepwatch.probe.faults.bad_values import BadValueDetector
+from stepwatch.probe.faults.check import Check
+from stepwatch.probe.faults.context import FaultContext
+from stepwatch.probe.faults.declared_ranges import RangeDetector
+from stepwatch.probe.faults.nonfinite import NonfiniteDetector
+from stepwatch.probe.faults.weights import WeightScanner
+from stepwatch.probe.runtime.sites import Site
+from stepwatch.probe.stats.tensors import Measure
+from stepwatch.probe.stats.transfers import Norms, Reading
+from stepwatch.probe.step.live_step import LiveStep
+
+# A loop that never updates must not queue checks without end.
+MOST_UNSETTLED_STEPS = 256
+MOST_UNREAD = 4096
+
+
+class Gate:
+    def __init__(self, context: FaultContext, on_passed: Callable[..., None]) -> None:
+        """`on_passed` gets each step that has ended, once all of its checks have been judged."""
+        self._context, self._readings, self._on_passed = context, context.readings, on_passed
+        self.nonfinite = NonfiniteDetector(context)
+        self.weights, self.ranges = WeightScanner(context, self.nonfinite), RangeDetector(context)
+        self.bad_values = BadValueDetector(context, self.nonfinite)
+        self.checks: deque[Check] = deque()
+        self._ended: deque[tuple[int, LiveStep, Any]] = deque()
+
+    def add_check(
+        self,
+        step: LiveStep,
+        tape: Tape,
+        goal: Goal,
+        site: Site | None,
+        loss: Reading | None = None,
+        is_scaled: bool = False,
+        parameters: Sequence[Tensor] = (),
+        gradients: Norms | None = None,
+        output: Measure | None = None,
+    ) -> Check:
+        buffer_norms, tracker = None, self._context.tracker
+        if step.buffers_before and step.phase == "train":
+            buffers: list[Tensor] = []
+            for model in step.models_with_buffers():
+                buffers += model.buffers().values()
+            buffer_norms = self._readings.norms_in_use(buffers)
+        check = Check(
+            step,
+            tape,
+            goal,
+            site,
+            loss,
+            is_scaled,
+            output,
+            parameters,
+            gradients,
+            buffer_norms,
+            step.unpin(),
+            tracker.fetches,
+            tracker.clearings,
+            self._readings.ticket,
+        )
+        self.checks.append(check)
+        return check
+
+    def add_ended(self, step: LiveStep, ending: Any) -> None:
+        self._ended.append((self._readings.ticket, step, ending))
+        # A training step's readings wait for the next update, as under accumulation.
+        if not step.backwards or not self._readings.waiting or len(self._ended) > MOST_UNSETTLED_STEPS:
+            self.settle()
+
+    def settle_if_free(self) -> None:
+        if not self._readings.waiting or len(self._readings.waiting) > MOST_UNREAD:
+            self.settle()
+
+    def settle(self, *, wait: bool = False) -> None:
+        """Read what is waiting on the device, judge it, and pass on the steps that have ended.
+
+        With `sync` off, and unless told to wait, that goes only as far as the device has got.
+        """
+        readings, checks, ended = self._readings, self.checks, self._ended
+        if readings.waiting or readings.in_flight:
+            readings.resolve(wait=wait)
+        if self.weights.pending:
+            self.weights.settle()
+        if self.ranges.pending:
+            self.ranges.settle()
+        if self.bad_values.pending:
+            self.bad_values.settle()
+        while checks and checks[0].ticket <= readings.arrived:
+            check = checks.popleft()
+            if check.step.has_bad_index:
+                continue
+            if not _passes(check):
+                self.nonfinite.examine(check)
+            elif self.nonfinite.is_alert or self._context.known.cause:
+                self.nonfinite.passed(check)
+        while ended and ended[0][0] <= readings.arrived:
+            _, step, ending = ended.popleft()
+            self._on_passed(step, ending)
+
+
+def _passes(check: Check) -> bool:
+    if (gradients := check.gradients) is None:
+        return False
+    total = gradients.known_total or gradients.total()
+    if check.buffer_norms:
+        total += check.buffer_norms.total()
+    return math.isfinite(total + check.loss.held[0] if check.loss else total)

@@ -1,0 +1,70 @@
+"""Tells a thread's guards when they may repair a value, and takes what they find."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from stepwatch.probe.capture.host_reads import Exposure
+from stepwatch.probe.core.forward_passes import ForwardPasses
+from stepwatch.probe.core.losses import Losses
+from stepwatch.probe.core.steps import Steps
+from stepwatch.probe.faults.exceptions import ExceptionDetector
+from stepwatch.probe.guards.checks import Note, Timing
+from stepwatch.probe.guards.violations import Violation
+from stepwatch.probe.runtime import torch_compat
+from stepwatch.probe.runtime.call_state import BACKWARD, COMPILED, FORWARD
+from stepwatch.probe.sampling.sample import STEPS_BETWEEN_TABLE_LOOKS
+
+
+class GuardedOps:
+    def __init__(self, steps: Steps, forward: ForwardPasses, losses: Losses, exceptions: ExceptionDetector) -> None:
+        context = steps.context
+        self._steps, self._tracker, self._bad_values = steps, steps.tracker, steps.gate.bad_values
+        self._state, self._readings, self.policy = context.call_state, context.readings, context.policy
+        self._forward, self._exceptions = forward, exceptions
+        self.saw_class_targets, self.saw_target_weight = losses.saw_class_targets, losses.saw_target_weight
+
+    def saw_lookup(self, table: Tensor, indices: Tensor) -> None:
+        if (step := self._tracker.current) and self._tracker.steps % STEPS_BETWEEN_TABLE_LOOKS == 0:
+            self._steps.sample_of(step).note_lookup(table, indices)
+
+    def awaits_a_backward_pass(self) -> bool:
+        """On a device it runs on the device's own thread, and `autograd.grad` passes no hook of ours."""
+        return self._state.within is BACKWARD or self._state.rerunning or bool(self._bad_values.pending)
+
+    def may_repair_on_host(self) -> bool:
+        """Only to get a training step as far as its update, which `skip` will drop."""
+        step = self._tracker.current
+        if not self.policy.outlasts_a_bad_index or self._state.in_update:
+            return False
+        return self._state.within is BACKWARD or (step is not None and self._tracker.looks_like_training(step))
+
+    def timing_on_device(self) -> Timing:
+        """A value is repaired only where the flag is sure to be read before an update, and before the script reads."""
+        state, step = self._state, self._tracker.current
+        if torch_compat.in_backward():
+            return Timing.LATER if self.awaits_a_backward_pass() else Timing.NEVER
+        if step is None or state.within is COMPILED:
+            return Timing.NEVER
+        trains = step.built_graph or (state.records_loose_code and torch.is_grad_enabled())
+        if self._readings.may_lag:
+            return Timing.LATER if trains or (state.within and torch.is_grad_enabled()) else Timing.NEVER
+        is_exposed = state.within is FORWARD and self._forward.exposure is Exposure.WRITES_OUT
+        if state.in_update or (is_exposed and not self.policy.outlasts_a_bad_index):
+            return Timing.NOW
+        return Timing.LATER if state.within or trains else Timing.NOW
+
+    def is_set(self, flag: Tensor) -> bool:
+        """Whatever else waits to be read comes along, so that an evaluation batch needs no second wait."""
+        reading = self._readings.take(flag.reshape(1))
+        self._readings.resolve(wait=True)
+        return bool(reading.first)
+
+    def noted(self, note: Note) -> None:
+        self._bad_values.add(note, self._tracker.open(), self._steps.tape)
+        if self._state.within is None and not note.in_backward:
+            self._state.leave(None, must_see_reads=True)
+
+    def rejected(self, violation: Violation, error: Exception) -> None:
+        self._exceptions.note(error, self._tracker.current, self._steps.tape, violation)

@@ -1,0 +1,90 @@
+"""The torch functions that the script calls between its modules, such as those of a hand-written loss."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stepwatch.probe.capture.batches import as_one_value
+from stepwatch.probe.capture.functions import Nature
+from stepwatch.probe.capture.tape import Call, Outside
+from stepwatch.probe.core.losses import Losses
+from stepwatch.probe.core.shared import Args, Kwargs, Shared
+from stepwatch.probe.core.steps import Steps
+from stepwatch.probe.faults.exceptions import ExceptionDetector
+from stepwatch.probe.runtime import trees
+from stepwatch.probe.runtime.sites import Site
+from stepwatch.probe.runtime.torch_compat import is_tracing
+
+Begun = tuple[Call, Sequence[Tensor]]
+
+
+class LooseCalls:
+    def __init__(self, shared: Shared, steps: Steps, losses: Losses, exceptions: ExceptionDetector) -> None:
+        self._shared, self._marks, self._steps, self._tracker = shared, shared.loaders.marks, steps, steps.tracker
+        self._losses, self._exceptions = losses, exceptions
+
+    def begin(self, function: Any, nature: Nature, args: Args, kwargs: Kwargs, site: Site | None) -> Begun | None:
+        tape = self._steps.tape
+        if nature.exports:
+            for batch in self._marks.of(args[:1]):
+                batch.note_export()
+        # For such as `torch.tensor(array)`, the result is held in place of the array.
+        if not nature.recorded or tape.is_full or is_tracing() or (args and isinstance(args[0], np.ndarray)):
+            return None
+        skeleton, tensors = trees.split_call(args, kwargs)
+        in_place = nature.in_place or "out" in kwargs or bool(kwargs.get("inplace"))
+        if not torch.is_grad_enabled() and any(tensor.requires_grad and tensor.is_leaf for tensor in tensors):
+            # An update, an average of weights or the loading of a checkpoint, and no part of the loss.
+            if in_place:
+                self._steps.gate.weights.note_write(tensors[0], site)
+            return None
+        if kwargs.get("generator") is not None:
+            # A second draw would differ, and would disturb the user's generator. The result is held instead.
+            if in_place and tensors:
+                tape.forget(tensors[0])
+            return None
+        step, shared = self._tracker.current, self._shared
+        if step and not step.batches and (marked := self._marks.of(tensors)):
+            self._tracker.touched(marked[0])
+        if shared.injector:
+            shared.injector.before_loose_call([*tensors])
+        call = tape.record(
+            function, skeleton, kwargs, tensors, site, self._marks, shared.budget, nature.random, None, in_place
+        )
+        return call, tensors
+
+    def end(self, begun: Begun, nature: Nature, args: Args, result: object) -> None:
+        call, inputs = begun
+        results = self._steps.tape.returned(call, result)
+        if results and results[0].requires_grad:
+            for operand, tensor in zip(call.operands, inputs, strict=True):
+                if type(operand) is Outside and operand.requires_grad and tensor.is_leaf and not results[0].is_leaf:
+                    self._used_parameter(inputs)
+                    break
+        if len(results) != 1 or not results[0].requires_grad:
+            self._marks.pass_on(inputs, results)
+        if nature.is_loss and len(args) > 1 and isinstance(args[1], Tensor):
+            self._losses.saw_loss(args[0], args[1])
+        elif nature.subtracts and len(inputs) == 2:
+            self._losses.saw_difference(inputs)
+
+    def failed(self, error: Exception) -> None:
+        # Libraries try things on tensors and catch the error. Only inside the loop can that have ended the training.
+        step = self._tracker.current
+        source = step.batches[0].source if step and step.batches else None
+        if step and (source.in_progress if source else not step.backwards and (step.built_graph or step.touched)):
+            self._exceptions.note(error, step, self._steps.tape)
+
+    def _used_parameter(self, tensors: Sequence[Tensor]) -> None:
+        """In a loop with no module, this is the forward pass."""
+        step = self._tracker.current
+        if step is None or not step.built_graph or step.fetched_since or (step.backwards and not step.batches):
+            step = self._steps.arrive(None, tensors)
+            self._tracker.call_returned(step, None, True, True)
+            if not step.batches and not step.inputs and (data := [t for t in tensors if not t.requires_grad]):
+                self._steps.take_as_batch(step, as_one_value(data, {}), None)

@@ -1,0 +1,65 @@
+"""What a loss is given: the step's labels, and shapes that do not match."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from stepwatch.probe.capture.batches import Marks
+from stepwatch.probe.core.steps import Steps
+from stepwatch.probe.runtime import sites
+from stepwatch.probe.runtime.torch_compat import is_nested
+from stepwatch.probe.stats.labels import LabelSample
+from stepwatch.probe.step.live_step import LiveStep
+from stepwatch.rules.loop.facts import LossShapes
+
+
+class Losses:
+    def __init__(self, steps: Steps, marks: Marks) -> None:
+        self._steps, self._tracker, self._readings, self._marks = steps, steps.tracker, steps.context.readings, marks
+
+    def saw_loss(self, output: object, target: Tensor) -> None:
+        if (step := self._tracker.current) is None:
+            return
+        if step.labels is None:
+            self._take_labels(step, target)
+        if isinstance(output, Tensor):
+            if target.is_floating_point():
+                _note_shapes(step, "the loss", output, target)
+            if output.dtype is torch.float16 and self._tracker.steps >= self._steps.schedule.graph_due_at:
+                self._steps.sample_of(step).note_half_precision_loss(output)
+
+    def saw_class_targets(self, target: Tensor, classes: int, ignore: int) -> None:
+        """From a guard, which also sees a loss inside a model."""
+        if step := self._tracker.current:
+            if step.labels is None:
+                self._take_labels(step, target, classes, ignore)
+            if self._tracker.steps >= self._steps.schedule.graph_due_at:
+                self._steps.sample_of(step).note_loss_site(sites.here())
+
+    def saw_target_weight(self, total: Tensor) -> None:
+        if step := self._tracker.current:
+            step.note_target_weight(total)
+
+    def saw_difference(self, tensors: Sequence[Tensor]) -> None:
+        """A model's column less a vector of the batch. A pairwise loss would add the dimension itself."""
+        step, tape, (vector, column) = self._tracker.current, self._steps.tape, sorted(tensors, key=Tensor.dim)
+        if step and (vector.dim(), column.dim()) == (1, 2) and not vector.requires_grad and torch.is_grad_enabled():
+            number = tape.number_of(column) if self._marks.of([vector]) else None
+            calls = () if number is None else reversed(tape.calls)
+            maker = next((call for call in calls if number in (call.results or ())), None)
+            if maker and maker.training is not None:
+                _note_shapes(step, "a subtraction", column, vector)
+
+    def _take_labels(
+        self, step: LiveStep, target: Tensor, classes: int | None = None, ignore: int | None = None
+    ) -> None:
+        if not (target.requires_grad or is_nested(target) or target.is_sparse):
+            step.note_labels(LabelSample.of(target, self._readings, classes, ignore))
+
+
+def _note_shapes(step: LiveStep, what: str, output: Tensor, target: Tensor) -> None:
+    if output.requires_grad and not is_nested(output) and output.shape != target.shape:
+        step.note_oddity(LossShapes(what, tuple(output.shape), tuple(target.shape), sites.here()))

@@ -1,0 +1,204 @@
+"""A step's life: it gives the step its tape and its random state, measures its batches, and sends it on its way."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from stepwatch.probe.capture.batches import Batch
+from stepwatch.probe.capture.models import Models
+from stepwatch.probe.capture.tape import Call, Tape
+from stepwatch.probe.core.gate import MOST_UNREAD, Gate
+from stepwatch.probe.core.shared import Shared
+from stepwatch.probe.diagnosis.rerun import Goal
+from stepwatch.probe.faults.context import FaultContext
+from stepwatch.probe.faults.loop_rules import LoopRules
+from stepwatch.probe.faults.on_fault import Policy
+from stepwatch.probe.loop.batch_queue import BatchQueue
+from stepwatch.probe.loop.passes import Pass
+from stepwatch.probe.loop.tracker import Tracker
+from stepwatch.probe.runtime import randomness
+from stepwatch.probe.runtime.call_state import CallState
+from stepwatch.probe.runtime.torch_compat import is_cpu
+from stepwatch.probe.sampling.sample import Sample, Schedule
+from stepwatch.probe.stats.baseline import Outline
+from stepwatch.probe.stats.labels import LabelSample
+from stepwatch.probe.stats.memory import MemoryGauge
+from stepwatch.probe.stats.transfers import Reading, Readings, same_values
+from stepwatch.probe.step.live_step import MOST_METRICS, LiveStep, Metrics, prefix_at
+from stepwatch.schema.records import Memory
+
+STEPS_TO_LEARN_A_LOOP = 20
+
+
+class _Ending(NamedTuple):
+    time: float
+    seconds: float
+    memory: Memory | None
+    job: int
+
+
+class Steps:
+    def __init__(
+        self, shared: Shared, thread: int, models: Models, state: CallState, readings: Readings, policy: Policy
+    ) -> None:
+        self._shared, self._thread, self._models, self._readings = shared, thread, models, readings
+        self._policy, self._marks, self._reports = policy, shared.loaders.marks, shared.reports
+        self.queue: BatchQueue[Batch] = BatchQueue(shared.loaders.this_thread.fetcher)
+        self.tracker: Tracker[Batch, LiveStep] = Tracker(self, self.queue, torch.is_grad_enabled)
+        self.context = FaultContext(self.tracker, models, state, readings, shared.reports, policy)
+        self.gate, self._loop_rules = Gate(self.context, self._pass_on), LoopRules(self.context)
+        self.tape, self.schedule = Tape(), Schedule()
+        self.plain_steps = 0
+        """How many in a row have had one backward pass for one batch; -1 once any has not."""
+        self.latest_seconds = 1.0
+        self._random, self._gauge = randomness.StateOfEachStep(), MemoryGauge()
+        self._memory: Memory | None = None
+        self._outline: Outline | None = None
+        self._metrics: Metrics = {}
+
+    def new_step(self) -> LiveStep:
+        return LiveStep(tape=self.tape, thread=self._thread, started=time.perf_counter())
+
+    def fetched(self, source: Pass[Batch], waited: float) -> None:
+        if (tape := self.tape).calls:
+            current = self.tracker.current
+            self.tape = Tape(tape if current and current.built_graph else None)
+        if not (step := self.tracker.fetched(source)).batches:
+            step.begin_with_batch(self.tape, self._random.take(), waited)
+
+    def arrive(self, callee: object, tensors: Sequence[Tensor]) -> LiveStep:
+        """The step that a top-level call belongs to."""
+        tracker, tape = self.tracker, self.tape
+        # Forward passes with gradients on and no backward pass make one step that never ends.
+        if len(self._readings.waiting) > MOST_UNREAD:
+            self.gate.settle()
+        previous = tracker.current
+        continues = bool(previous and previous.batches) and any(
+            tensor.requires_grad and tape.number_of(tensor) is not None for tensor in tensors
+        )
+        step = tracker.call_begins(id(callee), self._marks.of(tensors) or self._recognise(tensors), continues)
+        if tape.is_full:
+            self.tape = Tape()
+        elif previous and step is not previous and previous.tape is tape and tape.calls:
+            self.tape = (
+                Tape(tape if previous.built_graph else None) if previous.batches or not previous.backwards else tape
+            )
+        if step.tape is not self.tape:
+            step.use_tape(self.tape)
+        if not step.built_graph and torch.is_grad_enabled():
+            if self._policy.intervenes:
+                self._policy.agreement.count_heads(self._policy.settings.on_fault)
+            if step.random is None or (not step.batches and step.data_seconds is None):
+                step.note_random(self._random.take())
+            if tracker.steps >= self.schedule.layers_due_at:
+                self.schedule.claim_layers(tracker.steps)
+                self.sample_of(step).take_layers()
+        trains = tracker.looks_like_training(step)
+        number, batch = step.number if step.phase else tracker.steps + trains, step.batches[0] if step.batches else None
+        self._shared.progress.computing(number, tracker.epoch, trains, batch, False)
+        return step
+
+    def sample_of(self, step: LiveStep) -> Sample:
+        return step.sample or step.begin_sample(Sample(self._models, self._readings))
+
+    def take_as_batch(self, step: LiveStep, value: object, call: Call | None) -> None:
+        """In a loop with no loader."""
+        step.take_as_batch(batch := self._shared.loaders.inputs_as_batch(value), call)
+        if call is None or call.grad_enabled:
+            self._measure(step, batch, "")
+
+    def next_tape(self) -> None:
+        self.tape = Tape(self.tape)
+
+    def log(self, name: str, value: Reading | float) -> None:
+        step = self.tracker.current
+        if step and step.called:
+            step.note_metric(name, value)
+        elif len(self._metrics) < MOST_METRICS:
+            self._metrics[name] = value
+
+    def send_late_metrics(self) -> None:
+        """What was logged after the last step, such as a final score."""
+        if self._metrics:
+            step = LiveStep(tape=Tape(), thread=self._thread, metrics=self._metrics, phase="eval")
+            self.tracker.place(step)
+            self._metrics = {}
+            self.gate.add_ended(step, _Ending(time.time(), 0, None, self._models.job))
+            self.gate.settle(wait=True)
+
+    def batches_joined(self, step: LiveStep, batches: Sequence[Batch]) -> None:
+        if step.inputs:
+            step.take_as_batch(None)
+        for position, batch in enumerate(step.batches):
+            if batch in batches:
+                self._measure(step, batch, prefix_at(position) if position else "")
+
+    def step_ended(self, step: LiveStep) -> None:
+        seconds, batches = time.perf_counter() - step.started, step.batches
+        self._shared.budget.step_ended()
+        if step.backwards:
+            self.latest_seconds = seconds
+            self.plain_steps = self.plain_steps + 1 if step.backwards == 1 and batches and self.plain_steps >= 0 else -1
+        else:
+            self._check_without_backward(step)
+        if (batches or step.backwards) and (step.is_counted or step.phase != "train"):
+            if step.labels is None and batches and (target := batches[0].labels()) is not None:
+                step.note_labels(LabelSample.of(target, self._readings))
+            if self._metrics:
+                step.note_metrics(self._metrics)
+                self._metrics = {}
+            if (memory := self._gauge.read()) is not self._memory:
+                self._memory = memory
+                self._shared.progress.note_memory(memory.host)
+            self.gate.add_ended(step, tuple.__new__(_Ending, (time.time(), seconds, memory, self._models.job)))
+        else:
+            self.gate.settle()
+        for batch in batches:
+            # On a device it may be judged some steps later.
+            if batch.copied_bytes < batch.nbytes and batch.is_in_shared_memory:
+                batch.leave_shared_memory()
+
+    def _pass_on(self, step: LiveStep, ending: _Ending) -> None:
+        batch, outline = step.batches[0] if step.batches else step.inputs, self._outline
+        # Sharing one leaves nothing for the garbage collector to follow.
+        if batch and outline != (batch.names, batch.shapes, batch.nbytes):
+            outline = self._outline = Outline(batch.names, batch.shapes, batch.nbytes)
+        self._reports.buffer.add(step.row(*ending, outline if batch else None), batch.copied_bytes if batch else 0)
+        if step.sample or step.oddities:
+            if step.backwards and step.sample and step.sample.layers:
+                self.schedule.note_layers(step.number, ending.seconds, step.sample.layers.seconds)
+            self._loop_rules.observe(step)
+        self._reports.step(step, batch)
+        suspect = self.gate.nonfinite.suspect
+        if not (step.failed or (suspect and suspect.check.step is step)):
+            for each in step.batches or step.all_batches():
+                each.retire()
+
+    def _measure(self, step: LiveStep, batch: Batch, prefix: str) -> None:
+        step.measure_fields(batch, prefix, self._readings, valid := self._policy.settings.valid)
+        if valid:
+            self.gate.ranges.add(step)
+
+    def _recognise(self, tensors: Sequence[Tensor]) -> list[Batch]:
+        """By value, where several batches are waiting and a copy has lost its mark. Only on the host is that free."""
+        waiting = self.queue.ambiguous() if tensors and is_cpu(tensors[0]) else []
+        return [b for b in waiting if any(is_cpu(t) and same_values(tensors[0], t) for t in b.tensors)][:1]
+
+    def _check_without_backward(self, step: LiveStep) -> None:
+        """An evaluation, or a batch that the script has chosen to skip."""
+        tape = step.tape
+        if step.phase == "train" and tape.last_scalar:
+            number, value = tape.last_scalar
+            site = next((call.site for call in reversed(tape.calls) if number in (call.results or ())), None)
+            self.gate.add_check(step, tape, Goal([number]), site, self._readings.scalar(value))
+        elif step.phase == "train":
+            self.gate.add_check(step, tape, Goal(calls=tape.calls[-1:]), None)
+        elif step.output_call:
+            calls = [step.output_call, *filter(None, [step.loss_call])]
+            loss = step.losses[0] if step.losses else None
+            self.gate.add_check(step, tape, Goal(calls=calls), calls[-1].site, loss, output=step.output)

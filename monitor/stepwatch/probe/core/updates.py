@@ -1,0 +1,74 @@
+"""The optimizer's step: the last moment at which the weights are unharmed, and the step's one wait."""
+
+from __future__ import annotations
+
+from torch import nn
+from torch.optim import Optimizer
+
+from stepwatch.probe.capture.models import parameters_of
+from stepwatch.probe.core.shared import Shared
+from stepwatch.probe.core.steps import Steps
+from stepwatch.probe.distributed.replicas import Replicas
+from stepwatch.probe.sampling.updates import UpdateWatch
+
+
+class Updates:
+    def __init__(self, shared: Shared, steps: Steps, watch: UpdateWatch, replicas: Replicas) -> None:
+        context = steps.context
+        self._shared, self._tracker, self._gate = shared, steps.tracker, steps.gate
+        self._models, self._readings = context.models, context.readings
+        self._policy, self._agreement = context.policy, context.policy.agreement
+        self._watch, self._replicas = watch, replicas
+
+    def gradients_cleared(self, owner: Optimizer | nn.Module) -> None:
+        if self._agreement.is_open:
+            self._check_discarded(owner)
+        if isinstance(owner, Optimizer):
+            self._models.see_optimizer(owner)
+        if self._policy.sees_updates is None and (step := self._tracker.trained_last) and not step.updated:
+            self._policy.update_was_missed()
+        self._tracker.gradients_cleared()
+        self._watch.cleared(owner)
+
+    def before(self, optimizer: Optimizer, *, is_certain: bool = True) -> None:
+        """It is not certain where a GradScaler may yet leave the update out."""
+        gate, policy, step = self._gate, self._policy, self._tracker.trained_last
+        if self._shared.injector:
+            self._shared.injector.before_update(optimizer)
+        self._models.see_optimizer(optimizer)
+        if not policy.sees_updates:
+            policy.update_was_seen()
+        if is_among_ranks := self._agreement.is_open:
+            self._agreement.before_update(optimizer)
+        if gate.checks or gate.bad_values.pending or is_among_ranks:
+            if step:
+                step.note_rate(optimizer, self._readings)
+            gate.settle()
+        if gate.nonfinite.suspect or is_among_ranks:
+            gate.nonfinite.before_update(optimizer)
+        if step and step.sample and not step.updated:
+            step.sample.before_update(optimizer)
+        if policy.intervenes and is_certain and not policy.interruption:
+            policy.before_step(optimizer)
+
+    def after(self, optimizer: Optimizer) -> None:
+        if (step := self._tracker.trained_last) is None:
+            return
+        rate = step.note_rate(optimizer, self._readings)
+        if step.sample:
+            step.sample.after_update(optimizer)
+        if odd := self._watch.after_update(optimizer, rate, not step.updated):
+            step.note_oddity(odd)
+        if self._agreement.has_ranks:
+            self._replicas.after_update(optimizer, step.number)
+        self._tracker.updated(step)
+        if self._gate.weights.after_update(optimizer, step):
+            self._gate.settle_if_free()
+
+    def _check_discarded(self, owner: Optimizer | nn.Module) -> None:
+        """This rank's script passes over the update. Another rank's may be about to apply the same gradients."""
+        nonfinite = self._gate.nonfinite
+        if nonfinite.are_all_cleared(parameters_of(owner) if isinstance(owner, Optimizer) else owner.parameters()):
+            self._gate.settle()
+            nonfinite.decide(harmful=False)
+            self._policy.update_is_over()

@@ -1,0 +1,92 @@
+"""The values that guards have checked or repaired, until their flags are read."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from stepwatch.probe.capture.tape import Tape
+from stepwatch.probe.diagnosis import out_of_range
+from stepwatch.probe.diagnosis.finding import Finding
+from stepwatch.probe.diagnosis.rerun import Goal
+from stepwatch.probe.faults.context import FaultContext
+from stepwatch.probe.faults.nonfinite import NonfiniteDetector
+from stepwatch.probe.guards.checks import Note
+from stepwatch.probe.guards.violations import Violation
+from stepwatch.probe.output.reporter import Report
+from stepwatch.probe.runtime import torch_compat
+from stepwatch.probe.runtime.containment import contained
+from stepwatch.probe.stats.transfers import Reading
+from stepwatch.probe.step.live_step import LiveStep
+from stepwatch.rules.faults import index_out_of_range, probability_out_of_range
+
+MOST_EVIDENCE_BYTES = 16 * 2**20
+"""Of a device's memory, for all unread guards together. Beyond it, the values come from running the step again."""
+FOLLOWS_FROM_EARLIER = "fix the earlier fault; this error follows from it"
+
+
+@dataclass
+class _Unread:
+    note: Note
+    found: Reading
+    step: LiveStep
+    tape: Tape
+    goal: Goal
+    ticket: int
+
+
+class BadValueDetector:
+    def __init__(self, context: FaultContext, nonfinite: NonfiniteDetector) -> None:
+        self._context, self._nonfinite = context, nonfinite
+        self.pending: list[_Unread] = []
+        self._evidence_bytes = 0
+
+    def add(self, note: Note, step: LiveStep, tape: Tape) -> None:
+        readings = self._context.readings
+        found = readings.take(note.any_broken.reshape(1))
+        self._evidence_bytes = self._evidence_bytes if self.pending else 0
+        if note.evidence and not found.ready:
+            self._evidence_bytes += sum(map(torch_compat.storage_bytes, note.evidence))
+            note = note if self._evidence_bytes <= MOST_EVIDENCE_BYTES else note._replace(evidence=None)
+        self.pending.append(_Unread(note, found, step, tape, Goal(calls=tape.calls[-1:]), readings.ticket))
+
+    def unread_flags(self) -> list[Tensor]:
+        return [unread.note.any_broken for unread in self.pending if unread.note.repaired]
+
+    def settle(self) -> None:
+        context, policy = self._context, self._context.policy
+        arrived = [unread for unread in self.pending if unread.ticket <= context.readings.arrived]
+        del self.pending[: len(arrived)]
+        # Backward meets a value again that was reported on the way forward.
+        bad = next((u for u in arrived if u.found.first and not (u.note.in_backward and u.step.has_bad_index)), None)
+        if bad is None:
+            return
+        step, note, violation = bad.step, bad.note, bad.note.read()
+        step.note_bad_index()
+        context.tracker.cut_short(step)
+        self._nonfinite.confirm_if_harmful()
+        cause = context.known.cause if violation.has_nonfinite else None
+        finding = explain(context, step, bad.tape, bad.goal, violation)
+        # Among ranks, it is too late in backward to have the others drop the update too.
+        may_skip = step.phase == "train" and note.repaired and not (note.in_backward and policy.agreement.is_unanimous)
+        skipped = may_skip and policy.skips and not policy.is_off(finding.rule.name)
+        state = context.state(step, bad.tape)
+        incident = context.reports.fault(Report(finding, step, state, caused_by=cause, skipped=skipped))
+        self._nonfinite.forget(step)
+        policy.apply(incident, step, has_update=skipped)
+        if not note.repaired:
+            context.known.note(incident, lasts=True)
+        elif not skipped:
+            policy.refuse(incident, step)
+
+
+def explain(context: FaultContext, step: LiveStep, tape: Tape, goal: Goal, violation: Violation) -> Finding:
+    rule = index_out_of_range.RULE if violation.is_index else probability_out_of_range.RULE
+    finding = Finding(rule, str(violation), op=violation.op, module=violation.module, site=violation.site)
+    if context.known.cause and violation.has_nonfinite:
+        finding.fix = FOLLOWS_FROM_EARLIER
+        return finding
+    with contained("diagnosing a bad value"), context.reports.claims.board.busy():
+        return out_of_range.diagnose(context.scene(step, tape), goal, violation, finding)
+    return finding

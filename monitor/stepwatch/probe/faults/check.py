@@ -1,0 +1,34 @@
+"""What one backward pass or one evaluation gave, as the gate sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+from torch import Tensor
+
+from stepwatch.probe.capture.tape import Tape
+from stepwatch.probe.diagnosis.rerun import Goal
+from stepwatch.probe.runtime.sites import Site
+from stepwatch.probe.stats.tensors import Measure
+from stepwatch.probe.stats.transfers import Norms, Reading
+from stepwatch.probe.step.live_step import LiveStep
+
+
+class Check(Struct, frozen=True, eq=False):
+    step: LiveStep
+    tape: Tape
+    goal: Goal
+    site: Site | None
+    loss: Reading | None
+    is_scaled: bool
+    output: Measure | None
+    parameters: Sequence[Tensor]
+    gradients: Norms | None
+    buffer_norms: Norms | None
+    """In the order of the step's models and their buffers."""
+    pinned: Sequence[object]
+    fetches: int
+    clearings: int
+    """The tracker's counts when it was made."""
+    ticket: int

@@ -1,0 +1,58 @@
+"""Shows a training step to the loop rules, and reports what they find."""
+
+from __future__ import annotations
+
+from typing import TypeVar
+
+from stepwatch.probe.diagnosis.finding import Finding
+from stepwatch.probe.faults.context import FaultContext
+from stepwatch.probe.output.reporter import Report
+from stepwatch.probe.runtime.containment import contained
+from stepwatch.probe.snapshot.writing import State
+from stepwatch.probe.step.live_step import LiveStep
+from stepwatch.rules import Rule, loop, registry
+from stepwatch.rules.loop.facts import Detector, LoopFacts, LossShapes, ModelInEvalMode, Replica, Update
+
+T = TypeVar("T")
+
+
+class LoopRules:
+    def __init__(self, context: FaultContext) -> None:
+        self._context = context
+        tunings = context.policy.settings.rules
+        self._detectors: dict[Rule, Detector] = {
+            rule: detector(patience)
+            for rule, detector in registry.detectors(loop).items()
+            if (patience := tunings.get(rule.name, 1.0)) != "off"
+        }
+        self._warned: set[tuple[Rule, str]] = set()
+
+    def observe(self, step: LiveStep) -> None:
+        """Once its readings are on the host."""
+        graph = step.sample.take_graph_facts() if step.sample else None
+        if not step.backwards or self._context.known.cause or not (graph or step.oddities):
+            return
+        facts = LoopFacts(
+            step=step.number,
+            epoch=step.epoch,
+            job=self._context.models.job,
+            was_updated=step.updated,
+            sees_updates=bool(self._context.policy.sees_updates),
+            updates=_of_kind(step, Update),
+            losses=_of_kind(step, LossShapes),
+            models_in_eval_mode=_of_kind(step, ModelInEvalMode),
+            graph=graph,
+            replica=next(iter(_of_kind(step, Replica)), None),
+        )
+        for rule, detector in self._detectors.items():
+            with contained(f"checking for {rule.name}"):
+                for warning in detector.observe(facts):
+                    if (rule, warning.cause) not in self._warned:
+                        self._warned.add((rule, warning.cause))
+                        finding = Finding(rule, warning.summary, warning.fix, module=warning.module, site=warning.site)
+                        finding.evidence += warning.evidence
+                        self._context.reports.fault(Report(finding, step, State.for_a_warning(), cause=warning.cause))
+
+
+def _of_kind(step: LiveStep, kind: type[T]) -> list[T]:
+    return [fact for fact in step.oddities if isinstance(fact, kind)]

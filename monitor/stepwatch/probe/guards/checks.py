@@ -1,0 +1,191 @@
+"""What a guard does before its kernel runs.
+
+On the host a kernel checks its own input, so the guard only explains its error. On an accelerator the guard
+repairs the input and leaves a note on the device, to be read at the step's one wait. Where that could come too late, it
+checks at once.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from stepwatch.probe.guards import catalogue
+from stepwatch.probe.guards.catalogue import Conditions, Place
+from stepwatch.probe.guards.conditions import Condition, Indices, unexpanded
+from stepwatch.probe.guards.violations import Violation, fill_in, outline
+from stepwatch.probe.runtime import sites, torch_compat
+from stepwatch.probe.runtime.call_state import CallState
+from stepwatch.probe.runtime.containment import device
+
+LARGEST_KEPT_BYTES = 8 * 2**20
+REFUSAL = "stepwatch caught a bad value before the kernel ran"
+_MEAN = 1
+ORDINARY = (Tensor, torch.nn.Parameter)
+
+
+class Note(NamedTuple):
+    """A check whose result is still on the device."""
+
+    violation: Violation
+    any_broken: Tensor
+    evidence: tuple[Tensor, Tensor] | None
+    repaired: bool = True
+    in_backward: bool = False
+
+    def read(self) -> Violation:
+        return fill_in(self.violation, *self.evidence) if self.evidence else self.violation
+
+
+class Timing(enum.Enum):
+    """When the host learns whether an accelerator's op was given a bad value."""
+
+    NOW = enum.auto()
+    LATER = enum.auto()
+    """The kernel gets a repaired value meanwhile."""
+    NEVER = enum.auto()
+
+
+class Policy(Protocol):
+    intervenes: bool
+
+
+class GuardListener(Protocol):
+    @property
+    def policy(self) -> Policy: ...
+    def awaits_a_backward_pass(self) -> bool: ...
+    def may_repair_on_host(self) -> bool: ...
+    def timing_on_device(self) -> Timing: ...
+    def is_set(self, flag: Tensor) -> bool: ...
+    def saw_target_weight(self, total: Tensor) -> None: ...
+    def saw_class_targets(self, target: Tensor, classes: int, ignore: int) -> None: ...
+    def saw_lookup(self, table: Tensor, indices: Tensor) -> None: ...
+    def noted(self, note: Note) -> None: ...
+    def rejected(self, violation: Violation, error: Exception) -> None: ...
+
+
+class Rejected(Exception):
+    """Raised in place of running the kernel, while a step is being run again."""
+
+    def __init__(self, violation: Violation, condition: Condition) -> None:
+        super().__init__(str(violation))
+        self.violation, self.condition = violation, condition
+
+
+class Guards:
+    """One training thread's."""
+
+    def __init__(self, listener: GuardListener, state: CallState, on_repair: Callable[[], None]) -> None:
+        self.listener, self._state, self._on_repair = listener, state, on_repair
+
+    def before(self, name: str, conditions: Conditions, args: Sequence[Any]) -> Sequence[Any] | Exception:
+        """What the kernel is to be given, or what to raise in its place."""
+        listener = self.listener
+        if self._state.rerunning:
+            return rejection_of(name, conditions, args) or args
+        if args[0].is_cpu:
+            self._show_arguments(name, args)
+            if listener.policy.intervenes and listener.may_repair_on_host():
+                return self._repaired(name, conditions, args)
+            if name in catalogue.UNCHECKED_ON_THE_HOST and (found := _first_broken(conditions, args)):
+                listener.noted(_note(name, *found, repaired=False))
+            return args
+        with torch_compat.without_function_modes():
+            if device.lost or (timing := listener.timing_on_device()) is Timing.NEVER:
+                return args
+            self._show_arguments(name, args)
+            if timing is Timing.LATER:
+                return self._repaired(name, conditions, args)
+            return self._refusal(name, conditions, args) or args
+
+    def kernel_raised(self, name: str, conditions: Conditions, args: Sequence[Any], error: Exception) -> None:
+        if args[0].is_cpu and name in catalogue.FORWARD and not self._state.rerunning:
+            with torch_compat.without_function_modes():
+                if found := _first_broken(conditions, args):
+                    self.listener.rejected(_violation(name, *found), error)
+
+    def kernel_returned(self, args: Sequence[Any], result: Any) -> None:
+        """Of a class loss."""
+        if args[3] == _MEAN and not self._state.rerunning:
+            self.listener.saw_target_weight(result[1])
+
+    def _refusal(self, name: str, conditions: Conditions, args: Sequence[Any]) -> RuntimeError | None:
+        flags = [
+            unexpanded(condition.broken()).any().to(args[0].device) for _, condition in _applicable(conditions, args)
+        ]
+        is_bad = bool(flags) and self.listener.is_set(torch.stack(flags).any() if len(flags) > 1 else flags[0])
+        if not is_bad or not (found := _first_broken(conditions, args)):
+            return None
+        violation = _violation(name, *found)
+        error = RuntimeError(f"{REFUSAL}: {violation}")
+        self.listener.rejected(violation, error)
+        return error
+
+    def _show_arguments(self, name: str, args: Sequence[Any]) -> None:
+        if name == "embedding":
+            self.listener.saw_lookup(args[0], args[1])
+        elif name in catalogue.CLASS_LOSSES and args[0].dim():
+            self.listener.saw_class_targets(args[1], args[0].size(min(1, args[0].dim() - 1)), int(args[4]))
+
+    def _repaired(self, name: str, conditions: Conditions, given: Sequence[Any]) -> list[Any]:
+        self._on_repair()
+        args = list(given)
+        for place, condition in _applicable(conditions, args):
+            broken = condition.broken()
+            if condition.tensor.is_cpu and not broken.any():
+                continue
+            self.listener.noted(_note(name, condition, broken))
+            if isinstance(place, int):
+                args[place] = condition.repaired(broken)
+            else:
+                args[place[0]] = list(args[place[0]])
+                args[place[0]][place[1]] = condition.repaired(broken)
+        return args
+
+
+def rejection_of(name: str, conditions: Conditions, args: Sequence[Any]) -> Rejected | None:
+    with torch_compat.without_dispatch_modes():
+        found = _first_broken(conditions, args)
+        return Rejected(_violation(name, *found), found[0]) if found else None
+
+
+def _violation(name: str, condition: Condition, broken: Tensor) -> Violation:
+    return fill_in(outline(name, condition, sites.here()), condition.tensor, broken)
+
+
+def _applicable(conditions: Conditions, args: Sequence[Any]) -> Iterator[tuple[Place, Condition]]:
+    """A call that is malformed in some other way is left for the kernel to refuse."""
+    try:
+        for place, condition in conditions(args):
+            tensor = condition.tensor
+            if (
+                type(tensor) not in ORDINARY
+                or tensor.is_nested
+                or tensor.layout is not torch.strided
+                or not tensor.numel()
+            ):
+                continue
+            if not isinstance(condition, Indices) or (condition.size > 0 and not tensor.is_floating_point()):
+                yield place, condition
+    except (IndexError, RuntimeError):
+        return
+
+
+def _first_broken(conditions: Conditions, args: Sequence[Any]) -> tuple[Condition, Tensor] | None:
+    tested = ((condition, condition.broken()) for _, condition in _applicable(conditions, args))
+    return next(((condition, broken) for condition, broken in tested if broken.any()), None)
+
+
+def _note(name: str, condition: Condition, broken: Tensor, repaired: bool = True) -> Note:
+    tensor = condition.tensor
+    small = (
+        tensor.is_cpu or torch_compat.storage_bytes(tensor) + torch_compat.storage_bytes(broken) <= LARGEST_KEPT_BYTES
+    )
+    evidence = (tensor.detach(), broken) if small else None
+    return Note(
+        outline(name, condition, sites.here()), unexpanded(broken).any(), evidence, repaired, torch_compat.in_backward()
+    )

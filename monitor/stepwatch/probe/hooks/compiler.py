@@ -1,0 +1,67 @@
+"""Sees a compiled function being called. Dynamo switches itself on and off around each, whenever it was compiled."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from types import FrameType
+from typing import Any, NamedTuple
+
+from stepwatch.probe.core.forward_passes import Begun
+from stepwatch.probe.core.probe import Probe
+from stepwatch.probe.hooks.threads import Threads
+from stepwatch.probe.runtime import sites, torch_compat
+from stepwatch.probe.runtime.call_state import BACKWARD, COMPILED, Activity, Observer
+from stepwatch.probe.runtime.containment import contained
+from stepwatch.probe.runtime.patches import Patches
+
+
+class _Call(NamedTuple):
+    frame: FrameType
+    probe: Probe
+    before: Activity | None
+    observer: Observer | None
+    begun: Begun | None
+
+
+class _Here(threading.local):
+    call: _Call | None = None
+
+
+def hook_compiler(patches: Patches, threads: Threads, eval_frame: Any) -> None:
+    name = next((name for name in torch_compat.COMPILER_SWITCHES if name in vars(eval_frame)), None)
+    if name is None:
+        return
+    switch, here = vars(eval_frame)[name], _Here()
+
+    def switching(callback: object) -> Any:
+        frame, call = sys._getframe(1), here.call
+        with contained("recording a compiled call"):
+            if call and call.frame is frame:
+                here.call = None
+                _leave(call)
+            elif not call and callback is not None and frame.f_code.co_name in torch_compat.COMPILED_CALLERS:
+                here.call = _enter(probe, frame) if (probe := threads.here.probe) else None
+        return switch(callback)
+
+    patches.replace(eval_frame, name, switching)
+
+
+def _enter(probe: Probe, frame: FrameType) -> _Call:
+    state, begun = probe.state, None
+    observer, before = state.observer, state.enter(BACKWARD if state.within is BACKWARD else COMPILED)
+    state.observe(None)
+    with contained("recording a compiled call"):
+        if before is None and not torch_compat.is_tracing():
+            given = frame.f_locals
+            begun = probe.forward.begin_compiled(given["fn"], given["args"], given["kwargs"], sites.here())
+    return _Call(frame, probe, before, observer, begun)
+
+
+def _leave(call: _Call) -> None:
+    try:
+        if call.begun and "result" in (given := call.frame.f_locals):
+            call.probe.forward.end_compiled(call.begun, given["result"])
+    finally:
+        call.probe.state.observe(call.observer)
+        call.probe.state.leave(call.before, call.probe.bad_values.pending)

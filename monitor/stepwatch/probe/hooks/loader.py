@@ -1,0 +1,130 @@
+"""Wraps the DataLoader's iterators."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils.data import get_worker_info
+
+from stepwatch.probe.core.probe import Probe
+from stepwatch.probe.hooks.threads import Threads
+from stepwatch.probe.hooks.wrapping import Function, install, refusal_to_rerun, unrecorded
+from stepwatch.probe.runtime import sites, torch_compat
+from stepwatch.probe.runtime.call_state import UNRECORDED
+from stepwatch.probe.runtime.containment import contain, contained
+from stepwatch.probe.runtime.patches import Patches
+from stepwatch.probe.runtime.sites import Site
+from stepwatch.probe.runtime.torch_compat import is_compiling
+
+
+def hook_loaders(patches: Patches, threads: Threads, in_loader_worker: Callable[[], None]) -> None:
+    base, shared = torch_compat.LoaderIterator, threads.shared
+    next_batch, next_keys = base.__next__, getattr(base, torch_compat.NEXT_INDEX)
+    create_fetcher: Function = torch_compat.DatasetKind.create_fetcher
+
+    def next_index(iterator: Any) -> Any:
+        keys = next_keys(iterator)
+        try:
+            if probe := threads.here.probe:
+                probe.fetches.requested(iterator, keys)
+            elif not threads.is_closed:
+                shared.loaders.requested(iterator, keys)
+        except Exception as error:
+            contain(error, "following a loader")
+        return keys
+
+    def __next__(iterator: Any) -> Any:
+        if is_compiling() or threads.is_closed:
+            return next_batch(iterator)
+        probe, site, began = threads.here.probe, None, None
+        if probe and probe.state.rerunning:
+            raise refusal_to_rerun("fetches data")
+        take = shared.injector.source_of_batches(next_batch, iterator) if shared.injector else next_batch
+        if probe is None or probe.state.within:
+            return _fetch_unseen(threads, probe, take, iterator)
+        try:
+            try:
+                probe.state.enter(UNRECORDED)
+                site = sites.here(1)
+                began = probe.fetches.begin(iterator)
+            except Exception as error:
+                contain(error, "ending a step")
+            if probe.policy.interruption:
+                raise probe.policy.take_interruption()
+            try:
+                value = site.call(take, (iterator,), {}) if site else take(iterator)
+            except Exception as error:
+                _note_failure(threads, probe, error, iterator, site)
+                raise
+            try:
+                if began is not None:
+                    probe.fetches.end(iterator, value, site, began)
+            except Exception as error:
+                contain(error, "beginning a step")
+            return value
+        finally:
+            try:
+                probe.state.leave(None, probe.bad_values.pending)
+            except Exception as error:
+                contain(error, "beginning a step")
+
+    def fetcher(*args: Any, **kwargs: Any) -> Any:
+        # A spawned worker imports the script again, and with it the probe.
+        if get_worker_info() is not None:
+            in_loader_worker()
+        return create_fetcher(*args, **kwargs)
+
+    for owner, name in ((base, "__init__"), (torch_compat.WorkersIterator, torch_compat.RESET)):
+        install(patches, owner, name, _beginning(getattr(owner, name), threads))
+    install(patches, base, torch_compat.NEXT_INDEX, next_index)
+    install(patches, base, "__next__", __next__)
+    install(patches, torch_compat.DatasetKind, "create_fetcher", fetcher)
+
+
+def _beginning(begin: Function, threads: Threads) -> Function:
+    def wrapper(iterator: Any, loader: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_compiling() or threads.is_closed:
+            return begin(iterator, loader, *args, **kwargs)
+        call = sites.direct_call
+        with contained("following a loader"):
+            threads.shared.loaders.began(loader, iterator)
+            call = Site.of(sys._getframe(1)).call
+        return unrecorded(threads.here.probe, call, (begin, (iterator, loader, *args), kwargs), {})
+
+    return wrapper
+
+
+def _fetch_unseen(threads: Threads, probe: Probe | None, take: Function, iterator: Any) -> Any:
+    """By a thread that does not train, or from inside a call."""
+    shared, site = threads.shared, sites.here(2)
+    try:
+        value = site.call(take, (iterator,), {}) if site else take(iterator)
+    except Exception as error:
+        _note_failure(threads, probe, error, iterator, site)
+        raise
+    with contained("keeping a batch"):
+        consumer = probe or threads.consumer()
+        steps, keys = consumer.tracker.steps if consumer else 0, shared.injector and shared.injector.served_keys()
+        source = shared.loaders.delivered(iterator, value, site, torch.is_grad_enabled(), steps, keys).source
+        if source and probe:
+            probe.steps.queue.note_fetch(source)
+        elif source and consumer and not source.fetcher.trains:
+            consumer.tracker.fetched_elsewhere(source)
+    return value
+
+
+def _note_failure(threads: Threads, probe: Probe | None, error: Exception, iterator: Any, site: Site | None) -> None:
+    with contained("noting a loader's error"):
+        if not isinstance(error, StopIteration):
+            if probe:
+                probe.fetches.failed(error, iterator, site)
+            return
+        source, consumer = threads.shared.loaders.follow(iterator).source, probe or threads.consumer()
+        source.end()
+        if consumer and source.waiting and (probe or not source.fetcher.trains):
+            consumer.steps.queue.note_fetch(source)
+        if probe:
+            probe.fetches.exhausted()

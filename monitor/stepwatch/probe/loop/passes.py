@@ -1,0 +1,83 @@
+"""A loader, and one pass over it, as the loop sees them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Generic, Protocol, TypeVar
+
+
+class Fetched(Protocol):
+    """A batch. It has no `source` in a loop without a loader."""
+
+    source: Pass[Any] | None
+
+
+B = TypeVar("B", bound=Fetched)
+
+
+@dataclass(eq=False, slots=True)
+class Feed:
+    """What the script does with one DataLoader, over all its passes."""
+
+    training_passes: int = 0
+    evaluates: bool = False
+
+    def count_training_pass(self) -> None:
+        self.training_passes += 1
+
+    def note_evaluation(self, is_certain: bool) -> None:
+        self.evaluates = is_certain
+
+
+@dataclass(eq=False, slots=True)
+class Fetcher:
+    """A thread that asks loaders for batches."""
+
+    trains: bool = False
+    """Unlike a prefetching thread, it fetches for itself."""
+
+    def note_training(self) -> None:
+        self.trains = True
+
+
+@dataclass(eq=False, slots=True)
+class Pass(Generic[B]):
+    """One iteration over a loader."""
+
+    feed: Feed
+    iterator: Callable[[], object]
+    """A weak reference."""
+    fetcher: Fetcher = field(default_factory=Fetcher)
+    is_exhausted: bool = False
+    is_counted: bool = False
+    lookahead: int | None = None
+    """How many batches the script fetches ahead of the one that it trains on."""
+    waiting: list[B] = field(default_factory=list)
+    """Fetched, and not yet seen to reach a model."""
+
+    @property
+    def in_progress(self) -> bool:
+        return not self.is_exhausted and self.iterator() is not None
+
+    def add(self, batch: B, fetcher: Fetcher) -> None:
+        self.waiting.append(batch)
+        self.fetcher = fetcher
+
+    def take(self, batch: B) -> None:
+        """The script has passed over any that came before it."""
+        waiting = self.waiting
+        if batch in waiting:
+            del waiting[: waiting.index(batch) + 1]
+            if self.lookahead is None or len(waiting) > self.lookahead:
+                self.lookahead = len(waiting)
+
+    def keep_latest(self, most: int) -> None:
+        del self.waiting[:-most]
+
+    def end(self) -> None:
+        self.is_exhausted = True
+
+    def count(self) -> None:
+        self.is_counted = True
+        self.feed.count_training_pass()

@@ -1,0 +1,68 @@
+"""Describes the script's parameters and models to the loop rules, in terms that need no torch."""
+
+from __future__ import annotations
+
+import functools
+import gc
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from stepwatch.probe.capture.models import Model, Models, parameters_of
+from stepwatch.probe.runtime import torch_compat
+from stepwatch.probe.stats.transfers import Readings
+from stepwatch.rules.loop.facts import Inventory, ModelInEvalMode, Parameter
+
+SAMPLED_VALUES = 256
+
+
+def inventory_of(leaves: Sequence[Tensor], models: Models, readings: Readings) -> Inventory:
+    optimizers, in_graph = models.optimizers(), {*map(id, leaves)}
+    held = {id(p): p for optimizer in optimizers for p in parameters_of(optimizer)}
+    names = {id(tensor): name for name, tensor in models.named_state().items()}
+    frozen = {key for model in models.in_use() for key in model.frozen_at_first}
+    everything = [*leaves, *held.values(), *(p for model in models.in_use() for p in model.parameters)]
+    described = {
+        id(tensor): Parameter(
+            key=id(tensor),
+            name=names.get(id(tensor)),
+            shape=() if nn.parameter.is_lazy(tensor) else tuple(tensor.shape),
+            is_declared=isinstance(tensor, nn.Parameter),
+            is_in_graph=id(tensor) in in_graph,
+            is_held=id(tensor) in held,
+            has_gradient=tensor.is_leaf and tensor.grad is not None,
+            began_frozen=id(tensor) in frozen,
+            sample=functools.partial(readings.sample, tensor, SAMPLED_VALUES),
+            is_held_by_an_unused_optimizer=functools.partial(_is_held_by_any_optimizer, tensor),
+        )
+        for tensor in everything
+    }
+    by_model = [[described[id(p)] for p in model.parameters] for model in models.in_use()]
+    return Inventory([*described.values()], by_model, [type(optimizer).__name__ for optimizer in optimizers])
+
+
+def has_unheld(leaves: Sequence[Tensor], models: Models) -> bool:
+    held = {id(p) for optimizer in models.optimizers_in_use() for p in parameters_of(optimizer)}
+    return any(isinstance(leaf, nn.Parameter) for leaf in leaves if id(leaf) not in held)
+
+
+def in_eval_mode(model: Model, models: Models) -> ModelInEvalMode:
+    def affected_layers() -> list[str]:
+        members = module.named_modules() if (module := model.module()) is not None else ()
+        kinds = torch_compat.DEPEND_ON_THE_MODE
+        return [
+            model.label(path) for path, m in members if isinstance(m, kinds) and not m.training and vars(m).get("p", 1)
+        ]
+
+    def is_updated() -> bool:
+        held = {id(p) for optimizer in models.optimizers_in_use() for p in parameters_of(optimizer)}
+        return any(p.requires_grad and id(p) in held for p in model.parameters)
+
+    return ModelInEvalMode(model.name, model.key, model.evaluations, affected_layers, is_updated)
+
+
+def _is_held_by_any_optimizer(parameter: Tensor) -> bool:
+    """One that has been built for a later stage has not been seen yet."""
+    optimizers = (found for found in gc.get_objects() if issubclass(type(found), torch.optim.Optimizer))
+    return any(p is parameter for each in optimizers if "param_groups" in vars(each) for p in parameters_of(each))

@@ -1,0 +1,88 @@
+"""Steps that have ended, until their statistics are worked out: many at once, and off the training thread."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from collections import deque
+from collections.abc import Callable
+from typing import Protocol
+
+from msgspec import Struct
+
+from stepwatch.probe.runtime.containment import contain, contained
+from stepwatch.probe.stats.baseline import History, Outline, Usual
+from stepwatch.probe.stats.labels import LabelSample
+from stepwatch.probe.stats.tensors import Measure, work_out_together
+from stepwatch.schema.records import Phase, Step
+
+MOST_WAITING = 1024
+MOST_WAITING_BYTES = 16 * 2**20
+
+
+class Sampled(Protocol):
+    def fill_in(self, record: Step) -> None: ...
+
+
+class Row(Struct, gc=False):
+    """A step's record with its raw measurements. Finishing it touches no tensor, so any thread may."""
+
+    record: Step
+    fields: dict[str, Measure]
+    output: Measure | None
+    labels: LabelSample | None
+    sample: Sampled | None
+    batch: Outline | None
+    failed: bool
+
+
+class StepBuffer:
+    def __init__(self, deliver: Callable[[Step], None]) -> None:
+        self._deliver = deliver
+        self._histories: dict[int, History] = {}
+        self._rows: deque[Row] = deque()
+        self._lock = threading.RLock()
+        self._sequence = itertools.count()
+        # The first step goes at once, and that starts the sender.
+        self._room = 0
+
+    def add(self, row: Row, copied_bytes: int) -> None:
+        self._rows.append(row)
+        self._room -= MOST_WAITING_BYTES // MOST_WAITING + copied_bytes
+        if self._room < 0:
+            self.catch_up()
+
+    def catch_up(self) -> None:
+        with self._lock:
+            self._room = MOST_WAITING_BYTES
+            rows = [self._rows.popleft() for _ in range(len(self._rows))]
+            # An incident waits for this, and must not be lost with it.
+            with contained("working out statistics"):
+                work_out_together([m for row in rows for m in (*row.fields.values(), row.output)])
+            for row in rows:
+                try:
+                    self._deliver(self._finished(row))
+                except Exception as error:
+                    contain(error, "working out statistics")
+
+    def usual(self, thread: int, phase: Phase | None) -> Usual:
+        self.catch_up()
+        return self._histories.setdefault(thread, History()).of(phase)
+
+    def forget(self, thread: int) -> None:
+        """That thread begins a new job."""
+        self.catch_up()
+        self._histories.pop(thread, None)
+
+    def _finished(self, row: Row) -> Step:
+        record = row.record
+        record.sequence = next(self._sequence)
+        record.fields = {name: stats for name, measure in row.fields.items() if (stats := measure.stats())}
+        record.output = row.output.stats() if row.output else None
+        record.labels = row.labels.histogram() if row.labels else None
+        if row.sample:
+            row.sample.fill_in(record)
+        if not row.failed:
+            history = self._histories.get(record.thread) or self._histories.setdefault(record.thread, History())
+            history.add(record, row.batch)
+        return record

@@ -1,0 +1,173 @@
+"""What a loop rule is shown of a training step. None of it is a tensor.
+
+A rule sees some steps that are sampled, which have a `graph`, and every step that has any of the other facts. What is
+costly to find out is a function.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+Site = Any
+"""A line of the script. A rule only passes it on."""
+
+
+class Values(Protocol):
+    """Some of a tensor's values. Those from an accelerator are `ready` a step later."""
+
+    @property
+    def ready(self) -> bool: ...
+    @property
+    def numbers(self) -> list[float]: ...
+
+
+@dataclass(frozen=True)
+class Update:
+    """An `optimizer.step()` that had no gradients, had some from before, or had a rate of nearly 0."""
+
+    optimizer: str
+    key: int
+    number: int
+    """Among this optimizer's updates."""
+    site: Site
+    reused_gradients: bool
+    """A backward pass had added to the gradients of the update before, which nothing had cleared."""
+    has_had_gradients: bool
+    """Whether any update of this training has, until now."""
+    is_first_of_step: bool
+    rate: float | None
+    """The highest of its groups."""
+    highest_rate: float
+    """Of this optimizer's updates so far."""
+
+
+@dataclass(frozen=True)
+class LossShapes:
+    """A loss whose output and target differ in shape."""
+
+    what: str
+    output: tuple[int, ...]
+    target: tuple[int, ...]
+    site: Site
+
+
+@dataclass(frozen=True)
+class ModelInEvalMode:
+    """A model that has learnt in training mode, was then evaluated, and is now in a graph in eval mode."""
+
+    name: str
+    key: int
+    evaluation: int
+    """How often it has gone from training to evaluation."""
+    affected_layers: Callable[[], list[str]]
+    """Its dropout and batch norm layers that are in eval mode."""
+    is_updated: Callable[[], bool]
+
+
+class Link(NamedTuple):
+    """An op near the loss, by its name in autograd, and the op whose result it takes, views aside."""
+
+    op: str
+    depth: int
+    source: str
+    along_same_dimension: bool
+
+
+class Activations(NamedTuple):
+    """A ReLU's results."""
+
+    layer: str
+    """The one before it."""
+    peaks: Sequence[float]
+    """Each unit's largest value."""
+    rows: int
+
+
+@dataclass(frozen=True)
+class Parameter:
+    key: int
+    name: str | None
+    """None where no model has registered it."""
+    shape: tuple[int, ...]
+    is_declared: bool
+    """It is an `nn.Parameter`."""
+    is_in_graph: bool
+    is_held: bool
+    """By an optimizer that has been used."""
+    has_gradient: bool
+    began_frozen: bool
+    sample: Callable[[], Values | None]
+    is_held_by_an_unused_optimizer: Callable[[], bool]
+
+
+@dataclass(frozen=True)
+class Inventory:
+    parameters: list[Parameter]
+    """Those in the graph come first, nearest to the loss first."""
+    models: list[list[Parameter]]
+    """Those of each model that is in use."""
+    optimizers: list[str]
+
+
+@dataclass(frozen=True)
+class Graph:
+    """The autograd graph, just before the backward pass."""
+
+    loss_site: Site
+    links: list[Link]
+    relus: list[Activations]
+    pairings: list[tuple[Site, int]]
+    """Each regression loss inside a model that pairs every one of that many predictions with every target."""
+    has_unheld_parameters: bool
+    inventory: Callable[[], Inventory]
+
+
+@dataclass(frozen=True)
+class Replica:
+    """This rank's weights against another's."""
+
+    updates: int
+    rank: int
+    other_rank: int
+    gaps: dict[str, float]
+    """The relative difference in each parameter's norm."""
+    is_half_precision: bool
+
+
+@dataclass(frozen=True)
+class LoopFacts:
+    step: int
+    epoch: int | None
+    job: int
+    """Rises when a fresh model takes over."""
+    was_updated: bool
+    sees_updates: bool
+    """Whether any `optimizer.step()` has been seen so far."""
+    updates: Sequence[Update] = ()
+    losses: Sequence[LossShapes] = ()
+    models_in_eval_mode: Sequence[ModelInEvalMode] = ()
+    graph: Graph | None = None
+    replica: Replica | None = None
+
+
+class LoopWarning(NamedTuple):
+    summary: str
+    fix: str | None = None
+    module: str | None = None
+    site: Site = None
+    evidence: Sequence[str] = ()
+    cause: str = ""
+    """A rule warns once for each of its causes."""
+
+
+class Detector(Protocol):
+    """A `patience` of 2 asks for about twice the evidence."""
+
+    def __init__(self, patience: float) -> None: ...
+    def observe(self, facts: LoopFacts) -> Iterable[LoopWarning]: ...
+
+
+def needed(usual: int, patience: float) -> int:
+    return max(1, round(usual * patience))

@@ -11,10 +11,11 @@ from dataclasses import dataclass
 import streamlit as st
 from streamlit.delta_generator import DeltaGenerator
 
-from stepwatch.schema.summaries import Series, Stretch
+from stepwatch.schema.summaries import Stretch
 from stepwatch.text.explanation import number
 from stepwatch_dashboard import markup
 from stepwatch_dashboard.axis import BAD, BLUE, GREY, TIP, Y_AXIS, Rows, Spec, StepAxis, X, layer, quantity, steps_text
+from stepwatch_dashboard.readings import Readings
 
 COLOURS = (BLUE, "#e8890c", "#10a37f", "#a66bf0", "#d9559f", GREY, "#22b8cf", "#a3a021")
 DASHES = ([1, 0], [6, 3], [2, 2], [8, 3, 2, 3])
@@ -40,13 +41,13 @@ class Look:
 @dataclass(frozen=True)
 class Line:
     label: str
-    series: Series
+    readings: Readings
     name: str
     unit: float = 1
 
     @functools.cached_property
     def stretches(self) -> list[Stretch]:
-        return [stretch for stretch in self.series.stretches if self.name in stretch.values]
+        return [stretch for stretch in self.readings.series.stretches if self.name in stretch.values]
 
 
 def look_controls(disabled: bool = False) -> Look:
@@ -160,19 +161,24 @@ def _reading(line: Line, stretch: Stretch) -> str:
     spread = stretch.values[line.name]
     parts = [number(spread.mean / line.unit)] if spread.count else []
     if spread.min < spread.max:
-        parts[0] += f" ({number(spread.min / line.unit)} to {number(spread.max / line.unit)})"
+        parts[0] = f"mean {parts[0]} ({number(spread.min / line.unit)} to {number(spread.max / line.unit)})"
     return ", ".join(parts + [name for name, count in (("NaN", spread.nan), ("Inf", spread.inf)) if count])
 
 
 def _latest(lines: Sequence[Line]) -> str:
-    spreads = [line.stretches[-1].values[line.name] for line in lines]
-    if spreads[0].dtype or len(lines) > 2:
-        return spreads[0].dtype or ""
-    return " · ".join(
-        f"{f'{line.label}:' if len(lines) > 1 else ''} {number(spread.mean / line.unit)}"
-        for line, spread in zip(lines, spreads, strict=True)
-        if spread.count
-    )
+    if (dtype := lines[0].stretches[-1].values[lines[0].name].dtype) or len(lines) > 2:
+        return dtype or ""
+    return " · ".join(f"{line.label}: " * (len(lines) > 1) + _last_value(line) for line in lines)
+
+
+def _last_value(line: Line) -> str:
+    stretch = line.readings.last(line.name)
+    spread = stretch.values[line.name]
+    value = number(spread.mean / line.unit) if spread.count else "NaN" if spread.nan else "Inf"
+    # The batches of a validation pass share one step.
+    is_mean = spread.count and (spread.min < spread.max or spread.nan or spread.inf)
+    where = "at step" if stretch.first == stretch.last else "in steps"
+    return f"{'mean ' if is_mean else ''}{value} {where} {steps_text(stretch.first, stretch.last)}"
 
 
 def _tips(lines: Sequence[Line], axis: StepAxis) -> Rows:

@@ -131,7 +131,7 @@ def test_a_spike_a_nan_and_an_inf_are_drawn_in_a_long_run(feed, visit):
 
 
 def test_zooming_into_steps_that_the_daemon_has_thinned_says_so(site, feed, visit):
-    run = feed().steps(range(1, 9001), loss=lambda n: 900.0 if n == 1234 else 1.0)
+    run = feed().steps(range(1, 9001), loss=lambda n: 900.0 if n == 1234 else 1.0, gradient_norm=float)
     site.home.limits.write_text("history_mb = 0.001")
     try:
         run.client.tidy()
@@ -140,11 +140,18 @@ def test_zooming_into_steps_that_the_daemon_has_thinned_says_so(site, feed, visi
     page = visit(f"/run?id={run.id}&steps=1200-1300")
     expect(page.locator(".notice")).to_contain_text("These steps were thinned")
     expect_axis(chart(page, "Loss"), "Y", "to 900")
+    expect(chart(page, "Loss").locator(".title")).to_contain_text(re.compile(r"1 in steps [\d,]+ to [\d,]+"))
+    expect(chart(page, "Gradient norm").locator(".title")).to_contain_text(re.compile(r"mean \d+ in steps"))
 
 
-def test_a_constant_stays_flat_when_thinned_and_smoothed(feed, visit):
-    page = visit(f"/run?id={feed().steps(range(1, 2000), learning_rate=0.02).id}")
-    loss = chart(page, "Loss").locator(".mark-line path")
+def test_a_long_run_is_titled_with_its_last_values_and_a_constant_stays_flat_when_smoothed(feed, visit):
+    run = feed().steps(range(1, 2000), learning_rate=0.02, metrics=lambda n: {"early": n} if n <= 1003 else {})
+    run.steps([1, 2], phase="eval", step=1500, loss=float)
+    page = visit(f"/run?id={run.id}")
+    figures = "training: 0.0005 at step 1,999 · validation: mean 1.5 at step 1,500"
+    expect(chart(page, "Loss").locator(".title")).to_contain_text(figures)
+    expect(chart(page, "Metric early").locator(".title")).to_contain_text("1003 at step 1,003")
+    loss = chart(page, "Loss").locator(".mark-line path").first
     unsmoothed = loss.get_attribute("d")
     page.get_by_role("slider").press("End")
     expect(loss).not_to_have_attribute("d", unsmoothed)
@@ -183,6 +190,20 @@ def test_layers_show_where_growth_began_and_the_room_that_is_left(feed, visit):
     expect_axis(chart(page, "Growth"), "Y", "11 values")
     page.get_by_text("Gradients", exact=True).click()
     expect(chart(page, "Growth")).to_contain_text("no layer has grown tenfold")
+
+
+def test_zooming_in_on_a_layers_growth_changes_neither_the_verdict_nor_its_usual_size(feed, visit):
+    def grown(n):
+        return Stats("float32", 0, 1.03 ** max(0, n - 300), 0, 1)
+
+    run = feed().steps(range(1, 501), output=grown, layers=lambda n: {} if n % 50 else {"fc": Layer(grown(n))})
+    page = visit(f"/run?id={run.id}&tab=layers&steps=390-500")
+    growth, verdict = chart(page, "Growth"), "fc was the first to grow tenfold, by step 400"
+    expect(growth).to_contain_text(verdict)
+    expect(growth.locator("path[aria-label*='fc: peak 19.22 (19.2 times the usual)']")).to_have_count(1)
+    page.get_by_role("button", name="Reset zoom").click()
+    expect_axis(growth, "X", "from 0 to 500")
+    expect(growth).to_contain_text(verdict)
 
 
 def test_an_old_sample_of_the_layers_does_not_hide_that_the_output_broke(feed, visit):

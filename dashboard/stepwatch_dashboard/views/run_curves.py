@@ -16,25 +16,26 @@ TITLES = {
 
 
 def show_curves(scope: Scope) -> None:
-    training, evaluation = scope.series("curves"), scope.series("curves", phase="eval")
+    training, evaluation = scope.read("curves"), scope.read("curves", phase="eval")
     charts = {title: [Line("training", training, name)] for name, title in TITLES.items()}
     charts[TITLES["loss"]].append(Line(VALIDATION, evaluation, "loss"))
     timing = [Line("step", training, "seconds"), Line("waiting for data", training, "data_seconds")]
     del charts[TITLES["seconds"]]
     charts |= _both_phases(scope, "metrics", "Metric")
     charts |= {"Loss scale": [Line("training", training, "loss_scale")], TITLES["seconds"]: timing}
+    width = training.series.width
     if not curves.draw_all(charts, scope.axis, scope.look):
         markup.notice("Nothing was recorded in these steps.")
-    elif training.width > 1 and (scope.window.last - scope.window.first) / training.width < scope.window.most / 4:
+    elif width > 1 and (scope.window.last - scope.window.first) / width < scope.window.most / 4:
         markup.notice(
-            f"These steps were thinned to save disk space. Each point stands for up to {training.width:,} steps, "
+            f"These steps were thinned to save disk space. Each point stands for up to {width:,} steps, "
             "and its band keeps their extremes."
         )
 
 
 def show_inputs(scope: Scope) -> None:
     charts = _both_phases(scope, "inputs", "Field")
-    charts["Model output"] = [Line("training", scope.series("curves"), "output")]
+    charts["Model output"] = [Line("training", scope.read("curves"), "output")]
     markup.title("", "Each band spans the least to the greatest value in the batch. The line is the mean.")
     if not curves.draw_all(charts, scope.axis, scope.look):
         markup.notice("No batch was recorded in these steps.")
@@ -46,17 +47,17 @@ def show_ranks(scope: Scope) -> None:
         # Only the first are overlaid, and a rank where something began must be among them.
         numbers.sort(key=lambda rank: all(incident.rank != rank for incident in scope.detail.incidents))
     ranks = {f"rank {rank}": rank for rank in numbers}
-    found = {label: scope.series("curves", rank=ranks[label]) for label in choose("Ranks", list(ranks))}
+    found = {label: scope.read("curves", rank=ranks[label]) for label in choose("Ranks", list(ranks))}
     titles = {name: title for name, title in TITLES.items() if name != "learning_rate"}
     titles["data_seconds"] = "Seconds waiting for data"
-    charts = {title: [Line(label, series, name) for label, series in found.items()] for name, title in titles.items()}
+    charts = {title: [Line(label, read, name) for label, read in found.items()] for name, title in titles.items()}
     markup.show("run.html", "ranks", scope.detail)
     curves.draw_all(charts, scope.axis, scope.look)
 
 
 def _both_phases(scope: Scope, topic: Topic, noun: str) -> dict[str, list[Line]]:
-    training, evaluation = scope.series(topic), scope.series(topic, phase="eval")
+    training, evaluation = scope.read(topic), scope.read(topic, phase="eval")
     return {
         f"{noun} {name}": [Line("training", training, name), Line(VALIDATION, evaluation, name)]
-        for name in choose(f"{noun}s", list(dict.fromkeys(training.names + evaluation.names)))
+        for name in choose(f"{noun}s", list(dict.fromkeys(training.series.names + evaluation.series.names)))
     }

@@ -8,11 +8,12 @@ import statistics
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import msgspec
 import streamlit as st
 
-from stepwatch.schema.summaries import Series, Spread, Stretch, Topic
+from stepwatch.schema.summaries import Series, Spread, Stretch, Topic, Window
 from stepwatch.text.explanation import number, rounded
-from stepwatch_dashboard import markup
+from stepwatch_dashboard import markup, zoom
 from stepwatch_dashboard.axis import BAD, TIP, Rows, StepAxis, X, layer, quantity, steps_text
 from stepwatch_dashboard.views.scope import Scope
 
@@ -59,12 +60,18 @@ def show(scope: Scope) -> None:
         wanted = st.text_input(
             "Layers", key="layers", placeholder="Filter layers by name", label_visibility="collapsed", width=260
         )
-    activations = _with_output(scope.series("activations", most=COLUMNS), scope.series("curves", most=COLUMNS))
-    series = activations if measure == "Activations" else scope.series(_MEASURES[measure], most=COLUMNS)
+    # The verdict, the usual sizes and the headroom come from the whole run, so that no zoom changes them.
+    whole_run = Window(rank=scope.window.rank, most=COLUMNS)
+    activations = _measured(scope, "activations", whole_run)
+    topic = _MEASURES[measure]
+    whole = activations if topic == "activations" else _measured(scope, topic, whole_run)
+    shown = _measured(scope, topic, msgspec.structs.replace(scope.window, most=COLUMNS)) if zoom.current() else whole
+    usual = {name: _usual(_readings(whole, name)) for name in whole.names}
     growth, room = st.columns([3, 2], gap="medium")
     with growth:
-        if names := [name for name in series.names if wanted in name]:
-            _heat_map(series, names, scope)
+        # A live run may gain a layer between the two requests.
+        if names := [name for name in shown.names if name in usual and wanted in name]:
+            _heat_map(shown, names, usual, _verdict(whole, usual), scope.axis)
         else:
             markup.notice("No such layer was measured in these steps. Layers are sampled, so try a wider range.")
     with room:
@@ -72,10 +79,36 @@ def show(scope: Scope) -> None:
         markup.show("run.html", "headroom", sorted(peaks, key=lambda room: room.factor)[:HEADROOM_ROWS])
 
 
-def _with_output(layers: Series, curves: Series) -> Series:
-    """The model's own forward can do more than its last layer did. Unlike the layers, it is read on every step."""
+def _measured(scope: Scope, topic: Topic, window: Window) -> Series:
+    layers = scope.client.series(scope.run, topic, window)
+    if topic != "activations":
+        return layers
+    # The model's own forward can do more than its last layer did. Unlike the layers, it is read on every step.
+    curves = scope.client.series(scope.run, "curves", window)
     outputs = [Stretch(s.first, s.last, {OUTPUT: s.values["output"]}) for s in curves.stretches if "output" in s.values]
     return Series(layers.width, layers.stretches + outputs)
+
+
+def _growth(spread: Spread, usual: float) -> float:
+    return math.inf if spread.nan or spread.inf else spread.magnitude / usual
+
+
+def _verdict(series: Series, usual: dict[str, float]) -> str:
+    grown = [
+        (stretch.last, name, growth)
+        for stretch in sorted(series.stretches, key=lambda stretch: stretch.last)
+        for name, spread in stretch.values.items()
+        if (growth := _growth(spread, usual[name])) >= NOTABLE_GROWTH
+    ]
+    if not grown:
+        return "no layer has grown tenfold"
+    step, name, growth = grown[0]
+    if name == OUTPUT and math.isfinite(growth):
+        # The output is read on every step, so it shows a layer's growth before that layer's next sample can.
+        sampled = min((s.last for s in series.stretches if s.last > step and OUTPUT not in s.values), default=None)
+        causes = (found for found in grown if found[0] == sampled and found[1] != OUTPUT and math.isfinite(found[2]))
+        step, name, growth = next(causes, grown[0])
+    return f"{name} was the first to {'break' if math.isinf(growth) else 'grow tenfold'}, by step {step:,}"
 
 
 def _usual(readings: list[Spread]) -> float:
@@ -106,27 +139,20 @@ def _spans(stretches: list[Stretch], axis: StepAxis) -> Iterator[dict[str, float
         yield {"x": axis.clamp(min(start, axis.last - least)), "x2": axis.clamp(stop)}
 
 
-def _heat_map(series: Series, names: list[str], scope: Scope) -> None:
-    rows, axis = _rows(names), scope.axis
-    usual = {name: _usual(_readings(series, name)) for name in names}
+def _heat_map(series: Series, names: list[str], usual: dict[str, float], verdict: str, axis: StepAxis) -> None:
+    rows = _rows(names)
     cells: Rows = []
-    grown: list[tuple[int, str, float]] = []
     for row, group in rows.items():
         stretches = [stretch for stretch in series.stretches if any(name in stretch.values for name in group)]
         for stretch, span in zip(stretches, _spans(stretches, axis), strict=True):
             spreads = {name: stretch.values[name] for name in group if name in stretch.values}
-            growths = {name: math.inf if s.nan or s.inf else s.magnitude / usual[name] for name, s in spreads.items()}
-            grown += [(stretch.last, name, growth) for name, growth in growths.items() if growth >= NOTABLE_GROWTH]
+            growths = {name: _growth(spread, usual[name]) for name, spread in spreads.items()}
             worst = max(growths, key=growths.__getitem__)
             is_broken = math.isinf(growths[worst])
-            size = f"{number(spreads[worst].magnitude)} ({rounded(growths[worst])} times the usual)"
+            size = f"peak {number(spreads[worst].magnitude)} ({rounded(growths[worst])} times the usual)"
             tip = f"step {steps_text(stretch.first, stretch.last)}\n{worst}: {'NaN or Inf' if is_broken else size}"
             growth = min(max(growths[worst], 1e-30), 1e30)
             cells.append(span | {"row": row, "growth": growth, "broken": is_broken, "tip": tip})
-    began = "no layer has grown tenfold"
-    if grown:
-        step, name, growth = min(grown, key=lambda found: found[0])
-        began = f"{name} was the first to {'break' if math.isinf(growth) else 'grow tenfold'}, by step {step:,}"
     y = {
         "field": "row",
         "type": "nominal",
@@ -139,7 +165,7 @@ def _heat_map(series: Series, names: list[str], scope: Scope) -> None:
         layer("broken", {"type": "text", "text": "◆", "fill": "white", "align": "left", "fontSize": 9}, x=X, y=y),
     ]
     broken = [cell for cell in cells if cell["broken"]]
-    markup.title("Growth", began, "◆ NaN or Inf" if broken else "")
+    markup.title("Growth", verdict, "◆ NaN or Inf" if broken else "")
     axis.draw("layers", layers, 110 + len(rows) * (26 if len(rows) < 16 else 15), cells=cells, broken=broken)
     remark = "Layers are sampled, and blank steps have no sample."
     if (per_row := max(map(len, rows.values()))) > 1:

@@ -29,12 +29,12 @@ _FORECAST = layer(
 
 
 def show(scope: Scope) -> None:
-    series = scope.series("memory")
-    devices = {device: names for device, names in _DEVICES.items() if set(names) & set(series.names)}
+    readings = scope.read("memory")
+    devices = {device: names for device, names in _DEVICES.items() if set(names) & set(readings.series.names)}
     if not devices:
         markup.notice("No memory readings were recorded in these steps.")
     for device, names in devices.items():
-        *used, limit = (Line(label, series, name, GB) for name, label in names.items())
+        *used, limit = (Line(label, readings, name, GB) for name, label in names.items())
         used[1:] = [line for line in used[1:] if any(s.values[line.name].max for s in line.stretches)]
         whole, close = st.columns(2, gap="medium")
         with whole:
@@ -52,7 +52,7 @@ def _against_the_limit(title: str, used: list[Line], limit: Line, scope: Scope) 
         for warning in axis.incidents
         if warning.quantity == used[0].name and warning.resolved_at is None
         if warning.rank == scope.window.rank and axis.first <= warning.step <= axis.last
-        for row in _forecast(warning, limit.series, used[0].name, limit.name)
+        for row in _forecast(warning, limit.readings.series, used[0].name, limit.name)
     ]
     ends = [row["x"] for row in forecast[1::2]]
     if ends and max(ends) > axis.last:

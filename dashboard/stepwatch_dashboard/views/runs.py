@@ -13,6 +13,7 @@ from stepwatch_dashboard import curves, markup, zoom
 from stepwatch_dashboard.axis import StepAxis
 from stepwatch_dashboard.curves import Line
 from stepwatch_dashboard.live import live
+from stepwatch_dashboard.readings import Readings
 from stepwatch_dashboard.views.run_curves import TITLES
 from stepwatch_dashboard.views.scope import MOST_CHARTS
 
@@ -75,9 +76,9 @@ def _compare(client: Client, names: dict[str, str], last_step: int) -> None:
         zoom.control()
     first, last = zoom.current() or (0, max(last_step, 1))
     window = Window(first=first, last=last, most=curves.POINTS)
-    found = {label: client.series(run, "curves", window) for run, label in names.items()}
+    found = {label: Readings(client, run, "curves", window) for run, label in names.items()}
     charts = {title: [Line(label, s, name) for label, s in found.items()] for name, title in TITLES.items()}
-    metrics = {label: client.series(run, "metrics", window) for run, label in names.items()}
-    for name in list(dict.fromkeys(name for series in metrics.values() for name in series.names))[:MOST_CHARTS]:
-        charts[f"Metric {name}"] = [Line(label, series, name) for label, series in metrics.items()]
+    metrics = {label: Readings(client, run, "metrics", window) for run, label in names.items()}
+    for name in list(dict.fromkeys(name for read in metrics.values() for name in read.series.names))[:MOST_CHARTS]:
+        charts[f"Metric {name}"] = [Line(label, read, name) for label, read in metrics.items()]
     curves.draw_all(charts, StepAxis(first, last), look)

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 import msgspec
 import streamlit as st
 
-from stepwatch.schema.summaries import RunDetail, Series, Topic, Window
+from stepwatch.schema.summaries import RunDetail, Topic, Window
 from stepwatch.transport.client import Client
 from stepwatch_dashboard.axis import StepAxis
 from stepwatch_dashboard.curves import Look
+from stepwatch_dashboard.readings import Readings
 
 MOST_CHARTS = 8
 
@@ -27,8 +28,8 @@ class Scope:
     def run(self) -> str:
         return self.detail.verdict.run.id
 
-    def series(self, topic: Topic, **changes: object) -> Series:
-        return self.client.series(self.run, topic, msgspec.structs.replace(self.window, **changes))
+    def read(self, topic: Topic, **changes: object) -> Readings:
+        return Readings(self.client, self.run, topic, msgspec.structs.replace(self.window, **changes))
 
 
 def choose(noun: str, names: list[str]) -> list[str]:

@@ -65,4 +65,6 @@ def plot(
         f'<path d="{edge}" stroke="{_BAD}" stroke-width="3" {style}/></svg>'
     )
     extent = " to ".join(dict.fromkeys(map(text, (low, high)))) + ", log scale" * is_log if values else ""
+    if extent and series.width > 1:
+        extent = f"highest of every {series.width:,} steps: {extent}"
     return Plot(data_uri("image/svg+xml", svg.encode()), extent, min(broken, default=None))

@@ -1,6 +1,7 @@
 """What each service is sent, and how its answers are read. A receiver on loopback plays the service."""
 
 import base64
+import dataclasses
 import email.utils
 import hashlib
 import hmac
@@ -87,6 +88,13 @@ def test_a_message_has_the_cause_line_sample_fix_and_link(receiver, service):
         LINK,
     ):
         assert words in said
+    assert "stepwatch dashboard" not in said
+
+
+def test_a_message_without_a_link_says_how_to_get_one(receiver):
+    unlinked = dataclasses.replace(alert(), link=None)
+    said = "\n".join(texts(post(receiver, "slack", unlinked).body))
+    assert f"stepwatch show {unlinked.incident.id[:8]}\nin a browser: start stepwatch dashboard" in said
 
 
 @pytest.mark.parametrize("service", CHATS)

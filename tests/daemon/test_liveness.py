@@ -39,13 +39,16 @@ class Lab:
             for envelope in self.liveness.check():
                 self.store.add(envelope, [self.liveness])
 
-    def hear(self, rank=0, ranks=1, attempt=0, step=7, run=RUN, ending=None, died=None, activity=None, **checkup):
+    def hear(
+        self, rank=0, ranks=1, attempt=0, step=7, run=RUN, ending=None, died=None, activity=None, memory=None, **checkup
+    ):
         self.now += 0.01
         vitals = Vitals(
             pid=1,
             time=self.now,
             world_size=ranks,
-            position=Position(time=900 + step, stage="computing", step=step, samples=[rank]),
+            position=Position(time=900 + step, stage="computing", step=step, samples=[rank], memory=memory),
+            memory_limit=25 * 10**9,
             ending=ending and Ending(**{"time": died or self.now} | ending),
             checkup=activity and Checkup(time=self.now, activity=activity, **checkup),
         )
@@ -287,6 +290,15 @@ def test_an_xid_that_a_neighbour_may_have_caused_counts_only_if_the_run_fails(la
     lab.hear(activity="training", ending=ending, gpu_errors=[GpuError(time=910, uuid="a", kind="xid", number=xid)])
     lab.wait(3)
     assert lab.found[1] == [("gpu-error", 0)] * is_reported
+
+
+@pytest.mark.parametrize("signal", [None, "SIGKILL"])
+@pytest.mark.parametrize(("memory", "is_blamed"), [(327 * 10**6, False), (24 * 10**9, True), (None, True)])
+def test_a_sigkill_far_below_the_limit_is_not_put_down_to_memory(lab, signal, memory, is_blamed):
+    lab.hear(memory=memory, ending=KILLED | {"signal": signal})
+    lab.wait(10)
+    (incident,) = lab.store.incidents()
+    assert ("exceeds its memory" in incident.summary, "memory" in incident.fix) == (is_blamed, is_blamed)
 
 
 @pytest.mark.parametrize(("kills_since", "words"), [(1, "OOM killer"), (0, "most likely of SIGKILL")])

@@ -56,6 +56,7 @@ def test_sigkill_leaves_the_step_the_samples_and_the_memory(fates):
     assert (incident.rule, incident.epoch, incident.step, incident.samples) == ("killed", 1, 6, BATCH)
     assert "in flight: samples 120, 121, 122, 123" in explain(incident)
     assert "MB at step 6; the limit is" in explain(incident)
+    assert "its memory was far below the limit" in incident.summary
     assert fates.ended("sigkill").verdict.run.status == "killed"
 
 

@@ -13,7 +13,14 @@ from stepwatch.watchdog.process_report import ProcessReport, add_scene, doing, i
 
 FOLLOW_ON_SECONDS = 3600
 """How long after one rank has failed another may die of it. A collective's timeout can be half an hour."""
+SPARE_MEMORY = 0.5
+"""Below this share of the limit, a SIGKILL is not put down to memory."""
 
+_SENT_BY_SOMEONE = (
+    " (its memory was far below the limit)",
+    "find out who sent the signal: a person, a script or a scheduler\n"
+    "see the scheduler's record of the job, or `dmesg -T`",
+)
 _CAUSES = {
     "SIGKILL": (" (as the kernel and schedulers end a job that exceeds its memory)", killed.RULE.advice),
     "SIGSEGV": (" (a segmentation fault)", killed.NATIVE_CRASH),
@@ -98,10 +105,21 @@ def _explanation(report: ProcessReport, ending: Ending) -> tuple[str, str]:
         return f"{silence}: the process or its machine has died, or the network is cut", killed.SILENCE
     if ending.out_of_memory:
         return f"memory ran out, and the kernel's OOM killer ended the process with SIGKILL{when}", killed.OUT_OF_MEMORY
+    hint, fix = _CAUSES.get(ending.signal or "SIGKILL", ("", killed.RULE.advice))
+    if ending.signal in (None, "SIGKILL") and _had_memory_to_spare(report):
+        hint, fix = _SENT_BY_SOMEONE
     if ending.signal is None:
-        return f"the process vanished{when}, most likely of SIGKILL{_CAUSES['SIGKILL'][0]}", killed.RULE.advice
-    hint, fix = _CAUSES.get(ending.signal, ("", killed.RULE.advice))
+        return f"the process vanished{when}, most likely of SIGKILL{hint}", fix
     return f"the process was ended by {ending.signal}{hint}{when}", fix
+
+
+def _had_memory_to_spare(report: ProcessReport) -> bool:
+    vitals = report.vitals
+    usage = vitals.checkup.usage if vitals.checkup else None
+    readings = [memory for _, memory in vitals.memory_trend[-1:]]
+    readings += [source.memory for source in (vitals.position, usage) if source and source.memory]
+    # The ranks on one host share its limit.
+    return bool(readings) and max(readings) * vitals.world_size < SPARE_MEMORY * (vitals.memory_limit or 0)
 
 
 def _memory_trend(report: ProcessReport) -> list[str]:

@@ -131,6 +131,8 @@ def _lines(alert: Alert, room: Room) -> list[str]:
     labels = (("host", run.host), ("owner", run.owner), ("project", run.project))
     lines.append(fitted(", ".join(f"{what} {name}" for what, name in labels if name)))
     lines.append(f"next: stepwatch show {incident.id[:8]}")
+    if not alert.link and room.extras:
+        lines.append("in a browser: start stepwatch dashboard, and the command above prints the link")
     return [line for line in lines if line]
 
 

@@ -69,6 +69,8 @@ class StepAxis:
         spec = {
             "height": height,
             "padding": {"top": 2, "right": 12, "left": 0, "bottom": 0},
+            # From the right: long labels on the left would push a legend off a narrow screen.
+            "config": {"legend": {"layout": {"bottom": {"anchor": "end"}}, "gradientLength": 150}},
             "layer": [_ENDS, *layers, *_NOTES],
             "datasets": datasets(**tables),
         }

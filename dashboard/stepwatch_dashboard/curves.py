@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -13,7 +12,7 @@ from streamlit.delta_generator import DeltaGenerator
 
 from stepwatch.schema.summaries import Stretch
 from stepwatch.text.explanation import number
-from stepwatch_dashboard import markup
+from stepwatch_dashboard import address, markup
 from stepwatch_dashboard.axis import BAD, BLUE, GREY, TIP, Y_AXIS, Rows, Spec, StepAxis, X, layer, quantity, steps_text
 from stepwatch_dashboard.readings import Readings
 
@@ -51,9 +50,9 @@ class Line:
 
 
 def look_controls(disabled: bool = False) -> Look:
-    """Inside a horizontal container. Where they do not apply, they are disabled and hidden, and keep their values."""
-    log = st.toggle("Log scale", key="log", disabled=disabled)
-    smoothing = st.slider("Smoothing", 0.0, 0.99, 0.0, key="smoothing", width=190, disabled=disabled)
+    """Inside a horizontal container. Where they do not apply, they are disabled and hidden."""
+    log = st.toggle("Log scale", disabled=disabled, **address.switch("log"))
+    smoothing = st.slider("Smoothing", width=190, disabled=disabled, **address.fraction("smoothing", 0.99))
     return Look(log, smoothing)
 
 
@@ -75,17 +74,15 @@ def draw(title: str, lines: Sequence[Line], axis: StepAxis, look: Look, extra: t
     # A line's look goes by its place among them all, so that a run keeps its colour in a chart that lacks another.
     places = [place for place, line in enumerate(lines) if line.stretches]
     lines = [lines[place] for place in places]
-    colours, dashes = ([looks[place % len(looks)] for place in places] for looks in (COLOURS, DASHES))
+    colours = [COLOURS[place % len(COLOURS)] for place in places]
+    dashes = [DASHES[place % len(DASHES)] for place in places]
     has_legend = places != [0]
     points = [point for line in lines for point in _points(line, axis, look.smoothing)]
     labels = [line.label for line in lines]
-    legend: Spec = {"title": None, "orient": "bottom", "symbolType": "stroke", "offset": 6, "labelLimit": 210}
-    columns = 2 if max(map(len, labels)) > 15 else 4
-    legend |= {"columns": columns, "symbolSize": 400, "symbolStrokeWidth": 2.5}
     # The browser interprets each expression and scale for every point, so a lone line does without them.
     own_colour = _OWN_COLOUR if has_legend else BLUE
     by_line = {
-        channel: {"field": "line", "type": "nominal", "legend": legend, "scale": {"domain": labels, "range": looks}}
+        channel: {"field": "line", "type": "nominal", "legend": None, "scale": {"domain": labels, "range": looks}}
         for channel, looks in (("color", colours), ("strokeDash", dashes))
         if has_legend
     }
@@ -108,7 +105,10 @@ def draw(title: str, lines: Sequence[Line], axis: StepAxis, look: Look, extra: t
         layers.append(extra[0])
         tables["extra"] = extra[1]
     markup.title(title, _latest(lines), _problem(lines))
-    axis.draw(title, layers, HEIGHT + 22 * has_legend * math.ceil(len(lines) / columns), **tables)
+    axis.draw(title, layers, HEIGHT, **tables)
+    if has_legend:
+        # In HTML, which wraps at any width. Vega's own legend is cut off.
+        markup.show("common.html", "legend", list(zip(labels, colours, dashes, strict=True)))
 
 
 BROKEN = layer(

@@ -10,11 +10,9 @@ import streamlit as st
 from stepwatch.errors import StepwatchError
 from stepwatch.home.paths import Home
 from stepwatch.transport.client import Client, DaemonUnavailable, NotFound
-from stepwatch_dashboard import markup
+from stepwatch_dashboard import address, markup
 
 REFRESH_SECONDS = 1
-SETTINGS = ("search", "states", "compared", "tab", "rank", "log", "smoothing", "measure", "layers", "chosen-")
-"""How the keys begin of the widgets whose values outlast the daemon's absence."""
 
 
 def live(draw: Callable[[Client], None]) -> Callable[[], None]:
@@ -23,13 +21,8 @@ def live(draw: Callable[[Client], None]) -> Callable[[], None]:
     @functools.wraps(draw)
     def refresh() -> None:
         try:
-            client = current_client()
-            st.session_state.update(st.session_state.pop("set aside", {}))
-            draw(client)
+            draw(current_client())
         except DaemonUnavailable as error:
-            # Streamlit forgets the value of a widget that is not drawn.
-            settings = {key: value for key, value in st.session_state.items() if str(key).startswith(SETTINGS)}
-            st.session_state.setdefault("set aside", settings)
             markup.show("common.html", "away", str(error))
         except NotFound as error:
             markup.show("common.html", "missing", str(error))
@@ -37,6 +30,7 @@ def live(draw: Callable[[Client], None]) -> Callable[[], None]:
             markup.notice(str(error))
 
     def page() -> None:
+        address.arrive()
         st.fragment(refresh, run_every=REFRESH_SECONDS)()
 
     return page

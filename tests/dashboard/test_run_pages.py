@@ -51,7 +51,23 @@ def test_runs_are_listed_with_their_state_and_can_be_searched_and_filtered(feed,
     page.get_by_role("link", name="the divergence summary").click()
     expect(page.get_by_role("heading", level=1)).to_have_text("the divergence summary")
     page.go_back()
-    expect(page.get_by_label("Search")).to_be_visible()
+    expect(page.get_by_label("Search")).to_have_value(tag)
+    expect(rows).to_have_text([re.compile("warned")])
+    expect(page.locator(".runs")).to_contain_text("epochs count from 1")
+
+
+def test_runs_are_searched_and_filtered_by_the_state_that_they_show(feed, visit):
+    tag = new_id()
+    for status in ("finished", "interrupted", "failed"):
+        feed(tag).steps([1]).end(status)
+    page = visit(f"/?search={tag}+Faulted")
+    badges = page.locator(".runs .badge")
+    expect(badges).to_have_text(["✕ faulted"])
+    visit(f"/?search={tag}&state=finished&state=unheard-of&rows=x")
+    expect(badges).to_have_text(["✓ finished"])
+    choose(page, "State", "interrupted")
+    expect(badges).to_have_text(["○ interrupted", "✓ finished"])
+    expect(page).to_have_url(re.compile("state=finished&state=interrupted"))
 
 
 def test_runs_are_found_by_owner_and_project_and_tell_of_dropped_steps(feed, visit):
@@ -71,14 +87,20 @@ def test_runs_are_found_by_owner_and_project_and_tell_of_dropped_steps(feed, vis
 def test_runs_are_overlaid(feed, visit):
     short, long = feed("short").steps(range(1, 50)), feed("long").steps(range(1, 301), metrics={"dice": 0.5})
     page = visit("/")
+    expect(page.locator("tr", has_text=long.id[:6]).get_by_alt_text("highest of every 4 steps")).to_be_visible()
     choose(page, "Compare", short.id[:6], long.id[:6])
     loss = chart(page, "Loss")
-    expect(loss.locator(".role-legend-label text")).to_have_text([f"{short.id[:6]} short", f"{long.id[:6]} long"])
+    expect(loss.locator(".legend span")).to_have_text([f"{short.id[:6]} short", f"{long.id[:6]} long"])
     expect(loss.locator(".mark-line path")).to_have_count(2)
     expect_axis(loss, "X", "from 0 to 300")
     expect(chart(page, "Metric dice").locator(".mark-line path")).to_have_attribute(
         "stroke", loss.locator(".mark-line path").last.get_attribute("stroke")
     )
+    expect(page).to_have_url(re.compile(f"compare={short.id}&compare={long.id}"))
+    page.locator(f"a[href='run?id={short.id}']").click()
+    expect(page.locator(".figures")).to_contain_text("step 49")
+    page.go_back()
+    expect(loss.locator(".mark-line path")).to_have_count(2)
 
 
 def test_a_live_run_updates_in_place_and_keeps_its_zoom_and_settings(feed, visit):
@@ -176,6 +198,58 @@ def test_inputs_and_labels(feed, visit):
     expect_axis(chart(page, "Epoch 2 against epoch 1"), "X", "0, 1, 2, ✕ out of range")
 
 
+def test_a_vanished_class_is_named_and_its_bar_can_be_opened(feed, visit):
+    def labels(n):
+        values = [k for k in range(100) if n <= 2 or k != 37]
+        return Labels("classes", values, [1] * len(values), classes=100)
+
+    run = feed().steps(range(1, 5), epoch=lambda n: (n + 1) // 2, labels=labels).end("finished")
+    page = visit(f"/run?id={run.id}&tab=labels")
+    expect(page.locator(".figures")).to_contain_text("epoch 2 (counted from 1)")
+    bars = chart(page, "Epoch 2 against epoch 1")
+    expect(bars.locator(".problem")).to_have_text("gone: 37")
+    expect_axis(bars, "X", "96 to 99$")
+    expect(bars.locator(".mark-text [aria-label*='label: 32 to 39']", has_text="gone")).to_have_count(1)
+    choose(page, "Classes", "20 to 39")
+    expect(bars.locator(".mark-text [aria-label*='label: 37']", has_text="gone")).to_have_count(1)
+    expect_axis(chart(page, "Training labels"), "Y", "from 19.5 to 39.5|from 20 to 40")
+    expect(page).to_have_url(re.compile("classes=20-39"))
+
+
+def test_a_view_is_kept_in_its_address_and_its_legends_fit_a_phone(feed, dashboard, page):
+    def expect_legend_to_fit(legend):
+        expect(legend).to_be_visible()
+        assert legend.evaluate(
+            """legend => {
+                const [own, room] = [legend, legend.closest('svg, .sw')].map(e => e.getBoundingClientRect());
+                return room.left <= own.left + 1 && own.right <= Math.min(room.right + 1, innerWidth);
+            }"""
+        )
+
+    name = "encoder.layers.0.self_attention.Dense"
+    run = feed().steps([1, 2], layers={name: Layer(None, 1, 1)}, data_seconds=0.01)
+    run.steps([1, 2], rank=1, layers=lambda n: {name: Layer(None, 1, 100**n), "head": Layer(None, 1, 1)})
+    page.set_viewport_size({"width": 360, "height": 900})
+    page.goto(f"{dashboard.url}/run?id={run.id}")
+    expect_legend_to_fit(chart(page, "Seconds per step").locator(".legend span").last)
+    page.get_by_text("Layers", exact=True).click()
+    page.get_by_text("Weights", exact=True).click()
+    choose(page, "Rank", "rank 1")
+    page.get_by_placeholder("Filter layers by name").fill("dENSE")
+    page.keyboard.press("Enter")
+    expect(page).to_have_url(re.compile("layers=dENSE"))
+    page.reload()
+    growth = chart(page, "Growth")
+    expect(growth).to_contain_text(f"{name} was the first to grow tenfold")
+    expect_axis(growth, "Y", "1 value")
+    expect_legend_to_fit(growth.locator(".role-legend"))
+    page.get_by_text("Inputs", exact=True).click()
+    expect(page.locator(".notice")).to_contain_text("No batch")
+    page.go_back()
+    expect(page.get_by_placeholder("Filter layers by name")).to_have_value("dENSE")
+    expect(growth).to_contain_text(f"{name} was the first to grow tenfold")
+
+
 def test_layers_show_where_growth_began_and_the_room_that_is_left(feed, visit):
     def layers(n):
         sizes = {f"block.{k}": 1 + max(0, n - 60 - 5 * abs(k - 70)) * 400 for k in range(120)}
@@ -234,7 +308,7 @@ def test_memory_with_its_limit_and_forecast_and_ranks_side_by_side(feed, visit):
     expect(chart(page, "GPU memory, GB")).not_to_contain_text("between steps")
     page.get_by_text("Ranks", exact=True).click()
     expect(page.locator(".ranks tr").last).to_contain_text("10 behind")
-    expect(chart(page, "Loss").locator(".role-legend-label text")).to_have_text(["rank 0", "rank 1"])
+    expect(chart(page, "Loss").locator(".legend span")).to_have_text(["rank 0", "rank 1"])
 
 
 def test_a_click_is_not_lost_when_the_list_is_refreshed_under_it(feed, visit):
@@ -266,6 +340,7 @@ def test_hostile_text_stays_text_on_every_page(feed, visit):
     page = visit("/")
     expect_as_text(page.locator(f"a[href='run?id={run.id}']"))
     choose(page, "Compare", run.id[:6], other.id[:6])
+    expect_as_text(chart(page, "Loss").locator(".legend"))
     expect_as_text(page.locator(".title", has_text="Metric"))
     page.locator(f"a[href='run?id={run.id}']").click()
     expect_as_text(page.get_by_role("heading", level=1))
@@ -283,7 +358,9 @@ def test_hostile_text_stays_text_on_every_page(feed, visit):
 def test_a_link_to_nothing_says_so(feed, visit):
     expect(visit("/incident?id=**zz**").locator(".banner")).to_contain_text("There is no incident '**zz**'")
     run = feed().steps(range(1, 11))
-    expect_axis(chart(visit(f"/run?id={run.id}&steps=9-oops&rank=x&tab=y"), "Loss"), "X", "from 0 to 10")
+    expect_axis(
+        chart(visit(f"/run?id={run.id}&steps=9-oops&rank=x&tab=y&smoothing=nan&log=2"), "Loss"), "X", "from 0 to 10"
+    )
     expect_axis(chart(visit(f"/run?id={run.id}&steps=1-{'9' * 18}"), "Loss"), "X", "from 1 to")
     expect(visit(f"/run?id={run.id}&steps=50-60").locator(".notice")).to_have_text(
         "Nothing was recorded in these steps."

@@ -6,9 +6,10 @@ from collections.abc import Callable
 
 import streamlit as st
 
+from stepwatch.report import wording
 from stepwatch.schema.summaries import RunDetail, Window
 from stepwatch.transport.client import Client
-from stepwatch_dashboard import curves, lookup, markup, zoom
+from stepwatch_dashboard import address, curves, lookup, markup, zoom
 from stepwatch_dashboard.axis import StepAxis
 from stepwatch_dashboard.live import live
 from stepwatch_dashboard.views import run_curves, run_labels, run_layers, run_memory
@@ -31,7 +32,7 @@ def page(client: Client) -> None:
     # So that `last`, or a prefix, goes on meaning this run when another one starts.
     if st.query_params.get("id") != detail.verdict.run.id:
         st.query_params["id"] = detail.verdict.run.id
-    markup.name_window(f"{detail.verdict.run.name}: {detail.verdict.label}")
+    markup.name_window(f"{detail.verdict.run.name}: {wording.state(detail.verdict)}")
     markup.show("run.html", "verdict", detail)
     if not detail.ranks:
         markup.notice("No training step has been recorded.")
@@ -53,20 +54,22 @@ def page(client: Client) -> None:
 
 
 def _choose_tab(names: list[str]) -> str:
-    def put_in_address() -> None:
-        st.query_params["tab"] = st.session_state["tab"].lower()
-
-    linked = next((name for name in names if name.lower() == st.query_params.get("tab")), names[0])
-    return st.segmented_control(
-        "View", names, default=linked, required=True, key="tab", on_change=put_in_address, label_visibility="collapsed"
-    )
+    tabs = address.segment_of("tab", [name.lower() for name in names])
+    tab = st.segmented_control("View", format_func=str.capitalize, required=True, label_visibility="collapsed", **tabs)
+    return str(tab).capitalize()
 
 
 def _choose_rank(detail: RunDetail, disabled: bool) -> int:
     ranks = [rank.rank for rank in detail.ranks]
     if len(ranks) == 1:
         return ranks[0]
-    linked = next((position for position, rank in enumerate(ranks) if str(rank) == st.query_params.get("rank")), 0)
+    choice = address.one_of("rank", ranks)
     return st.selectbox(
-        "Rank", ranks, linked, "rank {}".format, key="rank", label_visibility="collapsed", width=110, disabled=disabled
+        "Rank",
+        ranks,
+        format_func="rank {}".format,
+        label_visibility="collapsed",
+        width=110,
+        disabled=disabled,
+        **choice,
     )

@@ -2,92 +2,110 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
-from collections import defaultdict
 from collections.abc import Sequence
 
-import msgspec
 import streamlit as st
+from msgspec.structs import replace
 
+from stepwatch.schema.records import Phase, RunSummary
 from stepwatch.schema.summaries import Histogram, LabelHistory
-from stepwatch.text.explanation import number
-from stepwatch_dashboard import curves, markup
-from stepwatch_dashboard.axis import BAD, BLUE, GREY, TIP, Y_AXIS, Rows, Spec, X, datasets, layer, quantity, steps_text
+from stepwatch_dashboard import address, curves, label_bins, markup
+from stepwatch_dashboard.axis import (
+    BAD,
+    BLUE,
+    GREY,
+    TIP,
+    Y_AXIS,
+    Rows,
+    Spec,
+    StepAxis,
+    X,
+    datasets,
+    layer,
+    quantity,
+    steps_text,
+)
+from stepwatch_dashboard.label_bins import Bins
 from stepwatch_dashboard.views.scope import Scope
 
-COLUMNS, HEAT_MAP_ROWS, BARS = 64, 40, 24
+COLUMNS, HEAT_MAP_ROWS, BARS, OPENED_BARS = 64, 40, 24, 20
+MOST_NAMED = 5
 HEIGHT = 340
 AXIS_LETTERS = 80
 OUT_OF_RANGE = "✕ out of range"
+_TITLES: dict[Phase, str] = {"train": "Training labels", "eval": "Validation labels"}
+_PERCENT = ".3~%"
 # Fading into the page, light or dark, so that a rare label looks like an absent one and not like its opposite.
 _SHARES = {"type": "sqrt", "range": [f"{BLUE}20", BLUE], "interpolate": "rgb", "zero": True}
 _STRAYS = layer("broken", {"type": "rule", "stroke": BAD, "strokeWidth": 4}, x=X, tooltip=TIP)
 
 
 def show(scope: Scope) -> None:
-    drawn = False
-    for phase, title in (("train", "Training labels"), ("eval", "Validation labels")):
-        history = scope.client.labels(scope.run, msgspec.structs.replace(scope.window, phase=phase, most=COLUMNS))
-        if history.stretches:
-            drawn = True
-            over_time, by_epoch = st.columns(2, gap="medium")
-            with over_time:
-                _heat_map(title, history, scope)
-            with by_epoch:
-                _bars(phase, history.epochs)
-    if not drawn:
+    histories = {
+        phase: history
+        for phase in _TITLES
+        if (history := scope.client.labels(scope.run, replace(scope.window, phase=phase, most=COLUMNS))).stretches
+    }
+    if not histories:
         markup.notice("No labels were recognised in these steps.")
+        return
+    opened = _choose_classes(
+        [h for history in histories.values() for h in (*history.stretches, *history.epochs.values())]
+    )
+    for phase, history in histories.items():
+        over_time, by_epoch = st.columns(2, gap="medium")
+        with over_time:
+            _heat_map(_TITLES[phase], history, opened, scope.axis)
+        with by_epoch:
+            _bars(phase, history.epochs, opened, scope.detail.verdict.run)
 
 
-def _common_width(histograms: Sequence[Histogram], most_bins: int) -> float:
-    filled = [histogram for histogram in histograms if histogram.counts]
-    width = max((histogram.width for histogram in filled), default=1)
-    edges = [end(histogram.counts) * histogram.width for histogram in filled for end in (min, max)]
-    while edges and max(edges) / width - min(edges) / width >= most_bins:
-        width *= 2
-    return width
+def _choose_classes(histograms: Sequence[Histogram]) -> range | None:
+    """Of more classes than there are bars, few enough to have a bar each."""
+    bins = Bins.fitting(histograms)
+    if bins.kind == "regression" or (bins.high - bins.low) / bins.width <= BARS:
+        return None
+    groups = dataclasses.replace(bins, width=OPENED_BARS * bins.width)
+    positions = sorted({position for histogram in histograms for position in groups.counts(histogram)})
+    ranges = [range(*map(round, groups.edges(position))) for position in positions]
+    choices = {"all": None} | {f"{classes[0]}-{classes[-1]}": classes for classes in ranges}
+    chosen = st.selectbox(
+        "Classes",
+        list(choices),
+        format_func=lambda key: "All classes" if key == "all" else f"Classes {key.replace('-', ' to ')}",
+        label_visibility="collapsed",
+        width=220,
+        **address.one_of("classes", list(choices)),
+    )
+    return choices[chosen]
 
 
-def _total(histogram: Histogram) -> float:
-    return sum(histogram.counts.values()) + histogram.ignored + histogram.out_of_range or 1
-
-
-def _counts(histogram: Histogram, width: float) -> dict[int, float]:
-    counts: defaultdict[int, float] = defaultdict(float)
-    for position, count in histogram.counts.items():
-        counts[math.floor(position * histogram.width / width)] += count
-    return counts
-
-
-def _bin_name(position: int, width: float, kind: str) -> str:
-    if kind == "regression":
-        return f"{number(position * width)} to {number((position + 1) * width)}"
-    return steps_text(round(position * width), round((position + 1) * width) - 1)
-
-
-def _heat_map(title: str, history: LabelHistory, scope: Scope) -> None:
-    stretches, axis = history.stretches, scope.axis
-    width, kind = _common_width(stretches, HEAT_MAP_ROWS), stretches[-1].kind
+def _heat_map(title: str, history: LabelHistory, opened: range | None, axis: StepAxis) -> None:
+    stretches = history.stretches
+    bins = Bins.fitting(stretches, HEAT_MAP_ROWS, opened)
+    kind = bins.kind
     # A class's row is centred on its number.
     shift = 0 if kind == "regression" else 0.5
     cells: Rows = []
     strays: Rows = []
     for before, histogram in zip([None, *stretches], stretches, strict=False):
-        steps, total = f"step {steps_text(histogram.first, histogram.last)}", _total(histogram)
+        steps, total = f"step {steps_text(histogram.first, histogram.last)}", label_bins.total(histogram)
         span = {
             "x": axis.clamp(before.last if before else histogram.first - history.width),
             "x2": axis.clamp(histogram.last),
         }
-        for position, count in _counts(histogram, width).items():
-            tip = f"{steps}\nlabel {_bin_name(position, width, kind)}: {count / total:.1%}"
-            low = position * width - shift
-            cells.append(span | {"y": low, "y2": low + width, "share": count / total, "tip": tip})
+        for position, count in bins.counts(histogram).items():
+            tip = f"{steps}\nlabel {bins.name(position)}: {count / total:.1%}"
+            low, high = bins.edges(position)
+            cells.append(span | {"y": low - shift, "y2": high - shift, "share": count / total, "tip": tip})
         if histogram.out_of_range:
             tip = f"{steps}\n{histogram.out_of_range:,} out of range"
             strays.append({"x": axis.clamp(histogram.last), "shape": "diamond", "tip": tip})
     ticks = Y_AXIS | {"grid": False, "tickCount": 10} | ({} if kind == "regression" else {"tickMinStep": 1})
-    legend: Spec = {"title": "share of the labels", "format": ".0%", "orient": "bottom", "titleOrient": "left"}
-    legend["tickCount"] = 3
+    legend: Spec = {"title": "share of the labels", "format": _PERCENT, "orient": "bottom", "titleOrient": "left"}
+    legend["tickCount"] = 2
     heat = layer(
         "cells",
         {"type": "rect"},
@@ -103,26 +121,28 @@ def _heat_map(title: str, history: LabelHistory, scope: Scope) -> None:
     axis.draw(title, [heat, _STRAYS, curves.BROKEN], HEIGHT, cells=cells, broken=strays)
 
 
-def _bars(phase: str, epochs: dict[int, Histogram]) -> None:
+def _bars(phase: str, epochs: dict[int, Histogram], opened: range | None, run: RunSummary) -> None:
     if not epochs:
         markup.notice("This run has no epochs to compare.")
         return
     histograms = list(epochs.values())
-    width, kind = _common_width(histograms, BARS), histograms[-1].kind
-    counted = {epoch: _counts(histogram, width) for epoch, histogram in epochs.items()}
-    positions = sorted({position for counts in counted.values() for position in counts})
+    finest, bins = Bins.fitting(histograms), Bins.fitting(histograms, BARS, opened)
+    # Class by class, since a bar of several hides the loss of one.
+    changed = label_bins.changes(epochs[min(epochs)], epochs[max(epochs)], finest)
+    marks = {math.floor(position * finest.width / bins.width): change for position, change in changed.items()}
+    positions = sorted({position for histogram in histograms for position in bins.counts(histogram)})
     bars: Rows = []
     for epoch, histogram in epochs.items():
-        counts = {_bin_name(position, width, kind): counted[epoch].get(position, 0) for position in positions}
-        # Where the class count is unknown, a label that the first epoch never had is the best sign of a stray.
-        new = [name for name, position in zip(counts, positions, strict=True) if position not in counted[min(epochs)]]
-        remarks = dict.fromkeys(new if kind == "classes" else (), "new") | {OUT_OF_RANGE: f"{histogram.out_of_range:,}"}
+        counted = bins.counts(histogram)
+        counts = {bins.name(position): counted.get(position, 0) for position in positions}
+        remarks = {bins.name(position): marks.get(position, "") for position in positions if epoch == max(epochs)}
+        remarks[OUT_OF_RANGE] = f"{histogram.out_of_range:,}" if histogram.out_of_range else ""
         if any(other.ignored for other in histograms):
             counts["ignored"] = histogram.ignored
         if any(other.out_of_range for other in histograms):
             counts[OUT_OF_RANGE] = histogram.out_of_range
         for name, count in counts.items():
-            share, stray = count / _total(histogram), remarks.get(name, "") if count else ""
+            share, stray = count / label_bins.total(histogram), remarks.get(name, "")
             tip = f"epoch {epoch}\n{name}: {count:,.0f} ({share:.2%})"
             bars.append({"label": name, "epoch": f"epoch {epoch}", "share": share, "stray": stray, "tip": tip})
     if not bars:
@@ -141,15 +161,25 @@ def _bars(phase: str, epochs: dict[int, Histogram]) -> None:
     place = {
         "x": {"field": "label", "type": "nominal", "sort": None, "axis": ticks},
         "xOffset": {"field": "epoch", "sort": names},
-        "y": quantity("share", axis=Y_AXIS | {"format": ".0%"}),
+        "y": quantity("share", axis=Y_AXIS | {"format": _PERCENT}),
     }
     colours = {"domain": names, "range": [GREY, BLUE][-len(names) :]}
     colour = {"field": "epoch", "scale": colours, "legend": {"title": None, "orient": "bottom"}}
-    count_mark = {"type": "text", "dy": -9, "fill": BAD, "fontWeight": "bold", "fontSize": 14}
+    count_mark = {"type": "text", "angle": 270, "align": "left", "dx": 4, "fill": BAD, "fontWeight": "bold"}
     layers = [
         layer("bars", {"type": "bar"}, color=colour, tooltip=TIP, **place),
-        layer("bars", count_mark, text={"field": "stray"}, **place),
+        # Upright and above the bars, where neither a bar nor the next mark covers it.
+        layer("bars", count_mark, text={"field": "stray"}, **place | {"y": {"value": 0}}),
     ]
-    markup.title(" against ".join(reversed(names)).capitalize(), "share of the labels")
+    is_over = run.status == "finished" or max(epochs) != run.epoch
+    markup.title(" against ".join(reversed(names)).capitalize(), "share of the labels", _gone(changed, finest, is_over))
     spec = {"height": HEIGHT, "layer": layers, "datasets": datasets(bars=bars)}
     st.vega_lite_chart(spec=spec, key=f"epochs-{phase}", width="stretch")
+
+
+def _gone(changed: dict[int, str], bins: Bins, is_epoch_over: bool) -> str:
+    names = [bins.name(position) for position in sorted(changed) if changed[position] == "gone"]
+    if not names:
+        return ""
+    more = f" and {len(names) - MOST_NAMED:,} more" if len(names) > MOST_NAMED else ""
+    return f"{'gone' if is_epoch_over else 'gone so far'}: {', '.join(names[:MOST_NAMED])}{more}"

@@ -13,7 +13,7 @@ import streamlit as st
 
 from stepwatch.schema.summaries import Series, Spread, Stretch, Topic, Window
 from stepwatch.text.explanation import number, rounded
-from stepwatch_dashboard import markup, zoom
+from stepwatch_dashboard import address, markup, zoom
 from stepwatch_dashboard.axis import BAD, TIP, Rows, StepAxis, X, layer, quantity, steps_text
 from stepwatch_dashboard.views.scope import Scope
 
@@ -21,7 +21,7 @@ COLUMNS, MOST_ROWS, HEADROOM_ROWS = 48, 50, 12
 NOTABLE_GROWTH = 10
 OUTPUT = "(model output)"
 LARGEST = {"float16": 65504, "bfloat16": 3.39e38, "float32": 3.4e38, "float64": 1.79e308}
-_MEASURES: dict[str, Topic] = {"Activations": "activations", "Gradients": "gradients", "Weights": "weights"}
+_MEASURES: tuple[Topic, ...] = ("activations", "gradients", "weights")
 _GROWTH = quantity(
     "growth",
     scale={
@@ -56,26 +56,36 @@ class Headroom(NamedTuple):
 
 def show(scope: Scope) -> None:
     with st.container(horizontal=True, vertical_alignment="center"):
-        measure = st.radio("Measure", list(_MEASURES), key="measure", horizontal=True, label_visibility="collapsed")
-        wanted = st.text_input(
-            "Layers", key="layers", placeholder="Filter layers by name", label_visibility="collapsed", width=260
+        measures = address.one_of("measure", _MEASURES)
+        topic = st.radio(
+            "Measure", _MEASURES, format_func=str.capitalize, horizontal=True, label_visibility="collapsed", **measures
+        )
+        wanted = (
+            st.text_input(
+                "Layers",
+                placeholder="Filter layers by name",
+                label_visibility="collapsed",
+                width=260,
+                **address.text("layers"),
+            )
+            .strip()
+            .casefold()
         )
     # The verdict, the usual sizes and the headroom come from the whole run, so that no zoom changes them.
     whole_run = Window(rank=scope.window.rank, most=COLUMNS)
     activations = _measured(scope, "activations", whole_run)
-    topic = _MEASURES[measure]
     whole = activations if topic == "activations" else _measured(scope, topic, whole_run)
     shown = _measured(scope, topic, msgspec.structs.replace(scope.window, most=COLUMNS)) if zoom.current() else whole
     usual = {name: _usual(_readings(whole, name)) for name in whole.names}
     growth, room = st.columns([3, 2], gap="medium")
     with growth:
         # A live run may gain a layer between the two requests.
-        if names := [name for name in shown.names if name in usual and wanted in name]:
+        if names := [name for name in shown.names if name in usual and wanted in name.casefold()]:
             _heat_map(shown, names, usual, _verdict(whole, usual), scope.axis)
         else:
             markup.notice("No such layer was measured in these steps. Layers are sampled, so try a wider range.")
     with room:
-        peaks = _headroom(activations, [name for name in activations.names if wanted in name])
+        peaks = _headroom(activations, [name for name in activations.names if wanted in name.casefold()])
         markup.show("run.html", "headroom", sorted(peaks, key=lambda room: room.factor)[:HEADROOM_ROWS])
 
 

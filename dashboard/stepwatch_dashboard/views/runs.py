@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import re
 from typing import get_args
 
 import streamlit as st
 
+from stepwatch.report import wording
 from stepwatch.report.plots import Plot, plot
 from stepwatch.schema.summaries import State, Verdict, Window
 from stepwatch.transport.client import Client
-from stepwatch_dashboard import curves, markup, zoom
+from stepwatch_dashboard import address, curves, markup, zoom
 from stepwatch_dashboard.axis import StepAxis
 from stepwatch_dashboard.curves import Line
 from stepwatch_dashboard.live import live
@@ -19,6 +21,7 @@ from stepwatch_dashboard.views.scope import MOST_CHARTS
 
 PAGE_LENGTH = 30
 SPARKLINE_POINTS = 80
+STATES = (*get_args(State), "interrupted", "preempted")
 
 
 @live
@@ -31,24 +34,26 @@ def page(client: Client) -> None:
         return
     names = {verdict.run.id: f"{verdict.run.id[:6]} {verdict.run.name}" for verdict in verdicts}
     searching, filtering, comparing = st.columns([3, 2, 6])
-    hint = "Name, id, project, owner, host or finding"
-    words = searching.text_input("Search", key="search", placeholder=hint).casefold().split()
-    states = filtering.multiselect("State", get_args(State), key="states", placeholder="Any")
+    hint = "Name, id, state, project, owner, host or finding"
+    words = searching.text_input("Search", placeholder=hint, **address.text("search")).casefold().split()
+    states = filtering.multiselect("State", placeholder="Any", **address.some_of("state", STATES))
     # Straight in a column, the chosen runs would scroll out of sight and not wrap.
     compared = comparing.container().multiselect(
         "Compare",
-        list(names),
         format_func=names.__getitem__,
-        key="compared",
         placeholder="Choose runs to overlay",
-        max_selections=len(curves.COLOURS),
+        **address.some_of("compare", list(names), len(curves.COLOURS)),
     )
     with st.container():
         if compared:
             last = max(verdict.run.step for verdict in verdicts if verdict.run.id in compared)
             _compare(client, {run: names[run] for run in compared}, last)
-    found = [v for v in verdicts if (not states or v.state in states) and all(word in _text(v) for word in words)]
-    shown = found[: st.session_state.setdefault("listed", PAGE_LENGTH)]
+    found = [
+        v
+        for v in verdicts
+        if (not states or wording.state(v).rstrip("?") in states) and all(word in _text(v) for word in words)
+    ]
+    shown = found[: _rows()]
     markup.show("runs.html", "table", [(v, _sparkline(client, v.run.id, v.run.step)) for v in shown])
     if len(shown) < len(found):
         st.button(f"Show more ({len(found) - len(shown):,} older)", key="more", on_click=_list_more)
@@ -56,13 +61,18 @@ def page(client: Client) -> None:
 
 def _text(verdict: Verdict) -> str:
     run, finding = verdict.run, verdict.finding
-    texts = [run.name, run.id, run.host, run.project, run.owner, run.status]
+    texts = [run.name, run.id, run.host, run.project, run.owner, run.status, wording.state(verdict)]
     texts += [finding.rule, finding.summary] if finding else []
     return " ".join(filter(None, texts)).casefold()
 
 
+def _rows() -> int:
+    rows = st.query_params.get("rows", "")
+    return int(rows) if re.fullmatch("[1-9][0-9]{0,8}", rows) else PAGE_LENGTH
+
+
 def _list_more() -> None:
-    st.session_state["listed"] += PAGE_LENGTH
+    st.query_params["rows"] = str(_rows() + PAGE_LENGTH)
 
 
 @st.cache_resource(max_entries=1000, show_spinner=False)

@@ -9,6 +9,7 @@ import streamlit as st
 
 from stepwatch.schema.summaries import RunDetail, Topic, Window
 from stepwatch.transport.client import Client
+from stepwatch_dashboard import address
 from stepwatch_dashboard.axis import StepAxis
 from stepwatch_dashboard.curves import Look
 from stepwatch_dashboard.readings import Readings
@@ -37,4 +38,4 @@ def choose(noun: str, names: list[str]) -> list[str]:
     if len(names) <= MOST_CHARTS:
         return names
     hint = f"Showing the first {MOST_CHARTS} of {len(names):,}; choose others"
-    return st.multiselect(noun, names, key=f"chosen-{noun}", placeholder=hint) or names[:MOST_CHARTS]
+    return st.multiselect(noun, placeholder=hint, **address.some_of(noun.lower(), names)) or names[:MOST_CHARTS]

@@ -1,4 +1,4 @@
-"""Speeds and spans of time, worded alike on the dashboard and in `stepwatch status`."""
+"""States, speeds and spans of time, as the dashboard and `stepwatch status` word them."""
 
 from __future__ import annotations
 
@@ -7,6 +7,11 @@ import time
 from stepwatch.schema.summaries import Verdict
 
 QUIET_SECONDS = 60
+
+
+def state(verdict: Verdict) -> str:
+    """The API's "finished" also covers runs that were interrupted or preempted."""
+    return verdict.run.status if verdict.state == "finished" else verdict.label
 
 
 def pace(steps_per_second: float | None) -> str:

@@ -28,7 +28,7 @@ Blocks = Iterable[tuple[int, list[Step]]]
 _STEP_COLUMNS = ("step", "epoch", "phase", "loss", "learning_rate", "gradient_norm", "loss_scale", "seconds")
 _INCIDENT_COLUMNS = (
     *("id", "run_name", "rank", "rule", "severity", "time", "step", "epoch", "phase", "summary", "fix"),
-    *("op", "module", "file", "line", "samples", "sample_names", "occurrences", "resolved_at", "snapshot"),
+    *("op", "module", "file", "line", "samples", "sample_names", "suspects", "occurrences", "resolved_at", "snapshot"),
 )
 _STARTS_A_FORMULA = tuple("=+-@＝＋－＠")  # noqa: RUF001
 

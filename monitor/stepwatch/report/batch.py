@@ -73,7 +73,7 @@ class BatchView:
 
 def lay_out(manifest: Manifest, tensors: dict[str, Tensor]) -> BatchView:
     saved, defect, size = manifest.batch, manifest.defect, manifest.batch.size or 0
-    guilty = [row for row in manifest.incident.rows if 0 <= row < size]
+    guilty = [row for row in manifest.incident.rows if 0 <= row < size and not manifest.incident.suspects]
     view = BatchView(saved.size, len(guilty), _bounds(manifest))
     per_sample: list[BatchField] = []
     for name in fields.tensor_keys(saved.content) if saved.content else ():

@@ -151,6 +151,12 @@ class Step(Struct, kw_only=True, omit_defaults=True, gc=False):
     update_ratio: float | None = None
 
 
+class SourceLine(Struct):
+    file: Name
+    line: int
+    source: Text
+
+
 class Incident(Struct, kw_only=True):
     id: Id
     run: Id
@@ -174,8 +180,12 @@ class Incident(Struct, kw_only=True):
     context: list[Text] = []
     """The source lines around `line`, beginning at `context_start`."""
     context_start: int | None = None
+    origin: SourceLine | None = None
+    """The innermost frame outside torch. Unlike `file`, it may lie in an installed library."""
     samples: list[int] = []
     sample_names: list[Text] = []
+    suspects: list[int] = []
+    """Where no sample could be proved guilty: the dataset indices that are not ruled out, likeliest first."""
     rows: list[int] = []
     field: Name | None = None
     evidence: list[Text] = []

@@ -51,6 +51,8 @@ def op_and_module(incident: Incident) -> str:
 
 
 def samples_text(incident: Incident) -> str | None:
+    if incident.suspects:
+        return f"a guess, likeliest first, as none could be proved guilty: {listed('sample', incident.suspects)}"
     if not incident.rows:
         return f"in flight: {listed('sample', incident.samples)}" if incident.samples else None
     place = f"{listed('row', incident.rows)} of the batch" + (f", field {incident.field}" if incident.field else "")
@@ -61,6 +63,9 @@ def samples_text(incident: Incident) -> str | None:
 def facts(incident: Incident) -> list[str]:
     """The evidence, followed by what the incident's other fields add to it."""
     lines = list(incident.evidence)
+    if (origin := incident.origin) and (origin.file, origin.line) != (incident.file, incident.line):
+        file = re.split(r"-packages[\\/]", origin.file)[-1]
+        lines.insert(0, f"it arose at {file}:{origin.line}  {origin.source}".rstrip())
     if incident.presumed and incident.resolved_at is None:
         lines.insert(0, "this is presumed from the silence, and not confirmed")
     if incident.symptom:

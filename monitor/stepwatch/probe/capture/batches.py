@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from stepwatch.probe.capture import datasets
+from stepwatch.probe.capture import datasets, sample_names
 from stepwatch.probe.capture.budget import Budget, Kept, size_of
 from stepwatch.probe.capture.field_names import Naming
 from stepwatch.probe.loop.passes import Pass
@@ -193,13 +193,20 @@ class Batch:
         return self.was_exported or any(type(leaf) is not trees.Leaf for _, leaf in trees.leaves(self.skeleton))
 
     @property
+    def is_ready_made(self) -> bool:
+        """Batching is switched off, and the dataset's one item is a batch: several fields with as many rows each."""
+        shapes = [[*(shape or ())] for shape in self.shapes]
+        has_rows = len(shapes) > 1 and len({tuple(shape[:1]) for shape in shapes}) == 1 and max(map(len, shapes)) > 1
+        return isinstance(self.keys, int) and has_rows and shapes[0][0] > 1
+
+    @property
     def size(self) -> int | None:
-        """The number of rows. With batching switched off, one dataset item is the whole batch."""
+        """The number of rows."""
         shapes = [shape for shape in self.shapes if shape]
         lengths = Counter(shape[0] for shape in shapes)
         commonest = lengths.most_common(1)[0][0] if lengths else None
         if not isinstance(self.keys, list | tuple):
-            return 1 if isinstance(self.keys, int) else commonest
+            return 1 if isinstance(self.keys, int) and not self.is_ready_made else commonest
         asked = len(self.keys)
         # Fewer rows than indices may also be a sequence-first layout, if the second dimension fits in every field.
         was_filtered = len(lengths) == 1 and len(shapes) < asked and any(asked not in shape[:2] for shape in shapes)
@@ -212,13 +219,13 @@ class Batch:
         keys = self.loader_indices()
         return None if keys is None else [*map(self.origin.dataset.index_of, keys)]
 
-    def samples(self, positions: list[int]) -> list[int]:
-        indices = self.indices() or []
+    def samples(self, positions: Sequence[int]) -> list[int]:
+        indices = [] if self.is_ready_made else self.indices() or []
         return [indices[position] for position in positions if position < len(indices)]
 
-    def sample_names(self, rows: list[int], positions: list[int]) -> list[str]:
+    def sample_names(self, rows: Sequence[int], positions: Sequence[int], field: str | None) -> list[str]:
         size = self.size
-        for path, leaf in trees.leaves(self.skeleton):
+        for path, leaf in trees.leaves(self.skeleton) if len(rows) == len(positions) else ():
             column = self.tensor(leaf.position) if type(leaf) is trees.Leaf and self.kept else leaf
             named = bool(_NAMING_FIELD.search(trees.path_name(path)))
             if isinstance(column, Tensor):
@@ -228,8 +235,11 @@ class Batch:
             elif isinstance(column, list | tuple) and len(column) == size and (named or _look_like_files(column)):
                 return [str(column[row])[:300] for row in rows]
         keys = self.loader_indices() or []
-        files = [datasets.file_name(self.dataset, keys[at]) for at in positions if at < len(keys)]
-        return [file for file in files if file]
+        of_labels = bool(
+            field and (LABEL_NAME.search(field) or "mask" in field or (field, len(self.names)) == ("1", 2))
+        )
+        own = keys if self.is_ready_made else [keys[at] for at in positions if at < len(keys)]
+        return [name for key in own if (name := sample_names.name_of(self.dataset, key, of_labels=of_labels))]
 
     def saved_place(self) -> SavedPlace | None:
         return self.origin.place.record(self.origin.dataset.length) if self.origin.place else None

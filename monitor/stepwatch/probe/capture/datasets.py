@@ -3,25 +3,11 @@
 from __future__ import annotations
 
 import operator
-import os
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch.utils.data import ConcatDataset, IterableDataset, Subset
-
-_FILE_LISTS = (
-    "samples",
-    "imgs",
-    "files",
-    "paths",
-    "filenames",
-    "file_names",
-    "image_paths",
-    "img_paths",
-    "images",
-    "ids",
-)
+from torch.utils.data import IterableDataset, Subset
 
 
 class Reference:
@@ -63,24 +49,6 @@ def beneath_subsets(dataset: Any, index: int) -> tuple[Any, int]:
 
 def are_parts_of_one(first: object, second: object) -> bool:
     return isinstance(first, Subset) and isinstance(second, Subset) and first.dataset is second.dataset
-
-
-def file_name(dataset: Any, index: int) -> str | None:
-    """The sample's file, for datasets that list their files the way torchvision's do."""
-    dataset, index = beneath_subsets(dataset, index)
-    if isinstance(dataset, ConcatDataset):
-        for part, start, end in zip(
-            dataset.datasets, [0, *dataset.cumulative_sizes], dataset.cumulative_sizes, strict=False
-        ):
-            if index < end:
-                return file_name(part, index - start)
-    attributes = getattr(dataset, "__dict__", {})
-    for entries in (attributes.get(name) for name in _FILE_LISTS):
-        if isinstance(entries, list | tuple) and index < len(entries) == length(dataset):
-            entry = entries[index][0] if isinstance(entries[index], list | tuple) else entries[index]
-            if isinstance(entry, str | os.PathLike):
-                return str(entry)
-    return None
 
 
 def length(dataset: Any) -> int | None:

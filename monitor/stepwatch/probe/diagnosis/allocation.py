@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 
 import torch
+from torch import Tensor
 
 from stepwatch.probe.diagnosis.bad_labels import overlong_rows
+from stepwatch.probe.diagnosis.experiments import holders_of, owners_of_rows
 from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.diagnosis.rerun import Field
-from stepwatch.probe.diagnosis.rows import rows_of
 from stepwatch.probe.diagnosis.scene import Scene
 from stepwatch.probe.runtime.torch_compat import is_cpu
 from stepwatch.probe.stats.baseline import Usual
@@ -63,7 +65,7 @@ def _compare_batch(finding: Finding, scene: Scene, usual: Usual) -> None:
             finding.fix = "cap the size of a sample (truncate or crop it), or batch by size"
             if is_cpu(values) and values.dim() == len(largest) > 1 and values.size(1) > 2 * largest[1]:
                 rows = overlong_rows(values, largest[1]) if len(values) == batch.size else []
-                finding.batch, finding.field_name, finding.rows = batch, name, rows
+                finding.batch, finding.field_name, finding.blame = batch, name, owners_of_rows(Field(batch, name), rows)
         elif span and is_cpu(values) and values.dtype != torch.bool and span.high > span.low:
             bound = _FAR_OUTSIDE * max(abs(span.low), abs(span.high))
             if (peak := float(values.abs().max())) > bound:
@@ -72,7 +74,11 @@ def _compare_batch(finding: Finding, scene: Scene, usual: Usual) -> None:
                 )
                 finding.fix = "if a size is computed from the data, bound it, or drop the sample with the outlier"
                 finding.batch, finding.field_name = batch, name
-                finding.rows = rows_of(Field(batch, name), values.abs() > bound)
+                finding.blame = holders_of(Field(batch, name), functools.partial(_exceeds, bound))
+
+
+def _exceeds(bound: float, values: Tensor) -> Tensor:
+    return values.abs() > bound
 
 
 def _compare_memory(finding: Finding, usual: Usual) -> None:

@@ -38,6 +38,8 @@ class Clues:
     """The layer whose width is the bound."""
     is_table: bool
     """The index picks rows of a weight."""
+    is_edge: bool
+    """The field lists a graph's edges."""
 
     @property
     def size(self) -> int:
@@ -58,6 +60,11 @@ class Clues:
 
 
 def verdict_on(clues: Clues) -> Verdict:
+    if clues.is_edge and not (clues.is_table or clues.violation.for_classes):
+        return Verdict(
+            f"an edge in {clues.subject} leads to a node that does not exist",
+            "correct that graph's edges: nodes count from 0, and need renumbering when some are removed",
+        )
     tests = (
         (_scaled, _interpolated, _void, _one_based, _too_narrow) if clues.is_label else (_too_long, _padding, _table)
     )
@@ -184,9 +191,11 @@ def _table(clues: Clues) -> Verdict | None:
 
 def _stray(clues: Clues) -> Verdict:
     earlier, value = clues.earlier, number(clues.bad[-1])
+    if clues.is_the_field and not clues.is_label:
+        return Verdict(None, f"correct or drop that sample: {clues.subject} holds the index itself")
     if not clues.is_label:
         return Verdict(
-            f"the index is computed from {clues.subject}" if clues.field_name and not clues.is_the_field else None,
+            f"the index is computed from {clues.subject}" if clues.field_name else None,
             f"correct the value that it comes from, or bound it: index = index.clamp(0, {clues.size - 1})",
         )
     evidence = None

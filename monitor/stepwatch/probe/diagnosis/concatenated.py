@@ -1,4 +1,4 @@
-"""Which sample each entry came from, in a batch whose samples are joined end to end, as graphs and packed texts are."""
+"""Guesses which sample each entry came from, in a batch whose samples are joined end to end, as graphs are."""
 
 from __future__ import annotations
 
@@ -25,14 +25,6 @@ def owners_of_entries(batch: Batch, total: int, own: Tensor | None = None) -> Te
         if len(whole) in (size, size + 1) and ascending and int(whole[0]) == 0 and size <= int(whole[-1]) <= total:
             return torch.bucketize(torch.arange(total, device="cpu"), whole, right=True) - 1
     return None
-
-
-def owners_along(batch: Batch, length: int) -> Tensor | None:
-    """The same for an axis of a computed tensor, if it is as long as the batch's entries or a graph's edges."""
-    if length in _totals(batch):
-        return owners_of_entries(batch, length)
-    edges = next((tensor for tensor in _dense_fields(batch) if tensor.shape == (2, length)), None)
-    return None if edges is None else owners_of_edges(batch, edges)
 
 
 def owners_of_edges(batch: Batch, edges: Tensor) -> Tensor | None:

@@ -7,12 +7,15 @@ from collections.abc import Callable
 
 import torch
 
+from stepwatch.probe.capture.batches import Batch
 from stepwatch.probe.capture.models import positions_in
+from stepwatch.probe.diagnosis import reload_samples
 from stepwatch.probe.diagnosis.bad_labels import overlong_rows
+from stepwatch.probe.diagnosis.experiments import Trial, failing_alone, owners_of_rows
 from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.diagnosis.manual_indexing import picked_samples
-from stepwatch.probe.diagnosis.rerun import Goal, Observed, Outcome, Rerun
-from stepwatch.probe.diagnosis.rows import Trial, rows_that_fail_alone
+from stepwatch.probe.diagnosis.ownership import Blame
+from stepwatch.probe.diagnosis.rerun import Field, Goal, Observed, Outcome, Rerun
 from stepwatch.probe.diagnosis.scene import Scene
 from stepwatch.probe.runtime.sites import Site
 from stepwatch.probe.runtime.torch_compat import is_nested
@@ -22,10 +25,35 @@ MOST_LINES_FROM_CHECK_TO_RAISE = 3
 _TWO_SIZES = re.compile(r"\((\d+)\) must match the [a-z ]+\((\d+)\)")
 
 
-def blame_rows(finding: Finding, scene: Scene, goal: Goal) -> None:
+def blame_samples(finding: Finding, scene: Scene, goal: Goal) -> None:
     _blame_the_overlong(finding, scene)
-    if not finding.rows:
+    if not finding.blame:
         _blame_by_trial(finding, scene, goal)
+
+
+def blame_loading(finding: Finding, batch: Batch) -> None:
+    """For an error of the loader's, which does not say for which sample."""
+    loaded = reload_samples.load(batch)
+    positions = reload_samples.failing_positions(loaded)
+    if batch.custom_collate is None and not any(isinstance(item, Exception) for item in loaded.values()):
+        odd = reload_samples.odd_shapes(loaded)
+        positions = [*odd]
+        if odd:
+            _compare_shapes(finding, *odd[positions[0]])
+    finding.blame = Blame(positions, positions, is_proved=True)
+
+
+def _compare_shapes(finding: Finding, own: torch.Size, usual: torch.Size) -> None:
+    if own == usual:
+        return
+    finding.evidence.append(f"it has shape {tuple(own)}, where the others have {tuple(usual)}")
+    if len(usual) != 3:
+        return
+    for channels, rest in ((0, slice(1, None)), (2, slice(2))):
+        is_same_size = [*own] == [*usual][rest] or (len(own) == 3 and own[rest] == usual[rest] and own[channels] <= 4)
+        if usual[channels] in (1, 3) and is_same_size:
+            mode = "RGB" if usual[channels] == 3 else "L"
+            finding.fix = f'its channels differ, so load every picture in one mode: Image.open(path).convert("{mode}")'
 
 
 def _blame_the_overlong(finding: Finding, scene: Scene) -> None:
@@ -42,7 +70,8 @@ def _blame_the_overlong(finding: Finding, scene: Scene) -> None:
         return
     finding.evidence.append(f"a sequence needs {length} positions, and {table} has {limit}")
     finding.fix = f"truncate sequences, as in tokens = tokens[:, :{limit}], or enlarge the position table"
-    finding.batch, finding.field_name, finding.rows = batch, field, overlong_rows(batch.fields[field], limit)
+    finding.batch, finding.field_name = batch, field
+    finding.blame = owners_of_rows(Field(batch, field), overlong_rows(batch.fields[field], limit))
     if batch.fields[field].dim() == 2:
         finding.defect = Defect(field=field, longest=limit)
 
@@ -58,10 +87,10 @@ def _blame_by_trial(finding: Finding, scene: Scene, goal: Goal) -> None:
         return
     first = rerun.run(Observed(scene))
     fails = _raises(finding.summary.partition(":")[0]) if goal.calls else _answers(_answer(first))
-    if fails(first) and (rows := rows_that_fail_alone(trial := Trial(rerun, fails), batch)):
-        finding.trial, finding.batch, finding.rows = trial, batch, rows
+    if fails(first) and (blame := failing_alone(trial := Trial(rerun, fails), batch)):
+        finding.trial, finding.batch, finding.blame = trial, batch, blame
         if not scene.step.batches:
-            finding.samples = picked_samples(scene, rows)
+            finding.samples = picked_samples(scene, blame.rows)
 
 
 def _is_just_before(site: Site | None, finding: Finding) -> bool:

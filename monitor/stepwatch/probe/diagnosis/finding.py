@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from stepwatch.probe.capture.batches import Batch
-from stepwatch.probe.diagnosis.rows import Trial
+from stepwatch.probe.diagnosis.experiments import Trial
+from stepwatch.probe.diagnosis.ownership import Blame
 from stepwatch.probe.runtime.sites import Site
 from stepwatch.rules import Rule
 from stepwatch.schema.records import Defect, Weights
@@ -19,10 +20,11 @@ class Finding:
     op: str | None = None
     module: str | None = None
     site: Site | None = None
+    innermost: Site | None = None
     batch: Batch | None = None
-    rows: list[int] = field(default_factory=list)
+    blame: Blame = field(default_factory=Blame)
     samples: list[int] | None = None
-    """Set only where they cannot be looked up from the rows."""
+    """Set only where they cannot be looked up in the batch."""
     field_name: str | None = None
     evidence: list[str] = field(default_factory=list)
     defect: Defect | None = None

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
 from stepwatch.probe.capture.tape import Outside
@@ -11,7 +13,7 @@ from stepwatch.probe.diagnosis.scene import Scene
 _KEEP_THE_ROWS = {"to", "cuda", "float", "half", "long", "clone", "contiguous"}
 
 
-def picked_samples(scene: Scene, rows: list[int]) -> list[int]:
+def picked_samples(scene: Scene, rows: Sequence[int]) -> list[int]:
     inputs = scene.step.inputs_call
     makers = {number: call for call in scene.tape.all_calls() for number in call.results or ()}
     operand = inputs.operands[0] if inputs and inputs.operands else None

@@ -2,27 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from stepwatch.probe.diagnosis.causes import cause_of
+from stepwatch.probe.diagnosis.experiments import Trial, are_few, guilty, holders_of
 from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.diagnosis.manual_indexing import picked_samples
+from stepwatch.probe.diagnosis.ownership import ownership_of
 from stepwatch.probe.diagnosis.reachable import Abort
-from stepwatch.probe.diagnosis.rerun import Field, Goal, Outcome, Rerun
-from stepwatch.probe.diagnosis.rows import Trial, are_few, guilty_rows, own_row, rows_of, suggested_rows
+from stepwatch.probe.diagnosis.rerun import Field, Goal, Outcome, Rerun, Substitute
 from stepwatch.probe.diagnosis.scene import Scene
 from stepwatch.probe.diagnosis.tracer import Origin, Tracer
 from stepwatch.probe.guards.checks import Rejected
 from stepwatch.probe.runtime.sites import Site
-from stepwatch.probe.stats.transfers import has_nonfinite
+from stepwatch.probe.stats.transfers import has_nonfinite, readable
 from stepwatch.rules import Rule
 from stepwatch.rules.faults import nonfinite_forward, nonfinite_gradient, nonfinite_input, nonfinite_state
 from stepwatch.schema.records import Defect
 from stepwatch.text.explanation import listed
+
+IGNORED_LABEL = -100
 
 
 class Symptom(NamedTuple):
@@ -113,10 +116,28 @@ def _explain(rerun: Rerun, origin: Origin, symptom: Symptom, fails: Callable[[Ou
         elif origin.divides_by_tiny_values:
             finding.evidence.append("no sample is to blame: the denominator is tiny across the batch")
         else:
-            _blame_rows(finding, rerun, origin, fails)
+            _blame_samples(finding, rerun, origin, fails)
+        if place.op in ("div", "cross_entropy", "mean") and not origin.backward:
+            finding.fix = _fix_for_masked_labels(finding, origin) or finding.fix
+    finding.innermost = place.innermost
     if symptom.text:
         finding.evidence.append(f"as a result, {symptom.text}")
     return Diagnosis(finding, harmless)
+
+
+def _fix_for_masked_labels(finding: Finding, origin: Origin) -> str | None:
+    """A safe denominator would end the NaN, and leave the model with nothing to learn from."""
+    for field in origin.fields:
+        if readable(field.tensor) is None or not (masked := field.tensor == IGNORED_LABEL).any():
+            continue
+        labelled = ownership_of(field.batch).holders(field.path, ~masked).positions
+        if masked.all() or (finding.blame and labelled and {*labelled}.isdisjoint(finding.blame.positions)):
+            return (
+                f"every label of {'the batch' if masked.all() else 'that sample'} is {IGNORED_LABEL}: "
+                "look for truncation that cuts off the answer, or masking that covers it\n"
+                "if some samples are meant to have no labels, filter them out of the dataset"
+            )
+    return None
 
 
 def _blame_the_outside(finding: Finding, scene: Scene, origin: Origin) -> None:
@@ -129,15 +150,17 @@ def _blame_the_outside(finding: Finding, scene: Scene, origin: Origin) -> None:
     batch = scene.step.batches[0] if scene.step.batches else None
     may_be_the_batch = bool(origin.fields) or scene.step.may_disguise_its_batch
     if batch and may_be_the_batch and origin.along_axes and len(origin.along_axes[0]) == batch.size:
-        rows = suggested_rows(origin.along_axes, batch)[0]
-        if are_few(rows, batch):
-            finding.batch, finding.rows = batch, rows
+        ownership = ownership_of(batch)
+        positions = next(iter(ownership.suggested(origin.along_axes)), [])
+        if are_few(positions, batch):
+            is_plain = ownership.is_plainly_by_row(origin.along_axes)
+            finding.batch, finding.blame = batch, ownership.blame(positions, is_proved=is_plain)
             finding.evidence.append(
                 "the batch is finite; the row is taken from that tensor, which has the batch's size"
             )
 
 
-def _blame_rows(finding: Finding, rerun: Rerun, origin: Origin, fails: Callable[[Outcome], bool] | None) -> None:
+def _blame_samples(finding: Finding, rerun: Rerun, origin: Origin, fails: Callable[[Outcome], bool] | None) -> None:
     scene = rerun.scene
     batch = next((b for b in scene.step.batches if any(f.batch is b for f in origin.fields)), scene.step.batch)
     if batch is None or not batch.size:
@@ -145,23 +168,30 @@ def _blame_rows(finding: Finding, rerun: Rerun, origin: Origin, fails: Callable[
     if rerun.fields and not origin.fields and scene.step.batches:
         finding.evidence.append("no sample is to blame: this value does not depend on the batch")
         return
-    finding.trial = Trial(rerun, fails) if fails else None
-    suggestions = suggested_rows(origin.along_axes, batch)
-    own_rows = {own_row(field) for field in origin.fields}
-    if len(own_rows) == 1 and (row := own_rows.pop()) is not None:
-        rows: list[int] | None = [row]
-    else:
-        rows = guilty_rows(finding.trial, batch, suggestions) if finding.trial else None
-    if rows is None:
-        rows = suggestions[0] if suggestions else []
-    if not are_few(rows, batch):
-        finding.evidence.append(f"no single sample is to blame: it happens in {len(rows)} of the {batch.size} rows")
+
+    def locate(substitute: Substitute) -> Sequence[Tensor]:
+        tracer = Tracer(scene)
+        again = _origin(tracer, rerun.run(tracer, substitute)) or tracer.latest_nan
+        return again.along_axes if again and again.place == origin.place else []
+
+    finding.trial = Trial(rerun, fails, locate) if fails else None
+    ownership = ownership_of(batch)
+    suggestions = ownership.suggested(origin.along_axes)
+    if (owner := ownership.sole_owner([field.path for field in origin.fields if field.batch is batch])) is not None:
+        blame = ownership.blame([owner], is_proved=ownership.is_certain)
+    elif not (finding.trial and rerun.fields and (blame := guilty(finding.trial, batch, suggestions))):
+        # No experiment reaches values that went through NumPy or Python.
+        is_plain = not (finding.trial and rerun.fields) and ownership.is_plainly_by_row(origin.along_axes)
+        blame = ownership.blame(suggestions[0] if suggestions else [], is_proved=is_plain)
+    if not are_few(blame.positions, batch):
+        count = len(blame.positions)
+        finding.evidence.append(f"no single sample is to blame: it happens in {count} of the {batch.size} rows")
         return
-    finding.batch, finding.rows = batch, rows
-    if len(origin.fields) == 1 and rows:
+    finding.batch, finding.blame = batch, blame
+    if len(origin.fields) == 1 and blame:
         finding.field_name = next(iter(origin.fields)).name
-    if rows and not scene.step.batches:
-        finding.samples = picked_samples(scene, rows)
+    if blame and not scene.step.batches:
+        finding.samples = picked_samples(scene, blame.rows)
 
 
 def _from_the_batch(scene: Scene, symptom: Symptom, origin: Origin | None = None) -> Finding | None:
@@ -171,17 +201,11 @@ def _from_the_batch(scene: Scene, symptom: Symptom, origin: Origin | None = None
     field = next((field for field in traced or fields if has_nonfinite(field.tensor)), None)
     if field is None:
         return None
-    bad = ~field.tensor.isfinite()
-    rows = rows_of(field, bad)
     finding = Finding(nonfinite_input.RULE, f"batch field {field.name} holds {_count(field.tensor)}", site=symptom.site)
-    finding.batch, finding.rows, finding.field_name, finding.defect = (
-        field.batch,
-        rows,
-        field.name,
-        Defect(field=field.name),
-    )
+    finding.batch, finding.field_name, finding.defect = field.batch, field.name, Defect(field=field.name)
+    finding.blame = holders_of(field, lambda tensor: ~tensor.isfinite())
     if not step.batches:
-        finding.samples = picked_samples(scene, rows)
+        finding.samples = picked_samples(scene, finding.blame.rows)
     finding.fix = nonfinite_input.RULE.advice
     if field.tensor.isnan().any():
         finding.fix += "\nif NaN stands for a missing value, replace it before any arithmetic: x = x.nan_to_num()"

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from stepwatch.probe.diagnosis import nonfinite
 from stepwatch.probe.diagnosis.bad_labels import Clues, overlong_rows, verdict_on
+from stepwatch.probe.diagnosis.collation import axis_of
+from stepwatch.probe.diagnosis.experiments import Trial, are_few, guilty, owners_of_rows
 from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.diagnosis.manual_indexing import picked_samples
-from stepwatch.probe.diagnosis.rerun import Field, Goal, Rerun
-from stepwatch.probe.diagnosis.rows import Trial, are_few, guilty_rows, rows_of, suggested_rows
+from stepwatch.probe.diagnosis.ownership import Blame, ownership_of
+from stepwatch.probe.diagnosis.rerun import Field, Goal, Observed, Rerun, Substitute
 from stepwatch.probe.diagnosis.scene import Scene
 from stepwatch.probe.diagnosis.tracer import Tracer
 from stepwatch.probe.guards.checks import Rejected
@@ -29,10 +33,11 @@ def diagnose(scene: Scene, goal: Goal, violation: Violation, finding: Finding) -
     layer, is_table = None, violation.op.startswith("embedding")
     if isinstance(error, Rejected):
         condition = error.condition
-        finding.trial = Trial(rerun, lambda again: isinstance(again.error, Rejected))
+        finding.trial = Trial(rerun, lambda again: isinstance(again.error, Rejected), partial(_locate, rerun))
         if violation.seen is None:
             fill_in(violation, condition.tensor, condition.broken())
         violation.module = tracer.module or violation.module
+        finding.innermost = tracer.innermost
         trace = tracer.trace_of(condition.tensor)
         is_data = violation.role in ("target", "label") or (not rerun.fields and condition.tensor.dim() > 1)
         may_be_the_batch = not trace.is_made_from_nothing and (is_data or scene.step.may_disguise_its_batch)
@@ -49,8 +54,8 @@ def diagnose(scene: Scene, goal: Goal, violation: Violation, finding: Finding) -
     if violation.seen is None or violation.broken is None:
         return finding
     field, is_the_field = _blame(finding, scene, violation, sources)
-    if finding.rows and not scene.step.batches:
-        finding.samples = picked_samples(scene, finding.rows)
+    if finding.blame and not scene.step.batches:
+        finding.samples = picked_samples(scene, finding.blame.rows)
     if field and is_the_field and violation.is_range:
         finding.defect = Defect(
             field=field.name,
@@ -74,6 +79,7 @@ def diagnose(scene: Scene, goal: Goal, violation: Violation, finding: Finding) -
             earlier,
             layer,
             is_table,
+            bool(field and is_the_field and _holds_edges(field)),
         )
         evidence, finding.fix = verdict_on(clues)
         finding.evidence += filter(None, [evidence])
@@ -85,7 +91,7 @@ def diagnose(scene: Scene, goal: Goal, violation: Violation, finding: Finding) -
 def _blame(
     finding: Finding, scene: Scene, violation: Violation, sources: frozenset[Field] | None
 ) -> tuple[Field | None, bool]:
-    """Fill in the rows. Returns the field behind the values, and whether they are that field's own."""
+    """Fill in the samples. Returns the field behind the values, and whether they are that field's own."""
     step, seen, broken = scene.step, violation.seen, violation.broken
     assert seen is not None and broken is not None
     batches = step.batches or ([step.inputs] if step.inputs else [])
@@ -95,7 +101,10 @@ def _blame(
     for field in fields:
         values = field.tensor.cpu().to(seen.dtype)
         if values.numel() == seen.numel() and torch.equal(values.reshape(-1), seen.reshape(-1)):
-            _name(finding, field, rows_of(field, broken.reshape(values.shape)))
+            blame = ownership_of(field.batch).holders(field.path, broken.reshape(values.shape))
+            if finding.trial and not (blame and blame.is_proved):
+                blame = guilty(finding.trial, field.batch, [[*blame.positions]] if blame else []) or blame
+            _name(finding, field, blame)
             return field, True
     if not batches or not batches[0].size:
         return None, False
@@ -104,33 +113,55 @@ def _blame(
         for field in everything:
             is_as_long = seen.dim() > 0 and field.tensor.dim() > 1 and field.tensor.size(1) == seen.size(-1)
             if is_as_long and (rows := overlong_rows(field.tensor, int(violation.high) + 1)):
-                _name(finding, field, rows)
+                _name(finding, field, owners_of_rows(field, rows))
                 if field.tensor.dim() == 2:
                     finding.defect = Defect(field=field.name, longest=int(violation.high) + 1)
                 break
         return None, False
 
-    holders = [
-        (f, rows_of(f, mask)) for f in fields if (mask := _holds(f.tensor, violation, exactly=not sources)) is not None
-    ]
     batch = fields[0].batch if fields else batches[0]
-    along_axes = [broken.movedim(axis, 0).reshape(broken.size(axis), -1).any(1) for axis in range(broken.dim())]
-    suggestions = suggested_rows(along_axes, batch)
-    by_value = [rows for _, rows in holders if rows]
+    ownership, along_axes = ownership_of(batch), _along_axes(broken)
+    holders = [
+        (field, [*ownership.holders(field.path, mask).positions])
+        for field in fields
+        if field.batch is batch and (mask := _holds(field.tensor, violation, exactly=not sources)) is not None
+    ]
+    suggestions = ownership.suggested(along_axes)
+    by_value = [positions for _, positions in holders if positions]
     suggestions = suggestions + by_value if seen.dim() and len(seen) == batch.size else by_value + suggestions
-    rows_found = guilty_rows(finding.trial, batch, suggestions) if finding.trial and sources else None
-    rows = rows_found or (suggestions[0] if suggestions else [])
-    if not sources and not by_value and not are_few(rows, batch):
+    likeliest = suggestions[0] if suggestions else []
+    if finding.trial and sources:
+        blame = guilty(finding.trial, batch, suggestions) or ownership.blame(likeliest, is_proved=False)
+    elif by_value or are_few(likeliest, batch):
+        # No experiment reaches values that went through NumPy or Python.
+        is_read = ownership.is_certain if likeliest in by_value else ownership.is_plainly_by_row(along_axes)
+        blame = ownership.blame(likeliest, is_proved=is_read)
+    else:
         return None, False
-    finding.batch, finding.rows = batch, rows
-    holder = next((field for field, held in holders if held == rows), None)
+    finding.batch, finding.blame = batch, blame
+    holder = next((field for field, held in holders if held == blame.positions), None)
     blamed = holder or (fields[0] if sources and len(sources) == 1 and fields else None)
     finding.field_name = blamed.name if blamed else None
     return blamed, holder is not None
 
 
-def _name(finding: Finding, field: Field, rows: list[int]) -> None:
-    finding.batch, finding.field_name, finding.rows = field.batch, field.name, rows
+def _name(finding: Finding, field: Field, blame: Blame) -> None:
+    finding.batch, finding.field_name, finding.blame = field.batch, field.name, blame
+
+
+def _locate(rerun: Rerun, substitute: Substitute) -> list[Tensor]:
+    error = rerun.run(Observed(rerun.scene), substitute).error
+    return _along_axes(error.condition.broken().cpu()) if isinstance(error, Rejected) else []
+
+
+def _along_axes(broken: Tensor) -> list[Tensor]:
+    return [broken.movedim(axis, 0).reshape(broken.size(axis), -1).any(1) for axis in range(broken.dim())]
+
+
+def _holds_edges(field: Field) -> bool:
+    owners = ownership_of(field.batch).owners.get(field.path)
+    has_a_column_each = field.tensor.shape[:-1] == (2,) and owners is not None and axis_of(owners) == 1
+    return has_a_column_each or "edge" in field.name.lower()
 
 
 def _is_range(seen: Tensor) -> bool:

@@ -1,18 +1,16 @@
-"""Loads a batch's samples again, one by one, for what only that can tell.
-
-A collate function may sort or filter its samples, so that row N is not the Nth index. And when a loader raises, its
-error does not say for which sample.
-"""
+"""Loads a batch's samples again, and collates them again, without any effect on the script."""
 
 from __future__ import annotations
 
 import contextlib
+import copy
 import math
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,66 +20,99 @@ from stepwatch.probe.diagnosis import reachable
 from stepwatch.probe.diagnosis.isolation import ONE_AT_A_TIME, Sandbox, muted
 from stepwatch.probe.diagnosis.reachable import Abort
 from stepwatch.probe.runtime import randomness, torch_compat, trees
-from stepwatch.probe.runtime.torch_compat import is_cpu
-from stepwatch.probe.stats.transfers import same_values
 
-SECONDS = 3
-_Fields = dict[tuple[Any, ...], Tensor]
+SECONDS = 5
+Path = tuple[Any, ...]
+Fields = dict[Path, Tensor]
 
 
-def failing_positions(batch: Batch) -> list[int]:
-    """Positions among the batch's indices at which the dataset raises, or gives what cannot be stacked."""
-    loaded = {}
-    with contextlib.suppress(Abort), _undisturbing(batch):
-        loaded = {} if batch.dataset is None else dict(_items(batch))
+def fields_of(batch: Batch) -> Fields:
+    return dict(zip(batch.paths, batch.tensors, strict=False))
+
+
+def load(batch: Batch) -> dict[int, Any]:
+    """What the dataset gives or raises, by position among the batch's indices, for as many as time allows."""
+    if batch.dataset is not None:
+        with contextlib.suppress(Abort), _undisturbing(batch.dataset):
+            return dict(_items(batch))
+    return {}
+
+
+def load_all(batch: Batch) -> list[Any] | None:
+    items = [item for item in load(batch).values() if not isinstance(item, Exception)]
+    return items if items and len(items) == len(batch.loader_indices() or ()) else None
+
+
+def collated(batch: Batch, items: Sequence[Any]) -> Fields | None:
+    """What the batch's own collate function makes of these items; None if it refuses them."""
+    with contextlib.suppress(Exception), _undisturbing(batch.custom_collate):
+        assert batch.custom_collate
+        return fields_of(Batch(batch.custom_collate([copied(item) for item in items])))
+    return None
+
+
+def failing_positions(loaded: dict[int, Any]) -> list[int]:
     failing = [position for position, item in loaded.items() if isinstance(item, Exception)]
-    if not failing and batch.custom_collate is None:
-        return _odd_in_shape(loaded)
     return failing if len(failing) < len(loaded) or len(loaded) == 1 else []
 
 
-def _odd_in_shape(items: dict[int, Any]) -> list[int]:
-    shapes = {at: tuple(tensor.shape for tensor in trees.split(item, arrays=True)[1]) for at, item in items.items()}
-    usual = statistics.mode(shapes.values()) if shapes else None
-    odd = [position for position, shape in shapes.items() if shape != usual]
-    return odd if len(odd) < len(shapes) / 2 else []
+def odd_shapes(loaded: dict[int, Any]) -> dict[int, tuple[torch.Size, torch.Size]]:
+    """For the few items that differ from the rest: the first shape that differs, and the usual one."""
+    shapes = {at: tuple(tensor.shape for tensor in trees.split(item, arrays=True)[1]) for at, item in loaded.items()}
+    usual = statistics.mode(shapes.values()) if shapes else ()
+    nothing = (torch.Size(), torch.Size())
+    odd = {
+        position: next(((own, other) for own, other in zip(found, usual, strict=False) if own != other), nothing)
+        for position, found in shapes.items()
+        if found != usual
+    }
+    return odd if len(odd) < len(shapes) / 2 else {}
 
 
-def positions_of(batch: Batch, rows: list[int]) -> list[int]:
-    """Where these rows' samples stand among the batch's indices. A row that cannot be placed is left out."""
-    if batch.custom_collate is None or not isinstance(batch.keys, list) or len(batch.keys) < 2:
-        return rows
-    if batch.dataset is None:
-        return []
-    singles: dict[int, _Fields] = {}
-    with contextlib.suppress(Abort), _undisturbing(batch):
-        for position, item in _items(batch):
-            with contextlib.suppress(Exception):
-                single = Batch(batch.custom_collate([item]))
-                singles[position] = dict(zip(single.paths, single.tensors, strict=True))
-    positions = []
-    for row in rows:
-        scores = {position: _likeness(batch, row, fields) for position, fields in singles.items()}
-        best = [position for position, score in scores.items() if score == max(scores.values())]
-        if len(best) > 1 and row in best and _fits_another_row_better(batch, singles[row], scores[row]):
-            best.remove(row)
-        # With nothing to go by, the order is taken to be unchanged, unless rows are missing.
-        if batch.size == len(batch.keys) and (row in best or row not in scores):
-            positions.append(row)
-        elif len(best) == 1:
-            positions += best
-    return positions
+def copied(value: Any, change: Callable[[Any], Any] | None = None, *, scalars: bool = True) -> Any:
+    """A deep copy, with `change` applied to its tensors and numbers. Without `scalars`, single numbers are spared."""
+    if isinstance(value, Tensor):
+        is_changed = change and value.layout is torch.strided and (scalars or value.numel() > 1)
+        return change(value.detach()) if change and is_changed else value.detach().clone()
+    if isinstance(value, np.ndarray | np.number):
+        is_changed = change and value.dtype.kind in "fiub" and (scalars or value.size > 1)
+        return change(value) if change and is_changed else value.copy()
+    if type(value) in (int, float):
+        return change(value) if change and scalars else value
+    if _is_list_of_numbers(value):
+        return [*map(change, value)] if change else [*value]
+    if type(value) in (list, tuple, dict) or (isinstance(value, tuple) and hasattr(value, "_fields")):
+        keys, children = trees.parts(value) or ((), ())
+        return trees.build(type(value), keys, [copied(child, change, scalars=scalars) for child in children])
+    # Left to itself, deepcopy would copy all of the storage that a tensor is a view of.
+    memo = {id(part): copied(part, change, scalars=scalars) for part in _data_in(value, trees.DEEPEST)}
+    return copy.deepcopy(value, memo)
+
+
+def _is_list_of_numbers(value: Any) -> bool:
+    return type(value) is list and {*map(type, value)} <= {int, float}
+
+
+def _data_in(value: Any, depth: int) -> Iterator[Any]:
+    if isinstance(value, Tensor | np.ndarray) or _is_list_of_numbers(value):
+        yield value
+    elif isinstance(value, torch.utils.data.Dataset | torch.nn.Module):
+        raise Abort("a sample refers to more than can be copied")
+    elif depth and not isinstance(value, type):
+        found = trees.parts(value)
+        for child in found[1] if found else getattr(value, "__dict__", {}).values():
+            yield from _data_in(child, depth - 1)
 
 
 @contextlib.contextmanager
-def _undisturbing(batch: Batch) -> Iterator[None]:
-    """What loading changes, such as a counter, a transform's generator or the data itself, is as before afterwards."""
+def _undisturbing(code: object) -> Iterator[None]:
+    """What it changes, such as a counter, a transform's generator or the data itself, is as before afterwards."""
     can_stop_writes = torch_compat.Feature.RERUNS not in torch_compat.missing
     with (
         ONE_AT_A_TIME,
         randomness.preserved(),
         muted(),
-        reachable.preserved([batch.dataset, batch.custom_collate], with_datasets=True),
+        reachable.preserved([code], with_datasets=True),
         _WriteProtection(math.inf) if can_stop_writes else contextlib.nullcontext(),
     ):
         yield
@@ -106,27 +137,3 @@ def _items(batch: Batch) -> Iterator[tuple[int, Any]]:
                 # It met a protection of ours, which says nothing about the sample.
                 return
             yield position, error
-
-
-def _fits_another_row_better(batch: Batch, single: _Fields, likeness: tuple[int, int]) -> bool:
-    return any(_likeness(batch, other, single) > likeness for other in range(batch.size or 0))
-
-
-def _likeness(batch: Batch, row: int, single: _Fields) -> tuple[int, int]:
-    """In how many fields, and elements, a row equals a sample that was collated alone, padding aside.
-
-    The elements count because a short sample may be how a longer one begins.
-    """
-    fields = elements = 0
-    for path, whole in zip(batch.paths, batch.tensors, strict=True):
-        alone = single.get(path)
-        if alone is None or alone.dim() != whole.dim() or whole.layout is not torch.strided or not is_cpu(whole):
-            continue
-        axis = next((a for a in range(min(2, whole.dim())) if whole.size(a) == batch.size and alone.size(a) == 1), None)
-        if axis is not None:
-            ours, theirs = whole.select(axis, row), alone.select(axis, 0)
-            front = ours[tuple(slice(size) for size in theirs.shape)]
-            back = ours[tuple(slice(-size, None) for size in theirs.shape)]
-            if not theirs.numel() or any(same_values(part, theirs) for part in (front, back)):
-                fields, elements = fields + 1, elements + theirs.numel()
-    return fields, elements

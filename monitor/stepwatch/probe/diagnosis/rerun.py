@@ -6,7 +6,7 @@ import contextlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from msgspec import Struct
@@ -34,6 +34,10 @@ class Field(NamedTuple):
     @property
     def tensor(self) -> Tensor:
         return self.batch.tensor(self.batch.names.index(self.name))
+
+    @property
+    def path(self) -> tuple[Any, ...]:
+        return self.batch.paths[self.batch.names.index(self.name)]
 
 
 Substitute = Callable[[Field, Tensor], Tensor]

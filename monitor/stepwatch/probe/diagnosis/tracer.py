@@ -10,8 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from stepwatch.probe.diagnosis import innermost
 from stepwatch.probe.diagnosis.isolation import key_of, written_arguments
-from stepwatch.probe.diagnosis.rerun import Field, Observed
+from stepwatch.probe.diagnosis.rerun import Field, Observed, Rerun
 from stepwatch.probe.diagnosis.scene import Scene
 from stepwatch.probe.runtime import torch_compat, trees
 from stepwatch.probe.runtime.sites import Site
@@ -48,6 +49,7 @@ class Place(NamedTuple):
     op: str
     site: Site | None
     module: str | None
+    innermost: Site | None = None
 
 
 @dataclass(eq=False)
@@ -100,6 +102,8 @@ class Tracer(Observed):
         self._state: dict[int | None, tuple[str, bool]] = {}
         self._forward_ops: dict[int, tuple[Place, list[Any]]] = {}
         self.latest_nan: Origin | None = None
+        self.innermost: Site | None = None
+        """Of the latest op."""
 
     def began(self) -> None:
         for model in self.models:
@@ -125,7 +129,7 @@ class Tracer(Observed):
         key, trace = key_of(tensor), self.trace_of(tensor)
         if trace.origin:
             return trace.origin
-        origin = _describe("outside", Place(consumer, self.site, self.module), tensor)
+        origin = _describe("outside", Place(consumer, self.site, self.module, self.innermost), tensor)
         origin.fields, origin.deliberate = trace.fields, not origin.nan
         if key in self._state:
             origin.kind, (origin.name, origin.began_so) = "state", self._state[key]
@@ -144,7 +148,7 @@ class Tracer(Observed):
             if name.startswith(("empty", "new_empty")):
                 self._traces.pop(key_of(result), None)
             return result
-        given = [*args, *kwargs.values()]
+        given, self.innermost = [*args, *kwargs.values()], innermost.here(stop=Rerun.run.__code__)
         takes_only_a_shape = name.endswith("_like") or name.startswith("new_")
         inputs = [] if takes_only_a_shape else [t for t in trees.tensors_in(given) if readable(t) is not None]
         # What these ops overwrite does not reach their result.
@@ -200,7 +204,7 @@ class Tracer(Observed):
         """The op's place. For an op of the backward pass, the place and operands of the forward op that it serves."""
         node = torch_compat.current_backward_node()
         if node is None or torch.is_grad_enabled():
-            place = Place(name, self.site, self.module)
+            place = Place(name, self.site, self.module, self.innermost)
             self._forward_ops.setdefault(torch_compat.next_node_number() - 1, (place, operands))
             if node is None:
                 return place, None

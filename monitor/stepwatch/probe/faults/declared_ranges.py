@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from stepwatch.probe.diagnosis.experiments import defective, holders_of
 from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.diagnosis.rerun import Field
-from stepwatch.probe.diagnosis.rows import defective, rows_of
 from stepwatch.probe.faults.context import FaultContext
 from stepwatch.probe.output.reporter import Report
 from stepwatch.probe.runtime.containment import device
@@ -59,7 +59,7 @@ class RangeDetector:
             input_out_of_range.RULE,
             summary,
             batch=field.batch,
-            rows=rows_of(field, bad),
+            blame=holders_of(field, lambda tensor: defective(tensor, defect)),
             field_name=field.name,
             defect=defect,
         )

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from torch import Tensor, nn
 
 from stepwatch.probe.capture.tape import Tape
-from stepwatch.probe.diagnosis import allocation, crashes, in_place, reload_samples
+from stepwatch.probe.diagnosis import allocation, crashes, in_place, innermost
 from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.diagnosis.nonfinite import diagnose_error
 from stepwatch.probe.diagnosis.rerun import Goal, Observed, Rerun, graph_leaves
@@ -46,6 +46,7 @@ class Failure:
     error_id: int
     message: str
     site: Site | None
+    innermost: Site | None
     module: str | None
     step: LiveStep
     tape: Tape
@@ -88,6 +89,7 @@ class ExceptionDetector:
             id(error),
             _message(error),
             sites.site_of(error) or sites.here(),
+            innermost.of_error(error),
             self._module_in(error),
             step,
             tape,
@@ -150,6 +152,8 @@ class ExceptionDetector:
             finding.fix = "another rank has ended, or did not reach this point; read its output first"
         with contained("diagnosing an error"), context.reports.claims.board.busy():
             finding = self._diagnose(failure, finding)
+        if finding.site == failure.site and not failure.goal.backward:
+            finding.innermost = finding.innermost or failure.innermost
         if step.updated:
             finding.weights = "as-found"
         state = context.state(step, failure.tape)
@@ -177,8 +181,8 @@ class ExceptionDetector:
             )
         batch = failure.step.batch
         if batch and batch.skeleton is None and (indices := batch.indices()):
-            plain.rows = reload_samples.failing_positions(batch)
-            if not plain.rows and self._context.policy.settings.capture != "none":
+            crashes.blame_loading(plain, batch)
+            if not plain.blame and self._context.policy.settings.capture != "none":
                 plain.evidence.append(f"the loader was making a batch of {listed('sample', indices)}")
         if device.lost:
             plain.evidence.append(
@@ -190,7 +194,7 @@ class ExceptionDetector:
             if speaks_of_nan and (born := diagnose_error(scene, failure.goal, failure.site)):
                 return born
             if not plain.fix and not failure.goal.backward:
-                crashes.blame_rows(plain, scene, failure.goal)
+                crashes.blame_samples(plain, scene, failure.goal)
         plain.fix = plain.fix or crash.advice_for(failure.message)
         if explained:
             plain.fix = FOLLOWS_FROM_EARLIER

@@ -20,7 +20,6 @@ from stepwatch.home import spool
 from stepwatch.home.paths import Home
 from stepwatch.probe.capture.batches import Batch
 from stepwatch.probe.capture.tape import Tape
-from stepwatch.probe.diagnosis import reload_samples
 from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.distributed.dedupe import Claims, shared_id
 from stepwatch.probe.distributed.kv_store import Board
@@ -33,10 +32,10 @@ from stepwatch.probe.snapshot.writing import State
 from stepwatch.probe.stats.step_buffer import StepBuffer
 from stepwatch.probe.step.live_step import LiveStep
 from stepwatch.rules import Rule
-from stepwatch.schema.records import Incident, new_id
+from stepwatch.schema.records import Incident, SourceLine, new_id
 from stepwatch.settings import Settings
 from stepwatch.text import redaction
-from stepwatch.text.explanation import explain, say
+from stepwatch.text.explanation import explain, listed, say
 from stepwatch.transport import services
 from stepwatch.transport.client import Client
 
@@ -78,12 +77,25 @@ def as_incident(report: Report, run: str, run_name: str, rank: int, settings: Se
     finding, step, site = report.finding, report.step, report.finding.site
     batch, private = finding.batch or step.batch, settings.capture != "full"
     samples: list[int] = []
+    suspects: list[int] = []
     names: list[str] = []
-    if batch and finding.rows and settings.capture != "none":
+    evidence, innermost = [*finding.evidence], finding.innermost
+    if batch and (blame := finding.blame) and settings.capture != "none":
         with contained("looking up a sample"):
-            positions = reload_samples.positions_of(batch, finding.rows) if batch.kept else finding.rows
-            samples = batch.samples(positions) if finding.samples is None else finding.samples
-            names = [] if private else [*map(_text, batch.sample_names(finding.rows, positions))]
+            found = batch.samples(blame.positions) if finding.samples is None else finding.samples
+            if blame.is_proved:
+                samples = found
+                names = (
+                    []
+                    if private
+                    else [*map(_text, batch.sample_names(blame.rows, blame.positions, finding.field_name))]
+                )
+            else:
+                suspects = [*dict.fromkeys([*found, *batch.samples(range(len(batch.indices() or ())))])]
+            if batch.is_ready_made:
+                evidence.append(f"the dataset's {listed('item', batch.indices() or [])} is this whole batch")
+    if finding.blame and not (finding.blame.is_proved or suspects):
+        evidence.append("the row is a guess from the shapes, which no experiment could confirm")
     symptom, summary, cause = report.symptom, finding.summary, report.caused_by
     # An error's message may quote the data.
     if private and symptom:
@@ -109,11 +121,13 @@ def as_incident(report: Report, run: str, run_name: str, rank: int, settings: Se
         source=_source(site.text, settings) if site else None,
         context=[_source(line, settings) for line in site.context()] if site else [],
         context_start=site.context_start if site else None,
+        origin=SourceLine(innermost.file, innermost.line, _source(innermost.text, settings)) if innermost else None,
         samples=samples,
         sample_names=names,
-        rows=finding.rows,
+        suspects=suspects,
+        rows=[*finding.blame.rows],
         field=finding.field_name,
-        evidence=[_text(line) for line in finding.evidence],
+        evidence=[_text(line) for line in evidence],
         symptom=_text(symptom) if symptom and symptom != summary else None,
         caused_by=cause.id if cause and settings.rules.get(cause.rule) != "off" else None,
         interactive=hasattr(sys, "ps1"),

@@ -11,15 +11,15 @@ from torch.utils.data import DataLoader
 from stepwatch.probe.capture.batches import Batch, Origin
 from stepwatch.probe.capture.datasets import Reference
 from stepwatch.probe.diagnosis.bad_labels import overlong_rows
-from stepwatch.probe.diagnosis.reload_samples import positions_of
+from stepwatch.probe.diagnosis.experiments import Trial, defective, guilty, holders_of, owners_of_rows
+from stepwatch.probe.diagnosis.ownership import Blame
 from stepwatch.probe.diagnosis.rerun import Field, Observed
-from stepwatch.probe.diagnosis.rows import Trial, defective, guilty_rows, rows_of
 from stepwatch.probe.runtime.torch_compat import Loading
 from stepwatch.schema.records import Defect, Scan
 
 SECONDS_PER_BATCH = 600
-Inspect = Callable[[Batch], list[int] | None]
-"""The guilty rows of a batch; None where that cannot be told."""
+Inspect = Callable[[Batch], Blame | None]
+"""The guilty samples of a batch; None where that cannot be told."""
 
 
 def scan(iterator: Any, batch_size: int, inspect: Inspect) -> Scan:
@@ -36,35 +36,39 @@ def scan(iterator: Any, batch_size: int, inspect: Inspect) -> Scan:
     else:
         keys, options = list(range(count)), {"batch_size": None}
     batches = iter(DataLoader(dataset, collate_fn=loading.collate, num_workers=loading.workers, **options))
-    guilty: set[int] = set()
+    found: set[int] = set()
     unresolved: set[int] = set()
     for key in keys:
         batch = Batch(None, origin, key, dataset=dataset)
         try:
             batch = Batch(next(batches), origin, key, dataset=dataset)
-            rows = inspect(batch)
+            blame = inspect(batch)
         except Exception:
-            rows = None
-        guilty.update(batch.samples(positions_of(batch, rows)) if rows else [])
-        unresolved.update(batch.indices() or [] if rows is None else [])
-    result.checked, result.samples, result.unresolved = count, sorted(guilty), sorted(unresolved - guilty)
+            blame = None
+        if blame is None or (blame and (batch.is_ready_made or not blame.is_proved)):
+            unresolved.update(batch.indices() or [])
+        else:
+            found.update(batch.samples(blame.positions))
+    result.checked, result.samples, result.unresolved = count, sorted(found), sorted(unresolved - found)
     return result
 
 
 def by_values(defect: Defect) -> Inspect:
-    def inspect(batch: Batch) -> list[int] | None:
+    def inspect(batch: Batch) -> Blame | None:
         # The loader that is scanned is the guilty one, whichever place it had in the step.
         field = Field(batch, defect.field if defect.field in batch.names else defect.field.partition(".")[2])
         if defect.longest is not None:
-            return overlong_rows(field.tensor, defect.longest)
-        bad = defective(field.tensor, defect)
-        return (rows_of(field, bad) or None) if bad.any() else []
+            rows = overlong_rows(field.tensor, defect.longest)
+            return (owners_of_rows(field, rows) or None) if rows else Blame()
+        if not defective(field.tensor, defect).any():
+            return Blame()
+        return holders_of(field, lambda tensor: defective(tensor, defect)) or None
 
     return inspect
 
 
 def by_running(trial: Trial, original: Batch) -> Inspect:
-    def inspect(batch: Batch) -> list[int] | None:
+    def inspect(batch: Batch) -> Blame | None:
         def in_its_place(field: Field, tensor: Tensor) -> Tensor:
             if field.batch is not original:
                 return tensor
@@ -74,7 +78,7 @@ def by_running(trial: Trial, original: Batch) -> Inspect:
         scene.allow(SECONDS_PER_BATCH)
         outcome = trial.rerun.run(Observed(scene), in_its_place)
         if not trial.fails(outcome):
-            return None if outcome.error else []
-        return [0] if batch.size == 1 else guilty_rows(trial._replace(other_batch=in_its_place), original, [])
+            return None if outcome.error else Blame()
+        return guilty(trial, batch, [], in_place_of=original) or None
 
     return inspect

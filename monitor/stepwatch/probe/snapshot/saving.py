@@ -8,6 +8,7 @@ from torch import Tensor
 
 from stepwatch.probe.capture.batches import Batch
 from stepwatch.probe.diagnosis.finding import Finding
+from stepwatch.probe.diagnosis.ownership import indices_by_row
 from stepwatch.probe.snapshot import writing
 from stepwatch.probe.snapshot.writing import State, bytes_in
 from stepwatch.probe.step.live_step import LiveStep
@@ -44,6 +45,9 @@ class Saving:
             defect=self._finding.defect,
             sources=sources,
         )
+        # A warning must not hold up a run that may well be healthy.
+        if self._incident.severity == "fault":
+            manifest.batch.indices = indices_by_row(batch)
         room -= bytes_in(own) + bytes_in(context)
         left_out = self._state.left_out or (_too_large(self._state.nbytes) if self._state.nbytes > room else None)
         room -= 0 if left_out else self._state.nbytes

@@ -1,0 +1,281 @@
+"""Proves which samples are guilty, by running the step again with the batch's samples replaced or moved.
+
+A sample is guilty if the fault goes when it is replaced and stays when another is, or if the fault moves with it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from stepwatch.probe.capture.batches import Batch
+from stepwatch.probe.diagnosis.collation import axis_of, is_even, measure
+from stepwatch.probe.diagnosis.ownership import Blame, Ownership, can_collate_again, ownership_of
+from stepwatch.probe.diagnosis.reachable import Abort
+from stepwatch.probe.diagnosis.reload_samples import Path, collated, fields_of, load_all
+from stepwatch.probe.diagnosis.rerun import Field, Observed, Outcome, Rerun, Substitute
+from stepwatch.schema.records import Defect
+
+SEARCH_SECONDS = 2.5
+_DONORS_TRIED = 4
+Order = Sequence[int]
+"""For each position of the batch, the position of the sample that takes it."""
+_Change = Callable[[Path, Tensor], Tensor]
+
+
+class Inconclusive(Exception):
+    pass
+
+
+class Trial(NamedTuple):
+    """A way to ask whether the step fails with another batch in the place of its own."""
+
+    rerun: Rerun
+    fails: Callable[[Outcome], bool]
+    locate: Callable[[Substitute], Sequence[Tensor]] | None = None
+    """Runs the step, and gives the bad positions along each axis of the tensor that goes wrong."""
+
+
+def defective(tensor: Tensor, defect: Defect) -> Tensor:
+    """True at each value that is outside the defect's range, or is not finite."""
+    values = tensor.cpu().double()
+    # A float field that is used as an index is cut to whole numbers first.
+    judged = values.trunc() if defect.whole_numbers else values
+    bad = ~(values.isfinite() & (judged >= defect.low) & (judged <= defect.high))
+    return bad if defect.ignore is None else bad & (values != defect.ignore)
+
+
+def holders_of(field: Field, is_bad: Callable[[Tensor], Tensor]) -> Blame:
+    """The samples that put bad values into a field."""
+    batch, ownership = field.batch, ownership_of(field.batch)
+    blame = ownership.holders(field.path, is_bad(field.tensor))
+    if (blame and blame.is_proved) or not (can_collate_again(batch) and (items := load_all(batch))):
+        return blame
+    deadline = time.monotonic() + SEARCH_SECONDS
+
+    def holds_with(order: Order) -> bool:
+        fields = collated(batch, [items[at] for at in order]) or {}
+        if field.path not in fields or time.monotonic() > deadline:
+            raise Inconclusive
+        return bool(is_bad(fields[field.path]).any())
+
+    with contextlib.suppress(Inconclusive):
+        if holds_with(range(len(items))) and (positions := _search(holds_with, len(items), blame.positions)):
+            return ownership.blame(positions, is_proved=True)
+    return blame
+
+
+def owners_of_rows(field: Field, rows: list[int]) -> Blame:
+    """Nobody, unless the field has its samples along the first axis."""
+    ownership = ownership_of(field.batch)
+    owners = ownership.owners.get(field.path)
+    if owners is None or (owners.dim() and axis_of(owners) != 0):
+        return Blame()
+    marked = torch.zeros(field.tensor.shape, dtype=torch.bool, device="cpu")
+    marked[rows] = True
+    return ownership.holders(field.path, marked)
+
+
+def are_few(positions: Sequence[int], batch: Batch) -> bool:
+    """What happens in most samples is no sample's fault."""
+    size = batch.size or 0
+    return len(positions) <= size / 2 or size <= 2
+
+
+def guilty(trial: Trial, batch: Batch, suggestions: list[list[int]], in_place_of: Batch | None = None) -> Blame:
+    """Nobody, where no experiment settles it. `in_place_of` is the step's own batch, if `batch` is not."""
+    ownership = ownership_of(batch)
+    if ownership.count == 1:
+        return ownership.blame([0], is_proved=True)
+    for arrangement in _arrangements(batch, in_place_of):
+        experiment = _Experiment(trial, in_place_of or batch, arrangement)
+        for method in (experiment.by_replacing, experiment.by_moving):
+            with contextlib.suppress(Inconclusive):
+                if positions := method(suggestions):
+                    return ownership.blame(positions, is_proved=arrangement.is_certain)
+    return Blame()
+
+
+def failing_alone(trial: Trial, batch: Batch) -> Blame:
+    """For an error whose cause is unknown. It may lie in how samples stand to each other, as in an unsorted batch."""
+    used = [field for field in trial.rerun.fields if field.batch is batch and field.tensor.dim()]
+    for arrangement in _arrangements(batch, None):
+        experiment, count = _Experiment(trial, batch, arrangement), arrangement.count
+        with contextlib.suppress(Inconclusive):
+            found = experiment.by_replacing([]) if all(map(arrangement.moves, used)) else []
+            if found and are_few(found, batch) and all(experiment.fails_with([at] * count) for at in found):
+                return ownership_of(batch).blame(found, is_proved=arrangement.is_certain)
+    return Blame()
+
+
+class _Arrangement(Protocol):
+    """A way to make the batch with its samples in another order, or with some standing in for others."""
+
+    count: int
+    is_certain: bool
+
+    def change(self, order: Order) -> _Change: ...
+    def ownership(self, order: Order) -> Ownership: ...
+    def moves(self, field: Field) -> bool: ...
+
+
+class _Collating:
+    """Fits every layout, but misses a fault that came from a random augmentation."""
+
+    is_certain = True
+
+    def __init__(self, batch: Batch, items: list[Any]) -> None:
+        self._batch, self._items, self.count = batch, items, len(items)
+
+    def change(self, order: Order) -> _Change:
+        fields = collated(self._batch, [self._items[at] for at in order]) or {}
+        if not fields.keys() >= {*self._batch.paths}:
+            raise Inconclusive
+        return lambda path, tensor: fields[path].to(tensor.device, tensor.dtype, copy=True)
+
+    def ownership(self, order: Order) -> Ownership:
+        return Ownership(self.count, measure(self._batch, [self._items[at] for at in order]), is_certain=True)
+
+    def moves(self, field: Field) -> bool:
+        return True
+
+
+class _SwappingRows:
+    """Uses the batch's own values and keeps its shapes, but needs as many rows for each sample."""
+
+    def __init__(self, batch: Batch, rows: Tensor, *, is_the_steps: bool) -> None:
+        self._ownership, self._rows = ownership_of(batch), rows
+        self._fields, self._is_the_steps = fields_of(batch), is_the_steps
+        self.count, self.is_certain = self._ownership.count, self._ownership.is_certain
+
+    def change(self, order: Order) -> _Change:
+        def swapped(path: Path, tensor: Tensor) -> Tensor:
+            if not self._is_the_steps:
+                tensor = self._fields[path].to(tensor.device, tensor.dtype, copy=True)
+            if (found := self._division(path)) is None:
+                return tensor
+            axis, owners = found
+            slots = owners.sort(stable=True).indices.view(self.count, -1)
+            taken = torch.empty_like(owners)
+            taken[slots] = slots[[*order]]
+            return tensor.index_select(axis, taken.to(tensor.device))
+
+        return swapped
+
+    def ownership(self, order: Order) -> Ownership:
+        return self._ownership
+
+    def moves(self, field: Field) -> bool:
+        return self._division(field.path) is not None
+
+    def _division(self, path: Path) -> tuple[int, Tensor] | None:
+        known, shape = self._ownership.owners, self._fields[path].shape
+        # A mask or a vector of lengths holds no sample's values, and is laid out like the field that it describes.
+        alike = (known[other] for other, t in self._fields.items() if other in known and t.shape[:2] == shape[:2])
+        owners = known[path] if path in known else next(alike, None)
+        if owners is None:
+            return (shape.index(len(self._rows)), self._rows) if len(self._rows) in shape[:2] else None
+        axis = axis_of(owners)
+        is_divided = axis is not None and shape[axis : axis + 1] == (owners.numel(),) and is_even(owners, self.count)
+        return (axis, owners.reshape(-1)) if axis is not None and is_divided else None
+
+
+def _arrangements(batch: Batch, in_place_of: Batch | None) -> Iterator[_Arrangement]:
+    ownership = ownership_of(batch)
+    if can_collate_again(batch) and (items := load_all(batch)):
+        yield _Collating(batch, items)
+    if (rows := ownership.rows) is not None and is_even(rows, ownership.count):
+        yield _SwappingRows(batch, rows, is_the_steps=in_place_of is None)
+
+
+class _Experiment:
+    def __init__(self, trial: Trial, batch: Batch, arrangement: _Arrangement) -> None:
+        self._trial, self._batch, self._arrangement = trial, batch, arrangement
+        self._count, self._deadline = arrangement.count, trial.rerun.scene.deadline
+        self._errors: set[type] = {type(None)}
+
+    def by_replacing(self, suggestions: list[list[int]]) -> list[int]:
+        count = self._count
+        # The control: unchanged, it has to fail.
+        control = self._run(range(count))
+        if not self._trial.fails(control):
+            raise Inconclusive
+        self._errors.add(type(control.error))
+        for suspects in suggestions:
+            others = [at for at in range(count) if at not in suspects]
+            if not others or self.fails_with(_keeping(others, others, count)):
+                continue
+            if len(suspects) > 1:
+                # Some of them may be innocent.
+                self._hurry()
+                return _search(self.fails_with, count, suspects, among=suspects)
+            if self.fails_with([others[-1] if at == others[0] else at for at in range(count)]):
+                return suspects
+        self._hurry()
+        return _search(self.fails_with, count, suggestions[0] if suggestions else [])
+
+    def by_moving(self, suggestions: list[list[int]]) -> list[int]:
+        """A rotation keeps the batch's total sizes, which recorded code may have built in, and makes no duplicates."""
+        if (locate := self._trial.locate) is None or not suggestions:
+            return []
+        found, places = [], []
+        for order in ([*range(self._count)], [*range(1, self._count), 0]):
+            along_axes = locate(self._substitute(order))
+            suggested = self._arrangement.ownership(order).suggested(along_axes)
+            found.append([sorted(order[at] for at in positions) for positions in suggested])
+            places.append([axis.tolist() for axis in along_axes])
+        followed = (each for each in found[0] if each in found[1] and len(each) < self._count)
+        return next(followed, []) if places[0] != places[1] else []
+
+    def fails_with(self, order: Order) -> bool:
+        outcome = self._run(order)
+        if type(outcome.error) not in self._errors:
+            # The change broke the step in another way, which says nothing about the fault.
+            raise Inconclusive
+        return self._trial.fails(outcome)
+
+    def _hurry(self) -> None:
+        self._deadline = min(self._deadline, time.monotonic() + SEARCH_SECONDS)
+
+    def _run(self, order: Order) -> Outcome:
+        if time.monotonic() > self._deadline:
+            raise Inconclusive
+        rerun = self._trial.rerun
+        outcome = rerun.run(Observed(rerun.scene), self._substitute(order))
+        if isinstance(outcome.error, Abort):
+            raise Inconclusive
+        return outcome
+
+    def _substitute(self, order: Order) -> Substitute:
+        change = self._arrangement.change(order)
+        return lambda field, tensor: change(field.path, tensor) if field.batch is self._batch else tensor
+
+
+def _search(
+    fails_with: Callable[[Order], bool], count: int, suspects: Collection[int], among: Sequence[int] = ()
+) -> list[int]:
+    """The samples that fail in a batch that is otherwise filled with one that passes."""
+    donors = sorted(range(count), key=lambda at: at in suspects)[:_DONORS_TRIED]
+    donor = next((at for at in donors if not fails_with([at] * count)), None)
+    if donor is None:
+        return []
+    rest = [at for at in among or range(count) if at != donor]
+    return _bisect(rest, lambda kept: fails_with(_keeping(kept, [donor], count)))
+
+
+def _keeping(kept: Collection[int], donors: Sequence[int], count: int) -> list[int]:
+    return [at if at in kept else donors[at % len(donors)] for at in range(count)]
+
+
+def _bisect(positions: list[int], fails_keeping: Callable[[list[int]], bool]) -> list[int]:
+    if not fails_keeping(positions):
+        return []
+    if len(positions) == 1:
+        return positions
+    middle = len(positions) // 2
+    return _bisect(positions[:middle], fails_keeping) + _bisect(positions[middle:], fails_keeping)

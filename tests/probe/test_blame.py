@@ -1,0 +1,249 @@
+"""Whatever the layout of a batch, the guilty sample is named, and an innocent one never is."""
+
+import importlib
+import random
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+import stepwatch
+from support.watching import classification, fit, network
+
+WIDTH = 8
+
+
+@dataclass
+class Joined:
+    values: torch.Tensor
+    counts: torch.Tensor
+
+
+def packed(items):
+    values = torch.cat(items)
+    return F.pad(values, (0, -len(values) % 5), value=1).view(-1, 5)
+
+
+def mixed(items):
+    values = pad_sequence(items, batch_first=True, padding_value=1)
+    return torch.maximum(values, values.roll(1, 0))
+
+
+def padded(items, **options):
+    return pad_sequence(items, padding_value=1, **options)
+
+
+# For each layout: its collate function, and how the step gets at the values.
+LAYOUTS = {
+    "batch first": (lambda items: padded(items, batch_first=True), lambda batch: batch),
+    "sequence first": (padded, lambda batch: batch),
+    "turned by the model": (padded, lambda batch: batch.T),
+    "sorted by length": (lambda items: padded(sorted(items, key=len), batch_first=True), lambda batch: batch),
+    "sorted by value": (lambda items: padded(sorted(items, key=lambda item: float(item[0]))), lambda batch: batch),
+    "shuffled": (lambda items: padded(random.sample(items, len(items))), lambda batch: batch),
+    "halves stacked": (
+        lambda items: padded([item[half::2] for half in (0, 1) for item in items], batch_first=True),
+        lambda batch: batch,
+    ),
+    "several crops": (
+        lambda items: padded([item[half::2] for item in items for half in (0, 1)], batch_first=True),
+        lambda batch: batch,
+    ),
+    "listed": (
+        lambda items: ([torch.ones(2) for _ in items], [{"boxes": item} for item in items]),
+        lambda batch: torch.cat([target["boxes"] for target in batch[1]]),
+    ),
+    "joined": (
+        lambda items: Joined(torch.cat(items), torch.tensor([len(item) for item in items])),
+        lambda batch: batch.values,
+    ),
+    "packed": (packed, lambda batch: batch),
+    "mixed": (mixed, lambda batch: batch),
+}
+# For each fault: the bad value, what the step does with the values, and what it raises.
+FAULTS = {
+    "nan": (torch.nan, lambda table, values: table.weight.sum() * values, None),
+    "computed nan": (50, lambda table, values: table.weight.sum() * (20 - values).log(), None),
+    "index": (50, lambda table, values: table(values.long()), IndexError),
+    "computed index": (50, lambda table, values: table((values / 2).long()), IndexError),
+}
+
+
+def train(table, loader, loss_of):
+    optimizer = torch.optim.SGD(table.parameters(), 1e-3)
+    for batch in loader:
+        optimizer.zero_grad()
+        loss_of(batch).mean().backward()
+        optimizer.step()
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_guilty_sample_is_named_in_any_layout(watch, layout, fault):
+    (collate, values_in), (bad, step, error) = LAYOUTS[layout], FAULTS[fault]
+    draw = random.Random(f"{layout} {fault}")
+    for size, is_square in ((draw.randint(2, 3), True), (draw.randint(4, 7), draw.random() < 0.7)):
+        longest = size if is_square else draw.randint(2, 9)
+        lengths = [draw.randint(2, longest) if index % size else longest for index in range(2 * size)]
+        items = [torch.tensor([draw.uniform(1, WIDTH - 1) for _ in range(length)]) for length in lengths]
+        guilty = draw.randrange(size, 2 * size)
+        items[guilty][draw.randrange(lengths[guilty])] = bad
+
+        def script(items=items, size=size):
+            table = nn.Embedding(WIDTH, 2)
+            train(table, DataLoader(items, size, collate_fn=collate), lambda batch: step(table, values_in(batch)))
+
+        found = watch(script, raises=error).fault
+        assert (found.samples, found.suspects) == ([guilty], []), (size, lengths)
+
+
+class Noisy(Dataset):
+    """Its values differ each time that it is read."""
+
+    def __init__(self, guilty, *, is_readable_twice=True):
+        self.guilty, self.unread = guilty, None if is_readable_twice else (0 for _ in range(8))
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        values = torch.rand(4) + 1 + (next(self.unread) if self.unread else 0)
+        values[0] = -1 if index == self.guilty else values[0]
+        return values
+
+
+def train_on_logs(dataset, collate):
+    table = nn.Embedding(1, 1)
+    train(table, DataLoader(dataset, 4, collate_fn=collate), lambda batch: table.weight.sum() * batch.log())
+
+
+def test_random_augmentation_does_not_hide_the_sample(watch):
+    assert watch(lambda: train_on_logs(Noisy(6), padded)).fault.samples == [6]
+
+
+def test_what_cannot_be_proved_is_worded_as_a_guess(watch):
+    watched = watch(lambda: train_on_logs(Noisy(6, is_readable_twice=False), padded))
+    assert (watched.fault.samples, sorted(watched.fault.suspects)) == ([], [4, 5, 6, 7])
+    assert "a guess" in watched.text
+
+
+def test_a_snapshots_indices_follow_a_collate_that_sorts(watch):
+    items = [torch.full((length,), 2.0) for length in (3, 5, 2, 4)]
+    items[3][0] = -1
+    fault = watch(lambda: train_on_logs(items, LAYOUTS["sorted by length"][0])).fault
+    snapshot = stepwatch.load_snapshot(fault.id)
+    assert (snapshot.indices, snapshot.rows) == ([2, 0, 3, 1], [2])
+
+
+def test_collating_again_leaves_no_trace(watch):
+    def run():
+        calls, generator = [], np.random.default_rng(0)
+        items = [{"values": torch.full((3,), -1.0 if index == 1 else 2.0)} for index in range(8)]
+
+        def collate(records):
+            calls.append(generator.random() + float(torch.rand(())))
+            return padded([record.pop("values").mul_(2) for record in map(dict, records)])
+
+        torch.manual_seed(0)
+        train_on_logs(items, collate)
+        return calls, [item["values"].tolist() for item in items]
+
+    watched = watch(run)
+    assert (watched.result, watched.fault.samples) == (run(), [1])
+
+
+def test_a_ready_made_batch_is_not_given_as_a_sample(watch):
+    batches = [classification(8) for _ in range(4)]
+    batches[2][1][5] = 4
+    watched = watch(lambda: fit(network(), DataLoader(batches, batch_size=None)), raises=IndexError)
+    assert (watched.fault.samples, watched.fault.rows) == ([], [5])
+    assert "item 2 is this whole batch" in watched.text
+
+
+def test_a_row_of_a_square_stream_is_worded_as_a_guess(watch):
+    class Stream(IterableDataset):
+        def __iter__(self):
+            return (torch.tensor([1.0, 1, 1, torch.nan if index == 1 else 1]) for index in range(4))
+
+    assert "the row is a guess" in watch(lambda: train_on_logs(Stream(), padded)).text
+
+
+class Holding(Dataset):
+    def __init__(self, **held):
+        vars(self).update(held)
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        return torch.rand(6), 4 if index == 5 else 0
+
+
+def each(make):
+    return [make(index) for index in range(8)]
+
+
+NAMES = {
+    "paths": (Holding(kinds=each("kind {}".format), takes=each(lambda n: Path(f"{n}.wav"))), ["5.wav"]),
+    "an array": (Holding(frames=np.array(each("{}.jpg".format))), ["5.jpg"]),
+    "records": (Holding(rows=each(lambda n: {"text": "Words.", "id": f"post-{n}"})), ["post-5"]),
+    "a wrapped dataset": (Holding(inner=Holding(clips=each("{}.mp4".format))), ["5.mp4"]),
+    "the labels' own file": (Holding(pairs=each(lambda n: (f"{n}.jpg", f"masks/{n}.png"))), ["masks/5.png"]),
+    "an order of its own": (Holding(files=each("{}.jpg".format), order=each(lambda n: 7 - n)), []),
+}
+
+
+@pytest.mark.parametrize("holding", NAMES)
+def test_the_name_is_found_in_what_the_dataset_holds(watch, holding):
+    dataset, names = NAMES[holding]
+    assert watch(lambda: fit(network(), DataLoader(dataset, 4)), raises=IndexError).fault.sample_names == names
+
+
+@pytest.mark.parametrize(("masked", "axes"), [(slice(None), (0, 1)), (2, 1)], ids=["the batch", "one sample"])
+def test_masked_labels_are_not_answered_with_a_safe_denominator(watch, masked, axes):
+    labels = torch.ones(4, 3, dtype=torch.long)
+    labels[masked] = -100
+
+    def loss_of(output, y):
+        return (F.cross_entropy(output, y, reduction="none").sum(axes) / (y != -100).sum(axes)).mean()
+
+    batches = DataLoader([*zip(torch.rand(4, 2, 3), labels, strict=True)], 4)
+    fix = watch(lambda: fit(nn.Conv1d(2, 2, 1), batches, loss_of)).fault.fix
+    assert "is -100" in fix
+    assert "clamp" not in fix
+
+
+def test_a_bad_edge_is_not_answered_with_a_clamp(watch):
+    def collate(graphs):
+        return torch.cat([x for x, _ in graphs]), torch.cat([e + 3 * n for n, (_, e) in enumerate(graphs)], 1)
+
+    graphs = [(torch.rand(3, 6), torch.tensor([[0, 1], [1, 99 if index == 2 else 2]])) for index in range(4)]
+    batches = DataLoader(graphs, 4, collate_fn=collate)
+    fault = watch(lambda: fit(network(), batches, lambda out, edges: out[edges[1]].mean()), raises=IndexError).fault
+    assert (fault.samples, "graph's edges" in fault.fix) == ([2], True)
+
+
+@pytest.mark.parametrize(("shape", "advice"), [((1, 5, 5), '"RGB"'), ((5, 5), '"RGB"'), ((3, 5, 6), "resize")])
+def test_a_grey_picture_is_told_from_one_of_another_size(watch, shape, advice):
+    pictures = [(torch.rand(shape if index == 2 else (3, 5, 5)), 0) for index in range(4)]
+    fault = watch(lambda: fit(nn.Conv2d(3, 1, 1), DataLoader(pictures, 4)), raises=Exception).fault
+    assert (fault.samples, advice in fault.fix) == ([2], True)
+
+
+@pytest.mark.parametrize(("code", "error"), [("(-x.abs()).log()", None), ("x.view(7, 7)", RuntimeError)])
+def test_the_line_in_an_installed_library_is_the_origin(watch, tmp_path, monkeypatch, code, error):
+    name, folder = f"layers_{len(code)}", tmp_path / "site-packages"
+    folder.mkdir()
+    source = f"import torch\nclass Layer(torch.nn.Module):\n    def forward(self, x):\n        return {code}\n"
+    (folder / f"{name}.py").write_text(source, encoding="utf-8")
+    monkeypatch.syspath_prepend(folder)
+    model = nn.Sequential(network(), importlib.import_module(name).Layer())
+    watched = watch(lambda: fit(model, [classification(8)]), raises=error)
+    assert Path(watched.fault.file).name == "watching.py"
+    assert f"it arose at {name}.py:4  return {code}" in watched.text

@@ -133,6 +133,19 @@ def test_what_cannot_be_proved_is_worded_as_a_guess(watch):
     assert "a guess" in watched.text
 
 
+def test_the_longest_text_is_named_after_a_collate_that_tokenises(watch):
+    def collate(records):
+        ids = [torch.tensor([len(word) for word in text.split()]) for text, _ in records]
+        return pad_sequence(ids, batch_first=True), torch.tensor([label for _, label in records])
+
+    def script():
+        texts = [("a bb " * (6 if index == 2 else 1) + "c" * (index + 1), index) for index in range(4)]
+        table = nn.Embedding(WIDTH, 2)
+        train(table, DataLoader(texts, 4, collate_fn=collate), lambda batch: table(torch.arange(batch[0].size(1))))
+
+    assert watch(script, raises=IndexError).fault.samples == [2]
+
+
 def test_a_snapshots_indices_follow_a_collate_that_sorts(watch):
     items = [torch.full((length,), 2.0) for length in (3, 5, 2, 4)]
     items[3][0] = -1

@@ -13,22 +13,24 @@ import torch
 from torch import Tensor
 
 from stepwatch.probe.capture.batches import Batch
-from stepwatch.probe.diagnosis.reload_samples import SECONDS, Fields, collated, copied, fields_of
+from stepwatch.probe.diagnosis.reload_samples import SECONDS, Collate, Fields, copied, fields_of
 from stepwatch.probe.stats.transfers import readable, same_values
 
 NOBODY = -1
 _EXACT_IN_EVERY_FLOAT = 256
 
 
-def owners_in(batch: Batch, items: list[Any]) -> Fields:
+def owners_in(batch: Batch, collate: Collate, items: list[Any]) -> Fields:
     """The owners of the batch's own fields, given its samples as they were loaded again."""
-    actual, control = _dense(fields_of(batch)), _dense(collated(batch, items) or {})
-    measured = measure(batch, items)
+    actual, control = _dense(fields_of(batch)), _dense(collate(items))
+    measured = measure(collate, items)
     exact = {path: own for path, own in measured.items() if path in actual and same_values(control[path], actual[path])}
     if exact and len(exact) == len(measured):
-        return exact
+        # A tokenizer's fields do not change with the numbers in a sample.
+        has_others = any(t.dim() > 1 and batch.size in t.shape[:2] for path, t in actual.items() if path not in exact)
+        return (_by_content(batch, collate, items, actual) if has_others else {}) | exact
     # Random augmentation changes the values. It leaves the layout alone, unless the order depends on them or on chance.
-    matched = _by_content(batch, items, actual)
+    matched = _by_content(batch, collate, items, actual)
     if not all(map(_is_in_order, matched.values())):
         return matched | exact
     if not (exact or all(map(_is_in_order, measured.values()))):
@@ -42,16 +44,16 @@ def owners_in(batch: Batch, items: list[Any]) -> Fields:
     return matched | fitting | exact
 
 
-def measure(batch: Batch, items: list[Any]) -> Fields:
+def measure(collate: Collate, items: list[Any]) -> Fields:
     """The owners of what these items collate to. Nothing, if samples are mixed or their values decide the layout."""
-    control, deadline = _dense(collated(batch, items) or {}), time.monotonic() + SECONDS
+    control, deadline = _dense(collate(items)), time.monotonic() + SECONDS
     # A single number may be a length, or what the samples are sorted by.
     for scalars in (True, False) if control else ():
         try:
             changed = [copied(item, _another, scalars=scalars) for item in items]
         except Exception:
             return {}
-        if owners := _by_change(batch, items, changed, control, deadline):
+        if owners := _by_change(collate, items, changed, control, deadline):
             return owners
     return {}
 
@@ -71,7 +73,7 @@ def is_even(vector: Tensor, count: int) -> bool:
     return int(vector.min()) >= 0 and len(vector.reshape(-1).bincount(minlength=count).unique()) == 1
 
 
-def _by_change(batch: Batch, items: list[Any], changed: list[Any], control: Fields, deadline: float) -> Fields:
+def _by_change(collate: Collate, items: list[Any], changed: list[Any], control: Fields, deadline: float) -> Fields:
     """Each bit of the position halves the samples. An element with one owner changes with exactly one half."""
     codes = {path: torch.zeros_like(tensor, dtype=torch.int32) for path, tensor in control.items()}
     owned: Fields = {}
@@ -79,7 +81,7 @@ def _by_change(batch: Batch, items: list[Any], changed: list[Any], control: Fiel
         halves = []
         for half in (0, 1):
             mixed = [changed[at] if at >> bit & 1 == half else item for at, item in enumerate(items)]
-            fields = _dense(collated(batch, mixed) or {}) if time.monotonic() < deadline else {}
+            fields = _dense(collate(mixed)) if time.monotonic() < deadline else {}
             if any(path not in fields or fields[path].shape != tensor.shape for path, tensor in control.items()):
                 return {}
             halves.append({path: _differs(fields[path], tensor) for path, tensor in control.items()})
@@ -126,7 +128,7 @@ def _another(value: Any) -> Any:
     return torch.where(value.abs() > _EXACT_IN_EVERY_FLOAT, value / 2, stepped).nan_to_num(0, 0, 0)
 
 
-def _by_content(batch: Batch, items: list[Any], actual: Fields) -> Fields:
+def _by_content(batch: Batch, collate: Collate, items: list[Any], actual: Fields) -> Fields:
     """For texts, pictures and sorting by value: each row is compared with each sample, collated alone."""
     size, deadline = batch.size or 0, time.monotonic() + SECONDS
     axes: dict[Any, int] = {}
@@ -134,7 +136,7 @@ def _by_content(batch: Batch, items: list[Any], actual: Fields) -> Fields:
     for position, item in enumerate(items):
         if time.monotonic() > deadline:
             return {}
-        for path, alone in (collated(batch, [item]) or {}).items():
+        for path, alone in collate([item]).items():
             whole = actual.get(path)
             if whole is None or alone.dim() != whole.dim() or alone.layout is not torch.strided:
                 continue

@@ -17,7 +17,7 @@ from stepwatch.probe.capture.batches import Batch
 from stepwatch.probe.diagnosis.collation import axis_of, is_even, measure
 from stepwatch.probe.diagnosis.ownership import Blame, Ownership, can_collate_again, ownership_of
 from stepwatch.probe.diagnosis.reachable import Abort
-from stepwatch.probe.diagnosis.reload_samples import Path, collated, fields_of, load_all
+from stepwatch.probe.diagnosis.reload_samples import Collate, Path, collating, fields_of, load_all
 from stepwatch.probe.diagnosis.rerun import Field, Observed, Outcome, Rerun, Substitute
 from stepwatch.schema.records import Defect
 
@@ -59,12 +59,12 @@ def holders_of(field: Field, is_bad: Callable[[Tensor], Tensor]) -> Blame:
     deadline = time.monotonic() + SEARCH_SECONDS
 
     def holds_with(order: Order) -> bool:
-        fields = collated(batch, [items[at] for at in order]) or {}
+        fields = collate([items[at] for at in order])
         if field.path not in fields or time.monotonic() > deadline:
             raise Inconclusive
         return bool(is_bad(fields[field.path]).any())
 
-    with contextlib.suppress(Inconclusive):
+    with collating(batch) as collate, contextlib.suppress(Inconclusive):
         if holds_with(range(len(items))) and (positions := _search(holds_with, len(items), blame.positions)):
             return ownership.blame(positions, is_proved=True)
     return blame
@@ -92,24 +92,26 @@ def guilty(trial: Trial, batch: Batch, suggestions: list[list[int]], in_place_of
     ownership = ownership_of(batch)
     if ownership.count == 1:
         return ownership.blame([0], is_proved=True)
-    for arrangement in _arrangements(batch, in_place_of):
-        experiment = _Experiment(trial, in_place_of or batch, arrangement)
-        for method in (experiment.by_replacing, experiment.by_moving):
-            with contextlib.suppress(Inconclusive):
-                if positions := method(suggestions):
-                    return ownership.blame(positions, is_proved=arrangement.is_certain)
+    with _arrangements(batch, in_place_of) as arrangements:
+        for arrangement in arrangements:
+            experiment = _Experiment(trial, in_place_of or batch, arrangement)
+            for method in (experiment.by_replacing, experiment.by_moving):
+                with contextlib.suppress(Inconclusive):
+                    if positions := method(suggestions):
+                        return ownership.blame(positions, is_proved=arrangement.is_certain)
     return Blame()
 
 
 def failing_alone(trial: Trial, batch: Batch) -> Blame:
     """For an error whose cause is unknown. It may lie in how samples stand to each other, as in an unsorted batch."""
     used = [field for field in trial.rerun.fields if field.batch is batch and field.tensor.dim()]
-    for arrangement in _arrangements(batch, None):
-        experiment, count = _Experiment(trial, batch, arrangement), arrangement.count
-        with contextlib.suppress(Inconclusive):
-            found = experiment.by_replacing([]) if all(map(arrangement.moves, used)) else []
-            if found and are_few(found, batch) and all(experiment.fails_with([at] * count) for at in found):
-                return ownership_of(batch).blame(found, is_proved=arrangement.is_certain)
+    with _arrangements(batch, None) as arrangements:
+        for arrangement in arrangements:
+            experiment, count = _Experiment(trial, batch, arrangement), arrangement.count
+            with contextlib.suppress(Inconclusive):
+                found = experiment.by_replacing([]) if all(map(arrangement.moves, used)) else []
+                if found and are_few(found, batch) and all(experiment.fails_with([at] * count) for at in found):
+                    return ownership_of(batch).blame(found, is_proved=arrangement.is_certain)
     return Blame()
 
 
@@ -129,17 +131,17 @@ class _Collating:
 
     is_certain = True
 
-    def __init__(self, batch: Batch, items: list[Any]) -> None:
-        self._batch, self._items, self.count = batch, items, len(items)
+    def __init__(self, batch: Batch, collate: Collate, items: list[Any]) -> None:
+        self._batch, self._collate, self._items, self.count = batch, collate, items, len(items)
 
     def change(self, order: Order) -> _Change:
-        fields = collated(self._batch, [self._items[at] for at in order]) or {}
+        fields = self._collate([self._items[at] for at in order])
         if not fields.keys() >= {*self._batch.paths}:
             raise Inconclusive
         return lambda path, tensor: fields[path].to(tensor.device, tensor.dtype, copy=True)
 
     def ownership(self, order: Order) -> Ownership:
-        return Ownership(self.count, measure(self._batch, [self._items[at] for at in order]), is_certain=True)
+        return Ownership(self.count, measure(self._collate, [self._items[at] for at in order]), is_certain=True)
 
     def moves(self, field: Field) -> bool:
         return True
@@ -185,12 +187,15 @@ class _SwappingRows:
         return (axis, owners.reshape(-1)) if axis is not None and is_divided else None
 
 
-def _arrangements(batch: Batch, in_place_of: Batch | None) -> Iterator[_Arrangement]:
-    ownership = ownership_of(batch)
-    if can_collate_again(batch) and (items := load_all(batch)):
-        yield _Collating(batch, items)
-    if (rows := ownership.rows) is not None and is_even(rows, ownership.count):
-        yield _SwappingRows(batch, rows, is_the_steps=in_place_of is None)
+@contextlib.contextmanager
+def _arrangements(batch: Batch, in_place_of: Batch | None) -> Iterator[list[_Arrangement]]:
+    ownership, found = ownership_of(batch), list[_Arrangement]()
+    with contextlib.ExitStack() as stack:
+        if can_collate_again(batch) and (items := load_all(batch)):
+            found.append(_Collating(batch, stack.enter_context(collating(batch)), items))
+        if (rows := ownership.rows) is not None and is_even(rows, ownership.count):
+            found.append(_SwappingRows(batch, rows, is_the_steps=in_place_of is None))
+        yield found
 
 
 class _Experiment:

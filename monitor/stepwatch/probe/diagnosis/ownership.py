@@ -13,7 +13,8 @@ from torch import Tensor
 from stepwatch.probe.capture.batches import Batch
 from stepwatch.probe.diagnosis.collation import NOBODY, along, axis_of, is_even, owners_in
 from stepwatch.probe.diagnosis.concatenated import owners_of_edges, owners_of_entries
-from stepwatch.probe.diagnosis.reload_samples import Fields, Path, fields_of, load_all
+from stepwatch.probe.diagnosis.reload_samples import Fields, Path, collating, fields_of, load_all
+from stepwatch.probe.runtime.containment import contained
 from stepwatch.probe.runtime.torch_compat import is_nested
 
 _known: weakref.WeakKeyDictionary[Batch, Ownership] = weakref.WeakKeyDictionary()
@@ -34,6 +35,8 @@ class Ownership:
     count: int
     owners: Fields
     is_certain: bool
+    size: int | None = None
+    """The number of rows, which is less than `count` after a collate function that filters."""
 
     @property
     def vectors(self) -> list[Tensor]:
@@ -44,7 +47,7 @@ class Ownership:
     @property
     def rows(self) -> Tensor | None:
         """The owner of each row. None where the samples are listed, or joined end to end."""
-        stacked = [v for v in self.vectors if is_even(v, self.count) or len(v) == len(v.unique())]
+        stacked = [v for v in self.vectors if is_even(v, self.count) or len(v) == self.size == len(v.unique())]
         return min(stacked, key=len, default=None)
 
     def blame(self, positions: Sequence[int], *, is_proved: bool) -> Blame:
@@ -91,8 +94,9 @@ def ownership_of(batch: Batch) -> Ownership:
 
 def indices_by_row(batch: Batch) -> list[int] | None:
     """In the order of fetching where the batch has no rows, or their order could not be measured."""
-    rows = ownership_of(batch).rows if can_collate_again(batch) else None
-    return batch.indices() if rows is None or not ownership_of(batch).is_certain else batch.samples(rows.tolist())
+    ownership = ownership_of(batch) if can_collate_again(batch) else None
+    rows = ownership.rows if ownership and ownership.is_certain else None
+    return batch.indices() if rows is None or NOBODY in rows else batch.samples(rows.tolist())
 
 
 def can_collate_again(batch: Batch) -> bool:
@@ -104,8 +108,11 @@ def _find(batch: Batch) -> Ownership:
     count = len(batch.loader_indices() or ()) if batch.custom_collate else 0
     if (count or size) == 1:
         return Ownership(1, dict.fromkeys(fields, torch.tensor(0, device="cpu")), is_certain=True)
-    if can_collate_again(batch) and (items := load_all(batch)) and (owners := owners_in(batch, items)):
-        return Ownership(count, owners, is_certain=True)
+    with contained("measuring a collate function"):
+        if can_collate_again(batch) and (items := load_all(batch)):
+            with collating(batch) as collate:
+                if owners := owners_in(batch, collate, items):
+                    return Ownership(count, owners, is_certain=True, size=size)
     is_stacked = batch.custom_collate is None and batch.source is not None
     guesses = {path: _by_shape(batch, path, tensor, is_stacked=is_stacked) for path, tensor in fields.items()}
     is_square = any(tensor.shape[:2] == (size, size) for tensor in fields.values())

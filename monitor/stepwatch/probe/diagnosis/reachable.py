@@ -63,10 +63,13 @@ class _Sink(io.RawIOBase):
 
 
 @contextlib.contextmanager
-def preserved(roots: Iterable[object], *, with_datasets: bool = False) -> Iterator[None]:
+def preserved(roots: Iterable[object], *, with_datasets: bool = False) -> Iterator[Callable[[], None]]:
+    """Gives a function that winds back just the random generators meanwhile."""
     with contextlib.ExitStack() as undo:
-        _Walk(undo.callback, () if with_datasets else (Dataset,)).visit_all(roots)
-        yield
+        walk = _Walk(undo.callback, () if with_datasets else (Dataset,))
+        undo.callback(walk.rewind_generators)
+        walk.visit_all(roots)
+        yield walk.rewind_generators
 
 
 class _Walk:
@@ -87,6 +90,11 @@ class _Walk:
         self._names: set[tuple[int, str]] = set()
         self._waiting: deque[object] = deque()
         self._room = MOST_COPIED_BYTES
+        self._rewinds: list[Callable[[], object]] = []
+
+    def rewind_generators(self) -> None:
+        for rewind in reversed(self._rewinds):
+            rewind()
 
     def visit_all(self, roots: Iterable[object]) -> None:
         self._follow(roots)
@@ -163,15 +171,15 @@ class _Walk:
 
     def _save_generator(self, value: Any, kind: type) -> None:
         if issubclass(kind, random.Random) and not issubclass(kind, random.SystemRandom):
-            self._on_exit(value.setstate, value.getstate())
+            self._rewinds.append(functools.partial(value.setstate, value.getstate()))
         elif issubclass(kind, np.random.Generator):
             self._follow([value.bit_generator])
         elif issubclass(kind, np.random.BitGenerator):
-            self._on_exit(setattr, value, "state", value.state)
+            self._rewinds.append(functools.partial(setattr, value, "state", value.state))
         elif issubclass(kind, np.random.RandomState):
-            self._on_exit(value.set_state, value.get_state(legacy=False))
+            self._rewinds.append(functools.partial(value.set_state, value.get_state(legacy=False)))
         elif kind is torch.Generator:
-            self._on_exit(value.set_state, value.get_state())
+            self._rewinds.append(functools.partial(value.set_state, value.get_state()))
         elif issubclass(kind, io.IOBase):
             with contextlib.suppress(OSError, ValueError):
                 if not value.writable() and value.seekable():

@@ -7,6 +7,7 @@ import copy
 import math
 import statistics
 import time
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -24,6 +25,9 @@ from stepwatch.probe.runtime import randomness, torch_compat, trees
 SECONDS = 5
 Path = tuple[Any, ...]
 Fields = dict[Path, Tensor]
+Collate = Callable[[Sequence[Any]], Fields]
+_unloadable: weakref.WeakSet[Batch] = weakref.WeakSet()
+"""A slow dataset is waited for only once."""
 
 
 def fields_of(batch: Batch) -> Fields:
@@ -33,22 +37,37 @@ def fields_of(batch: Batch) -> Fields:
 def load(batch: Batch) -> dict[int, Any]:
     """What the dataset gives or raises, by position among the batch's indices, for as many as time allows."""
     if batch.dataset is not None:
-        with contextlib.suppress(Abort), _undisturbing(batch.dataset):
+        with contextlib.suppress(Abort), ONE_AT_A_TIME, _put_back(batch.dataset), _undisturbing():
             return dict(_items(batch))
     return {}
 
 
 def load_all(batch: Batch) -> list[Any] | None:
-    items = [item for item in load(batch).values() if not isinstance(item, Exception)]
-    return items if items and len(items) == len(batch.loader_indices() or ()) else None
-
-
-def collated(batch: Batch, items: Sequence[Any]) -> Fields | None:
-    """What the batch's own collate function makes of these items; None if it refuses them."""
-    with contextlib.suppress(Exception), _undisturbing(batch.custom_collate):
-        assert batch.custom_collate
-        return fields_of(Batch(batch.custom_collate([copied(item) for item in items])))
+    items = [] if batch in _unloadable else [item for item in load(batch).values() if not isinstance(item, Exception)]
+    if items and len(items) == len(batch.loader_indices() or ()):
+        return items
+    _unloadable.add(batch)
     return None
+
+
+@contextlib.contextmanager
+def collating(batch: Batch) -> Iterator[Collate]:
+    """The batch's own collate function, with the same random numbers each time. It gives nothing where it raises."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(ONE_AT_A_TIME)
+        rewind = None
+        with contextlib.suppress(Abort):
+            # Once for all calls: a method of the dataset reaches all of it.
+            rewind = stack.enter_context(_put_back(batch.custom_collate))
+
+        def collate(items: Sequence[Any]) -> Fields:
+            if rewind and batch.custom_collate:
+                rewind()
+                with contextlib.suppress(Exception), _undisturbing():
+                    return fields_of(Batch(batch.custom_collate([copied(item) for item in items])))
+            return {}
+
+        yield collate
 
 
 def failing_positions(loaded: dict[int, Any]) -> list[int]:
@@ -104,15 +123,17 @@ def _data_in(value: Any, depth: int) -> Iterator[Any]:
             yield from _data_in(child, depth - 1)
 
 
-@contextlib.contextmanager
-def _undisturbing(code: object) -> Iterator[None]:
+def _put_back(code: object) -> contextlib.AbstractContextManager[Callable[[], None]]:
     """What it changes, such as a counter, a transform's generator or the data itself, is as before afterwards."""
+    return reachable.preserved([code], with_datasets=True)
+
+
+@contextlib.contextmanager
+def _undisturbing() -> Iterator[None]:
     can_stop_writes = torch_compat.Feature.RERUNS not in torch_compat.missing
     with (
-        ONE_AT_A_TIME,
         randomness.preserved(),
         muted(),
-        reachable.preserved([code], with_datasets=True),
         _WriteProtection(math.inf) if can_stop_writes else contextlib.nullcontext(),
     ):
         yield

@@ -45,8 +45,8 @@ class Loop:
         if event[0] == "+":
             tracker.fetch_begins()
             feed = self.feeds.setdefault(event[1], Feed())
-            source = self.passes.setdefault(event[1], Pass(feed, lambda: self))
-            source.add(self.batches.setdefault(event[1:], Batch(event[1:], source)), self.fetcher)
+            source = self.passes.setdefault(event[1], Pass(feed, lambda: self, self.fetcher))
+            source.waiting.append(self.batches.setdefault(event[1:], Batch(event[1:], source)))
             tracker.fetched(source)
         elif event[0] == "-":
             tracker.fetch_begins()

@@ -229,17 +229,15 @@ class Slot:
     """A file that stays open and is overwritten. A failure leaves the last value in it."""
 
     def __init__(self, path: Path) -> None:
-        self._file = io.FileIO(path, "w")
+        self.file = io.FileIO(path, "w")
 
     def write(self, data: bytes) -> None:
-        try:  # noqa: SIM105 - this runs on every step
-            _overwrite(self._file.fileno(), data, 0)
-        except (OSError, ValueError):
-            pass
+        with contextlib.suppress(OSError, ValueError):
+            overwrite(self.file.fileno(), data, 0)
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
-            self._file.close()
+            self.file.close()
 
 
 def framed(record: object) -> bytes:
@@ -309,4 +307,4 @@ def _seek_and_write(descriptor: int, data: bytes, offset: int) -> int:
 
 
 # Not a memory map: on a full disk, writing to one kills the process.
-_overwrite = getattr(os, "pwrite", _seek_and_write)
+overwrite = getattr(os, "pwrite", _seek_and_write)

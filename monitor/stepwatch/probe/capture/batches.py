@@ -121,6 +121,7 @@ class Batch:
             else:
                 others += self._keep(tensor, budget)
         self.copied_bytes, self.nbytes = copied, copied + others
+        self.holds_more_than_copies = bool(self._large) or dataset is not None
 
     def _keep(self, tensor: Tensor, budget: Budget | None) -> int:
         size, edits = size_of(tensor), self.origin.edits
@@ -258,7 +259,7 @@ class Batch:
 
     def hold_dataset(self) -> None:
         """For a step that has gone wrong: the script may drop its dataset before we look a sample up."""
-        self._held_dataset = self.dataset
+        self._held_dataset, self.holds_more_than_copies = self.dataset, True
 
     def leave_shared_memory(self) -> None:
         """A container has 64 MB of it by default, and a loader's workers die when it is full."""

@@ -106,7 +106,7 @@ class Budget:
         self._pins = defaultdict(weakref.WeakValueDictionary)
         self._at_most: defaultdict[int, int] = defaultdict(int)
         """By device. Pins die unannounced, so the true sum is taken only when this bound is too high."""
-        self._step = 0
+        self._step, self.is_in_use = 0, False
         self._first_seen: dict[int, tuple[weakref.ref[Tensor], int]] = {}
         self._lock = threading.RLock()
         """A prefetching thread keeps batches too."""
@@ -117,6 +117,7 @@ class Budget:
 
     def keep_from_loader(self, tensor: Tensor, *, copy: bool) -> Kept:
         """Its shared memory may be held, since the batch gives that back when its step ends."""
+        self.is_in_use = True
         kept, (nbytes, is_shared, is_borrowed) = Kept(tensor), _storage(tensor)
         if is_cpu(tensor) and (copy or is_borrowed or _is_small_part(tensor, nbytes)):
             self._copy(kept, tensor)
@@ -126,6 +127,7 @@ class Budget:
 
     def keep(self, tensor: Tensor, most_bytes: float = float("inf")) -> tuple[Kept, int]:
         """For any other tensor. Also returns by how many bytes, of at most `most_bytes`, the held memory grew."""
+        self.is_in_use = True
         kept, (nbytes, is_shared, is_borrowed) = Kept(tensor), _storage(tensor)
         is_awkward = is_shared or is_borrowed or _is_small_part(tensor, nbytes)
         # Such as a whole dataset, which a copy for each step would cost dearly.

@@ -111,7 +111,9 @@ class Loaders:
             None if iteration.length is None else max(0, iteration.length - batches_given(iterator)),
         )
         self.marks.mark_fields(batch)
-        source.add(batch, self.this_thread.fetcher)
+        if source.fetcher is not self.this_thread.fetcher:
+            source.note_fetcher(self.this_thread.fetcher)
+        source.waiting.append(batch)
         if batch.copied_bytes < batch.nbytes and batch.is_in_shared_memory:
             self.in_shared_memory.append(weakref.ref(batch))
         if len(source.waiting) > 2:

@@ -8,7 +8,7 @@ import re
 import sys
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
@@ -30,6 +30,7 @@ _WRAPPERS = {
 _SHARDING = {"FSDPModule", "FullyShardedDataParallel", "DeepSpeedEngine"}
 _CALLERS_SEARCHED = 10
 _POSITION_TABLE = re.compile(r"(^|[._])(pos\w*|w?pe)(\.weight)?$")
+_last_used = operator.attrgetter("last_used")
 _parameters_of_model = operator.attrgetter("parameters")
 _parameters_in = operator.itemgetter("params")
 Attributes = dict[str, dict[str, bool | int | float]]
@@ -176,6 +177,8 @@ class Models:
         """Those that tell apart the living models of each class."""
         self._optimizers: dict[int, _Optimizer] = {}
         self._recent_optimizers: dict[int, _Optimizer] = {}
+        self.newest: Callable[[], Optimizer | None] = lambda: None
+        """The optimizer that was seen last for the first time, while it lives."""
         self.job = job
         self._types_trained: set[tuple[type, int]] = set()
         self.tick = 0
@@ -230,6 +233,7 @@ class Models:
         """They are another thread's. Each comes back when the watched thread uses it."""
         self._set_aside |= self._models
         self._models, self._recent, self._optimizers, self._recent_optimizers = {}, {}, {}, {}
+        self.newest = lambda: None
 
     def owner(self, module: nn.Module) -> Model | None:
         return self._owners.get(id(module))
@@ -249,6 +253,7 @@ class Models:
             if isinstance(vars(optimizer).get("optimizer") or vars(optimizer).get("_optimizer"), Optimizer):
                 return
             known[key] = _Optimizer(weakref.ref(optimizer, lambda _: known.pop(key, None)), self.tick)
+            self.newest = known[key].get
         known[key].last_used, self._recent_optimizers[key] = self.tick, known[key]
 
     def optimizers(self) -> list[Optimizer]:
@@ -267,19 +272,25 @@ class Models:
     def in_use(self) -> list[Model]:
         return [*self._recent.values()]
 
-    def trainable(self, loose: Sequence[Tensor]) -> list[Tensor]:
+    def trainable(self, loose: Sequence[Tensor], *, is_after_backward: bool = False) -> list[Tensor]:
         lists = [*map(_parameters_of_model, [*self._recent.values()])]
         for known in [*self._recent_optimizers.values()]:
             if (optimizer := known.get()) is not None:
                 lists += map(_parameters_in, optimizer.param_groups)
+        self.tick += is_after_backward
+        if (
+            is_after_backward
+            and min(map(_last_used, [*self._recent.values(), *self._recent_optimizers.values()]), default=self.tick)
+            < self.tick - 2
+        ):
+            self._forget_unused()
         # The usual case, found with no Python for each parameter.
         if len(lists) == 2 and not loose and len(lists[0]) == len(lists[1]) and all(map(operator.is_, *lists)):
             return lists[0]  # type: ignore[no-any-return]
         everything = [*itertools.chain(*lists, loose)]
         return [*dict(zip(map(id, everything), everything, strict=True)).values()]
 
-    def count_backward(self) -> None:
-        self.tick += 1
+    def _forget_unused(self) -> None:
         for recent in (self._recent, self._recent_optimizers):
             for key, each in [*recent.items()]:
                 if each.last_used < self.tick - 2:

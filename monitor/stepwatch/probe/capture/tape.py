@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from msgspec import Struct
+from msgspec import Struct, field
 from torch import Tensor
 from torch.nn import Parameter
 
@@ -20,7 +20,7 @@ from stepwatch.probe.capture.budget import Budget, Kept, is_tiny, size_of
 from stepwatch.probe.runtime import randomness, torch_compat, trees
 from stepwatch.probe.runtime.randomness import RandomState
 from stepwatch.probe.runtime.sites import Site
-from stepwatch.probe.runtime.torch_compat import any_autocast_enabled, next_node_number
+from stepwatch.probe.runtime.torch_compat import any_autocast_enabled, cuda_has_started, next_node_number
 
 MOST_CALLS = 4096
 MOST_HELD_BYTES = 32 * 2**20
@@ -80,20 +80,20 @@ class Call(Struct, eq=False):
         return joined
 
 
-class Tape:
-    is_full = False
+class Tape(Struct, eq=False):
+    earlier: Tape | None = None
+    """A graph built on that one may still be differentiated on this one."""
+    calls: list[Call] = field(default_factory=list)
+    parameters: list[Outside] = field(default_factory=list)
+    is_full: bool = False
     last_scalar: tuple[int, Tensor] | None = None
     """The newest one-element result that has a graph: the loss, if backward never comes."""
-    _held_bytes = 0
+    _known: dict[int, tuple[Callable[[], Tensor | None], Operand]] = field(default_factory=dict)
+    _held_bytes: int = 0
 
-    def __init__(self, earlier: Tape | None = None) -> None:
-        """A graph built on the `earlier` tape may still be differentiated on this one."""
-        self.calls: list[Call] = []
-        self.earlier = earlier
-        if earlier:
-            earlier.earlier = None
-        self._known: dict[int, tuple[Callable[[], Tensor | None], Operand]] = {}
-        self._parameters: list[Outside] = []
+    def continued(self) -> Tape:
+        self.earlier = None
+        return Tape(self)
 
     def record(
         self,
@@ -110,8 +110,23 @@ class Tape:
     ) -> Call:
         operands: list[Operand] = []
         for tensor in tensors:
-            known = self._known.get(id(tensor))
-            operands.append(known[1] if known and known[0]() is tensor else self.operand(tensor, marks, budget))
+            if (known := self._known.get(id(tensor))) and known[0]() is tensor:
+                operands.append(known[1])
+            elif (
+                (mark := marks.by_id.get(id(tensor)))
+                and mark[2] is not None
+                and mark[0]() is tensor
+                and (batch := mark[1]())
+            ):
+                operands.append(outside := Outside(mark[0], tensor.requires_grad, None, batch, mark[2]))
+                if outside.requires_grad and tensor.is_leaf:
+                    self.parameters.append(outside)
+                self._known[id(tensor)] = (mark[0], outside)
+            else:
+                operands.append(self.operand(tensor, budget))
+        random = None
+        if is_random:
+            random = randomness.torch_state() if cuda_has_started() else {"torch": torch.default_generator.get_state()}
         call = Call(
             target,
             skeleton,
@@ -120,7 +135,7 @@ class Tape:
             site,
             torch.is_grad_enabled(),
             torch_compat.autocast_state() if any_autocast_enabled() else None,
-            randomness.torch_state() if is_random else None,
+            random,
             next_node_number(),
             training,
             in_place,
@@ -141,20 +156,16 @@ class Tape:
                     self.last_scalar = (number, tensor.detach())
         return results
 
-    def operand(self, tensor: Tensor, marks: Marks, budget: Budget) -> Operand:
+    def operand(self, tensor: Tensor, budget: Budget) -> Operand:
         if (known := self._known.get(id(tensor))) and known[0]() is tensor:
             return known[1]
         requires_grad = tensor.requires_grad
         if requires_grad and (number := self.number_of(tensor)) is not None:
             return number
-        mark = marks.by_id.get(id(tensor))
-        if mark and mark[2] is not None and mark[0]() is tensor and (batch := mark[1]()):
-            outside = Outside(mark[0], requires_grad, None, batch, mark[2])
-        else:
-            outside = self._keep(tensor, budget)
+        outside = self._keep(tensor, budget)
         self._known[id(tensor)] = (outside.original, outside)
         if requires_grad and tensor.is_leaf:
-            self._parameters.append(outside)
+            self.parameters.append(outside)
         return outside
 
     def number_of(self, tensor: Tensor) -> int | None:
@@ -172,11 +183,9 @@ class Tape:
 
     def loose_parameters(self) -> list[Tensor]:
         """Trainable tensors that were used outside any module."""
-        return [tensor for outside in self._parameters if (tensor := outside.original()) is not None]
+        return [tensor for outside in self.parameters if (tensor := outside.original()) is not None]
 
     def all_loose_parameters(self) -> list[Tensor]:
-        if not (self._parameters or (self.earlier and self.earlier._parameters)):
-            return []
         return self.loose_parameters() + (self.earlier.loose_parameters() if self.earlier else [])
 
     def _keep(self, tensor: Tensor, budget: Budget) -> Outside:

@@ -20,7 +20,7 @@ from stepwatch.probe.step.live_step import LiveStep
 class Fetches:
     def __init__(self, shared: Shared, steps: Steps, exceptions: ExceptionDetector, thread: int) -> None:
         self._shared, self._loaders, self._steps, self._tracker = shared, shared.loaders, steps, steps.tracker
-        self._policy, self._state = steps.context.policy, steps.context.call_state
+        self._policy = steps.context.policy
         self._exceptions, self._thread = exceptions, thread
 
     def begin(self, iterator: Any) -> float:
@@ -37,14 +37,8 @@ class Fetches:
             self._shared.progress.loading(tracker.steps, tracker.epoch, iteration.dataset, keys)
         return time.perf_counter()
 
-    def requested(self, iterator: Any, keys: object) -> None:
-        iteration = self._loaders.requested(iterator, keys)
-        if iteration.loading and not iteration.loading.workers:
-            self._shared.progress.loading(
-                self._tracker.steps, self._tracker.epoch, iteration.dataset, iteration.requests.get(0)
-            )
-
-    def end(self, iterator: Any, value: object, site: Site | None, began: float) -> None:
+    def end(self, iterator: Any, value: object, site: Site | None, began: float) -> bool:
+        """Returns whether the loose code that follows is to be recorded."""
         waited, injector, grad_enabled = time.perf_counter() - began, self._shared.injector, torch.is_grad_enabled()
         keys = injector.served_keys() if injector else None
         source = self._loaders.delivered(iterator, value, site, grad_enabled, self._tracker.steps, keys).source
@@ -52,9 +46,7 @@ class Fetches:
         if injector:
             injector.after_fetch()
         self._steps.fetched(source, waited)
-        wanted = grad_enabled and (source.feed.training_passes > 0 or not source.feed.evaluates)
-        if wanted != self._state.records_loose_code:
-            self._state.record_loose_code(wanted)
+        return grad_enabled and (source.feed.training_passes > 0 or not source.feed.evaluates)
 
     def exhausted(self) -> None:
         self._shared.progress.between_passes(self._tracker.steps, self._tracker.epoch)

@@ -20,12 +20,13 @@ from stepwatch.probe.core.steps import Steps
 from stepwatch.probe.distributed.replicas import Replicas
 from stepwatch.probe.faults.exceptions import ExceptionDetector
 from stepwatch.probe.runtime import torch_compat, trees
+from stepwatch.probe.runtime.copies import bytes_of
 from stepwatch.probe.runtime.sites import Site
 from stepwatch.probe.runtime.torch_compat import is_tracing
 from stepwatch.probe.sampling import inventory
 from stepwatch.probe.sampling.sample import STEPS_BETWEEN_TABLE_LOOKS
 from stepwatch.probe.stats.memory import GRAPH_TOKEN
-from stepwatch.probe.stats.tensors import measure
+from stepwatch.probe.stats.tensors import LARGEST_COPIED_BYTES, OfCopy, measure
 from stepwatch.probe.step.live_step import LiveStep
 
 Begun = tuple[LiveStep, Call, Model | None]
@@ -49,14 +50,18 @@ class ForwardPasses:
         if is_tracing():
             return None
         steps, shared = self._steps, self._shared
-        skeleton, tensors = trees.split_call(args, kwargs)
+        is_flat = not kwargs and trees.TENSORS.issuperset(map(type, args))
+        skeleton, tensors = (None, args) if is_flat else trees.split((args, kwargs))
         is_module = isinstance(callee, nn.Module)
         model = self._models.see(callee) if is_module else None
         # A loss, a metric or a transform belongs to the step that is under way.
         step = (None if model else self._tracker.current) or steps.arrive(callee, tensors)
         training = callee.training if is_module else None
         if model:
-            self._model_called(step, model, callee, tensors)
+            self.exposure = model.exposure
+            is_plain = training and not (model.has_buffers or model.sliced_tables or step.sample)
+            if not is_plain or shared.injector or self._agreement.has_ranks:
+                self._model_called(step, model, callee, tensors)
         elif is_module and self._bad_values.pending:
             self.exposure = exposure_of([callee])
         # `nn.MSELoss()(a, b)` leaves no other owner, but a model must stay free to go.
@@ -99,7 +104,7 @@ class ForwardPasses:
 
     def begin_compiled(self, function: Callable[..., Any], args: Args, kwargs: Kwargs, site: Site | None) -> Begun:
         """A compiled function is recorded as one call to the function that it was compiled from."""
-        steps, (skeleton, tensors) = self._steps, trees.split_call(args, kwargs)
+        steps, (skeleton, tensors) = self._steps, trees.split((args, kwargs))
         step = steps.arrive(function, tensors)
         target = weakref.ref(function) if isinstance(function, nn.Module) else function
         call = steps.tape.record(target, skeleton, kwargs, tensors, site, self._marks, self._shared.budget)
@@ -120,7 +125,7 @@ class ForwardPasses:
                 self._steps.gate.settle(wait=True)
 
     def _model_called(self, step: LiveStep, model: Model, module: nn.Module, tensors: Any) -> None:
-        self.exposure, grad_enabled = model.exposure, torch.is_grad_enabled()
+        grad_enabled = torch.is_grad_enabled()
         if self._shared.injector:
             self._shared.injector.before_model(model, step)
         if self._agreement.has_ranks and grad_enabled:
@@ -140,12 +145,14 @@ class ForwardPasses:
         is_new, had_graph = id(module) not in step.called, step.built_graph
         # Where a network is called in pieces, its output is the last piece's. A teacher's does not count.
         is_the_output = not step.backwards and ((is_new and has_graph == had_graph) or has_graph > had_graph)
+        to_pin = module if has_graph and not step.backwards and (is_new or not had_graph) else None
         if is_the_output and (floats := [*filter(Tensor.is_floating_point, results)]):
             output = floats[0] if len(floats) == 1 else next(filter(Tensor.dim, floats), floats[0])
-            step.note_output(measure(output, self._readings), call)
+            copy = bytes_of(output, LARGEST_COPIED_BYTES)
+            step.note_model(to_pin, OfCopy(copy, output.dtype) if copy else measure(output, self._readings), call)
+        elif to_pin is not None:
+            step.note_model(to_pin, None, None)
         if has_graph:
-            if not step.backwards and (is_new or not had_graph):
-                step.pin(module)
             if module.training and not model.is_learning:
                 model.note_learning()
             elif model.evaluations and not model.is_learning and (is_new or not had_graph):

@@ -34,6 +34,7 @@ class Gate:
     def __init__(self, context: FaultContext, on_passed: Callable[..., None]) -> None:
         """`on_passed` gets each step that has ended, once all of its checks have been judged."""
         self._context, self._readings, self._on_passed = context, context.readings, on_passed
+        self._agreement = context.policy.agreement
         self.nonfinite = NonfiniteDetector(context)
         self.weights, self.ranges = WeightScanner(context, self.nonfinite), RangeDetector(context)
         self.bad_values = BadValueDetector(context, self.nonfinite)
@@ -45,31 +46,40 @@ class Gate:
         step: LiveStep,
         tape: Tape,
         goal: Goal,
-        site: Site | None,
+        locate: Callable[[], Site | None],
+        pinned: Sequence[object],
         loss: Reading | None = None,
         is_scaled: bool = False,
         parameters: Sequence[Tensor] = (),
         gradients: Norms | None = None,
         output: Measure | None = None,
-    ) -> Check:
+    ) -> Check | None:
+        """None if it has passed already, as it can on the host."""
         buffer_norms, tracker = None, self._context.tracker
         if step.buffers_before and step.phase == "train":
             buffers: list[Tensor] = []
             for model in step.models_with_buffers():
                 buffers += model.buffers().values()
             buffer_norms = self._readings.norms_in_use(buffers)
+        total = gradients.known_total if gradients else None
+        if total is not None and loss and loss.ready and math.isfinite(total + loss.held[0]):
+            is_wanted = self.nonfinite.is_alert or self._context.known.cause or self._agreement.is_open
+            is_behind = self.checks or self.weights.pending or self.ranges.pending or self.bad_values.pending
+            has_good_buffers = buffer_norms is None or math.isfinite(buffer_norms.known_total or math.nan)
+            if has_good_buffers and not (is_wanted or is_behind):
+                return None
         check = Check(
             step,
             tape,
             goal,
-            site,
+            locate(),
             loss,
             is_scaled,
             output,
             parameters,
             gradients,
             buffer_norms,
-            step.unpin(),
+            pinned,
             tracker.fetches,
             tracker.clearings,
             self._readings.ticket,
@@ -78,7 +88,12 @@ class Gate:
         return check
 
     def add_ended(self, step: LiveStep, ending: Any) -> None:
-        self._ended.append((self._readings.ticket, step, ending))
+        readings = self._readings
+        is_waiting = readings.waiting or readings.in_flight or self.checks or self._ended
+        if not (is_waiting or self.weights.pending or self.ranges.pending or self.bad_values.pending):
+            self._on_passed(step, ending)
+            return
+        self._ended.append((readings.ticket, step, ending))
         # A training step's readings wait for the next update, as under accumulation.
         if not step.backwards or not self._readings.waiting or len(self._ended) > MOST_UNSETTLED_STEPS:
             self.settle()

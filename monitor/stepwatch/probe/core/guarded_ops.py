@@ -23,7 +23,7 @@ class GuardedOps:
         self._steps, self._tracker, self._bad_values = steps, steps.tracker, steps.gate.bad_values
         self._state, self._readings, self.policy = context.call_state, context.readings, context.policy
         self._forward, self._exceptions = forward, exceptions
-        self.saw_class_targets, self.saw_target_weight = losses.saw_class_targets, losses.saw_target_weight
+        self.saw_class_loss = losses.saw_class_loss
 
     def saw_lookup(self, table: Tensor, indices: Tensor) -> None:
         if (step := self._tracker.current) and self._tracker.steps % STEPS_BETWEEN_TABLE_LOOKS == 0:

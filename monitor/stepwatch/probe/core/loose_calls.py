@@ -36,7 +36,9 @@ class LooseCalls:
         # For such as `torch.tensor(array)`, the result is held in place of the array.
         if not nature.recorded or tape.is_full or is_tracing() or (args and isinstance(args[0], np.ndarray)):
             return None
-        skeleton, tensors = trees.split_call(args, kwargs)
+        # The usual call, of tensors and plain options, needs no skeleton.
+        is_flat = trees.TENSORS.issuperset(map(type, args)) and trees.ATOMS.issuperset(map(type, kwargs.values()))
+        skeleton, tensors = (None, args) if is_flat else trees.split((args, kwargs))
         in_place = nature.in_place or "out" in kwargs or bool(kwargs.get("inplace"))
         if not torch.is_grad_enabled() and any(tensor.requires_grad and tensor.is_leaf for tensor in tensors):
             # An update, an average of weights or the loading of a checkpoint, and no part of the loss.
@@ -69,7 +71,10 @@ class LooseCalls:
         if len(results) != 1 or not results[0].requires_grad:
             self._marks.pass_on(inputs, results)
         if nature.is_loss and len(args) > 1 and isinstance(args[1], Tensor):
-            self._losses.saw_loss(args[0], args[1])
+            # A guard has seen a class loss already.
+            is_seen = (step := self._tracker.current) and step.target_weights and args[1].dtype is torch.int64
+            if not is_seen or args[0].dtype is torch.float16:
+                self._losses.saw_loss(args[0], args[1])
         elif nature.subtracts and len(inputs) == 2:
             self._losses.saw_difference(inputs)
 

@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from stepwatch.probe.capture.batches import Marks
 from stepwatch.probe.core.steps import Steps
 from stepwatch.probe.runtime import sites
+from stepwatch.probe.runtime.copies import NUMPY_TYPES, bytes_of
 from stepwatch.probe.runtime.torch_compat import is_nested
-from stepwatch.probe.stats.labels import LabelSample
+from stepwatch.probe.stats.labels import LABEL_SAMPLE, LabelSample
+from stepwatch.probe.stats.transfers import Reading
 from stepwatch.probe.step.live_step import LiveStep
 from stepwatch.rules.loop.facts import LossShapes
+
+_MEAN = 1
 
 
 class Losses:
@@ -23,25 +29,28 @@ class Losses:
     def saw_loss(self, output: object, target: Tensor) -> None:
         if (step := self._tracker.current) is None:
             return
-        if step.labels is None:
-            self._take_labels(step, target)
+        if step.labels is None and not (target.requires_grad or is_nested(target) or target.is_sparse):
+            step.note_labels(LabelSample.of(target, self._readings))
         if isinstance(output, Tensor):
             if target.is_floating_point():
                 _note_shapes(step, "the loss", output, target)
             if output.dtype is torch.float16 and self._tracker.steps >= self._steps.schedule.graph_due_at:
                 self._steps.sample_of(step).note_half_precision_loss(output)
 
-    def saw_class_targets(self, target: Tensor, classes: int, ignore: int) -> None:
-        """From a guard, which also sees a loss inside a model."""
-        if step := self._tracker.current:
-            if step.labels is None:
-                self._take_labels(step, target, classes, ignore)
-            if self._tracker.steps >= self._steps.schedule.graph_due_at:
-                self._steps.sample_of(step).note_loss_site(sites.here())
-
-    def saw_target_weight(self, total: Tensor) -> None:
-        if step := self._tracker.current:
-            step.note_target_weight(total)
+    def saw_class_loss(self, args: Sequence[Any], total_weight: Tensor | None) -> None:
+        """From a guard, which also sees a loss inside a model. `args` are the kernel's."""
+        scores, target = args[:2]
+        if (step := self._tracker.current) is None or not scores.dim():
+            return
+        labels = None
+        if step.labels is None and not (is_nested(target) or target.is_sparse):
+            classes = scores.size(min(1, scores.dim() - 1))
+            copy = bytes_of(target, LABEL_SAMPLE)
+            taken = Reading(np.frombuffer(copy, NUMPY_TYPES[target.dtype])) if copy else None
+            labels = LabelSample(taken or self._readings.sample(target, LABEL_SAMPLE), classes, int(args[4]), True, 0)
+        step.note_labels(labels, total_weight if args[3] == _MEAN else None)
+        if self._tracker.steps >= self._steps.schedule.graph_due_at:
+            self._steps.sample_of(step).note_loss_site(sites.here())
 
     def saw_difference(self, tensors: Sequence[Tensor]) -> None:
         """A model's column less a vector of the batch. A pairwise loss would add the dimension itself."""
@@ -52,12 +61,6 @@ class Losses:
             maker = next((call for call in calls if number in (call.results or ())), None)
             if maker and maker.training is not None:
                 _note_shapes(step, "a subtraction", column, vector)
-
-    def _take_labels(
-        self, step: LiveStep, target: Tensor, classes: int | None = None, ignore: int | None = None
-    ) -> None:
-        if not (target.requires_grad or is_nested(target) or target.is_sparse):
-            step.note_labels(LabelSample.of(target, self._readings, classes, ignore))
 
 
 def _note_shapes(step: LiveStep, what: str, output: Tensor, target: Tensor) -> None:

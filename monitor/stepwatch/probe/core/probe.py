@@ -38,9 +38,9 @@ from stepwatch.settings import Settings
 
 
 class Probe:
-    def __init__(self, shared: Shared, thread: int = 0, job: int = 0) -> None:
+    def __init__(self, shared: Shared, state: CallState, thread: int, job: int) -> None:
         """`thread` tells its steps from those of threads that train at the same time."""
-        self.thread, self.state, self._reports = thread, CallState(), shared.reports
+        self.thread, self.state, self._reports = thread, state, shared.reports
         readings = self._readings = Readings()
         self.models = Models(readings, shared.named_models, job)
         self.policy = Policy(shared.settings, self.models, Agreement(shared.reports.claims.board, readings))

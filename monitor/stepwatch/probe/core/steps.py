@@ -65,11 +65,15 @@ class Steps:
         return LiveStep(tape=self.tape, thread=self._thread, started=time.perf_counter())
 
     def fetched(self, source: Pass[Batch], waited: float) -> None:
-        if (tape := self.tape).calls:
-            current = self.tracker.current
-            self.tape = Tape(tape if current and current.built_graph else None)
-        if not (step := self.tracker.fetched(source)).batches:
+        step, new = self.tracker.current, None
+        if self.tape.calls:
+            self.tape = self.tape.continued() if step and step.built_graph else Tape()
+        if step is None:
+            started, random = time.perf_counter() - waited, self._random.take()
+            new = LiveStep(tape=self.tape, thread=self._thread, started=started, data_seconds=waited, random=random)
+        elif not step.batches:
             step.begin_with_batch(self.tape, self._random.take(), waited)
+        self.tracker.fetched(source, new)
 
     def arrive(self, callee: object, tensors: Sequence[Tensor]) -> LiveStep:
         """The step that a top-level call belongs to."""
@@ -84,10 +88,14 @@ class Steps:
         step = tracker.call_begins(id(callee), self._marks.of(tensors) or self._recognise(tensors), continues)
         if tape.is_full:
             self.tape = Tape()
-        elif previous and step is not previous and previous.tape is tape and tape.calls:
-            self.tape = (
-                Tape(tape if previous.built_graph else None) if previous.batches or not previous.backwards else tape
-            )
+        elif (
+            previous
+            and step is not previous
+            and previous.tape is tape
+            and tape.calls
+            and (previous.batches or not previous.backwards)
+        ):
+            self.tape = tape.continued() if previous.built_graph else Tape()
         if step.tape is not self.tape:
             step.use_tape(self.tape)
         if not step.built_graph and torch.is_grad_enabled():
@@ -110,10 +118,12 @@ class Steps:
         """In a loop with no loader."""
         step.take_as_batch(batch := self._shared.loaders.inputs_as_batch(value), call)
         if call is None or call.grad_enabled:
-            self._measure(step, batch, "")
+            step.measure_fields(batch, "", self._readings, valid := self._policy.settings.valid)
+            if valid:
+                self.gate.ranges.add(step)
 
     def next_tape(self) -> None:
-        self.tape = Tape(self.tape)
+        self.tape = self.tape.continued()
 
     def log(self, name: str, value: Reading | float) -> None:
         step = self.tracker.current
@@ -132,15 +142,20 @@ class Steps:
             self.gate.settle(wait=True)
 
     def batches_joined(self, step: LiveStep, batches: Sequence[Batch]) -> None:
+        valid = self._policy.settings.valid
         if step.inputs:
             step.take_as_batch(None)
         for position, batch in enumerate(step.batches):
             if batch in batches:
-                self._measure(step, batch, prefix_at(position) if position else "")
+                step.measure_fields(batch, prefix_at(position) if position else "", self._readings, valid)
+        if valid:
+            self.gate.ranges.add(step)
 
     def step_ended(self, step: LiveStep) -> None:
-        seconds, batches = time.perf_counter() - step.started, step.batches
-        self._shared.budget.step_ended()
+        now, batches = time.perf_counter(), step.batches
+        seconds = now - step.started
+        if self._shared.budget.is_in_use:
+            self._shared.budget.step_ended()
         if step.backwards:
             self.latest_seconds = seconds
             self.plain_steps = self.plain_steps + 1 if step.backwards == 1 and batches and self.plain_steps >= 0 else -1
@@ -152,10 +167,10 @@ class Steps:
             if self._metrics:
                 step.note_metrics(self._metrics)
                 self._metrics = {}
-            if (memory := self._gauge.read()) is not self._memory:
-                self._memory = memory
-                self._shared.progress.note_memory(memory.host)
-            self.gate.add_ended(step, tuple.__new__(_Ending, (time.time(), seconds, memory, self._models.job)))
+            if now >= self._gauge.stale_at:
+                self._memory = self._gauge.read()
+                self._shared.progress.note_memory(self._memory.host)
+            self.gate.add_ended(step, tuple.__new__(_Ending, (time.time(), seconds, self._memory, self._models.job)))
         else:
             self.gate.settle()
         for batch in batches:
@@ -177,12 +192,8 @@ class Steps:
         suspect = self.gate.nonfinite.suspect
         if not (step.failed or (suspect and suspect.check.step is step)):
             for each in step.batches or step.all_batches():
-                each.retire()
-
-    def _measure(self, step: LiveStep, batch: Batch, prefix: str) -> None:
-        step.measure_fields(batch, prefix, self._readings, valid := self._policy.settings.valid)
-        if valid:
-            self.gate.ranges.add(step)
+                if each.holds_more_than_copies:
+                    each.retire()
 
     def _recognise(self, tensors: Sequence[Tensor]) -> list[Batch]:
         """By value, where several batches are waiting and a copy has lost its mark. Only on the host is that free."""
@@ -195,10 +206,12 @@ class Steps:
         if step.phase == "train" and tape.last_scalar:
             number, value = tape.last_scalar
             site = next((call.site for call in reversed(tape.calls) if number in (call.results or ())), None)
-            self.gate.add_check(step, tape, Goal([number]), site, self._readings.scalar(value))
+            self.gate.add_check(step, tape, Goal([number]), lambda: site, step.unpin(), self._readings.scalar(value))
         elif step.phase == "train":
-            self.gate.add_check(step, tape, Goal(calls=tape.calls[-1:]), None)
+            self.gate.add_check(step, tape, Goal(calls=tape.calls[-1:]), lambda: None, step.unpin())
         elif step.output_call:
             calls = [step.output_call, *filter(None, [step.loss_call])]
             loss = step.losses[0] if step.losses else None
-            self.gate.add_check(step, tape, Goal(calls=calls), calls[-1].site, loss, output=step.output)
+            self.gate.add_check(
+                step, tape, Goal(calls=calls), lambda: calls[-1].site, step.unpin(), loss, output=step.output
+            )

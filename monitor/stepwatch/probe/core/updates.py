@@ -9,6 +9,7 @@ from stepwatch.probe.capture.models import parameters_of
 from stepwatch.probe.core.shared import Shared
 from stepwatch.probe.core.steps import Steps
 from stepwatch.probe.distributed.replicas import Replicas
+from stepwatch.probe.runtime.torch_compat import cuda_has_started, is_tracing
 from stepwatch.probe.sampling.updates import UpdateWatch
 
 
@@ -18,24 +19,39 @@ class Updates:
         self._shared, self._tracker, self._gate = shared, steps.tracker, steps.gate
         self._models, self._readings = context.models, context.readings
         self._policy, self._agreement = context.policy, context.policy.agreement
-        self._watch, self._replicas = watch, replicas
+        self._watch, self._replicas, self._state = watch, replicas, context.call_state
+        self._cleared: set[int] = set()
 
     def gradients_cleared(self, owner: Optimizer | nn.Module) -> None:
         if self._agreement.is_open:
             self._check_discarded(owner)
         if isinstance(owner, Optimizer):
-            self._models.see_optimizer(owner)
+            self._cleared.add(id(owner))
+            if owner is not self._models.newest():
+                self._models.see_optimizer(owner)
         if self._policy.sees_updates is None and (step := self._tracker.trained_last) and not step.updated:
             self._policy.update_was_missed()
-        self._tracker.gradients_cleared()
-        self._watch.cleared(owner)
+        if self._gate.checks or self._gate.nonfinite.suspect:
+            self._tracker.gradients_cleared()
+        if self._watch.leftovers:
+            self._watch.cleared(owner)
+
+    def begin_if_routine(self, optimizer: Optimizer) -> bool:
+        """Whether there is nothing to read or decide first, as after a backward pass on the host that has passed."""
+        gate, policy, step = self._gate, self._policy, self._tracker.trained_last
+        is_due = gate.checks or gate.bad_values.pending or gate.nonfinite.suspect or step is None or step.sample
+        if is_due or policy.intervenes or self._agreement.is_open or not policy.sees_updates or self._state.is_on:
+            return False
+        self._models.see_optimizer(optimizer)
+        self._state.leave_for_update(self._state.within)
+        return True
 
     def before(self, optimizer: Optimizer, *, is_certain: bool = True) -> None:
         """It is not certain where a GradScaler may yet leave the update out."""
         gate, policy, step = self._gate, self._policy, self._tracker.trained_last
+        self._models.see_optimizer(optimizer)
         if self._shared.injector:
             self._shared.injector.before_update(optimizer)
-        self._models.see_optimizer(optimizer)
         if not policy.sees_updates:
             policy.update_was_seen()
         if is_among_ranks := self._agreement.is_open:
@@ -52,12 +68,16 @@ class Updates:
             policy.before_step(optimizer)
 
     def after(self, optimizer: Optimizer) -> None:
-        if (step := self._tracker.trained_last) is None:
+        step, was_cleared = self._tracker.trained_last, id(optimizer) in self._cleared
+        self._cleared.discard(id(optimizer))
+        # An update that is only traced or captured cannot be the first after a real backward pass on the host.
+        if step is None or ((step.updated or cuda_has_started()) and is_tracing()):
             return
-        rate = step.note_rate(optimizer, self._readings)
+        if optimizer.param_groups and optimizer.param_groups[0].get("lr") is not step.learning_rate:
+            step.note_rate(optimizer, self._readings)
         if step.sample:
             step.sample.after_update(optimizer)
-        if odd := self._watch.after_update(optimizer, rate, not step.updated):
+        if odd := self._watch.after_update(optimizer, was_cleared, not step.updated):
             step.note_oddity(odd)
         if self._agreement.has_ranks:
             self._replicas.after_update(optimizer, step.number)

@@ -24,7 +24,6 @@ from stepwatch.probe.runtime.containment import device
 
 LARGEST_KEPT_BYTES = 8 * 2**20
 REFUSAL = "stepwatch caught a bad value before the kernel ran"
-_MEAN = 1
 ORDINARY = (Tensor, torch.nn.Parameter)
 
 
@@ -61,8 +60,7 @@ class GuardListener(Protocol):
     def may_repair_on_host(self) -> bool: ...
     def timing_on_device(self) -> Timing: ...
     def is_set(self, flag: Tensor) -> bool: ...
-    def saw_target_weight(self, total: Tensor) -> None: ...
-    def saw_class_targets(self, target: Tensor, classes: int, ignore: int) -> None: ...
+    def saw_class_loss(self, args: Sequence[Any], total_weight: Tensor | None) -> None: ...
     def saw_lookup(self, table: Tensor, indices: Tensor) -> None: ...
     def noted(self, note: Note) -> None: ...
     def rejected(self, violation: Violation, error: Exception) -> None: ...
@@ -80,16 +78,18 @@ class Guards:
     """One training thread's."""
 
     def __init__(self, listener: GuardListener, state: CallState, on_repair: Callable[[], None]) -> None:
-        self.listener, self._state, self._on_repair = listener, state, on_repair
+        self.listener, self.state, self._on_repair = listener, state, on_repair
+        self.policy = listener.policy
 
     def before(self, name: str, conditions: Conditions, args: Sequence[Any]) -> Sequence[Any] | Exception:
         """What the kernel is to be given, or what to raise in its place."""
         listener = self.listener
-        if self._state.rerunning:
+        if self.state.rerunning:
             return rejection_of(name, conditions, args) or args
         if args[0].is_cpu:
-            self._show_arguments(name, args)
-            if listener.policy.intervenes and listener.may_repair_on_host():
+            if name == "embedding":
+                listener.saw_lookup(args[0], args[1])
+            if self.policy.intervenes and listener.may_repair_on_host():
                 return self._repaired(name, conditions, args)
             if name in catalogue.UNCHECKED_ON_THE_HOST and (found := _first_broken(conditions, args)):
                 listener.noted(_note(name, *found, repaired=False))
@@ -97,21 +97,23 @@ class Guards:
         with torch_compat.without_function_modes():
             if device.lost or (timing := listener.timing_on_device()) is Timing.NEVER:
                 return args
-            self._show_arguments(name, args)
+            if name == "embedding":
+                listener.saw_lookup(args[0], args[1])
             if timing is Timing.LATER:
                 return self._repaired(name, conditions, args)
             return self._refusal(name, conditions, args) or args
 
     def kernel_raised(self, name: str, conditions: Conditions, args: Sequence[Any], error: Exception) -> None:
-        if args[0].is_cpu and name in catalogue.FORWARD and not self._state.rerunning:
+        if args[0].is_cpu and name in catalogue.FORWARD and not self.state.rerunning:
             with torch_compat.without_function_modes():
                 if found := _first_broken(conditions, args):
-                    self.listener.rejected(_violation(name, *found), error)
+                    self._reject(name, args, _violation(name, *found), error)
 
-    def kernel_returned(self, args: Sequence[Any], result: Any) -> None:
-        """Of a class loss."""
-        if args[3] == _MEAN and not self._state.rerunning:
-            self.listener.saw_target_weight(result[1])
+    def class_loss_returned_on_device(self, args: Sequence[Any], result: Any) -> None:
+        """Nothing may be allocated in a compiled region."""
+        with torch_compat.without_function_modes():
+            if not device.lost and self.listener.timing_on_device() is not Timing.NEVER:
+                self.listener.saw_class_loss(args, result[1])
 
     def _refusal(self, name: str, conditions: Conditions, args: Sequence[Any]) -> RuntimeError | None:
         flags = [
@@ -122,14 +124,13 @@ class Guards:
             return None
         violation = _violation(name, *found)
         error = RuntimeError(f"{REFUSAL}: {violation}")
-        self.listener.rejected(violation, error)
+        self._reject(name, args, violation, error)
         return error
 
-    def _show_arguments(self, name: str, args: Sequence[Any]) -> None:
-        if name == "embedding":
-            self.listener.saw_lookup(args[0], args[1])
-        elif name in catalogue.CLASS_LOSSES and args[0].dim():
-            self.listener.saw_class_targets(args[1], args[0].size(min(1, args[0].dim() - 1)), int(args[4]))
+    def _reject(self, name: str, args: Sequence[Any], violation: Violation, error: Exception) -> None:
+        if name in catalogue.CLASS_LOSSES:
+            self.listener.saw_class_loss(args, None)
+        self.listener.rejected(violation, error)
 
     def _repaired(self, name: str, conditions: Conditions, given: Sequence[Any]) -> list[Any]:
         self._on_repair()

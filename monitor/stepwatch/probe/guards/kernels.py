@@ -84,7 +84,9 @@ class Kernels:
                         guards = here.guards or (None if args[0].is_cpu else self._of_backward_pass())
                     if guards:
                         here.is_busy = True
-                        given = guards.before(name, conditions, args)
+                        # On the host, a class loss's kernel checks its own targets.
+                        if not (is_class_loss and args[0].is_cpu) or guards.state.rerunning or guards.policy.intervenes:
+                            given = guards.before(name, conditions, args)
                 except Exception as error:
                     contain(error, "guarding an op")
                 if isinstance(given, Exception):
@@ -97,8 +99,11 @@ class Kernels:
                             guards.kernel_raised(name, conditions, given, error)
                     raise
                 try:
-                    if guards and is_class_loss:
-                        guards.kernel_returned(args, result)
+                    if guards and is_class_loss and not guards.state.rerunning:
+                        if args[0].is_cpu:
+                            guards.listener.saw_class_loss(args, result[1])
+                        else:
+                            guards.class_loss_returned_on_device(args, result)
                 except Exception as error:
                     contain(error, "guarding an op")
                 return result

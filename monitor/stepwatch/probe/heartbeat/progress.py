@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 from array import array
 from collections.abc import Callable
 from threading import get_ident
@@ -15,6 +16,7 @@ from stepwatch.probe.capture.batches import Batch
 from stepwatch.probe.capture.datasets import Reference
 from stepwatch.schema.vitals import MOST_SAMPLES
 from stepwatch.watchdog.progress_format import BETWEEN_PASSES, COMPUTING, HEADER, LOADING, NO_EPOCH
+from stepwatch.watchdog.status_dir import overwrite
 
 REPEAT_SECONDS = 0.25
 LOOK_SECONDS = 2
@@ -28,7 +30,7 @@ class ProgressMarker:
     def __init__(self) -> None:
         self.mark = b""
         self.thread = get_ident()
-        self._write: Callable[[bytes], None] | None = None
+        self._file: io.FileIO | None = None
         self._look_around: Callable[[], None] = lambda: None
         self._shows_samples = True
         self._memory = self._backwards = self._look_at = 0
@@ -36,13 +38,13 @@ class ProgressMarker:
         self._packed: tuple[object, bytes] = (None, b"")
         self._computing: tuple[int, bool, object] | None = None
 
-    def attach(self, write: Callable[[bytes], None], look_around: Callable[[], None]) -> None:
+    def attach(self, file: io.FileIO, look_around: Callable[[], None]) -> None:
         """`look_around` is called now and then, on the training thread, as a backward pass begins."""
-        self._write, self._look_around, self.mark = write, look_around, b""
+        self._file, self._look_around, self.mark = file, look_around, b""
         self._backwards = self._look_at = 0
 
     def detach(self) -> None:
-        self._write, self._look_around = None, lambda: None
+        self._file, self._look_around = None, lambda: None
 
     def show_samples(self, shows: bool) -> None:
         self._shows_samples, self._packed = shows, (None, b"")
@@ -51,8 +53,11 @@ class ProgressMarker:
         self._memory = nbytes or 0
 
     def loading(self, steps: int, epoch: int | None, dataset: Reference | None, keys: Any) -> None:
-        self._packed = keys, (samples := _indices(dataset, keys) if self._shows_samples else b"")
-        self._computing = None
+        if type(keys) is list and dataset and not dataset.subsets and {*map(type, keys)} == {int}:
+            samples = array("q", keys[:MOST_SAMPLES]).tobytes() if self._shows_samples and max(keys) < 2**63 else b""
+        else:
+            samples = _indices(dataset, keys) if self._shows_samples else b""
+        self._packed, self._computing = (keys, samples), None
         self._put(LOADING, steps, epoch, False, True, samples)
 
     def between_passes(self, steps: int, epoch: int | None) -> None:
@@ -67,7 +72,7 @@ class ProgressMarker:
                 samples = _indices(batch.origin.dataset, batch.keys) if batch and self._shows_samples else b""
             self._put(COMPUTING, number, epoch, not trains, bool(batch and batch.batches_left), samples)
             self._computing = what
-        if is_backward and self._write:
+        if is_backward and self._file:
             self._backwards += 1
             if self._backwards > self._look_at or not 0 <= self._written_at - self._looked_at <= LOOK_SECONDS:
                 self._look_at, self._looked_at, self.thread = 2 * self._backwards - 1, self._written_at, get_ident()
@@ -76,11 +81,14 @@ class ProgressMarker:
     def _put(
         self, stage: int, number: int, epoch: int | None, evaluating: bool, mid_pass: bool, samples: bytes
     ) -> None:
-        if write := self._write:
+        if file := self._file:
             now = self._written_at = time()
             epoch = NO_EPOCH if epoch is None else epoch
             self.mark = _pack(now, number, epoch, self._memory, stage, evaluating, mid_pass, len(samples)) + samples
-            write(self.mark)
+            try:  # noqa: SIM105 - this runs on every step
+                overwrite(file.fileno(), self.mark, 0)
+            except (OSError, ValueError):
+                pass
 
 
 def _indices(dataset: Reference | None, keys: Any) -> bytes:

@@ -131,7 +131,7 @@ class _Writer:
         self._thread = OwnThread(self._work)
 
     def start(self) -> None:
-        self._progress.attach(self._marks.write, self._look_around)
+        self._progress.attach(self._marks.file, self._look_around)
         self._thread.start()
         self._signal_log.install()
         self._beat()

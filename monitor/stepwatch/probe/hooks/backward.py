@@ -9,7 +9,7 @@ from torch import Tensor
 
 from stepwatch.probe.hooks.threads import Threads
 from stepwatch.probe.hooks.wrapping import Function, install, refusal_to_rerun
-from stepwatch.probe.runtime import sites, torch_compat
+from stepwatch.probe.runtime import torch_compat
 from stepwatch.probe.runtime.call_state import BACKWARD, CLOSED
 from stepwatch.probe.runtime.containment import contain, contained
 from stepwatch.probe.runtime.patches import Patches
@@ -45,11 +45,11 @@ def _wrapped(run: Function, threads: Threads) -> Function:
             return run(*args, **kwargs)
         if probe.state.rerunning:
             raise refusal_to_rerun("calls backward")
-        policy, begun = probe.policy, None
+        policy, begun, records = probe.policy, None, None
         try:
             try:
                 probe.state.enter(BACKWARD)
-                begun = probe.backward.begin(args, kwargs, sites.here(1))
+                begun = probe.backward.begin(args, kwargs)
             except Exception as error:
                 contain(error, "beginning a backward pass")
             if policy.interruption:
@@ -62,7 +62,7 @@ def _wrapped(run: Function, threads: Threads) -> Function:
                 raise
             try:
                 if begun:
-                    probe.backward.end(begun)
+                    records = probe.backward.end(begun)
             except Exception as error:
                 contain(error, "checking the gradients")
             if policy.interruption:
@@ -70,7 +70,7 @@ def _wrapped(run: Function, threads: Threads) -> Function:
             return result
         finally:
             try:
-                probe.state.leave(before, probe.bad_values.pending)
+                probe.state.leave(before, probe.bad_values.pending, records)
             except Exception as error:
                 contain(error, "checking the gradients")
 

@@ -12,7 +12,7 @@ from stepwatch.probe.core.probe import Probe
 from stepwatch.probe.hooks.threads import Threads
 from stepwatch.probe.runtime import sites, torch_compat
 from stepwatch.probe.runtime.call_state import BACKWARD, COMPILED, Activity, Observer
-from stepwatch.probe.runtime.containment import contained
+from stepwatch.probe.runtime.containment import contain, contained
 from stepwatch.probe.runtime.patches import Patches
 
 
@@ -36,15 +36,25 @@ def hook_compiler(patches: Patches, threads: Threads, eval_frame: Any) -> None:
 
     def switching(callback: object) -> Any:
         frame, call = sys._getframe(1), here.call
-        with contained("recording a compiled call"):
+        try:
             if call and call.frame is frame:
                 here.call = None
                 _leave(call)
             elif not call and callback is not None and frame.f_code.co_name in torch_compat.COMPILED_CALLERS:
                 here.call = _enter(probe, frame) if (probe := threads.here.probe) else None
+        except Exception as error:
+            contain(error, "recording a compiled call")
         return switch(callback)
 
-    patches.replace(eval_frame, name, switching)
+    def hook(*_: object, **__: object) -> None:
+        if vars(eval_frame)[name] is switch:
+            patches.replace(eval_frame, name, switching)
+
+    # Every optimizer's zero_grad passes the switch too, so a script that compiles nothing is spared.
+    if torch_compat.may_have_compiled(eval_frame):
+        hook()
+    else:
+        patches.after(eval_frame.OptimizeContext, "__init__", hook)
 
 
 def _enter(probe: Probe, frame: FrameType) -> _Call:

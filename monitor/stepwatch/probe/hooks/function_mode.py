@@ -7,20 +7,22 @@ from typing import Any
 from stepwatch.probe.capture.functions import nature_of
 from stepwatch.probe.capture.host_reads import takes_to_the_host
 from stepwatch.probe.core.probe import Probe
-from stepwatch.probe.runtime import sites, torch_compat
-from stepwatch.probe.runtime.call_state import UNRECORDED
+from stepwatch.probe.core.shared import Shared
+from stepwatch.probe.runtime import sites
+from stepwatch.probe.runtime.call_state import UNRECORDED, CallState
 from stepwatch.probe.runtime.containment import contain, contained
 
 
-class FunctionMode(torch_compat.TorchFunctionMode):
-    def __init__(self, probe: Probe) -> None:
+class FunctionMode(CallState):
+    """Torch takes it off the stack while its handler runs."""
+
+    def __init__(self, shared: Shared, thread: int, job: int) -> None:
         super().__init__()
-        self._probe = probe
+        self.probe = Probe(shared, self, thread, job)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
-        probe, kwargs = self._probe, kwargs or {}
-        state = probe.state
-        if state.within or not func.__hash__:
+        probe, kwargs = self.probe, kwargs or {}
+        if self.within or not func.__hash__:
             return func(*args, **kwargs)
         nature = nature_of(func)
         if probe.bad_values.pending or probe.policy.interruption:
@@ -30,7 +32,7 @@ class FunctionMode(torch_compat.TorchFunctionMode):
         site = begun = None
         try:
             try:
-                state.switch(UNRECORDED)
+                self.within = UNRECORDED
                 site = sites.here(1)
                 begun = probe.loose.begin(func, nature, args, kwargs, site)
             except Exception as error:
@@ -49,21 +51,18 @@ class FunctionMode(torch_compat.TorchFunctionMode):
                 contain(error, "recording the loss code")
             return result
         finally:
-            try:
-                state.switch(None)
-            except Exception as error:
-                contain(error, "recording the loss code")
+            self.within = None if self.within is UNRECORDED else self.within
 
     def _before_a_read(self, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
         """A value that a guard has repaired must not reach the host."""
-        probe, reads = self._probe, False
+        probe, reads = self.probe, False
         with contained("checking the guards"):
             reads = takes_to_the_host(func, args, kwargs)
             if reads and probe.bad_values.pending:
-                probe.state.switch(UNRECORDED)
+                self.within = UNRECORDED
                 try:
                     probe.gate.settle(wait=True)
                 finally:
-                    probe.state.switch(None)
+                    self.within = None if self.within is UNRECORDED else self.within
         if reads and probe.policy.interruption:
             raise probe.policy.take_interruption()

@@ -28,10 +28,11 @@ def hook_loaders(patches: Patches, threads: Threads, in_loader_worker: Callable[
     def next_index(iterator: Any) -> Any:
         keys = next_keys(iterator)
         try:
-            if probe := threads.here.probe:
-                probe.fetches.requested(iterator, keys)
-            elif not threads.is_closed:
-                shared.loaders.requested(iterator, keys)
+            iteration = None if threads.is_closed else shared.loaders.requested(iterator, keys)
+            if iteration and (probe := threads.here.probe) and iteration.loading and not iteration.loading.workers:
+                shared.progress.loading(
+                    probe.tracker.steps, probe.tracker.epoch, iteration.dataset, iteration.requests.get(0)
+                )
         except Exception as error:
             contain(error, "following a loader")
         return keys
@@ -39,7 +40,7 @@ def hook_loaders(patches: Patches, threads: Threads, in_loader_worker: Callable[
     def __next__(iterator: Any) -> Any:
         if is_compiling() or threads.is_closed:
             return next_batch(iterator)
-        probe, site, began = threads.here.probe, None, None
+        probe, site, began, records = threads.here.probe, None, None, None
         if probe and probe.state.rerunning:
             raise refusal_to_rerun("fetches data")
         take = shared.injector.source_of_batches(next_batch, iterator) if shared.injector else next_batch
@@ -61,13 +62,13 @@ def hook_loaders(patches: Patches, threads: Threads, in_loader_worker: Callable[
                 raise
             try:
                 if began is not None:
-                    probe.fetches.end(iterator, value, site, began)
+                    records = probe.fetches.end(iterator, value, site, began)
             except Exception as error:
                 contain(error, "beginning a step")
             return value
         finally:
             try:
-                probe.state.leave(None, probe.bad_values.pending)
+                probe.state.leave(None, probe.bad_values.pending, records)
             except Exception as error:
                 contain(error, "beginning a step")
 

@@ -27,22 +27,31 @@ def hook_updates(patches: Patches, threads: Threads) -> None:
         if probe.state.rerunning:
             raise refusal_to_rerun("updates weights")
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
-        if not callable(closure):
-            _before_update(probe, optimizer)
-            return None
-        checked = _checked(probe, optimizer, closure)
-        return (args, kwargs | {"closure": checked}) if "closure" in kwargs else ((args[0], checked, *args[2:]), kwargs)
+        if callable(closure):
+            checked = _checked(probe, optimizer, closure)
+            return (
+                (args, kwargs | {"closure": checked})
+                if "closure" in kwargs
+                else ((args[0], checked, *args[2:]), kwargs)
+            )
+        try:
+            if probe.backward.has_run and not probe.policy.interruption and probe.updates.begin_if_routine(optimizer):
+                return None
+        except Exception as error:
+            contain(error, "checking before the update")
+        _before_update(probe, optimizer)
+        return None
 
     def after_step(optimizer: Optimizer, args: Args, kwargs: Kwargs) -> None:
         if is_compiling() or (probe := threads.here.probe) is None or (before := probe.state.within) is BACKWARD:
             return
         try:
             try:
-                probe.state.enter(UNRECORDED)
-                if not is_tracing():
-                    if probe.backward.in_line_search:
-                        probe.backward.note_line_search(False)
-                    probe.updates.after(optimizer)
+                if not probe.state.in_update:
+                    probe.state.enter(UNRECORDED)
+                if probe.backward.in_line_search:
+                    probe.backward.note_line_search(False)
+                probe.updates.after(optimizer)
             finally:
                 probe.state.leave(before, probe.bad_values.pending)
         except Exception as error:

@@ -157,9 +157,7 @@ class Threads:
                 probe.tracker.fetched(source)
 
     def _new_probe(self, number: int, job: int) -> Probe:
-        probe = Probe(self.shared, number, job)
-        probe.state.use(FunctionMode(probe))
-        return probe
+        return FunctionMode(self.shared, number, job).probe
 
     def _seat(self, probe: Probe) -> Probe:
         self._seats = [*self._seats, _Seat(probe, threading.current_thread())]

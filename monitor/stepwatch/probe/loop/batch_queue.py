@@ -31,7 +31,10 @@ class BatchQueue(Generic[B]):
             self._latest = source
             # A new list, since a prefetching thread may be reading the old one.
             self.fresh = [] if self.fresh == [source] else [other for other in self.fresh if other is not source]
-            source.take(batch)
+            if batch in (waiting := source.waiting):
+                # The script has passed over any that came before it.
+                del waiting[: waiting.index(batch) + 1]
+                source.lookahead = max(len(waiting), source.lookahead or 0)
 
     def guess(self, *, has_some: bool) -> list[B]:
         """For a call whose inputs bear no mark: a batch from each loader that has been asked since the last step."""

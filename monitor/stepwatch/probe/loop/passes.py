@@ -52,7 +52,7 @@ class Pass(Generic[B]):
     is_exhausted: bool = False
     is_counted: bool = False
     lookahead: int | None = None
-    """How many batches the script fetches ahead of the one that it trains on."""
+    """How many batches the script fetches ahead of the one that it trains on. The queue works it out."""
     waiting: list[B] = field(default_factory=list)
     """Fetched, and not yet seen to reach a model."""
 
@@ -60,17 +60,8 @@ class Pass(Generic[B]):
     def in_progress(self) -> bool:
         return not self.is_exhausted and self.iterator() is not None
 
-    def add(self, batch: B, fetcher: Fetcher) -> None:
-        self.waiting.append(batch)
+    def note_fetcher(self, fetcher: Fetcher) -> None:
         self.fetcher = fetcher
-
-    def take(self, batch: B) -> None:
-        """The script has passed over any that came before it."""
-        waiting = self.waiting
-        if batch in waiting:
-            del waiting[: waiting.index(batch) + 1]
-            if self.lookahead is None or len(waiting) > self.lookahead:
-                self.lookahead = len(waiting)
 
     def keep_latest(self, most: int) -> None:
         del self.waiting[:-most]

@@ -108,15 +108,15 @@ class Tracker(Generic[B, S]):
             self.close()
         self.fetches += 1
 
-    def fetched(self, source: Pass[B]) -> S:
+    def fetched(self, source: Pass[B], new: S | None = None) -> None:
+        """If no step is under way, `new` begins."""
         self._queue.note_fetch(source)
         if (step := self.current) is None:
-            step = self.current = self._listener.new_step()
+            self.current = new or self._listener.new_step()
         elif step.batches:
             step.fetched_since = True
         else:
             step.touched = None
-        return step
 
     def fetched_elsewhere(self, source: Pass[B]) -> None:
         """By another thread, or inside a call. It neither ends a step nor begins one."""

@@ -8,6 +8,7 @@ import re
 import sys
 import threading
 import time
+from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
@@ -18,12 +19,11 @@ from stepwatch.access import links
 from stepwatch.errors import StepwatchError
 from stepwatch.home import spool
 from stepwatch.home.paths import Home
-from stepwatch.probe.capture.batches import Batch
+from stepwatch.probe.capture.batches import ALWAYS_COPIED_BYTES, Batch
 from stepwatch.probe.capture.tape import Tape
 from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.distributed.dedupe import Claims, shared_id
 from stepwatch.probe.distributed.kv_store import Board
-from stepwatch.probe.output.recent_batches import RecentBatches
 from stepwatch.probe.output.sender import Sender
 from stepwatch.probe.runtime import sites
 from stepwatch.probe.runtime.containment import contained
@@ -32,13 +32,14 @@ from stepwatch.probe.snapshot.writing import State
 from stepwatch.probe.stats.step_buffer import StepBuffer
 from stepwatch.probe.step.live_step import LiveStep
 from stepwatch.rules import Rule
-from stepwatch.schema.records import Incident, SourceLine, new_id
+from stepwatch.schema.records import Incident, Phase, SourceLine, new_id
 from stepwatch.settings import Settings
 from stepwatch.text import redaction
 from stepwatch.text.explanation import explain, listed, say
 from stepwatch.transport import services
 from stepwatch.transport.client import Client
 
+EARLIER_BATCHES = 3
 MOST_SKIPPED_LISTED = 10_000
 REPEAT_SECONDS = 5
 LONGEST_TEXT = 1000
@@ -137,7 +138,9 @@ def as_incident(report: Report, run: str, run_name: str, rank: int, settings: Se
 class Reporter:
     def __init__(self, home: Home, settings: Settings, sender: Sender, on_incident: Callable[[Incident], None]) -> None:
         self._home, self.settings, self._sender = home, settings, sender
-        self._recent: dict[int, RecentBatches] = {}
+        self._recent: defaultdict[int, deque[Batch]] = defaultdict(lambda: deque(maxlen=EARLIER_BATCHES))
+        """Each thread's last few batches. The budget may take the tensors of the large ones away."""
+        self._latest: dict[Phase | None, Batch] = {}
         self.claims, self.buffer = Claims(Board()), StepBuffer(sender.add_step)
         self._on_incident, self._lock = on_incident, threading.RLock()
         self._followed: set[str] = set()
@@ -155,9 +158,10 @@ class Reporter:
             # Read at the start, because people edit their scripts while a run goes on.
             self._sources = sites.source_digests()
         if batch and self.settings.capture != "none":
-            if step.thread not in self._recent:
-                self._recent[step.thread] = RecentBatches(self.settings.batch_memory_mb * 1e6)
-            self._recent[step.thread].add(batch, step.phase or "eval")
+            if batch not in (recent := self._recent[step.thread]) and batch.source:
+                recent.append(batch)
+            if step.phase == "train" or batch.nbytes <= ALWAYS_COPIED_BYTES:
+                self._latest[step.phase] = batch
         if self._sender.has_requests:
             self.answer_requests()
         if self._unsent and time.monotonic() - self._repeats_sent_at > REPEAT_SECONDS:
@@ -233,7 +237,7 @@ class Reporter:
         for warning in self._sender.take_requests():
             self._on_incident(warning)
             # The daemon does not say which of several threads it means.
-            batch = recent[0].latest.get(warning.phase) if len(recent := [*self._recent.values()]) == 1 else None
+            batch = self._latest.get(warning.phase) if len(self._recent) == 1 else None
             if batch and self.settings.capture != "none":
                 step = LiveStep(tape=Tape(), batches=[batch])
                 report = Report(
@@ -279,7 +283,9 @@ class Reporter:
             return None
         saving = Saving(self._home.snapshots / incident.id, incident, report.finding, report.step, report.state)
         sources = sites.source_digests() | (self._sources or {})
-        earlier = recent.before(batch) if (recent := self._recent.get(report.step.thread)) else []
+        earlier = [other for other in [*self._recent.get(report.step.thread, ())] if other.serial < batch.serial]
+        while sum(other.nbytes for other in earlier) > self.settings.batch_memory_mb * 1e6:
+            del earlier[0]
         try:
             saving.save_batches(batch, earlier, sources, with_content=self.settings.capture == "full")
         except OSError as error:

@@ -16,6 +16,8 @@ NUMPY_TYPES: dict[torch.dtype, np.dtype[Any]] = {
     for name in ("float16", "float32", "float64", "int8", "int16", "int32", "int64", "uint8", "bool")
 }
 _WIDTHS = {dtype: kind.itemsize for dtype, kind in NUMPY_TYPES.items()}
+_MEMORY: Any = ctypes.cast(1, ctypes.POINTER(ctypes.c_char))
+"""A slice of it is what `ctypes.string_at` gives, at a third of the cost."""
 
 
 def bytes_of(tensor: Tensor, most_bytes: int) -> bytes | None:
@@ -27,7 +29,7 @@ def bytes_of(tensor: Tensor, most_bytes: int) -> bytes | None:
         # FSDP frees the memory under a tensor.
         if 0 < size <= most_bytes and tensor.is_contiguous() and storage_of(tensor).nbytes() >= size:
             address = tensor.data_ptr()
-            return ctypes.string_at(address, size) if address and not tensor.is_neg() else None
+            return _MEMORY[address - 1 : address - 1 + size] if address and not tensor.is_neg() else None
     except RuntimeError:
         # A nested tensor has no shape, and a sparse one or a wrapper of torch.func has no storage.
         pass

@@ -230,22 +230,19 @@ without_dispatch_modes: Context = _find(
     "utils._python_dispatch._disable_current_modes", Feature.RERUNS, contextlib.nullcontext
 )
 POINTWISE = _find("Tag.pointwise", Feature.RERUNS)
-_push_function_mode = _find("_C._push_on_torch_function_stack", Feature.LOSS_CODE)
-_pop_function_mode = _find("_C._pop_torch_function_stack", Feature.LOSS_CODE)
-_count_function_modes = _find("_C._len_torch_function_stack", Feature.LOSS_CODE)
+push_function_mode = _find("_C._push_on_torch_function_stack", Feature.LOSS_CODE)
+pop_function_mode = _find("_C._pop_torch_function_stack", Feature.LOSS_CODE)
+count_function_modes = _find("_C._len_torch_function_stack", Feature.LOSS_CODE)
 _DeviceContext = _find("utils._device.DeviceContext")
 _KEEPS_TO_THE_BOTTOM = (
     _DeviceContext if _DeviceContext and "_push_mode" in _DeviceContext.__enter__.__code__.co_names else ()
 )
 if Feature.LOSS_CODE in missing:
-    _count_function_modes, _push_function_mode = int, id
+    count_function_modes, push_function_mode = int, id
 
 
 def add_function_mode(mode: TorchFunctionMode) -> None:
     """Put `mode` beneath the user's own modes, so that their `with` blocks still pop what they pushed."""
-    if not _count_function_modes():
-        _push_function_mode(mode)
-        return
     others = [other for other in _take_function_modes() if other is not mode]
     # set_default_device may need its mode at the bottom. `with torch.device(...)` pushes and pops like any other.
     is_default_device = (
@@ -253,20 +250,20 @@ def add_function_mode(mode: TorchFunctionMode) -> None:
     )
     others.insert(int(is_default_device), mode)
     for other in others:
-        _push_function_mode(other)
+        push_function_mode(other)
 
 
 def remove_function_mode(mode: TorchFunctionMode) -> None:
-    if _count_function_modes():
-        top = _pop_function_mode()
-        if _count_function_modes():
+    if count_function_modes():
+        top = pop_function_mode()
+        if count_function_modes():
             remove_function_mode(mode)
         if top is not mode:
-            _push_function_mode(top)
+            push_function_mode(top)
 
 
 def _take_function_modes() -> list[TorchFunctionMode]:
-    return [_pop_function_mode() for _ in range(_count_function_modes())][::-1]
+    return [pop_function_mode() for _ in range(count_function_modes())][::-1]
 
 
 _tracing_state = _find("_C._get_tracing_state", otherwise=bool)
@@ -360,6 +357,12 @@ COMPILED_CALLERS = ("compile_wrapper", "_fn")
 is_compiling: Callable[[], bool] = _find("compiler.is_dynamo_compiling") or _find("_utils.is_compiling", otherwise=bool)
 _frames = _find("_C._dynamo.eval_frame")
 _set_stance = _find("compiler.set_stance")
+
+
+def may_have_compiled(eval_frame: Any) -> bool:
+    """Dynamo patches torch once, when the first function is handed to it."""
+    count = getattr(getattr(getattr(eval_frame, "TorchPatcher", None), "patch", None), "cache_info", None)
+    return not (count and hasattr(eval_frame, "OptimizeContext")) or count().currsize > 0
 
 
 def hidden_from_compiler(function: Callable[..., Any], *, with_callees: bool) -> Callable[..., Any]:

@@ -21,7 +21,7 @@ TENSORS = frozenset({Tensor, torch.nn.Parameter})
 _LONG_LIST = 256
 _MOST_ATTRIBUTES = 64
 _LARGEST_HELD_ARRAY = 2**20
-_ATOMS = frozenset({int, float, bool, str, bytes, slice, type(None), type(...), torch.dtype, torch.device, torch.Size})
+ATOMS = frozenset({int, float, bool, str, bytes, slice, type(None), type(...), torch.dtype, torch.device, torch.Size})
 _ARRAY_DTYPES = ("float16", "float32", "float64", "int8", "int16", "int32", "int64", "uint8", "bool")
 _NOT_DATA = (ModuleType, enum.Enum, BaseException, torch.utils.data.Dataset, torch.optim.Optimizer)
 
@@ -47,13 +47,6 @@ def split(value: object, *, arrays: bool = False) -> tuple[Any, list[Tensor]]:
     """A skeleton that holds no tensor, and the tensors. With `arrays`, numeric NumPy arrays count as tensors."""
     tensors: list[Tensor] = []
     return _split(value, tensors, arrays, DEEPEST), tensors
-
-
-def split_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Sequence[Tensor]]:
-    """As `split((args, kwargs))`. The usual call, of tensors and plain options, needs no skeleton and gets None."""
-    if TENSORS.issuperset(map(type, args)) and _ATOMS.issuperset(map(type, kwargs.values())):
-        return None, args
-    return split((args, kwargs))
 
 
 @functools.lru_cache(maxsize=256)
@@ -135,7 +128,7 @@ def _split(value: Any, tensors: list[Tensor], arrays: bool, depth: int) -> Any:
         tensors.append(value)
         return Leaf(len(tensors) - 1)
     kind = type(value)
-    if kind in _ATOMS or not depth:
+    if kind in ATOMS or not depth:
         return value
     if kind is memoryview:
         return _harmless_to_hold(value)
@@ -145,7 +138,7 @@ def _split(value: Any, tensors: list[Tensor], arrays: bool, depth: int) -> Any:
         tensors.append(torch.from_numpy(np.require(value, requirements=("C", "W"))))
         return Leaf(len(tensors) - 1, is_array=True)
     found = (range(len(value)), value) if kind is tuple else parts(value)
-    if found is None or (len(found[1]) > _LONG_LIST and type(found[1][0]) in _ATOMS):
+    if found is None or (len(found[1]) > _LONG_LIST and type(found[1][0]) in ATOMS):
         return value
     children = [_split(child, tensors, arrays, depth - 1) for child in found[1]]
     return value if all(map(operator.is_, children, found[1])) else Branch(kind, found[0], children)

@@ -25,8 +25,6 @@ class _Optimizer:
     key: int
     updates: int = 0
     highest_rate: float = 0
-    was_cleared: bool = False
-    """Its zero_grad has run since its last update. A module's may cover only a part."""
 
 
 @dataclass
@@ -50,10 +48,8 @@ class UpdateWatch:
         self._has_had_gradients = False
 
     def cleared(self, owner: Optimizer | nn.Module) -> None:
-        if known := self._optimizers.get(id(owner)):
-            known.was_cleared = True
-            self.leftovers.pop(id(owner), None)
-        elif isinstance(owner, nn.Module):
+        self.leftovers.pop(id(owner), None)
+        if isinstance(owner, nn.Module):
             for leftover in self.leftovers.values():
                 if leftover.before_backward and any(p is leftover.parameter() for p in owner.parameters()):
                     leftover.before_backward = None
@@ -77,12 +73,12 @@ class UpdateWatch:
                 leftover.was_added_to |= has_changed
                 leftover.idle_passes = 0 if has_changed else leftover.idle_passes + 1
 
-    def after_update(self, optimizer: Optimizer, rate: object, is_first_of_step: bool) -> Update | None:
-        """`rate` is its first group's."""
+    def after_update(self, optimizer: Optimizer, was_cleared: bool, is_first_of_step: bool) -> Update | None:
+        """`was_cleared` says that its own zero_grad has run since its last update. A module's may cover only a part."""
+        rate = optimizer.param_groups[0].get("lr") if optimizer.param_groups else None
         known = self._optimizers.get(id(optimizer)) or self._add(optimizer)
         known.updates += 1
-        has_reused = not known.was_cleared and self._has_reused(optimizer)
-        known.was_cleared = False
+        has_reused = not was_cleared and self._has_reused(optimizer)
         if not self._has_had_gradients:
             # Another library's optimizer, or a hook, may clear the gradients once it has used them.
             is_plain = type(optimizer).__module__.startswith("torch.optim") and not any(optimizer.state.values())

@@ -37,8 +37,8 @@ def graphs_alive() -> int:
 class MemoryGauge:
     def __init__(self) -> None:
         self._process = psutil.Process()
-        self._latest, self._host_limit = Memory(), cgroups.memory_limit(os.getpid())
-        self._read_at = self._workers_due = -FRESH_SECONDS
+        self._host_limit = cgroups.memory_limit(os.getpid())
+        self.stale_at = self._workers_due = 0.0
         self._workers_bytes: int | None = None
         self._statm: int | None = None
         if sys.platform == "linux":
@@ -49,16 +49,15 @@ class MemoryGauge:
 
     def read(self) -> Memory:
         now = time.perf_counter()
-        if now - self._read_at >= FRESH_SECONDS:
-            if now >= self._workers_due:
-                self._read_workers(now)
-            self._read_at = now
-            self._latest = Memory(
-                self._resident(), host_limit=self._host_limit, workers=self._workers_bytes, graphs=graphs_alive()
-            )
-            if _cuda_is_usable():
-                _add_gpu(self._latest)
-        return self._latest
+        if now >= self._workers_due:
+            self._read_workers(now)
+        self.stale_at = now + FRESH_SECONDS
+        memory = Memory(
+            self._resident(), host_limit=self._host_limit, workers=self._workers_bytes, graphs=graphs_alive()
+        )
+        if _cuda_is_usable():
+            _add_gpu(memory)
+        return memory
 
     def _resident(self) -> int:
         if self._statm is None:

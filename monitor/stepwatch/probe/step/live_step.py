@@ -128,22 +128,21 @@ class LiveStep(Progress[Batch], eq=False, kw_only=True):
                 if path in buffers and buffers[path].shape == before.shape:
                     buffers[path].data.copy_(before)
 
-    def note_output(self, output: Measure | None, call: Call) -> None:
-        self.output, self.output_call = output, call
-
-    def pin(self, module: object) -> None:
-        self.pinned.append(module)
+    def note_model(self, to_pin: object, output: Measure | None, output_call: Call | None) -> None:
+        if to_pin is not None:
+            self.pinned.append(to_pin)
+        if output_call:
+            self.output, self.output_call = output, output_call
 
     def unpin(self) -> list[Any]:
         pinned, self.pinned = self.pinned, []
         return pinned
 
-    def note_labels(self, labels: LabelSample) -> None:
-        self.labels = labels
-
-    def note_target_weight(self, total: Tensor) -> None:
-        if len(self.target_weights) < MOST_LOSS_CALLS:
-            self.target_weights += (total,)
+    def note_labels(self, labels: LabelSample | None, target_weight: Tensor | None = None) -> None:
+        """The step's are those of its first loss."""
+        self.labels = self.labels or labels
+        if target_weight is not None and len(self.target_weights) < MOST_LOSS_CALLS:
+            self.target_weights += (target_weight,)
 
     def note_loss(self, loss: Reading | None, scale: Reading | None = None, call: Call | None = None) -> None:
         """One that is differentiated replaces one that was only computed."""
@@ -151,16 +150,24 @@ class LiveStep(Progress[Batch], eq=False, kw_only=True):
         if loss and len(self.losses) < MOST_LOSSES:
             self.losses = (*self.losses, loss) if self.backwards else (loss,)
 
-    def note_gradients(self, norms: Norms) -> None:
-        self.gradients = norms
+    def note_backward(self, gradients: Norms, optimizer: Optimizer | None) -> list[Any]:
+        """Returns its models, which it pins no longer. Under accumulation, no update will tell it its rate."""
+        if (
+            optimizer
+            and optimizer.param_groups
+            and not self.updated
+            and type(rate := optimizer.param_groups[0].get("lr")) is float
+        ):
+            self.learning_rate = rate
+        pinned, self.pinned, self.gradients = self.pinned, [], gradients
+        return pinned
 
-    def note_rate(self, optimizer: Optimizer, readings: Readings) -> object:
+    def note_rate(self, optimizer: Optimizer, readings: Readings) -> None:
         """The step's is that of its first update."""
         rate = optimizer.param_groups[0].get("lr") if optimizer.param_groups else None
         if not self.updated:
             is_number = type(rate) is float or isinstance(rate, int | float)
             self.learning_rate = rate if is_number else readings.scalar(rate) if isinstance(rate, Tensor) else None
-        return rate
 
     def note_metric(self, name: str, value: Reading | float) -> None:
         metrics = self.metrics = self.metrics or {}
@@ -194,7 +201,7 @@ class LiveStep(Progress[Batch], eq=False, kw_only=True):
             time=ended,
             seconds=seconds,
             data_seconds=self.data_seconds,
-            loss=self.losses[0].first if self.losses else None,
+            loss=float(self.losses[0].held[0]) if self.losses and self.losses[0].ready else None,
             learning_rate=rate if type(rate) is float or rate is None else _number(rate),
             gradient_norm=norm / scale if norm and scale else norm,  # type: ignore[arg-type]
             loss_scale=scale,

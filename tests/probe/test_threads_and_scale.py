@@ -54,7 +54,8 @@ def test_models_that_train_side_by_side_are_untouched_and_never_read_by_another_
     bare, watched = train(), watch(train)
     assert all(same_weights(ours, theirs) for (ours, _), (theirs, _) in zip(watched.result, bare, strict=True))
     assert [strangers for _, strangers in watched.result] == [set(), set()]
-    assert Counter(step.thread for step in watched.steps()) == {1: 12, 2: 12}
+    steps = [step for _, block in watched.client.all_steps(watched.run.id) for step in block]
+    assert Counter(step.thread for step in steps) == {1: 12, 2: 12}
     assert watched.incidents == []
 
 
@@ -64,20 +65,19 @@ def test_each_thread_has_its_own_fault_reported(watch):
         trials[0][1][0][20] = torch.nan
         trials[2][1][1][90] = 7
         with ThreadPoolExecutor(3) as pool:
-            jobs = [pool.submit(fit, model, in_lockstep(loader_of(*data), barrier), 1) for model, data in trials]
+            jobs = [pool.submit(fit, model, in_lockstep(loader_of(*data), barrier)) for model, data in trials]
         jobs[2].result()
 
-    watched = watch(train)
+    watched = watch(train, raises=IndexError)
     found = {(incident.rule, *incident.samples) for incident in watched.incidents}
     assert found == {("nonfinite-input", 20), ("index-out-of-range", 90)}
-    assert isinstance(watched.error, IndexError)
 
 
 def test_a_pools_thread_that_outlives_the_run_has_its_last_step_judged(watch):
     def train(pool):
         features, labels = classification()
         labels[-1] = 7
-        pool.submit(fit, network(), loader_of(features, labels), 1).exception()
+        pool.submit(fit, network(), loader_of(features, labels)).exception()
 
     with ThreadPoolExecutor(1) as pool:
         assert watch(lambda: train(pool)).fault.samples == [95]

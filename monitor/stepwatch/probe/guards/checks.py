@@ -99,6 +99,9 @@ class Guards:
                 return args
             if name == "embedding":
                 listener.saw_lookup(args[0], args[1])
+            elif name in catalogue.CLASS_LOSSES:
+                # Before any wait, which then takes the labels along.
+                listener.saw_class_loss(args, None)
             if timing is Timing.LATER:
                 return self._repaired(name, conditions, args)
             return self._refusal(name, conditions, args) or args

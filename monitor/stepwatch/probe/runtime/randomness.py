@@ -18,7 +18,6 @@ RandomState = dict[str, Any]
 _NUMPY: Any = vars(np.random.mtrand)["_rand"]
 _TWISTER_BYTES = 624 * 4 + 4
 """A Mersenne Twister's words and its position."""
-_STEPS_OF_PYTHON_AT_REST, _PYTHON_AT_REST_EVERY = 100, 16
 
 
 def torch_state() -> RandomState:
@@ -32,10 +31,7 @@ def whole_state() -> RandomState:
 
 
 class StateOfEachStep:
-    """NumPy's state is slow to ask for. Its bytes, at the address that NumPy publishes, show whether it has moved.
-
-    Python's is slow too, so it is asked for only now and then for as long as the training has never drawn from it.
-    """
+    """NumPy's state is slow to ask for. Its bytes, at the address that NumPy publishes, show whether it has moved."""
 
     def __init__(self) -> None:
         # The generator is kept, so that the memory that is looked at stays its own.
@@ -45,8 +41,6 @@ class StateOfEachStep:
             self._bytes = (ctypes.c_char * _TWISTER_BYTES).from_address(self._generator.ctypes.state_address)
         self._seen = b""
         self._numpy: Any = None
-        self._python: Any = None
-        self._python_moves, self._steps = False, 0
 
     def take(self) -> RandomState:
         seen = bytes(self._bytes)
@@ -54,12 +48,8 @@ class StateOfEachStep:
             self._numpy = np.random.get_state(legacy=False)
             # A spare normal number is handed out with no change in those bytes.
             self._seen = b"" if self._numpy.get("has_gauss") else seen
-        self._steps += 1
-        if self._python_moves or self._steps < _STEPS_OF_PYTHON_AT_REST or self._steps % _PYTHON_AT_REST_EVERY == 0:
-            before, self._python = self._python, random.getstate()
-            self._python_moves = self._python_moves or (before is not None and before != self._python)
-        state = torch_state() if cuda_has_started() else {"torch": torch.default_generator.get_state()}
-        state["python"], state["numpy"] = self._python, self._numpy
+        state: RandomState = torch_state() if cuda_has_started() else {"torch": torch.default_generator.get_state()}
+        state["python"], state["numpy"] = random.getstate(), self._numpy
         return state
 
 

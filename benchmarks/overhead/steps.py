@@ -40,6 +40,8 @@ def take_turns(workload, contender, folder):
     if workload in SLEEPS:
         clock, length = time.perf_counter, SLEEPING_TURN_SECONDS
     next(steps)
+    # A probe that had failed to start would look like a fast one.
+    assert (contender == "stepwatch") == hasattr(torch.Tensor.backward, "__wrapped__")
     warm_at = clock() + WARM_UP_SECONDS
     for _ in range(WARM_UP_STEPS):
         if clock() < warm_at:

@@ -319,3 +319,37 @@ LABEL_FAULTS = {
 def test_bad_labels_are_told_apart(watch, words):
     (evidence,) = watch(LABEL_FAULTS[words], raises=IndexError).fault.evidence
     assert words in evidence
+
+
+class Graphs:
+    """Callable, as torch_geometric's batches are."""
+
+    def __init__(self, items):
+        self.x, self.y = (torch.stack(column) for column in zip(*items, strict=True))
+
+    def __call__(self, name):
+        return getattr(self, name)
+
+
+def test_a_batch_that_can_be_called_is_still_data(watch):
+    def train():
+        fit(network(), ((batch("x"), batch("y")) for batch in DataLoader(dataset(), 8, collate_fn=Graphs)))
+
+    fault = watch(train, raises=IndexError).fault
+    assert (fault.samples, fault.field) == ([GUILTY], "y")
+
+
+class Scan(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize("on_fault", ["report", "skip"])
+def test_a_tensor_subclass_is_guarded(watch, on_fault):
+    def collate(items):
+        return [torch.stack(column).as_subclass(Scan) for column in zip(*items, strict=True)]
+
+    def train():
+        fit(network(), DataLoader(dataset(), 8, collate_fn=collate))
+
+    fault = watch(train, raises=IndexError if on_fault == "report" else None, on_fault=on_fault).fault
+    assert (fault.rule, fault.samples) == ("index-out-of-range", [GUILTY])

@@ -24,7 +24,6 @@ from stepwatch.probe.runtime.containment import device
 
 LARGEST_KEPT_BYTES = 8 * 2**20
 REFUSAL = "stepwatch caught a bad value before the kernel ran"
-ORDINARY = (Tensor, torch.nn.Parameter)
 
 
 class Note(NamedTuple):
@@ -90,7 +89,8 @@ class Guards:
             if name == "embedding":
                 listener.saw_lookup(args[0], args[1])
             if self.policy.intervenes and listener.may_repair_on_host():
-                return self._repaired(name, conditions, args)
+                with torch_compat.without_function_modes():
+                    return self._repaired(name, conditions, args)
             if name in catalogue.UNCHECKED_ON_THE_HOST and (found := _first_broken(conditions, args)):
                 listener.noted(_note(name, *found, repaired=False))
             return args
@@ -152,9 +152,14 @@ class Guards:
 
 
 def rejection_of(name: str, conditions: Conditions, args: Sequence[Any]) -> Rejected | None:
-    with torch_compat.without_dispatch_modes():
+    with torch_compat.without_dispatch_modes(), torch_compat.without_function_modes():
         found = _first_broken(conditions, args)
         return Rejected(_violation(name, *found), found[0]) if found else None
+
+
+def has_own_memory(value: object) -> bool:
+    """False of a subclass that runs ops in its own way. Their parts reach the guards later."""
+    return isinstance(value, Tensor) and not torch_compat.is_wrapper(value)
 
 
 def _violation(name: str, condition: Condition, broken: Tensor) -> Violation:
@@ -167,7 +172,7 @@ def _applicable(conditions: Conditions, args: Sequence[Any]) -> Iterator[tuple[P
         for place, condition in conditions(args):
             tensor = condition.tensor
             if (
-                type(tensor) not in ORDINARY
+                not has_own_memory(tensor)
                 or tensor.is_nested
                 or tensor.layout is not torch.strided
                 or not tensor.numel()

@@ -10,10 +10,11 @@ import torch
 
 from stepwatch.probe.guards import catalogue
 from stepwatch.probe.guards.catalogue import Conditions
-from stepwatch.probe.guards.checks import ORDINARY, Guards
+from stepwatch.probe.guards.checks import Guards, has_own_memory
 from stepwatch.probe.runtime import torch_compat
 from stepwatch.probe.runtime.containment import contain, contained
 from stepwatch.probe.runtime.torch_compat import AFTER_BACKEND_SELECT, Operator, is_tracing
+from stepwatch.probe.runtime.trees import TENSORS
 
 
 class _Here(threading.local):
@@ -80,7 +81,8 @@ class Kernels:
             try:
                 try:
                     # One guarded op often calls another, with the same values.
-                    if not here.is_busy and type(args[0]) in ORDINARY and not (args[0].is_meta or is_tracing()):
+                    is_ordinary = type(args[0]) in TENSORS or has_own_memory(args[0])
+                    if not here.is_busy and is_ordinary and not (args[0].is_meta or is_tracing()):
                         guards = here.guards or (None if args[0].is_cpu else self._of_backward_pass())
                     if guards:
                         here.is_busy = True

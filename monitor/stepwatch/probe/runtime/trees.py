@@ -9,7 +9,7 @@ import operator
 import weakref
 from collections import UserDict
 from collections.abc import Callable, Iterator, Sequence
-from types import ModuleType, SimpleNamespace
+from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +24,8 @@ _LARGEST_HELD_ARRAY = 2**20
 ATOMS = frozenset({int, float, bool, str, bytes, slice, type(None), type(...), torch.dtype, torch.device, torch.Size})
 _ARRAY_DTYPES = ("float16", "float32", "float64", "int8", "int16", "int32", "int64", "uint8", "bool")
 _NOT_DATA = (ModuleType, enum.Enum, BaseException, torch.utils.data.Dataset, torch.optim.Optimizer)
+_CODE = (type, torch.nn.Module, FunctionType, MethodType, functools.partial)
+"""Any other callable may be data, as a batch of graphs is."""
 
 
 class Leaf(NamedTuple):
@@ -91,7 +93,7 @@ def parts(value: Any) -> tuple[Sequence[Any], Sequence[Any]] | None:
         return getattr(value, "_fields", range(len(value))), value
     if isinstance(value, dict | UserDict):
         return list(value.keys()), list(value.values())
-    if callable(value) or isinstance(value, _NOT_DATA):
+    if isinstance(value, (_NOT_DATA, _CODE)):
         return None
     attributes = getattr(value, "__dict__", None)
     if attributes is None and dataclasses.is_dataclass(value):

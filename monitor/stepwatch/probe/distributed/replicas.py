@@ -55,7 +55,10 @@ class Replicas:
             self._job = self._models.job
             self._start_over()
             # The commonest cause is that the wrapper is never called, so no hook would come across it.
-            wrappers = [found for found in gc.get_objects() if issubclass(type(found), DistributedDataParallel)]
+            # Not issubclass, which is slow for an abstract base class.
+            wrappers = [
+                found for found in gc.get_objects() if type.__subclasscheck__(DistributedDataParallel, type(found))
+            ]
             self._wrapper = next((weakref.ref(w) for w in wrappers if _trains(optimizer, w)), None)
         wrapper = self._wrapper() if self._wrapper and step != self._updated_at else None
         if wrapper and self._is_its_own(optimizer, wrapper):

@@ -10,16 +10,20 @@ from stepwatch.cli.shared import AsJson, print_json
 from stepwatch.home.paths import Home
 from stepwatch.text.explanation import printable, say
 
-alerts = typer.Typer(rich_markup_mode=None, help="Check where alerts go.")
+alerts = typer.Typer(rich_markup_mode=None, help="Test the delivery of alerts.")
 
 
 @alerts.command()
 def test(
-    name: Annotated[str | None, typer.Argument(help="A destination in alerts.toml. By default, all of them.")] = None,
-    webhook: Annotated[str | None, typer.Option(metavar="URL", help="Try this URL instead.")] = None,
+    name: Annotated[
+        str | None, typer.Argument(help="The name of a destination in alerts.toml. The default is all destinations.")
+    ] = None,
+    webhook: Annotated[
+        str | None, typer.Option(metavar="URL", help="Test this URL instead of the destinations.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Send a test message to each destination, and say what happened. The exit status is 1 if any failed."""
+    """Send a test message to each destination. The exit status is 1 if any message fails."""
     from stepwatch.daemon.alerts.destinations import FILE, is_exposed
     from stepwatch.daemon.alerts.send_test import try_destinations
 

@@ -23,13 +23,15 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
-    help="A flight recorder for PyTorch training.",
+    help="Watch PyTorch training, and find the sample, operation and line that broke it.",
 )
 app.add_typer(daemon, name="daemon")
 app.add_typer(alerts, name="alerts")
 
-RUN_HELP = "A run's id, a unique prefix of one, or `last`."
-IncidentId = Annotated[str, typer.Argument(metavar="ID", help="An incident's id, a unique prefix of one, or `last`.")]
+RUN_HELP = "A run's id, the first characters of its id, or `last`."
+IncidentId = Annotated[
+    str, typer.Argument(metavar="ID", help="An incident's id, the first characters of its id, or `last`.")
+]
 
 
 def _print_version(wanted: bool) -> None:
@@ -58,20 +60,30 @@ def run(context: typer.Context) -> None:
 @app.command()
 def replay(
     incident_id: Annotated[
-        str, typer.Argument(metavar="ID", help="An incident's id, a prefix, `last`, or a snapshot's folder.")
+        str,
+        typer.Argument(
+            metavar="ID", help="An incident's id, the first characters of its id, `last`, or a snapshot folder."
+        ),
     ],
     script: Annotated[
-        list[str] | None, typer.Argument(metavar="[-- SCRIPT [ARGS]]", help="Run this, not the recorded command.")
+        list[str] | None,
+        typer.Argument(
+            metavar="[-- SCRIPT [ARGS]]", help="Start this script instead of the command that was recorded."
+        ),
     ] = None,
     as_json: AsJson = False,
-    pdb: Annotated[bool, typer.Option("--pdb", help="Stop in the debugger at the guilty op.")] = False,
-    refetch: Annotated[
-        bool, typer.Option("--refetch", help="Load the same samples afresh, to test a data fix.")
+    pdb: Annotated[
+        bool, typer.Option("--pdb", help="Open the Python debugger just before the operation that failed.")
     ] = False,
-    scan: Annotated[bool, typer.Option("--scan", help="List every sample that has the same defect.")] = False,
+    refetch: Annotated[
+        bool, typer.Option("--refetch", help="Load the same samples from the dataset again, to test a fix to the data.")
+    ] = False,
+    scan: Annotated[
+        bool, typer.Option("--scan", help="List every sample in the dataset that has the same defect.")
+    ] = False,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask before starting the script.")] = False,
 ) -> None:
-    """Run the step that failed again, in your script."""
+    """Run the failed step again, to debug it or to test a fix."""
     from stepwatch.cli import replay as replaying
 
     home = Home.current()
@@ -83,7 +95,7 @@ def replay(
 
 @app.command()
 def rules() -> None:
-    """Explain every rule."""
+    """List every rule, with what it finds and how to fix it."""
     from stepwatch.rules.registry import reference
 
     print(reference())
@@ -115,7 +127,7 @@ def incidents(as_json: AsJson = False) -> None:
 
 @app.command()
 def show(incident_id: IncidentId, as_json: AsJson = False) -> None:
-    """Explain one incident."""
+    """Explain one incident (a fault or a warning)."""
     incident = named(read_records()[1], incident_id, "incident")
     if as_json:
         print_json(incident)
@@ -129,7 +141,8 @@ def show(incident_id: IncidentId, as_json: AsJson = False) -> None:
 def report(
     incident_id: IncidentId,
     output: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="An .html or .md file. By default, Markdown on stdout.")
+        Path | None,
+        typer.Option(metavar="FILE", help="The .html or .md file to write. Without it, Markdown is printed."),
     ] = None,
 ) -> None:
     """Write one incident as a web page or as Markdown."""
@@ -142,12 +155,19 @@ def report(
 def export(
     run: Annotated[str, typer.Argument(metavar="[RUN]", help=RUN_HELP, show_default=False)] = "last",
     output: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="A .csv or .json file. By default, CSV on stdout.")
+        Path | None, typer.Option(metavar="FILE", help="The .csv or .json file to write. Without it, CSV is printed.")
     ] = None,
-    chosen: Annotated[str | None, typer.Option("--format", metavar="csv|json", help="By default, the file's.")] = None,
-    only_incidents: Annotated[bool, typer.Option("--incidents", help="The incidents instead of the steps.")] = False,
+    chosen: Annotated[
+        str | None,
+        typer.Option(
+            "--format", metavar="csv|json", help="The output format. The default follows the file's extension."
+        ),
+    ] = None,
+    only_incidents: Annotated[
+        bool, typer.Option("--incidents", help="Write the incidents instead of the steps.")
+    ] = False,
 ) -> None:
-    """Write a run's steps as CSV, or the whole run as JSON. By default, the last run."""
+    """Export a run's steps as CSV, or the whole run as JSON. The default is the last run."""
     from stepwatch.cli import exporting
 
     exporting.export(run, output, chosen, only_incidents)
@@ -157,12 +177,15 @@ def export(
 def prune(
     wanted: Annotated[list[str] | None, typer.Argument(metavar="[RUN]...", help=RUN_HELP, show_default=False)] = None,
     days: Annotated[
-        float | None, typer.Option("--older-than", min=0, metavar="DAYS", help="The runs that ended before that.")
+        float | None,
+        typer.Option(
+            "--older-than", min=0, metavar="DAYS", help="Delete the runs that ended more than this many days ago."
+        ),
     ] = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="List the runs, and delete nothing.")] = False,
-    force: Annotated[bool, typer.Option("--force", help="Also runs that have not ended.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list the runs that would be deleted.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Also delete runs that have not ended.")] = False,
 ) -> None:
-    """Delete runs with their snapshots. With none named, only thin what exceeds the home's limits."""
+    """Delete runs and their snapshots. If you choose no runs, only the disk limits are applied."""
     from stepwatch.cli import pruning
 
     pruning.prune(wanted or [], days, dry_run, force)
@@ -170,10 +193,10 @@ def prune(
 
 @app.command()
 def status(
-    watch: Annotated[bool, typer.Option("--watch", help="Keep it up to date until Ctrl-C.")] = False,
+    watch: Annotated[bool, typer.Option("--watch", help="Keep refreshing until you press Ctrl-C.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Say whether the runs in progress are all right."""
+    """Show the state of each run in progress, or else of the latest run."""
     from stepwatch.cli.status import current_verdicts, print_status, watch_status
 
     if watch and (as_json or not sys.stdout.isatty()):

@@ -26,12 +26,16 @@ daemon = typer.Typer(invoke_without_command=True, rich_markup_mode=None)
 def serve(
     context: typer.Context,
     host: Annotated[
-        str, typer.Option(metavar="ADDRESS", help="Where to listen. Any but loopback needs STEPWATCH_TOKEN.")
+        str,
+        typer.Option(metavar="ADDRESS", help="The address to listen on. Set STEPWATCH_TOKEN unless it is localhost."),
     ] = services.LOOPBACK,
-    port: Annotated[int, typer.Option(min=0, max=65535, help="By default, a free one.")] = 0,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="The port to listen on. 0 chooses a free port.")] = 0,
     webhook: Webhook = None,
 ) -> None:
-    """Run the daemon in the foreground. Watching starts a temporary one where none is up."""
+    """Run the daemon, which stores runs and sends alerts.
+
+    It stays in the foreground. You rarely need this command: a watched script starts a temporary daemon by itself.
+    """
     if context.invoked_subcommand is None:
         from stepwatch.daemon.server import Daemon
 
@@ -40,7 +44,7 @@ def serve(
 
 @daemon.command("status")
 def daemon_status() -> None:
-    """Say whether the daemon is up. The exit status is 1 if it is not."""
+    """Show whether the daemon is running. The exit status is 1 if it is not."""
     client = Client.find(Home.current())
     if client is None and (holder := lease.holder_elsewhere(Home.current())):
         print(printable(f"the daemon is running on {holder.host}, and follows this home's spool"))
@@ -62,7 +66,7 @@ def daemon_status() -> None:
 
 @daemon.command()
 def stop() -> None:
-    """Stop this home's daemon."""
+    """Stop the daemon of this data directory (STEPWATCH_HOME)."""
     home = Home.current()
     if address := services.find(home, "daemon"):
         Client(address.url, address.token).stop()

@@ -11,17 +11,22 @@ from stepwatch.home.paths import Home
 from stepwatch.settings import load_choices
 from stepwatch.transport import services
 
-Port = Annotated[int | None, typer.Option(min=1, max=65535, help="The dashboard's port: 8501, or a free one.")]
+Port = Annotated[
+    int | None,
+    typer.Option(min=1, max=65535, help="The dashboard's port. The default is 8501, or a free port if that is in use."),
+]
 Browser = Annotated[bool, typer.Option("--browser/--no-browser", help="Open the dashboard in a browser.")]
 
 
 def demo(
-    dashboard: Annotated[bool, typer.Option("--dashboard/--no-dashboard", help="Leave the dashboard open.")] = True,
+    dashboard: Annotated[
+        bool, typer.Option("--dashboard/--no-dashboard", help="Show the result on the dashboard, and keep it running.")
+    ] = True,
     port: Port = None,
     browser: Browser = True,
     webhook: Webhook = None,
 ) -> None:
-    """Watch a small network break in epoch 3."""
+    """Train a small network that breaks in epoch 3, and show the fault."""
     from stepwatch.cli.demo import run_demo
 
     run_demo(load_choices(name="demo", on_fault="report", capture="full", webhook=webhook), dashboard, port, browser)
@@ -29,12 +34,13 @@ def demo(
 
 def dashboard(
     host: Annotated[
-        str, typer.Option(metavar="ADDRESS", help="Where to listen. Any but loopback needs STEPWATCH_TOKEN.")
+        str,
+        typer.Option(metavar="ADDRESS", help="The address to listen on. Set STEPWATCH_TOKEN unless it is localhost."),
     ] = services.LOOPBACK,
     port: Port = None,
     browser: Browser = True,
 ) -> None:
-    """Open the dashboard, and keep it up until Ctrl-C."""
+    """Open the dashboard. It runs until you press Ctrl-C."""
     from stepwatch.cli.dashboard import serving
 
     with serving(Home.current(), port, host) as page:

@@ -11,12 +11,18 @@ from stepwatch.errors import UsageError, suggestion
 from stepwatch.settings import load_choices
 
 _OPTIONS = {
-    "--name": ("NAME", "The run's name. By default, the script's."),
-    "--on-fault": ("report|stop|skip", "What to do about a fault. By default, report."),
-    "--capture": ("full|indices|none", "What a snapshot may hold. By default, full."),
-    "--webhook": ("URL", "Post each incident as JSON to this URL."),
-    "--valid": ("FIELD=LOW..HIGH", "A batch field's valid range. May be repeated."),
-    "--rule": ("RULE=off|N", "Silence a rule, or ask for N times the evidence. May be repeated."),
+    "--name": ("NAME", "The name of the run. The default is the name of the script."),
+    "--on-fault": (
+        "report|stop|skip",
+        "What to do when a fault is found: only report it (the default), stop the run, or skip the bad batch.",
+    ),
+    "--capture": (
+        "full|indices|none",
+        "What to save of a failing batch: its content (the default), only its dataset indices, or nothing.",
+    ),
+    "--webhook": ("URL", "Send each incident to this webhook URL."),
+    "--valid": ("FIELD=LOW..HIGH", "The valid range of a batch field, such as image=0..1. You can repeat it."),
+    "--rule": ("RULE=off|N", "Turn a rule off, or tune it: 2 makes a warning half as sensitive. You can repeat it."),
 }
 
 

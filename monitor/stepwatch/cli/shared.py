@@ -16,8 +16,8 @@ from stepwatch.transport.client import PAST_DAMAGE, Client, Identified, NotFound
 if TYPE_CHECKING:
     from stepwatch.daemon.offline import OfflineReader
 
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on stdout.")]
-Webhook = Annotated[str | None, typer.Option(metavar="URL", help="Post each incident as JSON to this URL.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print only JSON on stdout, for use in scripts.")]
+Webhook = Annotated[str | None, typer.Option(metavar="URL", help="Send each incident to this webhook URL.")]
 
 
 def reader() -> Client | OfflineReader:

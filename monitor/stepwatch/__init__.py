@@ -68,7 +68,7 @@ def watch(
     model: nn.Module | None = None,
     *,
     name: str | None = None,
-    on_fault: Literal["report", "stop", "skip"] | None = None,
+    on_fault: Literal["report", "stop", "skip", "recover"] | None = None,
     capture: Literal["full", "indices", "none"] | None = None,
     webhook: str | None = None,
     valid: Mapping[str, tuple[float, float]] | None = None,

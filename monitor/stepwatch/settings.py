@@ -21,7 +21,7 @@ from stepwatch.schema.records import Tuning
 from stepwatch.system import startup
 
 CONFIG_FILE = "stepwatch.toml"
-OnFault = Literal["report", "stop", "skip"]
+OnFault = Literal["report", "stop", "skip", "recover"]
 Capture = Literal["full", "indices", "none"]
 
 

@@ -280,7 +280,7 @@ def command(workspace, monkeypatch, capsys):
         (["run", "ok.sh"], "stepwatch run -- bash ok.sh"),
         (["run", "--valid", "0..1", "ok.py"], "field=low..high"),
         (["show"], "see stepwatch show --help"),
-        (["run", "--on-fault", "halt", "ok.py"], "must be one of report, stop, skip, not 'halt'"),
+        (["run", "--on-fault", "halt", "ok.py"], "must be one of report, stop, skip, recover, not 'halt'"),
         (["run", "--webhook", "hooks.example/s3cr3t", "ok.py"], "must be a URL"),
         (["runs", "--jsn"], "--jsn"),
         (["show", "last"], "there is no incident yet"),

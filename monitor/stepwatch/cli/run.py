@@ -13,7 +13,7 @@ from stepwatch.settings import load_choices
 _OPTIONS = {
     "--name": ("NAME", "The name of the run. The default is the name of the script."),
     "--on-fault": (
-        "report|stop|skip",
+        "report|stop|skip|recover",
         "What to do when a fault is found: only report it (the default), stop the run, or skip the bad batch.",
     ),
     "--capture": (

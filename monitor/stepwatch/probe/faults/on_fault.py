@@ -35,14 +35,12 @@ class Policy:
 
     def adjust(self, settings: Settings) -> None:
         self.settings, self.intervenes = settings, settings.on_fault != "report"
+        self.recovers = settings.on_fault == "recover"
+        self._may_skip = self.recovers or settings.on_fault == "skip"
 
     @property
     def skips(self) -> bool:
-        return (
-            self.settings.on_fault == "skip"
-            and self.sees_updates is not False
-            and bool(self._models.newest_optimizer())
-        )
+        return self._may_skip and self.sees_updates is not False and bool(self._models.newest_optimizer())
 
     @property
     def stops(self) -> bool:
@@ -71,9 +69,12 @@ class Policy:
             self._stop(f"stepwatch stopped the run: {_headline(incident)}")
         elif self.skips and has_update:
             self._skip(incident, step)
-        elif self.settings.on_fault == "skip" and has_update and not self._has_explained:
+        elif self._may_skip and has_update and not self._has_explained:
             self._has_explained = True
-            say('stepwatch: on_fault="skip" needs a torch optimizer whose step is not compiled; the update goes ahead')
+            say(
+                f'stepwatch: on_fault="{self.settings.on_fault}" needs a torch optimizer whose step is not compiled; '
+                "the update goes ahead"
+            )
 
     def update_was_seen(self) -> None:
         self.sees_updates = True

@@ -122,6 +122,8 @@ def test_training_is_bit_identical_and_every_batch_streams(framework, way, job, 
     assert [(step.step, step.epoch) for step in watched.steps()] == expected
     assert all(step.loss > 0 and step.gradient_norm > 0 and step.learning_rate == 0.01 for step in watched.steps()[2:])
     assert {step.step for step in watched.steps("eval")} >= {6, 12}
+    steps_each = 1 if framework.train in (trainers.with_ignite, trainers.with_custom_engine) else job.accumulation
+    assert [step.update for step in watched.steps()] == [n // steps_each + 1 for n in range(2 * BATCHES)]
     assert (watched.incidents, watched.run.status) == ([], "finished")
     each_step, each_epoch = (metric(watched, name) for name in framework.metrics)
     assert len(each_step) >= BATCHES
@@ -165,6 +167,8 @@ def test_the_trainers_count_over_a_round_of_accumulation_does_not_join_its_batch
     job.accumulation = 3
     train(FRAMEWORKS["transformers"], "plain", job, watched)
     assert [step.step for step in watched.steps()] == list(range(1, 13))
+    own = [step.update_loss for step in watched.steps() if step.update_loss]
+    assert own == pytest.approx([*metric(watched, "loss").values()], abs=1e-3)
 
 
 def test_a_batch_that_lightning_passes_over_keeps_its_epoch(job, watched):

@@ -26,9 +26,11 @@ from stepwatch.text.explanation import printable
 Blocks = Iterable[tuple[int, list[Step]]]
 
 _STEP_COLUMNS = ("step", "epoch", "phase", "loss", "learning_rate", "gradient_norm", "loss_scale", "seconds")
+_UPDATE_COLUMNS = ("update", "update_loss", "update_gradient_norm")
 _INCIDENT_COLUMNS = (
     *("id", "run_name", "rank", "rule", "severity", "time", "step", "epoch", "phase", "summary", "fix"),
     *("op", "module", "file", "line", "samples", "sample_names", "suspects", "occurrences", "resolved_at", "snapshot"),
+    "update",
 )
 _STARTS_A_FORMULA = tuple("=+-@＝＋－＠")  # noqa: RUF001
 
@@ -63,7 +65,7 @@ def _write_json(file: BinaryIO, run: RunSummary, incidents: list[Incident], bloc
 
 def _write_steps(file: BinaryIO, blocks: Blocks, for_excel: bool) -> None:
     # The header needs every metric's name, and the rows may not fit in memory.
-    columns = dict.fromkeys(("rank", *_STEP_COLUMNS, "data_seconds", "time"))
+    columns = dict.fromkeys(("rank", *_STEP_COLUMNS, "data_seconds", "time", *_UPDATE_COLUMNS))
     with tempfile.TemporaryFile("w+", encoding="ascii") as held:
         for rank, steps in blocks:
             rows = [_step_row(rank, step) for step in steps]
@@ -75,7 +77,7 @@ def _write_steps(file: BinaryIO, blocks: Blocks, for_excel: bool) -> None:
 
 def _step_row(rank: int, step: Step) -> dict[str, object]:
     row: dict[str, object] = {"rank": rank, "time": _moment(step.time), "data_seconds": step.data_seconds}
-    row |= {name: getattr(step, name) for name in _STEP_COLUMNS}
+    row |= {name: getattr(step, name) for name in (*_STEP_COLUMNS, *_UPDATE_COLUMNS)}
     row |= {f"metrics.{name}": value for name, value in step.metrics.items()}
     parts = {f"fields.{name}": stats for name, stats in step.fields.items()}
     for prefix, part in (*parts.items(), ("output", step.output), ("memory", step.memory)):

@@ -122,6 +122,8 @@ class Step(Struct, kw_only=True, omit_defaults=True, gc=False):
 
     sequence: Count
     step: Count
+    update: Count | None = None
+    """The optimizer update that it leads to, from 1; in evaluation, the latest. Under a trainer, its global step."""
     epoch: Count | None = None
     phase: Phase
     time: Time
@@ -130,6 +132,9 @@ class Step(Struct, kw_only=True, omit_defaults=True, gc=False):
     loss: float | None = None
     learning_rate: float | None = None
     gradient_norm: float | None = None
+    update_loss: float | None = None
+    """Under accumulation, on an update's last step: the sum of its steps' losses."""
+    update_gradient_norm: float | None = None
     loss_scale: float | None = None
     fields: dict[Name, Stats] = {}
     output: Stats | None = None
@@ -168,6 +173,8 @@ class Incident(Struct, kw_only=True):
     severity: Literal["fault", "warning"]
     time: Time
     step: Count
+    update: Count | None = None
+    """As in a step's record."""
     epoch: Count | None = None
     phase: Phase = "train"
     summary: Text

@@ -42,6 +42,8 @@ def next_command(incident: Incident) -> str:
 
 def moment(incident: Incident) -> str:
     step = f"step {incident.step}" if incident.phase == "train" else f"evaluation after step {incident.step}"
+    if incident.update not in (None, incident.step):
+        step += f" (update {incident.update})"
     epoch = "" if incident.epoch is None else f"epoch {incident.epoch}, "
     return (f"rank {incident.rank}, " if incident.rank or incident.ranks else "") + epoch + step
 

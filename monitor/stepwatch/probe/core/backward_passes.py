@@ -130,7 +130,7 @@ class BackwardPasses:
             # The update may follow at any moment.
             gate.settle()
             gate.nonfinite.before_update(None)
-            self._tracker.updated(step)
+            self._tracker.updated(step, is_seen=False)
         else:
             if step.learning_rate is None:
                 step.note_rate(optimizer, self._readings)

@@ -31,6 +31,7 @@ class Updates:
                 self._models.see_optimizer(owner)
         if self._policy.sees_updates is None and (step := self._tracker.trained_last) and not step.updated:
             self._policy.update_was_missed()
+            self._tracker.update_may_pass_unseen()
         if self._gate.checks or self._gate.nonfinite.suspect:
             self._tracker.gradients_cleared()
         if self._watch.leftovers:
@@ -54,6 +55,8 @@ class Updates:
             self._shared.injector.before_update(optimizer)
         if not policy.sees_updates:
             policy.update_was_seen()
+        if step and not is_certain:
+            self._tracker.update_is_due(step)
         if is_among_ranks := self._agreement.is_open:
             self._agreement.before_update(optimizer)
         if gate.checks or gate.bad_values.pending or is_among_ranks:

@@ -25,6 +25,9 @@ class Training(Protocol):
     def set_phase(self, phase: Phase | None, epoch: int | None) -> None:
         """For the batches that follow. What is None is inferred."""
 
+    def set_updates(self, updates: int) -> None:
+        """The trainer's global step: how many updates it has made so far."""
+
     def log(self, metrics: Mapping[str, SupportsFloat]) -> None:
         """Anything that is not a single number is left out."""
 

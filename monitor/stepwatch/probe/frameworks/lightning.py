@@ -65,6 +65,7 @@ class LightningAdapter:
     def _follow(self, trainer: Any, hook_name: str, *args: Any) -> None:
         if hook_name.endswith(("batch_start", "batch_end")):
             self._in_a_batch = hook_name.endswith("start")
+            self._training.set_updates(trainer.global_step)
             return
         match hook_name:
             case "on_fit_start":

@@ -45,6 +45,8 @@ class TransformersAdapter:
                     self._begin(handler, args, state)
                 self._epoch = int(state.epoch or 0) if self._epoch is None else self._epoch + 1
                 self._training.set_phase(None, self._epoch)
+            case "on_step_begin" | "on_step_end":
+                self._training.set_updates(state.global_step)
             case "on_log":
                 logs = {name: value for name, value in given["logs"].items() if not name.endswith(_BOOKKEEPING)}
                 self._training.log(logs)

@@ -112,7 +112,8 @@ class Threads:
             self.shared.reports.buffer.forget(old.thread)
             with self._lock:
                 self._seats = [seat for seat in self._seats if seat.probe is not old]
-                self._seat(self._new_probe(old.thread, old.models.job + 1)).tracker.resume(old.tracker.steps)
+                new = self._seat(self._new_probe(old.thread, old.models.job + 1))
+                new.tracker.resume(old.tracker.steps, old.tracker.updates)
 
     def work_with(self, probe: Probe, activity: str, work: Callable[[], object]) -> None:
         """At the end of a job. If the probe is another thread's, no thread but the calling one is watched from now."""

@@ -41,6 +41,9 @@ class _Training:
     def set_phase(self, phase: Phase | None, epoch: int | None) -> None:
         self._run.probe.set_phase(phase, epoch)
 
+    def set_updates(self, updates: int) -> None:
+        self._run.probe.set_updates(updates)
+
     def log(self, metrics: Mapping[str, SupportsFloat]) -> None:
         self._run.log(metrics, complain=False)
 

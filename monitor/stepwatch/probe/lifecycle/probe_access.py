@@ -50,6 +50,10 @@ class ProbeAccess:
         if probe := self._own:
             probe.aside("following the trainer", probe.tracker.told, phase, epoch)
 
+    def set_updates(self, updates: int) -> None:
+        if probe := self._own:
+            probe.tracker.told_updates(updates)
+
     def end_step(self) -> None:
         """Judge and send the last step, which would otherwise wait for a fetch that may never come."""
         if probe := self._own:

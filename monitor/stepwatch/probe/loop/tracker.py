@@ -23,6 +23,7 @@ class Progress(Struct, Generic[B], eq=False, kw_only=True):
 
     batches: Sequence[B] = ()
     number: int = 0
+    update: int | None = None
     epoch: int | None = None
     phase: Phase | None = None
     """Settled by the first backward pass, by a fault or by the step's end."""
@@ -61,6 +62,9 @@ class Tracker(Generic[B, S]):
         self.current: S | None = None
         self.trained_last: S | None = None
         self.steps = steps
+        self.updates = steps
+        """How many are done. Those of one step count as one."""
+        self._sees_updates = True
         self.epoch: int | None = None
         self.fetches = self.clearings = 0
         """By these counts a check can tell whether the loop has gone on, or has cleared its gradients, since."""
@@ -87,8 +91,20 @@ class Tracker(Generic[B, S]):
             self._settle(step, "train" if self.looks_like_training(step) else "eval", counts)
         self._listener.step_ended(step)
 
-    def resume(self, steps: int) -> None:
-        self.steps = steps
+    def resume(self, steps: int, updates: int | None = None) -> None:
+        self.steps, self.updates = steps, steps if updates is None else updates
+
+    def told_updates(self, updates: int) -> None:
+        self.updates, self._sees_updates = updates, True
+
+    def update_may_pass_unseen(self) -> None:
+        """Steps have no count of updates from now on, until one is seen."""
+        self._sees_updates = False
+
+    def update_is_due(self, step: S) -> None:
+        """It counts even if a scaler leaves it out, as it does in the script's log."""
+        self.updates = step.update = step.update or self.updates + 1
+        self._sees_updates = True
 
     def told(self, phase: Phase | None, epoch: int | None) -> None:
         """A framework says what comes next. The step in progress still belongs to what came before."""
@@ -163,10 +179,12 @@ class Tracker(Generic[B, S]):
     def gradients_cleared(self) -> None:
         self.clearings += 1
 
-    def updated(self, step: S) -> None:
+    def updated(self, step: S, is_seen: bool = True) -> None:
         step.updated, batch = True, step.batches[0] if step.batches else None
         self._updates = self._updates + 1 if batch is self._updated_batch else 1
-        self._updated_batch = batch
+        self._updated_batch, self._sees_updates = batch, is_seen
+        if is_seen:
+            self.updates = step.update = step.update or self.updates + 1
 
     def failed(self, step: S) -> None:
         step.failed = True
@@ -181,6 +199,7 @@ class Tracker(Generic[B, S]):
     def place(self, record: S) -> None:
         """For one that is no step of its own, such as an alert's."""
         record.number, record.epoch = self.steps, self.epoch
+        record.update = self.updates if self._sees_updates else None
 
     def looks_like_training(self, step: S) -> bool:
         if step.phase or self.told_phase:
@@ -250,6 +269,7 @@ class Tracker(Generic[B, S]):
         elif source and step.called and not source.feed.training_passes:
             source.feed.note_evaluation(not step.in_training_mode or self.steps > 0)
         step.number, step.epoch = self.steps, self.epoch
+        step.update = self.updates + step.is_counted if self._sees_updates else None
 
     def _count_pass(self, source: Pass[B]) -> None:
         source.count()

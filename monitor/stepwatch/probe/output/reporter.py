@@ -111,6 +111,7 @@ def as_incident(report: Report, run: str, run_name: str, rank: int, settings: Se
         severity=finding.rule.severity,
         time=time.time(),
         step=step.number,
+        update=step.update,
         epoch=step.epoch,
         phase=step.phase or "train",
         summary=_text(summary),

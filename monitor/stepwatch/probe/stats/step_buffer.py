@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import itertools
 import threading
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import Protocol
 
 from msgspec import Struct
 
 from stepwatch.probe.runtime.containment import contain, contained
+from stepwatch.probe.stats.accumulation import Accumulation
 from stepwatch.probe.stats.baseline import History, Outline, Usual
 from stepwatch.probe.stats.labels import LabelSample
 from stepwatch.probe.stats.tensors import Measure, work_out_together
@@ -34,12 +35,14 @@ class Row(Struct, gc=False):
     sample: Sampled | None
     batch: Outline | None
     failed: bool
+    updated: bool = False
 
 
 class StepBuffer:
     def __init__(self, deliver: Callable[[Step], None]) -> None:
         self._deliver = deliver
         self._histories: dict[int, History] = {}
+        self._accumulations: defaultdict[int, Accumulation] = defaultdict(Accumulation)
         self._rows: deque[Row] = deque()
         self._lock = threading.RLock()
         self._sequence = itertools.count()
@@ -80,6 +83,7 @@ class StepBuffer:
         record.fields = {name: stats for name, measure in row.fields.items() if (stats := measure.stats())}
         record.output = row.output.stats() if row.output else None
         record.labels = row.labels.histogram() if row.labels else None
+        self._accumulations[record.thread].add(record, row.updated)
         if row.sample:
             row.sample.fill_in(record)
         if not row.failed:

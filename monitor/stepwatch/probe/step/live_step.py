@@ -196,6 +196,7 @@ class LiveStep(Progress[Batch], eq=False, kw_only=True):
         record = Step(
             sequence=0,
             step=self.number,
+            update=self.update,
             epoch=self.epoch,
             phase=self.phase or "eval",
             time=ended,
@@ -217,7 +218,7 @@ class LiveStep(Progress[Batch], eq=False, kw_only=True):
             later_losses = {f"loss {position}": loss for position, loss in enumerate(self.losses[1:], 2)}
             metrics = {name: _number(value) for name, value in (later_losses | (self.metrics or {})).items()}
             record.metrics = {name: value for name, value in metrics.items() if value is not None}
-        return Row(record, self.fields, self.output, self.labels, self.sample, outline, self.failed)
+        return Row(record, self.fields, self.output, self.labels, self.sample, outline, self.failed, self.updated)
 
 
 def _number(value: Reading | float) -> float | None:

@@ -1,0 +1,25 @@
+"""Under gradient accumulation, each update's own loss and gradient norm. They are what a trainer logs."""
+
+from __future__ import annotations
+
+from stepwatch.schema.records import Step
+
+
+class Accumulation:
+    """It is shown one thread's steps, in order."""
+
+    def __init__(self) -> None:
+        self._update: int | None = 0
+        self._loss = 0.0
+        self._accumulates = False
+
+    def add(self, record: Step, updated: bool) -> None:
+        if record.gradient_norm is None or record.loss is None:
+            return
+        # Until the optimizer is first used, steps have no count of updates.
+        goes_on = self._update in (record.update, None) or (record.update is None and self._update == 1)
+        self._update, self._loss = record.update, self._loss + record.loss if goes_on else record.loss
+        if updated and record.update and (self._accumulates or goes_on):
+            self._accumulates = True
+            # The gradients have added up, so the last backward pass has left the update's own.
+            record.update_loss, record.update_gradient_norm = self._loss, record.gradient_norm

@@ -12,6 +12,7 @@ from stepwatch.access import links
 from stepwatch.cli import dashboard_commands
 from stepwatch.cli.alerts import alerts
 from stepwatch.cli.daemon import daemon
+from stepwatch.cli.samples import samples
 from stepwatch.cli.shared import AsJson, named, print_json, read_records
 from stepwatch.errors import StepwatchError
 from stepwatch.home import spool
@@ -103,6 +104,7 @@ def rules() -> None:
 
 app.command()(dashboard_commands.demo)
 app.command()(dashboard_commands.dashboard)
+app.command()(samples)
 
 
 @app.command()

@@ -16,7 +16,7 @@ from stepwatch.errors import StepwatchError
 from stepwatch.home import spool
 from stepwatch.home.paths import Home
 from stepwatch.schema.records import Envelope, Incident, RunSummary, Step
-from stepwatch.schema.summaries import IncidentDetail, Series, Topic, Verdict, Window
+from stepwatch.schema.summaries import IncidentDetail, Series, StepSamples, StepsWanted, Topic, Verdict, Window
 from stepwatch.transport.client import NotFound
 
 
@@ -61,11 +61,15 @@ class OfflineReader:
         with self._spooled(run) as spooled:
             return spooled.series(run, topic, window)
 
-    def all_steps(self, run: str) -> Iterator[tuple[int, list[Step]]]:
+    def all_steps(self, run: str, wanted: StepsWanted | None = None) -> Iterator[tuple[int, list[Step]]]:
         with self._spooled(run) as spooled:
             with self._stored() as stored:
-                yield from stored.all_steps(run)
-            yield from spooled.all_steps(run)
+                yield from stored.all_steps(run, wanted)
+            yield from spooled.all_steps(run, wanted)
+
+    def samples(self, run: str, wanted: StepsWanted) -> Iterator[StepSamples]:
+        for block in queries.samples(self.all_steps(run, wanted)):
+            yield from block
 
     def snapshot_file(self, incident: str, name: str) -> bytes:
         try:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from stepwatch.daemon.alerts.outbox import Outbox
@@ -11,8 +12,8 @@ from stepwatch.daemon.liveness.known_processes import KnownProcesses
 from stepwatch.daemon.storage.store import Store
 from stepwatch.daemon.storage.verdicts import judge
 from stepwatch.home.paths import BATCH_FILE, CONTEXT_FILE, MANIFEST_FILE, STATE_FILE, Home
-from stepwatch.schema.records import Incident, RunSummary
-from stepwatch.schema.summaries import IncidentDetail, RunDetail, Verdict
+from stepwatch.schema.records import Incident, RunSummary, Step
+from stepwatch.schema.summaries import IncidentDetail, RunDetail, StepSamples, Verdict
 
 SNAPSHOT_FILES = (MANIFEST_FILE, BATCH_FILE, CONTEXT_FILE, STATE_FILE)
 MOST_EPOCHS = 1000
@@ -65,6 +66,11 @@ def incident_detail(home: Home, store: Store, incident_id: str) -> IncidentDetai
         deliveries=Outbox(store).deliveries(incident.id),
         snapshot_files=sizes,
     )
+
+
+def samples(blocks: Iterable[tuple[int, list[Step]]]) -> Iterator[list[StepSamples]]:
+    for rank, steps in blocks:
+        yield [StepSamples(step=s.step, rank=rank, samples=s.samples, loss=s.loss) for s in steps if s.samples]
 
 
 def snapshot_path(home: Home, incident_id: str, name: str) -> Path:

@@ -7,6 +7,10 @@ import time
 from stepwatch.schema.summaries import Verdict
 
 QUIET_SECONDS = 60
+NO_SAMPLES = (
+    'no samples are recorded for these steps. None are kept with capture = "none", without a DataLoader, '
+    "for a stream whose batches hold no key, or for old steps that were thinned to save disk space"
+)
 
 
 def state(verdict: Verdict) -> str:

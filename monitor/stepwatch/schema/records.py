@@ -154,6 +154,10 @@ class Step(Struct, kw_only=True, omit_defaults=True, gc=False):
     """The largest index into each table, and the table's size."""
     attention_score: float | None = None
     update_ratio: float | None = None
+    samples: tuple[int | Name, ...] = ()
+    """Its batch's dataset indices, or a stream's keys. With several loaders, those of the first."""
+    packed_samples: bytes = b""
+    """Indices travel and are stored in the format of `packed_indices.py`. The daemon hands them out as `samples`."""
 
 
 class SourceLine(Struct):
@@ -367,5 +371,5 @@ def _encodable(value: object, longest_text: int | None = None, finite_only: bool
     if isinstance(value, dict):
         return {_encodable(k, longest_text): _encodable(v, longest_text, finite_only) for k, v in value.items()}
     if isinstance(value, list | tuple):
-        return [_encodable(item, longest_text, finite_only) for item in value]
+        return [item if type(item) is int else _encodable(item, longest_text, finite_only) for item in value]
     return value

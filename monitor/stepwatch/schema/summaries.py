@@ -90,6 +90,21 @@ class Window(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
     most: Annotated[int, Meta(ge=2, le=2000)] = 500
 
 
+class StepsWanted(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
+    first: Count = 0
+    last: Count = 2**62
+    rank: Count | None = None
+    """None for all."""
+    phase: Phase = "train"
+
+
+class StepSamples(Struct, kw_only=True):
+    step: int
+    rank: int
+    samples: tuple[int | str, ...]
+    loss: float | None = None
+
+
 class Spread(Struct, gc=False):
     """One quantity over a stretch of steps. The three numbers describe the `count` finite readings, if any."""
 

@@ -20,7 +20,18 @@ from stepwatch.home import lease
 from stepwatch.home.paths import Home, daemon_url
 from stepwatch.schema import wire
 from stepwatch.schema.records import Envelope, Incident, Receipt, RunSummary, Step, from_json
-from stepwatch.schema.summaries import IncidentDetail, LabelHistory, RunDetail, Series, Table, Topic, Verdict, Window
+from stepwatch.schema.summaries import (
+    IncidentDetail,
+    LabelHistory,
+    RunDetail,
+    Series,
+    StepSamples,
+    StepsWanted,
+    Table,
+    Topic,
+    Verdict,
+    Window,
+)
 from stepwatch.settings import check_url
 from stepwatch.transport import services
 
@@ -30,6 +41,7 @@ PAST_DAMAGE = (
     "the database was damaged, so records may be missing; the damaged file is kept as stepwatch-damaged-*.db "
     "in the daemon's home, and deleting it ends this notice"
 )
+T = TypeVar("T")
 Identified = TypeVar("Identified", Incident, RunSummary)
 
 
@@ -154,14 +166,10 @@ class Client:
 
     def all_steps(self, run: str) -> Iterator[tuple[int, list[Step]]]:
         """Every stored step with its rank, some hundreds at a time."""
-        with self._response("GET", f"/runs/{run}/export") as response:
-            pending = b""
-            # Not readline(), which takes a reply that is cut short for its end.
-            while chunk := response.read(2**20):
-                *lines, pending = (pending + chunk).split(b"\n")
-                for line in lines:
-                    block = from_json(line, _Exported)
-                    yield block.rank, block.steps
+        return ((block.rank, block.steps) for block in self._lines(f"/runs/{run}/export", _Exported))
+
+    def samples(self, run: str, wanted: StepsWanted) -> Iterator[StepSamples]:
+        return self._lines(f"/runs/{run}/samples?{_query(wanted)}", StepSamples)
 
     def remove_run(self, run: str) -> None:
         self._call("DELETE", f"/runs/{run}")
@@ -177,6 +185,15 @@ class Client:
 
     def stop(self) -> None:
         self._call("POST", "/stop")
+
+    def _lines(self, path: str, kind: type[T]) -> Iterator[T]:
+        with self._response("GET", path) as response:
+            pending = b""
+            # Not readline(), which takes a reply that is cut short for its end.
+            while chunk := response.read(2**20):
+                *lines, pending = (pending + chunk).split(b"\n")
+                for line in lines:
+                    yield from_json(line, kind)
 
     def _new_connection(self) -> http.client.HTTPConnection:
         # http.client, because the higher-level clients send even loopback traffic to http_proxy.
@@ -216,8 +233,8 @@ class Client:
         raise kind(f"the daemon said {response.status}: {cause}")
 
 
-def _query(window: Window) -> str:
-    return urlencode(msgspec.structs.asdict(window))
+def _query(parameters: msgspec.Struct) -> str:
+    return urlencode({name: value for name, value in msgspec.structs.asdict(parameters).items() if value is not None})
 
 
 def pick(records: Sequence[Identified], wanted: str, noun: str) -> Identified:

@@ -38,7 +38,7 @@ from stepwatch.home import spool
 from stepwatch.home.paths import Home
 from stepwatch.schema import wire
 from stepwatch.schema.records import WIRE_VERSION, to_json
-from stepwatch.schema.summaries import Topic, Window
+from stepwatch.schema.summaries import StepsWanted, Topic, Window
 
 CATCH_UP_SECONDS = 3
 T = TypeVar("T")
@@ -114,6 +114,11 @@ def create_app(
         lines = (to_json({"rank": rank, "steps": steps}) + b"\n" for rank, steps in blocks)
         return StreamingResponse(lines, media_type="application/x-ndjson")
 
+    def samples(request: Request) -> Response:
+        blocks = queries.samples(store.all_steps(known_run(request), _parameters(request, StepsWanted)))
+        lines = (b"".join(to_json(step) + b"\n" for step in block) for block in blocks)
+        return StreamingResponse(lines, media_type="application/x-ndjson")
+
     def remove_run(request: Request) -> Response:
         parts.upkeep.remove_run(known_run(request))
         return _json({})
@@ -125,13 +130,13 @@ def create_app(
         topic: Topic = request.path_params["topic"]
         if topic not in get_args(Topic):
             raise HTTPException(404, f"no such topic; there are {', '.join(get_args(Topic))}")
-        found = store.table(known_run(request), topic, _window(request))
+        found = store.table(known_run(request), topic, _parameters(request, Window))
         if request.headers.get("accept") == "application/msgpack":
             return Response(msgspec.msgpack.encode(found), media_type="application/msgpack")
         return _finite_json(found)
 
     def labels(request: Request) -> Response:
-        return _finite_json(store.labels(known_run(request), _window(request)))
+        return _finite_json(store.labels(known_run(request), _parameters(request, Window)))
 
     def incidents(request: Request) -> Response:
         catch_up()
@@ -191,6 +196,7 @@ def create_app(
             route("DELETE", "/runs/{run}", remove_run),
             route("GET", "/runs/{run}/export", export),
             route("GET", "/runs/{run}/series/{topic}", series),
+            route("GET", "/runs/{run}/samples", samples),
             route("GET", "/runs/{run}/labels", labels),
             route("GET", "/incidents", incidents),
             route("GET", "/incidents/{incident}", incident),
@@ -239,9 +245,9 @@ async def _body(request: Request, largest: int) -> AsyncIterator[bytes]:
         yield chunk
 
 
-def _window(request: Request) -> Window:
+def _parameters(request: Request, kind: type[T]) -> T:
     try:
-        return msgspec.convert(dict(request.query_params), Window, strict=False)
+        return msgspec.convert(dict(request.query_params), kind, strict=False)
     except msgspec.ValidationError as error:
         raise HTTPException(400, str(error)[:300]) from None
 

@@ -27,6 +27,8 @@ _BULKY_FIELDS = {
     "layers": ("activations", "gradients", "weights"),
     "memory": ("memory",),
     "metrics": ("metrics",),
+    "samples": (),
+    "packed_samples": (),
 }
 """With the topics that need them."""
 

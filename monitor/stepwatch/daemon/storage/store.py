@@ -19,8 +19,9 @@ from stepwatch.daemon.storage.blocks import Block, RecentSteps
 from stepwatch.daemon.storage.merging import labelled_as, merge_run, merged
 from stepwatch.daemon.storage.rollups import LABELS, OF_STREAM, SERIES, Stream
 from stepwatch.errors import StepwatchError
+from stepwatch.schema.packed_indices import unpack
 from stepwatch.schema.records import Envelope, Incident, Phase, RunSummary, Step
-from stepwatch.schema.summaries import Epoch, LabelHistory, Rank, Series, Table, Topic, Window
+from stepwatch.schema.summaries import Epoch, LabelHistory, Rank, Series, StepsWanted, Table, Topic, Window
 
 LARGEST_CHECKED_WHOLE = 32 * 2**20
 """At the start. In a larger file, damage among the steps is found when they are used."""
@@ -157,14 +158,18 @@ class Store:
     def has_run(self, run: str) -> bool:
         return bool(self._rows("SELECT 1 FROM runs WHERE id = ?", run))
 
-    def all_steps(self, run: str) -> Iterator[tuple[int, list[Step]]]:
+    def all_steps(self, run: str, wanted: StepsWanted | None = None) -> Iterator[tuple[int, list[Step]]]:
         """Every stored step with its rank, a block at a time: by rank, and training before evaluation."""
         query = "SELECT rank, phase FROM streams WHERE run = ? ORDER BY rank, phase DESC"
+        first, last = (wanted.first, wanted.last) if wanted else (0, 2**62)
         # The caller cannot start again once it has passed some blocks on.
         for rank, phase in self.repairing(lambda: self._rows(query, run)):
+            if wanted and (phase != wanted.phase or wanted.rank not in (None, rank)):
+                continue
             stream = Stream(run, rank, phase)
-            for identity, loose in self.repairing(functools.partial(self._list_blocks, stream)):
-                if steps := loose or self.repairing(functools.partial(self._packed_steps, stream, identity)):
+            for identity, loose in self.repairing(functools.partial(self._list_blocks, stream, first, last)):
+                stored = loose or self.repairing(functools.partial(self._packed_steps, stream, identity))
+                if steps := [_unpacked(step) for step in stored if first <= step.step <= last]:
                     yield rank, sorted(steps, key=lambda step: step.sequence)
 
     def latest_steps(self, run: str, process: str, most: int) -> list[Step]:
@@ -294,10 +299,12 @@ class Store:
         if self._has_log:
             self._db.execute(f"PRAGMA synchronous = {'FULL' if wanted else 'NORMAL'}")
 
-    def _list_blocks(self, stream: Stream) -> list[tuple[int, list[Step]]]:
+    def _list_blocks(self, stream: Stream, first: int, last: int) -> list[tuple[int, list[Step]]]:
         """A loose block may be packed at any time, so its steps are read at once. The others keep their ids."""
         query = f"SELECT id, CASE state WHEN {blocks.LOOSE} THEN record END FROM blocks WHERE {OF_STREAM}"
-        rows = self._rows(f"{query} ORDER BY first_step, id", *stream)
+        rows = self._rows(
+            f"{query} AND last_step >= ? AND first_step <= ? ORDER BY first_step, id", *stream, first, last
+        )
         return [(identity, Block(blocks.LOOSE, loose).steps() if loose else []) for identity, loose in rows]
 
     def _packed_steps(self, stream: Stream, identity: int) -> list[Step]:
@@ -367,3 +374,9 @@ class Store:
             "INSERT OR REPLACE INTO incidents VALUES (?, ?, ?, ?, ?, ?)", (*columns, msgspec.msgpack.encode(incident))
         )
         return not row
+
+
+def _unpacked(step: Step) -> Step:
+    if step.packed_samples:
+        step.samples, step.packed_samples = unpack(step.packed_samples), b""
+    return step

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import copy
 import operator
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 from torch.utils.data import IterableDataset, Subset
+
+_MOST_COPIED = 2**21
 
 
 class Reference:
@@ -22,7 +26,9 @@ class Reference:
         self.subsets: list[Any] = []
         """The indices of each Subset, outermost first."""
         while isinstance(dataset, Subset):
-            self.subsets.append(dataset.indices)
+            # A script may shuffle them in place before the last steps of a pass have been recorded.
+            is_copied = isinstance(dataset.indices, list | np.ndarray) and len(dataset.indices) <= _MOST_COPIED
+            self.subsets.append(copy.copy(dataset.indices) if is_copied else dataset.indices)
             dataset = dataset.dataset
 
     def index_of(self, key: int) -> int:

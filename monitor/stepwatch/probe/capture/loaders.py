@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 from torch.utils.data import IterableDataset
 
 from stepwatch.probe.capture import datasets
@@ -22,6 +23,7 @@ from stepwatch.probe.runtime.sites import Site
 from stepwatch.probe.runtime.torch_compat import Loading, batches_given
 
 MOST_WAITING = 64
+_CHANGEABLE = (list, np.ndarray)
 
 
 @dataclass(slots=True)
@@ -87,7 +89,7 @@ class Loaders:
             assert loading
         if loading.has_indices:
             task = torch_compat.next_task(iterator) if loading.workers else 0
-            iteration.requests[task] = keys.copy() if isinstance(keys, list) else keys
+            iteration.requests[task] = keys.copy() if isinstance(keys, _CHANGEABLE) else keys
         return iteration
 
     def delivered(

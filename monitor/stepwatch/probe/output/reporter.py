@@ -142,7 +142,7 @@ class Reporter:
         self._recent: defaultdict[int, deque[Batch]] = defaultdict(lambda: deque(maxlen=EARLIER_BATCHES))
         """Each thread's last few batches. The budget may take the tensors of the large ones away."""
         self._latest: dict[Phase | None, Batch] = {}
-        self.claims, self.buffer = Claims(Board()), StepBuffer(sender.add_step)
+        self.claims, self.buffer = Claims(Board()), StepBuffer(sender.add_step, lambda: self.settings.capture)
         self._on_incident, self._lock = on_incident, threading.RLock()
         self._followed: set[str] = set()
         self._by_cause: dict[object, Incident] = {}

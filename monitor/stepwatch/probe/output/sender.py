@@ -31,7 +31,7 @@ from stepwatch.transport.delivery import DeliveryQueue, deliver_one
 
 MOST_QUEUED = 20_000
 FULL_ENVELOPE = 500
-"""In steps. A layer's statistics count for a tenth of one."""
+"""In steps. A layer's statistics count for a tenth of one, and so do 800 bytes of indices or two keys."""
 PAUSE_SECONDS = 1
 """A round costs the run about a millisecond however little it carries. An incident never waits for one."""
 FIRST_PAUSE_SECONDS = 0.25
@@ -219,9 +219,9 @@ class Sender:
             self._empty_queue()
             is_due = is_last or bool(self._steps) or time.monotonic() - self._sent_at > HEARTBEAT_SECONDS
             while is_due and not self._abandoned:
-                self._queue_steps()
+                was_full = self._queue_steps()
                 self._empty_queue()
-                self._sent_at, is_due = time.monotonic(), len(self._steps) >= (1 if is_last else FULL_ENVELOPE)
+                self._sent_at, is_due = time.monotonic(), bool(self._steps) and (is_last or was_full)
         except StepwatchError as error:
             # A local daemon that has gone is started again, which has a line of its own.
             with contextlib.suppress(StepwatchError):
@@ -268,15 +268,17 @@ class Sender:
         except OSError as error:
             self._cannot_write(error)
 
-    def _queue_steps(self) -> None:
-        """One envelope of them. With no steps it is a heartbeat."""
+    def _queue_steps(self) -> bool:
+        """One envelope of them. With no steps it is a heartbeat. Returns whether it is full."""
         steps, weight = [], 0.0
         # At exit two threads may be here, and neither may find steps missing from both queues.
         with self._lock:
             while self._steps and weight < FULL_ENVELOPE:
                 steps.append(self._steps.popleft())
-                weight += 1 + len(steps[-1].layers) / 10
+                last = steps[-1]
+                weight += 1 + (len(last.layers) + len(last.packed_samples) / 800 + len(last.samples) / 2) / 10
             self._queue.add(self._envelope(steps, []))
+        return weight >= FULL_ENVELOPE
 
     def _start_uploads(self, snapshots: list[str]) -> None:
         """On a thread of their own, so that heartbeats go on."""

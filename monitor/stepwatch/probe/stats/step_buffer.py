@@ -5,17 +5,19 @@ from __future__ import annotations
 import itertools
 import threading
 from collections import defaultdict, deque
-from collections.abc import Callable
-from typing import Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
 from msgspec import Struct
 
 from stepwatch.probe.runtime.containment import contain, contained
+from stepwatch.probe.stats import sample_keys
 from stepwatch.probe.stats.accumulation import Accumulation
 from stepwatch.probe.stats.baseline import History, Outline, Usual
 from stepwatch.probe.stats.labels import LabelSample
 from stepwatch.probe.stats.tensors import Measure, work_out_together
 from stepwatch.schema.records import Phase, Step
+from stepwatch.settings import Capture
 
 MOST_WAITING = 1024
 MOST_WAITING_BYTES = 16 * 2**20
@@ -36,11 +38,15 @@ class Row(Struct, gc=False):
     batch: Outline | None
     failed: bool
     updated: bool = False
+    keys: Any = None
+    """What the sampler gave for its batch, or a stream's keys."""
+    subsets: Sequence[Any] | None = None
+    """The indices of the Subsets that the keys lead through. None for a stream."""
 
 
 class StepBuffer:
-    def __init__(self, deliver: Callable[[Step], None]) -> None:
-        self._deliver = deliver
+    def __init__(self, deliver: Callable[[Step], None], capture: Callable[[], Capture] = lambda: "none") -> None:
+        self._deliver, self._capture = deliver, capture
         self._histories: dict[int, History] = {}
         self._accumulations: defaultdict[int, Accumulation] = defaultdict(Accumulation)
         self._rows: deque[Row] = deque()
@@ -62,6 +68,8 @@ class StepBuffer:
             # An incident waits for this, and must not be lost with it.
             with contained("working out statistics"):
                 work_out_together([m for row in rows for m in (*row.fields.values(), row.output)])
+            with contained("listing the steps' samples"):
+                sample_keys.fill_in(rows, self._capture())
             for row in rows:
                 try:
                     self._deliver(self._finished(row))

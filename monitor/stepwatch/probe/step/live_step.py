@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from stepwatch.probe.capture.batches import Batch
 from stepwatch.probe.capture.buffers import BufferCopy
 from stepwatch.probe.capture.models import Model
+from stepwatch.probe.capture.stream_keys import keys_in
 from stepwatch.probe.capture.tape import Call, Tape
 from stepwatch.probe.loop.tracker import Progress
 from stepwatch.probe.runtime.randomness import RandomState
@@ -210,15 +211,31 @@ class LiveStep(Progress[Batch], eq=False, kw_only=True):
             job=job,
             thread=self.thread,
         )
+        keys = subsets = None
         if self.batches:
-            origin = self.batches[0].origin
+            origin, keys = self.batches[0].origin, self.batches[0].keys
+            if keys is None:
+                keys = keys_in(self.batches[0])
+            else:
+                subsets = origin.dataset.subsets
             record.feed = origin.training_name if self.phase == "train" else origin.evaluation_name
             record.batches_left = self.batches[0].batches_left
         if self.metrics or len(self.losses) > 1:
             later_losses = {f"loss {position}": loss for position, loss in enumerate(self.losses[1:], 2)}
             metrics = {name: _number(value) for name, value in (later_losses | (self.metrics or {})).items()}
             record.metrics = {name: value for name, value in metrics.items() if value is not None}
-        return Row(record, self.fields, self.output, self.labels, self.sample, outline, self.failed, self.updated)
+        return Row(
+            record,
+            self.fields,
+            self.output,
+            self.labels,
+            self.sample,
+            outline,
+            self.failed,
+            self.updated,
+            keys,
+            subsets,
+        )
 
 
 def _number(value: Reading | float) -> float | None:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from types import TracebackType
 from typing import TYPE_CHECKING, Literal, SupportsFloat
 
@@ -72,6 +72,7 @@ def watch(
     capture: Literal["full", "indices", "none"] | None = None,
     webhook: str | None = None,
     valid: Mapping[str, tuple[float, float]] | None = None,
+    exclude: Iterable[int] | str | os.PathLike[str] | None = None,
 ) -> Run:
     """Watch the training in this process, until the process or the `with` block ends.
 
@@ -89,7 +90,7 @@ def watch(
     if model is not None and not isinstance(model, nn.Module):
         raise StepwatchError(f"watch() takes a torch.nn.Module, not {type(model).__name__}; pass a name as name=...")
     watching, owned = session.begin(
-        name=name, on_fault=on_fault, capture=capture, webhook=webhook, valid=valid and dict(valid)
+        name=name, on_fault=on_fault, capture=capture, webhook=webhook, valid=valid and dict(valid), exclude=exclude
     )
     if watching and model is not None:
         watching.run.probe.register(model)

@@ -7,7 +7,9 @@ from __future__ import annotations
 
 import codecs
 import json
+import operator
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
 from urllib.parse import urlsplit
@@ -19,6 +21,7 @@ from stepwatch.errors import StepwatchError, suggestion
 from stepwatch.home.paths import Home, is_switched_on
 from stepwatch.schema.records import Tuning
 from stepwatch.system import startup
+from stepwatch.text import sample_list
 
 CONFIG_FILE = "stepwatch.toml"
 OnFault = Literal["report", "stop", "skip", "recover"]
@@ -39,6 +42,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     max_skips_in_a_row: Annotated[int, Meta(ge=1)] = 10
     valid: dict[str, tuple[float, float]] = {}
     rules: dict[str, Tuning] = {}
+    exclude: tuple[str, ...] = ()
+    """Each is a list of indices, as in "12,57", or a file's absolute path."""
 
 
 Megabytes = Annotated[float, Meta(gt=0, le=1e9)]
@@ -170,6 +175,8 @@ def _checked(key: str, value: object, where: str) -> Any:
         raise StepwatchError(f"{where} is not a setting; {suggestion(key, list(_TYPES))}")
     if key in _TABLES:
         return _checked_table(key, value, where)
+    if key == "exclude":
+        return _checked_exclusions(value, where)
     kind = _TYPES[key]
     if key == "webhook":
         return check_url(str(value), where)
@@ -181,6 +188,18 @@ def _checked(key: str, value: object, where: str) -> Any:
         return msgspec.convert(value, kind, strict=False)
     except msgspec.ValidationError as error:
         raise StepwatchError(f"{where} cannot be {value!r}: {error}") from None
+
+
+def _checked_exclusions(value: object, where: str) -> tuple[str, ...]:
+    given: list[Any] = [value] if isinstance(value, str | os.PathLike) or not isinstance(value, Iterable) else [*value]
+    files = [str(each) for each in given if isinstance(each, str | os.PathLike)]
+    try:
+        indices = [operator.index(each) for each in given if not isinstance(each, str | os.PathLike)]
+    except TypeError:
+        indices = [-1]
+    if min(indices, default=0) < 0 or any(isinstance(each, bool) for each in given):
+        raise StepwatchError(f"{where} must be indices from 0, as in [12, 57], or a file's name")
+    return tuple(map(sample_list.source_of, filter(None, [*files, ",".join(map(str, indices))])))
 
 
 def _checked_table(key: str, value: object, where: str) -> dict[str, Any]:

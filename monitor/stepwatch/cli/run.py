@@ -20,6 +20,7 @@ _OPTIONS = {
         "full|indices|none",
         "What to save of a failing batch: its content (the default), only its dataset indices, or nothing.",
     ),
+    "--exclude": ("12,57|FILE", "Never train on these samples: their indices, or a file with one on each line."),
     "--webhook": ("URL", "Send each incident to this webhook URL."),
     "--valid": ("FIELD=LOW..HIGH", "The valid range of a batch field, such as image=0..1. You can repeat it."),
     "--rule": ("RULE=off|N", "Turn a rule off, or tune it: 2 makes a warning half as sensitive. You can repeat it."),
@@ -37,7 +38,7 @@ def run(words: Sequence[str]) -> NoReturn:
     is_command = rest[:1] == ["--"]
     target = launching.parse_target(rest[is_command:], is_command)
     options = {name: values[-1] for name, values in vars(given).items() if values and name != "rule"}
-    options |= {"valid": ",".join(given.valid or ()), "rules": ",".join(given.rule or ())}
+    options |= {"valid": ",".join(given.valid or ()), "rules": ",".join(given.rule or ()), "exclude": given.exclude}
     launching.exit_like(supervisor.supervise(target, lambda: load_choices(**options)))
 
 

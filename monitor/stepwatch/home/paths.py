@@ -99,6 +99,10 @@ class Home:
     def limits(self) -> Path:
         return self.root / "limits.toml"
 
+    def excluded(self, run: str) -> Path:
+        """The samples that `recover` has kept out of a run."""
+        return self.root / "excluded" / f"{run}.txt"
+
     def service_file(self, service: str, suffix: str) -> Path:
         # A home may be shared by several hosts, and a port or a process id means something on only one.
         return self.root / f"{service}-{socket.gethostname()}.{suffix}"

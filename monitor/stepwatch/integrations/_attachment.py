@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 # Under `stepwatch run`, importing torch starts the probe, which must not be half imported then.
@@ -23,6 +24,7 @@ class Attachment:
         capture: Capture | None = None,
         webhook: str | None = None,
         valid: Mapping[str, tuple[float, float]] | None = None,
+        exclude: Iterable[int] | str | os.PathLike[str] | None = None,
     ) -> None:
         self._options: dict[str, object] = {
             "name": name,
@@ -31,7 +33,7 @@ class Attachment:
             "webhook": webhook,
             "valid": valid and dict(valid),
         }
-        changed(Settings(), **self._options)
+        self._options["exclude"] = changed(Settings(), **self._options, exclude=exclude).exclude or None
         self._last: tuple[weakref.ref[object], Checkpoint] | None = None
 
     def __getstate__(self) -> dict[str, Any]:

@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 from torch.utils.data import IterableDataset, Subset
 
+from stepwatch.text.sample_list import DatasetLabel
+
 _MOST_COPIED = 2**21
 
 
@@ -30,6 +32,9 @@ class Reference:
             is_copied = isinstance(dataset.indices, list | np.ndarray) and len(dataset.indices) <= _MOST_COPIED
             self.subsets.append(copy.copy(dataset.indices) if is_copied else dataset.indices)
             dataset = dataset.dataset
+        whole = length(dataset) if self.subsets else self.length
+        self.label = None if dataset is None else DatasetLabel(type(dataset).__name__, whole)
+        """Of the dataset beneath any Subsets."""
 
     def index_of(self, key: int) -> int:
         """The index into the dataset beneath any Subsets."""
@@ -45,6 +50,12 @@ def whole_numbers(keys: object) -> list[int] | None:
         return [operator.index(key) for key in (keys if isinstance(keys, Sequence) else [keys])]  # type: ignore[arg-type]
     except TypeError:
         return None
+
+
+def beneath(dataset: Any) -> Any:
+    while isinstance(dataset, Subset):
+        dataset = dataset.dataset
+    return dataset
 
 
 def beneath_subsets(dataset: Any, index: int) -> tuple[Any, int]:

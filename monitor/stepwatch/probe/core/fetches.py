@@ -48,6 +48,13 @@ class Fetches:
         self._steps.fetched(source, waited)
         return grad_enabled and (source.feed.training_passes > 0 or not source.feed.evaluates)
 
+    def are_for_evaluation(self) -> bool:
+        """A guess, from what the trainer has said or from the models' mode."""
+        if phase := self._tracker.told_phase:
+            return phase == "eval"
+        modules = [module for model in self._steps.context.models.in_use() if (module := model.module()) is not None]
+        return bool(modules) and not any(module.training for module in modules)
+
     def exhausted(self) -> None:
         self._shared.progress.between_passes(self._tracker.steps, self._tracker.epoch)
 

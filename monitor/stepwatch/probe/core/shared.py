@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from stepwatch.probe.capture.budget import Budget
+from stepwatch.probe.capture.exclusions import Exclusions
 from stepwatch.probe.capture.field_names import Naming
 from stepwatch.probe.capture.loaders import Loaders
 from stepwatch.probe.capture.models import Model
@@ -34,7 +35,14 @@ class Injector(Protocol):
 
 
 class Shared:
-    def __init__(self, settings: Settings, reports: Reports, injector: Injector | None = None) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        reports: Reports,
+        injector: Injector | None = None,
+        exclusions: Exclusions | None = None,
+    ) -> None:
+        self.exclusions = exclusions or Exclusions(settings)
         self.reports, self.injector = reports, injector
         self.budget = Budget(settings.batch_memory_mb * 1e6)
         self.loaders, self.progress = Loaders(self.budget), ProgressMarker()
@@ -44,6 +52,7 @@ class Shared:
 
     def adjust(self, settings: Settings) -> None:
         self.settings = settings
+        self.exclusions.adjust(settings)
         self.loaders.name_fields(None if settings.capture == "full" else Naming(settings.valid))
         self.progress.show_samples(settings.capture != "none")
 

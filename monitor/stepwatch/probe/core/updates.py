@@ -55,6 +55,8 @@ class Updates:
             self._shared.injector.before_update(optimizer)
         if not policy.sees_updates:
             policy.update_was_seen()
+            if refusal := self._shared.exclusions.refusal():
+                policy.interrupt(refusal)
         if step and not is_certain:
             self._tracker.update_is_due(step)
         if is_among_ranks := self._agreement.is_open:

@@ -125,6 +125,9 @@ class Policy:
         if self.is_dropping:
             self.is_dropping, self._skipped_at = False, self._models.tick
 
+    def interrupt(self, error: Exception) -> None:
+        self.interruption = self.interruption or error
+
     def take_interruption(self) -> Exception:
         assert self.interruption
         self.raised, self.interruption = self.interruption, None

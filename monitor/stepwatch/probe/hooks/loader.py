@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils.data import get_worker_info
+from torch.utils.data import IterableDataset, get_worker_info
 
+from stepwatch.probe.capture.stand_ins import NoStandIn
 from stepwatch.probe.core.probe import Probe
 from stepwatch.probe.hooks.threads import Threads
 from stepwatch.probe.hooks.wrapping import Function, install, refusal_to_rerun, unrecorded
@@ -26,7 +28,7 @@ def hook_loaders(patches: Patches, threads: Threads, in_loader_worker: Callable[
     create_fetcher: Function = torch_compat.DatasetKind.create_fetcher
 
     def next_index(iterator: Any) -> Any:
-        keys = next_keys(iterator)
+        keys = _allowed_keys(threads, iterator, next_keys) if shared.exclusions.is_active else next_keys(iterator)
         try:
             iteration = None if threads.is_closed else shared.loaders.requested(iterator, keys)
             if iteration and (probe := threads.here.probe) and iteration.loading and not iteration.loading.workers:
@@ -58,8 +60,9 @@ def hook_loaders(patches: Patches, threads: Threads, in_loader_worker: Callable[
             try:
                 value = site.call(take, (iterator,), {}) if site else take(iterator)
             except Exception as error:
-                _note_failure(threads, probe, error, iterator, site)
-                raise
+                if (made := _go_on(threads, probe, error, iterator, site, take)) is None:
+                    raise
+                (value,) = made
             try:
                 if began is not None:
                     records = probe.fetches.end(iterator, value, site, began)
@@ -79,23 +82,60 @@ def hook_loaders(patches: Patches, threads: Threads, in_loader_worker: Callable[
         return create_fetcher(*args, **kwargs)
 
     for owner, name in ((base, "__init__"), (torch_compat.WorkersIterator, torch_compat.RESET)):
-        install(patches, owner, name, _beginning(getattr(owner, name), threads))
+        install(patches, owner, name, _beginning(getattr(owner, name), threads, is_new=owner is base))
     install(patches, base, torch_compat.NEXT_INDEX, next_index)
     install(patches, base, "__next__", __next__)
     install(patches, torch_compat.DatasetKind, "create_fetcher", fetcher)
 
 
-def _beginning(begin: Function, threads: Threads) -> Function:
+def _beginning(begin: Function, threads: Threads, *, is_new: bool) -> Function:
     def wrapper(iterator: Any, loader: Any, *args: Any, **kwargs: Any) -> Any:
         if is_compiling() or threads.is_closed:
             return begin(iterator, loader, *args, **kwargs)
-        call = sites.direct_call
+        call, exclusions = sites.direct_call, threads.shared.exclusions
         with contained("following a loader"):
             threads.shared.loaders.began(loader, iterator)
+            exclusions.begin_pass(iterator)
             call = Site.of(sys._getframe(1)).call
-        return unrecorded(threads.here.probe, call, (begin, (iterator, loader, *args), kwargs), {})
+        result = unrecorded(threads.here.probe, call, (begin, (iterator, loader, *args), kwargs), {})
+        if is_new and exclusions.is_active and isinstance(loader.dataset, IterableDataset):
+            with contained("excluding samples"):
+                exclusions.filter_stream(iterator, threads.shared.loaders.follow(iterator), _seems_to_evaluate(threads))
+        return result
 
     return wrapper
+
+
+def _allowed_keys(threads: Threads, iterator: Any, next_keys: Function) -> object:
+    """An error here is not contained: the run would train on what it was told to leave out."""
+    shared, draw = threads.shared, functools.partial(next_keys, iterator)
+    keys = shared.exclusions.next_keys(iterator, draw)
+    if threads.is_closed or not (
+        (iteration := shared.loaders.follow(iterator)).loading and iteration.loading.has_indices
+    ):
+        return keys
+    return shared.exclusions.without_excluded(iterator, iteration, keys, draw, _seems_to_evaluate(threads))
+
+
+def _seems_to_evaluate(threads: Threads) -> bool:
+    probe = threads.here.probe or threads.consumer()
+    return bool(probe and probe.tracker.trained_last and probe.fetches.are_for_evaluation())
+
+
+def _go_on(
+    threads: Threads, probe: Probe | None, error: Exception, iterator: Any, site: Site | None, take: Function
+) -> tuple[Any] | None:
+    """The batch to hand over in spite of the loader's error, if there is one."""
+    while isinstance(error, NoStandIn):
+        try:
+            return (take(iterator),)
+        except NoStandIn:
+            continue
+        except Exception as later:
+            _note_failure(threads, probe, later, iterator, site)
+            raise later from None
+    _note_failure(threads, probe, error, iterator, site)
+    return None
 
 
 def _fetch_unseen(threads: Threads, probe: Probe | None, take: Function, iterator: Any) -> Any:
@@ -104,8 +144,9 @@ def _fetch_unseen(threads: Threads, probe: Probe | None, take: Function, iterato
     try:
         value = site.call(take, (iterator,), {}) if site else take(iterator)
     except Exception as error:
-        _note_failure(threads, probe, error, iterator, site)
-        raise
+        if (made := _go_on(threads, probe, error, iterator, site, take)) is None:
+            raise
+        (value,) = made
     with contained("keeping a batch"):
         consumer = probe or threads.consumer()
         steps, keys = consumer.tracker.steps if consumer else 0, shared.injector and shared.injector.served_keys()

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from stepwatch.home import identity
 from stepwatch.home.paths import Home
+from stepwatch.probe.capture.exclusions import Exclusions
 from stepwatch.probe.core.probe import Probe
 from stepwatch.probe.core.shared import Shared
 from stepwatch.probe.heartbeat.writer import Heartbeat
@@ -34,6 +35,7 @@ class Job:
         rank: int,
         in_loader_worker: Callable[[], None],
         on_incident: Callable[[Incident], None],
+        exclusions: Exclusions,
         steps: int = 0,
         number: int = 0,
     ) -> None:
@@ -42,7 +44,7 @@ class Job:
             home, run, rank, settings.rules, lambda: self._reporter.buffer.catch_up(), lambda: self._heartbeat.vitals()
         )
         self._reporter: Reporter = Reporter(home, settings, self.sender, on_incident)
-        self.threads = Threads(Shared(settings, self._reporter), steps, number)
+        self.threads = Threads(Shared(settings, self._reporter, exclusions=exclusions), steps, number)
         self._heartbeat: Heartbeat = Heartbeat(home, self.sender, self.threads.shared.progress)
         self._hooks = Hooks(self.threads, in_loader_worker)
         self._unshown: str | None = None

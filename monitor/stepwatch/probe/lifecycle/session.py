@@ -122,7 +122,9 @@ class Session:
 
 def begin(continuing: identity.Checkpoint | None = None, /, **given: object) -> tuple[Session | None, bool]:
     """The session to use, if any, and whether this call started it. A bad argument raises; nothing else does."""
-    changed(Settings(), **given)
+    if (checked := changed(Settings(), **given)).exclude:
+        # It may have been given as an iterator, which can be read only once.
+        given["exclude"] = checked.exclude
     with _beginning:
         return _begin(continuing, given)
 

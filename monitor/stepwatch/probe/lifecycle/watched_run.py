@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from stepwatch.errors import StepwatchError
 from stepwatch.home import identity
 from stepwatch.home.paths import Home
+from stepwatch.probe.capture.exclusions import Exclusions
 from stepwatch.probe.lifecycle import launch_record
 from stepwatch.probe.lifecycle.job import Job
 from stepwatch.probe.lifecycle.probe_access import ProbeAccess
@@ -37,6 +38,7 @@ class WatchedRun:
         """Its training is over, as after a notebook's cell, so the next `watch()` is for another run."""
         self.place = RunAndRank(self.home, settings)
         self._finding_logger: Callable[[Incident], None] | None = None
+        self._exclusions = self._new_exclusions()
         self._job = self._new_job()
         self._status: RunStatus = "finished"
 
@@ -163,6 +165,8 @@ class WatchedRun:
         with contained("beginning the next run"):
             self._job.deliver(self.place.ending_to_tell(self._job.finish(self._status)))
             self.place, self._status = RunAndRank(self.home, self.settings), "finished"
+            self._exclusions.say_what_was_left_out()
+            self._exclusions = self._new_exclusions()
             self._job = self._new_job()
             self._job.start()
             self.join_group()
@@ -176,6 +180,8 @@ class WatchedRun:
         """Judge what is left and stop watching."""
         self._status = self._job.finish(self._status)
         self.is_watched = False
+        with contained("counting the excluded samples"):
+            self._exclusions.say_what_was_left_out()
 
     def deliver(self) -> None:
         self._job.deliver(self.place.ending_to_tell(self._status))
@@ -185,9 +191,22 @@ class WatchedRun:
         self._job.stop()
         self.is_watched = False
 
+    def _new_exclusions(self) -> Exclusions:
+        return Exclusions(self.settings, lambda: self.home.excluded(self.place.run.id))
+
     def _new_job(self, steps: int = 0, number: int = 0) -> Job:
         run, rank = self.place.run, self.place.rank
-        return Job(self.home, self.settings, run, rank, self._in_loader_worker, self._log_finding, steps, number)
+        return Job(
+            self.home,
+            self.settings,
+            run,
+            rank,
+            self._in_loader_worker,
+            self._log_finding,
+            self._exclusions,
+            steps,
+            number,
+        )
 
     def _announce(self, at_once: bool) -> None:
         if self.place.is_guest:

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils.data import IterableDataset, default_collate
+from torch.utils.data import BatchSampler, IterableDataset, default_collate
 
 from stepwatch.probe.runtime.patches import Patches
 
@@ -190,6 +190,16 @@ batches_given: Callable[[Any], int] = operator.attrgetter("_num_yielded")
 next_task: Callable[[Any], int] = operator.attrgetter("_send_idx")
 awaited_task: Callable[[Any], int] = operator.attrgetter("_rcvd_idx")
 outstanding_tasks: Callable[[Any], Any] = operator.attrgetter("_task_info")
+
+
+def batches_plainly(iterator: Any) -> bool:
+    """False where the script's own batch sampler decides which samples go together."""
+    return type(iterator._index_sampler) is BatchSampler or not iterator._auto_collation
+
+
+def set_collate(iterator: Any, collate: Callable[[Any], Any]) -> None:
+    """For one pass. The loader keeps its own."""
+    iterator._collate_fn = collate
 
 
 class Loading(NamedTuple):

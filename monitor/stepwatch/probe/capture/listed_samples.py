@@ -1,0 +1,68 @@
+"""Finds the samples of a list in a dataset, or the reason why the list cannot be meant for it."""
+
+from __future__ import annotations
+
+import posixpath
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from stepwatch.probe.capture import sample_names
+from stepwatch.text.explanation import listed
+from stepwatch.text.sample_list import DatasetLabel, Section
+
+_NAMES_COMPARED = 3
+
+
+class Resolved(NamedTuple):
+    indices: set[int]
+    keys: Sequence[str] = ()
+    """A stream's samples can be known only as they come."""
+    is_identified: bool = False
+    """The list is known to be about this very dataset. Bare indices fit any that is long enough."""
+    misfit: str | None = None
+
+
+def resolve(section: Section, dataset: Any, label: DatasetLabel) -> Resolved:
+    if section.dataset not in (None, label):
+        return Resolved(set(), misfit=f"it was made for {section.dataset}, but the run trains on {label}")
+    if label.length is None:
+        keys = [*section.names, *map(str, section.indices)]
+        return Resolved(set(), [*dict.fromkeys(keys)], is_identified=bool(section.dataset or section.names))
+    if (largest := max(section.indices, default=0)) >= label.length:
+        return Resolved(set(), misfit=f"it has sample {largest}, but the run trains on {label}, counted from 0")
+    for index, then in [pair for pair in section.indices.items() if pair[1]][:_NAMES_COMPARED]:
+        now = sample_names.name_of(dataset, index, of_labels=False)
+        if now and then and _parts(now)[-1] != _parts(then)[-1]:
+            return Resolved(set(), misfit=f"sample {index} was {then}, and is now {now}")
+    found, misfit = _find(dataset, label.length, section.names, of_labels=False), None
+    found |= _find(dataset, label.length, [name for name in section.names if name not in found], of_labels=True)
+    if missing := [name for name in section.names if name not in found]:
+        misfit = f"{label.kind} has no sample with the {listed('name', missing)}; indices work with every dataset"
+    elif vague := next((name for name, texts in found.items() if len(texts) > 1), None):
+        misfit = f"{vague} fits {listed('file', [*found[vague]])}; write more of its path"
+    # Names may be spread over the training's dataset and the evaluation's.
+    indices = {index for texts in found.values() for each in texts.values() for index in each}
+    is_identified = bool(section.dataset or (section.names and not section.indices))
+    return Resolved(indices | {*section.indices}, is_identified=is_identified, misfit=misfit)
+
+
+def _find(dataset: Any, length: int, names: list[str], *, of_labels: bool) -> dict[str, dict[str, list[int]]]:
+    """For each name, the dataset's own texts that it fits, with their samples. Either may be the longer path."""
+    by_last_part = defaultdict(list)
+    for name in names:
+        by_last_part[_parts(name)[-1]].append((name, _parts(name)))
+    found: dict[str, dict[str, list[int]]] = {}
+    for index in range(length if names else 0):
+        if (text := sample_names.name_of(dataset, index, of_labels=of_labels)) is None:
+            continue
+        *folders, file = _parts(text)
+        for last in {file, posixpath.splitext(file)[0]}:
+            for name, parts in by_last_part.get(last, ()):
+                if all(map(str.__eq__, reversed(folders), reversed(parts[:-1]))):
+                    found.setdefault(name, {}).setdefault(text, []).append(index)
+    return found
+
+
+def _parts(name: str) -> list[str]:
+    return posixpath.normpath(name.replace("\\", "/")).split("/")

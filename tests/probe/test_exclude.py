@@ -1,0 +1,159 @@
+"""The setting `exclude`."""
+
+import pytest
+import torch
+from torch import nn
+from torch.utils import data
+from torch.utils.data import DataLoader
+
+from stepwatch import StepwatchError
+from stepwatch.probe.lifecycle import session
+from stepwatch.text import sample_list
+from support.watching import same_weights
+
+OUT = [0, 1, 2, 3, 17, 39]
+
+
+class Numbered(data.Dataset):
+    def __init__(self, count=40, folder="photos"):
+        self.files = [f"/data/{folder}/{index % 2}/p{index:03d}.png" for index in range(count)]
+
+    def __len__(self):
+        return len(self.files)
+
+    def __getitem__(self, index):
+        return torch.tensor([index / 40]), int(index)
+
+
+class Records(data.IterableDataset):
+    def __iter__(self):
+        worker = data.get_worker_info()
+        for index in range(worker.id, 40, worker.num_workers) if worker else range(40):
+            yield {"__key__": f"clip-{index}", "x": torch.tensor([index / 40]), "n": index}
+
+
+def train(loader, epochs=2, model=None):
+    model, seen = model or nn.Linear(1, 1), []
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    for _ in range(epochs):
+        for batch in loader:
+            x, numbers = (batch["x"], batch["n"]) if isinstance(batch, dict) else batch
+            model(x).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            seen.append(torch.as_tensor(numbers).reshape(-1).tolist())
+    return seen
+
+
+LOADERS = {
+    "in order": lambda: DataLoader(Numbered(), 4),
+    "one at a time": lambda: DataLoader(Numbered(), 1),
+    "unbatched": lambda: DataLoader(Numbered(), None),
+    "workers": lambda: DataLoader(Numbered(), 6, shuffle=True, num_workers=2, persistent_workers=True),
+    "subsets": lambda: DataLoader(data.Subset(data.Subset(Numbered(), range(39, -1, -1)), range(15, 40)), 4),
+    "half": lambda: DataLoader(Numbered(), 2, sampler=data.SubsetRandomSampler(range(20))),
+    "one rank": lambda: DataLoader(d := Numbered(), 3, sampler=data.DistributedSampler(d, 2, 1), drop_last=True),
+    "tensors of keys": lambda: DataLoader(Numbered(), batch_sampler=[*torch.arange(40).view(8, 5)]),
+}
+
+
+@pytest.mark.parametrize("kind", LOADERS)
+def test_excluded_samples_give_way_to_others_of_the_same_loader(watch, kind, capsys):
+    torch.manual_seed(0)
+    bare = train(LOADERS[kind]())
+    watched = watch(lambda: train(LOADERS[kind]()), exclude=OUT)
+    everything = {number for batch in bare for number in batch}
+    assert {number for batch in watched.result for number in batch} == everything - {*OUT}
+    assert [*map(len, watched.result)] == [*map(len, bare)]
+    assert f"{len(everything & {*OUT})} samples were left out" in capsys.readouterr().err
+    assert watched.incidents == []
+
+
+def test_indices_that_never_come_change_nothing(watch):
+    def run():
+        torch.manual_seed(0)
+        train(DataLoader(data.Subset(Numbered(), range(30)), 4, shuffle=True), model=(model := nn.Linear(1, 1)))
+        return model
+
+    assert same_weights(watch(run, exclude=[35]).result, run())
+
+
+def test_another_dataset_is_evaluated_whole(watch):
+    def run():
+        train(DataLoader(Numbered(), 4), model=(model := nn.Linear(1, 1)))
+        model.eval()
+        return [number for _, numbers in DataLoader(Numbered(20), 4) for number in numbers.tolist()]
+
+    assert watch(run, exclude=OUT).result == [*range(20)]
+
+
+@pytest.mark.parametrize(("batch_size", "workers"), [(4, 0), (4, 2), (None, 0)])
+def test_a_stream_is_filtered_by_key(watch, tmp_path, capsys, batch_size, workers):
+    (listing := tmp_path / "bad.txt").write_text("clip-0\nclip-17\nclip-99\n")
+    seen = watch(lambda: train(DataLoader(Records(), batch_size, num_workers=workers), 1), exclude=listing).result
+    assert {number for batch in seen for number in batch} == {*range(40)} - {0, 17}
+    assert len(seen) == (10 if batch_size else 39)
+    assert "2 samples were left out of this run; the stream never gave key clip-99" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "17\n4\n",
+        "\ufeffindex\r\n17 \r\n\r\n4,\r\n",
+        "17, 4",
+        "[17,\n 4]",
+        '# blurred\n"17"\n4.0  # upside down',
+        "p017.png\nphotos\\0\\p004.png\n",
+        "p017\n4\n",
+        '# training dataset: Numbered, 40 samples\n17  # "elsewhere/p017.png" why\n4\n'
+        "# evaluation dataset: Numbered, 9 samples\n5\n",
+    ],
+)
+def test_a_list_is_read_as_people_save_it(watch, tmp_path, text):
+    (listing := tmp_path / "bad.txt").write_bytes(text.encode())
+    seen = watch(lambda: train(DataLoader(Numbered(), 8), 1), exclude=listing).result
+    assert {*range(40)} - {number for batch in seen for number in batch} == {4, 17}
+
+
+@pytest.mark.parametrize(
+    ("text", "reason"),
+    [
+        ("40\n", "it has sample 40, but the run trains on Numbered, 40 samples"),
+        ("# training dataset: Numbered, 50 samples\n3\n", "it was made for Numbered, 50 samples"),
+        ('# training dataset: Numbered, 40 samples\n3  # "cat.png" why\n', "sample 3 was cat.png"),
+        ("p003.png\ncat.png\n", "no sample with the name cat.png"),
+    ],
+)
+def test_a_list_for_another_dataset_is_refused_before_any_update(watch, tmp_path, text, reason):
+    (listing := tmp_path / "bad.txt").write_text(text)
+    model = nn.Linear(1, 1)
+    before = model.weight.item()
+    watched = watch(lambda: train(DataLoader(Numbered(), 8), 1, model), exclude=listing, raises=StepwatchError)
+    assert reason in str(watched.error)
+    assert (model.weight.item(), watched.incidents) == (before, [])
+
+
+@pytest.mark.parametrize(
+    ("content", "reason"),
+    [(b"0,17\n1,4\n", "line 1: '0,17' is not one index"), ("17\n".encode("utf-16"), "not UTF-8"), (None, "no file")],
+)
+def test_a_list_that_cannot_be_read_stops_the_command(workspace, content, reason):
+    if content:
+        (workspace.folder / "bad.txt").write_bytes(content)
+    done = workspace.stepwatch("run", "--exclude", "bad.txt", workspace.write("train.py", "print('began')"))
+    assert (done.returncode, done.stdout) == (1, "") and reason in done.stderr
+
+
+def test_samples_that_are_added_stay_out_and_are_listed_for_the_next_run(watch):
+    def run():
+        model, loader = nn.Linear(1, 1), DataLoader(data.Subset(Numbered(), range(10, 40)), 5, shuffle=True)
+        train(loader, 1, model)
+        probe, exclusions = session.current.run._job.threads.main(), session.current.run._exclusions
+        assert exclusions.add(probe.tracker.trained_last.batch, [12, 30], "a spike") == [12, 30]
+        return train(loader, 1, model), exclusions.written_to
+
+    seen, listing = watch(run, on_fault="recover").result
+    assert {number for batch in seen for number in batch} == {*range(10, 40)} - {12, 30}
+    (section,) = sample_list.read([str(listing)])
+    assert section.indices == {12: "/data/photos/0/p012.png", 30: "/data/photos/0/p030.png"}

@@ -198,7 +198,7 @@ def status(
     watch: Annotated[bool, typer.Option("--watch", help="Keep refreshing until you press Ctrl-C.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Show the state of each run in progress, or else of the latest run."""
+    """Show the state of the runs in progress. If there are none, it shows the latest run."""
     from stepwatch.cli.status import current_verdicts, print_status, watch_status
 
     if watch and (as_json or not sys.stdout.isatty()):

@@ -26,7 +26,7 @@ def demo(
     browser: Browser = True,
     webhook: Webhook = None,
 ) -> None:
-    """Train a small network that breaks in epoch 3, and show the fault."""
+    """Train a small network that breaks in epoch 3."""
     from stepwatch.cli.demo import run_demo
 
     run_demo(load_choices(name="demo", on_fault="report", capture="full", webhook=webhook), dashboard, port, browser)

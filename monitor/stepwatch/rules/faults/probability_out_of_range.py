@@ -1,4 +1,4 @@
-"""An op that takes probabilities or rates was given a value that is not one. On CUDA this is a device-side assert."""
+"""An op that takes probabilities or rates was given an invalid value. On CUDA this is a device-side assert."""
 
 from stepwatch.rules import Rule
 

@@ -1,4 +1,4 @@
-"""A loss that expects logits or log-probabilities was given probabilities, which puts a floor under it."""
+"""A loss that expects logits or log-probabilities was given probabilities, so it cannot get close to 0."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Update after update has used gradients that still hold the earlier ones. Accumulation does not count."""
+"""Several updates in a row used gradients that still include the earlier ones. Gradient accumulation does not count."""
 
 from __future__ import annotations
 

@@ -1,5 +1,5 @@
-"""The process died with no chance to report: of SIGKILL, the kernel's OOM killer or a segmentation fault, or with its
-machine. SIGTERM and Ctrl-C are not faults."""
+"""The process ended before it could report anything, because of SIGKILL, the kernel's OOM killer, a segmentation fault
+or a failure of the machine. SIGTERM and Ctrl-C are not faults."""
 
 from stepwatch.rules import Rule
 

@@ -1,4 +1,4 @@
-"""The training loop has made no progress for ten times as long as it ever paused before, and for at least a minute.
+"""The training loop hangs: it has made no progress for ten times its longest earlier pause, and at least a minute.
 A breakpoint, Ctrl-Z and work outside the loop do not count. It resolves when the run goes on."""
 
 from stepwatch.rules import Rule
@@ -6,7 +6,7 @@ from stepwatch.rules import Rule
 RULE = Rule(
     "stalled",
     "fault",
-    "see in the stacks what the training thread waits for, and which thread should give it",
+    "read the stack traces to see what the training thread is waiting for",
     seen_from_outside=True,
     halts="stalled",
 )

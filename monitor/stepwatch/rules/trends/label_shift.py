@@ -1,5 +1,5 @@
 """The label histogram has changed by more than it varied before, a common class has vanished, or the share of ignored
-labels has jumped. Each loader has its own baseline, and data that is sorted by class stays quiet."""
+labels has jumped. Each loader has its own baseline, and data that is sorted by class gives no warning."""
 
 from __future__ import annotations
 

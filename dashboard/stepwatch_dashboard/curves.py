@@ -181,11 +181,18 @@ def _last_value(line: Line) -> str:
     return f"{'mean ' if is_mean else ''}{value} {where} {steps_text(stretch.first, stretch.last)}"
 
 
+def _counts(stretch: Stretch) -> str:
+    steps, updates = f"step {steps_text(stretch.first, stretch.last)}", stretch.values.get("update")
+    if updates is None or (updates.min, updates.max) == (stretch.first, stretch.last):
+        return steps
+    return f"{steps} (update {steps_text(int(updates.min), int(updates.max))})"
+
+
 def _tips(lines: Sequence[Line], axis: StepAxis) -> Rows:
     tips: dict[int, str] = {}
     for line in lines:
         for stretch in line.stretches:
-            text = tips.get(stretch.first, f"step {steps_text(stretch.first, stretch.last)}")
+            text = tips.get(stretch.first) or _counts(stretch)
             tips[stretch.first] = f"{text}\n{line.label}: {_reading(line, stretch)}"
     starts = sorted(tips)
     return [

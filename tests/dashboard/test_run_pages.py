@@ -203,7 +203,7 @@ def test_a_vanished_class_is_named_and_its_bar_can_be_opened(feed, visit):
         values = [k for k in range(100) if n <= 2 or k != 37]
         return Labels("classes", values, [1] * len(values), classes=100)
 
-    run = feed().steps(range(1, 5), epoch=lambda n: (n + 1) // 2, labels=labels).end("finished")
+    run = feed().steps(range(1, 5), epoch=lambda n: (n + 1) // 2, epochs_from=1, labels=labels).end("finished")
     page = visit(f"/run?id={run.id}&tab=labels")
     expect(page.locator(".figures")).to_contain_text("epoch 2 (counted from 1)")
     bars = chart(page, "Epoch 2 against epoch 1")

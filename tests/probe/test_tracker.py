@@ -15,6 +15,7 @@ from stepwatch.probe.loop.tracker import Progress, Tracker
 class Batch:
     name: str
     source: Pass
+    serial: int = 0
 
 
 class Loop:

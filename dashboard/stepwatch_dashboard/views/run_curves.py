@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
+from stepwatch.schema.records import OPTIMIZERS_LOSS
 from stepwatch.schema.summaries import Topic
 from stepwatch_dashboard import curves, markup
 from stepwatch_dashboard.curves import VALIDATION, Line
+from stepwatch_dashboard.readings import Readings
 from stepwatch_dashboard.views.scope import MOST_CHARTS, Scope, choose
 
 TITLES = {
@@ -21,7 +25,16 @@ def show_curves(scope: Scope) -> None:
     charts[TITLES["loss"]].append(Line(VALIDATION, evaluation, "loss"))
     timing = [Line("step", training, "seconds"), Line("waiting for data", training, "data_seconds")]
     del charts[TITLES["seconds"]]
-    charts |= _both_phases(scope, "metrics", "Metric")
+    metrics = scope.read("metrics")
+    if optimizers := [name for name in metrics.series.names if name.startswith(OPTIMIZERS_LOSS)]:
+        # The steps' own losses are those of all the optimizers in turn.
+        del charts["Loss"][0]
+        charts = {"L" + name[1:]: [Line("training", metrics, name)] for name in optimizers} | charts
+    elif "update_loss" in training.series.names:
+        for name in ("loss", "gradient_norm"):
+            charts[TITLES[name]][0] = Line("each update", training, f"update_{name}")
+        charts["Loss of each batch"] = [Line("training", training, "loss")]
+    charts |= _both_phases(scope, metrics, "metrics", "Metric", optimizers)
     charts |= {"Loss scale": [Line("training", training, "loss_scale")], TITLES["seconds"]: timing}
     width = training.series.width
     if not curves.draw_all(charts, scope.axis, scope.look):
@@ -34,7 +47,7 @@ def show_curves(scope: Scope) -> None:
 
 
 def show_inputs(scope: Scope) -> None:
-    charts = _both_phases(scope, "inputs", "Field")
+    charts = _both_phases(scope, scope.read("inputs"), "inputs", "Field")
     charts["Model output"] = [Line("training", scope.read("curves"), "output")]
     markup.title("", "Each band spans the least to the greatest value in the batch. The line is the mean.")
     if not curves.draw_all(charts, scope.axis, scope.look):
@@ -55,9 +68,12 @@ def show_ranks(scope: Scope) -> None:
     curves.draw_all(charts, scope.axis, scope.look)
 
 
-def _both_phases(scope: Scope, topic: Topic, noun: str) -> dict[str, list[Line]]:
-    training, evaluation = scope.read(topic), scope.read(topic, phase="eval")
+def _both_phases(
+    scope: Scope, training: Readings, topic: Topic, noun: str, drawn: Sequence[str] = ()
+) -> dict[str, list[Line]]:
+    evaluation = scope.read(topic, phase="eval")
+    names = [name for name in dict.fromkeys(training.series.names + evaluation.series.names) if name not in drawn]
     return {
         f"{noun} {name}": [Line("training", training, name), Line(VALIDATION, evaluation, name)]
-        for name in choose(f"{noun}s", list(dict.fromkeys(training.series.names + evaluation.series.names)))
+        for name in choose(f"{noun}s", names)
     }

@@ -14,7 +14,7 @@ from stepwatch.cli.shared import damage_notice, quiet_reader, reader
 from stepwatch.cli.tables import NO_RUNS, show
 from stepwatch.report.wording import pace, silence
 from stepwatch.schema.summaries import State, Verdict
-from stepwatch.text.explanation import moment, number, printable
+from stepwatch.text.explanation import moment, number, printable, progress
 from stepwatch.transport.client import DaemonUnavailable
 
 REFRESH_SECONDS = 1
@@ -59,7 +59,7 @@ def _screen(verdicts: list[Verdict]) -> RenderableType:
     for verdict in verdicts:
         run, finding = verdict.run, verdict.finding
         facts = [
-            f"step {run.step:,}" if run.epoch is None else f"epoch {run.epoch}, step {run.step:,}",
+            progress(run),
             None if run.loss is None else f"loss {number(run.loss)}",
             _activity(verdict),
         ]

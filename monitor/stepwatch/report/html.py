@@ -51,7 +51,8 @@ def clock(moment: float) -> str:
 
 def facts(incident: Incident) -> list[str]:
     """Without those that give other incidents by their ids, or that the page shows as a badge or a stack."""
-    lines = explanation.facts(msgspec.structs.replace(incident, warned_by=[], caused_by=None, resolved_at=None))
+    bare = msgspec.structs.replace(incident, warned_by=[], caused_by=None, resolved_at=None, epochs_from=None)
+    lines = explanation.facts(bare)
     threads = tuple(f"thread {stack.thread}: " for stack in incident.stacks)
     return [line for line in lines if not line.startswith(threads)]
 

@@ -30,6 +30,8 @@ Weights = Literal["before-update", "as-found", "left-out"]
 RunStatus = Literal["running", "finished", "failed", "interrupted", "preempted", "killed"]
 Tuning = Literal["off"] | Annotated[float, Meta(ge=0.1, le=1000)]
 T = TypeVar("T")
+OPTIMIZERS_LOSS = "loss of "
+"""With an optimizer's name after it, the metric that holds that optimizer's own loss."""
 
 
 class Run(Struct, kw_only=True):
@@ -55,7 +57,9 @@ class RunSummary(Run, kw_only=True):
     """A run, with what the daemon has learnt about it."""
 
     step: int = 0
+    update: int | None = None
     epoch: int | None = None
+    epochs_from: int | None = None
     loss: float | None = None
     faults: int = 0
     warnings: int = 0
@@ -125,6 +129,8 @@ class Step(Struct, kw_only=True, omit_defaults=True, gc=False):
     update: Count | None = None
     """The optimizer update that it leads to, from 1; in evaluation, the latest. Under a trainer, its global step."""
     epoch: Count | None = None
+    epochs_from: Count | None = None
+    """1 where stepwatch has counted the epochs itself. A trainer's own may begin at 0."""
     phase: Phase
     time: Time
     seconds: float
@@ -180,6 +186,7 @@ class Incident(Struct, kw_only=True):
     update: Count | None = None
     """As in a step's record."""
     epoch: Count | None = None
+    epochs_from: Count | None = None
     phase: Phase = "train"
     summary: Text
     fix: Text

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from stepwatch.schema.records import Incident
+from stepwatch.schema.records import Incident, RunSummary
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _LISTED = 8
@@ -46,6 +46,11 @@ def moment(incident: Incident) -> str:
         step += f" (update {incident.update})"
     epoch = "" if incident.epoch is None else f"epoch {incident.epoch}, "
     return (f"rank {incident.rank}, " if incident.rank or incident.ranks else "") + epoch + step
+
+
+def progress(run: RunSummary) -> str:
+    update = "" if run.update in (None, run.step) else f" (update {run.update:,})"
+    return ("" if run.epoch is None else f"epoch {run.epoch}, ") + f"step {run.step:,}{update}"
 
 
 def op_and_module(incident: Incident) -> str:
@@ -86,6 +91,8 @@ def facts(incident: Incident) -> list[str]:
         lines.append(f"it has happened {incident.occurrences:,} times")
     if incident.skipped_samples:
         lines.append(f"updates were skipped for {listed('sample', incident.skipped_samples)}")
+    if incident.epochs_from == 1 and incident.epoch and incident.epoch > 1:
+        lines.append(f"epochs count from 1; a script that counts from 0 calls this epoch {incident.epoch - 1}")
     return lines
 
 

@@ -15,7 +15,10 @@ from stepwatch.daemon.storage.histograms import distinct
 from stepwatch.schema.records import Memory, Stats, Step
 from stepwatch.schema.summaries import Quantity, Table, Topic
 
-_CURVES = ("loss", "learning_rate", "gradient_norm", "loss_scale", "seconds", "data_seconds", "output")
+_CURVES = (
+    *("loss", "learning_rate", "gradient_norm", "loss_scale", "seconds", "data_seconds", "output"),
+    *("update", "update_loss", "update_gradient_norm"),
+)
 _curves_of = operator.attrgetter(*_CURVES)
 _numbers_of = operator.attrgetter("min", "max", "mean", "nan", "inf")
 NAME, FIRST, LAST = range(3)

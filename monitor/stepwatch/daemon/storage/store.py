@@ -341,10 +341,12 @@ class Store:
         # A resumed attempt goes back to its checkpoint's step.
         if last and (told.attempt, last.step) >= (run.step_attempt, run.step):
             run.step_attempt, run.step, run.epoch, run.loss = told.attempt, last.step, last.epoch, last.loss
+            run.update, run.epochs_from = last.update, last.epochs_from
         # A killed process's last steps never arrive.
         ending = envelope.vitals and envelope.vitals.ending
         at = envelope.vitals.position if envelope.vitals and ending and ending.outcome != "finished" else None
         if at and (told.attempt, at.step) > (run.step_attempt, run.step):
+            run.update = None
             run.step_attempt, run.step, run.epoch = told.attempt, at.step, at.epoch
         self._save_run(run)
 

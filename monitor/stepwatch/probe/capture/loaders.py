@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import weakref
 from collections.abc import Callable
@@ -9,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from torch import distributed
 from torch.utils.data import IterableDataset
 
 from stepwatch.probe.capture import datasets
@@ -40,6 +42,10 @@ class Iteration:
     requests: dict[int, object] = field(default_factory=dict)
     """The sampler's keys, by the number of the task that will answer them."""
     origin: Origin | None = None
+    samples: float = math.inf
+    """How many make an epoch."""
+    served: int = 0
+    """How many it has given in this one."""
 
 
 class _ThisThread(threading.local):
@@ -76,6 +82,7 @@ class Loaders:
         if iteration.loading is None:
             iteration.loading = Loading.of(iterator)
             iteration.dataset = datasets.Reference(iteration.loading.dataset)
+            iteration.samples = _samples_for_this_rank(iteration.dataset)
         return iteration
 
     def passes_of(self, fetcher: Fetcher) -> list[Pass[Batch]]:
@@ -113,6 +120,12 @@ class Loaders:
             None if iteration.length is None else max(0, iteration.length - batches_given(iterator)),
         )
         self.marks.mark_fields(batch)
+        amount = len(answered) if type(answered) is list else answered is not None
+        iteration.served += amount
+        # An iterator that goes on past its loader's length begins an epoch with the batch that does not fit the last.
+        if iteration.served > iteration.samples and batches_given(iterator) > (iteration.length or 1):
+            iteration.served = amount
+            source.note_restart(batch)
         if source.fetcher is not self.this_thread.fetcher:
             source.note_fetcher(self.this_thread.fetcher)
         source.waiting.append(batch)
@@ -169,3 +182,8 @@ class Loaders:
             held += batch.nbytes
             if held > self._budget.most_bytes or not (batch.nbytes <= ALWAYS_COPIED_BYTES or batch.is_in_use):
                 batch.release()
+
+
+def _samples_for_this_rank(dataset: datasets.Reference) -> float:
+    ranks = distributed.get_world_size() if distributed.is_available() and distributed.is_initialized() else 1
+    return math.ceil(dataset.length / ranks) if dataset.length else math.inf

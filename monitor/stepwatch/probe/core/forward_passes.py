@@ -86,6 +86,8 @@ class ForwardPasses:
                 self._marks.pass_on(trees.tensors_in(args), results)
             if isinstance(callee, torch_compat.Loss) and len(args) > 1 and isinstance(args[1], Tensor):
                 self._losses.saw_loss(args[0], args[1])
+        if type(result) is not Tensor:
+            self._losses.saw_terms(step, result, not (has_graph or step.built_graph))
         may_be_the_loss = not (has_graph or step.built_graph or step.losses) and len(results) == 1
         if may_be_the_loss and results[0].dim() == 0 and "loss" in type(callee).__name__.lower():
             step.note_loss(self._readings.scalar(results[0]), call=call)

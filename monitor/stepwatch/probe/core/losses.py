@@ -1,7 +1,10 @@
-"""What a loss is given: the step's labels, and shapes that do not match."""
+"""What a loss is given and returns: the step's labels, shapes that do not match, and its terms."""
 
 from __future__ import annotations
 
+import itertools
+import sys
+import traceback
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,6 +23,8 @@ from stepwatch.probe.step.live_step import LiveStep
 from stepwatch.rules.loop.facts import LossShapes
 
 _MEAN = 1
+_SEARCHED_RESULTS, _SEARCHED_CALLERS = 4, 10
+_CROSS_ENTROPY = torch.nn.functional.cross_entropy.__code__
 
 
 class Losses:
@@ -37,8 +42,8 @@ class Losses:
             if output.dtype is torch.float16 and self._tracker.steps >= self._steps.schedule.graph_due_at:
                 self._steps.sample_of(step).note_half_precision_loss(output)
 
-    def saw_class_loss(self, args: Sequence[Any], total_weight: Tensor | None) -> None:
-        """From a guard, which also sees a loss inside a model. `args` are the kernel's."""
+    def saw_class_loss(self, args: Sequence[Any], result: Sequence[Tensor] | None) -> None:
+        """From a guard, which also sees a loss inside a model. `args` and `result` are the kernel's."""
         scores, target = args[:2]
         if (step := self._tracker.current) is None or not scores.dim():
             return
@@ -48,9 +53,32 @@ class Losses:
             copy = bytes_of(target, LABEL_SAMPLE)
             taken = Reading(np.frombuffer(copy, NUMPY_TYPES[target.dtype])) if copy else None
             labels = LabelSample(taken or self._readings.sample(target, LABEL_SAMPLE), classes, int(args[4]), True, 0)
-        step.note_labels(labels, total_weight if args[3] == _MEAN else None)
+        step.note_labels(labels, result[1] if result and args[3] == _MEAN else None)
+        if result and not step.in_training_mode and step.called and not self._tracker.looks_like_training(step):
+            self._saw_evaluation_loss(step, result[0], result[1], args[3])
         if self._tracker.steps >= self._steps.schedule.graph_due_at:
             self._steps.sample_of(step).note_loss_site(sites.here())
+
+    def saw_terms(self, step: LiveStep, result: object, is_evaluation: bool) -> None:
+        """A module has returned a dict of losses, as detection models do, or a loss with a dict of its terms."""
+        for part in result[:_SEARCHED_RESULTS] if isinstance(result, tuple) else (result,):
+            for name, term in dict.items(part) if isinstance(part, dict) else ():
+                if isinstance(name, str) and isinstance(term, Tensor) and not term.dim() and term.is_floating_point():
+                    if name == "loss" and is_evaluation:
+                        step.note_unchecked_loss(term.detach().clone())
+                    elif name != "loss" and (reading := self._readings.scalar(term)):
+                        step.note_metric(name, reading)
+
+    def _saw_evaluation_loss(self, step: LiveStep, loss: Tensor, total_weight: Tensor, reduction: int) -> None:
+        """Loose code is not followed in evaluation, so only the guard sees `F.cross_entropy`."""
+        trained = self._tracker.trained_last
+        if len(step.target_weights) > 1 or not reduction or _smooths_labels():
+            # The kernel's result is then only a part of the script's loss.
+            step.note_unchecked_loss(None)
+        else:
+            # A sum that the script will divide later is put on the scale of the training's mean.
+            divides = reduction != _MEAN and trained and trained.target_weights
+            step.note_unchecked_loss(loss.detach() / total_weight if divides else loss.detach().clone())
 
     def saw_difference(self, tensors: Sequence[Tensor]) -> None:
         """A model's column less a vector of the batch. A pairwise loss would add the dimension itself."""
@@ -61,6 +89,11 @@ class Losses:
             maker = next((call for call in calls if number in (call.results or ())), None)
             if maker and maker.training is not None:
                 _note_shapes(step, "a subtraction", column, vector)
+
+
+def _smooths_labels() -> bool:
+    callers = (frame for frame, _ in itertools.islice(traceback.walk_stack(sys._getframe()), _SEARCHED_CALLERS))
+    return any(frame.f_code is _CROSS_ENTROPY and frame.f_locals["label_smoothing"] for frame in callers)
 
 
 def _note_shapes(step: LiveStep, what: str, output: Tensor, target: Tensor) -> None:

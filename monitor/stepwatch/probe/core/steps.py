@@ -161,6 +161,8 @@ class Steps:
             self.plain_steps = self.plain_steps + 1 if step.backwards == 1 and batches and self.plain_steps >= 0 else -1
         else:
             self._check_without_backward(step)
+            if step.unchecked_loss is not None:
+                self._read_unchecked_loss(step)
         if (batches or step.backwards) and (step.is_counted or step.phase != "train"):
             if step.labels is None and batches and (target := batches[0].labels()) is not None:
                 step.note_labels(LabelSample.of(target, self._readings))
@@ -199,6 +201,14 @@ class Steps:
         """By value, where several batches are waiting and a copy has lost its mark. Only on the host is that free."""
         waiting = self.queue.ambiguous() if tensors and is_cpu(tensors[0]) else []
         return [b for b in waiting if any(is_cpu(t) and same_values(tensors[0], t) for t in b.tensors)][:1]
+
+    def _read_unchecked_loss(self, step: LiveStep) -> None:
+        """The step is judged first. On a device its loss then comes along with the next step's wait."""
+        if step.losses:
+            step.note_unchecked_loss(None)
+        else:
+            self.gate.settle()
+            step.note_loss(self._readings.scalar(step.unchecked_loss))
 
     def _check_without_backward(self, step: LiveStep) -> None:
         """An evaluation, or a batch that the script has chosen to skip."""

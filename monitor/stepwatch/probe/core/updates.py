@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from torch import nn
+from typing import SupportsFloat
+
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from stepwatch.probe.capture.models import parameters_of
+from stepwatch.probe.core.optimizer_turns import OptimizerTurns
 from stepwatch.probe.core.shared import Shared
 from stepwatch.probe.core.steps import Steps
 from stepwatch.probe.distributed.replicas import Replicas
@@ -21,6 +24,7 @@ class Updates:
         self._policy, self._agreement = context.policy, context.policy.agreement
         self._watch, self._replicas, self._state = watch, replicas, context.call_state
         self._cleared: set[int] = set()
+        self._turns = OptimizerTurns(self._models)
 
     def gradients_cleared(self, owner: Optimizer | nn.Module) -> None:
         if self._agreement.is_open:
@@ -58,6 +62,8 @@ class Updates:
             if refusal := self._shared.exclusions.refusal():
                 policy.interrupt(refusal)
         if step and not is_certain:
+            if id(optimizer) != self._turns.sole and step.backwards > step.backwards_updated:
+                self._turns.updated(optimizer, step)
             self._tracker.update_is_due(step)
         if is_among_ranks := self._agreement.is_open:
             self._agreement.before_update(optimizer)
@@ -86,9 +92,16 @@ class Updates:
             step.note_oddity(odd)
         if self._agreement.has_ranks:
             self._replicas.after_update(optimizer, step.number)
+        if id(optimizer) != self._turns.sole and step.backwards > step.backwards_updated:
+            self._turns.updated(optimizer, step)
         self._tracker.updated(step)
         if self._gate.weights.after_update(optimizer, step):
             self._gate.settle_if_free()
+
+    def told_rate(self, rate: SupportsFloat | None) -> None:
+        """Of an optimizer that is not torch's."""
+        if (step := self._tracker.trained_last) and rate is not None:
+            step.note_told_rate(self._readings.scalar(rate) if isinstance(rate, Tensor) else float(rate))
 
     def _check_discarded(self, owner: Optimizer | nn.Module) -> None:
         """This rank's script passes over the update. Another rank's may be about to apply the same gradients."""

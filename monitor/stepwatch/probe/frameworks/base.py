@@ -28,6 +28,9 @@ class Training(Protocol):
     def set_updates(self, updates: int) -> None:
         """The trainer's global step: how many updates it has made so far."""
 
+    def set_learning_rate(self, rate: SupportsFloat | None) -> None:
+        """That of the update just made, by an optimizer that is not torch's."""
+
     def log(self, metrics: Mapping[str, SupportsFloat]) -> None:
         """Anything that is not a single number is left out."""
 

@@ -103,7 +103,7 @@ class Kernels:
                 try:
                     if guards and is_class_loss and not guards.state.rerunning:
                         if args[0].is_cpu:
-                            guards.listener.saw_class_loss(args, result[1])
+                            guards.listener.saw_class_loss(args, result)
                         else:
                             guards.class_loss_returned_on_device(args, result)
                 except Exception as error:

@@ -44,6 +44,9 @@ class _Training:
     def set_updates(self, updates: int) -> None:
         self._run.probe.set_updates(updates)
 
+    def set_learning_rate(self, rate: SupportsFloat | None) -> None:
+        self._run.probe.set_learning_rate(rate)
+
     def log(self, metrics: Mapping[str, SupportsFloat]) -> None:
         self._run.log(metrics, complain=False)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, SupportsFloat
 
 from torch import nn
 from torch.optim import Optimizer
@@ -53,6 +53,10 @@ class ProbeAccess:
     def set_updates(self, updates: int) -> None:
         if probe := self._own:
             probe.tracker.told_updates(updates)
+
+    def set_learning_rate(self, rate: SupportsFloat | None) -> None:
+        if probe := self._own:
+            probe.aside("following the trainer", probe.updates.told_rate, rate)
 
     def end_step(self) -> None:
         """Judge and send the last step, which would otherwise wait for a fetch that may never come."""

@@ -11,9 +11,12 @@ class Fetched(Protocol):
     """A batch. It has no `source` in a loop without a loader."""
 
     source: Pass[Any] | None
+    serial: int
+    """Rises with each batch that is fetched."""
 
 
 B = TypeVar("B", bound=Fetched)
+MOST_RESTARTS = 64
 
 
 @dataclass(eq=False, slots=True)
@@ -55,6 +58,8 @@ class Pass(Generic[B]):
     """How many batches the script fetches ahead of the one that it trains on. The queue works it out."""
     waiting: list[B] = field(default_factory=list)
     """Fetched, and not yet seen to reach a model."""
+    restarts: list[int] = field(default_factory=list)
+    """Where one iterator serves several epochs: the serials of fetched batches that begin one."""
 
     @property
     def in_progress(self) -> bool:
@@ -69,6 +74,9 @@ class Pass(Generic[B]):
     def end(self) -> None:
         self.is_exhausted = True
 
-    def count(self) -> None:
-        self.is_counted = True
+    def note_restart(self, batch: B) -> None:
+        self.restarts = [*self.restarts[-MOST_RESTARTS:], batch.serial]
+
+    def count(self, batch: B) -> None:
+        self.is_counted, self.restarts = True, [serial for serial in self.restarts if serial > batch.serial]
         self.feed.count_training_pass()

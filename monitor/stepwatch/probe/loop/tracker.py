@@ -25,6 +25,7 @@ class Progress(Struct, Generic[B], eq=False, kw_only=True):
     number: int = 0
     update: int | None = None
     epoch: int | None = None
+    epochs_from: int | None = None
     phase: Phase | None = None
     """Settled by the first backward pass, by a fault or by the step's end."""
     is_counted: bool = False
@@ -40,6 +41,8 @@ class Progress(Struct, Generic[B], eq=False, kw_only=True):
     in_training_mode: bool = False
     backwards: int = 0
     updated: bool = False
+    backwards_updated: int = 0
+    """How many of its backward passes came before its latest update that was seen."""
     failed: bool = False
 
 
@@ -104,7 +107,7 @@ class Tracker(Generic[B, S]):
     def update_is_due(self, step: S) -> None:
         """It counts even if a scaler leaves it out, as it does in the script's log."""
         self.updates = step.update = step.update or self.updates + 1
-        self._sees_updates = True
+        step.backwards_updated, self._sees_updates = step.backwards, True
 
     def told(self, phase: Phase | None, epoch: int | None) -> None:
         """A framework says what comes next. The step in progress still belongs to what came before."""
@@ -185,6 +188,7 @@ class Tracker(Generic[B, S]):
         self._updated_batch, self._sees_updates = batch, is_seen
         if is_seen:
             self.updates = step.update = step.update or self.updates + 1
+            step.backwards_updated = step.backwards
 
     def failed(self, step: S) -> None:
         step.failed = True
@@ -264,15 +268,16 @@ class Tracker(Generic[B, S]):
         source = step.batches[0].source if step.batches else None
         if phase == "train" and counts:
             self.steps, step.is_counted = self.steps + 1, True
-            if source and not source.is_counted:
-                self._count_pass(source)
+            if source and (not source.is_counted or (source.restarts and source.restarts[0] <= step.batches[0].serial)):
+                self._count_pass(source, step.batches[0])
         elif source and step.called and not source.feed.training_passes:
             source.feed.note_evaluation(not step.in_training_mode or self.steps > 0)
         step.number, step.epoch = self.steps, self.epoch
+        step.epochs_from = 1 if self.told_epoch is None and self.epoch else None
         step.update = self.updates + step.is_counted if self._sees_updates else None
 
-    def _count_pass(self, source: Pass[B]) -> None:
-        source.count()
+    def _count_pass(self, source: Pass[B], batch: B) -> None:
+        source.count(batch)
         # Loaders that take turns, as in multi-task training, are in the same epoch.
         if not (self._epoch_pass and self._epoch_pass.in_progress and self._epoch_pass.feed is not source.feed):
             self._own_epoch, self._epoch_pass = (self._own_epoch or 0) + 1, source

@@ -113,6 +113,7 @@ def as_incident(report: Report, run: str, run_name: str, rank: int, settings: Se
         step=step.number,
         update=step.update,
         epoch=step.epoch,
+        epochs_from=step.epochs_from,
         phase=step.phase or "train",
         summary=_text(summary),
         fix=finding.fix or finding.rule.advice,

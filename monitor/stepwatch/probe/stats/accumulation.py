@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from stepwatch.schema.records import Step
+from stepwatch.schema.records import OPTIMIZERS_LOSS, Step
 
 
 class Accumulation:
@@ -21,5 +21,7 @@ class Accumulation:
         self._update, self._loss = record.update, self._loss + record.loss if goes_on else record.loss
         if updated and record.update and (self._accumulates or goes_on):
             self._accumulates = True
+            if name := next((name for name in record.metrics if name.startswith(OPTIMIZERS_LOSS)), None):
+                record.metrics[name] += self._loss - record.loss
             # The gradients have added up, so the last backward pass has left the update's own.
             record.update_loss, record.update_gradient_norm = self._loss, record.gradient_norm

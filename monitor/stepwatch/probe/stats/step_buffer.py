@@ -15,6 +15,7 @@ from stepwatch.probe.stats import sample_keys
 from stepwatch.probe.stats.accumulation import Accumulation
 from stepwatch.probe.stats.baseline import History, Outline, Usual
 from stepwatch.probe.stats.labels import LabelSample
+from stepwatch.probe.stats.sample_lists import with_lists_joined
 from stepwatch.probe.stats.tensors import Measure, work_out_together
 from stepwatch.schema.records import Phase, Step
 from stepwatch.settings import Capture
@@ -97,4 +98,6 @@ class StepBuffer:
         if not row.failed:
             history = self._histories.get(record.thread) or self._histories.setdefault(record.thread, History())
             history.add(record, row.batch)
+        if row.batch and isinstance(row.keys, list | tuple) and len(row.batch.names) >= len(row.keys):
+            record.fields = with_lists_joined(record.fields, row.batch, len(row.keys))
         return record

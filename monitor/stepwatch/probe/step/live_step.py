@@ -24,10 +24,10 @@ from stepwatch.probe.stats.labels import LabelSample
 from stepwatch.probe.stats.step_buffer import Row
 from stepwatch.probe.stats.tensors import Measure, OfCopy, measure
 from stepwatch.probe.stats.transfers import Norms, Reading, Readings
-from stepwatch.schema.records import Memory, Step
+from stepwatch.schema.records import OPTIMIZERS_LOSS, Memory, Step
 
 MOST_MEASURED_FIELDS = 32
-MOST_LOSSES = 4
+MOST_LOSSES, MOST_NUMBERED_LOSSES = 32, 4
 MOST_LOSS_CALLS = 16
 MOST_METRICS = 256
 MOST_ODDITIES = 64
@@ -61,6 +61,10 @@ class LiveStep(Progress[Batch], eq=False, kw_only=True):
     labels: LabelSample | None = None
     losses: tuple[Reading, ...] = ()
     loss_call: Call | None = None
+    curves: tuple[tuple[str, int, int], ...] = ()
+    """For each update where optimizers take turns: the metric's name, and the range of `losses` that led to it."""
+    unchecked_loss: Tensor | None = None
+    """An evaluation's, where no loss module has made it. It is only recorded."""
     target_weights: tuple[Tensor, ...] = ()
     """What each mean cross-entropy has divided by. It is 0 where every target is ignored."""
     loss_scale: Reading | None = None
@@ -151,6 +155,15 @@ class LiveStep(Progress[Batch], eq=False, kw_only=True):
         if loss and len(self.losses) < MOST_LOSSES:
             self.losses = (*self.losses, loss) if self.backwards else (loss,)
 
+    def note_unchecked_loss(self, loss: Tensor | None) -> None:
+        self.unchecked_loss = loss
+
+    def note_curve(self, optimizer: str, first: int, end: int) -> None:
+        self.curves += ((OPTIMIZERS_LOSS + optimizer, first, end),)
+
+    def note_told_rate(self, rate: Reading | float | None) -> None:
+        self.learning_rate = rate
+
     def note_backward(self, gradients: Norms, optimizer: Optimizer | None) -> list[Any]:
         """Returns its models, which it pins no longer. Under accumulation, no update will tell it its rate."""
         if (
@@ -199,6 +212,7 @@ class LiveStep(Progress[Batch], eq=False, kw_only=True):
             step=self.number,
             update=self.update,
             epoch=self.epoch,
+            epochs_from=self.epochs_from,
             phase=self.phase or "eval",
             time=ended,
             seconds=seconds,
@@ -220,9 +234,8 @@ class LiveStep(Progress[Batch], eq=False, kw_only=True):
                 subsets = origin.dataset.subsets
             record.feed = origin.training_name if self.phase == "train" else origin.evaluation_name
             record.batches_left = self.batches[0].batches_left
-        if self.metrics or len(self.losses) > 1:
-            later_losses = {f"loss {position}": loss for position, loss in enumerate(self.losses[1:], 2)}
-            metrics = {name: _number(value) for name, value in (later_losses | (self.metrics or {})).items()}
+        if self.metrics or self.curves or len(self.losses) > 1:
+            metrics = {name: _number(value) for name, value in (self._more_losses() | (self.metrics or {})).items()}
             record.metrics = {name: value for name, value in metrics.items() if value is not None}
         return Row(
             record,
@@ -232,10 +245,20 @@ class LiveStep(Progress[Batch], eq=False, kw_only=True):
             self.sample,
             outline,
             self.failed,
-            self.updated,
+            self.backwards_updated > 0,
             keys,
             subsets,
         )
+
+    def _more_losses(self) -> Metrics:
+        """Each optimizer's is the mean over its updates, as a GAN's critic may take several."""
+        if not self.curves:
+            return {f"loss {position}": loss for position, loss in enumerate(self.losses[1:MOST_NUMBERED_LOSSES], 2)}
+        updates: dict[str, list[float]] = {}
+        for name, first, end in self.curves:
+            if all(loss.ready for loss in self.losses[first:end]):
+                updates.setdefault(name, []).append(sum(float(loss.held[0]) for loss in self.losses[first:end]))
+        return {name: sum(losses) / len(losses) for name, losses in updates.items()}
 
 
 def _number(value: Reading | float) -> float | None:

@@ -1,0 +1,54 @@
+"""Keras 3 on the torch backend. Its optimizers are not torch's, so the probe does not see them by itself."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Mapping
+from types import ModuleType
+from typing import Any
+
+from stepwatch.probe.frameworks.base import Host
+
+MODULES = ("keras",)
+
+
+class KerasAdapter:
+    def __init__(self, host: Host, package: ModuleType) -> None:
+        self._training, patches = host.training, host.patches
+        self._rate: Any = None
+        self._calls: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        if not package.__version__.startswith("2.") and package.backend.backend() == "torch":
+            base = next(kind for kind in package.optimizers.Optimizer.__mro__ if kind.__name__ == "BaseOptimizer")
+            # Asking for the rate would run the script's schedule once more.
+            patches.after(base, "_get_current_learning_rate", self._rate_computed)
+            patches.after(base, "apply", self._applied)
+            callbacks = package.callbacks.CallbackList
+            patches.after(callbacks, "on_epoch_begin", self._epoch_began)
+            patches.after(callbacks, "on_epoch_end", self._epoch_ended)
+            patches.after(callbacks, "on_train_end", lambda *args, **kwargs: self._training.set_phase(None, None))
+
+    def _rate_computed(self, rate: Any, optimizer: object) -> None:
+        self._rate = getattr(rate, "value", rate)
+
+    def _applied(self, _: None, optimizer: Any, *args: object, **kwargs: object) -> None:
+        self._count(optimizer, 1)
+        rate, self._rate = self._rate, None
+        self._training.set_learning_rate(rate)
+
+    def _count(self, optimizer: Any, new_calls: int) -> None:
+        # Its own count lies on the device, so it is read only once.
+        known = self._calls.get(optimizer)
+        calls = self._calls[optimizer] = int(optimizer._iterations.value) if known is None else known + new_calls
+        self._training.set_updates(calls // (optimizer.gradient_accumulation_steps or 1))
+
+    def _epoch_began(self, _: None, callbacks: Any, epoch: int, logs: object = None) -> None:
+        # From 1, as its progress bar shows it.
+        self._training.set_phase(None, epoch + 1)
+        if optimizer := getattr(callbacks.model, "optimizer", None):
+            self._count(getattr(optimizer, "inner_optimizer", optimizer), 0)
+
+    def _epoch_ended(self, _: None, callbacks: object, epoch: int, logs: Mapping[str, Any] | None = None) -> None:
+        self._training.log(logs or {})
+
+
+ADAPTER = KerasAdapter

@@ -1,0 +1,151 @@
+"""The curves and counts that a script would put into its own log."""
+
+import itertools
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.data import DataLoader, TensorDataset
+
+from support.watching import classification, fit, loader_of, network
+
+
+def own_losses(steps, name):
+    return [step.metrics[f"loss of {name}"] for step in steps if f"loss of {name}" in step.metrics]
+
+
+def test_optimizers_that_take_turns_are_named_as_in_the_script(watch):
+    class Agent(nn.Linear):
+        def __init__(self):
+            super().__init__(6, 1)
+            self.optimizer, self.log = torch.optim.SGD(self.parameters(), 0.1), []
+
+        def learn(self, parts):
+            self.optimizer.zero_grad()
+            losses = []
+            for _ in range(parts):
+                losses.append(self(torch.randn(8, 6)).square().mean())
+                losses[-1].backward()
+            self.log.append(sum(losses).item())
+
+    def train():
+        actor, critic = Agent(), Agent()
+        for _ in range(5):
+            critic.learn(parts=2)
+            critic.optimizer.step()
+            actor.learn(parts=1)
+            actor.optimizer.step()
+        return actor.log, critic.log
+
+    watched = watch(train)
+    # That they take turns shows only in the second round.
+    assert own_losses(watched.steps(), "actor") == pytest.approx(watched.result[0][1:])
+    assert own_losses(watched.steps(), "critic") == pytest.approx(watched.result[1][1:])
+
+
+def test_a_critics_several_updates_on_one_batch_are_one_point(watch):
+    logged = []
+
+    def train():
+        generator, critic = nn.Linear(2, 6), nn.Linear(6, 1)
+        opt_g, opt_d = (torch.optim.SGD(model.parameters(), 0.1) for model in (generator, critic))
+        for real, _ in loader_of(*classification(24)):
+            for _ in range(5):
+                opt_d.zero_grad()
+                (loss := critic(real).square().mean()).backward()
+                opt_d.step()
+                logged.append(loss.item())
+            opt_g.zero_grad()
+            (loss := critic(generator(real[:, :2])).mean()).backward()
+            opt_g.step()
+            logged.append(loss.item())
+
+    steps, logged = watch(train).steps(), torch.tensor(logged).view(3, 6)
+    assert own_losses(steps, "opt_d") == pytest.approx(logged[1:, :5].mean(1).tolist())
+    assert own_losses(steps, "opt_g") == pytest.approx(logged[:, 5].tolist())
+
+
+def test_optimizers_that_share_a_loss_or_follow_each_other_get_no_curves(watch):
+    def train():
+        model, loader = network(), loader_of(*classification(24))
+        both = [torch.optim.SGD(layer.parameters(), 0.1) for layer in (model[0], model[2])]
+        for x, y in loader:
+            F.cross_entropy(model(x), y).backward()
+            for optimizer in both:
+                optimizer.step()
+                optimizer.zero_grad()
+        fit(model, loader)
+
+    assert [(step.update, step.metrics) for step in watch(train).steps()] == [(n, {}) for n in range(1, 7)]
+
+
+class Detector(nn.Linear):
+    def forward(self, images, targets):
+        scores = super().forward(torch.stack([image.mean((1, 2)) for image in images]))
+        return {"loss_box": scores.square().mean(), "loss_class": scores.abs().mean()}
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 4])
+def test_a_detectors_lists_are_one_field_each_and_its_terms_are_curves(watch, size):
+    samples = [(torch.rand(3, 6 + n, 9) + n, {"boxes": torch.rand(n + 5, 4) * n}) for n in range(size)]
+
+    def train():
+        model = Detector(3, 2)
+        for batch in DataLoader(samples, size, collate_fn=lambda rows: tuple(zip(*rows, strict=True))):
+            sum((terms := model(*batch)).values()).backward()
+        return {name: term.item() for name, term in terms.items()}
+
+    watched = watch(train)
+    (step,) = watched.steps()
+    assert (step.metrics, [*step.fields]) == (watched.result, ["0", "1.boxes"])
+    pixels, stats = torch.cat([image.flatten() for image, _ in samples]), step.fields["0"]
+    expected = (pixels.min(), pixels.max(), pixels.mean(), pixels.std(correction=0))
+    assert (stats.min, stats.max, stats.mean, stats.std) == pytest.approx([*map(float, expected)], rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("options", "is_known"),
+    [({}, True), ({"reduction": "sum"}, True), ({"reduction": "none"}, False), ({"label_smoothing": 0.1}, False)],
+)
+def test_the_validation_loss_of_a_function_is_the_scripts_or_is_left_out(watch, options, is_known):
+    def train():
+        model, (x, y) = fit(network(), loader_of(*classification(16))).eval(), classification(8)
+        with torch.no_grad():
+            for inputs, labels in loader_of(x, y):
+                F.cross_entropy(scores := model(inputs), labels, **options).mul_(8)
+        return -scores.log_softmax(1)[range(8), y].mean().item()
+
+    watched = watch(train)
+    assert [step.loss for step in watched.steps("eval")] == [pytest.approx(watched.result) if is_known else None]
+
+
+class Batches(list):
+    """A batch sampler that goes round several times, and may state any length."""
+
+    def __init__(self, batches, rounds, length):
+        super().__init__(batches * rounds)
+        self.length = length
+
+    def __len__(self):
+        return self.length
+
+
+WHOLE = [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9]]
+
+
+@pytest.mark.parametrize(
+    ("sampler", "epochs"),
+    [
+        (lambda: itertools.cycle(WHOLE), [1, 1, 1, 2, 2, 2, 3]),
+        (lambda: itertools.cycle(WHOLE[:2]), [1, 1, 2, 2, 3, 3, 4]),
+        (lambda: Batches(WHOLE, 3, 3), [1, 1, 1, 2, 2, 2, 3]),
+        (lambda: Batches(WHOLE, 2, 6), [1] * 6),
+        (lambda: Batches(WHOLE, 1, 2), [1] * 3),
+    ],
+    ids=["endless", "endless without the last", "longer than it says", "oversampling", "a rough length"],
+)
+def test_epochs_where_one_iterator_serves_several(watch, sampler, epochs):
+    loader = DataLoader(TensorDataset(*classification(10)), batch_sampler=sampler())
+    steps = watch(lambda: fit(network(), itertools.islice(loader, 7))).steps()
+    assert [(step.epoch, step.epochs_from) for step in steps] == [(epoch, 1) for epoch in epochs]

@@ -26,6 +26,8 @@ class Rule(NamedTuple):
     """The run's state while the incident is open. Whoever was alerted is told when the run goes on."""
     repeats_by_text: bool = False
     """Findings from one line are separate incidents where their words differ."""
+    gathers_samples: bool = False
+    """Each repeat adds its samples to the incident's."""
     recognised_by: Literal["op", "field", "line", "line-and-error"] = "op"
     """What a replay must find again, besides the rule, to have reproduced it."""
     harms_weights: bool = False

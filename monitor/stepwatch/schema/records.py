@@ -172,6 +172,14 @@ class SourceLine(Struct):
     source: Text
 
 
+class Action(Struct, frozen=True, order=True):
+    """What `on_fault="recover"` did about an incident."""
+
+    step: Count
+    kind: Literal["dropped", "rolled back", "gave up"]
+    text: Text
+
+
 class Incident(Struct, kw_only=True):
     id: Id
     run: Id
@@ -222,6 +230,7 @@ class Incident(Struct, kw_only=True):
     revision: Count = 0
     """Of two records with one id, the higher revision is the current one."""
     skipped_samples: list[int] = []
+    actions: list[Action] = []
     stacks: list[Stack] = []
     """Every thread's, where a process died or stalled."""
     interactive: bool = False
@@ -301,6 +310,13 @@ class Defect(Struct, kw_only=True):
     """Positions at or beyond this along the last axis are at fault."""
 
 
+class Spike(Struct):
+    """A replay has reproduced a spike if the quantity is above the threshold again."""
+
+    quantity: Literal["loss", "gradient norm"]
+    threshold: float
+
+
 class Manifest(Struct, kw_only=True):
     """snapshot.json."""
 
@@ -317,6 +333,7 @@ class Manifest(Struct, kw_only=True):
     random: Node | None = None
     loss_scale: float | None = None
     defect: Defect | None = None
+    spike: Spike | None = None
     sources: dict[str, str] = {}
 
 

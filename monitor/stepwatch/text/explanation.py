@@ -63,6 +63,8 @@ def samples_text(incident: Incident) -> str | None:
     if not incident.rows:
         return f"in flight: {listed('sample', incident.samples)}" if incident.samples else None
     place = f"{listed('row', incident.rows)} of the batch" + (f", field {incident.field}" if incident.field else "")
+    if incident.occurrences > 1 and len(incident.samples) > len(incident.rows):
+        place = f"the first time, {place}"
     text = f"{listed('sample', incident.samples)} ({place})" if incident.samples else place
     return text + (f": {_some(incident.sample_names)}" if incident.sample_names else "")
 

@@ -17,8 +17,12 @@ def merged(known: Incident, told: Incident) -> Incident:
         kept = told if told.revision >= known.revision else known
     else:
         kept = told if told.snapshot and not known.snapshot else known
+    if rule_named(told.rule).gathers_samples:
+        samples, names = [*known.samples, *told.samples], [*known.sample_names, *told.sample_names]
+        kept = msgspec.structs.replace(kept, samples=[*dict.fromkeys(samples)], sample_names=[*dict.fromkeys(names)])
     return msgspec.structs.replace(
         kept,
+        actions=sorted({*known.actions, *told.actions}),
         ranks=sorted({*known.ranks, *told.ranks}),
         skipped_samples=sorted({*known.skipped_samples, *told.skipped_samples}),
         occurrences=max(known.occurrences, told.occurrences),

@@ -1,4 +1,4 @@
-"""The one place that waits for the device, and asks of every step: are its loss, gradients and buffers finite?
+"""The one place that waits for the device, and asks of every step: are its loss, gradients and buffers ordinary?
 
 A step that passes costs nothing more. Anything else goes to the detectors.
 """
@@ -19,6 +19,7 @@ from stepwatch.probe.faults.check import Check
 from stepwatch.probe.faults.context import FaultContext
 from stepwatch.probe.faults.declared_ranges import RangeDetector
 from stepwatch.probe.faults.nonfinite import NonfiniteDetector
+from stepwatch.probe.faults.spikes import SpikeDetector
 from stepwatch.probe.faults.weights import WeightScanner
 from stepwatch.probe.runtime.sites import Site
 from stepwatch.probe.stats.tensors import Measure
@@ -38,6 +39,7 @@ class Gate:
         self.nonfinite = NonfiniteDetector(context)
         self.weights, self.ranges = WeightScanner(context, self.nonfinite), RangeDetector(context)
         self.bad_values = BadValueDetector(context, self.nonfinite)
+        self.spikes = SpikeDetector(context)
         self.checks: deque[Check] = deque()
         self._ended: deque[tuple[int, LiveStep, Any]] = deque()
 
@@ -66,7 +68,10 @@ class Gate:
             is_wanted = self.nonfinite.is_alert or self._context.known.cause or self._agreement.is_open
             is_behind = self.checks or self.weights.pending or self.ranges.pending or self.bad_values.pending
             has_good_buffers = buffer_norms is None or math.isfinite(buffer_norms.known_total or math.nan)
-            if has_good_buffers and not (is_wanted or is_behind):
+            spikes, value = self.spikes, loss.held[0]
+            is_ordinary = value <= spikes.loss_bar and total <= spikes.norm_bar and step.number < spikes.due_at
+            if is_ordinary and has_good_buffers and not (is_wanted or is_behind or is_scaled):
+                spikes.note_ordinary((value, total))
                 return None
         check = Check(
             step,
@@ -123,8 +128,10 @@ class Gate:
                 continue
             if not _passes(check):
                 self.nonfinite.examine(check)
-            elif self.nonfinite.is_alert or self._context.known.cause:
+                continue
+            if self.nonfinite.is_alert or self._context.known.cause:
                 self.nonfinite.passed(check)
+            self.spikes.observe(check)
         while ended and ended[0][0] <= readings.arrived:
             _, step, ending = ended.popleft()
             self._on_passed(step, ending)

@@ -102,6 +102,18 @@ def guilty(trial: Trial, batch: Batch, suggestions: list[list[int]], in_place_of
     return Blame()
 
 
+def without(trial: Trial, batch: Batch, positions: Collection[int]) -> Outcome | None:
+    """The step with other samples in the place of these. None where it cannot be run so."""
+    with _arrangements(batch, None) as arrangements:
+        for arrangement in arrangements:
+            others = [at for at in range(arrangement.count) if at not in positions]
+            experiment = _Experiment(trial, batch, arrangement)
+            with contextlib.suppress(Inconclusive):
+                if others and not (outcome := experiment._run(_keeping(others, others, arrangement.count))).error:
+                    return outcome
+    return None
+
+
 def failing_alone(trial: Trial, batch: Batch) -> Blame:
     """For an error whose cause is unknown. It may lie in how samples stand to each other, as in an unsorted batch."""
     used = [field for field in trial.rerun.fields if field.batch is batch and field.tensor.dim()]

@@ -9,7 +9,7 @@ from stepwatch.probe.diagnosis.experiments import Trial
 from stepwatch.probe.diagnosis.ownership import Blame
 from stepwatch.probe.runtime.sites import Site
 from stepwatch.rules import Rule
-from stepwatch.schema.records import Defect, Weights
+from stepwatch.schema.records import Defect, Spike, Weights
 
 
 @dataclass
@@ -28,5 +28,6 @@ class Finding:
     field_name: str | None = None
     evidence: list[str] = field(default_factory=list)
     defect: Defect | None = None
+    spike: Spike | None = None
     weights: Weights = "before-update"
     trial: Trial | None = None

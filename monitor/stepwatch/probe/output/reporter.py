@@ -41,6 +41,7 @@ from stepwatch.transport.client import Client
 
 EARLIER_BATCHES = 3
 MOST_SKIPPED_LISTED = 10_000
+MOST_NAMES = 100
 REPEAT_SECONDS = 5
 LONGEST_TEXT = 1000
 SECONDS_TO_HEAR_OF_A_DEATH = 2
@@ -195,6 +196,9 @@ class Reporter:
                 self._publish(incident, report)
                 self.claims.published(incident)
         else:
+            if finding.rule.gathers_samples and len(incident.samples) < MOST_SKIPPED_LISTED:
+                incident.samples = [*dict.fromkeys([*incident.samples, *new.samples])]
+                incident.sample_names = [*dict.fromkeys([*incident.sample_names, *new.sample_names])][:MOST_NAMES]
             self.follow(incident)
             if not (is_first and incident.step == new.step):
                 self.repeat(incident)

@@ -43,10 +43,11 @@ class Saving:
             random=writing.set_apart(step.random, "random", context) if step.random else None,
             loss_scale=step.loss_scale.first if step.loss_scale else None,
             defect=self._finding.defect,
+            spike=self._finding.spike,
             sources=sources,
         )
         # A warning must not hold up a run that may well be healthy.
-        if self._incident.severity == "fault":
+        if self._incident.severity == "fault" or self._finding.blame:
             manifest.batch.indices = indices_by_row(batch)
         room -= bytes_in(own) + bytes_in(context)
         left_out = self._state.left_out or (_too_large(self._state.nbytes) if self._state.nbytes > room else None)
@@ -57,7 +58,7 @@ class Saving:
         ]
         if with_content and (missing := batch.missing_fields):
             evidence.append(f"the snapshot leaves out the batch's {listed('field', missing)}, which could not be kept")
-        if left_out and self._incident.severity == "fault":
+        if left_out and (self._incident.severity == "fault" or self._finding.spike):
             evidence.append(f"the snapshot leaves out the weights: {left_out}")
         elif self._finding.weights == "as-found":
             evidence.append("the snapshot holds the weights as they were found, not from before the update")

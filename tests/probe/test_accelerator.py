@@ -7,6 +7,8 @@ import pytest
 import torch
 
 import stepwatch
+from stepwatch.probe.runtime import torch_compat
+from support import bad_calls
 from support.bad_calls import CASES, GUILTY_SAMPLE
 from support.records import steps_of
 
@@ -57,6 +59,69 @@ def test_added_kernels_do_not_grow_with_the_layers(workspace):
     watched = printed(workspace.stepwatch("run", SCRIPT, "sim", "kernels"))
     assert bare[1] > 5 * bare[0]
     assert watched[1] - bare[1] == watched[0] - bare[0]
+
+
+def added(workspace, scenario):
+    bare = printed(workspace.python(SCRIPT, "sim", scenario))
+    watched = printed(workspace.stepwatch("run", SCRIPT, "sim", scenario))
+    return {name: watched[name] - bare[name] for name in bare}
+
+
+def test_the_kernels_that_a_guard_adds(workspace):
+    assert added(workspace, "kernels_of_ops") == {
+        **{"embedding": 2, "gather": 2, "two indices": 4, "nll_loss": 4, "masked_scatter": 3, "bernoulli": 3},
+        **{"binary_cross_entropy": 6, "multinomial": 6},
+    }
+
+
+def test_the_kernels_that_a_step_of_experts_or_of_a_graph_network_gains(workspace):
+    """The figures of docs/performance.md."""
+    assert added(workspace, "kernels_of_models") == {"Linear": 19, "Experts": 263, "MessagePassing": 43}
+
+
+@pytest.mark.parametrize("variables", [{}, LATE])
+def test_no_reading_races_with_a_side_stream(workspace, device, variables):
+    bare = printed(workspace.python(SCRIPT, device, "streams"))
+    assert printed(workspace.stepwatch("run", SCRIPT, device, "streams", env=variables)) == [bare[0], 0]
+    assert workspace.incidents() == []
+
+
+def test_a_flag_is_confirmed_before_anything_is_raised(workspace, device):
+    printed(workspace.stepwatch("run", SCRIPT, device, "stale_flags"))
+    assert workspace.incidents() == []
+
+
+def test_nothing_of_ours_stays_in_the_pool_of_a_compiled_graph(workspace, device):
+    printed(workspace.stepwatch("run", SCRIPT, device, "graphs_with_a_pool"))
+    assert workspace.incidents() == []
+
+
+def test_a_device_that_is_not_the_current_one_has_its_generator_saved_and_its_memory_read(workspace, device):
+    if device == "cuda" and torch.cuda.device_count() < 2:
+        pytest.skip("there is no second GPU")
+    bare = printed(workspace.python(SCRIPT, device, "second_device"))
+    assert printed(workspace.stepwatch("run", SCRIPT, device, "second_device")) == bare
+    (fault,) = workspace.incidents()
+    assert (fault["op"], fault["step"] > 1) == ("log", True)
+    assert json.loads(workspace.stepwatch("replay", "last", "--json").stdout)["reproduced"]
+    assert steps_of(workspace.client(), fault["run"])[0].memory.gpu_allocated > bare[0]
+
+
+def test_any_error_after_which_the_device_does_not_answer_is_an_incident_and_the_cpu_works_on(workspace):
+    assert printed(workspace.stepwatch("run", SCRIPT, "sim", "unknown_fatal_error")) == [[0, 0]]
+    (fault,) = workspace.incidents()
+    assert (fault["step"], fault["summary"]) == (3, "RuntimeError: CUDA error: an error of tomorrow's driver")
+    assert any("ruined the device's context" in line for line in fault["evidence"])
+
+
+def test_a_lost_context_is_not_asked_whether_it_captures(watch, monkeypatch):
+    def is_capturing():
+        raise RuntimeError("CUDA error: misaligned address")
+
+    monkeypatch.setattr(torch_compat, "cuda_has_started", lambda: True)
+    monkeypatch.setattr(torch_compat, "_is_capturing", is_capturing)
+    watched = watch(lambda: bad_calls.train(CASES["gather"], -1), raises=RuntimeError)
+    assert (watched.fault.rule, watched.fault.samples) == ("index-out-of-range", [GUILTY_SAMPLE])
 
 
 def test_a_bad_label_that_would_kill_the_context_gives_a_full_incident(workspace, device):

@@ -8,6 +8,7 @@ import os
 import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -21,7 +22,7 @@ from support import bad_calls
 
 DEVICE, SCENARIO = sys.argv[1:3]
 if DEVICE == "sim":
-    from support.simulated_device import counters
+    from support.simulated_device import counters, graph_pool
 
 
 @contextlib.contextmanager
@@ -117,6 +118,172 @@ def kernels():
             counts.append(counted["kernels"])
         fewest.append(min(counts[2:]))
     return fewest
+
+
+def kernels_of_a_step(step, batches):
+    counts = []
+    for batch in batches:
+        with counting() as counted:
+            step(*moved(batch))
+        counts.append(counted["kernels"])
+    return min(counts[2:])
+
+
+def kernels_of_ops():
+    """How many more a step has for each further call."""
+    model, optimizer = network()
+    table, rows = torch.rand(8, 8).to(DEVICE), torch.arange(8).to(DEVICE)
+    narrow, mask = rows.int(), table < 0.5
+    ops = {
+        "none": lambda: None,
+        "embedding": lambda: F.embedding(narrow, table),
+        "gather": lambda: table.gather(1, rows[:, None].expand(8, 8)),
+        "two indices": lambda: table[rows, rows],
+        "nll_loss": lambda: F.nll_loss(table, rows),
+        "masked_scatter": lambda: table.masked_scatter(mask, table),
+        "bernoulli": lambda: torch.bernoulli(table),
+        "binary_cross_entropy": lambda: F.binary_cross_entropy(table, table),
+        "multinomial": lambda: torch.multinomial(table, 1),
+    }
+
+    def step(op, x, y):
+        loss = F.cross_entropy(model(x), y) + table[rows].sum()
+        op()
+        loss.backward()
+        optimizer.step()
+
+    counts = {name: kernels_of_a_step(partial(step, op), itertools.islice(data(), 6)) for name, op in ops.items()}
+    return {name: count - counts["none"] for name, count in counts.items() if name != "none"}
+
+
+class Experts(nn.Module):
+    """Each token goes to the best 2 of 8."""
+
+    def __init__(self):
+        super().__init__()
+        self.router, self.experts = nn.Linear(6, 8), nn.ModuleList(nn.Linear(6, 6) for _ in range(8))
+
+    def forward(self, x):
+        # Ties are broken so that no expert is ever idle.
+        weights, chosen = (self.router(x).softmax(1) + torch.eye(8, device=x.device)).topk(2)
+        mixed = torch.zeros_like(x)
+        for number, expert in enumerate(self.experts):
+            tokens, places = torch.where(chosen == number)
+            mixed = mixed.index_add(0, tokens, expert(x[tokens]) * weights[tokens, places, None])
+        return mixed
+
+
+class MessagePassing(nn.Linear):
+    def __init__(self):
+        super().__init__(6, 6)
+        self.register_buffer("edges", torch.randint(8, (2, 40)))
+
+    def forward(self, x):
+        messages = super().forward(x).index_select(0, self.edges[0])
+        return torch.zeros_like(x).scatter_add_(0, self.edges[1, :, None].expand_as(messages), messages).tanh()
+
+
+def kernels_of_models():
+    counts = {}
+    for block, depth in [(partial(nn.Linear, 6, 6), 2), (Experts, 2), (MessagePassing, 3)]:
+        model = nn.Sequential(*(block() for _ in range(depth)), nn.Linear(6, 4)).to(DEVICE)
+        step = partial(lambda *batch, on: train(*on, [batch]), on=(model, torch.optim.SGD(model.parameters(), 0.01)))
+        counts[type(model[0]).__name__] = kernels_of_a_step(step, itertools.islice(data(), 6))
+    return counts
+
+
+def on_a_side_stream(loader, side):
+    """Asks the loader on that stream too, and shuffles each batch there with a guarded op."""
+    backend, batches = getattr(torch, DEVICE), iter(loader)
+    while True:
+        with backend.stream(side):
+            if (batch := next(batches, None)) is None:
+                return
+            order = torch.arange(7, -1, -1).to(DEVICE)
+            batch = [tensor[order] for tensor in moved(batch)]
+        backend.current_stream().wait_stream(side)
+        for tensor in batch if DEVICE == "cuda" else ():
+            tensor.record_stream(backend.current_stream())
+        yield batch
+
+
+def streams():
+    """Returns the weights' sum and, on the simulated device, how many reads have raced."""
+    backend = getattr(torch, DEVICE)
+    side, (model, optimizer) = backend.Stream(), network()
+    for number, batch in enumerate(itertools.islice(on_a_side_stream(data(), side), 12)):
+        if number % 4 == 3:
+            # A batch that the script passes over.
+            F.cross_entropy(model(batch[0]), batch[1])
+        else:
+            train(model, optimizer, [batch])
+    model.eval()
+    with torch.no_grad():
+        for x, _ in itertools.islice(on_a_side_stream(data(), side), 6):
+            model(x)
+    backend.synchronize()
+    return [model[0].weight.sum().item(), getattr(backend.Stream, "races", 0)]
+
+
+def stale_flags():
+    """Every flag arrives set."""
+    from stepwatch.probe.stats import transfers
+
+    transfers.any_set = lambda masks: torch.ones((), dtype=torch.bool, device=masks[0].device)
+    model, optimizer = network()
+    train(model, optimizer, map(moved, itertools.islice(data(), 5)))
+    evaluate(model, itertools.islice(data(), 3))
+
+
+def graphs_with_a_pool():
+    """A compiled region whose forward and backward passes both reach guarded ops through the dispatcher."""
+    from torch._dynamo.backends.common import aot_autograd
+    from torch._functorch.aot_autograd import make_boxed_func
+
+    def pooled(graph, examples):
+        def run(*inputs):
+            with graph_pool() as outputs:
+                outputs += graph(*inputs)
+            return outputs
+
+        return make_boxed_func(run)
+
+    options = {"backend": aot_autograd(fw_compiler=pooled)} if DEVICE == "sim" else {"mode": "reduce-overhead"}
+    pick = torch.compile(lambda scores, y: scores.scatter_reduce(1, y[:, None], scores, "amax").sum(), **options)
+    model, optimizer = network()
+    for x, y in map(moved, itertools.islice(data(), 4)):
+        scores = model(x)
+        (F.cross_entropy(scores, y) + pick(scores, y)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return model[0].weight.sum().item()
+
+
+def second_device():
+    """Never made the current one. A NaN comes of one dropout mask in several. Returns the next random number."""
+    torch.autograd.set_multithreading_enabled(False)
+    torch.manual_seed(0)
+    place = f"{DEVICE}:1"
+    model = nn.Sequential(nn.Linear(6, 1), nn.Dropout(0.02)).to(place)
+    ballast = torch.empty(2**24, dtype=torch.uint8, device=place)
+    optimizer = torch.optim.SGD(model.parameters(), 0.0)
+    for x, _ in data():
+        (loss := model(x.to(place)).abs().log().sum()).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if not loss.isfinite():
+            return [len(ballast), torch.rand((), device=place).item()]
+    return None
+
+
+def unknown_fatal_error():
+    """The script catches it, and goes on on the CPU."""
+    model, optimizer = network()
+    with contextlib.suppress(RuntimeError):
+        for number, batch in enumerate(map(moved, data()), 1):
+            counters.fatal_error = "an error of tomorrow's driver" if number == 3 else None
+            train(model, optimizer, [batch])
+    return F.embedding(torch.tensor([1]), nn.Tanh()(torch.zeros(2, 2))).tolist()
 
 
 def bad_label():

@@ -18,6 +18,7 @@ from torch.nn import Parameter
 from stepwatch.probe.capture.batches import Batch, Marks
 from stepwatch.probe.capture.budget import Budget, Kept, is_tiny, size_of
 from stepwatch.probe.runtime import randomness, torch_compat, trees
+from stepwatch.probe.runtime.accelerators import other_kinds
 from stepwatch.probe.runtime.randomness import RandomState
 from stepwatch.probe.runtime.sites import Site
 from stepwatch.probe.runtime.torch_compat import any_autocast_enabled, cuda_has_started, next_node_number
@@ -126,7 +127,8 @@ class Tape(Struct, eq=False):
                 operands.append(self.operand(tensor, budget))
         random = None
         if is_random:
-            random = randomness.torch_state() if cuda_has_started() else {"torch": torch.default_generator.get_state()}
+            has_devices = cuda_has_started() or other_kinds
+            random = randomness.torch_state() if has_devices else {"torch": torch.default_generator.get_state()}
         call = Call(
             target,
             skeleton,

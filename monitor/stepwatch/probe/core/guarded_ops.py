@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -44,7 +46,8 @@ class GuardedOps:
         """A value is repaired only where the flag is sure to be read before an update, and before the script reads."""
         state, step = self._state, self._tracker.current
         if torch_compat.in_backward():
-            return Timing.LATER if self.awaits_a_backward_pass() else Timing.NEVER
+            is_guarded = self.awaits_a_backward_pass() and not torch_compat.in_compiled_backward()
+            return Timing.LATER if is_guarded else Timing.NEVER
         if step is None or state.within is COMPILED:
             return Timing.NEVER
         trains = step.built_graph or (state.records_loose_code and torch.is_grad_enabled())
@@ -55,11 +58,11 @@ class GuardedOps:
             return Timing.NOW
         return Timing.LATER if state.within or trains else Timing.NOW
 
-    def is_set(self, flag: Tensor) -> bool:
+    def any_set(self, masks: Sequence[Tensor]) -> bool:
         """Whatever else waits to be read comes along, so that an evaluation batch needs no second wait."""
-        reading = self._readings.take(flag.reshape(1))
+        readings = [*map(self._readings.flag, masks)]
         self._readings.resolve(wait=True)
-        return bool(reading.first)
+        return any(reading.first for reading in readings)
 
     def noted(self, note: Note) -> None:
         self._bad_values.add(note, self._tracker.open(), self._steps.tape)

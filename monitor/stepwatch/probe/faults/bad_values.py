@@ -17,12 +17,12 @@ from stepwatch.probe.guards.violations import Violation
 from stepwatch.probe.output.reporter import Report
 from stepwatch.probe.runtime import torch_compat
 from stepwatch.probe.runtime.containment import contained
-from stepwatch.probe.stats.transfers import Reading
+from stepwatch.probe.stats.transfers import Reading, any_set
 from stepwatch.probe.step.live_step import LiveStep
 from stepwatch.rules.faults import index_out_of_range, probability_out_of_range
 
 MOST_EVIDENCE_BYTES = 16 * 2**20
-"""Of a device's memory, for all unread guards together. Beyond it, the values come from running the step again."""
+"""Of a device's memory, for all unread guards together. Values that are let go come from running the step again."""
 FOLLOWS_FROM_EARLIER = "fix the earlier fault; this error follows from it"
 
 
@@ -34,6 +34,7 @@ class _Unread:
     tape: Tape
     goal: Goal
     ticket: int
+    nbytes: int
 
 
 class BadValueDetector:
@@ -44,22 +45,37 @@ class BadValueDetector:
 
     def add(self, note: Note, step: LiveStep, tape: Tape) -> None:
         readings = self._context.readings
-        found = readings.take(note.any_broken.reshape(1))
-        self._evidence_bytes = self._evidence_bytes if self.pending else 0
-        if note.evidence and not found.ready:
-            self._evidence_bytes += sum(map(torch_compat.storage_bytes, note.evidence))
-            note = note if self._evidence_bytes <= MOST_EVIDENCE_BYTES else note._replace(evidence=None)
-        self.pending.append(_Unread(note, found, step, tape, Goal(calls=tape.calls[-1:]), readings.ticket))
+        note, nbytes = (note, 0) if torch_compat.is_cpu(note.flags) else self._within_budget(note)
+        found = readings.flag(note.flags)
+        self._evidence_bytes += nbytes
+        self.pending.append(_Unread(note, found, step, tape, Goal(calls=tape.calls[-1:]), readings.ticket, nbytes))
+
+    def _within_budget(self, note: Note) -> tuple[Note, int]:
+        """The checked values go first. A mask that does not fit either costs a kernel to shrink."""
+        held = self._evidence_bytes
+        # Reading the masks joins them in a copy.
+        flags = 2 * note.flags.numel()
+        values = torch_compat.storage_bytes(note.evidence.tensor) if note.evidence else 0
+        if held + flags + values > MOST_EVIDENCE_BYTES // 2:
+            note, values = note._replace(evidence=None), 0
+        if held + flags > MOST_EVIDENCE_BYTES:
+            note, flags = note._replace(flags=note.flags.any()), 0
+        return note, flags + values
 
     def unread_flags(self) -> list[Tensor]:
-        return [unread.note.any_broken for unread in self.pending if unread.note.repaired]
+        """One for each device."""
+        masks = [unread.note.flags for unread in self.pending if unread.note.repaired]
+        return [any_set([mask for mask in masks if mask.device == place]) for place in {mask.device for mask in masks}]
 
     def settle(self) -> None:
         context, policy = self._context, self._context.policy
         arrived = [unread for unread in self.pending if unread.ticket <= context.readings.arrived]
         del self.pending[: len(arrived)]
+        self._evidence_bytes -= sum(unread.nbytes for unread in arrived)
         # Backward meets a value again that was reported on the way forward.
-        bad = next((u for u in arrived if u.found.first and not (u.note.in_backward and u.step.has_bad_index)), None)
+        suspects = (u for u in arrived if u.found.first and not (u.note.in_backward and u.step.has_bad_index))
+        # One flag stands for many guards, so each one's own mask decides.
+        bad = next((suspect for suspect in suspects if suspect.note.flags.any()), None)
         if bad is None:
             return
         step, note, violation = bad.step, bad.note, bad.note.read()

@@ -7,6 +7,7 @@ checks at once.
 
 from __future__ import annotations
 
+import dataclasses
 import enum
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -16,27 +17,29 @@ from torch import Tensor
 
 from stepwatch.probe.guards import catalogue
 from stepwatch.probe.guards.catalogue import Conditions, Place
-from stepwatch.probe.guards.conditions import Condition, Indices, unexpanded
+from stepwatch.probe.guards.conditions import Condition, EnoughSource, Indices
 from stepwatch.probe.guards.violations import Violation, fill_in, outline
 from stepwatch.probe.runtime import sites, torch_compat
 from stepwatch.probe.runtime.call_state import CallState
 from stepwatch.probe.runtime.containment import device
 
-LARGEST_KEPT_BYTES = 8 * 2**20
 REFUSAL = "stepwatch caught a bad value before the kernel ran"
+_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
 class Note(NamedTuple):
     """A check whose result is still on the device."""
 
     violation: Violation
-    any_broken: Tensor
-    evidence: tuple[Tensor, Tensor] | None
+    flags: Tensor
+    """A mask with a true element if the check has failed."""
+    evidence: Condition | None
     repaired: bool = True
     in_backward: bool = False
 
     def read(self) -> Violation:
-        return fill_in(self.violation, *self.evidence) if self.evidence else self.violation
+        evidence = self.evidence
+        return fill_in(self.violation, evidence.tensor, evidence.broken(self.flags)) if evidence else self.violation
 
 
 class Timing(enum.Enum):
@@ -58,8 +61,8 @@ class GuardListener(Protocol):
     def awaits_a_backward_pass(self) -> bool: ...
     def may_repair_on_host(self) -> bool: ...
     def timing_on_device(self) -> Timing: ...
-    def is_set(self, flag: Tensor) -> bool: ...
     def saw_class_loss(self, args: Sequence[Any], result: Sequence[Tensor] | None) -> None: ...
+    def any_set(self, masks: Sequence[Tensor]) -> bool: ...
     def saw_lookup(self, table: Tensor, indices: Tensor) -> None: ...
     def noted(self, note: Note) -> None: ...
     def rejected(self, violation: Violation, error: Exception) -> None: ...
@@ -119,11 +122,8 @@ class Guards:
                 self.listener.saw_class_loss(args, result)
 
     def _refusal(self, name: str, conditions: Conditions, args: Sequence[Any]) -> RuntimeError | None:
-        flags = [
-            unexpanded(condition.broken()).any().to(args[0].device) for _, condition in _applicable(conditions, args)
-        ]
-        is_bad = bool(flags) and self.listener.is_set(torch.stack(flags).any() if len(flags) > 1 else flags[0])
-        if not is_bad or not (found := _first_broken(conditions, args)):
+        masks = [condition.check()[1] for _, condition in _applicable(conditions, args)]
+        if not (masks and self.listener.any_set(masks) and (found := _first_broken(conditions, args))):
             return None
         violation = _violation(name, *found)
         error = RuntimeError(f"{REFUSAL}: {violation}")
@@ -139,15 +139,15 @@ class Guards:
         self._on_repair()
         args = list(given)
         for place, condition in _applicable(conditions, args):
-            broken = condition.broken()
-            if condition.tensor.is_cpu and not broken.any():
+            safe, flags = condition.check()
+            if condition.tensor.is_cpu and not flags.any():
                 continue
-            self.listener.noted(_note(name, condition, broken))
+            self.listener.noted(_note(name, condition, flags))
             if isinstance(place, int):
-                args[place] = condition.repaired(broken)
+                args[place] = safe
             else:
                 args[place[0]] = list(args[place[0]])
-                args[place[0]][place[1]] = condition.repaired(broken)
+                args[place[0]][place[1]] = safe
         return args
 
 
@@ -162,8 +162,8 @@ def has_own_memory(value: object) -> bool:
     return isinstance(value, Tensor) and not torch_compat.is_wrapper(value)
 
 
-def _violation(name: str, condition: Condition, broken: Tensor) -> Violation:
-    return fill_in(outline(name, condition, sites.here()), condition.tensor, broken)
+def _violation(name: str, condition: Condition, flags: Tensor) -> Violation:
+    return fill_in(outline(name, condition, sites.here()), condition.tensor, condition.broken(flags))
 
 
 def _applicable(conditions: Conditions, args: Sequence[Any]) -> Iterator[tuple[Place, Condition]]:
@@ -178,23 +178,23 @@ def _applicable(conditions: Conditions, args: Sequence[Any]) -> Iterator[tuple[P
                 or not tensor.numel()
             ):
                 continue
-            if not isinstance(condition, Indices) or (condition.size > 0 and not tensor.is_floating_point()):
+            if isinstance(condition, Indices):
+                is_well_formed = condition.size > 0 and tensor.dtype in _INTEGERS
+            else:
+                is_well_formed = tensor.is_floating_point() != isinstance(condition, EnoughSource)
+            if is_well_formed:
                 yield place, condition
     except (IndexError, RuntimeError):
         return
 
 
 def _first_broken(conditions: Conditions, args: Sequence[Any]) -> tuple[Condition, Tensor] | None:
-    tested = ((condition, condition.broken()) for _, condition in _applicable(conditions, args))
-    return next(((condition, broken) for condition, broken in tested if broken.any()), None)
+    tested = ((condition, condition.check()[1]) for _, condition in _applicable(conditions, args))
+    return next(((condition, flags) for condition, flags in tested if flags.any()), None)
 
 
-def _note(name: str, condition: Condition, broken: Tensor, repaired: bool = True) -> Note:
-    tensor = condition.tensor
-    small = (
-        tensor.is_cpu or torch_compat.storage_bytes(tensor) + torch_compat.storage_bytes(broken) <= LARGEST_KEPT_BYTES
-    )
-    evidence = (tensor.detach(), broken) if small else None
-    return Note(
-        outline(name, condition, sites.here()), unexpanded(broken).any(), evidence, repaired, torch_compat.in_backward()
-    )
+def _note(name: str, condition: Condition, flags: Tensor, repaired: bool = True) -> Note:
+    # What is indexed may be a large activation, which must stay free to go.
+    left_out: dict[str, Any] = {"indexed": None, "considered": None} if isinstance(condition, Indices) else {}
+    evidence = dataclasses.replace(condition, tensor=condition.tensor.detach(), **left_out)
+    return Note(outline(name, condition, sites.here()), flags, evidence, repaired, torch_compat.in_backward())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
@@ -14,14 +15,7 @@ def unexpanded(tensor: Tensor) -> Tensor:
     for axis, stride in enumerate(tensor.stride()):
         if not stride and tensor.size(axis) > 1:
             tensor = tensor.narrow(axis, 0, 1)
-    return tensor
-
-
-def _filled(tensor: Tensor, broken: Tensor, value: float) -> Tensor:
-    """Laid out like the original, because a kernel's order of summing, and so its last bit, depends on the strides."""
-    tensor_part, broken_part = torch.broadcast_tensors(unexpanded(tensor), unexpanded(broken))
-    filled: Tensor = tensor_part.clone().masked_fill_(broken_part, value)
-    return filled.expand_as(tensor)
+    return tensor.detach() if tensor.requires_grad else tensor
 
 
 @dataclass
@@ -31,12 +25,16 @@ class Condition(ABC):
     """What the tensor is to the op: a target, an index, an input."""
 
     @abstractmethod
-    def broken(self) -> Tensor:
-        """True at each element that breaks the condition."""
+    def check(self) -> tuple[Tensor, Tensor]:
+        """A tensor on which the kernel is safe, and a new mask with a true element if the condition is broken.
 
-    @abstractmethod
-    def repaired(self, broken: Tensor) -> Tensor:
-        """A tensor on which the kernel is safe. It equals the original where nothing is broken."""
+        The first equals the original where nothing is broken. It is written to an `empty_like`, because a kernel's
+        order of summing, and so its last bit, depends on the strides. Each kernel here is paid for in every step.
+        """
+
+    def broken(self, flags: Tensor | None = None) -> Tensor:
+        """True at each element that breaks the condition. `flags` is the mask from an earlier check."""
+        return (self.check()[1] if flags is None else flags).expand_as(self.tensor)
 
     @abstractmethod
     def requirement(self) -> str: ...
@@ -55,16 +53,17 @@ class Indices(Condition):
     def low(self) -> int:
         return -self.size if self.negatives_wrap else 0
 
-    def broken(self) -> Tensor:
+    def check(self) -> tuple[Tensor, Tensor]:
+        values = unexpanded(self.tensor) if self.considered is None else self.tensor
         # A narrow dtype would wrap the bounds that it is compared with.
-        values = unexpanded(self.tensor).long()
-        broken = values.clamp(self.low, self.size - 1) != values
-        if self.ignore is not None:
-            broken &= values != self.ignore
-        return (broken if self.considered is None else broken & self.considered).expand_as(self.tensor)
-
-    def repaired(self, broken: Tensor) -> Tensor:
-        return _filled(self.tensor, broken, 0)
+        limits = torch.iinfo(values.dtype)
+        low, high = max(self.low, limits.min), min(self.size - 1, limits.max)
+        safe = torch.clamp(values, low, high, out=torch.empty_like(values))
+        if self.considered is not None:
+            torch.where(self.considered, safe, values, out=safe)
+        if self.ignore is not None and limits.min <= self.ignore <= limits.max and not low <= self.ignore <= high:
+            safe.masked_fill_(values == self.ignore, self.ignore)
+        return safe.expand_as(self.tensor), safe != values
 
     def requirement(self) -> str:
         return f"{self.low}..{self.size - 1} ({self.size} {self.unit})"
@@ -75,14 +74,12 @@ class Interval(Condition):
     high: float = 1.0
     finite: bool = False
 
-    def broken(self) -> Tensor:
-        # Written so that NaN fails.
+    def check(self) -> tuple[Tensor, Tensor]:
         values = unexpanded(self.tensor)
-        top = torch.finfo(values.dtype).max if self.finite and values.is_floating_point() else self.high
-        return (values.clamp(0, top) != values).expand_as(self.tensor)
-
-    def repaired(self, broken: Tensor) -> Tensor:
-        return _filled(self.tensor, broken, 0.5)
+        is_unbounded = self.high == math.inf
+        infinity = 1.0 if self.finite else self.high
+        safe = torch.nan_to_num(values, 0.5, infinity, out=torch.empty_like(values))
+        return safe.clamp_(0, None if is_unbounded else int(self.high)).expand_as(self.tensor), safe != values
 
     def requirement(self) -> str:
         return "0..1" if self.high == 1 else "0..inf"
@@ -90,11 +87,10 @@ class Interval(Condition):
 
 @dataclass
 class PositiveRows(Condition):
-    def broken(self) -> Tensor:
-        return (self.tensor == 0).all(-1, keepdim=True).expand_as(self.tensor)
-
-    def repaired(self, broken: Tensor) -> Tensor:
-        return _filled(self.tensor, broken, 1)
+    def check(self) -> tuple[Tensor, Tensor]:
+        values = unexpanded(self.tensor)
+        is_empty = values.any(-1, keepdim=True).logical_not_()
+        return torch.add(values, is_empty, out=torch.empty_like(values)).expand_as(self.tensor), is_empty
 
     def requirement(self) -> str:
         return "rows that sum to more than 0"
@@ -104,7 +100,13 @@ class PositiveRows(Condition):
 class EnoughSource(Condition):
     available: int
 
-    def broken(self) -> Tensor:
+    def check(self) -> tuple[Tensor, Tensor]:
+        mask = unexpanded(self.tensor)
+        too_many = mask.sum() > self.available // (self.tensor.numel() // mask.numel())
+        # True > False alone is true, so the mask is emptied if it takes too many.
+        return torch.gt(mask, too_many, out=torch.empty_like(mask)).expand_as(self.tensor), too_many
+
+    def broken(self, flags: Tensor | None = None) -> Tensor:
         # The rows that take more than their share, and not those at which the source happens to run out.
         mask, each = self.tensor, 1
         # A mask that is expanded along its last dimensions takes that many values for each of its own elements.
@@ -115,9 +117,6 @@ class EnoughSource(Condition):
         taken = mask.reshape(len(mask) if mask.dim() else 1, -1).cumsum(1)
         excess = (taken > self.available // len(taken) // each) & (taken[:, -1].sum() > self.available // each)
         return (mask & excess.view(mask.shape)).expand_as(self.tensor)
-
-    def repaired(self, broken: Tensor) -> Tensor:
-        return _filled(self.tensor, broken, False)
 
     def requirement(self) -> str:
         return f"a mask with at most {self.available} true elements, the size of the source"

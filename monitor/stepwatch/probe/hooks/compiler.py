@@ -14,10 +14,10 @@ from stepwatch.probe.runtime import sites, torch_compat
 from stepwatch.probe.runtime.call_state import BACKWARD, COMPILED, Activity, Observer
 from stepwatch.probe.runtime.containment import contain, contained
 from stepwatch.probe.runtime.patches import Patches
+from stepwatch.probe.runtime.torch_compat import compiled_call
 
 
 class _Call(NamedTuple):
-    frame: FrameType
     probe: Probe
     before: Activity | None
     observer: Observer | None
@@ -25,6 +25,7 @@ class _Call(NamedTuple):
 
 
 class _Here(threading.local):
+    frame: FrameType | None = None
     call: _Call | None = None
 
 
@@ -37,10 +38,14 @@ def hook_compiler(patches: Patches, threads: Threads, eval_frame: Any) -> None:
     def switching(callback: object) -> Any:
         frame, call = sys._getframe(1), here.call
         try:
-            if call and call.frame is frame:
-                here.call = None
-                _leave(call)
-            elif not call and callback is not None and frame.f_code.co_name in torch_compat.COMPILED_CALLERS:
+            if here.frame is frame:
+                here.frame = here.call = None
+                compiled_call.note(False)
+                if call:
+                    _leave(call, frame)
+            elif not here.frame and callback is not None and frame.f_code.co_name in torch_compat.COMPILED_CALLERS:
+                here.frame = frame
+                compiled_call.note(True)
                 here.call = _enter(probe, frame) if (probe := threads.here.probe) else None
         except Exception as error:
             contain(error, "recording a compiled call")
@@ -65,12 +70,12 @@ def _enter(probe: Probe, frame: FrameType) -> _Call:
         if before is None and not torch_compat.is_tracing():
             given = frame.f_locals
             begun = probe.forward.begin_compiled(given["fn"], given["args"], given["kwargs"], sites.here())
-    return _Call(frame, probe, before, observer, begun)
+    return _Call(probe, before, observer, begun)
 
 
-def _leave(call: _Call) -> None:
+def _leave(call: _Call, frame: FrameType) -> None:
     try:
-        if call.begun and "result" in (given := call.frame.f_locals):
+        if call.begun and "result" in (given := frame.f_locals):
             call.probe.forward.end_compiled(call.begun, given["result"])
     finally:
         call.probe.state.observe(call.observer)

@@ -14,7 +14,7 @@ from stepwatch.probe.hooks.threads import Threads
 from stepwatch.probe.hooks.wrapping import Function, install
 from stepwatch.probe.runtime import sites, torch_compat
 from stepwatch.probe.runtime.call_state import FORWARD
-from stepwatch.probe.runtime.containment import contain, contained
+from stepwatch.probe.runtime.containment import contain, contained, device
 from stepwatch.probe.runtime.patches import Patches
 from stepwatch.probe.runtime.torch_compat import is_compiling
 
@@ -79,7 +79,7 @@ def _top_level(probe: Probe, injector: Injector | None, run: Function, callee: A
             result = run(callee, *args, **kwargs)
         except Exception as error:
             with contained("noting an error"):
-                if begun:
+                if begun or device.lost:
                     probe.forward.failed(error)
             raise
         try:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import functools
+import re
 import traceback
 from types import TracebackType
 
+from stepwatch.probe.runtime import accelerators
 from stepwatch.text.explanation import say
 
 _FATAL_TO_THE_DEVICE = (
@@ -18,6 +20,9 @@ _FATAL_TO_THE_DEVICE = (
     "the launch timed out",
     "CUDA error: unknown error",
 )
+_FROM_THE_DEVICE = re.compile(r"\b(CUDA|HIP|cuDNN|cuFFT|cusolver)( driver)? error|_STATUS_|Error \[CUDA\]|UR_RESULT_")
+# Waiting for the device fails during a graph's capture too.
+_HARMLESS = re.compile(r"out of memory|captur")
 
 errors: dict[str, str] = {}
 """The traceback of the first error in each activity. The test suite fails on any."""
@@ -34,7 +39,11 @@ def note_if_fatal(error: BaseException) -> None:
 
 
 def kills_the_device(error: BaseException) -> bool:
-    return isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in _FATAL_TO_THE_DEVICE)
+    """After one of its errors that is not known to be fatal, the device itself is asked."""
+    message = str(error) if isinstance(error, RuntimeError) else ""
+    if any(phrase in message for phrase in _FATAL_TO_THE_DEVICE):
+        return True
+    return bool(_FROM_THE_DEVICE.search(message)) and not _HARMLESS.search(message) and not accelerators.all_answer()
 
 
 def contain(error: Exception, activity: str) -> None:

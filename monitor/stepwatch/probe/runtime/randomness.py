@@ -11,8 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from stepwatch.probe.runtime import accelerators
+from stepwatch.probe.runtime.accelerators import other_kinds
 from stepwatch.probe.runtime.containment import device
-from stepwatch.probe.runtime.torch_compat import cuda_has_started
+from stepwatch.probe.runtime.torch_compat import cuda_has_started, generators_of
 
 RandomState = dict[str, Any]
 _NUMPY: Any = vars(np.random.mtrand)["_rand"]
@@ -21,9 +23,14 @@ _TWISTER_BYTES = 624 * 4 + 4
 
 
 def torch_state() -> RandomState:
-    if cuda_has_started() and not device.lost:
-        return {"torch": torch.default_generator.get_state(), "cuda": torch.cuda.get_rng_state()}
-    return {"torch": torch.default_generator.get_state()}
+    """A kind of device alone, as in "cuda", is the key of its current one: a replay's rank may be given another."""
+    state = {"torch": torch.default_generator.get_state()}
+    for kind, module in () if device.lost else accelerators.started().items():
+        generators = generators_of(kind)
+        current = accelerators.current_index(module) if len(generators) > 1 else 0
+        for index, generator in enumerate(generators):
+            state[kind if index == current else f"{kind}:{index}"] = generator.get_state()
+    return state
 
 
 def whole_state() -> RandomState:
@@ -48,7 +55,8 @@ class StateOfEachStep:
             self._numpy = np.random.get_state(legacy=False)
             # A spare normal number is handed out with no change in those bytes.
             self._seen = b"" if self._numpy.get("has_gauss") else seen
-        state: RandomState = torch_state() if cuda_has_started() else {"torch": torch.default_generator.get_state()}
+        has_devices = cuda_has_started() or other_kinds
+        state: RandomState = torch_state() if has_devices else {"torch": torch.default_generator.get_state()}
         state["python"], state["numpy"] = random.getstate(), self._numpy
         return state
 
@@ -56,8 +64,12 @@ class StateOfEachStep:
 def restore(state: RandomState) -> None:
     if "torch" in state:
         torch.set_rng_state(state["torch"])
-    if "cuda" in state and torch.cuda.is_available() and not device.lost:
-        torch.cuda.set_rng_state(state["cuda"])
+    # The current device comes last, since it may have had another index then.
+    for key in () if device.lost else sorted(state.keys() - {"torch", "python", "numpy"}, reverse=True):
+        kind, _, index = key.partition(":")
+        module = getattr(torch, kind, None)
+        if module and hasattr(module, "set_rng_state") and int(index or 0) < module.device_count():
+            module.set_rng_state(state[key], torch.device(key))
     if "python" in state:
         random.setstate(state["python"])
     if "numpy" in state:

@@ -11,6 +11,7 @@ import functools
 import importlib
 import operator
 import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -19,6 +20,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import BatchSampler, IterableDataset, default_collate
 
+from stepwatch.probe.runtime.accelerators import other_kinds
+from stepwatch.probe.runtime.containment import device
 from stepwatch.probe.runtime.patches import Patches
 
 Operator = Any
@@ -284,18 +287,31 @@ _is_capturing = _find("cuda.is_current_stream_capturing", otherwise=bool)
 cuda_has_started: Callable[[], object] = functools.partial(vars(torch.cuda).get, "_initialized")
 any_autocast_enabled: Callable[[], bool] = _find("_C._is_any_autocast_enabled", otherwise=lambda: True)
 _autocast_dtype = _find("get_autocast_dtype")
+_has_autocast = _find("amp.is_autocast_available", otherwise=lambda kind: False)
+_mps_generator = _find("mps._get_default_mps_generator")
+if _find("backends.mps.is_built", otherwise=bool)():
+    # Torch's own answer leaves MPS out.
+    any_autocast_enabled = functools.partial(bool, True)
+
+
+def generators_of(kind: str) -> Sequence[torch.Generator]:
+    """The default one of each device of a kind that has been started."""
+    if kind == "mps":
+        return [_mps_generator()] if _mps_generator else []
+    return getattr(getattr(torch, kind), "default_generators", ())
 
 
 def is_tracing() -> bool:
     """True where tensors stand for values to come: in jit.trace, export, torch.func and CUDA graph capture."""
     if _tracing_state() or _in_a_transform() or (_count_dispatch_modes() and _dispatch_mode(_FAKE)):
         return True
-    return bool(cuda_has_started() and _is_capturing())
+    return bool(cuda_has_started() and not device.lost and _is_capturing())
 
 
 def autocast_state() -> dict[str, torch.dtype]:
     if _autocast_dtype:
-        return {kind: _autocast_dtype(kind) for kind in ("cpu", "cuda", "xpu") if torch.is_autocast_enabled(kind)}
+        kinds = ("cpu", "cuda", "xpu", *filter(_has_autocast, [*other_kinds]))
+        return {kind: _autocast_dtype(kind) for kind in kinds if torch.is_autocast_enabled(kind)}
     on_host = {"cpu": torch.get_autocast_cpu_dtype()} if torch.is_autocast_cpu_enabled() else {}
     return on_host | ({"cuda": torch.get_autocast_gpu_dtype()} if torch.is_autocast_enabled() else {})
 
@@ -325,7 +341,7 @@ def arguments_of(op: Operator) -> list[Any]:
 
 # Autograd
 
-current_backward_node: Callable[[], Any] = _find("_C._current_autograd_node", Feature.RERUNS)
+current_backward_node: Callable[[], Any] = _find("_C._current_autograd_node", Feature.RERUNS, lambda: None)
 next_node_number: Callable[[], int] = _find("_C._autograd._get_sequence_nr", Feature.BACKWARD_LINES, int)
 SHOWS_UNPACK_HOOKS = bool(_find("_C._autograd.SavedTensor.unpack_hook"))
 may_have_unpack_hooks = False
@@ -367,6 +383,22 @@ COMPILED_CALLERS = ("compile_wrapper", "_fn")
 is_compiling: Callable[[], bool] = _find("compiler.is_dynamo_compiling") or _find("_utils.is_compiling", otherwise=bool)
 _frames = _find("_C._dynamo.eval_frame")
 _set_stance = _find("compiler.set_stance")
+
+
+class _CompiledCall(threading.local):
+    is_running = False
+
+    def note(self, is_running: bool) -> None:
+        self.is_running = is_running
+
+
+compiled_call = _CompiledCall()
+"""The hook on Dynamo keeps it, also on threads that do not train, such as a device's own for backward passes."""
+
+
+def in_compiled_backward() -> bool:
+    """In the backward pass of a compiled region, or in a compiled call that a backward pass makes."""
+    return compiled_call.is_running or type(current_backward_node()).__name__ == "CompiledFunctionBackward"
 
 
 def may_have_compiled(eval_frame: Any) -> bool:

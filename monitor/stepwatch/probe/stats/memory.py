@@ -10,11 +10,12 @@ import os
 import sys
 import time
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 import torch
 
+from stepwatch.probe.runtime import accelerators
 from stepwatch.probe.runtime.containment import device
 from stepwatch.schema.records import Memory
 from stepwatch.watchdog import cgroups
@@ -23,6 +24,7 @@ from stepwatch.watchdog import cgroups
 FRESH_SECONDS = 0.02
 WORKERS_TIME_BUDGET = 0.002
 NO_WORKERS_SECONDS = 0.5
+IDLE_DEVICES_SECONDS = 1.0
 
 
 GRAPH_TOKEN = object()
@@ -34,11 +36,19 @@ def graphs_alive() -> int:
     return sys.getrefcount(GRAPH_TOKEN) - _TOKENS_OWN
 
 
+class _Usage(NamedTuple):
+    allocated: int | None
+    reserved: int | None
+    peak: int | None
+    limit: int | None
+
+
 class MemoryGauge:
     def __init__(self) -> None:
         self._process = psutil.Process()
         self._host_limit = cgroups.memory_limit(os.getpid())
-        self.stale_at = self._workers_due = 0.0
+        self.stale_at = self._workers_due = self._devices_due = 0.0
+        self._devices: list[tuple[str, int]] = []
         self._workers_bytes: int | None = None
         self._statm: int | None = None
         if sys.platform == "linux":
@@ -55,9 +65,16 @@ class MemoryGauge:
         memory = Memory(
             self._resident(), host_limit=self._host_limit, workers=self._workers_bytes, graphs=graphs_alive()
         )
-        if _cuda_is_usable():
-            _add_gpu(memory)
+        if not device.lost and (usage := self._fullest_device(now)):
+            memory.gpu_allocated, memory.gpu_reserved, memory.gpu_peak, memory.gpu_limit = usage
         return memory
+
+    def _fullest_device(self, now: float) -> _Usage | None:
+        """It is the first to run out."""
+        if now >= self._devices_due or not self._devices:
+            self._devices, self._devices_due = _devices_in_use(), now + IDLE_DEVICES_SECONDS
+        usages = [_usage(kind, index) for kind, index in self._devices]
+        return max(usages, key=lambda usage: (usage.allocated or 0) / (usage.limit or 1), default=None)
 
     def _resident(self) -> int:
         if self._statm is None:
@@ -74,31 +91,36 @@ class MemoryGauge:
 
 
 def gpus_in_use() -> list[str]:
-    """The UUIDs of the GPUs on which this process holds memory. Only for the training thread."""
-    if not _cuda_is_usable():
-        return []
-    used = [index for index in range(torch.cuda.device_count()) if _counters(index, "reserved_bytes")[0].get("peak")]
-    used = used or [torch.cuda.current_device()]
+    """The UUIDs of the NVIDIA GPUs on which this process holds memory. Only for the training thread."""
+    used = [] if device.lost else [index for kind, index in _devices_in_use() if kind == "cuda"]
     # Before torch 2.5 there is no UUID to be had.
-    return [str(uuid) for index in used if (uuid := getattr(_properties(index), "uuid", None))]
+    return [str(uuid) for index in used if (uuid := getattr(_properties("cuda", index), "uuid", None))]
 
 
-def _cuda_is_usable() -> bool:
-    # Asking must not be what starts CUDA.
-    return torch.cuda.is_initialized() and not device.lost
+def _devices_in_use() -> list[tuple[str, int]]:
+    found = []
+    for kind, module in accelerators.started().items():
+        if hasattr(module, "memory_stats_as_nested_dict"):
+            used = [i for i in range(module.device_count()) if _counters(kind, i, "reserved_bytes")[0].get("peak")]
+            found += [(kind, index) for index in used or [accelerators.current_index(module)]]
+        elif kind == "mps" and hasattr(module, "recommended_max_memory"):
+            found.append((kind, 0))
+    return found
 
 
-def _add_gpu(memory: Memory) -> None:
-    index = torch.cuda.current_device()
-    allocated, reserved = _counters(index, "allocated_bytes", "reserved_bytes")
-    memory.gpu_allocated, memory.gpu_peak = allocated.get("current"), allocated.get("peak")
-    memory.gpu_reserved, memory.gpu_limit = reserved.get("current"), _properties(index).total_memory
+def _usage(kind: str, index: int) -> _Usage:
+    if kind == "mps":
+        mps = torch.mps
+        return _Usage(mps.current_allocated_memory(), mps.driver_allocated_memory(), None, mps.recommended_max_memory())
+    allocated, reserved = _counters(kind, index, "allocated_bytes", "reserved_bytes")
+    limit = _properties(kind, index).total_memory
+    return _Usage(allocated.get("current"), reserved.get("current"), allocated.get("peak"), limit)
 
 
-def _counters(index: int, *names: str) -> list[dict[str, int]]:
+def _counters(kind: str, index: int, *names: str) -> list[dict[str, int]]:
     """The user's peak counters are never reset."""
     try:
-        counters = torch.cuda.memory_stats_as_nested_dict(index)
+        counters = getattr(torch, kind).memory_stats_as_nested_dict(index)
     except RuntimeError:
         # An allocator of the user's own keeps none.
         counters = {}
@@ -106,5 +128,5 @@ def _counters(index: int, *names: str) -> list[dict[str, int]]:
 
 
 @functools.cache
-def _properties(index: int) -> Any:
-    return torch.cuda.get_device_properties(index)
+def _properties(kind: str, index: int) -> Any:
+    return getattr(torch, kind).get_device_properties(index)

@@ -15,7 +15,7 @@ from msgspec import Struct
 from numpy.typing import NDArray
 from torch import Tensor
 
-from stepwatch.probe.runtime import torch_compat, trees
+from stepwatch.probe.runtime import accelerators, torch_compat, trees
 from stepwatch.probe.runtime.containment import device, kills_the_device
 from stepwatch.probe.runtime.copies import NUMPY_TYPES, bytes_of
 from stepwatch.probe.runtime.torch_compat import foreach_norm, is_cpu, is_nested
@@ -161,9 +161,18 @@ class Norms(Struct, gc=False, eq=False):
         return [] if math.isfinite(self.total()) else np.flatnonzero(~np.isfinite(self.each())).tolist()
 
 
+class _Waiting(NamedTuple):
+    reading: Reading
+    tensor: Tensor
+    """Numbers, or a mask of flags."""
+    stream: Any
+
+
 class _Transfer(NamedTuple):
     number: int
-    readings: list[tuple[Reading, int]]
+    numbers: list[_Waiting]
+    flags: list[_Waiting]
+    """Both are held until it arrives, or another stream could be given their memory while it is read."""
     on_host: Tensor
     event: Any
 
@@ -171,12 +180,13 @@ class _Transfer(NamedTuple):
 class Readings:
     def __init__(self) -> None:
         self.may_lag = False
-        self.waiting: list[tuple[Reading, Tensor]] = []
+        self.waiting: list[_Waiting] = []
         self.in_flight: deque[_Transfer] = deque()
         """With `sync` off, the transfers that the device has not reached yet."""
         self.ticket = self.arrived = 0
         """The number of the transfer that takes along everything taken so far, and of the last that is on the host."""
         self._sent = 0
+        self._latest_streams: dict[torch.device, Any] = {}
         self._small_norms = SmallNorms()
 
     def allow_lag(self, may_lag: bool) -> None:
@@ -187,12 +197,18 @@ class Readings:
         if is_cpu(values):
             data = bytes_of(values, _LARGEST_TAKEN_BYTES)
             return Reading(np.frombuffer(data, NUMPY_TYPES[values.dtype]) if data else _to_numpy(values))
-        reading, self.ticket = Reading(np.zeros(values.numel()), ready=False), self._sent + 1
-        # Apple's GPUs have no float64.
-        self.waiting.append(
-            (reading, values.to(torch.float32 if values.device.type == "mps" else torch.float64, copy=True))
-        )
-        return reading
+        place = values.device
+        stream = self._join_streams(place)
+        return self._add(values.to(_widest_float(place), copy=True), values.numel(), stream)
+
+    def flag(self, mask: Tensor) -> Reading:
+        """Nonzero if any element is set, of this mask or of another that is read with it. It costs no kernel.
+
+        The mask must be a new tensor of our own.
+        """
+        if is_cpu(mask):
+            return Reading([float(mask.any())])
+        return self._add(mask, 1, accelerators.current_stream(mask.device))
 
     def sample(self, tensor: Tensor, most: int) -> Reading | None:
         """Read at most `most` of any tensor's elements."""
@@ -265,24 +281,49 @@ class Readings:
                 transfer.event.synchronize()
             self.in_flight.popleft()
             values, start = _to_numpy(transfer.on_host), 0
-            for reading, count in () if device.lost else transfer.readings:
-                reading.fill(values[start : start + count])
-                start += count
+            if not device.lost:
+                for reading, tensor, _ in transfer.numbers:
+                    reading.fill(values[start : start + tensor.numel()])
+                    start += tensor.numel()
+                for reading, _, _ in transfer.flags:
+                    reading.fill(values[start:])
             self.arrived = self.in_flight[0].number - 1 if self.in_flight else self._sent
         self.arrived = self._sent
 
+    def _add(self, tensor: Tensor, count: int, stream: Any) -> Reading:
+        reading, self.ticket = Reading(np.zeros(count), ready=False), self._sent + 1
+        self.waiting.append(_Waiting(reading, tensor, stream))
+        return reading
+
+    def _join_streams(self, place: torch.device) -> Any:
+        """A loader that is asked on a side stream ends a step there, while the step's own stream is still at work."""
+        stream, latest = accelerators.current_stream(place), self._latest_streams.get(place)
+        if place not in self._latest_streams:
+            accelerators.note(place)
+        elif latest is not None and latest != stream:
+            stream.wait_stream(latest)
+        self._latest_streams[place] = stream
+        return stream
+
     def _send(self, wait: bool) -> None:
         by_device = defaultdict(list)
-        for reading, tensor in self.waiting:
-            by_device[tensor.device].append((reading, tensor))
+        for waiting in self.waiting:
+            by_device[waiting.tensor.device].append(waiting)
         self.waiting, self._sent = [], self.ticket
-        for place, waiting in () if device.lost else by_device.items():
-            joined, event = torch.cat([tensor for _, tensor in waiting]), None if wait else _event_for(place)
-            on_host = joined.to("cpu", non_blocking=event is not None)
+        for place, group in () if device.lost else by_device.items():
+            stream = accelerators.current_stream(place)
+            for other in {waiting.stream for waiting in group} - {stream}:
+                stream.wait_stream(other)
+            numbers = [waiting for waiting in group if waiting.tensor.dtype is not torch.bool]
+            flags = [waiting for waiting in group if waiting.tensor.dtype is torch.bool]
+            parts = [waiting.tensor for waiting in numbers]
+            if flags:
+                parts.append(any_set([waiting.tensor for waiting in flags]).to(_widest_float(place)).reshape(1))
+            event = None if wait else accelerators.new_event(place)
+            on_host = torch.cat(parts).to("cpu", non_blocking=event is not None)
             if event is not None:
-                event.record(*([torch.cuda.current_stream(place)] if joined.is_cuda else []))
-            counts = [(reading, tensor.numel()) for reading, tensor in waiting]
-            self.in_flight.append(_Transfer(self._sent, counts, on_host, event))
+                event.record(*([] if stream is None else [stream]))
+            self.in_flight.append(_Transfer(self._sent, numbers, flags, on_host, event))
 
     def _norms(self, tensors: Sequence[Tensor]) -> Reading:
         if tensors[0].dtype in _HALF:
@@ -290,10 +331,15 @@ class Readings:
         return self.scalars(foreach_norm(tensors))
 
 
-def _event_for(place: torch.device) -> Any:
-    """None on a device that has no events, where reading has to wait."""
-    kind = getattr(getattr(torch, place.type, None), "Event", None)
-    return kind() if kind else None
+def any_set(masks: Sequence[Tensor]) -> Tensor:
+    """Two kernels for any number of masks on one device. Each must fill its memory, as a new tensor does."""
+    flat = [mask.as_strided((mask.numel(),), (1,)) for mask in masks]
+    return (torch.cat(flat) if len(flat) > 1 else flat[0]).any()
+
+
+def _widest_float(place: torch.device) -> torch.dtype:
+    # Apple's GPUs have no float64.
+    return torch.float32 if place.type == "mps" else torch.float64
 
 
 def _to_numpy(values: Tensor) -> Values:

@@ -6,6 +6,8 @@ import shutil
 import subprocess
 import sys
 
+import pytest
+
 SCRIPT = """
     import dataclasses, pathlib, shutil, sys
     import torch
@@ -183,3 +185,49 @@ def test_a_fault_that_hangs_on_the_scripts_own_variable_is_not_called_fixed_and_
         "could not reproduce: the step passes with the same source",
     )
     assert not (workspace.folder / "published").exists() and "7" not in done.stderr.splitlines()
+
+
+LOOPS = {
+    "after a dry run": """
+        loader = DataLoader([(torch.rand(4), 3 if index == 21 else 0) for index in range(32)], 8)
+        def batches():
+            yield from loader
+        with torch.no_grad():
+            model(torch.ones(next(batches())[0].shape))
+        for x, y in batches():
+            F.cross_entropy(model(x), y).backward()
+        """,
+    "with targets from NumPy": """
+        for step in range(3):
+            x, returns = torch.rand(5, 4), np.full((5, 3), np.nan if step == 2 else 1, "float32")
+            F.mse_loss(model(x), torch.tensor(returns)).backward()
+            model.weight.data -= 0.1 * model.weight.grad
+        """,
+    "with targets cut from a text": """
+        text = torch.zeros(40, dtype=torch.long)
+        text[33] = 3
+        for start in range(0, 40, 10):
+            x, y = torch.rand(2, 4), torch.stack([text[start + offset] for offset in (1, 3)])
+            torch.nn.CrossEntropyLoss()(model(x), y).backward()
+        """,
+    "after an update that did the harm": """
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for step, x in enumerate(DataLoader(torch.rand(8, 4), 2)):
+            optimizer.param_groups[0]["lr"] = float("nan") if step == 2 else 0.1
+            optimizer.zero_grad()
+            model(x).sum().backward()
+            optimizer.step()
+        """,
+}
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+def test_a_fault_is_reproduced(workspace, loop):
+    preamble = """
+        import numpy as np, torch, torch.nn.functional as F
+        from torch.utils.data import DataLoader
+        model = torch.nn.Linear(4, 3)"""
+    workspace.write("train.py", preamble + LOOPS[loop])
+    assert "next: stepwatch replay" in workspace.stepwatch("run", "train.py").stderr
+    found = replay(workspace, "last")
+    assert found["reproduced"], found["reason"]

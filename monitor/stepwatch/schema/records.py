@@ -235,6 +235,8 @@ class Incident(Struct, kw_only=True):
     """Every thread's, where a process died or stalled."""
     interactive: bool = False
     """It happened in a notebook or at a prompt, so there is no script for a replay to start."""
+    replayable: bool = True
+    """False where its snapshot lacks what a replay needs."""
     presumed: bool = False
     """It is inferred from missing heartbeats alone, and is withdrawn once the process is heard from."""
     superseded: bool = False
@@ -282,6 +284,28 @@ class SavedPlace(Struct):
     dataset_size: int | None = None
 
 
+class Owners(Struct):
+    """Which sample each element of a field came from. `positions`, given this `shape`, broadcast to the field's shape.
+
+    A position counts the batch's samples in the order of fetching, and -1 is nobody. An empty shape means that one
+    sample has the whole field.
+    """
+
+    shape: list[int]
+    positions: list[int]
+
+
+class Passage(Struct, kw_only=True):
+    """A guilty sample's tokens as text: one piece for each position along `axis`, from `start` on."""
+
+    field: str
+    axis: int
+    row: list[int]
+    """The index along each of the field's other axes."""
+    start: int
+    pieces: list[str]
+
+
 class SavedBatch(Struct, kw_only=True):
     content: Node | None
     indices: list[int] | None = None
@@ -289,6 +313,19 @@ class SavedBatch(Struct, kw_only=True):
     size: int | None = None
     fetched_at: SavedPlace | None = None
     modified: bool = False
+    owners: dict[str, Owners] = {}
+    """By field name, where they are known or were measured. Never a guess."""
+    members: list[int] = []
+    """The dataset index of the sample at each position."""
+
+
+class OtherInput(Struct):
+    """With no loader, a tensor that the step used besides the model's arguments, such as its targets."""
+
+    key: str
+    """In the context file."""
+    function: str
+    """The first to be given it."""
 
 
 class SavedModel(Struct, kw_only=True):
@@ -335,6 +372,10 @@ class Manifest(Struct, kw_only=True):
     defect: Defect | None = None
     spike: Spike | None = None
     sources: dict[str, str] = {}
+    guilty: list[int] = []
+    """The positions, as in `Owners`, of the samples that were proved guilty."""
+    passages: list[Passage] = []
+    other_inputs: list[OtherInput] = []
 
 
 class ReplayOrder(Struct, kw_only=True):

@@ -35,6 +35,8 @@ def explain(incident: Incident, link: str | None = None, *, is_shown: bool = Fal
 def next_command(incident: Incident) -> str:
     if not (incident.snapshot and incident.severity == "fault"):
         return f"stepwatch show {incident.id[:8]}"
+    if not (incident.replayable or incident.interactive):
+        return f"stepwatch show {incident.id[:8]}"
     if incident.interactive:
         return f'stepwatch.load_snapshot("{incident.id[:8]}")'
     return f"stepwatch replay {incident.id[:8]}"
@@ -60,6 +62,8 @@ def op_and_module(incident: Incident) -> str:
 def samples_text(incident: Incident) -> str | None:
     if incident.suspects:
         return f"a guess, likeliest first, as none could be proved guilty: {listed('sample', incident.suspects)}"
+    if not incident.rows and incident.sample_names and not incident.samples:
+        return f"it was reading {_some(incident.sample_names)}"
     if not incident.rows:
         return f"in flight: {listed('sample', incident.samples)}" if incident.samples else None
     place = f"{listed('row', incident.rows)} of the batch" + (f", field {incident.field}" if incident.field else "")

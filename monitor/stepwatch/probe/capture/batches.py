@@ -229,6 +229,8 @@ class Batch:
         for path, leaf in trees.leaves(self.skeleton) if len(rows) == len(positions) else ():
             column = self.tensor(leaf.position) if type(leaf) is trees.Leaf and self.kept else leaf
             named = bool(_NAMING_FIELD.search(trees.path_name(path)))
+            if path[-1:] == ("__key__",) and (records := self._records(path[:-1], rows)):
+                return records
             if isinstance(column, Tensor):
                 usable = named and is_cpu(column) and column.shape == (size,) and not column.is_floating_point()
                 if usable and len(column.unique()) == size:
@@ -241,6 +243,12 @@ class Batch:
         )
         own = keys if self.is_ready_made else [keys[at] for at in positions if at < len(keys)]
         return [name for key in own if (name := sample_names.name_of(self.dataset, key, of_labels=of_labels))]
+
+    def _records(self, parent: tuple[Any, ...], rows: Sequence[int]) -> list[str]:
+        """A stream's keys, each with its shard."""
+        columns = {p[-1]: leaf for p, leaf in trees.leaves(self.skeleton) if p[:-1] == parent and type(leaf) is list}
+        records = ({key: column[row] for key, column in columns.items() if len(column) == self.size} for row in rows)
+        return [*filter(None, map(sample_names.name_of_record, records))]
 
     def saved_place(self) -> SavedPlace | None:
         return self.origin.place.record(self.origin.dataset.length) if self.origin.place else None
@@ -343,7 +351,8 @@ def _layout(skeleton: Any) -> tuple[Any, list[tuple[Any, ...]], list[str]]:
 
 def _unique_names(paths: list[tuple[Any, ...]]) -> list[str]:
     names = [valid_text(trees.path_name(path)) for path in paths]
-    return names if len(set(names)) == len(names) else [f"{name}#{position}" for position, name in enumerate(names)]
+    firsts = {name: position for position, name in reversed([*enumerate(names)])}
+    return [name if firsts[name] == position else f"{name}#{position}" for position, name in enumerate(names)]
 
 
 def _look_like_files(column: list[Any] | tuple[Any, ...]) -> bool:

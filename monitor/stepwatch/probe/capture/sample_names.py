@@ -5,45 +5,99 @@ from __future__ import annotations
 import bisect
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 from torch.utils.data import ConcatDataset
 
-from stepwatch.probe.capture import datasets
+from stepwatch.probe.capture import datasets, tables
+from stepwatch.probe.runtime import trees
+
+Text = tuple[str, Any]
+"""A text, a path or a whole number, with the name that it is kept under."""
 
 _FILE = re.compile(r"\S\.[a-z]\w{1,4}$|\S\.h5$", re.I)
-_ID = re.compile(r"file|path|(^|_)(u?ids?|keys?)_*$", re.I)
+_ID = re.compile(r"file|path|(^|_)(u?u?ids?|keys?)_*$", re.I)
+_NUMBERED = re.compile(r"(^|_)(u?id|idx)$", re.I)
+_LIKE_AN_ID = re.compile(r"(?=\S*\d)\S{1,80}")
+_SHARD = re.compile(r"(^|_)(url|shard)_*$", re.I)
 _ANNOTATION = re.compile(r"mask|label|seg|annot", re.I)
 _DEEPEST_WRAPPING = 4
+_DEEPEST_ENTRY = 3
+_MOST_PARTS = 64
+_OTHERS_COMPARED = 16
 
 
 def name_of(dataset: Any, index: int, *, of_labels: bool) -> str | None:
     """With `of_labels`, the file of the sample's labels is preferred to that of its input."""
+    dataset, index = _beneath(dataset, index)
+    if tables.is_table(dataset):
+        dataset = tables.widest(dataset)
     texts = [*_texts_of(dataset, index, _DEEPEST_WRAPPING)]
-    files = [(key, str(text)) for key, text in texts if isinstance(text, os.PathLike) or _is_file(text)]
-    files.sort(key=lambda found: bool(_ANNOTATION.search(" ".join(found))) != of_labels)
-    return next((text for _, text in files), None) or next((str(text) for key, text in texts if _ID.search(key)), None)
+    name = _file_or_id(texts, of_labels=of_labels) or _peculiar(texts, dataset, index)
+    if tables.is_table(dataset) and (row := tables.source_row(dataset, index)) != index:
+        return f"{name} (source row {row})" if name else f"source row {row}"
+    return name
 
 
-def _is_file(text: str) -> bool:
+def name_of_record(record: object) -> str | None:
+    """For a record of a stream: its key, and the shard that it came from."""
+    texts = [*_texts_in("", record, _DEEPEST_ENTRY)]
+    shard = next((str(text) for key, text in texts if _SHARD.search(key)), None)
+    texts = [(key, text) for key, text in texts if not _SHARD.search(key)]
+    keys = (text if isinstance(text, str) else f"{key} {text}" for key, text in texts if key in ("__key__", "id"))
+    name = next(keys, None) or _file_or_id(texts, of_labels=False)
+    return f"{name} in {shard}" if name and shard else name
+
+
+def is_file(text: object) -> bool:
+    if not isinstance(text, str):
+        return isinstance(text, os.PathLike)
     # A sentence may end like a file's name.
     return bool(_FILE.search(text)) and text.count(" ") < 5 and "\n" not in text
 
 
-def _texts_of(dataset: Any, index: int, depth: int) -> Iterator[tuple[str, Any]]:
-    """Each text or path that belongs to the sample, with the name that it is kept under."""
+def _file_or_id(texts: list[Text], *, of_labels: bool) -> str | None:
+    files = [(key, str(text)) for key, text in texts if is_file(text)]
+    files.sort(key=lambda found: bool(_ANNOTATION.search(" ".join(found))) != of_labels)
+    ids = (text for key, text in texts if isinstance(text, str) and _ID.search(key))
+    return next((text for _, text in files), None) or next(ids, None)
+
+
+def _peculiar(texts: list[Text], dataset: Any, index: int) -> str | None:
+    """Under any other key, a name is a short text or a number that no two of the samples compared have in common."""
+    candidates = [
+        (key, text)
+        for key, text in texts
+        if not isinstance(text, str) or _LIKE_AN_ID.fullmatch(text) or (key == "name" and len(text) < 80)
+    ]
+    if not candidates or not (count := datasets.length(dataset)):
+        return None
+    indices = {index, max(index - 1, 0), min(index + 1, count - 1), *range(0, count, count // _OTHERS_COMPARED + 1)}
+    others = [dict(_texts_of(dataset, at, _DEEPEST_WRAPPING)) for at in indices]
+    for key, text in sorted(candidates, key=lambda found: not isinstance(found[1], str)):
+        if len({other.get(key) for other in others}) == len(others) > 2:
+            return text if isinstance(text, str) else f"{key} {text}"
+    return None
+
+
+def _beneath(dataset: Any, index: int) -> tuple[Any, int]:
     dataset, index = datasets.beneath_subsets(dataset, index)
-    if isinstance(dataset, ConcatDataset):
-        part = bisect.bisect_right(dataset.cumulative_sizes, index)
-        yield from _texts_of(dataset.datasets[part], index - [0, *dataset.cumulative_sizes][part], depth)
-        return
+    if not isinstance(dataset, ConcatDataset):
+        return dataset, index
+    part = bisect.bisect_right(dataset.cumulative_sizes, index)
+    return _beneath(dataset.datasets[part], index - [0, *dataset.cumulative_sizes][part])
+
+
+def _texts_of(dataset: Any, index: int, depth: int) -> Iterator[Text]:
+    dataset, index = _beneath(dataset, index)
     if (count := datasets.length(dataset)) is None:
         return
-    if isinstance(dataset, list | tuple):
-        yield from _texts_in("", dataset[index])
+    if isinstance(dataset, list | tuple) or tables.is_table(dataset):
+        entry = dataset[index] if isinstance(dataset, list | tuple) else tables.row_of(dataset, index)
+        yield from _texts_in("", entry, _DEEPEST_ENTRY)
         return
     held = {name: value for name, value in getattr(dataset, "__dict__", {}).items() if _has_length(value, count)}
     # With an order of its own, the dataset's Nth sample need not be its Nth file.
@@ -51,23 +105,28 @@ def _texts_of(dataset: Any, index: int, depth: int) -> Iterator[tuple[str, Any]]
         return
     for name, value in held.items():
         if isinstance(value, list | tuple | np.ndarray):
-            yield from _texts_in(name, value[index])
+            yield from _texts_in(name, value[index], _DEEPEST_ENTRY)
         elif hasattr(type(value), "iloc"):
             entry = value.iloc[index]
-            yield from _texts_in(name, entry.to_dict() if hasattr(entry, "to_dict") else entry)
+            yield from _texts_in(name, entry.to_dict() if hasattr(entry, "to_dict") else entry, _DEEPEST_ENTRY)
         elif depth and not isinstance(value, Mapping | Tensor):
             yield from _texts_of(value, index, depth - 1)
 
 
-def _texts_in(name: str, entry: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(entry, list | tuple):
-        parts = dict(zip(entry._fields, entry, strict=True)).items() if hasattr(entry, "_fields") else None
-        found = [*(parts or (("", part) for part in entry))]
-    elif isinstance(entry, str | os.PathLike):
-        found = [(name, entry)]
-    else:
-        found = [*(entry if isinstance(entry, Mapping) else getattr(entry, "__dict__", {})).items()]
-    return ((str(key), part) for key, part in found if isinstance(part, str | os.PathLike))
+def _texts_in(name: str, entry: Any, depth: int) -> Iterator[Text]:
+    if isinstance(entry, str | os.PathLike):
+        yield name, entry
+    elif isinstance(entry, int | np.integer) and _NUMBERED.search(name):
+        yield name, int(entry)
+    elif depth and not isinstance(entry, Tensor | np.ndarray):
+        for key, part in _parts_of(entry):
+            yield from _texts_in(key if isinstance(key, str) else "", part, depth - 1)
+
+
+def _parts_of(entry: Any) -> Iterable[tuple[Any, Any]]:
+    keys, parts = trees.parts(entry) or ((), ())
+    # A long list is the sample's content, such as its words.
+    return zip(keys, parts, strict=True) if len(parts) <= _MOST_PARTS or not isinstance(keys, range) else ()
 
 
 def _has_length(value: Any, count: int) -> bool:
@@ -77,5 +136,6 @@ def _has_length(value: Any, count: int) -> bool:
 def _is_a_shuffle(value: Any) -> bool:
     if not isinstance(value, list | tuple | np.ndarray | Tensor) or getattr(value, "ndim", 1) != 1:
         return False
-    numbers = datasets.whole_numbers(value) or []
+    first = datasets.whole_numbers(value[:_MOST_PARTS]) or []
+    numbers = (datasets.whole_numbers(value) or []) if first and len({*first}) == len(first) else []
     return numbers != sorted(numbers) == [*range(len(numbers))]

@@ -54,7 +54,7 @@ class LooseCalls:
         if step and not step.batches and (marked := self._marks.of(tensors)):
             self._tracker.touched(marked[0])
         if shared.injector:
-            shared.injector.before_loose_call([*tensors])
+            shared.injector.before_loose_call(function, [*tensors])
         call = tape.record(
             function, skeleton, kwargs, tensors, site, self._marks, shared.budget, nature.random, None, in_place
         )

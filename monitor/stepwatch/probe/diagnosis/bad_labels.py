@@ -40,6 +40,8 @@ class Clues:
     """The index picks rows of a weight."""
     is_edge: bool
     """The field lists a graph's edges."""
+    own: Tensor | None = None
+    """The guilty samples' part of the field."""
 
     @property
     def size(self) -> int:
@@ -83,14 +85,21 @@ def _scaled(clues: Clues) -> Verdict | None:
             f"keep {clues.subject} out of ToTensor and Normalize, and load the label map as it is:\n"
             "  label = torch.as_tensor(np.array(label_image), dtype=torch.long)",
         )
-    present = [int(value) for value in clues.seen.unique().tolist()]
+    # The other samples' masks may be as they should be.
+    is_map = clues.own is not None and field is not None and field.dim() > 2 and clues.size == 2
+    present = [
+        int(value) for value in (clues.own if is_map and clues.own is not None else clues.seen).unique().tolist()
+    ]
     spread_out = len(present) <= clues.size and all(value == 0 or value >= clues.size for value in present)
     if spread_out and clues.seen.dim() > 1 and len(present) > 1 and present[0] == 0 and present[-1] > 2 * clues.size:
         if len(present) == 2 and clues.size > 2:
             return None
         return Verdict(
             f"{clues.subject} holds only {', '.join(map(str, present))}: grey levels, scaled up from class ids",
-            "map the grey levels to class ids in the dataset, as in: label = (label > 127).long()",
+            "map the grey levels to class ids in the dataset, as in: label = (label > 127).long()"
+            if len(present) == len(clues.seen.unique())
+            else "this mask is on another scale than the rest: save it again, or use label = (label > 0).long()\n"
+            f"if {present[-1]} marks what to ignore, pass it to the loss as ignore_index",
         )
     return None
 

@@ -25,9 +25,12 @@ class Finding:
     blame: Blame = field(default_factory=Blame)
     samples: list[int] | None = None
     """Set only where they cannot be looked up in the batch."""
+    record: str | None = None
+    """The name of what a loader was reading when it raised."""
     field_name: str | None = None
     evidence: list[str] = field(default_factory=list)
     defect: Defect | None = None
     spike: Spike | None = None
     weights: Weights = "before-update"
     trial: Trial | None = None
+    can_be_replayed: bool = True

@@ -93,6 +93,7 @@ def _explain(rerun: Rerun, origin: Origin, symptom: Symptom, fails: Callable[[Ou
         finding.rule, finding.weights = nonfinite_state.RULE, "as-found"
         finding.summary = f"{origin.name} already held {_amount(origin)} when this step began"
         finding.evidence.append("no sample is to blame: the weights are at fault")
+        finding.can_be_replayed = origin.began_so
         if origin.began_so:
             finding.summary = f"{origin.name} holds {_amount(origin)}, and was not finite before training either"
             finding.fix = (

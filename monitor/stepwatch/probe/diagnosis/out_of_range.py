@@ -80,6 +80,7 @@ def diagnose(scene: Scene, goal: Goal, violation: Violation, finding: Finding) -
             layer,
             is_table,
             bool(field and is_the_field and _holds_edges(field)),
+            _own_values(field, finding.blame) if field and is_the_field else None,
         )
         evidence, finding.fix = verdict_on(clues)
         finding.evidence += filter(None, [evidence])
@@ -156,6 +157,14 @@ def _locate(rerun: Rerun, substitute: Substitute) -> list[Tensor]:
 
 def _along_axes(broken: Tensor) -> list[Tensor]:
     return [broken.movedim(axis, 0).reshape(broken.size(axis), -1).any(1) for axis in range(broken.dim())]
+
+
+def _own_values(field: Field, blame: Blame) -> Tensor | None:
+    owners = ownership_of(field.batch).owners.get(field.path)
+    if owners is None or not blame:
+        return None
+    is_theirs = torch.isin(owners, torch.tensor(blame.positions, dtype=owners.dtype, device="cpu"))
+    return field.tensor.cpu()[is_theirs.expand(field.tensor.shape)]
 
 
 def _holds_edges(field: Field) -> bool:

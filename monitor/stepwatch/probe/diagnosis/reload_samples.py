@@ -9,6 +9,7 @@ import statistics
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,13 @@ Fields = dict[Path, Tensor]
 Collate = Callable[[Sequence[Any]], Fields]
 _unloadable: weakref.WeakSet[Batch] = weakref.WeakSet()
 """A slow dataset is waited for only once."""
+
+
+@dataclass(frozen=True)
+class _Key:
+    """Stands for a sample of a dataset that loads whole batches at once."""
+
+    key: int
 
 
 def fields_of(batch: Batch) -> Fields:
@@ -58,12 +66,17 @@ def collating(batch: Batch) -> Iterator[Collate]:
         rewind = None
         with contextlib.suppress(Abort):
             # Once for all calls: a method of the dataset reaches all of it.
-            rewind = stack.enter_context(_put_back(batch.custom_collate))
+            loaded_from = batch.dataset if _loads_several(batch) else None
+            rewind = stack.enter_context(_put_back([batch.custom_collate, loaded_from]))
 
         def collate(items: Sequence[Any]) -> Fields:
             if rewind and batch.custom_collate:
                 rewind()
                 with contextlib.suppress(Exception), _undisturbing():
+                    if isinstance(items[0], _Key):
+                        return fields_of(
+                            Batch(batch.custom_collate(batch.dataset.__getitems__([i.key for i in items])))
+                        )
                     return fields_of(Batch(batch.custom_collate([copied(item) for item in items])))
             return {}
 
@@ -145,14 +158,20 @@ class _WriteProtection(Sandbox):
         return super().run(op, [args[0].clone()] if "lift_fresh" in op.name() else args, kwargs)
 
 
+def _loads_several(batch: Batch) -> bool:
+    dataset = datasets.beneath_subsets(batch.dataset, 0)[0]
+    return not isinstance(batch.keys, int) and callable(getattr(type(dataset), "__getitems__", None))
+
+
 def _items(batch: Batch) -> Iterator[tuple[int, Any]]:
-    deadline = time.monotonic() + SECONDS
+    deadline, loads_several = time.monotonic() + SECONDS, _loads_several(batch)
     for position, key in enumerate(batch.loader_indices() or ()):
         if time.monotonic() > deadline:
             return
         dataset, index = datasets.beneath_subsets(batch.dataset, key)
         try:
-            yield position, dataset[index]
+            items = batch.dataset.__getitems__([key]) if loads_several else [dataset[index]]
+            yield position, items[0] if type(items) is list and len(items) == 1 else _Key(key)
         except Exception as error:
             if isinstance(error, Abort) or "read-only" in str(error):
                 # It met a protection of ours, which says nothing about the sample.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from torch import nn
 
@@ -12,6 +12,7 @@ from stepwatch.probe.capture.batches import Batch
 from stepwatch.probe.capture.models import Models, parameters_of
 from stepwatch.probe.capture.tape import Outside, Tape
 from stepwatch.probe.diagnosis.finding import Finding
+from stepwatch.probe.diagnosis.other_inputs import other_inputs
 from stepwatch.probe.diagnosis.scene import Scene
 from stepwatch.probe.faults.known import KnownFaults
 from stepwatch.probe.faults.on_fault import Policy
@@ -68,4 +69,5 @@ class FaultContext:
             weights = [t for t in loose if id(t) not in inputs and (isinstance(t, nn.Parameter) or id(t) in fitted)]
             data = ({*map(id, loose)} | inputs) - {*map(id, weights)} - owned
             loose, optimizers = weights, [o for o in optimizers if data.isdisjoint(map(id, parameters_of(o)))]
-        return State.of(models, step, loose, optimizers, settings.max_weights_mb * 1e6)
+        state = State.of(models, step, loose, optimizers, settings.max_weights_mb * 1e6)
+        return replace(state, other_inputs=lambda: other_inputs(self.scene(step, tape)))

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from torch import Tensor, nn
 
 from stepwatch.probe.capture.tape import Tape
-from stepwatch.probe.diagnosis import allocation, crashes, in_place, innermost
+from stepwatch.probe.diagnosis import allocation, crashes, in_place, innermost, streamed
 from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.diagnosis.nonfinite import diagnose_error
 from stepwatch.probe.diagnosis.rerun import Goal, Observed, Rerun, graph_leaves
@@ -59,6 +59,7 @@ class Failure:
     leaves: list[Tensor] = field(default_factory=list)
     pinned: list[object] = field(default_factory=list)
     is_repeat: bool = False
+    record: str | None = None
 
 
 class ExceptionDetector:
@@ -101,6 +102,7 @@ class ExceptionDetector:
             # A wrapper that swallows the error also lets the script's locals go.
             pinned=[] if is_out_of_memory else [*(model.module() for model in models), *models.optimizers()],
             is_repeat=self.failure is not None and self.failure.step is not step,
+            record=streamed.record_in(error) if step.batch and step.batch.skeleton is None else None,
         )
 
     def note_backward(self, error: BaseException, goal: Goal, roots: list[Tensor]) -> None:
@@ -180,6 +182,7 @@ class ExceptionDetector:
                 scene, failure.goal, failure.message, failure.site, failure.leaves, self._weights.updated_at
             )
         batch = failure.step.batch
+        plain.record = failure.record
         if batch and batch.skeleton is None and (indices := batch.indices()):
             crashes.blame_loading(plain, batch)
             if not plain.blame and self._context.policy.settings.capture != "none":

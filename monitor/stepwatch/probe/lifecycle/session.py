@@ -13,6 +13,7 @@ from stepwatch.errors import StepwatchError
 from stepwatch.home import identity
 from stepwatch.home.paths import daemon_url
 from stepwatch.probe import frameworks
+from stepwatch.probe.diagnosis.streamed import name_records_in_workers
 from stepwatch.probe.lifecycle import children, exit_hooks, launch_record
 from stepwatch.probe.lifecycle.framework_host import new_host
 from stepwatch.probe.lifecycle.run_owner import Ending, RunOwner
@@ -134,6 +135,7 @@ def _begin(continuing: identity.Checkpoint | None, given: Mapping[str, object]) 
         current.adjust(**given)
         return current, False
     if suspended or children.is_starting() or children.is_loader_worker():
+        name_records_in_workers()
         return None, False
     try:
         settings = changed(children.inherited.settings, **given) if children.inherited else load_settings(**given)
@@ -170,6 +172,7 @@ def _forked() -> None:
     if session := current:
         with contained("leaving the parent's run"):
             session.detach()
+            name_records_in_workers()
             children.wait_for_training(session.parent_run())
 
 

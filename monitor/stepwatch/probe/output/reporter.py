@@ -96,6 +96,8 @@ def as_incident(report: Report, run: str, run_name: str, rank: int, settings: Se
                 suspects = [*dict.fromkeys([*found, *batch.samples(range(len(batch.indices() or ())))])]
             if batch.is_ready_made:
                 evidence.append(f"the dataset's {listed('item', batch.indices() or [])} is this whole batch")
+    if finding.record and not (names or private):
+        names = [_text(finding.record)]
     if finding.blame and not (finding.blame.is_proved or suspects):
         evidence.append("the row is a guess from the shapes, which no experiment could confirm")
     symptom, summary, cause = report.symptom, finding.summary, report.caused_by

@@ -38,6 +38,8 @@ from stepwatch.schema.records import Incident, ReplayOrder, ReplayResult, to_jso
 from stepwatch.settings import Settings
 from stepwatch.text.explanation import say
 
+MOST_DRY_RUNS = 4
+"""A script may try the model on a batch before its loop. After so many, it must be passing over the batch."""
 _STATUS_AFTER_THE_STEP = 3
 """Not 0, or a shell script would take the training for finished, and go on to publish its result."""
 
@@ -60,7 +62,7 @@ class Replay:
     """It stands in for the reporter: the first fault in the replayed step, or that step's end, is the verdict."""
 
     def __init__(self, order: ReplayOrder) -> None:
-        contents = Contents(Path(order.snapshot))
+        contents = Contents(Path(order.snapshot), mends=True)
         self._order, self._manifest = order, contents.manifest
         self.claims, self.buffer = Claims(Board()), StepBuffer(lambda record: None)
         if self._manifest.incident.ranks:
@@ -72,6 +74,7 @@ class Replay:
         valid = {defect.field: (defect.low, defect.high)} if defect else {}
         self.threads = Threads(Shared(Settings(on_fault="stop", valid=valid), self, self._injector))
         self._breakpoint: Breakpoint | None = None
+        self._dry_runs = 0
         self.is_live = False
 
     @property
@@ -112,12 +115,15 @@ class Replay:
         self.threads.work_with(
             probe, "judging the step", lambda: probe.finish(interrupted=False, may_touch_models=True)
         )
-        self._conclude(self._verdicts.passed())
+        self._passed()
 
     def step(self, step: LiveStep, batch: Batch | None) -> None:
         if self._injector.is_replayed(batch) and not self.probe.exceptions.failure:
+            if self._manifest.incident.phase == "train" and not step.backwards and self._dry_runs < MOST_DRY_RUNS:
+                self._dry_runs += 1
+                return
             self.probe.gate.nonfinite.confirm_suspect()
-            self._conclude(self._verdicts.passed())
+            self._passed()
 
     def fault(self, report: Report) -> Incident:
         if report.finding.rule.severity == "fault":
@@ -134,6 +140,11 @@ class Replay:
 
     def fault_of_another_rank(self) -> Incident | None:
         return None
+
+    def _passed(self) -> NoReturn:
+        if self._injector.other_inputs.unused:
+            self._verdicts.doubts.append("with no DataLoader, not all of the step's targets could be swapped in")
+        self._conclude(self._verdicts.passed())
 
     def _trace(self, frame: FrameType, event: str, argument: Any) -> Any:
         error = argument[1] if event == "exception" else None

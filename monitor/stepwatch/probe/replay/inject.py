@@ -14,10 +14,11 @@ from stepwatch.probe.capture.models import Model
 from stepwatch.probe.core.probe import Probe
 from stepwatch.probe.core.shared import Args, Kwargs
 from stepwatch.probe.hooks.threads import Threads
+from stepwatch.probe.replay.other_inputs import OtherInputs
 from stepwatch.probe.replay.serving import SavedBatches
 from stepwatch.probe.runtime import trees
 from stepwatch.probe.snapshot import nodes
-from stepwatch.probe.snapshot.reading import Contents, overwrite
+from stepwatch.probe.snapshot.reading import Contents
 from stepwatch.probe.step.live_step import LiveStep
 
 NextBatch = Callable[[Any], Any]
@@ -37,6 +38,7 @@ class SnapshotInjector:
     def __init__(self, replay: Driver, contents: Contents, refetch: bool, doubt: Callable[[str], None]) -> None:
         self._replay, self._contents, self._manifest, self._doubt = replay, contents, contents.manifest, doubt
         self.batches = SavedBatches(contents, refetch)
+        self.other_inputs = OtherInputs(contents)
         self.iterator: Any = None
         """The loader that the faulty batch came from."""
         self._served_keys: list[object] = []
@@ -85,6 +87,8 @@ class SnapshotInjector:
     def arguments_for(self, callee: Any, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
         """With no loader, the snapshot holds what the model was called with."""
         manifest = self._manifest
+        if self._replay.is_live:
+            self.other_inputs.swap_in(callee, trees.tensors_in((args, kwargs)), self._replay.probe.steps.tape)
         is_model = isinstance(callee, nn.Module) and next(callee.parameters(), None) is not None
         in_phase = torch.is_grad_enabled() == (manifest.incident.phase == "train")
         if manifest.from_loader or self._replay.is_live or not (is_model and in_phase and manifest.batch.content):
@@ -96,6 +100,7 @@ class SnapshotInjector:
             return args, kwargs
         self._replay.go_live()
         self._contents.restore_random_state()
+        self.other_inputs.begin(trees.tensors_in(values))
         return tuple(values[: len(args)]), dict(zip(kwargs, values[len(args) :], strict=True))
 
     def before_model(self, model: Model, step: LiveStep) -> None:
@@ -105,14 +110,15 @@ class SnapshotInjector:
         if not self._contents.restore_model(module, self._models_taken):
             self._doubt(f"the snapshot has no weights that fit {model.name}")
 
-    def before_loose_call(self, tensors: list[Tensor]) -> None:
+    def before_loose_call(self, function: Any, tensors: list[Tensor]) -> None:
         probe = self._replay.probe
+        self.other_inputs.swap_in(function, tensors, probe.steps.tape)
         owned = {id(parameter) for model in probe.models for parameter in model.parameters}
         for tensor in (t for t in tensors if t.requires_grad and t.is_leaf and id(t) not in owned):
             if probe.tracker.current and self._is_due(tensor, probe.tracker.current):
                 saved = self._contents.state.get(f"loose.{self._loose_taken}")
                 if saved is not None and saved.shape == tensor.shape:
-                    overwrite(tensor, saved)
+                    self._contents.restore_tensor(tensor, saved)
                     self._loose_taken += 1
 
     def before_update(self, optimizer: Optimizer) -> None:

@@ -9,6 +9,8 @@ from stepwatch.probe.runtime import sites
 from stepwatch.rules.registry import rule_named
 from stepwatch.schema.records import Manifest, ReplayResult
 
+_MENDED = "the snapshot is from after the harm was done, so its NaN and Inf values were reset first"
+
 
 class Verdicts:
     def __init__(self, manifest: Manifest, refetch: bool) -> None:
@@ -27,9 +29,7 @@ class Verdicts:
         incident, site, rule = self._incident, finding.site, rule_named(self._incident.rule)
         what = f"{finding.rule.name}{f' at {site}' if site else ''}: {finding.summary}"
         if rule.harms_weights and self._manifest.weights == "as-found":
-            return self.failed(
-                "the snapshot's weights are from after the harm was done, so the update cannot be run again"
-            )
+            what += f" ({_MENDED})"
         # An edit may have moved or reworded the line, and a run on an accelerator may not have located it.
         located = incident.op is not None or rule.recognised_by in ("line", "line-and-error")
         same_line = site is None or not located or site.text == incident.source or bool(self._changed_files())
@@ -51,8 +51,8 @@ class Verdicts:
             doubts.append("the samples were loaded afresh, so either the data is fixed or its augmentation is random")
         if manifest.weights == "left-out":
             doubts.append("the snapshot holds no weights")
-        if not manifest.from_loader:
-            doubts.append("with no DataLoader, only the model's inputs could be swapped in, and not the targets")
+        if manifest.weights == "as-found":
+            doubts.append(_MENDED if rule_named(self._incident.rule).harms_weights else "the weights are as found")
         if manifest.batch.modified:
             doubts.append("the script had changed the batch in place before it was saved")
         doubts = doubts or [

@@ -185,6 +185,7 @@ def hook_every_update(patches: Patches, before: Callable[..., Any], after: Calla
 LoaderIterator: Any = _find("utils.data.dataloader._BaseDataLoaderIter", Feature.LOADERS)
 WorkersIterator: Any = _find("utils.data.dataloader._MultiProcessingDataLoaderIter", Feature.LOADERS)
 DatasetKind: Any = _find("utils.data.dataloader._DatasetKind", Feature.LOADERS)
+WorkerError: Any = _find("_utils.ExceptionWrapper")
 _find("utils.data.dataloader._BaseDataLoaderIter._next_index", Feature.LOADERS)
 _find("utils.data.dataloader._MultiProcessingDataLoaderIter._reset", Feature.LOADERS)
 _find("utils.data.dataloader._DatasetKind.create_fetcher", Feature.LOADERS)

@@ -17,15 +17,17 @@ from stepwatch.errors import StepwatchError
 from stepwatch.home.paths import BATCH_FILE, CONTEXT_FILE, STATE_FILE
 from stepwatch.home.snapshots import read_manifest
 from stepwatch.probe.capture.models import named_tensors, unwrapped
-from stepwatch.probe.runtime import randomness
+from stepwatch.probe.runtime import randomness, trees
 from stepwatch.probe.snapshot import nodes
 
 
 class Contents:
     """Everything in a snapshot's folder, read when it is first needed."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, *, mends: bool = False) -> None:
+        """With `mends`, what an update has ruined is not restored, so that the update can do its harm again."""
         self.folder, self.manifest = folder, read_manifest(folder)
+        self._mends = mends and self.manifest.weights == "as-found"
 
     @functools.cached_property
     def batches(self) -> dict[str, Tensor]:
@@ -53,7 +55,7 @@ class Contents:
         taken.add(position)
         for path, tensor in ours.items():
             if (saved := state.get(f"models.{position}.{path}")) is not None:
-                overwrite(tensor, saved)
+                self.restore_tensor(tensor, saved)
         members = dict(module.named_modules())
         for path, attributes in saved_models[position].attributes.items():
             if path in members:
@@ -62,11 +64,19 @@ class Contents:
                 known.update((name, v) for name, v in attributes.items() if type(known.get(name)) in (bool, int, float))
         return True
 
+    def restore_tensor(self, tensor: Tensor, saved: Tensor) -> None:
+        if isinstance(tensor, nn.UninitializedParameter | nn.UninitializedBuffer):
+            tensor.materialize(saved.shape)
+        with torch.no_grad():
+            tensor.copy_(torch.where(saved.isfinite(), saved, tensor.to(saved)) if self._mends else saved)
+
     def restore_optimizer(self, optimizer: Optimizer, taken: set[int]) -> bool:
         state = self.state
         for position, node in enumerate(self.manifest.optimizers):
             saved = nodes.decode(node, state)
             if position not in taken and _optimizer_fits(optimizer, saved):
+                for tensor in trees.tensors_in(saved["state"]) if self._mends else ():
+                    tensor.nan_to_num_(0, 0, 0)
                 optimizer.load_state_dict(saved)
                 taken.add(position)
                 return True
@@ -151,13 +161,6 @@ class Snapshot:
                     f"no saved optimizer has the settings and parameters of this {type(each).__name__}"
                 )
         self._contents.restore_random_state()
-
-
-def overwrite(tensor: Tensor, saved: Tensor) -> None:
-    if isinstance(tensor, nn.UninitializedParameter | nn.UninitializedBuffer):
-        tensor.materialize(saved.shape)
-    with torch.no_grad():
-        tensor.copy_(saved)
 
 
 def _fits(tensor: Tensor, saved: Tensor | None) -> bool:

@@ -9,7 +9,8 @@ from torch import Tensor
 from stepwatch.probe.capture.batches import Batch
 from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.diagnosis.ownership import indices_by_row
-from stepwatch.probe.snapshot import writing
+from stepwatch.probe.runtime.containment import contained
+from stepwatch.probe.snapshot import legend, writing
 from stepwatch.probe.snapshot.writing import State, bytes_in
 from stepwatch.probe.step.live_step import LiveStep
 from stepwatch.schema.records import Incident, Manifest, SavedBatch
@@ -49,6 +50,13 @@ class Saving:
         # A warning must not hold up a run that may well be healthy.
         if self._incident.severity == "fault" or self._finding.blame:
             manifest.batch.indices = indices_by_row(batch)
+            if with_content and batch.kept:
+                with contained("describing the batch"):
+                    legend.add_owners(manifest, self._finding, batch)
+                    legend.add_meanings(manifest, self._finding, batch)
+            if with_content and not manifest.from_loader:
+                manifest.other_inputs = writing.saved_inputs(self._state.other_inputs, context)
+        self._incident.replayable = self._finding.can_be_replayed and self._has_what_a_replay_needs(manifest)
         room -= bytes_in(own) + bytes_in(context)
         left_out = self._state.left_out or (_too_large(self._state.nbytes) if self._state.nbytes > room else None)
         room -= 0 if left_out else self._state.nbytes
@@ -67,6 +75,11 @@ class Saving:
         self._incident.snapshot = str(self._folder)
         writing.write_batches(self._folder, manifest, own, context)
         self._manifest = None if left_out else manifest
+
+    def _has_what_a_replay_needs(self, manifest: Manifest) -> bool:
+        if not manifest.from_loader:
+            return manifest.batch.content is not None and self._step.inputs_call is not None
+        return all(b.content or b.loader_indices is not None for b in (manifest.batch, *manifest.companions))
 
     def save_weights(self) -> None:
         try:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -15,12 +15,12 @@ from stepwatch.probe.capture.batches import Batch
 from stepwatch.probe.capture.budget import size_of
 from stepwatch.probe.capture.models import Models
 from stepwatch.probe.runtime import trees
-from stepwatch.probe.runtime.containment import device
+from stepwatch.probe.runtime.containment import contained, device
 from stepwatch.probe.runtime.torch_compat import is_cpu, is_wrapper
 from stepwatch.probe.snapshot import nodes
 from stepwatch.probe.snapshot.tensor_file import is_storable, write_tensors
 from stepwatch.probe.step.live_step import LiveStep
-from stepwatch.schema.records import Manifest, Node, SavedBatch, SavedModel, Weights, to_json
+from stepwatch.schema.records import Manifest, Node, OtherInput, SavedBatch, SavedModel, Weights, to_json
 from stepwatch.text.explanation import size_text
 
 SHARE_OF_FREE_DISK = 0.1
@@ -38,6 +38,8 @@ class State:
     optimizers: list[Node] = field(default_factory=list)
     left_out: str | None = None
     nbytes: int = 0
+    other_inputs: Callable[[], list[tuple[str, Tensor]]] = list
+    """Asked for only if a snapshot is written, since it may run a part of the step again."""
 
     @classmethod
     def of(
@@ -92,6 +94,16 @@ def saved_batch(batch: Batch, prefix: str, tensors: dict[str, Tensor], *, with_c
         fetched_at=batch.saved_place(),
         modified=batch.modified,
     )
+
+
+def saved_inputs(find: Callable[[], list[tuple[str, Tensor]]], tensors: dict[str, Tensor]) -> list[OtherInput]:
+    saved: list[OtherInput] = []
+    with contained("finding the step's targets"):
+        for function, tensor in find():
+            if is_storable(tensor):
+                saved.append(OtherInput(f"inputs.{len(saved)}", function))
+                tensors[saved[-1].key] = tensor
+    return saved
 
 
 def write_batches(folder: Path, manifest: Manifest, batch: dict[str, Tensor], context: dict[str, Tensor]) -> None:

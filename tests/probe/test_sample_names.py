@@ -1,0 +1,184 @@
+"""The guilty sample is described so that a person can find it."""
+
+import io
+import json
+import re
+import tarfile
+from pathlib import Path
+
+import pytest
+import torch
+from tokenizers import Tokenizer, models, pre_tokenizers
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+from stepwatch.home.snapshots import read_manifest
+from support.watching import classification, fit, network
+
+
+def records(extra):
+    return [{"x": torch.rand(6), "y": 4 if index == 5 else 0, **extra(index)} for index in range(40)]
+
+
+def without_names(rows):
+    return torch.stack([row["x"] for row in rows]), torch.tensor([row["y"] for row in rows])
+
+
+@pytest.mark.parametrize(
+    ("extra", "names"),
+    [
+        (lambda n: {"case": f"patient_{n:03}"}, ["patient_005"]),
+        (lambda n: {"meta": {"file_name": f"{n}.jpg"}}, ["5.jpg"]),
+        (lambda n: {"image_id": 900 + n}, ["image_id 905"]),
+        (lambda n: {"camera": f"cam{n // 10}", "class_id": n % 3}, []),
+    ],
+    ids=["any key", "nested", "a number", "shared with others"],
+)
+def test_a_name_is_what_no_other_sample_has(watch, extra, names):
+    loader = DataLoader(records(extra), 8, collate_fn=without_names)
+    assert watch(lambda: fit(network(), loader), raises=IndexError).fault.sample_names == names
+
+
+def test_the_class_is_named(watch):
+    class Folders(Dataset):
+        classes = (".ipynb_checkpoints", "ant", "bee", "cat", "dog")
+
+        def __len__(self):
+            return 8
+
+        def __getitem__(self, index):
+            return torch.rand(6), 4 if index == 5 else 1
+
+    watched = watch(lambda: fit(network(), DataLoader(Folders(), 8)), raises=IndexError)
+    assert "label 4 is 'dog', one of the dataset's 5 classes" in watched.text
+
+
+def test_a_dataset_that_loads_only_whole_batches(watch):
+    class Arrays(Dataset):
+        x, y = classification(16)
+        y[11] = 4
+
+        def __len__(self):
+            return 16
+
+        def __getitems__(self, indices):
+            return self.x[indices], self.y[indices]
+
+    loader = DataLoader(Arrays(), 8, shuffle=True, collate_fn=lambda batch: batch)
+    assert watch(lambda: fit(network(), loader), raises=IndexError).fault.samples == [11]
+
+
+class Stream(IterableDataset):
+    def __init__(self, read):
+        self.read = read
+
+    def __iter__(self):
+        return self.read()
+
+
+def keyed():
+    for number in range(8):
+        record = {"__key__": f"clip{number}", "__url__": "part-3.tar", "text": "x" if number == 5 else "1"}
+        text = record["text"]
+        yield torch.full((6,), float(text)), 0
+
+
+def from_lines():
+    for line in ['{"id": "good", "value": 1}', "{"]:
+        record = json.loads(line)
+        yield torch.full((6,), float(record["value"])), 0
+
+
+def through_a_stage():
+    def source():
+        yield {"id": "good"}
+        raise ValueError("the connection broke")
+
+    for record in source():
+        yield torch.full((6,), float(len(record))), 0
+
+
+def from_an_archive():
+    shard = "numbers.tar"
+    with tarfile.open(shard, "w") as archive:
+        for name, data in (("a.txt", b"1"), ("b.txt", b"x")):
+            entry = tarfile.TarInfo(name)
+            entry.size = 1
+            archive.addfile(entry, io.BytesIO(data))
+    with tarfile.open(shard) as archive:
+        for member in archive:
+            data = archive.extractfile(member).read()
+            yield torch.full((6,), float(data)), 0
+
+
+@pytest.mark.parametrize(
+    ("read", "workers", "names"),
+    [
+        (keyed, 0, ["clip5 in part-3.tar"]),
+        (keyed, 1, ["clip5 in part-3.tar"]),
+        (from_an_archive, 0, ["b.txt in numbers.tar"]),
+        (from_lines, 0, []),
+        (through_a_stage, 0, []),
+    ],
+)
+def test_the_record_that_a_stream_fails_on_is_named_and_never_the_one_before(
+    watch, monkeypatch, tmp_path, read, workers, names
+):
+    monkeypatch.chdir(tmp_path)
+    watched = watch(lambda: fit(network(), DataLoader(Stream(read), 4, num_workers=workers)), raises=ValueError)
+    assert watched.fault.sample_names == names
+    assert "stepwatch replay" not in watched.text
+
+
+def test_a_streamed_batch_that_carries_its_keys(watch):
+    def read():
+        return ({"__key__": f"k{n}", "__url__": "0.tar", "x": torch.rand(6), "y": 4 * (n == 2)} for n in range(4))
+
+    batches = ((batch["x"], batch["y"]) for batch in DataLoader(Stream(read), 4))
+    assert watch(lambda: fit(network(), batches), raises=IndexError).fault.sample_names == ["k2 in 0.tar"]
+
+
+DOCUMENTS = ["the cat sat on the mat", "the dog sat on <tool> the cat", "on the mat the dog sat"]
+
+
+class Packs(list):
+    def __init__(self, packs, tokenizer):
+        super().__init__(packs)
+        self.tokenizer = tokenizer
+
+
+def train_on_packs():
+    tokenizer = Tokenizer(models.WordLevel({word: n for n, word in enumerate(dict.fromkeys(DOCUMENTS[0].split()))}))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer.add_tokens(["dog", "<tool>"])
+    ids = [torch.tensor(tokenizer.encode(document).ids) for document in DOCUMENTS]
+    packs = [
+        {"input_ids": torch.cat(pack), "position_ids": torch.cat([torch.arange(len(each)) for each in pack])}
+        for pack in ([ids[0], ids[2], ids[0][:1]], [ids[0], ids[1]])
+    ]
+    table = nn.Embedding(6, 2)
+    for batch in DataLoader(Packs(packs, tokenizer), 2):
+        table(batch["input_ids"]).sum().backward()
+
+
+def test_a_bad_token_is_quoted_in_its_text_and_its_document(watch):
+    watched = watch(train_on_packs, raises=IndexError)
+    assert re.search(r"the token is '<tool>', in '.*the dog sat on <tool> the cat'", watched.text)
+    assert "document 2 of the 2 in that row, from position 6 on" in watched.text
+    manifest = read_manifest(Path(watched.fault.snapshot))
+    ((passage,), owners) = manifest.passages, manifest.batch.owners["input_ids"]
+    assert (passage.row, "".join(passage.pieces)) == ([1], " ".join(DOCUMENTS[:2]))
+    assert (owners.shape, owners.positions, manifest.guilty) == ([2, 1], [0, 1], [1])
+
+
+def test_no_text_is_decoded_where_the_data_is_private(watch):
+    watched = watch(train_on_packs, raises=IndexError, capture="indices")
+    assert "<tool>" not in watched.text
+    assert read_manifest(Path(watched.fault.snapshot)).passages == []
+
+
+def test_one_mask_in_grey_levels_is_not_taken_for_void_pixels(watch):
+    masks = (torch.rand(4, 5, 5) > 0.5).long()
+    masks[2] *= 255
+    loader = DataLoader([*zip(torch.rand(4, 1, 5, 5), masks, strict=True)], 4)
+    assert "on another scale" in watch(lambda: fit(nn.Conv2d(1, 2, 1), loader), raises=IndexError).fault.fix

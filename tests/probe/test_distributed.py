@@ -12,7 +12,7 @@ import pytest
 
 import stepwatch
 from scripts.ranks import BAD, SCENARIOS
-from stepwatch.cli.replay import without_launcher
+from stepwatch.cli.rerunning import without_launcher
 from stepwatch.schema.records import new_id
 from support.workspace import INTERNAL_ERROR, Workspace, wait_for
 

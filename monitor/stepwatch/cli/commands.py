@@ -94,6 +94,29 @@ def replay(
     raise typer.Exit(1 if result.verdict == "could not reproduce" else 0)
 
 
+@app.command(context_settings={"allow_interspersed_args": False, "ignore_unknown_options": True})
+def check(
+    words: Annotated[list[str], typer.Argument(metavar="SCRIPT [ARGS]", help="Your script, with its arguments.")],
+    as_json: AsJson = False,
+    batches: Annotated[
+        int | None,
+        typer.Option(min=1, metavar="N", help="Stop after N batches of each dataset, as for an endless one."),
+    ] = None,
+    valid: Annotated[
+        list[str] | None, typer.Option(metavar="FIELD=LOW..HIGH", help="The valid range of a batch field.")
+    ] = None,
+    output: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the list for --exclude here.")] = None,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask before starting the script.")] = False,
+) -> None:
+    """Find the bad samples before you train. It runs your script over its data once, and changes no weight."""
+    from stepwatch.cli import check as checking
+
+    result = checking.check_script(words, ",".join(valid or ()), ask=not yes, batches=batches)
+    checking.write_list(result, Home.current(), output)
+    print_json(result) if as_json else print(checking.describe(result, words))
+    raise typer.Exit(1 if result.defects or result.faults else 0)
+
+
 @app.command()
 def rules() -> None:
     """List every rule, with what it finds and how to fix it."""

@@ -8,27 +8,20 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import msgspec
-import typer
 
 from stepwatch import sandbox
+from stepwatch.cli.check import check
+from stepwatch.cli.rerunning import ONE_RANK, get_consent, without_launcher
 from stepwatch.cli.supervise import launching
 from stepwatch.errors import StepwatchError
 from stepwatch.home.paths import MANIFEST_FILE, Home
 from stepwatch.home.snapshots import find_snapshot, read_manifest
-from stepwatch.schema.records import Incident, ReplayOrder, ReplayResult, from_json
+from stepwatch.rules.registry import rule_named
+from stepwatch.schema.records import Incident, ReplayOrder, ReplayResult, Scan, from_json
+from stepwatch.settings import Settings
 from stepwatch.text.explanation import next_command, printable, say
 from stepwatch.transport import services
 from stepwatch.transport.client import NotFound, pick
-
-_LAUNCHERS = {
-    *("torchrun", "torch.distributed.run", "torch.distributed.launch", "accelerate", "accelerate.commands.launch"),
-    *("deepspeed", "srun", "mpirun", "mpiexec"),
-}
-_ONE_RANK = {
-    **dict.fromkeys(("RANK", "LOCAL_RANK", "GROUP_RANK", "NODE_RANK", "MASTER_PORT"), "0"),
-    **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), "1"),
-    "MASTER_ADDR": "127.0.0.1",
-}
 
 
 def snapshot_of(home: Home, wanted: str, incidents: Callable[[], Sequence[Incident]]) -> Path:
@@ -72,57 +65,40 @@ def replay(
         )
     )
     environment = (launch.environment if launch else {}) | services.unwatched_environment()
-    environment |= _ONE_RANK if incident.ranks else {}
+    environment |= ONE_RANK if incident.ranks else {}
     with sandbox.prepare(directory) as isolated:
-        _get_consent(isolated, ask)
+        get_consent(isolated, ask)
         result_file = isolated.folder / "result.json"
-        order = ReplayOrder(
-            snapshot=str(folder.absolute()), result_file=str(result_file), pdb=pdb, refetch=refetch, scan=scan
-        )
-        environment["STEPWATCH_REPLAY"] = msgspec.json.encode(order).decode()
-        command, environment = isolated.wrap(command, launching.with_boot(environment))
+        order = ReplayOrder(snapshot=str(folder.absolute()), result_file=str(result_file), pdb=pdb, refetch=refetch)
+        ours = {"STEPWATCH_REPLAY": msgspec.json.encode(order).decode()}
+        wrapped = isolated.wrap(command, launching.with_boot(environment | ours))
         # The script's output goes to stderr, so that the verdict stands alone on stdout.
-        status = launching.run_child(command, environment, directory, stdout=sys.stderr)
-        if result_file.exists():
-            return from_json(result_file.read_bytes(), ReplayResult)
-    reason = f"the script ended {f'with status {status} ' if status else ''}without reaching the step"
-    return ReplayResult(reproduced=False, verdict="could not reproduce", reason=reason)
+        status = launching.run_child(*wrapped, directory, stdout=sys.stderr)
+        if not result_file.exists():
+            reason = f"the script ended {f'with status {status} ' if status else ''}without reaching the step"
+            return ReplayResult(reproduced=False, verdict="could not reproduce", reason=reason)
+        result = from_json(result_file.read_bytes(), ReplayResult)
+    if scan:
+        result.scan = _scan(folder, command, environment, directory)
+    return result
 
 
-def _get_consent(isolated: sandbox.Sandbox, ask: bool) -> None:
-    say(f"stepwatch: {isolated.protection}")
-    if ask and _is_at_a_terminal():
-        if not typer.confirm("Go ahead?", err=True):
-            raise StepwatchError("the replay was not started")
-    elif ask and not isolated.is_enforced:
-        raise StepwatchError("your files are not fully protected and there is no terminal to ask on; --yes goes ahead")
-
-
-def _is_at_a_terminal() -> bool:
-    if sys.stdin is None or not sys.stdin.isatty():
-        return False
-    if sys.platform == "win32":
-        import ctypes
-        import msvcrt
-
-        # NUL passes for a terminal too, but only a console has a mode.
-        handle = ctypes.c_void_p(msvcrt.get_osfhandle(sys.stdin.fileno()))
-        return bool(ctypes.windll.kernel32.GetConsoleMode(handle, ctypes.byref(ctypes.c_ulong())))
-    return True
-
-
-def without_launcher(command: list[str]) -> list[str]:
-    """The command that one of a launcher's workers ran."""
-    through_python = command[1:2] == ["-m"] and len(command) > 2
-    launcher = command[2] if through_python else Path(command[0]).stem
-    if launcher not in _LAUNCHERS:
-        return command
-    words = command[3 if through_python else 1 :]
-    start = next((at for at, word in enumerate(words) if word.endswith(".py") or word in ("-m", "--module")), None)
-    if start is None:
-        raise StepwatchError("cannot tell the script from its launcher; use stepwatch replay ID -- train.py [args]")
-    python = command[0] if through_python else sys.executable
-    return without_launcher([python, "-m" if words[start] == "--module" else words[start], *words[start + 1 :]])
+def _scan(folder: Path, command: list[str], environment: dict[str, str], directory: str) -> Scan | None:
+    """A check with the snapshot's weights, cut down to the incident's dataset and rule."""
+    manifest = read_manifest(folder)
+    incident, defect, place = manifest.incident, manifest.defect, manifest.batch.fetched_at
+    declared = defect if rule_named(incident.rule).needs_declared_range else None
+    settings = Settings(valid={declared.field: (declared.low, declared.high)} if declared else {})
+    weights = folder.absolute() if manifest.weights == "before-update" else None
+    result = check(command, environment, directory, settings, ask=None, snapshot=weights)
+    used = [at for at, each in enumerate(result.datasets) if each.length and incident.phase in each.phases]
+    same = [each for each in result.defects if each.rule == incident.rule and each.dataset in used]
+    used.sort(key=lambda at: place is None or result.datasets[at].length != place.dataset_size)
+    if not used:
+        say("stepwatch: cannot scan: the step has no loader with indices")
+        return None
+    dataset, samples = result.datasets[used[0]], [each.sample for each in same if each.dataset == used[0]]
+    return Scan(checked=dataset.checked, samples=[s for s in samples if s is not None], unresolved=dataset.unresolved)
 
 
 def describe(result: ReplayResult) -> str:

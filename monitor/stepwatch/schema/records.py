@@ -383,7 +383,6 @@ class ReplayOrder(Struct, kw_only=True):
     result_file: str
     pdb: bool = False
     refetch: bool = False
-    scan: bool = False
 
 
 class Scan(Struct, kw_only=True):

@@ -19,7 +19,7 @@ def explain(incident: Incident, link: str | None = None, *, is_shown: bool = Fal
     """`is_shown` is for `stepwatch show`, which need not suggest itself."""
     lines = [f"{incident.severity}[{incident.rule}] {moment(incident)}: {incident.summary}"]
     if incident.file:
-        lines.append(f"  at {_short_path(incident.file)}:{incident.line}  {incident.source or ''}".rstrip())
+        lines.append(f"  at {short_path(incident.file)}:{incident.line}  {incident.source or ''}".rstrip())
     if inside := op_and_module(incident):
         lines.append(f"  in {inside}")
     if culprit := samples_text(incident):
@@ -157,7 +157,7 @@ def _some(items: Sequence[object]) -> str:
     return ", ".join(map(str, items[:_LISTED])) + more
 
 
-def _short_path(file: str) -> str:
+def short_path(file: str) -> str:
     try:
         return str(Path(file).relative_to(Path.cwd()))
     except (ValueError, OSError):

@@ -23,7 +23,7 @@ Kwargs = dict[str, Any]
 
 
 class Injector(Protocol):
-    """The moments at which a replay swaps its snapshot in."""
+    """The moments at which a replay swaps its snapshot in, or a check steps in."""
 
     def source_of_batches(self, next_batch: Any, iterator: Any) -> Any: ...
     def served_keys(self) -> object: ...
@@ -56,5 +56,5 @@ class Shared:
         self.loaders.name_fields(None if settings.capture == "full" else Naming(settings.valid))
         self.progress.show_samples(settings.capture != "none")
 
-    def stop_injecting(self) -> None:
-        self.injector = None
+    def inject(self, injector: Injector | None) -> None:
+        self.injector = injector

@@ -55,7 +55,7 @@ class Updates:
         """It is not certain where a GradScaler may yet leave the update out."""
         gate, policy, step = self._gate, self._policy, self._tracker.trained_last
         self._models.see_optimizer(optimizer)
-        if self._shared.injector:
+        if self._shared.injector and is_certain:
             self._shared.injector.before_update(optimizer)
         if not policy.sees_updates:
             policy.update_was_seen()

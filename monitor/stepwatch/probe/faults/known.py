@@ -28,6 +28,10 @@ class KnownFaults:
     def end_cause(self) -> None:
         self.cause = None
 
+    def forget(self) -> None:
+        """So that the next fault is diagnosed, however many have come before."""
+        self.cause = self.latest = None
+
     def add_ruined(self, name: str, tensor: Tensor) -> None:
         self.ruined[name] = weakref.ref(tensor)
 

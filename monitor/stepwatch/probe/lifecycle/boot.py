@@ -1,8 +1,9 @@
-"""What a Python started by `stepwatch run` or `stepwatch replay` does once it has imported torch."""
+"""What a Python started by `stepwatch run`, `replay` or `check` does once it has imported torch."""
 
 import os
 
 from stepwatch.probe.lifecycle import children, session
+from stepwatch.probe.runtime.patches import Patches
 
 
 def start() -> None:
@@ -11,6 +12,12 @@ def start() -> None:
 
         session.suspend()
         start_replay(order)
+    elif order := os.environ.pop("STEPWATCH_CHECK", None):
+        from stepwatch.probe.check.driver import start_check
+
+        session.suspend()
+        check = start_check(order)
+        Patches().before(session, "begin", lambda *_, valid=None, **others: check.declare(valid))
     elif "STEPWATCH_RUN" in os.environ and not (children.inherited or children.is_helper()):
         watching, is_new = session.begin()
         if watching and is_new:

@@ -16,27 +16,23 @@ import msgspec
 from stepwatch.probe.capture.batches import Batch
 from stepwatch.probe.core.probe import Probe
 from stepwatch.probe.core.shared import Shared
-from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.distributed.dedupe import Claims
 from stepwatch.probe.distributed.kv_store import Board
 from stepwatch.probe.hooks.install import Hooks
 from stepwatch.probe.hooks.threads import Threads
 from stepwatch.probe.output.reporter import Report
-from stepwatch.probe.replay import scan
 from stepwatch.probe.replay.debugger import Breakpoint, interact
 from stepwatch.probe.replay.inject import SnapshotInjector
 from stepwatch.probe.replay.single_rank import run_as_the_only_rank
 from stepwatch.probe.replay.verdicts import Verdicts
-from stepwatch.probe.runtime import sites, torch_compat
+from stepwatch.probe.runtime import sites
 from stepwatch.probe.runtime.call_state import UNRECORDED
-from stepwatch.probe.runtime.containment import contained
 from stepwatch.probe.snapshot.reading import Contents
 from stepwatch.probe.stats.step_buffer import StepBuffer
 from stepwatch.probe.step.live_step import LiveStep
 from stepwatch.rules.registry import rule_named
 from stepwatch.schema.records import Incident, ReplayOrder, ReplayResult, to_json
 from stepwatch.settings import Settings
-from stepwatch.text.explanation import say
 
 MOST_DRY_RUNS = 4
 """A script may try the model on a batch before its loop. After so many, it must be passing over the batch."""
@@ -129,7 +125,7 @@ class Replay:
         if report.finding.rule.severity == "fault":
             if not self.is_live:
                 self.give_up(f"the script failed before it reached the step: {report.finding.summary}")
-            self._conclude(self._verdicts.found(report.finding, report.symptom), report.finding)
+            self._conclude(self._verdicts.found(report.finding, report.symptom))
         return self._manifest.incident
 
     def repeat(self, incident: Incident) -> None:
@@ -160,26 +156,17 @@ class Replay:
         probe = self.threads.that_met(error) or self.probe
         self.threads.work_with(probe, "judging the error", lambda: probe.escaped(error))
 
-    def _conclude(self, result: ReplayResult, finding: Finding | None = None) -> NoReturn:
-        self.threads.shared.stop_injecting()
+    def _conclude(self, result: ReplayResult) -> NoReturn:
+        self.threads.shared.inject(None)
         self.probe.state.enter(UNRECORDED)
-        if self._order.scan:
-            with contained("scanning the dataset"), torch_compat.without_dispatch_modes():
-                self._scan(result, finding)
         Path(self._order.result_file).write_bytes(to_json(result))
-        for child in multiprocessing.active_children():
-            child.kill()
-        for stream in (sys.stdout, sys.stderr):
-            stream.flush()
-        os._exit(_STATUS_AFTER_THE_STEP)
+        leave()
 
-    def _scan(self, result: ReplayResult, finding: Finding | None) -> None:
-        saved, iterator = self._manifest.batch, self._injector.iterator
-        if iterator is None or not self._injector.batches.can_load(iterator, saved):
-            say("stepwatch: cannot scan: the step has no loader with indices")
-        elif self._manifest.defect:
-            result.scan = scan.scan(iterator, saved.size or 1, scan.by_values(self._manifest.defect))
-        elif finding and finding.trial and finding.batch:
-            result.scan = scan.scan(iterator, saved.size or 1, scan.by_running(finding.trial, finding.batch))
-        else:
-            say("stepwatch: cannot scan: the step did not fail in a way that a sample explains")
+
+def leave() -> NoReturn:
+    """At once: no `finally` and no exit handler of the script's runs."""
+    for child in multiprocessing.active_children():
+        child.kill()
+    for stream in (sys.stdout, sys.stderr):
+        stream.flush()
+    os._exit(_STATUS_AFTER_THE_STEP)

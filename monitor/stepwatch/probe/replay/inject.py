@@ -39,8 +39,6 @@ class SnapshotInjector:
         self._replay, self._contents, self._manifest, self._doubt = replay, contents, contents.manifest, doubt
         self.batches = SavedBatches(contents, refetch)
         self.other_inputs = OtherInputs(contents)
-        self.iterator: Any = None
-        """The loader that the faulty batch came from."""
         self._served_keys: list[object] = []
         self._has_just_served = False
         self._restored_step: LiveStep | None = None
@@ -65,8 +63,6 @@ class SnapshotInjector:
 
         def serve(iterator: Any) -> Any:
             self._replay.go_live()
-            if saved is self._manifest.batch:
-                self.iterator = iterator
             loads = batches.must_load(saved)
             value = batches.load(iterator, saved) if loads else batches.decode(saved, like=next_batch(iterator))
             keys = saved.loader_indices

@@ -198,7 +198,26 @@ outstanding_tasks: Callable[[Any], Any] = operator.attrgetter("_task_info")
 
 def batches_plainly(iterator: Any) -> bool:
     """False where the script's own batch sampler decides which samples go together."""
-    return type(iterator._index_sampler) is BatchSampler or not iterator._auto_collation
+    return plain_batching(iterator) is not None or not iterator._auto_collation
+
+
+def plain_batching(iterator: Any) -> tuple[int, bool] | None:
+    """The batch size and `drop_last`, where torch's own batch sampler makes the batches."""
+    sampler = iterator._index_sampler
+    return (sampler.batch_size, sampler.drop_last) if type(sampler) is BatchSampler else None
+
+
+def sampler_of(iterator: Any) -> Any:
+    """The one that gives single keys, if there is one."""
+    return iterator._index_sampler.sampler if plain_batching(iterator) else iterator._index_sampler
+
+
+def restart_sampler(iterator: Any) -> None:
+    iterator._sampler_iter = iter(iterator._index_sampler)
+
+
+def keep_in_order(iterator: Any) -> None:
+    iterator._in_order = True
 
 
 def set_collate(iterator: Any, collate: Callable[[Any], Any]) -> None:

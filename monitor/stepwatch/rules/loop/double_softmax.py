@@ -7,7 +7,12 @@ from collections.abc import Iterator
 from stepwatch.rules import Rule
 from stepwatch.rules.loop.facts import LoopFacts, LoopWarning, needed
 
-RULE = Rule("double-softmax", "warning", "remove the model's last softmax or sigmoid, and give the loss the logits")
+RULE = Rule(
+    "double-softmax",
+    "warning",
+    "remove the model's last softmax or sigmoid, and give the loss the logits",
+    shows_in_a_check="always",
+)
 
 # What must not feed an op, how near the root the op is part of the loss, and its name. A focal loss uses nll_loss,
 # further in, to pick probabilities.

@@ -8,7 +8,12 @@ from collections.abc import Iterator
 from stepwatch.rules import Rule
 from stepwatch.rules.loop.facts import LoopFacts, LoopWarning, needed
 
-RULE = Rule("loss-broadcast", "warning", "make the shapes equal: loss = criterion(output.view_as(target), target)")
+RULE = Rule(
+    "loss-broadcast",
+    "warning",
+    "make the shapes equal: loss = criterion(output.view_as(target), target)",
+    shows_in_a_check="always",
+)
 
 
 class LossBroadcast:

@@ -1,0 +1,219 @@
+"""Lets the script run its own loop with no update, judges each step, and leaves once all the data has been seen."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+import traceback
+from collections.abc import Mapping
+from pathlib import Path
+from types import TracebackType
+from typing import NoReturn
+
+import msgspec
+from torch.utils.data import DataLoader
+
+from stepwatch.probe.capture.batches import Batch
+from stepwatch.probe.check.feeder import Feeder
+from stepwatch.probe.check.findings import Wording, remark_of
+from stepwatch.probe.check.injector import CheckInjector
+from stepwatch.probe.check.inspection import Inspection
+from stepwatch.probe.check.ledger import Ledger
+from stepwatch.probe.check.progress import Bar, Patience
+from stepwatch.probe.check.verdicts import Verdicts
+from stepwatch.probe.core.probe import Probe
+from stepwatch.probe.core.shared import Shared
+from stepwatch.probe.distributed.dedupe import Claims
+from stepwatch.probe.distributed.kv_store import Board
+from stepwatch.probe.hooks.install import Hooks
+from stepwatch.probe.hooks.threads import Threads
+from stepwatch.probe.output.reporter import Report
+from stepwatch.probe.replay.driver import leave
+from stepwatch.probe.replay.single_rank import run_as_the_only_rank
+from stepwatch.probe.runtime import sites, torch_compat
+from stepwatch.probe.runtime.call_state import UNRECORDED
+from stepwatch.probe.runtime.containment import contained, device
+from stepwatch.probe.runtime.patches import Patches
+from stepwatch.probe.snapshot.reading import Contents
+from stepwatch.probe.stats.step_buffer import StepBuffer
+from stepwatch.probe.stats.transfers import has_nonfinite
+from stepwatch.probe.step.live_step import LiveStep
+from stepwatch.schema.checks import CONCLUDED_FILE, CheckOrder
+from stepwatch.schema.records import Incident
+from stepwatch.settings import Settings, changed
+
+MOST_STARTS = 24
+_MOST_UNEXPLAINED_IN_A_ROW = 12
+_MOST_STARTS_TO_FINISH = 8
+"""For a script that ends before its first epoch does."""
+
+
+def start_check(order: str) -> Check:
+    decoded = msgspec.json.decode(order, type=CheckOrder)
+    if Path(decoded.folder, CONCLUDED_FILE).exists():
+        # A shell script has gone on to its next program.
+        leave()
+    check, patches = Check(decoded), Patches()
+    # Beneath the probe's own hook, which then takes these keys for the sampler's.
+    patches.around(torch_compat.LoaderIterator, torch_compat.NEXT_INDEX, check.feeder.next_keys)
+    patches.after(DataLoader, "__init__", check.feeder.loader_built)
+    hooks = Hooks(check.threads, lambda: None)
+    hooks.install()
+    run_as_the_only_rank()
+    sys.excepthook = check.excepthook
+    atexit.register(check.script_ended)
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=hooks.remove)
+        os.register_at_fork(after_in_child=patches.remove)
+    return check
+
+
+class Check:
+    """It stands in for the reporter."""
+
+    def __init__(self, order: CheckOrder) -> None:
+        self._folder, self._most_batches = Path(order.folder), order.batches
+        self._ledger = ledger = Ledger.open(self._folder)
+        # "skip" gets a step past a bad index, and puts back the buffers that a NaN has reached.
+        self._settings = changed(Settings(on_fault="skip", max_skips_in_a_row=sys.maxsize), **order.choices)
+        self.claims, self.buffer = Claims(Board()), StepBuffer(lambda record: None)
+        shared, self._wording = Shared(self._settings, self), Wording(self._settings)
+        self._inspection = Inspection(ledger, self._wording)
+        self.feeder = Feeder(ledger, self._wording, self._inspection, shared.loaders, order.batches)
+        self._verdicts = Verdicts(ledger, self._wording, self._inspection, self.feeder)
+        weights = Contents(Path(order.snapshot)) if order.snapshot else None
+        shared.inject(CheckInjector(self.feeder, self._before_fetch, self._judge_gradients, weights))
+        self.threads = Threads(shared)
+        self._bar, self._patience = Bar(), Patience()
+        self._is_ending = self._has_met_a_fault = False
+        self._pid = os.getpid()
+
+    def declare(self, valid: Mapping[str, tuple[float, float]] | None) -> None:
+        """The ranges that the script gives to `watch()` or to a callback."""
+        if valid:
+            self._settings = changed(self._settings, valid=valid)
+            self.threads.adjust(self._settings)
+
+    @property
+    def _probe(self) -> Probe:
+        return self.threads.here.probe or self.threads.main()
+
+    def step(self, step: LiveStep, batch: Batch | None) -> None:
+        probe = self._probe
+        if (suspect := probe.gate.nonfinite.suspect) and suspect.check.step is step:
+            probe.gate.nonfinite.confirm_suspect()
+        if (failure := probe.exceptions.failure) and failure.step is step:
+            return
+        self._patience.note_step(is_news=self._verdicts.step_ended(step))
+        if self._is_ending:
+            return
+        if self._has_met_a_fault:
+            self._clean_up_after_a_fault(probe, step)
+        if self._bar.is_due and (feeding := self.feeder.feeding_of(batch)):
+            coverage, plan = feeding.coverage, feeding.plan
+            done, total = (plan.size - plan.missing(), plan.size) if plan else (coverage.streamed, None)
+            self._bar.show(coverage.number, coverage.kind, done, total)
+        has_evaluated = any("eval" in coverage.phases for coverage in self._ledger.datasets)
+        waits = bool(self.feeder.unopened())
+        if self._patience.has_run_out(has_evaluated=has_evaluated, has_unopened_loaders=waits):
+            self._conclude(may_start_again=False)
+        if not self._ledger.datasets and self._ledger.result.batches == self._most_batches:
+            self._conclude(may_start_again=False)
+
+    def fault(self, report: Report) -> Incident:
+        incident, rule = self._wording.incident(report), report.finding.rule
+        if rule.severity == "fault":
+            self._has_met_a_fault = True
+            self._verdicts.fault(report.step, incident, report.finding)
+            # The next sample may take the process down.
+            self._ledger.save(self._folder, goes_on=False)
+        elif rule.shows_in_a_check == "always" or (rule.shows_in_a_check and not self.feeder.has_repeated):
+            self._ledger.add_warning(remark_of(incident))
+        return incident
+
+    def repeat(self, incident: Incident) -> None:
+        """Every fault of a check is diagnosed afresh."""
+
+    def follow(self, incident: Incident) -> None:
+        """A check has one rank."""
+
+    def fault_of_another_rank(self) -> Incident | None:
+        return None
+
+    def excepthook(self, kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        if isinstance(error, KeyboardInterrupt):
+            self._ledger.note("the check was interrupted")
+            self._conclude(may_start_again=False, loads_the_rest=False)
+        self._is_ending, probe = True, self.threads.that_met(error) or self.threads.main()
+        if not self._ledger.has_passed:
+            sites.hide_our_frames(error)
+            traceback.print_exception(error)
+        self.threads.work_with(probe, "judging the error", lambda: probe.escaped(error))
+        self._conclude(may_start_again=True, has_died=True)
+
+    def script_ended(self) -> None:
+        error = getattr(sys, "last_value", None)
+        if isinstance(error, BaseException) and self._pid == os.getpid():
+            # Someone else's excepthook has replaced ours.
+            self.excepthook(type(error), error, None)
+        probe, self._is_ending = self.threads.main(), True
+        # It may only have prepared the data, for a program that the same shell script starts next.
+        if self._pid == os.getpid() and (self._ledger.datasets or probe.tracker.steps):
+            has_died = probe.exceptions.failure is not None
+            self.threads.work_with(probe, "judging the last step", lambda: self._finish(probe))
+            self._conclude(may_start_again=True, has_died=has_died)
+
+    def _finish(self, probe: Probe) -> None:
+        self._report_a_caught_error(probe)
+        probe.finish(interrupted=False, may_touch_models=False)
+
+    def _before_fetch(self) -> None:
+        if (probe := self.threads.here.probe) and not self._is_ending:
+            with contained("judging a step"):
+                probe.gate.settle(wait=True)
+                self._report_a_caught_error(probe)
+        if self._verdicts.unexplained_in_a_row >= _MOST_UNEXPLAINED_IN_A_ROW and not self._is_ending:
+            # Something that the script keeps between steps may have been ruined.
+            self._conclude(may_start_again=True, has_died=True)
+
+    def _judge_gradients(self) -> None:
+        gate = self._probe.gate
+        gate.settle(wait=True)
+        gate.nonfinite.confirm_suspect()
+
+    @staticmethod
+    def _report_a_caught_error(probe: Probe) -> None:
+        if (failure := probe.exceptions.failure) and failure.step.batches:
+            probe.exceptions.escaped(failure)
+
+    def _clean_up_after_a_fault(self, probe: Probe, step: LiveStep) -> None:
+        """So that the next step is judged by itself, also where gradients are accumulated."""
+        self._has_met_a_fault, known = False, probe.steps.context.known
+        parameters = [] if device.lost else probe.models.trainable(step.tape.all_loose_parameters())
+        known.forget_mended()
+        if device.lost or known.ruined or any(map(has_nonfinite, parameters)):
+            self._conclude(may_start_again=True, has_died=True)
+        for parameter in parameters:
+            if parameter.grad is not None:
+                parameter.grad.detach().zero_()
+        known.forget()
+        probe.policy.update_is_over()
+
+    def _conclude(self, *, may_start_again: bool, has_died: bool = False, loads_the_rest: bool = True) -> NoReturn:
+        self._is_ending, ledger, verdicts = True, self._ledger, self._verdicts
+        self._probe.state.enter(UNRECORDED)
+        self._bar.close()
+        missing, news = self.feeder.missing(), verdicts.news
+        is_worth_it = verdicts.was_cut_short or missing if has_died else 0 < missing <= _MOST_STARTS_TO_FINISH * news
+        is_hopeless = not ledger.has_passed and (ledger.starts > 3 or verdicts.unexplained_in_a_row > 3)
+        goes_on = bool(may_start_again and news and is_worth_it and not is_hopeless and ledger.starts < MOST_STARTS)
+        with contained("ending the check"), torch_compat.without_dispatch_modes():
+            if loads_the_rest and not goes_on:
+                self.feeder.load_the_rest()
+            self._inspection.list_outliers()
+        if not goes_on:
+            ledger.settle()
+        ledger.save(self._folder, goes_on=goes_on, complete=not missing and self.feeder.has_seen_all())
+        (self._folder / CONCLUDED_FILE).touch()
+        leave()

@@ -1,0 +1,256 @@
+"""Stands between the script and its loaders: it chooses the samples, and keeps back those that would raise."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from stepwatch.probe.capture import datasets
+from stepwatch.probe.capture.batches import Batch, Origin
+from stepwatch.probe.capture.loaders import Iteration, Loaders
+from stepwatch.probe.check.findings import Wording
+from stepwatch.probe.check.identities import MOST_ALIKE, Identities
+from stepwatch.probe.check.inspection import Inspection, as_batch, phase_of
+from stepwatch.probe.check.ledger import EVALUATED, LOADED, TRAINED, UNRESOLVED, Coverage, Ledger
+from stepwatch.probe.check.plans import Plan, draw_all
+from stepwatch.probe.diagnosis.unloadable import finding_of, is_from_a_worker, unloadable
+from stepwatch.probe.loop.passes import Pass
+from stepwatch.probe.runtime import sites, torch_compat
+from stepwatch.probe.runtime.containment import contained
+from stepwatch.probe.runtime.patches import Function
+from stepwatch.schema.records import Phase
+
+_PASSES_KEPT = 4
+"""After their end, since a script that fetches ahead has yet to train on their last batches."""
+_MOST_ERRORS_IN_A_ROW = 20
+
+
+@dataclass(eq=False)
+class Feeding:
+    """One pass over a loader."""
+
+    coverage: Coverage
+    loader: Any
+    plan: Plan | None = None
+    """None for a stream, and for a sampler whose keys are not indices."""
+    has_drawn: bool = False
+    is_idle: bool = False
+    given: int = 0
+    to_skip: int = 0
+
+
+class Feeder:
+    def __init__(
+        self, ledger: Ledger, wording: Wording, inspection: Inspection, loaders: Loaders, most_batches: int | None
+    ) -> None:
+        self._ledger, self._wording, self._inspection, self._loaders = ledger, wording, inspection, loaders
+        self._most_batches = most_batches or float("inf")
+        self._feedings: dict[Pass[Batch], Feeding] = {}
+        """By the probe's own record of the pass."""
+        self._identities = Identities()
+        self._streamed_before = [coverage.batches for coverage in ledger.datasets]
+        self._latest: dict[tuple[int, int, int], Feeding] = {}
+        """The latest for each part of each dataset."""
+        self._unopened: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.served_keys: object = None
+        self.has_repeated = False
+        self._asked_last: Pass[Batch] | None = None
+        self._only_loads = False
+
+    def loader_built(self, _: object, loader: Any, /, *args: object, **kwargs: object) -> None:
+        self._unopened.add(loader)
+
+    def feeding_of(self, batch: Batch | None) -> Feeding | None:
+        return self._feedings.get(batch.source) if batch and batch.source else None
+
+    def in_hand(self) -> list[Batch]:
+        """The batch that the script has taken last, if it has not reached a model."""
+        return self._asked_last.waiting[-1:] if self._asked_last and not self._asked_last.is_exhausted else []
+
+    def is_at_its_limit(self, coverage: Coverage) -> bool:
+        return coverage.batches >= self._most_batches
+
+    def unopened(self) -> list[Any]:
+        """The loaders whose data the script has not asked for."""
+        return [*self._unopened]
+
+    def missing(self) -> int:
+        """How many samples the loaders that feed a model have yet to give it."""
+        plans = [feeding.plan for feeding in self._latest.values() if not self.is_at_its_limit(feeding.coverage)]
+        return sum(plan.missing() for plan in plans if plan and plan.has_steps)
+
+    def has_seen_all(self) -> bool:
+        streams = (each.is_exhausted for each in self._ledger.datasets if not each.length and each.batches)
+        plans = (not feeding.plan.missing(EVALUATED) for feeding in self._latest.values() if feeding.plan)
+        return bool(self._ledger.datasets) and all([*streams, *plans])
+
+    def next_keys(self, next_index: Function, iterator: Any, /) -> object:
+        """In the place of the iterator's own method."""
+        feeding, draw = self._feeding(iterator), functools.partial(next_index, iterator)
+        if not feeding.has_drawn:
+            feeding.has_drawn, iteration = True, self._loaders.follow(iterator)
+            if not feeding.coverage.length:
+                return draw()
+            first = draw()
+            if (drawn := draw_all(iterator, first, draw)) is None:
+                torch_compat.restart_sampler(iterator)
+                return draw()
+            feeding.plan = Plan(iterator, first, drawn, feeding.coverage, self._goal(iteration))
+            torch_compat.keep_in_order(iterator)
+        return feeding.plan.ask() if feeding.plan else draw()
+
+    def take(self, next_batch: Function, iterator: Any) -> Any:
+        """The next batch for the script."""
+        feeding, self.served_keys = self._feeding(iterator), None
+        self._asked_last = self._loaders.follow(iterator).source
+        if feeding.given and self.is_at_its_limit(feeding.coverage):
+            raise StopIteration
+        errors = 0
+        while errors < _MOST_ERRORS_IN_A_ROW:
+            made, failure = None, None
+            try:
+                made = (next_batch(iterator),)
+            except StopIteration:
+                pass
+            except Exception as error:
+                # With workers, any other error is about them and not about a batch.
+                if torch_compat.Loading.of(iterator).workers and not is_from_a_worker(error):
+                    raise
+                failure = error
+            if plan := feeding.plan:
+                served = self._of_plan(plan, made, failure)
+                known = self._latest.get(plan.identity)
+                if plan.has_steps or not (known and known.plan and known.plan.has_steps):
+                    self._latest[plan.identity] = feeding
+            else:
+                served = self._of_stream(feeding, iterator, made, failure, next_batch)
+                errors += bool(failure)
+            if served:
+                feeding.given += 1
+                return served[0]
+        raise StopIteration
+
+    def load_the_rest(self) -> None:
+        """For the samples that the script has not come to. No model sees them."""
+        self._only_loads = True
+        begun = [f for f in self._latest.values() if not self.is_at_its_limit(f.coverage) and f.loader is not None]
+        loaders = [feeding.loader for feeding in begun if feeding.plan and feeding.plan.missing(LOADED)]
+        for loader in loaders + [each for each in self.unopened() if datasets.Reference(each.dataset).length]:
+            try:
+                for count, _ in enumerate(loader, 1):
+                    if count >= self._most_batches:
+                        break
+            except Exception as error:
+                self._ledger.add_fault(self._wording.remark(finding_of(error), is_an_error=True))
+
+    def _of_plan(self, plan: Plan, made: tuple[Any] | None, failure: Exception | None) -> tuple[Any] | None:
+        samples = plan.answered() if made or failure else plan.extra()
+        if not samples:
+            raise failure or StopIteration
+        size, coverage = len(samples), plan.coverage
+        while samples:
+            if made is None and failure is None:
+                try:
+                    made = (plan.load(samples),)
+                except Exception as error:
+                    failure = error
+            if failure:
+                made, failure = self._blame_loading(plan, samples, failure), None
+            if made and self._passes_inspection(as_batch(made[0], plan, samples), coverage, phase_of(plan), plan):
+                coverage.raise_to(LOADED, samples)
+                self.served_keys, self.has_repeated = plan.keys_of(samples), self.has_repeated or plan.repeats
+                return made
+            if all(coverage.states[sample] >= UNRESOLVED for sample in samples):
+                break
+            made, samples = None, plan.without_bad(samples, size)
+        # Every sample was bad, but the next batch may be fine.
+        return None
+
+    def _blame_loading(self, plan: Plan, samples: list[int], error: Exception) -> tuple[Any] | None:
+        """Gives the batch after all, if the error has gone."""
+        keys, coverage = plan.keys_of(samples), plan.coverage
+        guilty = unloadable(plan.loading, keys, datasets.whole_numbers(keys) or [], plan.spare_keys())
+        for key, finding in guilty.items():
+            why, sample = self._wording.remark(finding, is_an_error=True), plan.reference.index_of(key)
+            self._ledger.add_defect(
+                self._wording.of_sample(why, coverage, plan.loading.dataset, sample, phase_of(plan))
+            )
+        if guilty:
+            return None
+        self._ledger.add_fault(self._wording.remark(finding_of(error), is_an_error=True))
+        try:
+            return (plan.load(samples),)
+        except Exception:
+            coverage.raise_to(UNRESOLVED, [s for s in samples if not plan.has_passed(s)] or samples)
+            return None
+
+    def _of_stream(
+        self, feeding: Feeding, iterator: Any, made: tuple[Any] | None, failure: Exception | None, next_batch: Function
+    ) -> tuple[Any] | None:
+        coverage = feeding.coverage
+        if failure:
+            self._ledger.add_fault(self._wording.remark(finding_of(failure), is_an_error=True))
+            self._ledger.note(f"{coverage.kind} raised an error, and a stream may have lost what comes after one")
+            return None
+        if made is None or (feeding.is_idle and feeding.given):
+            coverage.note_end_of_stream()
+            raise StopIteration
+        while feeding.to_skip:
+            # An earlier start of the script has had them.
+            feeding.to_skip -= 1
+            try:
+                made = (next_batch(iterator),)
+            except StopIteration:
+                coverage.note_end_of_stream()
+                return made
+            except Exception:
+                continue
+        self.has_repeated |= feeding.is_idle
+        loading = torch_compat.Loading.of(iterator)
+        batch = Batch(made[0], Origin(datasets.Reference(loading.dataset), loading.custom_collate))
+        phase: Phase = "train" if self._goal(self._loaders.follow(iterator)) == TRAINED else "eval"
+        return made if self._passes_inspection(batch, coverage, phase, None) else None
+
+    def _passes_inspection(self, batch: Batch, coverage: Coverage, phase: Phase, plan: Plan | None) -> bool:
+        with contained("looking at a batch"):
+            if self._inspection.screen(batch, coverage, phase):
+                return False
+            if not plan or any(coverage.states[sample] < LOADED for sample in batch.indices() or ()):
+                self._inspection.measure(batch, coverage, phase, plan)
+                if self._only_loads:
+                    self._inspection.look_at_labels(batch, coverage, phase, None, plan)
+        return True
+
+    def _goal(self, iteration: Iteration) -> int:
+        if self._only_loads:
+            return LOADED
+        feed = iteration.source.feed
+        return TRAINED if feed.training_passes or (torch.is_grad_enabled() and not feed.evaluates) else EVALUATED
+
+    def _feeding(self, iterator: Any) -> Feeding:
+        iteration = self._loaders.follow(iterator)
+        if (feeding := self._feedings.get(iteration.source)) is None:
+            loader = iteration.loader() if iteration.loader else None
+            coverage = self._coverage(iteration)
+            feeding = Feeding(coverage, loader, is_idle=coverage.is_exhausted)
+            if coverage.number < len(self._streamed_before) and not coverage.is_exhausted:
+                feeding.to_skip = self._streamed_before[coverage.number]
+            for over in [source for source in self._feedings if not source.in_progress][:-_PASSES_KEPT]:
+                del self._feedings[over]
+            self._feedings[iteration.source] = feeding
+            assert iteration.loading
+            self._unopened -= {each for each in self._unopened if each.dataset is iteration.loading.dataset}
+        return feeding
+
+    def _coverage(self, iteration: Iteration) -> Coverage:
+        assert iteration.loading and iteration.dataset and iteration.dataset.label
+        label = iteration.dataset.label
+        trained_at = sites.here() if self._goal(iteration) == TRAINED else None
+        ordinal = self._identities.ordinal(datasets.beneath(iteration.loading.dataset), label, trained_at)
+        if ordinal is None:
+            self._ledger.note(f"the script has many datasets like {label}, and only {MOST_ALIKE} were checked")
+        return self._ledger.coverage(label.kind, label.length, MOST_ALIKE - 1 if ordinal is None else ordinal)

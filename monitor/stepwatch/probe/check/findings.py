@@ -1,0 +1,63 @@
+"""Enters findings in the ledger, in the words and with the privacy of an incident."""
+
+from __future__ import annotations
+
+import msgspec
+
+from stepwatch.probe.capture import datasets, sample_names
+from stepwatch.probe.capture.batches import Batch
+from stepwatch.probe.capture.tape import Tape
+from stepwatch.probe.check.ledger import Coverage
+from stepwatch.probe.diagnosis.finding import Finding
+from stepwatch.probe.diagnosis.ownership import Blame
+from stepwatch.probe.output.reporter import Report, as_incident
+from stepwatch.probe.runtime.containment import contained
+from stepwatch.probe.snapshot.writing import State
+from stepwatch.probe.step.live_step import LiveStep
+from stepwatch.schema.checks import BadSample, Remark
+from stepwatch.schema.records import Incident, Phase, new_id
+from stepwatch.settings import Settings
+from stepwatch.text import redaction
+
+
+class Wording:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+
+    def incident(self, report: Report) -> Incident:
+        return as_incident(report, new_id(), "check", 0, self._settings)
+
+    def remark(self, finding: Finding, *, is_an_error: bool = False) -> Remark:
+        symptom = finding.summary if is_an_error else None
+        return remark_of(self.incident(Report(finding, LiveStep(tape=Tape()), State.for_a_warning(), symptom)))
+
+    def of_sample(self, why: Remark, coverage: Coverage, dataset: object, sample: int, phase: Phase) -> BadSample:
+        name = None
+        if self._settings.capture == "full":
+            with contained("looking up a sample"):
+                name = sample_names.name_of(datasets.beneath(dataset), sample, of_labels=False)
+        return _bad_sample(why, sample, name, coverage, phase)
+
+    def of_blame(self, why: Remark, coverage: Coverage, batch: Batch, blame: Blame, phase: Phase) -> list[BadSample]:
+        """Only what is proved. A stream's samples need a name."""
+        if not (blame and blame.is_proved):
+            return []
+        samples = batch.samples(blame.positions) if coverage.states else []
+        found = [self.of_sample(why, coverage, batch.dataset, sample, phase) for sample in samples]
+        if self._settings.capture != "full" or (found and all(each.name for each in found)):
+            return found
+        names = batch.sample_names(blame.rows, blame.positions, why.field)
+        if not coverage.states:
+            return [_bad_sample(why, None, name, coverage, phase) for name in names]
+        if len(names) == len(found):
+            return [_bad_sample(why, *pair, coverage, phase) for pair in zip(samples, names, strict=True)]
+        return found
+
+
+def remark_of(incident: Incident) -> Remark:
+    return Remark(**{name: getattr(incident, name) for name in Remark.__struct_fields__ if name != "count"})
+
+
+def _bad_sample(why: Remark, sample: int | None, name: str | None, coverage: Coverage, phase: Phase) -> BadSample:
+    name = name and redaction.scrub(name)
+    return BadSample(**msgspec.structs.asdict(why), sample=sample, name=name, dataset=coverage.number, phase=phase)

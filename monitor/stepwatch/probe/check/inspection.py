@@ -1,0 +1,113 @@
+"""Looks at each batch before the script gets it, and at the labels of each step that has passed."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+
+import torch
+from msgspec.structs import replace
+
+from stepwatch.probe.capture.batches import Batch, Origin
+from stepwatch.probe.check import values
+from stepwatch.probe.check.findings import Wording
+from stepwatch.probe.check.ledger import EVALUATED, Coverage, Ledger
+from stepwatch.probe.check.plans import Plan
+from stepwatch.rules.faults import nonfinite_input
+from stepwatch.schema.checks import Remark
+from stepwatch.schema.records import Phase
+from stepwatch.text.explanation import number
+
+_NO_LABELS_FIX = "look for truncation that cuts off the answer, or masking that covers it; or leave these samples out"
+_RELOADS = 3
+
+
+class Inspection:
+    def __init__(self, ledger: Ledger, wording: Wording) -> None:
+        self._ledger, self._wording, self._outliers = ledger, wording, values.Outliers()
+        self._has_random_labels: set[int] = set()
+
+    def screen(self, batch: Batch, coverage: Coverage, phase: Phase) -> bool:
+        """Whether any sample breaks a bound that an earlier fault has shown."""
+        found = []
+        for bound, fault in [(each.defect, each.fault) for each in coverage.bounds.values() if each.is_certain]:
+            blame, value = values.breaking(batch, bound)
+            if blame and value is not None:
+                limits = f"{number(bound.low)}..{number(bound.high)}"
+                fault = replace(fault, summary=f"batch field {bound.field} holds {number(value)}, outside {limits}")
+            elif blame:
+                fault = replace(fault, summary=f"batch field {bound.field} is longer than {bound.longest}")
+            found += self._wording.of_blame(fault, coverage, batch, blame, phase)
+        for defect in found:
+            self._ledger.add_defect(defect)
+        return bool(found)
+
+    def measure(self, batch: Batch, coverage: Coverage, phase: Phase, plan: Plan | None) -> None:
+        sizes = values.magnitudes(batch)
+        if plan:
+            self._outliers.note(plan, batch.indices() or [], sizes)
+        for field, size in sizes.items():
+            if not math.isfinite(size) and field not in self._ledger.harmless_fields:
+                rule, summary = nonfinite_input.RULE, f"batch field {field} holds NaN or Inf"
+                why = Remark(rule=rule.name, summary=summary, fix=rule.advice, field=field)
+                for holder in self._wording.of_blame(
+                    why, coverage, batch, values.nonfinite_holders(batch, field), phase
+                ):
+                    self._ledger.note_nonfinite(holder)
+
+    def passed(self, batch: Batch, coverage: Coverage, *, has_trained: bool) -> None:
+        for field, bound in coverage.bounds.items():
+            if not bound.varies and values.breaking(batch, bound.defect)[0]:
+                coverage.refute_bound(field)
+        # A NaN that a whole step has survived stands for a missing value, or lies in a field that is not used.
+        for field, size in values.magnitudes(batch).items() if has_trained and self._ledger.nonfinite else ():
+            if not math.isfinite(size):
+                self._ledger.note_harmless(field)
+
+    def look_at_labels(
+        self, batch: Batch, coverage: Coverage, phase: Phase, ignore: int | None, plan: Plan | None
+    ) -> bool:
+        """Whether any sample has no label left."""
+        if coverage.number in self._has_random_labels or not (found := values.unlabelled(batch, ignore)):
+            return False
+        (field, blame), samples = found, batch.indices() or []
+        # Where tokens are masked at random, a short text has no label now and then.
+        if plan and not all(self._repeats_labels(plan, samples, batch, field) for _ in range(_RELOADS)):
+            self._has_random_labels.add(coverage.number)
+            return False
+        summary = f"the loss ignores every one of its labels, in batch field {field}"
+        why = Remark(rule="no-labels", summary=summary, fix=_NO_LABELS_FIX, field=field)
+        for defect in (defects := self._wording.of_blame(why, coverage, batch, blame, phase)):
+            self._ledger.add_defect(defect)
+        return bool(defects)
+
+    def list_outliers(self) -> None:
+        outliers, self._outliers = self._outliers, values.Outliers()
+        for plan, samples, field, usual in outliers.batches():
+            if (batch := _loaded(plan, samples)) is None:
+                continue
+            for blame, value in values.outlying(batch, field, usual):
+                summary = f"batch field {field} holds {number(value)}; most batches stay within ±{number(usual)}"
+                why = Remark(rule="outlier", summary=summary, field=field)
+                for outlier in self._wording.of_blame(why, plan.coverage, batch, blame, phase_of(plan)):
+                    self._ledger.add_outlier(outlier)
+
+    @staticmethod
+    def _repeats_labels(plan: Plan, samples: list[int], batch: Batch, field: str) -> bool:
+        again = _loaded(plan, samples)
+        return again is not None and field in again.names and torch.equal(again.fields[field], batch.fields[field])
+
+
+def phase_of(plan: Plan) -> Phase:
+    return "train" if plan.goal > EVALUATED else "eval"
+
+
+def as_batch(value: object, plan: Plan, samples: list[int]) -> Batch:
+    origin = Origin(plan.reference, plan.loading.custom_collate)
+    return Batch(value, origin, plan.keys_of(samples), dataset=plan.loading.dataset)
+
+
+def _loaded(plan: Plan, samples: list[int]) -> Batch | None:
+    with contextlib.suppress(Exception):
+        return as_batch(plan.load(samples), plan, samples)
+    return None

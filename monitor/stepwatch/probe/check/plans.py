@@ -1,0 +1,199 @@
+"""Which samples one pass over a loader gives: each that has not been checked, once, in the sampler's order."""
+
+from __future__ import annotations
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch.utils.data import DistributedSampler, RandomSampler, WeightedRandomSampler
+
+from stepwatch.probe.capture import datasets
+from stepwatch.probe.check.ledger import EVALUATED, LOADED, TRAINED, UNRESOLVED, Coverage, Group
+from stepwatch.probe.runtime import torch_compat
+from stepwatch.probe.runtime.torch_compat import Loading
+
+_MOST_SPARES = 1024
+
+
+class Plan:
+    """It counts samples as an incident does, and turns them into the loader's own keys."""
+
+    def __init__(self, iterator: Any, first: object, drawn: list[list[int]], coverage: Coverage, goal: int) -> None:
+        """`first` is what the sampler gave first, and `drawn` all of its batches."""
+        self.loading, self.coverage, self.goal = Loading.of(iterator), coverage, goal
+        self.reference = datasets.Reference(self.loading.dataset)
+        self._is_single = not (self.loading.is_batched or hasattr(first, "__len__"))
+        self._size, self._drops_last = torch_compat.plain_batching(iterator) or (0, False)
+        """0 where the script's own sampler makes the batches."""
+        self._keys = {self.reference.index_of(key): key for batch in drawn for key in batch}
+        self.identity = coverage.number, len(self._keys), sum(self._keys)
+        """The same for all passes over one part of a dataset."""
+        self._usual_size = self._size or max(map(len, drawn))
+        self._spares = deque(itertools.islice(filter(self.has_passed, self._keys), _MOST_SPARES), _MOST_SPARES)
+        self._is_as_drawn = all(map(self._is_wanted, self._keys))
+        self._planned = deque(self._batches_of([[*map(self.reference.index_of, batch)] for batch in drawn]))
+        self._is_idle = not (self._planned or self._groups())
+        self._asked: deque[list[int]] = deque()
+        self._again: list[int] = []
+        self._tests: deque[tuple[list[int], Group | None]] = deque()
+        self._handed: dict[tuple[int, ...], tuple[Group, bool]] = {}
+        """The tests that are under way, and whether each is only the control."""
+        self.has_steps = False
+        self.repeats = not self._is_as_drawn
+        """Whether it has given, or will give, a sample that the script has had before."""
+
+    @property
+    def size(self) -> int:
+        return len(self._keys)
+
+    def missing(self, goal: int | None = None) -> int:
+        return sum(self.coverage.states[sample] < (goal or self.goal) for sample in self._keys)
+
+    def has_passed(self, sample: int) -> bool:
+        return EVALUATED <= self.coverage.states[sample] < UNRESOLVED
+
+    def keys_of(self, samples: list[int]) -> list[int] | int:
+        return self._keys[samples[0]] if self._is_single else [*map(self._keys.__getitem__, samples)]
+
+    def load(self, samples: list[int]) -> Any:
+        keys = [*map(self._keys.__getitem__, samples)]
+        # A loader that does not batch hands a list to its dataset as one key.
+        return self.loading.load(keys if self._is_single or self.loading.is_batched or len(keys) > 1 else keys * 2)
+
+    def spare_keys(self) -> list[int]:
+        others = itertools.chain(self._spares, filter(lambda s: self.coverage.states[s] < UNRESOLVED, self._keys))
+        return [self._keys[sample] for sample in itertools.islice(others, self._usual_size + 8)]
+
+    def ask(self) -> list[int] | int:
+        """In the sampler's place. A pass with nothing new gives one batch, since few scripts can do with none."""
+        if self._planned:
+            samples = self._planned.popleft()
+        elif self._is_idle and self._spares:
+            self._is_idle, samples = False, self._filled([], self._usual_size)
+        else:
+            raise StopIteration
+        self._asked.append(samples)
+        return self.keys_of(samples)
+
+    def answered(self) -> list[int]:
+        """The samples of the batch that the loader has just made, or failed to make."""
+        return self._asked.popleft() if self._asked else []
+
+    def extra(self) -> list[int]:
+        """After the loader's last batch: what has to be tried again. Empty if there is nothing."""
+        self._again = [*filter(self._is_wanted, dict.fromkeys(self._again))]
+        if self._again:
+            samples, self._again = self._again[: self._usual_size], self._again[self._usual_size :]
+            return self.without_bad(samples, self._usual_size)
+        handed = [group for group, _ in self._handed.values()]
+        if not self._tests and self._spares and (group := next((g for g in self._groups() if g not in handed), None)):
+            samples = self._filled(group.samples, self._usual_size)
+            if len(group.samples) == 1:
+                self._tests.append((control := [self._next_spare(), *samples[1:]], group))
+                self._handed[(*control,)] = group, True
+            self._tests.append((samples, group))
+            self._handed[(*samples,)] = group, False
+        while self._tests:
+            samples, tested = self._tests.popleft()
+            if tested in self.coverage.groups:
+                self.repeats = True
+                return samples
+        return []
+
+    def without_bad(self, samples: list[int], size: int) -> list[int]:
+        kept = [sample for sample in samples if self.coverage.states[sample] < UNRESOLVED]
+        self.repeats |= len(kept) < size
+        if not self._size and kept:
+            # The script's own sampler may have grouped them by their shape.
+            return [*itertools.islice(itertools.cycle(kept), size)]
+        return self._filled(kept, size)
+
+    def test_of(self, samples: list[int]) -> tuple[Group | None, bool]:
+        """The group that this batch has put to the test, and whether it was only the control."""
+        group, is_control = self._handed.pop((*samples,), (None, False))
+        return (group, is_control) if group in self.coverage.groups else (None, False)
+
+    def passed(self, samples: list[int], *, in_training: bool) -> int:
+        """Returns how many of them are news."""
+        self.has_steps, self.goal = True, TRAINED if in_training else EVALUATED
+        group, is_control = self.test_of(samples)
+        if not is_control:
+            self.coverage.drop(group)
+        if news := self.coverage.raise_to(self.goal, samples):
+            self._spares.extend(filter(self.has_passed, samples))
+        return news
+
+    def failed(self, samples: list[int], *, in_training: bool) -> None:
+        """Those of them that are neither convicted nor suspected come again, since one fault can hide another."""
+        self.has_steps, self.goal = True, TRAINED if in_training else EVALUATED
+        suspects = {sample for group in self.coverage.groups for sample in group.samples}
+        self._again += [sample for sample in samples if sample not in suspects]
+
+    def _is_wanted(self, sample: int) -> bool:
+        return self.coverage.states[sample] < self.goal
+
+    def _groups(self) -> list[Group]:
+        return [g for g in self.coverage.groups if self.goal > LOADED and all(s in self._keys for s in g.samples)]
+
+    def _batches_of(self, drawn: list[list[int]]) -> Iterator[list[int]]:
+        suspects = {sample for group in self._groups() for sample in group.samples}
+        wanted = [sample for sample in self._keys if self._is_wanted(sample) and sample not in suspects]
+        if size := self._size:
+            for start in range(0, len(wanted), size):
+                samples = wanted[start : start + size]
+                # A short last batch is left as the training would meet it.
+                yield samples if self._is_as_drawn and not self._drops_last else self._filled(samples, size)
+            return
+        left = {*wanted}
+        for samples in drawn:
+            if not left.isdisjoint(samples):
+                left -= {*samples}
+                yield self.without_bad([sample for sample in samples if sample not in suspects], len(samples))
+
+    def _filled(self, samples: list[int], size: int) -> list[int]:
+        if not self._spares:
+            return [*itertools.islice(itertools.cycle(samples), size)]
+        return samples + [self._next_spare() for _ in range(size - len(samples))]
+
+    def _next_spare(self) -> int:
+        self._spares.rotate(-1)
+        return self._spares[-1]
+
+
+def draw_all(iterator: Any, first: object, draw: Callable[[], object]) -> list[list[int]] | None:
+    """The keys that the training may meet, in batches. None if they are not indices."""
+    length = datasets.length(Loading.of(iterator).dataset)
+    if not (length and (numbers := datasets.whole_numbers(first))):
+        return None
+    drawn, count = [numbers], len(numbers)
+    # A sampler may be endless.
+    while count < 2 * length and (numbers := _next_numbers(draw)):
+        drawn.append(numbers)
+        count += len(numbers)
+    if batching := torch_compat.plain_batching(iterator):
+        drawn.append(_undrawn(torch_compat.sampler_of(iterator), length, drops_last=batching[1]))
+    return drawn if all(0 <= key < length for batch in drawn for key in batch) else None
+
+
+def _next_numbers(draw: Callable[[], object]) -> list[int] | None:
+    try:
+        return datasets.whole_numbers(draw())
+    except StopIteration:
+        return None
+
+
+def _undrawn(sampler: Any, length: int, *, drops_last: bool) -> list[int]:
+    """What another epoch or another rank would draw. A sampler of the script's own may leave samples out for good."""
+    is_known = type(sampler).__iter__.__module__.startswith(("torch.", "accelerate.")) if _has_code(sampler) else False
+    if is_known and isinstance(sampler, RandomSampler | DistributedSampler):
+        whole = sampler.data_source if isinstance(sampler, RandomSampler) else sampler.dataset
+        return [*range(min(length, datasets.length(whole) or 0))]
+    if is_known and isinstance(sampler, WeightedRandomSampler):
+        return [*map(int, sampler.weights.nonzero().flatten().tolist())]
+    return (datasets.whole_numbers([*itertools.islice(sampler, length)]) or []) if drops_last else []
+
+
+def _has_code(sampler: Any) -> bool:
+    return hasattr(getattr(type(sampler), "__iter__", None), "__code__")

@@ -1,0 +1,112 @@
+"""What a batch's values show by themselves."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from stepwatch.probe.capture.batches import Batch
+from stepwatch.probe.check.plans import Plan
+from stepwatch.probe.diagnosis.bad_labels import overlong_rows
+from stepwatch.probe.diagnosis.experiments import defective, holders_of, owners_of_rows
+from stepwatch.probe.diagnosis.nonfinite import IGNORED_LABEL
+from stepwatch.probe.diagnosis.ownership import Blame, ownership_of
+from stepwatch.probe.diagnosis.rerun import Field
+from stepwatch.probe.runtime.torch_compat import is_nested
+from stepwatch.probe.stats.labels import LABEL_NAME
+from stepwatch.probe.stats.transfers import readable
+from stepwatch.schema.records import Defect
+
+TIMES_THE_USUAL = 50
+_FEWEST_BATCHES = 3
+_MOST_OUTLYING_BATCHES = 100
+
+
+def magnitudes(batch: Batch) -> dict[str, float]:
+    """The largest absolute value of each floating-point field. It is not finite if any value is not."""
+    floats = {name: tensor for name, tensor in _plain_fields(batch).items() if tensor.is_floating_point()}
+    return {name: max(float(t.max()), -float(t.min())) for name, t in floats.items()}
+
+
+def nonfinite_holders(batch: Batch, field: str) -> Blame:
+    return holders_of(Field(batch, field), lambda tensor: ~tensor.isfinite())
+
+
+def breaking(batch: Batch, bound: Defect) -> tuple[Blame, float | None]:
+    """The samples that break a bound, with one of the values that do."""
+    if (tensor := _plain_fields(batch).get(bound.field)) is None:
+        return Blame(), None
+    field = Field(batch, bound.field)
+    if bound.longest is not None:
+        rows = overlong_rows(tensor, bound.longest) if tensor.dim() == 2 and tensor.size(1) > bound.longest else []
+        return owners_of_rows(field, rows) if rows else Blame(), None
+    if not (bad := defective(tensor, bound)).any():
+        return Blame(), None
+    return holders_of(field, lambda other: defective(other, bound)), float(tensor.cpu()[bad][0])
+
+
+def unlabelled(batch: Batch, ignore: int | None) -> tuple[str, Blame] | None:
+    """The field of per-token or per-pixel labels, and the samples in which the loss ignores them all."""
+    ignore = IGNORED_LABEL if ignore is None else ignore
+    fields = _plain_fields(batch)
+    named = [name for name in fields if LABEL_NAME.search(name)] or (["1"] if len(fields) == 2 else [])
+    for name in named:
+        labels = fields.get(name)
+        if labels is None or labels.is_floating_point() or labels.dim() < 2 or labels.shape[1:].numel() < 2:
+            continue
+        is_ignored = labels == ignore
+        if not (empty := is_ignored.flatten(1).all(1)).any():
+            continue
+        field = Field(batch, name)
+        blame, labelled = owners_of_rows(field, empty.nonzero()[:, 0].tolist()), ~is_ignored
+        # A sample may have several rows.
+        others = ownership_of(batch).holders(field.path, labelled).positions
+        positions = [position for position in blame.positions if position not in others]
+        return name, ownership_of(batch).blame(positions, is_proved=blame.is_proved)
+    return None
+
+
+class Outliers:
+    """Values far above the largest of a usual batch. That is known only at the end."""
+
+    def __init__(self) -> None:
+        self._seen: defaultdict[tuple[int, str], list[tuple[float, Plan, list[int]]]] = defaultdict(list)
+
+    def note(self, plan: Plan, samples: list[int], sizes: dict[str, float]) -> None:
+        for field, size in sizes.items():
+            if math.isfinite(size):
+                self._seen[plan.coverage.number, field].append((size, plan, samples))
+
+    def batches(self) -> Iterator[tuple[Plan, list[int], str, float]]:
+        """Each batch that holds one, with the field and its usual largest value."""
+        for (_, field), seen in self._seen.items():
+            usual = statistics.median_low(size for size, _, _ in seen)
+            if len(seen) >= _FEWEST_BATCHES and usual > 0:
+                largest = sorted(seen, key=lambda each: -each[0])[:_MOST_OUTLYING_BATCHES]
+                yield from (
+                    (p, samples, field, usual) for size, p, samples in largest if size > TIMES_THE_USUAL * usual
+                )
+
+
+def outlying(batch: Batch, field: str, usual: float) -> Iterator[tuple[Blame, float]]:
+    """Each sample with such a value, and its largest."""
+    if (tensor := _plain_fields(batch).get(field)) is None:
+        return
+    ownership, path = ownership_of(batch), Field(batch, field).path
+    blame = ownership.holders(path, tensor.abs() > TIMES_THE_USUAL * usual)
+    for position in blame.positions:
+        own = tensor.cpu()[ownership.owners[path].expand(tensor.shape) == position]
+        yield ownership.blame([position], is_proved=blame.is_proved), float(own[own.abs().argmax()])
+
+
+def _plain_fields(batch: Batch) -> dict[str, Tensor]:
+    return {
+        name: tensor
+        for name, tensor in batch.fields.items()
+        if not is_nested(tensor) and tensor.layout is torch.strided and tensor.numel() and readable(tensor) is not None
+    }

@@ -1,0 +1,142 @@
+"""What a step's passing or failing says about its samples."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Sequence
+
+from msgspec.structs import asdict
+
+from stepwatch.probe.capture.batches import Batch
+from stepwatch.probe.check.feeder import Feeder, Feeding
+from stepwatch.probe.check.findings import Wording, remark_of
+from stepwatch.probe.check.inspection import Inspection
+from stepwatch.probe.check.ledger import UNRESOLVED, Ledger
+from stepwatch.probe.check.plans import Plan
+from stepwatch.probe.diagnosis.finding import Finding
+from stepwatch.probe.step.live_step import LiveStep
+from stepwatch.rules.faults import nonfinite_forward
+from stepwatch.schema.checks import BadSample, Remark
+from stepwatch.schema.records import Incident, Phase
+
+
+class Verdicts:
+    def __init__(self, ledger: Ledger, wording: Wording, inspection: Inspection, feeder: Feeder) -> None:
+        self._ledger, self._wording, self._inspection, self._feeder = ledger, wording, inspection, feeder
+        self._failed: deque[int] = deque(maxlen=64)
+        """The serial numbers of the batches that have had their fault."""
+        self._failed_step: LiveStep | None = None
+        self.news = 0
+        """How many samples this start of the script has told something about."""
+        self.unexplained_in_a_row = 0
+        self.was_cut_short = False
+        """Whether the latest event was a fault on new samples, after which the script may have more to show."""
+
+    def step_ended(self, step: LiveStep) -> bool:
+        """Returns whether it told anything new."""
+        if step is self._failed_step or any(batch.serial in self._failed for batch in step.batches):
+            return self.was_cut_short
+        news, phase = 0, step.phase or "train"
+        for batch, feeding in self._feedings_of(step.batches):
+            coverage, plan = feeding.coverage, feeding.plan
+            if plan:
+                risen = plan.passed(batch.indices() or [], in_training=phase == "train")
+            else:
+                risen = 0 if feeding.is_idle else batch.size or 1
+            if self._feeder.is_at_its_limit(coverage) or not risen:
+                continue
+            news += risen
+            coverage.note_batch(phase, 0 if plan else risen)
+            self._inspection.look_at_labels(batch, coverage, phase, step.labels.ignore if step.labels else None, plan)
+            self._inspection.passed(batch, coverage, has_trained=step.backwards > 0)
+        if news or not self._ledger.datasets:
+            self._ledger.note_batch()
+        self.news, self.unexplained_in_a_row, self.was_cut_short = self.news + news, 0, False
+        return news > 0
+
+    def fault(self, step: LiveStep, incident: Incident, finding: Finding) -> None:
+        # An error may come before any model has shown which batch the step has.
+        met = self._feedings_of(step.batches or self._feeder.in_hand())
+        feedings = [pair for pair in met if pair[0].serial not in self._failed]
+        if step is self._failed_step or (met and not feedings):
+            return
+        self._failed_step, why, phase = step, remark_of(incident), incident.phase
+        if not step.built_graph and (calls := step.tape.calls) and not calls[-1].grad_enabled:
+            # The error has left the script's `no_grad` block by now.
+            phase = "eval"
+        self._failed.extend(batch.serial for batch, _ in feedings)
+        if not feedings:
+            self._without_a_batch(incident, why)
+            return
+        is_explained = any(self._convict(batch, feeding, why, phase, finding) for batch, feeding in feedings)
+        if not is_explained and finding.rule is nonfinite_forward.RULE:
+            ignore, look = step.labels.ignore if step.labels else None, self._inspection.look_at_labels
+            is_explained = any(look(batch, each.coverage, phase, ignore, each.plan) for batch, each in feedings)
+        self.was_cut_short = is_explained
+        for batch, feeding in feedings:
+            if feeding.plan:
+                feeding.coverage.note_batch(phase)
+                samples = batch.indices() or []
+                self._suspect(feeding.plan, samples, why, phase, is_explained=is_explained, alone=len(feedings) == 1)
+                feeding.plan.failed(samples, in_training=phase == "train")
+            elif not feeding.is_idle:
+                self.was_cut_short = True
+                feeding.coverage.note_batch(phase, batch.size or 1)
+                if not is_explained:
+                    self._ledger.add_fault(why)
+        self.news += self.was_cut_short
+        self.unexplained_in_a_row = 0 if is_explained else self.unexplained_in_a_row + 1
+
+    def _feedings_of(self, batches: Sequence[Batch]) -> list[tuple[Batch, Feeding]]:
+        return [(batch, feeding) for batch in batches if (feeding := self._feeder.feeding_of(batch))]
+
+    def _without_a_batch(self, incident: Incident, why: Remark) -> None:
+        self.was_cut_short = False
+        for sample in incident.samples:
+            self._ledger.add_defect(BadSample(**asdict(why), sample=sample, phase=incident.phase))
+        if incident.samples:
+            return
+        if self._feeder.has_repeated:
+            self._ledger.note(f"the script failed outside a step, perhaps as its epochs were cut short: {why.summary}")
+        else:
+            self._ledger.add_fault(why)
+
+    def _convict(self, batch: Batch, feeding: Feeding, why: Remark, phase: Phase, finding: Finding) -> bool:
+        if (finding.batch or batch) is not batch:
+            return False
+        coverage, plan, bound = feeding.coverage, feeding.plan, finding.defect
+        found = self._wording.of_blame(why, coverage, batch, finding.blame, phase)
+        if plan and not bound:
+            # No experiment was made with a sample that is alone, and one that has passed before failed by chance.
+            is_alone = len({*(batch.indices() or ())}) == 1
+            found = [
+                each for each in found if each.sample is not None and not (is_alone or plan.has_passed(each.sample))
+            ]
+        for defect in found:
+            self._ledger.add_defect(defect)
+        if found and bound and (bound.longest is not None or math.isfinite(bound.low) or math.isfinite(bound.high)):
+            coverage.add_bound(bound, why)
+        return bool(found)
+
+    def _suspect(
+        self, plan: Plan, samples: list[int], why: Remark, phase: Phase, *, is_explained: bool, alone: bool
+    ) -> None:
+        """Where the diagnosis names no sample, the script's own loop is the experiment."""
+        coverage, (group, is_control) = plan.coverage, plan.test_of(samples)
+        suspects = group.samples if group else [s for s in dict.fromkeys(samples) if coverage.states[s] < plan.goal]
+        self.was_cut_short |= bool(suspects)
+        if is_explained:
+            coverage.drop(group)
+            if group:
+                self._ledger.explain_fault(group.fault)
+            return
+        if not group:
+            self._ledger.add_fault(why)
+        if is_control or not alone:
+            coverage.drop(group)
+            coverage.raise_to(UNRESOLVED, suspects)
+        elif suspects:
+            for sample in coverage.suspect(suspects, group.fault if group else why, group):
+                self._ledger.add_defect(self._wording.of_sample(why, coverage, plan.loading.dataset, sample, phase))
+                self._ledger.explain_fault(group.fault if group else why)

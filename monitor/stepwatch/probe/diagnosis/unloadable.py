@@ -1,0 +1,54 @@
+"""Which samples keep a loader from making a batch. It loads them again, alone and in pairs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from stepwatch.probe.diagnosis.finding import Finding
+from stepwatch.probe.runtime import sites
+from stepwatch.probe.runtime.torch_compat import Loading
+from stepwatch.rules.faults import crash
+
+_PARTNERS_TRIED = 3
+
+
+def unloadable(loading: Loading, keys: Any, numbers: Sequence[int], spares: Sequence[int]) -> dict[int, Finding]:
+    """By key. `numbers` are `keys` as integers, and `spares` are other keys of the loader, as a control."""
+    # Twice, for a collate function that needs more than one sample.
+    copies = 2 if loading.is_batched or isinstance(keys, Sequence) or np.ndim(keys) > 0 else 1
+    found = {key: why for key in dict.fromkeys(numbers) if (why := _failure(loading, [key] * copies))}
+    rest = [key for key in dict.fromkeys(numbers) if key not in found]
+    controls = [key for key in spares if key not in numbers][: _PARTNERS_TRIED if len(rest) < 3 else 0]
+    controls = [key for key in controls if not _failure(loading, [key] * copies)]
+    if not (rest or controls):
+        return {}
+    if len(rest) < 2 or not _failure(loading, rest):
+        return found
+    for partner in [*controls, *rest][:_PARTNERS_TRIED]:
+        odd = {key: why for key in [*controls, *rest] if (why := _failure(loading, [partner, key]))}
+        usual = [key for key in rest if key not in odd]
+        if 0 < 2 * len(odd) < len(controls) + len(rest) and not _failure(loading, [partner, *usual]):
+            return found | {key: why for key, why in odd.items() if key in rest}
+    return found
+
+
+def finding_of(error: Exception) -> Finding:
+    lines = str(error).strip().splitlines() or [""]
+    # A worker's error carries its traceback as text, with the cause on the last line.
+    message = lines[-1] if is_from_a_worker(error) else f"{type(error).__name__}: {lines[0]}".removesuffix(": ")
+    return Finding(crash.RULE, message, crash.advice_for(message), site=sites.site_of(error))
+
+
+def is_from_a_worker(error: Exception) -> bool:
+    return "Original Traceback" in str(error)
+
+
+def _failure(loading: Loading, keys: list[int]) -> Finding | None:
+    try:
+        loading.load(keys)
+    except Exception as error:
+        return finding_of(error)
+    return None

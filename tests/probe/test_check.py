@@ -1,0 +1,83 @@
+"""`stepwatch check`, on a real script in the real sandbox."""
+
+import json
+import shlex
+from pathlib import Path
+
+import pytest
+
+SCRIPT = Path(__file__).parents[1] / "scripts" / "flawed_data.py"
+
+
+def check(workspace, *flaws, options=()):
+    done = workspace.stepwatch("check", "--json", "--yes", *options, SCRIPT, *flaws)
+    return done, json.loads(done.stdout)
+
+
+def listed(found):
+    return [(each["phase"], each["sample"], each["rule"]) for each in found]
+
+
+def test_every_kind_of_bad_sample_is_listed_in_one_go(workspace):
+    checkpoint = workspace.write("checkpoint.pt", "old")
+    done, result = check(workspace, "mixed", "workers")
+    assert listed(result["defects"]) == [
+        ("train", 7, "crash"),
+        ("train", 8, "crash"),
+        ("train", 12, "nonfinite-input"),
+        ("train", 13, "index-out-of-range"),
+        ("train", 30, "crash"),
+        ("train", 50, "no-labels"),
+        ("train", 89, "index-out-of-range"),
+        ("eval", 3, "index-out-of-range"),
+    ]
+    assert listed(result["outliers"]) == [("train", 60, "outlier")]
+    first = result["defects"][0]
+    assert (first["name"], first["summary"]) == ("train/007.npy", "OSError: the file is cut short")
+    assert [(each["checked"], each["length"]) for each in result["datasets"]] == [(90, 90), (24, 24)]
+    assert (done.returncode, result["complete"], result["faults"]) == (1, True, [])
+    assert "weights unchanged: True" in done.stderr and "weights unchanged: False" not in done.stderr
+    assert (checkpoint.read_text(), workspace.runs()) == ("old", [])
+
+
+def test_the_command_that_it_ends_with_trains_without_a_fault(workspace):
+    report = workspace.stepwatch("check", "--yes", SCRIPT, "mixed").stdout
+    assert "defect[crash] in 2 training samples of Readings\n  sample 7 (train/007.npy): OSError" in report
+    done = workspace.stepwatch(*shlex.split(report.splitlines()[-1].replace("\\", "/"))[1:])
+    assert (done.returncode, done.stdout.splitlines()[-1]) == (0, "validation True")
+    assert "8 samples were left out" in done.stderr
+    assert [each["rule"] for each in workspace.incidents() if each["severity"] == "fault"] == []
+
+
+@pytest.mark.parametrize(
+    ("flaw", "defects", "faults"),
+    [
+        ("missing", [], []),
+        ("chance", [], ["nonfinite-forward"]),
+        ("declared", [("train", 41, "input-out-of-range")], []),
+        ("opaque", [("train", 41, "crash")], []),
+    ],
+)
+def test_only_what_is_proved_is_listed(workspace, flaw, defects, faults):
+    done, result = check(workspace, flaw)
+    assert (listed(result["defects"]), [fault["rule"] for fault in result["faults"]]) == (defects, faults)
+    assert done.returncode == bool(defects or faults)
+
+
+def test_an_endless_stream_is_checked_for_some_batches_and_listed_by_key(workspace):
+    _, result = check(workspace, "stream", options=["--batches", "15", "--output", "bad.txt"])
+    assert [(each["sample"], each["name"]) for each in result["defects"]] == [(None, "row-20"), (None, "row-110")]
+    assert (result["datasets"][0]["checked"], result["complete"]) == (120, False)
+    assert '\n"row-110"  # ' in (workspace.folder / "bad.txt").read_text()
+
+
+def test_private_data_is_listed_by_index_alone(workspace):
+    workspace.write("stepwatch.toml", 'capture = "none"')
+    done, result = check(workspace, "declared")
+    assert [(each["sample"], each["name"]) for each in result["defects"]] == [(41, None)]
+    assert "041.npy" not in done.stdout + Path(result["exclude_file"]).read_text()
+
+
+def test_a_script_that_never_trains_is_no_all_clear(workspace):
+    done = workspace.stepwatch("check", "--yes", workspace.write("empty.py", "import torch"))
+    assert (done.returncode, done.stdout) == (1, "") and "before anything could be checked" in done.stderr

@@ -5,7 +5,7 @@ from __future__ import annotations
 import streamlit as st
 
 from stepwatch.report import story
-from stepwatch.report.batch import BatchView
+from stepwatch.report.view import BatchView
 from stepwatch.schema.summaries import IncidentDetail
 from stepwatch.text.explanation import next_command
 from stepwatch.transport.client import Client

@@ -2,207 +2,131 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections import defaultdict
 
 import numpy as np
 
-from stepwatch.report import fields, pictures
-from stepwatch.report.fields import BatchField
-from stepwatch.report.tensors import Array, Flags, Tensor
+from stepwatch.report import fields, table
+from stepwatch.report.cards import Cards, plain
+from stepwatch.report.samples import Samples
+from stepwatch.report.tensors import Tensor
+from stepwatch.report.view import BatchView, Cell, Part, Sample, Standing
 from stepwatch.schema.records import Manifest
-from stepwatch.text.explanation import number
+from stepwatch.text.explanation import listed, number
 
-GUILTY_CARDS = 3
-MOST_THUMBNAILS = 32
-MOST_INDICES = 256
-TABLE_ROWS, TABLE_COLUMNS = 12, 16
-MOST_TOKENS, SLICE_LENGTH, LEGEND_LENGTH = 128, 24, 12
-PICTURE_SIDE, THUMBNAIL_SIDE = 384, 128
+ACCUSED_CARDS = 3
+MOST_THUMBNAILS, MOST_COMPARED, MOST_INDICES, MOST_SHARED = 32, 128, 256, 12
 LONGEST_TEXT = 300
 
 
-class Cell(NamedTuple):
-    text: str
-    bad: bool = False
-    place: str = ""
-    colour: str | None = None
-
-
-@dataclass
-class Part:
-    """One field of one sample."""
-
-    name: str
-    kind: str
-    caption: str = ""
-    problem: str = ""
-    picture: str | None = None
-    cells: list[Cell] = field(default_factory=list)
-
-
-@dataclass
-class Sample:
-    row: int
-    index: int | None
-    guilty: bool
-    parts: list[Part] = field(default_factory=list)
-    cells: list[Cell] = field(default_factory=list)
-    picture: str | None = None
-
-
-@dataclass
-class BatchView:
-    size: int | None
-    guilty: int
-    bounds: str | None
-    """What the blamed field should have held."""
-    has_marks: bool = False
-    fields: list[tuple[str, str, str]] = field(default_factory=list)
-    cards: list[Sample] = field(default_factory=list)
-    thumbnails: list[Sample] = field(default_factory=list)
-    headers: list[str] = field(default_factory=list)
-    hidden_columns: int = 0
-    table: list[Sample] = field(default_factory=list)
-    shared: list[Part] = field(default_factory=list)
-    """The fields that do not have one entry for each sample."""
-    fetched: list[int] = field(default_factory=list)
-    """The samples' indices in the order of fetching, where it is not known which row is which."""
-
-
 def lay_out(manifest: Manifest, tensors: dict[str, Tensor]) -> BatchView:
-    saved, defect, size = manifest.batch, manifest.defect, manifest.batch.size or 0
-    guilty = [row for row in manifest.incident.rows if 0 <= row < size and not manifest.incident.suspects]
-    view = BatchView(saved.size, len(guilty), _bounds(manifest))
-    per_sample: list[BatchField] = []
-    for name in fields.tensor_keys(saved.content) if saved.content else ():
-        if (tensor := tensors.get(name)) is None:
-            continue
-        values = tensor.values
-        view.fields.append(
-            (name, fields.describe(tensor), "not shown" if values is None else fields.statistics(values))
-        )
-        if values is not None and size and size in values.shape[:2]:
-            per_sample.append(fields.field_of(name, values, size, defect))
-        elif values is not None:
-            bad = fields.bad_values(values, defect if defect and defect.field == name else None)
-            view.shared.append(_sliced(name, "other", values, bad))
-    view.has_marks = any(own.bad.any() for own in per_sample) or any(part.problem for part in view.shared)
-    texts = dict(fields.text_fields(saved.content, size)) if saved.content and size else {}
-    indices = _indices_by_row(manifest, guilty)
-    view.fetched = [] if len(indices) == size else (saved.indices or [])[:MOST_INDICES]
+    samples, incident, defect = Samples(manifest, tensors), manifest.incident, manifest.defect
+    accused, indices = _accused_and_indices(manifest, samples)
+    standing: Standing = "suspect" if incident.suspects else "guilty"
+    pieces = functools.cache(samples.pieces)
+    others = sorted({*range(samples.size)} - {*accused}, key=lambda at: (at in samples.marked, at))[:MOST_COMPARED]
+    # A collate function may have dropped some.
+    if any(map(pieces, others + accused)):
+        accused, others = [*filter(pieces, accused)], [*filter(pieces, others)]
+    some = [*map(pieces, accused[:MOST_COMPARED] + others)]
+    cards = Cards(some, defect, samples.names.get(defect.field) if defect else None)
+    # A sample with marks in it is a poor example of a normal one, even where it is not to blame.
+    is_marked = functools.cache(lambda at: at in samples.marked or cards.has_bad_shapes(pieces(at)))
+    others.sort(key=is_marked)
+    view = BatchView(samples.size or None, _verdict(manifest, accused), _bounds(manifest), has_blame=bool(accused))
+    view.fields = _field_list(manifest, tensors, samples.names)
+    view.fetched = [] if len(indices) == samples.size else (manifest.batch.indices or [])[:MOST_INDICES]
+    view.shared = [*map(plain, sorted(samples.shared, key=lambda piece: not piece.bad.any())[:MOST_SHARED])]
+    names = _names(manifest, accused, indices)
 
-    def sample(row: int) -> Sample:
-        return Sample(row, indices.get(row), row in guilty)
+    def sample(at: int) -> Sample:
+        place = listed("row", rows) if (rows := samples.rows(at)) else ""
+        return Sample(at, indices.get(at), standing if at in accused else "normal", place, names.get(at, ""))
 
-    # A row with marks in it is a poor example of a normal one, even where it is not to blame.
-    others = sorted(set(range(size)) - set(guilty), key=lambda row: (any(f.bad[row].any() for f in per_sample), row))
-    is_table = all(own.kind in ("scalar", "columns") for own in per_sample)
-    if tabular := [own for own in per_sample if is_table or own.kind == "columns"]:
-        rows = guilty[: TABLE_ROWS - 1] + others if others else guilty
-        view.table = [sample(row) for row in rows[:TABLE_ROWS]]
-        _fill_table(view, tabular, texts if is_table else {})
-    if not is_table or (texts and not tabular):
-        shown = guilty[:GUILTY_CARDS] + others[:1] if guilty else others[: GUILTY_CARDS + 1]
-        view.cards = [sample(row) for row in shown]
-        for card in view.cards:
-            card.parts = [_part(own, card.row) for own in per_sample if own.kind != "columns"]
-            card.parts += [Part(n, "scalar", cells=[Cell(t[card.row][:LONGEST_TEXT])]) for n, t in texts.items()]
-        if drawn := next((own for own in per_sample if own.kind in ("image", "mask")), None):
-            rest = [row for row in guilty + others if row not in shown]
-            view.thumbnails = [sample(row) for row in rest[:MOST_THUMBNAILS]]
-            for thumbnail in view.thumbnails:
-                thumbnail.picture = _picture(drawn, thumbnail.row, THUMBNAIL_SIDE)
+    def texts(at: int) -> dict[str, str]:
+        return {name: text[:LONGEST_TEXT] for name, text in samples.texts(at).items() if text != names.get(at)}
+
+    if some and cards.columns(some[0]):
+        shown = (accused[: table.ROWS - bool(others)] + others)[: table.ROWS]
+        view.table = [*map(sample, shown)]
+        normal = [cards.columns(pieces(at)) for at in others]
+        own_texts = [texts(at) if cards.is_table else {} for at in shown]
+        table.fill(view, [cards.columns(pieces(at)) for at in shown], normal, own_texts)
+    if some and not (view.table and cards.is_table):
+        shown = accused[:ACCUSED_CARDS] + others[:1] if accused else others[: ACCUSED_CARDS + 1]
+        for at in shown:
+            card = sample(at)
+            card.parts = cards.parts(pieces(at)) + [Part(n, "scalar", cells=[Cell(t)]) for n, t in texts(at).items()]
+            view.cards += [card] if card.parts else []
+        for at in [at for at in accused + others if at not in shown][:MOST_THUMBNAILS]:
+            thumbnail = sample(at)
+            thumbnail.picture = cards.thumbnail(pieces(at))
+            view.thumbnails += [thumbnail] if thumbnail.picture else []
+    if accused and not (view.hint or any(map(is_marked, accused)) or any(part.problem for part in view.shared)):
+        is_unusual = any(cell.unusual for row in view.table for cell in row.cells)
+        advice = "the outlined ones are unlike the other samples'" if is_unusual else "compare it with the others"
+        view.hint = f"no single value is invalid; {advice}"
     return view
 
 
-def _indices_by_row(manifest: Manifest, guilty: list[int]) -> dict[int, int]:
-    fetched, blamed = manifest.batch.indices or [], manifest.incident.samples
-    indices = dict(enumerate(fetched)) if len(fetched) == manifest.batch.size else {}
-    if guilty and set(blamed) == {indices.get(row) for row in guilty}:
-        return indices
+def _accused_and_indices(manifest: Manifest, samples: Samples) -> tuple[list[int], dict[int, int]]:
+    """The positions of the guilty samples or the likeliest suspects, and the dataset index at each position."""
+    saved, incident = manifest.batch, manifest.incident
+    rows = [row for row in incident.rows if 0 <= row < samples.size]
+    if samples.is_measured and saved.members:
+        indices = dict(enumerate(saved.members))
+        # With no row to go by, the suspects are in no order.
+        named = incident.suspects[: len(incident.rows)] if incident.suspects else incident.samples
+        found = manifest.guilty or [at for index in dict.fromkeys(named) for at in indices if indices[at] == index]
+        return [at for at in found if at in indices], indices
+    fetched = saved.indices or []
+    indices = dict(enumerate(fetched)) if len(fetched) == samples.size else {}
+    if incident.suspects:
+        return rows, {}
+    if rows and {*incident.samples} == {indices.get(row) for row in rows}:
+        return rows, indices
     # A collate function may reorder the rows, and only the guilty ones were traced back.
-    return {guilty[0]: blamed[0]} if len(guilty) == len(blamed) == 1 else {}
+    return rows, {rows[0]: incident.samples[0]} if len(rows) == len(incident.samples) == 1 else {}
 
 
-def _bounds(manifest: Manifest) -> str | None:
+def _names(manifest: Manifest, guilty: list[int], indices: dict[int, int]) -> dict[int, str]:
+    incident = manifest.incident
+    if len(guilty) == 1 and len(incident.sample_names) == 1:
+        return {guilty[0]: incident.sample_names[0]}
+    if len(incident.sample_names) != len(incident.samples):
+        return {}
+    by_index = dict(zip(incident.samples, incident.sample_names, strict=True))
+    return {at: by_index[indices[at]] for at in guilty if indices.get(at) in by_index}
+
+
+def _verdict(manifest: Manifest, accused: list[int]) -> str:
+    if manifest.incident.suspects:
+        return "none proved guilty" + ("; the suspect is a guess" if len(accused) == 1 else "; the suspects are a guess") * bool(accused)
+    if accused:
+        return f"{len(accused):,} to blame"
+    return "none named" if manifest.incident.severity == "fault" else ""
+
+
+def _bounds(manifest: Manifest) -> str:
     defect = manifest.defect
     if defect and defect.longest is not None:
         return f"field {defect.field} may be at most {defect.longest:,} long"
     if defect is None or not (math.isfinite(defect.low) or math.isfinite(defect.high)):
-        return None
+        return ""
     return f"field {defect.field} must lie in {number(defect.low)}..{number(defect.high)}"
 
 
-def _fill_table(view: BatchView, tabular: list[BatchField], texts: dict[str, list[str]]) -> None:
-    rows = [sample.row for sample in view.table]
-    columns: list[tuple[BatchField, int, list[Cell]]] = []
-    for own in tabular:
-        values, bad = own.values[rows].reshape(len(rows), -1), own.bad[rows].reshape(len(rows), -1)
-        for position in range(values.shape[1]):
-            cells = [
-                Cell(fields.value_text(v), bool(b)) for v, b in zip(values[:, position], bad[:, position], strict=True)
-            ]
-            columns.append((own, position, cells))
-    # Bad columns and labels come first, so that they are on the screen however wide the table is.
-    columns.sort(key=lambda column: (not any(cell.bad for cell in column[2]), column[0].kind != "scalar"))
-    # Wide fields share the room that is left.
-    by_need = sorted(range(len(columns)), key=lambda at: (not any(c.bad for c in columns[at][2]), columns[at][1]))
-    shown = [columns[at] for at in sorted(by_need[:TABLE_COLUMNS])]
-    kept = []
-    for at, (own, position, cells) in enumerate(shown):
-        place = f"[{position}]" if own.kind == "columns" else ""
-        kept.append((place if at and shown[at - 1][0] is own else f"field {own.name} {place}".rstrip(), cells))
-    kept += [(f"field {name}", [Cell(text[row][:LONGEST_TEXT]) for row in rows]) for name, text in texts.items()]
-    view.headers, view.hidden_columns = [header for header, _ in kept], max(0, len(columns) - TABLE_COLUMNS)
-    for position, sample in enumerate(view.table):
-        sample.cells = [cells[position] for _, cells in kept]
-
-
-def _part(own: BatchField, row: int) -> Part:
-    values, bad = np.asarray(own.values[row]), np.asarray(own.bad[row])
-    if own.kind == "scalar":
-        return Part(own.name, "scalar", cells=[Cell(fields.value_text(values.flat[0]), bool(bad.any()))])
-    if own.kind not in ("image", "mask"):
-        part = _sliced(own.name, own.kind, values, bad)
-        if own.longest is not None and bad.any():
-            part.problem = f"{int(bad.sum()):,} too many, from {_place(int(bad.argmax()), bad.shape)} on"
-        return part
-    part = Part(own.name, own.kind, fields.statistics(values), _problem(values, bad), _picture(own, row, PICTURE_SIDE))
-    if own.kind == "mask":
-        classes = np.unique(np.trunc(values[~bad].astype(np.float64)))[:LEGEND_LENGTH]
-        part.cells = [Cell(fields.value_text(value), colour=pictures.colour_of(value)) for value in classes]
-    return part
-
-
-def _picture(own: BatchField, row: int, side: int) -> str:
-    values, bad = pictures.channels_last(own.values[row]), pictures.channels_last(own.bad[row])
-    assert values is not None and bad is not None
-    return pictures.mask(values[..., 0], bad[..., 0], side) if own.kind == "mask" else pictures.image(values, bad, side)
-
-
-def _sliced(name: str, kind: str, values: Array, bad: Flags) -> Part:
-    """The values around the first bad one."""
-    length = MOST_TOKENS if kind == "tokens" else SLICE_LENGTH
-    start = max(0, min(int(bad.argmax()) - length // 4, values.size - length)) if bad.any() else 0
-    cells = [
-        Cell(fields.value_text(values.flat[at]), bool(bad.flat[at]), _place(at, values.shape))
-        for at in range(start, min(start + length, values.size))
-    ]
-    caption = f"{values.size:,} value{'' if values.size == 1 else 's'}: {fields.statistics(values)}"
-    if len(cells) < values.size:
-        caption += f"; showing {cells[0].place} to {cells[-1].place}"
-    return Part(name, kind, caption, _problem(values, bad), cells=cells)
-
-
-def _problem(values: Array, bad: Flags) -> str:
-    if not bad.any():
-        return ""
-    kinds = np.unique(values[bad])
-    some = ", ".join(fields.value_text(value) for value in kinds[:3]) + (", ..." if len(kinds) > 3 else "")
-    return f"{int(bad.sum()):,} bad ({some}), first at {_place(int(bad.argmax()), bad.shape)}"
-
-
-def _place(position: int, shape: tuple[int, ...]) -> str:
-    return f"[{', '.join(str(index) for index in np.unravel_index(position, shape))}]"
+def _field_list(manifest: Manifest, tensors: dict[str, Tensor], names: dict[str, str]) -> list[tuple[str, str, str]]:
+    """A list with a tensor for each sample is one field."""
+    joined: defaultdict[str, list[Tensor]] = defaultdict(list)
+    for key in fields.tensor_keys(manifest.batch.content) if manifest.batch.content else ():
+        if key in tensors:
+            joined[names.get(key, key)].append(tensors[key])
+    found = []
+    for name, own in joined.items():
+        values = [tensor.values.ravel() for tensor in own if tensor.values is not None]
+        whole = np.concatenate(values) if len(values) > 1 else next(iter(values), None)
+        found.append((name, fields.describe(own), "not shown" if whole is None else fields.statistics(whole)))
+    return found

@@ -1,43 +1,68 @@
-"""A saved batch's fields: what kind of data each one is, and which of its values are bad."""
+"""One sample's share of a field: which of its values are bad, and how its numbers are put into words."""
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 
-from stepwatch.report import pictures
 from stepwatch.report.tensors import Array, Flags, Tensor
+from stepwatch.report.view import Cell
 from stepwatch.schema.records import Defect, Node
 from stepwatch.text.explanation import number
 
-Kind = Literal["scalar", "columns", "tokens", "image", "mask", "other"]
-MOST_COLUMNS = 100
-"""A longer row of floats is a signal or an embedding, and no table."""
-MOST_MASK_CLASSES = 32
-_MASK_NAME = re.compile(r"mask|label|seg|target|(^|[._])(y|gt)$", re.I)
+SLICE_LENGTH = 24
 
 
-@dataclass(frozen=True)
-class BatchField:
+@dataclass(frozen=True, eq=False)
+class Piece:
     name: str
     values: Array
     bad: Flags
-    kind: Kind
-    """What one sample of it is."""
-    longest: int | None = None
-    """Set where its length is at fault, and not its values."""
+    words: Array | None = None
+    """The text of each token that was decoded."""
+    start: int = 0
+    """Where the samples are joined end to end, the place in the batch at which this one begins."""
+    is_stacked: bool = False
+    """It may have been padded to the size of the others."""
+    is_too_long: bool = False
+    """Its length is at fault, and not its values."""
+
+    @property
+    def is_whole(self) -> bool:
+        return self.values.dtype.kind != "f"
+
+    @property
+    def problem(self) -> str:
+        if not self.bad.any():
+            return ""
+        count, first = int(self.bad.sum()), place(int(self.bad.argmax()), self.bad.shape)
+        if self.is_too_long:
+            return f"{count:,} too many, from {first} on"
+        kinds = np.unique(self.values[self.bad])
+        some = ", ".join(map(value_text, kinds[:3])) + (", ..." if len(kinds) > 3 else "")
+        return f"{count:,} bad ({some}), first at {first}"
+
+    def cell(self, at: int) -> Cell:
+        return Cell(value_text(self.values.flat[at]), bool(self.bad.flat[at]), place(at, self.values.shape))
+
+    def cells(self, length: int = SLICE_LENGTH) -> list[Cell]:
+        return [*map(self.cell, around(self.bad, length))]
 
 
-def field_of(name: str, values: Array, size: int, defect: Defect | None) -> BatchField:
-    """With its samples along the first axis, also where they came along the second, as sequences for an RNN do."""
-    own = defect if defect and defect.field == name else None
-    values = values if len(values) == size else values.swapaxes(0, 1)
-    kind = _kind(name, values, own)
-    return BatchField(name, values, bad_values(values, own), kind, own.longest if own else None)
+def around(bad: Flags, length: int) -> range:
+    """The places around the first bad value, or else the first ones."""
+    start = max(0, min(int(bad.argmax()) - length // 3, bad.size - length)) if bad.any() else 0
+    return range(start, min(start + length, bad.size))
+
+
+def place(position: int, shape: tuple[int, ...]) -> str:
+    return f"[{', '.join(str(index) for index in np.unravel_index(position, shape))}]"
+
+
+def counted(count: int, noun: str, plural: str | None = None) -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 
 
 def bad_values(values: Array, defect: Defect | None) -> Flags:
@@ -81,17 +106,11 @@ def value_text(value: np.generic) -> str:
     return number(float(value.item())) if value.dtype.kind == "f" else str(value)
 
 
-def describe(tensor: Tensor) -> str:
-    return f"{tensor.dtype} [{', '.join(map(str, tensor.shape))}]"
-
-
-def text_fields(node: Node, size: int, name: str = "") -> Iterator[tuple[str, list[str]]]:
-    """The fields that are no tensors but have one value for each sample, such as file names."""
-    if len(node.children) == size and all(child.kind == "value" for child in node.children) and not node.names:
-        yield name, [str(child.value) for child in node.children]
-        return
-    for key, child in zip(node.names or range(len(node.children)), node.children, strict=False):
-        yield from text_fields(child, size, f"{name}.{key}" if name else str(key))
+def describe(tensors: list[Tensor]) -> str:
+    """Of one tensor, or of a list that has one for each sample."""
+    axes = zip(*(tensor.shape for tensor in tensors), strict=False)
+    shape = ", ".join("..".join(dict.fromkeys((str(min(lengths)), str(max(lengths))))) for lengths in axes)
+    return f"a list of {len(tensors):,}, each " * (len(tensors) > 1) + f"{tensors[0].dtype} [{shape}]"
 
 
 def tensor_keys(node: Node) -> Iterator[str]:
@@ -100,22 +119,3 @@ def tensor_keys(node: Node) -> Iterator[str]:
         yield node.key
     for child in node.children:
         yield from tensor_keys(child)
-
-
-def _kind(name: str, values: Array, defect: Defect | None) -> Kind:
-    sample, whole = np.asarray(values[0]), values.dtype.kind != "f"
-    if sample.size <= 1:
-        return "scalar" if sample.size else "other"
-    if sample.ndim == 1:
-        return "tokens" if whole else "columns" if sample.size <= MOST_COLUMNS else "other"
-    picture = pictures.channels_last(sample)
-    if picture is None:
-        return "other"
-    if picture.shape[2] > 1:
-        return "image"
-    if defect and defect.whole_numbers:
-        return "mask"
-    if _MASK_NAME.search(name):
-        return "mask" if whole or np.array_equal(sample, np.round(sample), equal_nan=True) else "image"
-    is_photograph = values.dtype == np.uint8 and len(np.unique(sample)) > MOST_MASK_CLASSES
-    return "mask" if whole and not is_photograph else "image"

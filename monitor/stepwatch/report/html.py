@@ -10,7 +10,7 @@ import jinja2
 import msgspec
 
 from stepwatch.report import stacks
-from stepwatch.report.batch import BatchView
+from stepwatch.report.view import BatchView
 from stepwatch.report.story import LeadUp
 from stepwatch.schema.records import Incident
 from stepwatch.schema.summaries import IncidentDetail

@@ -6,7 +6,7 @@ import itertools
 import re
 
 from stepwatch.report import stacks
-from stepwatch.report.batch import BatchView
+from stepwatch.report.view import BatchView
 from stepwatch.report.story import LeadUp
 from stepwatch.schema.summaries import IncidentDetail, Spread, Stretch
 from stepwatch.text.explanation import explain, number, printable

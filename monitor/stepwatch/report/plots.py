@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from stepwatch.report.pictures import data_uri
+from stepwatch.report.pictures import BAD, STROKE, line_colour, svg
 from stepwatch.schema.summaries import Series
 from stepwatch.text.explanation import number
 
@@ -14,8 +14,6 @@ LOG_RATIO = 1000
 """Positive values that span more than this are drawn on a log scale."""
 LEAST_BAND = 2
 """In percent of the width, so that one NaN can be seen."""
-# An image cannot inherit the page's colours, so these read on both light and dark.
-_LINE, _BAD = "#3b82f6", "#ef4444"
 
 
 @dataclass(frozen=True)
@@ -57,14 +55,12 @@ def plot(
     spans = [(min(x(step), 100 - LEAST_BAND), max(x(step + series.width), x(step) + LEAST_BAND)) for step in broken]
     shade = "".join(f"M{left} 0H{right}V100H{left}z" for left, right in spans)
     edge = "".join(f"M{left} 3H{right}" for left, right in spans)
-    style = 'fill="none" stroke-linecap="round" stroke-linejoin="round" vector-effect="non-scaling-stroke"'
-    svg = (
-        '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 100 100" preserveAspectRatio="none">'
-        f'<path d="{shade}" fill="{_BAD}" opacity=".22"/>'
-        f'<path d="{line}" stroke="{_LINE}" stroke-width="1.5" {style}/>'
-        f'<path d="{edge}" stroke="{_BAD}" stroke-width="3" {style}/></svg>'
-    )
+    shapes = [
+        f'<path d="{shade}" fill="{BAD}" opacity=".22"/>',
+        f'<path d="{line}" stroke="{line_colour(0)}" stroke-width="1.5" {STROKE}/>',
+        f'<path d="{edge}" stroke="{BAD}" stroke-width="3" {STROKE}/>',
+    ]
     extent = " to ".join(dict.fromkeys(map(text, (low, high)))) + ", log scale" * is_log if values else ""
     if extent and series.width > 1:
         extent = f"highest of every {series.width:,} steps: {extent}"
-    return Plot(data_uri("image/svg+xml", svg.encode()), extent, min(broken, default=None))
+    return Plot(svg('viewBox="0 0 100 100" preserveAspectRatio="none"', shapes), extent, min(broken, default=None))

@@ -8,7 +8,8 @@ from typing import Protocol
 from stepwatch.errors import StepwatchError
 from stepwatch.home.paths import BATCH_FILE, MANIFEST_FILE
 from stepwatch.home.snapshots import parse_manifest
-from stepwatch.report.batch import BatchView, lay_out
+from stepwatch.report.batch import lay_out
+from stepwatch.report.view import BatchView
 from stepwatch.report.plots import Plot, plot
 from stepwatch.report.tensors import load_tensors
 from stepwatch.rules.registry import rule_named

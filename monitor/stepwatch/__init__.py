@@ -98,9 +98,13 @@ def watch(
 
 
 def load_snapshot(incident: str | os.PathLike[str] = "last") -> Snapshot:
-    """Load a snapshot onto the CPU, by its incident's id, a unique prefix of one, "last", or its folder."""
+    """Load a snapshot onto the CPU, by its incident's id, a unique prefix of one, "last", its folder or its zip file."""
+    from pathlib import Path
+
     from stepwatch.home.paths import Home
     from stepwatch.home.snapshots import find_snapshot
     from stepwatch.probe.snapshot.reading import Snapshot
 
-    return Snapshot(find_snapshot(Home.current(), incident))
+    path = Path(incident).expanduser()
+    is_zip = path.suffix.lower() == ".zip" and not path.is_dir()
+    return Snapshot.from_zip(path) if is_zip else Snapshot(find_snapshot(Home.current(), incident))

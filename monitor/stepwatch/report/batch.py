@@ -103,7 +103,9 @@ def _names(manifest: Manifest, guilty: list[int], indices: dict[int, int]) -> di
 
 def _verdict(manifest: Manifest, accused: list[int]) -> str:
     if manifest.incident.suspects:
-        return "none proved guilty" + ("; the suspect is a guess" if len(accused) == 1 else "; the suspects are a guess") * bool(accused)
+        return "none proved guilty" + (
+            "; the suspect is a guess" if len(accused) == 1 else "; the suspects are a guess"
+        ) * bool(accused)
     if accused:
         return f"{len(accused):,} to blame"
     return "none named" if manifest.incident.severity == "fault" else ""

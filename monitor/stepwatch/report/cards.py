@@ -94,7 +94,9 @@ class Cards:
         for piece in pieces:
             if notation := self._notations.get(piece.name):
                 shapes = ((len(piece.values),), (len(piece.values), 1))
-                labels = [p for p in pieces if p.values.shape in shapes and p not in used and p.name not in self._tabular]
+                labels = [
+                    p for p in pieces if p.values.shape in shapes and p not in used and p.name not in self._tabular
+                ]
                 found.append(Boxes(piece, labels, notation))
                 used += [piece, *labels]
         return found, used
@@ -149,7 +151,9 @@ def _is_image(piece: Piece) -> bool:
 
 def _sliced(pieces: list[Piece]) -> list[Piece]:
     """Of a sample's volumes, the same slice: the first with a bad value, or else the middle one."""
-    volumes = [p for p in pieces if p.values.ndim == 4 and len(p.values) <= 4 and min(p.values.shape[1:]) >= LEAST_DEPTH]
+    volumes = [
+        p for p in pieces if p.values.ndim == 4 and len(p.values) <= 4 and min(p.values.shape[1:]) >= LEAST_DEPTH
+    ]
     if not volumes:
         return pieces
     shape = volumes[0].values.shape[1:]

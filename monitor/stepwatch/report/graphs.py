@@ -48,7 +48,10 @@ def part(edges: Piece, nodes: Piece | None) -> Part:
         made.problem = f"edge {listed[0]} goes from node {ends[0, listed[0]]} to node {ends[1, listed[0]]}{limit}"
         made.problem += f"; {len(listed):,} edges are bad" if len(listed) > 1 else ""
     listed += np.flatnonzero(~bad.any(0))[:MOST_LISTED].tolist()
-    rows = [[Cell(str(at)), *(Cell(str(ends[end, at]), bool(bad[end, at])) for end in (0, 1))] for at in listed[:MOST_LISTED]]
+    rows = [
+        [Cell(str(at)), *(Cell(str(ends[end, at]), bool(bad[end, at])) for end in (0, 1))]
+        for at in listed[:MOST_LISTED]
+    ]
     made.grid = Grid(["edge", "from", "to"], rows) if rows else None
     return made
 

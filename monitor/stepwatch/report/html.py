@@ -10,8 +10,8 @@ import jinja2
 import msgspec
 
 from stepwatch.report import stacks
+from stepwatch.report.story import LeadUp, warnings_of
 from stepwatch.report.view import BatchView
-from stepwatch.report.story import LeadUp
 from stepwatch.schema.records import Incident
 from stepwatch.schema.summaries import IncidentDetail
 from stepwatch.text import explanation
@@ -37,6 +37,8 @@ def environment(*packages: str) -> jinja2.Environment:
         clock=clock,
         source_lines=source_lines,
         stacks=stacks.grouped,
+        warnings=warnings_of,
+        origin=explanation.other_origin,
     )
     return made
 
@@ -50,9 +52,9 @@ def clock(moment: float) -> str:
 
 
 def facts(incident: Incident) -> list[str]:
-    """Without those that give other incidents by their ids, or that the page shows as a badge or a stack."""
+    """Without those that give other incidents by their ids, or that the page shows in a place of their own."""
     bare = msgspec.structs.replace(incident, warned_by=[], caused_by=None, resolved_at=None, epochs_from=None)
-    lines = explanation.facts(bare)
+    lines = explanation.facts(msgspec.structs.replace(bare, origin=None))
     threads = tuple(f"thread {stack.thread}: " for stack in incident.stacks)
     return [line for line in lines if not line.startswith(threads)]
 

@@ -6,10 +6,10 @@ import itertools
 import re
 
 from stepwatch.report import stacks
-from stepwatch.report.view import BatchView
 from stepwatch.report.story import LeadUp
+from stepwatch.report.view import BatchView
 from stepwatch.schema.summaries import IncidentDetail, Spread, Stretch
-from stepwatch.text.explanation import explain, number, printable
+from stepwatch.text.explanation import explain, moment, number, other_origin, printable
 
 # Back from the incident: the last steps one by one, and ever more of the earlier ones together.
 _DISTANCES = (256, 128, 64, 32, 16, 8, 4, 3, 2, 1, 0)
@@ -25,6 +25,8 @@ def as_markdown(detail: IncidentDetail, lead_up: LeadUp, batch: BatchView | str)
             for line, text in enumerate(incident.context, incident.context_start)
         ]
         sections += ["## Source", _code("\n".join(lines))]
+    if origin := other_origin(incident):
+        sections += ["## Where it arose", _code(f"{origin.file}\n> {origin.line:>4}  {origin.source}")]
     if incident.stacks:
         threads = (
             "\n".join([group.title, *(f"  {call.place} in {call.function}" for call in group.calls)])
@@ -32,7 +34,7 @@ def as_markdown(detail: IncidentDetail, lead_up: LeadUp, batch: BatchView | str)
         )
         sections += ["## Stacks", "The innermost call comes first.", _code("\n\n".join(threads))]
     if detail.earlier:
-        lines = [f"step {other.step}: {other.severity}[{other.rule}] {other.summary}" for other in detail.earlier]
+        lines = [f"{moment(other)}: {other.severity}[{other.rule}] {other.summary}" for other in detail.earlier]
         sections += ["## Earlier in this run", _code("\n".join(lines))]
     if stretches := [stretch for stretch in lead_up.curves.stretches if stretch.first <= incident.step]:
         sections += ["## Lead-up", "The highest values in each range of steps.", _table(stretches)]

@@ -9,17 +9,19 @@ from stepwatch.errors import StepwatchError
 from stepwatch.home.paths import BATCH_FILE, MANIFEST_FILE
 from stepwatch.home.snapshots import parse_manifest
 from stepwatch.report.batch import lay_out
-from stepwatch.report.view import BatchView
 from stepwatch.report.plots import Plot, plot
 from stepwatch.report.tensors import load_tensors
+from stepwatch.report.view import BatchView
+from stepwatch.rules.foretold import was_about
 from stepwatch.rules.registry import rule_named
-from stepwatch.schema.records import Incident
+from stepwatch.schema.records import OPTIMIZERS_LOSS, Incident
 from stepwatch.schema.summaries import IncidentDetail, Series, Topic, Window
 from stepwatch.text.explanation import size_text
 from stepwatch.transport.client import DaemonUnavailable
 
 STEPS_BEFORE, STEPS_AFTER = 150, 5
-_PLOTTED = {"loss": "Loss", "gradient_norm": "Gradient norm", "output": "Largest output"}
+MOST_OPTIMIZERS = 4
+_PLOTTED = {"gradient_norm": "Gradient norm", "output": "Largest output"}
 
 
 class Reader(Protocol):
@@ -39,20 +41,39 @@ class LeadUp:
         return round(100 * (step - self.first) / max(self.last - self.first, 1), 2)
 
 
+def warnings_of(detail: IncidentDetail) -> list[Incident]:
+    """Of the warnings before a fault, those that were about it."""
+    return [e for e in detail.earlier if e.id in detail.incident.warned_by and was_about(e, detail.incident)]
+
+
 def lead_up(reader: Reader, detail: IncidentDetail) -> LeadUp:
     incident = detail.incident
-    warned_at = [earlier.step - STEPS_BEFORE // 3 for earlier in detail.earlier if earlier.id in incident.warned_by]
+    warned_at = [earlier.step - STEPS_BEFORE // 3 for earlier in warnings_of(detail)]
     first, last = max(0, min([incident.step - STEPS_BEFORE, *warned_at])), min(incident.step + STEPS_AFTER, 2**62)
     window = Window(rank=incident.rank, first=first, last=last, most=200)
     curves = reader.series(incident.run, "curves", window)
     last = max([incident.step + 1, *(stretch.last for stretch in curves.stretches)])
-    plots = {title: plot(curves, name, first, last, magnitude=name == "output") for name, title in _PLOTTED.items()}
+    plots = _losses(reader, incident, curves, window, last)
+    plots |= {title: plot(curves, name, first, last, magnitude=name == "output") for name, title in _PLOTTED.items()}
     if rule_named(incident.rule).about_memory:
         memory = reader.series(incident.run, "memory", window)
         plots["GPU memory"] = plot(memory, "gpu_allocated", first, last, text=size_text)
         plots["Host memory"] = plot(memory, "host", first, last, text=size_text)
     marks = [marked for marked in (*detail.earlier, incident) if marked.step >= first]
     return LeadUp(first, last, {title: drawn for title, drawn in plots.items() if drawn}, curves, marks)
+
+
+def _losses(reader: Reader, incident: Incident, curves: Series, window: Window, last: int) -> dict[str, Plot | None]:
+    """As the script would log them: each optimizer's apart, and under accumulation each update's too."""
+    metrics, first = reader.series(incident.run, "metrics", window), window.first
+    own = [name for name in metrics.names if name.startswith(OPTIMIZERS_LOSS)][:MOST_OPTIMIZERS]
+    if own:
+        return {"L" + name[1:]: plot(metrics, name, first, last) for name in own}
+    of_updates = plot(curves, "update_loss", first, last)
+    return {
+        "Loss of each update": of_updates,
+        "Loss" + " of each batch" * bool(of_updates): plot(curves, "loss", first, last),
+    }
 
 
 def saved_batch(reader: Reader, detail: IncidentDetail) -> BatchView | str:

@@ -36,6 +36,11 @@ class Rule(NamedTuple):
     """A replay must declare the range that the snapshot records."""
     shows_in_a_check: Literal["always", "until-a-sample-repeats"] | None = None
     """A check makes no update and gives some samples twice, which would make most warnings false."""
+    foretells: tuple[str, ...] = ()
+    """The faults in which a warning's condition can end."""
+
+
+NONFINITE = ("nonfinite-forward", "nonfinite-gradient", "nonfinite-state")
 
 
 class Condition(NamedTuple):

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from stepwatch.schema.records import Incident, RunSummary
+from stepwatch.schema.records import Incident, RunSummary, SourceLine
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _LISTED = 8
@@ -73,12 +73,18 @@ def samples_text(incident: Incident) -> str | None:
     return text + (f": {_some(incident.sample_names)}" if incident.sample_names else "")
 
 
+def other_origin(incident: Incident) -> SourceLine | None:
+    """Unless it is the script's own line. A library's file is named from its package on."""
+    if (origin := incident.origin) is None or (origin.file, origin.line) == (incident.file, incident.line):
+        return None
+    return SourceLine(re.split(r"-packages[\\/]", origin.file)[-1], origin.line, origin.source)
+
+
 def facts(incident: Incident) -> list[str]:
     """The evidence, followed by what the incident's other fields add to it."""
     lines = list(incident.evidence)
-    if (origin := incident.origin) and (origin.file, origin.line) != (incident.file, incident.line):
-        file = re.split(r"-packages[\\/]", origin.file)[-1]
-        lines.insert(0, f"it arose at {file}:{origin.line}  {origin.source}".rstrip())
+    if origin := other_origin(incident):
+        lines.insert(0, f"it arose at {origin.file}:{origin.line}  {origin.source}".rstrip())
     if incident.presumed and incident.resolved_at is None:
         lines.insert(0, "this is presumed from the silence, and not confirmed")
     if incident.symptom:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import tempfile
+import weakref
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,6 +21,7 @@ from stepwatch.home.snapshots import read_manifest
 from stepwatch.probe.capture.models import named_tensors, unwrapped
 from stepwatch.probe.runtime import randomness, trees
 from stepwatch.probe.snapshot import nodes
+from stepwatch.probe.snapshot.archive import unpack
 
 
 class Contents:
@@ -109,6 +112,16 @@ class Snapshot:
 
     def __init__(self, folder: Path) -> None:
         self._contents = Contents(folder)
+
+    @classmethod
+    def from_zip(cls, file: Path) -> Snapshot:
+        """Its files lie in a temporary folder for as long as the snapshot lives."""
+        with contextlib.ExitStack() as cleanup:
+            folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="stepwatch-")))
+            unpack(file, folder)
+            snapshot = cls(folder)
+            weakref.finalize(snapshot, cleanup.pop_all().close)
+        return snapshot
 
     def __repr__(self) -> str:
         incident = self._contents.manifest.incident

@@ -7,7 +7,12 @@ from stepwatch.rules import ENDED, Condition, Rule
 from stepwatch.rules.trends._series import Lapse, Trends
 from stepwatch.schema.records import Step
 
-RULE = Rule("bound-forecast", "warning", "if nothing stops the rise in time, cap the length or enlarge the table")
+RULE = Rule(
+    "bound-forecast",
+    "warning",
+    "if nothing stops the rise in time, cap the length or enlarge the table",
+    foretells=("index-out-of-range",),
+)
 
 LEAST_SHARE_USED = 0.6
 LEAST_RISE = 0.08

@@ -7,12 +7,17 @@ import math
 import statistics
 from collections.abc import Iterator
 
-from stepwatch.rules import ENDED, Condition, Rule
+from stepwatch.rules import ENDED, NONFINITE, Condition, Rule
 from stepwatch.rules.trends._series import Trends, Window
 from stepwatch.schema.records import Step
 from stepwatch.text.explanation import number
 
-RULE = Rule("divergence", "warning", "lower the learning rate or check its schedule, and clip the gradients")
+RULE = Rule(
+    "divergence",
+    "warning",
+    "lower the learning rate or check its schedule, and clip the gradients",
+    foretells=NONFINITE,
+)
 
 START_VALUES = 15
 LOWEST_SOUND_LOSS = -1e7

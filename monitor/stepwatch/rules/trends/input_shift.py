@@ -6,11 +6,16 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field
 
-from stepwatch.rules import ENDED, Condition, Rule
+from stepwatch.rules import ENDED, NONFINITE, Condition, Rule
 from stepwatch.schema.records import Stats, Step
 from stepwatch.text.explanation import number
 
-RULE = Rule("input-shift", "warning", "check what changed in the transforms or the data, above all the normalisation")
+RULE = Rule(
+    "input-shift",
+    "warning",
+    "check what changed in the transforms or the data, above all the normalisation",
+    foretells=("input-out-of-range", "index-out-of-range", *NONFINITE),
+)
 
 MOST_FIELDS = 512
 STEPS_IN_A_ROW = {"train": 5, "eval": 2}

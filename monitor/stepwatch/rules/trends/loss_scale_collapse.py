@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from stepwatch.rules import ENDED, Condition, Rule
+from stepwatch.rules import ENDED, NONFINITE, Condition, Rule
 from stepwatch.schema.records import Step
 from stepwatch.text.explanation import number
 
@@ -10,6 +10,7 @@ RULE = Rule(
     "loss-scale-collapse",
     "warning",
     "look for a loss term that keeps growing or a gradient that is always NaN, or use bfloat16, which needs no scaler",
+    foretells=NONFINITE,
 )
 
 

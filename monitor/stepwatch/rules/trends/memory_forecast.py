@@ -16,6 +16,7 @@ RULE = Rule(
     "warning",
     "find what is kept from every step, such as a list of outputs, and bound it",
     about_memory=True,
+    foretells=("out-of-memory", "killed"),
 )
 
 GROWTH_WITH_GRAPHS = 50e6

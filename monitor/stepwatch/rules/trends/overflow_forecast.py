@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from stepwatch.rules import ENDED, Condition, Rule
+from stepwatch.rules import ENDED, NONFINITE, Condition, Rule
 from stepwatch.rules.trends._series import Lapse, Trends, Window
 from stepwatch.schema.records import Step
 from stepwatch.text.explanation import number
@@ -16,6 +16,7 @@ RULE = Rule(
     "overflow-forecast",
     "warning",
     "find what grows with every step: a learning rate, a temperature, a loss weight or an output without a bound",
+    foretells=NONFINITE,
 )
 
 

@@ -12,8 +12,10 @@ import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
+import stepwatch
 from stepwatch.home.paths import Launch
 from stepwatch.home.snapshots import read_manifest
+from stepwatch.schema.records import SourceLine
 from support.workspace import wait_for
 
 SCRIPT = """
@@ -132,6 +134,9 @@ def test_a_snapshot_is_downloaded_whole_and_its_pruning_is_noticed(faults, visit
     page = visit(f"/incident?id={fault.id}")
     with page.expect_download() as download:
         page.get_by_role("link", name="Download snapshot").click()
+    download.value.save_as(tmp_path / download.value.suggested_filename)
+    snapshot = stepwatch.load_snapshot(tmp_path / download.value.suggested_filename)
+    assert snapshot.batch[0][snapshot.rows[0], 33] == math.inf
     with zipfile.ZipFile(download.value.path()) as archive:
         archive.extractall(tmp_path)
     assert read_manifest(tmp_path / fault.id).incident.id == fault.id
@@ -150,6 +155,23 @@ def test_blank_source_lines_are_left_out_and_a_plot_of_only_nans_has_no_range(fe
     page = visit(f"/incident?id={incident.id}")
     expect(page.locator(".source .lines span")).to_have_text(["6", "7", "▶ 8"])
     expect(page.locator(".plot .muted")).to_have_text(["10 to 1e+08, log scale", ""])
+
+
+def test_a_guess_an_origin_and_only_the_warning_that_was_about_the_fault(feed, visit):
+    run = feed().steps(range(1, 9), update=lambda n: (n + 1) // 2, update_loss=lambda n: None if n % 2 else 4.0)
+    for rule in ("divergence", "frozen-parameter"):
+        run.incident(rule, "warning")
+    origin = SourceLine("/env/site-packages/lib/loss.py", 7, "return <b>.log()")
+    incident = run.incident("nonfinite-forward", step=8, update=4, suspects=[5, 3], origin=origin)
+    page = visit(f"/incident?id={incident.id}")
+    expect(page.locator(".banner")).to_contain_text("step 8 (update 4)")
+    expect(page.locator(".facts li")).to_have_text(
+        [re.compile(r"not proved a guess.*samples 5, 3"), re.compile(r"warned of it: divergence\s+at step 1\s*$")]
+    )
+    expect(page.locator(".origin")).to_contain_text(re.compile(r"^\s*lib/loss.py:7.*return <b>.log\(\)", re.S))
+    expect(page.locator(".plot").first).to_contain_text(re.compile(r"Loss of each update\s+4"))
+    expect(visit(f"/run?id={run.id}").locator(".figures")).to_contain_text(re.compile(r"step 8\s+update 4"))
+    expect(page.get_by_text("Loss of each batch").first).to_be_visible()
 
 
 def test_an_incident_is_acknowledged_and_that_is_withdrawn(feed, client, visit):

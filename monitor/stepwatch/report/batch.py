@@ -36,7 +36,7 @@ def lay_out(manifest: Manifest, tensors: dict[str, Tensor]) -> BatchView:
     is_marked = functools.cache(lambda at: at in samples.marked or cards.has_bad_shapes(pieces(at)))
     others.sort(key=is_marked)
     view = BatchView(samples.size or None, _verdict(manifest, accused), _bounds(manifest), has_blame=bool(accused))
-    view.fields = _field_list(manifest, tensors, samples.names)
+    view.fields = _field_list(manifest, tensors, samples)
     view.fetched = [] if len(indices) == samples.size else (manifest.batch.indices or [])[:MOST_INDICES]
     view.shared = [*map(plain, sorted(samples.shared, key=lambda piece: not piece.bad.any())[:MOST_SHARED])]
     names = _names(manifest, accused, indices)
@@ -66,7 +66,7 @@ def lay_out(manifest: Manifest, tensors: dict[str, Tensor]) -> BatchView:
             view.thumbnails += [thumbnail] if thumbnail.picture else []
     if accused and not (view.hint or any(map(is_marked, accused)) or any(part.problem for part in view.shared)):
         is_unusual = any(cell.unusual for row in view.table for cell in row.cells)
-        advice = "the outlined ones are unlike the other samples'" if is_unusual else "compare it with the others"
+        advice = "an outlined one is unusual in this batch" if is_unusual else "compare it with the others"
         view.hint = f"no single value is invalid; {advice}"
     return view
 
@@ -120,12 +120,12 @@ def _bounds(manifest: Manifest) -> str:
     return f"field {defect.field} must lie in {number(defect.low)}..{number(defect.high)}"
 
 
-def _field_list(manifest: Manifest, tensors: dict[str, Tensor], names: dict[str, str]) -> list[tuple[str, str, str]]:
+def _field_list(manifest: Manifest, tensors: dict[str, Tensor], samples: Samples) -> list[tuple[str, str, str]]:
     """A list with a tensor for each sample is one field."""
     joined: defaultdict[str, list[Tensor]] = defaultdict(list)
     for key in fields.tensor_keys(manifest.batch.content) if manifest.batch.content else ():
-        if key in tensors:
-            joined[names.get(key, key)].append(tensors[key])
+        if key in tensors and key not in samples.notes:
+            joined[samples.names.get(key, key)].append(tensors[key])
     found = []
     for name, own in joined.items():
         values = [tensor.values.ravel() for tensor in own if tensor.values is not None]

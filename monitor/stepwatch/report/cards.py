@@ -62,6 +62,8 @@ class Cards:
         return any(each.bad.any() for each in self._boxes(pieces)[0]) or bool(graph and graphs.part(*graph).problem)
 
     def thumbnail(self, pieces: list[Piece]) -> str | None:
+        if graph := graphs.edges_and_nodes(pieces):
+            return graphs.part(*graph).picture
         drawn = [piece for piece in _sliced(pieces) if self._is_picture(piece)]
         return self._picture(drawn[0], True, self._boxes(pieces)[0], THUMBNAIL_SIDE).picture if drawn else None
 
@@ -108,7 +110,9 @@ class Cards:
         values, bad = pictures.channels_last(piece.values), pictures.channels_last(piece.bad)
         assert values is not None and bad is not None
         height, width, channels = values.shape
-        made = Part(piece.name, "image", f"{height} by {width}: {statistics(piece.values)}", piece.problem)
+        made = Part(
+            piece.name, "image", f"{height} by {width} pixels; values {statistics(piece.values)}", piece.problem
+        )
         if channels == 1 and self._is_mask(piece, is_first):
             made.kind, made.picture = "mask", pictures.mask(values[..., 0], bad[..., 0], side)
             made.legend, made.caption = _legend(piece)

@@ -110,7 +110,7 @@ def _picture(pixels: Array, bad: Flags, side: int) -> Image.Image:
 
 def _draw_box(picture: Image.Image, box: Box, is_numbered: bool) -> None:
     """One that is inside out, has no width or lies outside can still be seen."""
-    draw, thickness = ImageDraw.Draw(picture), max(1, max(picture.size) // (80 if box.bad else 160))
+    draw, thickness = ImageDraw.Draw(picture), max(1, max(picture.size) // (64 if box.bad else 96))
     across, down = (np.sort(np.clip(box.corners[axis::2], 0, 1)) * (picture.size[axis] - 1) for axis in (0, 1))
     (left, right), (top, bottom) = across.tolist(), down.tolist()
     for colour, grown in ((_WHITE if box.bad else _BLACK, 1), (_RED if box.bad else _BOX, 0)):

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -18,6 +19,7 @@ from stepwatch.report.tensors import Array, Flags, Tensor
 from stepwatch.schema.records import Manifest, Node, Passage
 
 NOBODY = -1
+_ALIGNED = re.compile(r"mask|position|type_ids|segment", re.I)
 
 
 class Leaf(NamedTuple):
@@ -57,7 +59,8 @@ class _Field:
         if own.size == 1 and self.axis is None:
             yield piece(self.name, (...,))
         elif self.axis is None:
-            yield piece(self.name, (np.broadcast_to(own, self.values.shape),))
+            own = np.broadcast_to(own, self.values.shape)
+            yield piece(self.name, (own,), int(own.argmax()) % own.shape[-1])
         else:
             rows, before = np.flatnonzero(own), (slice(None),) * self.axis
             if not self.is_stacked:
@@ -79,12 +82,16 @@ class Samples:
             if tensor.values is not None
         }
         self.is_measured = bool(saved.owners)
+        # A batch class's private notes, such as where each graph begins, repeat the names of its fields.
+        self.notes = {key for key in arrays if "#" in key and self.is_measured and key not in saved.owners}
         owners = _stored_owners(manifest, arrays) if saved.owners and self.size > 1 else _by_shape(arrays, self.size)
         self._depth = _depth_of_the_list({key: arrays[key][0] for key in owners if not owners[key].ndim}, owners)
         self.names = {key: self._name(key, leaf, owners.get(key)) for key, (leaf, _) in arrays.items()}
         """Each field's name, without its place in a list of samples."""
         self._fields = [self._field(key, arrays[key][1], owners[key]) for key in arrays if key in owners]
-        self.shared = [self._whole(key, values) for key, (_, values) in arrays.items() if key not in owners]
+        self.shared = [
+            self._whole(key, values) for key, (_, values) in arrays.items() if key not in (*owners, *self.notes)
+        ]
         self._listed = {
             (leaf.path[: self._depth], leaf.path[self._depth]): int(owners[key])
             for key, (leaf, _) in arrays.items()
@@ -179,6 +186,12 @@ def _stored_owners(manifest: Manifest, arrays: Arrays) -> dict[str, Array]:
         fits = len(owners.shape) == len(shape) and all(a in (1, b) for a, b in zip(owners.shape, shape, strict=True))
         if fits or not owners.shape:
             found[key] = np.array(owners.positions).reshape(owners.shape)
+    # An attention mask does not change with the tokens, so nothing was measured. It lies over the same positions.
+    for key, (_, values) in arrays.items():
+        alike = [found[other] for other in found if arrays[other][1].shape == values.shape]
+        is_aligned = values.ndim == 2 and alike and all(np.array_equal(alike[0], each) for each in alike)
+        if key not in found and is_aligned and alike[0].ndim and _ALIGNED.search(key):
+            found[key] = alike[0]
     return found
 
 

@@ -47,7 +47,9 @@ def part(piece: Piece) -> Part:
     made = Part(piece.name, kind, f"{size}: {statistics(piece.values)}", piece.problem, _drawn(values, bad))
     if channels > 1:
         made.legend = [Cell(str(channel), colour=pictures.line_colour(channel)) for channel in range(channels)]
-    made.cells = piece.cells(VALUES_SHOWN) if bad.any() else []
+    if bad.any():
+        channel = int(bad.any(1).argmax())
+        made.cells = Piece(piece.name, values[channel], bad[channel]).cells(VALUES_SHOWN)
     return made
 
 

@@ -16,6 +16,7 @@ def part(pieces: list[Piece]) -> Part:
     words = next((piece.words for piece in pieces if piece.words is not None and piece.words.any()), None)
     shown = around(bad, MOST_POSITIONS)
     caption = counted(bad.size, "position") + (f"; showing {shown[0]} to {shown[-1]}" if len(shown) < bad.size else "")
+    caption += f"; its position 0 is {pieces[0].start:,} in the batch" if pieces[0].start else ""
     named = len(pieces) > 1
     problems = [f"{piece.name}: " * named + piece.problem for piece in pieces if piece.problem]
     made = Part(", ".join(piece.name for piece in pieces), "tokens", caption, "; ".join(problems))

@@ -21,4 +21,4 @@ def was_about(warning: Incident, fault: Incident) -> bool:
     if (warning.module and warning.module == fault.module) or fault.op in re.findall(r"\w+", warning.summary):
         return True
     # Large values may break a later module. One sample's own fault has nothing to do with a trend elsewhere.
-    return not fault.samples if rule.spreads else not (warning.module and fault.module)
+    return rule.spreads and not fault.samples

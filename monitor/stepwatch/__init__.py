@@ -98,7 +98,7 @@ def watch(
 
 
 def load_snapshot(incident: str | os.PathLike[str] = "last") -> Snapshot:
-    """Load a snapshot onto the CPU, by its incident's id, a unique prefix of one, "last", its folder or its zip file."""
+    """Load a snapshot onto the CPU, by its incident's id, a unique prefix of one, "last", its folder or its zip."""
     from pathlib import Path
 
     from stepwatch.home.paths import Home

@@ -89,7 +89,7 @@ def test_ignored_labels_and_other_fields_are_not_marked():
     defect = Defect(field="y", low=0, high=4, ignore=-100, whole_numbers=True)
     (both,) = laid_out({"x": labels.clone(), "y": labels}, defect=defect)[0].cards[0].parts
     assert [(x.bad, y.bad) for _, x, y in both.grid.rows] == [(False, False), (False, True), (False, True)]
-    assert both.problem == "y: 2 bad (5, -1), first at [1]"
+    assert both.problem == "y: 2 bad (-1, 5), first at [1]"
 
 
 def test_a_signal_is_marked_at_its_bad_value():

@@ -138,7 +138,8 @@ def plain(piece: Piece) -> Part:
     values, bad = piece.values, piece.bad
     made = Part(piece.name, "other", f"{counted(values.size, 'value')}: {statistics(values)}", piece.problem)
     if values.ndim == 2 and values.size:
-        rows, columns = around(bad.any(1), MATRIX_ROWS), around(bad[bad.any(1).argmax()], MATRIX_COLUMNS)
+        bad_rows = np.asarray(bad.any(1))
+        rows, columns = around(bad_rows, MATRIX_ROWS), around(bad[bad_rows.argmax()], MATRIX_COLUMNS)
         made.caption = f"{counted(len(values), 'row')} of {values.shape[1]:,}: {statistics(values)}"
         cells = [[Cell(str(r)), *(piece.cell(r * values.shape[1] + c) for c in columns)] for r in rows]
         made.grid = Grid(["row", *(f"[{column}]" for column in columns)], cells)

@@ -23,7 +23,7 @@ def is_signal(piece: Piece) -> bool:
     if piece.is_whole and piece.values.dtype != np.int16:
         return False
     if len(shape) == 1:
-        return shape[0] > (LEAST_WAVEFORM if piece.is_whole else LONGEST_ROW)
+        return piece.values.size > (LEAST_WAVEFORM if piece.is_whole else LONGEST_ROW)
     return len(shape) == 2 and min(shape) <= MOST_CHANNELS and max(shape) >= max(LEAST_LENGTH, 3 * min(shape))
 
 

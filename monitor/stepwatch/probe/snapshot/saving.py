@@ -56,6 +56,9 @@ class Saving:
                     legend.add_meanings(manifest, self._finding, batch)
             if with_content and not manifest.from_loader:
                 manifest.other_inputs = writing.saved_inputs(self._state.other_inputs, context)
+        elif with_content and batch.kept and batch.source and not batch.custom_collate:
+            with contained("describing the batch"):
+                legend.add_owners(manifest, self._finding, batch)
         self._incident.replayable = self._finding.can_be_replayed and self._has_what_a_replay_needs(manifest)
         room -= bytes_in(own) + bytes_in(context)
         left_out = self._state.left_out or (_too_large(self._state.nbytes) if self._state.nbytes > room else None)

@@ -99,7 +99,7 @@ def test_two_optimizers_share_one_step(watch):
 
     steps = watch(train).steps()
     assert [step.step for step in steps] == [1, 2, 3]
-    assert all([*step.metrics] == ["loss of Linear#2", "loss of Linear"] for step in steps)
+    assert all([*step.metrics] == ["loss 2", "loss of Linear#2", "loss of Linear"] for step in steps)
 
 
 def test_two_loaders_in_step_make_one_step(watch):

@@ -30,6 +30,7 @@ def show_curves(scope: Scope) -> None:
         # The steps' own losses are those of all the optimizers in turn.
         del charts["Loss"][0]
         charts = {"L" + name[1:]: [Line("training", metrics, name)] for name in optimizers} | charts
+        optimizers += [f"loss {number}" for number in (2, 3, 4)]
     elif "update_loss" in training.series.names:
         for name in ("loss", "gradient_norm"):
             charts[TITLES[name]][0] = Line("each update", training, f"update_{name}")

@@ -151,7 +151,7 @@ class Threads:
         else:
             probe = self._new_probe(len(self._seats), self._job)
             if not self.others_train():
-                probe.tracker.resume(self.steps)
+                probe.tracker.resume(self.steps, max(each.tracker.updates for each in self.probes))
         self._seat(probe)
         for source in loaders.passes_of(fetcher):
             if source.waiting:

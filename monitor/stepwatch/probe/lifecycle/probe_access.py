@@ -22,6 +22,10 @@ class ProbeAccess:
         return self._threads.main().tracker.steps
 
     @property
+    def updates(self) -> int:
+        return self._threads.main().tracker.updates
+
+    @property
     def next_job_number(self) -> int:
         return max(probe.models.job + (probe.tracker.trained_last is not None) for probe in self._threads.probes)
 
@@ -30,8 +34,8 @@ class ProbeAccess:
         """A step has raised an error that has not been reported yet."""
         return self._threads.main().exceptions.failure is not None
 
-    def count_from(self, steps: int) -> None:
-        self._threads.main().tracker.resume(steps)
+    def count_from(self, steps: int, updates: int | None = None) -> None:
+        self._threads.main().tracker.resume(steps, updates)
 
     def claim_thread(self) -> bool:
         """Whether a trainer on the calling thread is followed."""

@@ -144,13 +144,14 @@ class WatchedRun:
         with contained("ending a job"):
             self._status = self._job.finish(self._status)
             self._job.deliver(None)
-        steps, job = self.probe.steps, self.probe.next_job_number
+        steps, updates, job = self.probe.steps, self.probe.updates, self.probe.next_job_number
         self._job = self._new_job()
         try:
             yield
         finally:
             with contained("beginning a job"):
                 self._job = self._new_job(steps, job)
+                self.probe.count_from(steps, updates)
                 if self.is_watched:
                     self._job.start()
                     self._announce(at_once=True)

@@ -252,13 +252,12 @@ class LiveStep(Progress[Batch], eq=False, kw_only=True):
 
     def _more_losses(self) -> Metrics:
         """Each optimizer's is the mean over its updates, as a GAN's critic may take several."""
-        if not self.curves:
-            return {f"loss {position}": loss for position, loss in enumerate(self.losses[1:MOST_NUMBERED_LOSSES], 2)}
+        numbered: Metrics = {f"loss {n}": loss for n, loss in enumerate(self.losses[1:MOST_NUMBERED_LOSSES], 2)}
         updates: dict[str, list[float]] = {}
         for name, first, end in self.curves:
             if all(loss.ready for loss in self.losses[first:end]):
                 updates.setdefault(name, []).append(sum(float(loss.held[0]) for loss in self.losses[first:end]))
-        return {name: sum(losses) / len(losses) for name, losses in updates.items()}
+        return numbered | {name: sum(losses) / len(losses) for name, losses in updates.items()}
 
 
 def _number(value: Reading | float) -> float | None:

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 import streamlit as st
 from streamlit.delta_generator import DeltaGenerator
 
+from stepwatch.report.readings import Readings
 from stepwatch.schema.summaries import Stretch
 from stepwatch.text.explanation import number
 from stepwatch_dashboard import address, markup
 from stepwatch_dashboard.axis import BAD, BLUE, GREY, TIP, Y_AXIS, Rows, Spec, StepAxis, X, layer, quantity, steps_text
-from stepwatch_dashboard.readings import Readings
 
 COLOURS = (BLUE, "#e8890c", "#10a37f", "#a66bf0", "#d9559f", GREY, "#22b8cf", "#a3a021")
 DASHES = ([1, 0], [6, 3], [2, 2], [8, 3, 2, 3])

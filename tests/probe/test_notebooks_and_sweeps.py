@@ -150,6 +150,8 @@ def test_each_job_of_a_sweep_has_its_own_baselines(sweep, outline, daemon, name)
     assert {(step.job, (step.step - 1) // 100, step.epoch) for step in steps_of(daemon, run.id)} == {
         (n, n, 1) for n in range(3)
     }
+    trials = [(trial.first_step, trial.config["hydra.kind"]) for trial in daemon.trials(run.id)]
+    assert trials == [(1, "plain"), (101, "rescaled"), (201, "plain")]
 
 
 def test_every_error_that_hydra_takes_is_reported(sweep, outline, name, capsys):

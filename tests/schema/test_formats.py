@@ -17,7 +17,8 @@ from stepwatch.daemon.storage import database
 from stepwatch.daemon.storage.store import Store
 from stepwatch.home import spool
 from stepwatch.home.snapshots import read_manifest
-from stepwatch.schema.records import SNAPSHOT_VERSION, WIRE_VERSION
+from stepwatch.schema.records import SNAPSHOT_VERSION, WIRE_VERSION, to_msgpack
+from support.records import a_fault, a_run
 from stepwatch.schema.summaries import Window
 from stepwatch.settings import load_limits, load_settings
 
@@ -64,6 +65,23 @@ def test_an_older_probes_bytes_are_taken_as_they_are(release, shared_daemon):
         connection.request("POST", "/api/v1/envelopes", path.read_bytes(), headers)
         assert connection.getresponse().read().startswith(b'{"warnings":[]')
     assert shared_daemon.run(spool.read(path).run.id).verdict.finding.samples == [BAD_SAMPLE]
+
+
+def test_a_database_is_read_as_it_is_before_a_daemon_has_brought_it_up_to_date(home):
+    before, reader = home.database.read_bytes(), OfflineReader(home)
+    (run,) = reader.runs()
+    assert reader.difference(run.id, run.id, None, None).steps_compared == STEPS
+    assert home.database.read_bytes() == before
+
+
+def test_an_incident_that_the_first_release_stored_as_superseded_is_no_longer_counted(tmp_path):
+    run = a_run()
+    with closing(database.open_for_writing(tmp_path / "db", up_to=1)) as db, db:
+        db.execute("INSERT INTO runs VALUES (?, 0, ?)", (run.id, to_msgpack(run)))
+        for fault in (a_fault(run), a_fault(run, superseded=True)):
+            db.execute("INSERT INTO incidents VALUES (?, ?, 'fault', 0, 0, ?)", (fault.id, run.id, to_msgpack(fault)))
+    with closing(Store(tmp_path / "db")) as store:
+        assert (store.runs()[0].faults, len(store.incidents())) == (1, 2)
 
 
 def test_the_snapshot(home):

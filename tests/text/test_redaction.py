@@ -2,6 +2,7 @@ import shlex
 
 import pytest
 
+from stepwatch.text import redaction
 from stepwatch.text.redaction import harmless_variables, mask_source, redact, scrub
 
 HF = "hf_" + "aB3" * 11
@@ -94,3 +95,37 @@ def test_a_password_that_is_a_word_is_hidden_only_where_it_stands_alone():
 )
 def test_a_message_loses_its_secrets(message, shown):
     assert scrub(message) == (shown or message)
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        'API_KEY: Final[str] = "hunter2-x"',
+        'password = (\n    "hunter2-x"\n)',
+        'TOKEN = """\nhunter2-x\n"""',
+        'parser.add_argument(\n    "--hf-token",\n    type=str,\n    default="hunter2-x",\n)',
+        'os.environ.get("DB_PASSWORD", "hunter2-x")',
+        'os.getenv("WANDB_API_KEY") or "hunter2-x"',
+        "# password: hunter2-x",
+        'login("known-hunter2")',
+        "pem = '''-----BEGIN PRIVATE KEY-----\nMIIEvQhunter2IBADANBgkq\n-----END PRIVATE KEY-----'''",
+    ],
+)
+def test_a_secret_is_taken_out_of_a_whole_file_which_keeps_its_lines(code):
+    masked = redaction.mask_file(code, ["known-hunter2"], is_code=True)
+    assert "hunter2" not in masked and masked.count("\n") == code.count("\n")
+
+
+def test_ordinary_code_and_settings_are_left_whole():
+    code = (
+        'token = tokens[0]\npad_token = "<pad>"\nkey = "image"\nadd_argument("--token", "--access-token", help="yours")'
+    )
+    assert redaction.mask_file(code, [], is_code=True) == code
+    settings = {"args.max_tokens": 512, "args.key": "image", "trainer.hub_token": None, "args.use_auth": True}
+    assert redaction.mask_settings(settings, None)[0] == settings
+
+
+def test_a_secret_setting_is_hidden_wherever_else_it_stands():
+    settings = {"hydra.credentials.value": "hunter2-x", "hydra.note": "use hunter2-x", "args.db": "pg://a:pw@host"}
+    masked = redaction.mask_settings(settings, None)[0]
+    assert [*masked.values()] == ["REDACTED", "use REDACTED", "pg://a:REDACTED@host"]

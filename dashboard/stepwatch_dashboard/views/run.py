@@ -6,7 +6,6 @@ from collections.abc import Callable
 
 import streamlit as st
 
-from stepwatch.report import wording
 from stepwatch.schema.summaries import RunDetail, Window
 from stepwatch.transport.client import Client
 from stepwatch_dashboard import address, curves, lookup, markup, zoom
@@ -32,7 +31,7 @@ def page(client: Client) -> None:
     # So that `last`, or a prefix, goes on meaning this run when another one starts.
     if st.query_params.get("id") != detail.verdict.run.id:
         st.query_params["id"] = detail.verdict.run.id
-    markup.name_window(f"{detail.verdict.run.name}: {wording.state(detail.verdict)}")
+    markup.name_window(f"{detail.verdict.run.name}: {detail.verdict.label}")
     markup.show("run.html", "verdict", detail)
     if not detail.ranks:
         markup.notice("No training step has been recorded.")

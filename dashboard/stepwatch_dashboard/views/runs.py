@@ -7,21 +7,20 @@ from typing import get_args
 
 import streamlit as st
 
-from stepwatch.report import wording
 from stepwatch.report.plots import Plot, plot
+from stepwatch.report.readings import Readings
 from stepwatch.schema.summaries import State, Verdict, Window
 from stepwatch.transport.client import Client
 from stepwatch_dashboard import address, curves, markup, zoom
 from stepwatch_dashboard.axis import StepAxis
 from stepwatch_dashboard.curves import Line
 from stepwatch_dashboard.live import live
-from stepwatch_dashboard.readings import Readings
 from stepwatch_dashboard.views.run_curves import TITLES
 from stepwatch_dashboard.views.scope import MOST_CHARTS
 
 PAGE_LENGTH = 30
 SPARKLINE_POINTS = 80
-STATES = (*get_args(State), "interrupted", "preempted")
+STATES = get_args(State)
 
 
 @live
@@ -48,11 +47,7 @@ def page(client: Client) -> None:
         if compared:
             last = max(verdict.run.step for verdict in verdicts if verdict.run.id in compared)
             _compare(client, {run: names[run] for run in compared}, last)
-    found = [
-        v
-        for v in verdicts
-        if (not states or wording.state(v).rstrip("?") in states) and all(word in _text(v) for word in words)
-    ]
+    found = [v for v in verdicts if (not states or v.state in states) and all(word in _text(v) for word in words)]
     shown = found[: _rows()]
     markup.show("runs.html", "table", [(v, _sparkline(client, v.run.id, v.run.step)) for v in shown])
     if len(shown) < len(found):
@@ -61,7 +56,7 @@ def page(client: Client) -> None:
 
 def _text(verdict: Verdict) -> str:
     run, finding = verdict.run, verdict.finding
-    texts = [run.name, run.id, run.host, run.project, run.owner, run.status, wording.state(verdict)]
+    texts = [run.name, run.id, run.host, run.project, run.owner, run.status, verdict.label]
     texts += [finding.rule, finding.summary] if finding else []
     return " ".join(filter(None, texts)).casefold()
 

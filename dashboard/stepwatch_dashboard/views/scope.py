@@ -7,12 +7,12 @@ from dataclasses import dataclass
 import msgspec
 import streamlit as st
 
+from stepwatch.report.readings import Readings
 from stepwatch.schema.summaries import RunDetail, Topic, Window
 from stepwatch.transport.client import Client
 from stepwatch_dashboard import address
 from stepwatch_dashboard.axis import StepAxis
 from stepwatch_dashboard.curves import Look
-from stepwatch_dashboard.readings import Readings
 
 MOST_CHARTS = 8
 

@@ -12,8 +12,10 @@ from stepwatch.access import links
 from stepwatch.cli import dashboard_commands
 from stepwatch.cli.alerts import alerts
 from stepwatch.cli.daemon import daemon
+from stepwatch.cli.diff import diff, trials
 from stepwatch.cli.samples import samples
 from stepwatch.cli.shared import AsJson, named, print_json, read_records
+from stepwatch.cli.wait import wait
 from stepwatch.errors import StepwatchError
 from stepwatch.home import spool
 from stepwatch.home.paths import Home
@@ -128,6 +130,9 @@ def rules() -> None:
 app.command()(dashboard_commands.demo)
 app.command()(dashboard_commands.dashboard)
 app.command()(samples)
+app.command()(diff)
+app.command()(trials)
+app.command()(wait)
 
 
 @app.command()

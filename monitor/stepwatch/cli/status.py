@@ -12,7 +12,7 @@ from rich.text import Text
 
 from stepwatch.cli.shared import damage_notice, quiet_reader, reader
 from stepwatch.cli.tables import NO_RUNS, show
-from stepwatch.report.wording import pace, silence
+from stepwatch.report.wording import pace, silence, time_left
 from stepwatch.schema.summaries import State, Verdict
 from stepwatch.text.explanation import moment, number, printable, progress
 from stepwatch.transport.client import DaemonUnavailable
@@ -25,8 +25,9 @@ _STYLES: dict[State, str] = {
     "faulted": "red",
     "killed": "red",
     "finished": "default",
+    "interrupted": "default",
+    "preempted": "default",
 }
-_INDENT = max(map(len, _STYLES)) + 2
 
 
 def current_verdicts() -> list[Verdict]:
@@ -56,21 +57,23 @@ def watch_status() -> None:
 
 def _screen(verdicts: list[Verdict]) -> RenderableType:
     lines: list[RenderableType] = [] if verdicts else [Text(NO_RUNS)]
+    indent = max(map(len, ["finished", *(verdict.label for verdict in verdicts)])) + 2
     for verdict in verdicts:
         run, finding = verdict.run, verdict.finding
         facts = [
             progress(run),
             None if run.loss is None else f"loss {number(run.loss)}",
             _activity(verdict),
+            time_left(verdict),
         ]
-        state = (verdict.label.ljust(_INDENT), f"bold {_STYLES[verdict.state]}")
+        state = (verdict.label.ljust(indent), f"bold {_STYLES[verdict.state]}")
         lines.append(Text.assemble(state, (printable(run.name), "bold"), "  ", ", ".join(filter(None, facts))))
         if finding:
             text = f"{finding.severity}[{finding.rule}] {moment(finding)}: {finding.summary}"
             if finding.resolved_at is not None:
                 text += f" ({'withdrawn' if finding.presumed else 'ended'} at step {finding.resolved_at:,})"
             text += f"\nnext: stepwatch show {finding.id[:8]}"
-            lines.append(Padding(Text(printable(text)), (0, 0, 0, _INDENT), expand=False))
+            lines.append(Padding(Text(printable(text)), (0, 0, 0, indent), expand=False))
     return Group(*lines)
 
 

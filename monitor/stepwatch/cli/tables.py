@@ -10,13 +10,17 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from stepwatch.schema.records import Incident, RunSummary
+from stepwatch.schema.records import Config, Incident, RunSummary
+from stepwatch.schema.summaries import Trial
+from stepwatch.text import differences
 from stepwatch.text.explanation import number, printable
 
+MOST_SETTINGS = 3
 NO_RUNS = "no runs yet; start one with: stepwatch run train.py"
 
 
 def print_runs(runs: Sequence[RunSummary]) -> None:
+    names = differences.distinguishing([run.config for run in runs])
     rows = [
         (
             r.id[:8],
@@ -27,20 +31,54 @@ def print_runs(runs: Sequence[RunSummary]) -> None:
             None if r.loss is None else number(r.loss),
             r.faults,
             r.warnings,
-            r.name,
+            r.name + (f" ({r.trials} trials)" if r.trials > 1 else ""),
+            *[_settings(r.config, names)] * bool(names),
         )
         for r in runs
     ]
-    headers = ("id", "started", "status", "epoch", "step", "loss", "faults", "warnings", "name")
+    headers = (
+        "id",
+        "started",
+        "status",
+        "epoch",
+        "step",
+        "loss",
+        "faults",
+        "warnings",
+        "name",
+        *["settings"] * bool(names),
+    )
     _print(headers, rows, NO_RUNS)
     for run in runs:
         if run.dropped_steps:
             print(f"{run.id[:8]}: {run.dropped_steps:,} step records were dropped on their way to the daemon")
 
 
+def print_trials(trials: Sequence[Trial], finals: Sequence[dict[str, float]]) -> None:
+    names, values = (
+        differences.distinguishing([trial.config for trial in trials]),
+        [*dict.fromkeys(name for f in finals for name in f)][:4],
+    )
+    rows = [
+        (
+            trial.number,
+            f"{trial.first_step}-{trial.last_step}",
+            *(number(final[name]) if name in final else None for name in values),
+            _settings(trial.config, names),
+        )
+        for trial, final in zip(trials, finals, strict=True)
+    ]
+    _print(("trial", "steps", *map(printable, values), "settings"), rows, "this run has recorded no settings")
+
+
 def print_incidents(incidents: Sequence[Incident]) -> None:
     rows = [(i.id[:8], i.run_name, f"{i.severity}[{i.rule}]", i.step, i.summary) for i in incidents]
     _print(("id", "run", "rule", "step", "summary"), rows, "no incidents")
+
+
+def _settings(config: Config, names: Sequence[str]) -> str:
+    own = [name for name in names if name in config][:MOST_SETTINGS]
+    return " ".join(f"{name}={differences.value_text(config[name], name)}" for name in own)
 
 
 def _print(headers: Sequence[str], rows: Sequence[Sequence[object]], if_empty: str) -> None:
@@ -49,7 +87,7 @@ def _print(headers: Sequence[str], rows: Sequence[Sequence[object]], if_empty: s
         return
     table = Table(box=None, pad_edge=False)
     for header in headers:
-        table.add_column(header, no_wrap=header not in ("name", "summary", "run"), overflow="fold")
+        table.add_column(header, no_wrap=header not in ("name", "summary", "run", "settings"), overflow="fold")
     for row in rows:
         table.add_row(*(Text("-" if cell is None else printable(str(cell))) for cell in row))
     show(table)

@@ -8,7 +8,7 @@ from contextlib import closing, contextmanager, suppress
 
 import msgspec
 
-from stepwatch.daemon import queries
+from stepwatch.daemon import comparison, queries
 from stepwatch.daemon.storage import damage, database
 from stepwatch.daemon.storage.blocks import PACE_STEPS
 from stepwatch.daemon.storage.store import Store
@@ -16,7 +16,18 @@ from stepwatch.errors import StepwatchError
 from stepwatch.home import spool
 from stepwatch.home.paths import Home
 from stepwatch.schema.records import Envelope, Incident, RunSummary, Step
-from stepwatch.schema.summaries import IncidentDetail, Series, StepSamples, StepsWanted, Topic, Verdict, Window
+from stepwatch.schema.summaries import (
+    Difference,
+    IncidentDetail,
+    RunDetail,
+    Series,
+    StepSamples,
+    StepsWanted,
+    Topic,
+    Trial,
+    Verdict,
+    Window,
+)
 from stepwatch.transport.client import NotFound
 
 
@@ -40,7 +51,18 @@ class OfflineReader:
         return len(database.damaged_copies(self._home.database))
 
     def runs(self) -> list[RunSummary]:
-        return self._store.runs()
+        return queries.runs(self._store)
+
+    def run(self, run: str) -> RunDetail:
+        if detail := queries.run_detail(self._store, run):
+            return detail
+        raise NotFound(f"there is no run {run!r}")
+
+    def trials(self, run: str) -> list[Trial]:
+        return comparison.trials(self._store, run)
+
+    def difference(self, first: str, second: str, first_trial: int | None, second_trial: int | None) -> Difference:
+        return comparison.difference(self._store, self.all_steps, first, second, first_trial, second_trial)
 
     def incidents(self) -> list[Incident]:
         return self._store.incidents()

@@ -4,18 +4,13 @@ from __future__ import annotations
 
 import time
 
-from stepwatch.schema.summaries import Verdict
+from stepwatch.schema.summaries import Difference, Verdict
 
 QUIET_SECONDS = 60
 NO_SAMPLES = (
     'no samples are recorded for these steps. None are kept with capture = "none", without a DataLoader, '
     "for a stream whose batches hold no key, or for old steps that were thinned to save disk space"
 )
-
-
-def state(verdict: Verdict) -> str:
-    """The API's "finished" also covers runs that were interrupted or preempted."""
-    return verdict.run.status if verdict.state == "finished" else verdict.label
 
 
 def pace(steps_per_second: float | None) -> str:
@@ -37,3 +32,16 @@ def silence(verdict: Verdict) -> str:
     """A verdict is only as fresh as the last step, so say when that is old."""
     quiet = time.time() - (verdict.last_step_time or verdict.run.started)
     return f"no step for {duration(quiet)}" if verdict.run.status == "running" and quiet > QUIET_SECONDS else ""
+
+
+def time_left(verdict: Verdict) -> str:
+    return "" if verdict.seconds_left is None or silence(verdict) else f"about {duration(verdict.seconds_left)} left"
+
+
+def parting(difference: Difference) -> str:
+    if found := difference.parting:
+        steps = f"step {found.step:,}" + (f" and step {found.second_step:,}" * (found.second_step != found.step))
+        return f"the runs part at {steps}: {found.summary}"
+    if not difference.steps_compared:
+        return "the runs have no step in common to compare"
+    return f"the runs agree in the {difference.steps_compared:,} steps that were compared"

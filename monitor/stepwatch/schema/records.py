@@ -29,6 +29,8 @@ Phase = Literal["train", "eval"]
 Weights = Literal["before-update", "as-found", "left-out"]
 RunStatus = Literal["running", "finished", "failed", "interrupted", "preempted", "killed"]
 Tuning = Literal["off"] | Annotated[float, Meta(ge=0.1, le=1000)]
+Setting = bool | int | float | Name | None
+Config = dict[Name, Setting]
 T = TypeVar("T")
 OPTIMIZERS_LOSS = "loss of "
 """With an optimizer's name after it, the metric that holds that optimizer's own loss."""
@@ -63,6 +65,29 @@ class RunSummary(Run, kw_only=True):
     loss: float | None = None
     faults: int = 0
     warnings: int = 0
+    config: Config = {}
+    """Its settings, such as `args.lr`. Of several trials, the latest one's."""
+    trials: int = 0
+
+
+class SourceFile(Struct, omit_defaults=True):
+    digest: Name
+    text: str | None = None
+    """With its secrets redacted. None for a file that is private or too large."""
+
+
+class Setup(Struct, kw_only=True):
+    """The settings of one trial: of a model that is trained from its start. Most runs have one."""
+
+    id: Id
+    revision: Count = 0
+    """Of two records with one id, the higher revision is the current one."""
+    time: Time
+    first_step: Count = 0
+    thread: Count = 0
+    config: Config = {}
+    sources: dict[Name, SourceFile] = {}
+    """By their paths from the script's folder. They belong to the whole run, so one trial carries them."""
 
 
 class Stats(Struct, omit_defaults=True, gc=False):
@@ -162,6 +187,8 @@ class Step(Struct, kw_only=True, omit_defaults=True, gc=False):
     update_ratio: float | None = None
     samples: tuple[int | Name, ...] = ()
     """Its batch's dataset indices, or a stream's keys. With several loaders, those of the first."""
+    checksums: dict[Name, int] = {}
+    """In a run's first steps, the CRC-32 of each small field. Statistics do not show a change of order."""
     packed_samples: bytes = b""
     """Indices travel and are stored in the format of `packed_indices.py`. The daemon hands them out as `samples`."""
 
@@ -241,6 +268,10 @@ class Incident(Struct, kw_only=True):
     """It is inferred from missing heartbeats alone, and is withdrawn once the process is heard from."""
     superseded: bool = False
     """A presumed death was withdrawn because word of a bad ending has taken its place. That is no all-clear."""
+    compared_with: Id | None = None
+    """The last run of the same script that had no incident. The daemon fills it in."""
+    changes: list[Text] = []
+    """The settings and source files that differ from that run's."""
 
 
 class Envelope(Struct, kw_only=True):
@@ -256,6 +287,7 @@ class Envelope(Struct, kw_only=True):
     snapshots: dict[Id, Name] = {}
     """The folders that hold the batches for the daemon's own warnings."""
     vitals: Vitals | None = None
+    setups: list[Setup] = []
 
 
 class Receipt(Struct):

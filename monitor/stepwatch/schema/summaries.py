@@ -10,10 +10,10 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from stepwatch.schema.records import Count, Id, Incident, Phase, RunSummary
+from stepwatch.schema.records import Config, Count, Id, Incident, Phase, RunSummary, Setting
 from stepwatch.schema.vitals import Activity, Machine, Outcome, Usage
 
-State = Literal["healthy", "warned", "faulted", "stalled", "killed", "finished"]
+State = Literal["healthy", "warned", "faulted", "stalled", "killed", "finished", "interrupted", "preempted"]
 Topic = Literal["curves", "metrics", "inputs", "memory", "activations", "gradients", "weights"]
 
 
@@ -29,6 +29,8 @@ class Verdict(Struct, kw_only=True):
     last_step_time: float | None = None
     epoch_progress: float | None = None
     """From 0 to 1, supposing that this epoch is as long as the one before it."""
+    seconds_left: float | None = None
+    """An estimate, where the run's settings say how long it is."""
 
     @property
     def label(self) -> str:
@@ -209,3 +211,55 @@ class IncidentDetail(Struct, kw_only=True):
     deliveries: list[Delivery] = []
     snapshot_files: dict[str, int] = {}
     """Sizes in bytes, by name. Empty where there never was a snapshot, or it has been deleted."""
+
+
+class Trial(Struct, kw_only=True):
+    number: int
+    """From 1."""
+    first_step: int
+    last_step: int
+    thread: int = 0
+    config: Config
+
+
+class SettingChange(Struct):
+    name: str
+    first: Setting
+    second: Setting
+
+
+class SourceChange(Struct):
+    path: str
+    kind: Literal["changed", "added", "removed"]
+    lines: list[str] = []
+    """A unified diff. Empty where a text was not recorded, or only a secret in it has changed."""
+
+
+class Parting(Struct, kw_only=True):
+    """The first step at which two runs differ."""
+
+    step: int
+    second_step: int
+    """It is another number only where trials are compared."""
+    cause: str
+    """The first of these to differ: samples, data, loss, gradient_norm or learning_rate."""
+    summary: str
+
+
+class Side(Struct):
+    run: RunSummary
+    trial: Trial | None = None
+
+
+class TrialsWanted(Struct, forbid_unknown_fields=True):
+    first_trial: int | None = None
+    second_trial: int | None = None
+
+
+class Difference(Struct, kw_only=True):
+    first: Side
+    second: Side
+    settings: list[SettingChange]
+    sources: list[SourceChange]
+    parting: Parting | None
+    steps_compared: int

@@ -105,6 +105,9 @@ def facts(incident: Incident) -> list[str]:
         lines.append(f"updates were skipped for {listed('sample', incident.skipped_samples)}")
     if incident.epochs_from == 1 and incident.epoch and incident.epoch > 1:
         lines.append(f"epochs count from 1; a script that counts from 0 calls this epoch {incident.epoch - 1}")
+    if clean := incident.compared_with:
+        changes = "; ".join(incident.changes) or "no recorded setting or source file has changed"
+        lines.append(f"since the last run with no incident: {changes} (stepwatch diff {clean[:8]} {incident.run[:8]})")
     return lines
 
 

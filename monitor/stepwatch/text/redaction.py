@@ -12,7 +12,7 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 PLACEHOLDER = "REDACTED"
 SHORTEST_SCRUBBED = 6
@@ -48,6 +48,14 @@ _EMBEDDED = re.compile(
     r"""(?<![\w.-])(?=(?:(--[\w.-]+)\s+(?!-)|([\w.-]+)["']?\]?\s*[=:]\s*)(?:"([^"]*)"|'([^']*)'|"""
     r"""(?P<bare>[^\s"',;&)}]+)))"""
 )
+# A quoted value that its name does not stand right before: a default, or one after an annotation or a line break.
+_FURTHER_ON = re.compile(
+    r"""(?:["']([\w.-]{2,80})["']\s*(?:,|\)\s*or|,[^()]{,200}?default\s*=)"""
+    r"""|\b(\w{2,80})\s*(?::[\w\[\] |.]{1,60})?=\s*\(?)"""
+    r"""\s*[rbf]?(?:\"\"\"([^"]+)|"([^"\n]+)"|'([^'\n]+)')"""
+)
+_MAY_NAME_A_SECRET = re.compile(r"pass|pw|token|secret|cred|auth|bearer|cookie|dsn|pat(?![a-z])|hook|key|sig", re.I)
+_PRIVATE_KEY = re.compile(r"-----BEGIN [A-Z ]*PRIVATE KEY-----(.*?)-----END", re.S)
 _WORD = re.compile(r"[a-z]{,12}")
 _URL = re.compile(r"https?://[^\s'\"]+")
 
@@ -91,6 +99,39 @@ def mask_source(line: str, webhook: str | None) -> str:
     line = line.replace(webhook, PLACEHOLDER) if webhook else line
     line = _URL.sub(PLACEHOLDER, line) if "hook" in line.lower() else line
     return _without(line, _spans(line, _own_secrets(), only_quoted=True))
+
+
+def mask_file(text: str, secrets: Sequence[str], *, is_code: bool) -> str:
+    """A whole file without `secrets` or any other that is written out in it. In code, only a quoted value is one."""
+    known = [secret for secret in secrets if len(secret) >= SHORTEST_SCRUBBED and secret in text]
+    known += [line.strip(" \"'") for key in _PRIVATE_KEY.findall(text) for line in key.split("\n") if len(line) > 16]
+    for match in _FURTHER_ON.finditer(text):
+        name, value = match[1] or match[2], match[match.lastindex or 0]
+        # Not the next name in a list of names, nor an option's other spelling.
+        if _is_secret(name, value) and not (match[1] and (value.startswith("-") or _MAY_NAME_A_SECRET.match(value))):
+            known += filter(None, map(str.strip, value.split("\n"))) if len(value) >= SHORTEST_SCRUBBED else ()
+    lines = text.split("\n")
+    for number, line in enumerate(lines):
+        # Searching every line in full would take a second for each megabyte.
+        if _MAY_NAME_A_SECRET.search(line) or _SHAPES.search(line) or any(secret in line for secret in known):
+            line = _URL.sub(PLACEHOLDER, line) if "hook" in line.lower() else line
+            lines[number] = _without(
+                line, _spans(line, known, only_quoted=is_code and not line.lstrip().startswith("#"))
+            )
+    return "\n".join(lines)
+
+
+def mask_settings(settings: Mapping[str, Any], webhook: str | None) -> tuple[dict[str, Any], list[str]]:
+    """Settings with dotted names, without their secrets. With them come all the secrets known to this process."""
+    hidden = {
+        name: str(value)
+        for name, value in settings.items()
+        # Everything inside a section such as `credentials` is one.
+        if any(_is_secret(part, str(value)) for part in itertools.accumulate(name.split("."), "{}.{}".format))
+    }
+    secrets = [*hidden.values(), *_own_secrets(), *filter(None, [webhook])]
+    masked = {n: mask_file(v, secrets, is_code=False) for n, v in settings.items() if isinstance(v, str)}
+    return {**settings, **masked, **dict.fromkeys(hidden, PLACEHOLDER)}, secrets
 
 
 def scrub(text: str) -> str:

@@ -21,6 +21,7 @@ from stepwatch.home.paths import Home, daemon_url
 from stepwatch.schema import wire
 from stepwatch.schema.records import Envelope, Incident, Receipt, RunSummary, Step, from_json
 from stepwatch.schema.summaries import (
+    Difference,
     IncidentDetail,
     LabelHistory,
     RunDetail,
@@ -29,6 +30,8 @@ from stepwatch.schema.summaries import (
     StepsWanted,
     Table,
     Topic,
+    Trial,
+    TrialsWanted,
     Verdict,
     Window,
 )
@@ -133,7 +136,18 @@ class Client:
         return from_json(self._call("GET", "/incidents"), list[Incident])
 
     def verdicts(self) -> list[Verdict]:
-        return from_json(self._call("GET", "/verdicts"), list[Verdict])
+        # The dashboard asks every second, and each run has a hundred settings.
+        with self._response("GET", "/verdicts", accept=MSGPACK) as response:
+            if response.getheader("Content-Type") != MSGPACK:
+                return from_json(response.read(), list[Verdict])
+            return msgspec.msgpack.decode(response.read(), type=list[Verdict])
+
+    def trials(self, run: str) -> list[Trial]:
+        return from_json(self._call("GET", f"/runs/{run}/trials"), list[Trial])
+
+    def difference(self, first: str, second: str, first_trial: int | None, second_trial: int | None) -> Difference:
+        query = _query(TrialsWanted(first_trial, second_trial))
+        return from_json(self._call("GET", f"/runs/{first}/diff/{second}?{query}"), Difference)
 
     def run(self, run: str) -> RunDetail:
         return from_json(self._call("GET", f"/runs/{run}"), RunDetail)

@@ -65,7 +65,7 @@ def incident_of(death: Death, reports: Sequence[ProcessReport], by_supervisor: b
     which = "ranks" if report.is_rank else report.process
     # Silence can be taken back, and come again.
     identity = incident_id(killed.RULE.name, run.id, run.attempt, which, ending.silent_seconds and ending.time)
-    summary, fix = _explanation(report, ending)
+    summary, fix = _explanation(report, ending, reports)
     incident = incident_about(report, killed.RULE, identity, ending.time, summary)
     incident.fix, incident.revision = fix, _BY_THE_SUPERVISOR if by_supervisor else _BY_A_WATCHDOG
     if report.is_rank and ending.signal == "SIGABRT":
@@ -98,7 +98,7 @@ def _is_own_doing(ending: Ending) -> bool:
     return ending.out_of_memory or ending.signal not in (None, "SIGKILL", "SIGABRT")
 
 
-def _explanation(report: ProcessReport, ending: Ending) -> tuple[str, str]:
+def _explanation(report: ProcessReport, ending: Ending, reports: Sequence[ProcessReport]) -> tuple[str, str]:
     when = doing(report)
     if ending.silent_seconds:
         silence = f"no heartbeat from {report.run.host} for {span(ending.silent_seconds)}"
@@ -106,20 +106,27 @@ def _explanation(report: ProcessReport, ending: Ending) -> tuple[str, str]:
     if ending.out_of_memory:
         return f"memory ran out, and the kernel's OOM killer ended the process with SIGKILL{when}", killed.OUT_OF_MEMORY
     hint, fix = _CAUSES.get(ending.signal or "SIGKILL", ("", killed.RULE.advice))
-    if ending.signal in (None, "SIGKILL") and _had_memory_to_spare(report):
+    if ending.signal in (None, "SIGKILL") and _had_memory_to_spare(report, reports):
         hint, fix = _SENT_BY_SOMEONE
     if ending.signal is None:
         return f"the process vanished{when}, most likely of SIGKILL{hint}", fix
     return f"the process was ended by {ending.signal}{hint}{when}", fix
 
 
-def _had_memory_to_spare(report: ProcessReport) -> bool:
+def _had_memory_to_spare(report: ProcessReport, reports: Sequence[ProcessReport]) -> bool:
+    """The ranks on one host share its limit. Those on other hosts do not."""
+    own = _last_memory(report)
+    beside = {other.rank: other for other in reports if other.is_rank and other.run.host == report.run.host}
+    total = own + sum(_last_memory(other) or own for rank, other in beside.items() if rank != report.rank)
+    return own > 0 and total < SPARE_MEMORY * (report.vitals.memory_limit or 0)
+
+
+def _last_memory(report: ProcessReport) -> int:
     vitals = report.vitals
     usage = vitals.checkup.usage if vitals.checkup else None
     readings = [memory for _, memory in vitals.memory_trend[-1:]]
     readings += [source.memory for source in (vitals.position, usage) if source and source.memory]
-    # The ranks on one host share its limit.
-    return bool(readings) and max(readings) * vitals.world_size < SPARE_MEMORY * (vitals.memory_limit or 0)
+    return max(readings, default=0)
 
 
 def _memory_trend(report: ProcessReport) -> list[str]:

@@ -21,7 +21,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import FileResponse, PlainTextResponse, Response, StreamingResponse
 from starlette.routing import Route
 
-from stepwatch.daemon import queries
+from stepwatch.daemon import comparison, queries
 from stepwatch.daemon.alerts import Alerts
 from stepwatch.daemon.alerts.memory_outbox import MemoryOutbox
 from stepwatch.daemon.http import uploads
@@ -38,7 +38,8 @@ from stepwatch.home import spool
 from stepwatch.home.paths import Home
 from stepwatch.schema import wire
 from stepwatch.schema.records import WIRE_VERSION, to_json
-from stepwatch.schema.summaries import StepsWanted, Topic, Window
+from stepwatch.schema.summaries import StepsWanted, Topic, TrialsWanted, Window
+from stepwatch.transport.client import NotFound
 
 CATCH_UP_SECONDS = 3
 T = TypeVar("T")
@@ -95,11 +96,12 @@ def create_app(
 
     def runs(request: Request) -> Response:
         catch_up()
-        return _json(store.runs())
+        return _json(queries.runs(store))
 
     def verdicts(request: Request) -> Response:
         catch_up()
-        return _json(queries.verdicts(store))
+        found = queries.verdicts(store)
+        return _msgpack(found) if _wants_msgpack(request) else _json(found)
 
     def known_run(request: Request) -> str:
         if not store.has_run(run := str(request.path_params["run"])):
@@ -113,6 +115,13 @@ def create_app(
         blocks = store.all_steps(known_run(request))
         lines = (to_json({"rank": rank, "steps": steps}) + b"\n" for rank, steps in blocks)
         return StreamingResponse(lines, media_type="application/x-ndjson")
+
+    def trials(request: Request) -> Response:
+        return _json(comparison.trials(store, known_run(request)))
+
+    def diff(request: Request) -> Response:
+        runs, wanted = (known_run(request), request.path_params["other"]), _parameters(request, TrialsWanted)
+        return _json(comparison.difference(store, store.all_steps, *runs, wanted.first_trial, wanted.second_trial))
 
     def samples(request: Request) -> Response:
         blocks = queries.samples(store.all_steps(known_run(request), _parameters(request, StepsWanted)))
@@ -131,9 +140,7 @@ def create_app(
         if topic not in get_args(Topic):
             raise HTTPException(404, f"no such topic; there are {', '.join(get_args(Topic))}")
         found = store.table(known_run(request), topic, _parameters(request, Window))
-        if request.headers.get("accept") == "application/msgpack":
-            return Response(msgspec.msgpack.encode(found), media_type="application/msgpack")
-        return _finite_json(found)
+        return _msgpack(found) if _wants_msgpack(request) else _finite_json(found)
 
     def labels(request: Request) -> Response:
         return _finite_json(store.labels(known_run(request), _parameters(request, Window)))
@@ -197,6 +204,8 @@ def create_app(
             route("GET", "/runs/{run}/export", export),
             route("GET", "/runs/{run}/series/{topic}", series),
             route("GET", "/runs/{run}/samples", samples),
+            route("GET", "/runs/{run}/trials", trials),
+            route("GET", "/runs/{run}/diff/{other}", diff),
             route("GET", "/runs/{run}/labels", labels),
             route("GET", "/incidents", incidents),
             route("GET", "/incidents/{incident}", incident),
@@ -221,6 +230,8 @@ def _as_status() -> Iterator[None]:
         yield
     except wire.BadEnvelope as error:
         raise HTTPException(400, str(error)[:300]) from None
+    except NotFound as error:
+        raise HTTPException(404, str(error)[:300]) from None
     except ClientDisconnect:
         raise HTTPException(400, "the body was cut short") from None
     except wire.NewerEnvelope as error:
@@ -250,6 +261,14 @@ def _parameters(request: Request, kind: type[T]) -> T:
         return msgspec.convert(dict(request.query_params), kind, strict=False)
     except msgspec.ValidationError as error:
         raise HTTPException(400, str(error)[:300]) from None
+
+
+def _wants_msgpack(request: Request) -> bool:
+    return request.headers.get("accept") == "application/msgpack"
+
+
+def _msgpack(record: object) -> Response:
+    return Response(msgspec.msgpack.encode(record), media_type="application/msgpack")
 
 
 def _finite_json(record: object) -> Response:

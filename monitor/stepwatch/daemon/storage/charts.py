@@ -28,6 +28,7 @@ _BULKY_FIELDS = {
     "memory": ("memory",),
     "metrics": ("metrics",),
     "samples": (),
+    "checksums": (),
     "packed_samples": (),
 }
 """With the topics that need them."""

@@ -15,7 +15,7 @@ import msgspec
 
 from stepwatch.daemon.storage import blocks, database, rollups
 from stepwatch.daemon.storage.process_row import ProcessRow
-from stepwatch.schema.records import Incident, RunSummary
+from stepwatch.schema.records import Incident, RunSummary, Setup
 from stepwatch.schema.summaries import Histogram
 
 STEP_TABLES = ("blocks", "rollups", "epoch_labels")
@@ -107,12 +107,12 @@ def _find(db: sqlite3.Connection, with_steps: bool) -> str | None:
     schema = _schema(db)
     if not 0 <= version < _IMPOSSIBLE_VERSION or (version == 0 and schema):
         return "its header is wrong"
-    if version < len(database.MIGRATIONS):
+    if version == 0:
         return None
-    with closing(database.open_for_writing(None)) as new:
+    with closing(database.open_for_writing(None, up_to=version)) as new:
         if not schema >= _schema(new):
             return "its schema is wrong"
-    checked = [table for table in tables() if with_steps or table not in STEP_TABLES]
+        checked = [table for table in database.tables_with(new) if with_steps or table not in STEP_TABLES]
     # Only a check of the whole file covers its free pages. An old SQLite cannot check less.
     for scope in [str(2**31 - 1)] if with_steps else checked if sqlite3.sqlite_version_info >= (3, 33) else []:
         if any(_STRUCTURAL.search(line) for (line,) in db.execute(f"PRAGMA integrity_check({scope})").fetchall()):
@@ -150,6 +150,8 @@ _DECODERS: dict[str, Callable[[Row], object]] = {
     "processes": _decoder("record", ProcessRow),
     "streams": _decoder("pace", blocks.RecentSteps),
     "epoch_labels": _decoder("record", Histogram),
+    "setups": _decoder("record", Setup),
+    "texts": lambda row: zlib.decompress(row["record"]).decode(),
     "blocks": _decode_block,
     "rollups": _decode_rollup,
 }

@@ -24,8 +24,8 @@ LARGEST_IDLE_JOURNAL = 16 * 2**20
 PAGE_BYTES = 8192
 
 
-def open_for_writing(path: Path | None) -> sqlite3.Connection:
-    """With None, a database in memory."""
+def open_for_writing(path: Path | None, up_to: int | None = None) -> sqlite3.Connection:
+    """With None, a database in memory. `up_to` is for one in an older format."""
     with explained(path), ExitStack() as on_failure:
         db = on_failure.enter_context(closing(sqlite3.connect(path or ":memory:", check_same_thread=False)))
         version = _version(db, path)
@@ -35,7 +35,7 @@ def open_for_writing(path: Path | None) -> sqlite3.Connection:
         # A write-ahead log needs memory that all its users share, and two hosts share none.
         db.execute(f"PRAGMA journal_mode = {'TRUNCATE' if path and is_on_network(path) else 'WAL'}")
         db.execute(f"PRAGMA journal_size_limit = {LARGEST_IDLE_JOURNAL}")
-        for number, script in enumerate(MIGRATIONS[version:], version + 1):
+        for number, script in enumerate(MIGRATIONS[version:up_to], version + 1):
             db.executescript(f"BEGIN; {script} PRAGMA user_version = {number}; COMMIT;")
         on_failure.pop_all()
         return db
@@ -51,7 +51,7 @@ def open_for_reading(path: Path) -> sqlite3.Connection | None:
         if not version:
             return None
         if version < len(MIGRATIONS):
-            raise StepwatchError(f"{path} has an older format ({version}); `stepwatch daemon` brings it up to date")
+            _stand_in_for_missing_tables(db)
         on_failure.pop_all()
         return db
 
@@ -100,6 +100,14 @@ def explained(path: Path | None) -> Iterator[None]:
         yield
     except sqlite3.Error as error:
         raise StepwatchError(f"cannot open the database {path}: {error}") from None
+
+
+def _stand_in_for_missing_tables(db: sqlite3.Connection) -> None:
+    """So far, migrations only add tables. With empty ones in their place, an older file can be read as it is."""
+    with closing(open_for_writing(None)) as new:
+        for name, definition in new.execute("SELECT name, sql FROM sqlite_master WHERE type = 'table'"):
+            if name not in tables_with(db):
+                db.execute(definition.replace("CREATE TABLE", "CREATE TEMP TABLE", 1))
 
 
 def _version(db: sqlite3.Connection, path: Path | None) -> int:

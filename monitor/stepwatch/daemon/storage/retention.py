@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from stepwatch.daemon.storage import blocks, database, rollups
+from stepwatch.daemon.storage import blocks, database, rollups, setups
 from stepwatch.daemon.storage.blocks import NEAR_AN_INCIDENT, PACKED, THINNED, Block
 from stepwatch.daemon.storage.rollups import Stream
 from stepwatch.daemon.storage.store import Store
@@ -53,6 +53,7 @@ def remove_run(store: Store, run: str) -> None:
         for table in database.tables_with(db, "run"):
             db.execute(f"DELETE FROM {table} WHERE run = ?", (run,))
         db.execute("DELETE FROM runs WHERE id = ?", (run,))
+        setups.forget_unused_texts(db)
 
 
 def used_bytes(store: Store) -> int:

@@ -14,7 +14,7 @@ from typing import Protocol, TypeVar, get_args
 
 import msgspec
 
-from stepwatch.daemon.storage import backfill, blocks, charts, damage, database, dedupe, salvage
+from stepwatch.daemon.storage import backfill, blocks, charts, damage, database, dedupe, salvage, setups
 from stepwatch.daemon.storage.blocks import Block, RecentSteps
 from stepwatch.daemon.storage.merging import labelled_as, merge_run, merged
 from stepwatch.daemon.storage.rollups import LABELS, OF_STREAM, SERIES, Stream
@@ -117,6 +117,7 @@ class Store:
                 if envelope.steps:
                     envelope = msgspec.structs.replace(envelope, steps=self._add_steps(envelope))
                 self._update_run(envelope)
+                setups.add(self._db, envelope)
                 new = [incident for incident in envelope.incidents if self._add_incident(incident)]
                 for listener in listeners:
                     listener.record(self._db, envelope, new)
@@ -190,12 +191,12 @@ class Store:
         return self.table(run, topic, window).series()
 
     def table(self, run: str, topic: Topic, window: Window) -> Table:
-        with self._unchanging():
+        with self.reading_tables():
             fetched = charts.fetch(self._db, run, SERIES[topic], window)
         return charts.table(fetched, topic)
 
     def labels(self, run: str, window: Window) -> LabelHistory:
-        with self._unchanging():
+        with self.reading_tables():
             fetched, epochs = charts.fetch(self._db, run, LABELS, window), charts.fetch_epochs(self._db, run, window)
         return charts.labels(fetched, epochs)
 
@@ -253,11 +254,11 @@ class Store:
             yield self._db
 
     @contextmanager
-    def _unchanging(self) -> Iterator[None]:
+    def reading_tables(self) -> Iterator[sqlite3.Connection]:
         """Also where the database is read while a daemon writes it."""
         with self._lock, self._db:
             self._db.execute("BEGIN")
-            yield
+            yield self._db
 
     def _use(self, db: sqlite3.Connection) -> None:
         self._db, self._has_log = db, db.execute("PRAGMA journal_mode").fetchone()[0] == "wal"
@@ -370,8 +371,15 @@ class Store:
         if row:
             if row[0] != incident.run:
                 return False
-            incident = merged(msgspec.msgpack.decode(row[1], type=Incident), incident)
-        columns = (incident.id, incident.run, incident.severity, incident.time, incident.revision)
+            known = msgspec.msgpack.decode(row[1], type=Incident)
+            incident = msgspec.structs.replace(
+                merged(known, incident), compared_with=known.compared_with, changes=known.changes
+            )
+        elif run := self._run(incident.run):
+            incident = setups.with_changes(self._db, incident, run)
+        # What has been superseded counts as neither a fault nor a warning.
+        severity = "superseded" if incident.superseded else incident.severity
+        columns = (incident.id, incident.run, severity, incident.time, incident.revision)
         self._db.execute(
             "INSERT OR REPLACE INTO incidents VALUES (?, ?, ?, ?, ?, ?)", (*columns, msgspec.msgpack.encode(incident))
         )

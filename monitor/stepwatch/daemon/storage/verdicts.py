@@ -18,7 +18,7 @@ def judge(run: Run, incidents: Sequence[Incident]) -> tuple[State, Incident | No
     stalled = [i for i in unresolved if rule_named(i.rule).halts == "stalled"]
     faults = [i for i in incidents if i.severity == "fault" and not rule_named(i.rule).halts]
     warnings = [i for i in unresolved if i.severity == "warning" and not rule_named(i.rule).halts]
-    latest = incidents[-1] if incidents else None
+    latest = next((incident for incident in reversed(incidents) if not incident.superseded), None)
     if killed or run.status == "killed":
         return "killed", killed[-1] if killed else latest
     if stalled and run.status == "running":
@@ -30,4 +30,4 @@ def judge(run: Run, incidents: Sequence[Incident]) -> tuple[State, Incident | No
         return "faulted", latest
     if warnings:
         return "warned", warnings[-1]
-    return "healthy" if run.status == "running" else "finished", latest
+    return "healthy" if run.status == "running" else run.status, latest

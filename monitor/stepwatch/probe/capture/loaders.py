@@ -85,6 +85,12 @@ class Loaders:
             iteration.samples = _samples_for_this_rank(iteration.dataset)
         return iteration
 
+    def parts_of(self, source: Pass[Batch]) -> torch_compat.LoaderParts | None:
+        """None once the script has let go of both the loader and the iterator."""
+        loaders = (loader for loader, (feed, _) in [*self._feeds.items()] if feed is source.feed)
+        owner = next(loaders, None) if (iterator := source.iterator()) is None else iterator
+        return None if owner is None else torch_compat.LoaderParts.of(owner)
+
     def passes_of(self, fetcher: Fetcher) -> list[Pass[Batch]]:
         return [each.source for each in [*self.iterations.values()] if each.source.fetcher is fetcher]
 

@@ -180,6 +180,8 @@ class Models:
         self.newest: Callable[[], Optimizer | None] = lambda: None
         """The optimizer that was seen last for the first time, while it lives."""
         self.job = job
+        self.newcomer_at: int | None = -1
+        """The tick at which a model or an optimizer was first seen whose settings have not been recorded."""
         self._types_trained: set[tuple[type, int]] = set()
         self.tick = 0
         """Counts backward passes. What has not been used for a few of them is not part of the training now."""
@@ -220,6 +222,7 @@ class Models:
             is_first = not any(model.parameters for model in models.values())
             model = models[key] = self._recent[key] = Model(module, number, is_first, self._readings)
             model.last_used = self.tick
+            self._note_newcomer()
             self._owners.update(dict.fromkeys(model.paths, model))
             weakref.finalize(module, _remove_from, weakref.ref(self), key).atexit = False
         return models[key]
@@ -228,6 +231,9 @@ class Models:
         self._disown(model)
         model.refresh()
         self._owners.update(dict.fromkeys(model.paths, model))
+
+    def forget_newcomers(self) -> None:
+        self.newcomer_at = None
 
     def set_all_aside(self) -> None:
         """They are another thread's. Each comes back when the watched thread uses it."""
@@ -254,6 +260,7 @@ class Models:
                 return
             known[key] = _Optimizer(weakref.ref(optimizer, lambda _: known.pop(key, None)), self.tick)
             self.newest = known[key].get
+            self._note_newcomer()
         known[key].last_used, self._recent_optimizers[key] = self.tick, known[key]
 
     def optimizers(self) -> list[Optimizer]:
@@ -289,6 +296,10 @@ class Models:
             return lists[0]  # type: ignore[no-any-return]
         everything = [*itertools.chain(*lists, loose)]
         return [*dict(zip(map(id, everything), everything, strict=True)).values()]
+
+    def _note_newcomer(self) -> None:
+        if self.newcomer_at is None:
+            self.newcomer_at = self.tick
 
     def _forget_unused(self) -> None:
         for recent in (self._recent, self._recent_optimizers):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
 from typing import Any, Protocol
 
 from torch import Tensor, nn
@@ -12,7 +13,7 @@ from stepwatch.probe.capture.budget import Budget
 from stepwatch.probe.capture.exclusions import Exclusions
 from stepwatch.probe.capture.field_names import Naming
 from stepwatch.probe.capture.loaders import Loaders
-from stepwatch.probe.capture.models import Model
+from stepwatch.probe.capture.models import Model, Models
 from stepwatch.probe.heartbeat.progress import ProgressMarker
 from stepwatch.probe.output.reporter import Reports
 from stepwatch.probe.step.live_step import LiveStep
@@ -41,9 +42,11 @@ class Shared:
         reports: Reports,
         injector: Injector | None = None,
         exclusions: Exclusions | None = None,
+        describe: Callable[[LiveStep, Models], None] = lambda step, models: None,
     ) -> None:
+        """`describe` is called for the first training step with a new model or optimizer, to record their settings."""
         self.exclusions = exclusions or Exclusions(settings)
-        self.reports, self.injector = reports, injector
+        self.reports, self.injector, self.describe = reports, injector, describe
         self.budget = Budget(settings.batch_memory_mb * 1e6)
         self.loaders, self.progress = Loaders(self.budget), ProgressMarker()
         self.named_models: weakref.WeakSet[nn.Module] = weakref.WeakSet()

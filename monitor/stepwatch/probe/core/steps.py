@@ -154,6 +154,9 @@ class Steps:
     def step_ended(self, step: LiveStep) -> None:
         now, batches = time.perf_counter(), step.batches
         seconds = now - step.started
+        if (seen_at := self._models.newcomer_at) is not None and step.backwards and self._models.tick > seen_at:
+            self._models.forget_newcomers()
+            self._shared.describe(step, self._models)
         if self._shared.budget.is_in_use:
             self._shared.budget.step_ended()
         if step.backwards:

@@ -22,6 +22,9 @@ class Training(Protocol):
     def register(self, part: nn.Module | Optimizer) -> None:
         """Of a model or an optimizer that would otherwise be noticed late or in pieces."""
 
+    def describe(self, group: str, settings: object) -> None:
+        """A dict, a dataclass or a namespace. They join the run's `config` as `group.name`, without their secrets."""
+
     def set_phase(self, phase: Phase | None, epoch: int | None) -> None:
         """For the batches that follow. What is None is inferred."""
 

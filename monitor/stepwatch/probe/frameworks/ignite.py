@@ -45,7 +45,10 @@ class IgniteAdapter:
             self._evaluations += 1
             return
         if not self._is_outermost(engine):
-            self._outermost = weakref.ref(engine)
+            self._outermost, state = weakref.ref(engine), engine.state
+            self._training.describe(
+                "trainer", {"max_epochs": state.max_epochs, "batches_per_epoch": state.epoch_length}
+            )
             self._checkpoints.resumed(None, engine.state.iteration, engine.state.iteration)
         self._training.set_phase(None, engine.state.epoch)
         if loggers := _loggers_of(engine):

@@ -33,6 +33,17 @@ HOOKS = (
     "teardown",
     *(f"on_{loop}_batch_{edge}" for loop in ("train", "validation", "test", "predict") for edge in ("start", "end")),
 )
+_SETTINGS = (
+    *(
+        "max_epochs",
+        "max_steps",
+        "precision",
+        "accumulate_grad_batches",
+        "gradient_clip_val",
+        "gradient_clip_algorithm",
+    ),
+    *("limit_train_batches", "val_check_interval", "overfit_batches", "strategy", "num_devices", "num_nodes"),
+)
 CALLS_THE_ADAPTER = "calls_stepwatch"
 """Marks a callback's hook that passes the call to `callback_called`. Not the class: a subclass may override one."""
 
@@ -77,6 +88,7 @@ class LightningAdapter:
                         trainer.ckpt_path, trainer.global_step, trainer.fit_loop.total_batch_idx + 1
                     )
                 self._training.register(trainer.lightning_module)
+                self._describe(trainer)
                 # A run that is resumed in the middle of an epoch has no on_train_epoch_start.
                 self._training.set_phase("train", trainer.current_epoch)
             case "on_train_epoch_start":
@@ -98,6 +110,14 @@ class LightningAdapter:
                 self._training.set_phase(None, None)
             case "teardown":
                 self._training.ended(trainer)
+
+    def _describe(self, trainer: Any) -> None:
+        settings = {name: getattr(trainer, name, None) for name in _SETTINGS}
+        self._training.describe("trainer", settings | {"batches_per_epoch": trainer.num_training_batches})
+        # Asking for `hparams` would add the attribute where there is none.
+        data, model = (getattr(part, "_hparams", None) for part in (trainer.datamodule, trainer.lightning_module))
+        self._training.describe("hparams", model or {})
+        self._training.describe("datamodule", data or {})
 
     def _metrics_computed(self, metrics: dict[str, Any], *args: object, **kwargs: object) -> None:
         if metrics["log"] and not self._in_sanity_check:

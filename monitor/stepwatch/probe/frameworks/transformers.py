@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import sys
 import traceback
@@ -60,6 +61,9 @@ class TransformersAdapter:
 
     def _begin(self, handler: Any, args: Any, state: Any) -> None:
         self._training.will_train(handler.model)
+        # The default folder for logs has the time in its name.
+        names = [field.name for field in dataclasses.fields(args) if field.name != "logging_dir"]
+        self._training.describe("trainer", {name: vars(args)[name] for name in names if name in vars(args)})
         self._leave_counting_out()
         # Nothing calls it until a whole round of accumulation is over. Accelerate's wrapper holds torch's.
         if isinstance(optimizer := getattr(handler.optimizer, "optimizer", None), Optimizer):

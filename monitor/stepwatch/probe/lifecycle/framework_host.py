@@ -38,6 +38,9 @@ class _Training:
     def register(self, part: nn.Module | Optimizer) -> None:
         self._run.probe.register(part)
 
+    def describe(self, group: str, settings: object) -> None:
+        self._run.recorder.script.note(group, settings)
+
     def set_phase(self, phase: Phase | None, epoch: int | None) -> None:
         self._run.probe.set_phase(phase, epoch)
 

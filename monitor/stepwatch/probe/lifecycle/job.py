@@ -12,6 +12,9 @@ from msgspec.structs import replace
 from stepwatch.home import identity
 from stepwatch.home.paths import Home
 from stepwatch.probe.capture.exclusions import Exclusions
+from stepwatch.probe.capture.models import Models
+from stepwatch.probe.config.recorder import Recorder
+from stepwatch.probe.config.seen import Seen
 from stepwatch.probe.core.probe import Probe
 from stepwatch.probe.core.shared import Shared
 from stepwatch.probe.heartbeat.writer import Heartbeat
@@ -21,6 +24,7 @@ from stepwatch.probe.output.reporter import Reporter
 from stepwatch.probe.output.sender import Sender
 from stepwatch.probe.runtime import sites
 from stepwatch.probe.runtime.containment import contained
+from stepwatch.probe.step.live_step import LiveStep
 from stepwatch.schema.records import Incident, Run, RunStatus
 from stepwatch.settings import Settings
 from stepwatch.text.explanation import say
@@ -36,15 +40,18 @@ class Job:
         in_loader_worker: Callable[[], None],
         on_incident: Callable[[Incident], None],
         exclusions: Exclusions,
+        recorder: Recorder,
         steps: int = 0,
         number: int = 0,
     ) -> None:
-        self._home = home
+        self._home, self._recorder = home, recorder
         self.sender = Sender(
             home, run, rank, settings.rules, lambda: self._reporter.buffer.catch_up(), lambda: self._heartbeat.vitals()
         )
-        self._reporter: Reporter = Reporter(home, settings, self.sender, on_incident)
-        self.threads = Threads(Shared(settings, self._reporter, exclusions=exclusions), steps, number)
+        self._reporter: Reporter = Reporter(home, settings, self.sender, on_incident, self._describe_early)
+        self.threads = Threads(
+            Shared(settings, self._reporter, exclusions=exclusions, describe=self._describe), steps, number
+        )
         self._heartbeat: Heartbeat = Heartbeat(home, self.sender, self.threads.shared.progress)
         self._hooks = Hooks(self.threads, in_loader_worker)
         self._unshown: str | None = None
@@ -87,6 +94,9 @@ class Job:
         """With no status, the run goes on or someone else tells its end."""
         with contained("ending the run"):
             self._reporter.flush()
+            if self.sender.is_started:
+                with contained("recording the settings"):
+                    self._recorder.finish(self.sender, self._reporter.settings)
             if status:
                 # This process's children may have taken the run elsewhere.
                 *left, last = identity.endings(self._home, replace(self.sender.run, status=status))
@@ -122,6 +132,16 @@ class Job:
 
     def log(self, metrics: Mapping[str, SupportsFloat], complain: bool) -> None:
         self.threads.aside("logging a metric", self._log, metrics, complain)
+
+    def _describe(self, step: LiveStep, models: Models) -> None:
+        with contained("recording the settings"):
+            seen = Seen.of(step, models, self.threads.shared.loaders)
+            self._recorder.describe(seen, self.sender, self._reporter.settings)
+
+    def _describe_early(self, step: LiveStep) -> None:
+        """An incident may come before a trial's first step has ended."""
+        if (probe := self.threads.here.probe) and probe.models.newcomer_at is not None:
+            self._describe(step, probe.models)
 
     def _log(self, metrics: Mapping[str, SupportsFloat], complain: bool) -> None:
         probe = self.threads.main()

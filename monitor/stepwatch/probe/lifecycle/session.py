@@ -48,6 +48,7 @@ class Session:
         children.pass_on(self._patches, self._announce_for_children)
         if dist.is_available():
             self._patches.after(dist.distributed_c10d, torch_compat.SETS_THE_DEFAULT_GROUP, lambda *_: run.join_group())
+        run.recorder.follow(self._patches)
         host = new_host(run, self._owner)
         self._patches.on_removal(host.patches.remove)
         self.adapters = frameworks.follow(host)

@@ -13,6 +13,7 @@ from stepwatch.errors import StepwatchError
 from stepwatch.home import identity
 from stepwatch.home.paths import Home
 from stepwatch.probe.capture.exclusions import Exclusions
+from stepwatch.probe.config.recorder import Recorder
 from stepwatch.probe.lifecycle import launch_record
 from stepwatch.probe.lifecycle.job import Job
 from stepwatch.probe.lifecycle.probe_access import ProbeAccess
@@ -39,6 +40,7 @@ class WatchedRun:
         self.place = RunAndRank(self.home, settings)
         self._finding_logger: Callable[[Incident], None] | None = None
         self._exclusions = self._new_exclusions()
+        self.recorder = Recorder()
         self._job = self._new_job()
         self._status: RunStatus = "finished"
 
@@ -205,6 +207,7 @@ class WatchedRun:
             self._in_loader_worker,
             self._log_finding,
             self._exclusions,
+            self.recorder,
             steps,
             number,
         )

@@ -141,8 +141,15 @@ def as_incident(report: Report, run: str, run_name: str, rank: int, settings: Se
 
 
 class Reporter:
-    def __init__(self, home: Home, settings: Settings, sender: Sender, on_incident: Callable[[Incident], None]) -> None:
-        self._home, self.settings, self._sender = home, settings, sender
+    def __init__(
+        self,
+        home: Home,
+        settings: Settings,
+        sender: Sender,
+        on_incident: Callable[[Incident], None],
+        before_incident: Callable[[LiveStep], None] = lambda step: None,
+    ) -> None:
+        self._home, self.settings, self._sender, self._before_incident = home, settings, sender, before_incident
         self._recent: defaultdict[int, deque[Batch]] = defaultdict(lambda: deque(maxlen=EARLIER_BATCHES))
         """Each thread's last few batches. The budget may take the tensors of the large ones away."""
         self._latest: dict[Phase | None, Batch] = {}
@@ -271,6 +278,7 @@ class Reporter:
         return explain(incident, services.incident_link(self._home, incident.id))
 
     def _publish(self, incident: Incident, report: Report) -> None:
+        self._before_incident(report.step)
         self.buffer.catch_up()
         saved = None
         if self.settings.capture != "none":

@@ -21,7 +21,7 @@ from stepwatch.home import spool
 from stepwatch.home.paths import Home
 from stepwatch.probe.runtime.background import OwnThread
 from stepwatch.probe.runtime.containment import contained
-from stepwatch.schema.records import Envelope, Incident, Run, RunStatus, Step, Tuning, new_id
+from stepwatch.schema.records import Envelope, Incident, Run, RunStatus, Setup, Step, Tuning, new_id
 from stepwatch.schema.vitals import Vitals
 from stepwatch.settings import load_limits
 from stepwatch.text.explanation import explain, say
@@ -67,6 +67,8 @@ class Sender:
         self._home, self._collect, self._vitals = home, collect, vitals
         self._queue = DeliveryQueue(home, ANSWER_SECONDS, lambda _, warnings: self._show(warnings), self.complain)
         self._steps: deque[Step] = deque()
+        self._setups: deque[Callable[[], Setup]] = deque()
+        self._first_and_latest_setup: list[Callable[[], Setup]] = []
         self._overflowed = 0
         self._warnings: dict[str, None] = {}
         self._requests: deque[Incident] = deque()
@@ -106,10 +108,17 @@ class Sender:
                 self._overflowed += 1
         self._steps.append(step)
 
+    def add_setup(self, finish: Callable[[], Setup]) -> None:
+        """`finish` is called when the setup is sent, mostly on the sender's thread."""
+        self._setups.append(finish)
+        self._first_and_latest_setup[1:] = [finish]
+
     def add_incident(self, incident: Incident) -> None:
         """It is on disk when this returns. The caller must not change it afterwards."""
+        # It overtakes the other envelopes, and its alert says which settings have changed.
+        setups = () if incident.revision else self._first_and_latest_setup
         try:
-            self._queue.add_urgent(incident.id, self._envelope([], [incident]))
+            self._queue.add_urgent(incident.id, self._envelope([], [incident], setups))
         except OSError as error:
             self._cannot_write(error)
         if incident.severity == "warning" and incident.rank == self.rank:
@@ -217,7 +226,9 @@ class Sender:
                 return False
             snapshots = self._queue.waiting_snapshots()
             self._empty_queue()
-            is_due = is_last or bool(self._steps) or time.monotonic() - self._sent_at > HEARTBEAT_SECONDS
+            is_due = (
+                is_last or bool(self._steps or self._setups) or time.monotonic() - self._sent_at > HEARTBEAT_SECONDS
+            )
             while is_due and not self._abandoned:
                 was_full = self._queue_steps()
                 self._empty_queue()
@@ -277,7 +288,8 @@ class Sender:
                 steps.append(self._steps.popleft())
                 last = steps[-1]
                 weight += 1 + (len(last.layers) + len(last.packed_samples) / 800 + len(last.samples) / 2) / 10
-            self._queue.add(self._envelope(steps, []))
+            setups = [self._setups.popleft() for _ in range(len(self._setups))]
+            self._queue.add(self._envelope(steps, [], setups))
         return weight >= FULL_ENVELOPE
 
     def _start_uploads(self, snapshots: list[str]) -> None:
@@ -308,7 +320,12 @@ class Sender:
             self.has_requests = True
             say(explain(warning, links.printed_link(self._home, warning.id)))
 
-    def _envelope(self, steps: list[Step], incidents: list[Incident]) -> Envelope:
+    def _envelope(
+        self, steps: list[Step], incidents: list[Incident], setups: Iterable[Callable[[], Setup]] = ()
+    ) -> Envelope:
+        finished: list[Setup] = []
+        with contained("recording the settings"):
+            finished = [*{setup.id: setup for setup in (finish() for finish in setups)}.values()]
         return Envelope(
             run=replace(self.run, dropped_steps=self._dropped_steps()),
             process=self.process,
@@ -318,6 +335,7 @@ class Sender:
             rules=self.rules,
             snapshots=self._snapshots.copy(),
             vitals=self._vitals(),
+            setups=finished,
         )
 
     def _dropped_steps(self) -> int:

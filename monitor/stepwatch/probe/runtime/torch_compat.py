@@ -225,6 +225,23 @@ def set_collate(iterator: Any, collate: Callable[[Any], Any]) -> None:
     iterator._collate_fn = collate
 
 
+class LoaderParts(NamedTuple):
+    """What a loader and its iterator both know. A script may keep either and let the other go."""
+
+    dataset: Any
+    keys: Any
+    """The batch sampler, or without batching the sampler."""
+    is_batched: bool
+    workers: int
+    collate: object
+
+    @classmethod
+    def of(cls, owner: Any) -> LoaderParts:
+        prefix = "_" if isinstance(owner, LoaderIterator) else ""
+        dataset, workers, collate = (getattr(owner, prefix + name) for name in ("dataset", "num_workers", "collate_fn"))
+        return cls(dataset, owner._index_sampler, owner._auto_collation, workers, collate)
+
+
 class Loading(NamedTuple):
     """How a loader's iterator makes its batches."""
 

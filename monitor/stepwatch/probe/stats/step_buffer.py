@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import threading
+import zlib
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -16,10 +17,11 @@ from stepwatch.probe.stats.accumulation import Accumulation
 from stepwatch.probe.stats.baseline import History, Outline, Usual
 from stepwatch.probe.stats.labels import LabelSample
 from stepwatch.probe.stats.sample_lists import with_lists_joined
-from stepwatch.probe.stats.tensors import Measure, work_out_together
+from stepwatch.probe.stats.tensors import Measure, OfCopy, work_out_together
 from stepwatch.schema.records import Phase, Step
 from stepwatch.settings import Capture
 
+STEPS_WITH_CHECKSUMS = 32
 MOST_WAITING = 1024
 MOST_WAITING_BYTES = 16 * 2**20
 
@@ -90,6 +92,8 @@ class StepBuffer:
         record = row.record
         record.sequence = next(self._sequence)
         record.fields = {name: stats for name, measure in row.fields.items() if (stats := measure.stats())}
+        if record.step <= STEPS_WITH_CHECKSUMS and record.phase == "train" and self._capture() == "full":
+            record.checksums = {name: zlib.crc32(m.data) for name, m in row.fields.items() if type(m) is OfCopy}
         record.output = row.output.stats() if row.output else None
         record.labels = row.labels.histogram() if row.labels else None
         self._accumulations[record.thread].add(record, row.updated)

@@ -1,0 +1,44 @@
+"""How long a run will go on, where its settings say how long it is."""
+
+from __future__ import annotations
+
+import re
+
+from stepwatch.schema.records import Config, Setup
+
+_EPOCHS = re.compile(r"((n|num|number|max|total)_?)?(train_)?epochs")
+_UPDATES = re.compile(r"(max|num|total|n)_?(train(ing)?_)?(steps|iters|iterations|updates)")
+_ACCUMULATION = re.compile(r"(grad(ient)?_)?accum\w*")
+_CHOSEN = ("args.", "hydra.", "hparams.", "script.")
+FEWEST_STEPS = 10
+
+
+def seconds_left(setup: Setup, step: int, step_time: float) -> float | None:
+    """At the average pace so far, which includes validation."""
+    total, done = planned_steps(setup.config), step - setup.first_step
+    if total is None or step > total or done < FEWEST_STEPS or step_time <= setup.time:
+        return None
+    return (total - step) * (step_time - setup.time) / done
+
+
+def planned_steps(config: Config) -> float | None:
+    """A trainer's own settings are certain. Of the script's, only one value with a usual name is trusted."""
+    groups = ("trainer.",) if any(name.startswith("trainer.") for name in config) else _CHOSEN
+    epochs, updates = _only(config, groups, _EPOCHS), _only(config, groups, _UPDATES)
+    batches = _positive(config.get("trainer.batches_per_epoch")) or _positive(config.get("loader.batches"))
+    by_epochs = epochs * batches if epochs and batches else None
+    by_updates = updates * (_only(config, groups, _ACCUMULATION) or 1) if updates else None
+    # Hugging Face lets max_steps override the epochs. Others stop at whichever comes first.
+    if by_updates and "trainer.num_train_epochs" in config:
+        return by_updates
+    return min(filter(None, (by_epochs, by_updates)), default=None)
+
+
+def _only(config: Config, groups: tuple[str, ...], pattern: re.Pattern[str]) -> float | None:
+    named = (v for n, v in config.items() if n.startswith(groups) and pattern.fullmatch(n.rpartition(".")[2].lower()))
+    values = {*filter(None, map(_positive, named))}
+    return values.pop() if len(values) == 1 else None
+
+
+def _positive(value: object) -> float | None:
+    return value if isinstance(value, int | float) and not isinstance(value, bool) and value > 0 else None

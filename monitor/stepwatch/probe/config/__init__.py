@@ -1,0 +1,1 @@
+"""Records each run's settings and source files, so that two runs can be compared."""

@@ -1,0 +1,71 @@
+"""What surrounds the script: its libraries, its commit, and the environment variables that it reads."""
+
+from __future__ import annotations
+
+import os
+import platform
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+from types import ModuleType
+
+from stepwatch.schema.records import Config
+from stepwatch.text import redaction
+
+GIT_SECONDS = 20
+_READ_VARIABLE = re.compile(r"""(?:environ\[|environ\.get\(|getenv\()\s*["'](\w+)["']""")
+_OF_ONE_LAUNCH = re.compile(r"(\w+_)?RANK|MASTER_\w+|SLURM_\w+|STEPWATCH_\w+|CUDA_VISIBLE_DEVICES|PATH|HOME|PWD")
+
+
+def versions() -> Config:
+    found: Config = {"version.python": platform.python_version()}
+    for name, module in sorted(sys.modules.copy().items()):
+        is_library = name.isidentifier() and not name.startswith("_") and name not in sys.stdlib_module_names
+        if is_library and issubclass(type(module), ModuleType):
+            # Through __dict__, because asking a lazy module for an attribute imports it.
+            version = object.__getattribute__(module, "__dict__").get("__version__")
+            if isinstance(version, str):
+                found[f"version.{name}"] = str(version)[:64]
+    return found
+
+
+def variables(sources: Iterable[str]) -> Config:
+    """Only values that are known to be harmless, such as numbers and switches."""
+    names = {name for text in sources for name in _READ_VARIABLE.findall(text) if not _OF_ONE_LAUNCH.fullmatch(name)}
+    values = {name: value for name in sorted(names) if (value := os.environ.get(name)) is not None}
+    return {f"env.{name}": value for name, value in redaction.harmless_variables(values, "", ()).items()}
+
+
+def is_in_git(folder: Path) -> bool:
+    return any(os.path.exists(each / ".git") for each in (folder, *folder.parents))  # noqa: PTH110
+
+
+def commit(folder: Path) -> Config:
+    """Nothing where git is missing, fails or is too slow. Untracked files do not make a tree dirty."""
+    if not (git := shutil.which("git")):
+        return {}
+    # Left to itself, `git status` writes the index and may start a monitor of the file system.
+    command = [git, "--no-optional-locks", "-c", "core.fsmonitor=", "status", "--porcelain=v2", "--branch", "-uno"]
+    try:
+        # Not a pipe, which a loader's worker that is forked meanwhile would hold open.
+        with tempfile.TemporaryFile() as output:
+            subprocess.run(
+                command,
+                cwd=folder,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=subprocess.DEVNULL,
+                timeout=GIT_SECONDS,
+                check=True,
+                creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
+            )
+            output.seek(0)
+            status = output.read()
+    except (OSError, RuntimeError, subprocess.SubprocessError):
+        return {}
+    head = re.search(rb"^# branch\.oid ([0-9a-f]+)$", status, re.M)
+    return {"git.commit": head[1].decode(), "git.dirty": bool(re.search(rb"^[12u] ", status, re.M))} if head else {}

@@ -1,0 +1,97 @@
+"""The settings that the script was given or has chosen: its arguments, and its parsed and global configuration."""
+
+from __future__ import annotations
+
+import argparse
+import re
+import sys
+import threading
+from collections.abc import Sequence
+
+from stepwatch.probe.config.values import flatten, members
+from stepwatch.probe.runtime.patches import Patches
+from stepwatch.schema.records import Config, Setting
+from stepwatch.text import redaction
+
+_HOLDS_SETTINGS = re.compile(r"(\w+_)?(args|opts?|cfg|conf|config|hps?|h?params|hyperparam\w*|settings)", re.I)
+_OPTION = re.compile(r"(?:--?|\+{1,2})?([A-Za-z_][\w.-]*)(?:=(.*))?", re.S)
+_NUMBER = re.compile(r"-?(\d{1,18}(?P<fraction>\.\d*)?|(?P<point>\.\d+))(?P<exponent>e[-+]?\d{1,2})?", re.I)
+
+
+class _OfThisThread(threading.local):
+    def __init__(self) -> None:
+        self.groups: dict[str, Config] = {}
+
+
+class ScriptSettings:
+    def __init__(self) -> None:
+        self._groups: dict[str, Config] = {}
+        # Each thread of a sweep has a trial of its own.
+        self._own = _OfThisThread()
+
+    def follow(self, patches: Patches) -> None:
+        patches.after(argparse.ArgumentParser, "parse_known_args", self._parsed)
+
+    def note(self, group: str, values: object) -> None:
+        """They take the place of that group's earlier ones."""
+        self._groups[group] = self._own.groups[group] = flatten(group, values)
+
+    def of_a_sweep(self) -> Config:
+        """Those that a sweep sets. When they change, a new trial begins."""
+        groups = self._groups | self._own.groups
+        return groups.get("hydra", {}) | groups.get("trial", {})
+
+    def read(self, arguments: Sequence[str]) -> Config:
+        groups = self._groups | self._own.groups
+        config = {} if groups.keys() & {"args", "hydra"} else flatten("args", _options(arguments))
+        for values in groups.values():
+            config |= values
+        return config | _globals(config)
+
+    def _parsed(self, result: tuple[object, list[str]], *args: object, **kwargs: object) -> None:
+        values = members(result[0])
+        if values and "hydra_help" not in values:
+            self._groups["args"] = self._groups.get("args", {}) | flatten("args", values)
+
+
+def _options(arguments: Sequence[str]) -> dict[str, Setting]:
+    """Where we saw no parser: `--name value`, `--name=value`, `name=value` and `--switch`."""
+    options: dict[str, Setting] = {}
+    for word, following in zip(arguments, [*arguments[1:], None], strict=False):
+        if not (match := _OPTION.fullmatch(word)) or (match[2] is None and not word.startswith("-")):
+            continue
+        has_value = following is not None and (not following.startswith("-") or _NUMBER.fullmatch(following))
+        text = match[2] if match[2] is not None else following if has_value else None
+        options[match[1].replace("-", "_")] = True if text is None else _typed(text)
+    return options
+
+
+def _typed(text: str) -> Setting:
+    match = _NUMBER.fullmatch(text)
+    return text if not match else float(text) if match["fraction"] or match["point"] or match["exponent"] else int(text)
+
+
+def _globals(known: Config) -> Config:
+    """The main module's numeric constants, such as `EPOCHS`, and its containers with names such as `config`."""
+    config: Config = {}
+    for name, value in [*getattr(sys.modules.get("__main__"), "__dict__", {}).items()]:
+        if type(name) is not str or name.startswith("_"):
+            continue
+        if name.isupper() and type(value) in (bool, int, float):
+            if redaction.harmless_variables({name: str(value)}, "", ()):
+                config |= flatten(f"script.{name}", value)
+        elif _HOLDS_SETTINGS.fullmatch(name) and (values := _settings_in(value)):
+            # It may be what a parser or a trainer has shown us already.
+            is_known = any(flatten(group, values).items() <= known.items() for group in ("args", "trainer", "hydra"))
+            group = "args" if isinstance(value, argparse.Namespace) else f"script.{name}"
+            config |= {} if is_known or type(value).__name__.endswith("TrainingArguments") else flatten(group, values)
+    return config
+
+
+def _settings_in(value: object) -> dict[str, object] | None:
+    """Many scripts keep their settings as the attributes of a class of their own."""
+    kind = value if type(value) is type else type(value)
+    if (found := members(value)) is not None or getattr(kind, "__module__", None) != "__main__":
+        return found
+    attributes = {**vars(kind), **getattr(value, "__dict__", {})}
+    return {name: v for name, v in attributes.items() if not (name.startswith("_") or hasattr(type(v), "__get__"))}

@@ -1,0 +1,39 @@
+"""The objects that one training step has used."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import nn
+from torch.optim import Optimizer
+
+from stepwatch.probe.capture.loaders import Loaders
+from stepwatch.probe.capture.models import Models, parameters_of
+from stepwatch.probe.runtime.torch_compat import LoaderParts
+from stepwatch.probe.step.live_step import LiveStep
+
+
+class Seen(NamedTuple):
+    step: int = 0
+    thread: int = 0
+    models: Sequence[nn.Module] = ()
+    """Those that it trains."""
+    optimizers: Sequence[Optimizer] = ()
+    loader: LoaderParts | None = None
+
+    @classmethod
+    def of(cls, step: LiveStep, models: Models, loaders: Loaders) -> Seen:
+        # For a few steps, the last trial's model and optimizer still count as in use.
+        recent = [model for model in models.in_use() if any(each.requires_grad for each in model.parameters)]
+        called = [model for model in recent if not step.called.keys().isdisjoint(model.paths)]
+        wrapped = [model for model in recent if model.is_learning and model.last_used >= models.tick - step.backwards]
+        parameters = {id(each) for model in called or wrapped for each in model.parameters}
+        optimizers = [
+            optimizer
+            for optimizer in models.optimizers_in_use()
+            if not (parameters and parameters.isdisjoint(map(id, parameters_of(optimizer))))
+        ]
+        modules = [module for model in called or wrapped if (module := model.module()) is not None]
+        source = step.batches[0].source if step.batches and step.phase == "train" else None
+        return cls(step.number, step.thread, modules, optimizers, loaders.parts_of(source) if source else None)

@@ -94,7 +94,9 @@ def test_a_message_has_the_cause_line_sample_fix_and_link(receiver, service):
 def test_a_message_without_a_link_says_how_to_get_one(receiver):
     unlinked = dataclasses.replace(alert(), link=None)
     said = "\n".join(texts(post(receiver, "slack", unlinked).body))
-    assert f"stepwatch show {unlinked.incident.id[:8]}\nin a browser: start stepwatch dashboard" in said
+    command = f"stepwatch dashboard {unlinked.incident.id[:8]}"
+    assert f"stepwatch show {unlinked.incident.id[:8]}\nin a browser: {command}" in said
+    assert post(receiver, "generic", unlinked).body["open_with"] == command
 
 
 @pytest.mark.parametrize("service", CHATS)

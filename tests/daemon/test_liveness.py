@@ -40,7 +40,18 @@ class Lab:
                 self.store.add(envelope, [self.liveness])
 
     def hear(
-        self, rank=0, ranks=1, attempt=0, step=7, run=RUN, ending=None, died=None, activity=None, memory=None, **checkup
+        self,
+        rank=0,
+        ranks=1,
+        attempt=0,
+        step=7,
+        run=RUN,
+        ending=None,
+        died=None,
+        activity=None,
+        memory=None,
+        host="node",
+        **checkup,
     ):
         self.now += 0.01
         vitals = Vitals(
@@ -52,7 +63,7 @@ class Lab:
             ending=ending and Ending(**{"time": died or self.now} | ending),
             checkup=activity and Checkup(time=self.now, activity=activity, **checkup),
         )
-        told = Run(id=run, name="a run", host="node", started=self.now, attempt=attempt)
+        told = Run(id=run, name="a run", host=host, started=self.now, attempt=attempt)
         self.store.add(Envelope(run=told, process=f"{attempt}0000{rank}", rank=rank, vitals=vitals), [self.liveness])
 
     @property
@@ -97,8 +108,10 @@ def test_late_news_of_a_bad_end_takes_the_place_of_a_silence(lab, ending, ranks)
     lab.wait(10)
     assert lab.found == (ending["outcome"], [("killed", 0)] * (ending is KILLED))
     assert (lab.store.incidents()[0].superseded, lab.liveness.is_waiting()) == (True, False)
+    counts = queries.runs(lab.store)[0].faults, queries.run_detail(lab.store, RUN).verdict.run.faults
+    assert counts == (ending is KILLED, ending is KILLED)
     assert queries.verdicts(lab.store)[0].label == {"killed": "killed", "failed": "faulted"}.get(
-        ending["outcome"], "finished"
+        ending["outcome"], "preempted"
     )
 
 
@@ -337,3 +350,11 @@ def test_a_report_that_would_make_an_unreadable_incident_is_refused(ending):
     envelope = Envelope(run=Run(id=RUN, name="a run", host="node", started=0), process=RUN, vitals=vitals)
     with pytest.raises(wire.BadEnvelope, match=r"vitals\.ending"):
         wire.decode(wire.encode(envelope))
+
+
+@pytest.mark.parametrize(("hosts", "had_room"), [("abcd", True), ("aaaa", False)])
+def test_only_the_ranks_on_its_own_host_share_a_killed_ranks_memory(lab, hosts, had_room):
+    for rank, host in enumerate(hosts):
+        lab.hear(rank, 4, host=host, memory=6 * 10**9, ending=None if rank else KILLED)
+    lab.wait(2)
+    assert ("its memory was far below the limit" in lab.store.incidents()[0].summary) == had_room

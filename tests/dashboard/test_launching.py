@@ -8,6 +8,7 @@ from playwright.sync_api import expect
 from stepwatch.access import links
 from stepwatch.system import processes
 from stepwatch.transport import services
+from support.records import envelope
 from support.workspace import Workspace, wait_for
 
 
@@ -32,6 +33,11 @@ def test_the_server_starts_in_a_fresh_home_stays_on_loopback_and_ends_with_its_c
     second = workspace.stepwatch("dashboard", "--no-browser")
     assert (second.returncode, f"the dashboard is at {address.url}/?token=" in second.stderr) == (0, True)
     assert services.find(workspace.home, "daemon")
+
+    told = envelope(faults=1)
+    workspace.client().deliver(told)
+    opened = workspace.stepwatch("dashboard", told.incidents[0].id[:8], "--no-browser")
+    assert f"the dashboard is at {address.url}/incident?id={told.incidents[0].id}&token=" in opened.stderr
 
     page.goto("about:blank")
     command.terminate()

@@ -18,9 +18,9 @@ from stepwatch.daemon.storage.store import Store
 from stepwatch.home import spool
 from stepwatch.home.snapshots import read_manifest
 from stepwatch.schema.records import SNAPSHOT_VERSION, WIRE_VERSION, to_msgpack
-from support.records import a_fault, a_run
 from stepwatch.schema.summaries import Window
 from stepwatch.settings import load_limits, load_settings
+from support.records import a_fault, a_run
 
 RELEASES = sorted((Path(__file__).parents[1] / "fixtures" / "formats").glob("[0-9]*"), key=lambda path: int(path.name))
 STEPS, BAD_SAMPLE = 996, 3981

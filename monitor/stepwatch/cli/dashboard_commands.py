@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from stepwatch.cli.shared import Webhook
+from stepwatch.cli.shared import Webhook, named, reader
 from stepwatch.home.paths import Home
 from stepwatch.settings import load_choices
 from stepwatch.transport import services
@@ -33,6 +33,9 @@ def demo(
 
 
 def dashboard(
+    incident: Annotated[
+        str | None, typer.Argument(metavar="[ID]", help="Open this incident's page.", show_default=False)
+    ] = None,
     host: Annotated[
         str,
         typer.Option(metavar="ADDRESS", help="The address to listen on. Set STEPWATCH_TOKEN unless it is localhost."),
@@ -43,5 +46,6 @@ def dashboard(
     """Open the dashboard. It runs until you press Ctrl-C."""
     from stepwatch.cli.dashboard import serving
 
+    path = "" if incident is None else services.incident_path(named(reader().incidents(), incident, "incident").id)
     with serving(Home.current(), port, host) as page:
-        page.show("", browser)
+        page.show(path, browser)

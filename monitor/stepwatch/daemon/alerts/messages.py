@@ -80,7 +80,16 @@ def documents(alerts: Sequence[Alert]) -> Iterator[dict[str, Any]]:
 
 
 def _circumstances(alert: Alert) -> dict[str, object]:
-    return {"type": alert.event, "link": alert.link, "late_seconds": alert.late_seconds}
+    return {
+        "type": alert.event,
+        "link": alert.link,
+        "open_with": _opening_command(alert),
+        "late_seconds": alert.late_seconds,
+    }
+
+
+def _opening_command(alert: Alert) -> str:
+    return f"stepwatch dashboard {alert.incident.id[:8]}"
 
 
 def _shortened(value: Any, room: Room | None) -> Any:
@@ -131,8 +140,8 @@ def _lines(alert: Alert, room: Room) -> list[str]:
     labels = (("host", run.host), ("owner", run.owner), ("project", run.project))
     lines.append(fitted(", ".join(f"{what} {name}" for what, name in labels if name)))
     lines.append(f"next: stepwatch show {incident.id[:8]}")
-    if not alert.link and room.extras:
-        lines.append("in a browser: start stepwatch dashboard, and the command above prints the link")
+    if not alert.link:
+        lines.append(f"in a browser: {_opening_command(alert)}")
     return [line for line in lines if line]
 
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from stepwatch.report.readings import Readings
 from stepwatch.schema.records import OPTIMIZERS_LOSS
 from stepwatch.schema.summaries import Topic
 from stepwatch_dashboard import curves, markup
 from stepwatch_dashboard.curves import VALIDATION, Line
-from stepwatch_dashboard.readings import Readings
 from stepwatch_dashboard.views.scope import MOST_CHARTS, Scope, choose
 
 TITLES = {

@@ -176,7 +176,7 @@ def test_divergence_blames_the_weights_and_no_sample(watch):
 
     watched = watch(train)
     assert (watched.fault.rule, watched.fault.samples) == ("nonfinite-forward", [])
-    assert "no sample is to blame" in watched.text
+    assert "no sample stands out" in watched.text
 
 
 def test_a_weight_that_was_loaded_as_nan_is_named(watch):
@@ -372,7 +372,11 @@ def test_a_schedule_that_gives_nan_is_caught_at_its_update(watch):
             fit(model, [batch], optimizer=optimizer)
 
     fault = watch(train).fault
-    assert (fault.step, fault.op, fault.evidence[1]) == (7, "SGD.step", "the learning rate is NaN")
+    assert (fault.step, fault.op, fault.evidence[1]) == (
+        7,
+        "SGD.step",
+        "no sample is to blame: the learning rate is NaN",
+    )
 
 
 def test_gradients_that_are_spoilt_after_backward_are_told_from_a_bad_update(watch):

@@ -226,7 +226,7 @@ class Batch:
 
     def sample_names(self, rows: Sequence[int], positions: Sequence[int], field: str | None) -> list[str]:
         size = self.size
-        for path, leaf in trees.leaves(self.skeleton) if len(rows) == len(positions) else ():
+        for path, leaf in sample_names.columns_in(self.skeleton) if len(rows) == len(positions) else ():
             column = self.tensor(leaf.position) if type(leaf) is trees.Leaf and self.kept else leaf
             named = bool(_NAMING_FIELD.search(trees.path_name(path)))
             if path[-1:] == ("__key__",) and (records := self._records(path[:-1], rows)):
@@ -246,7 +246,8 @@ class Batch:
 
     def _records(self, parent: tuple[Any, ...], rows: Sequence[int]) -> list[str]:
         """A stream's keys, each with its shard."""
-        columns = {p[-1]: leaf for p, leaf in trees.leaves(self.skeleton) if p[:-1] == parent and type(leaf) is list}
+        found = sample_names.columns_in(self.skeleton)
+        columns = {path[-1]: leaf for path, leaf in found if path and path[:-1] == parent and type(leaf) is list}
         records = ({key: column[row] for key, column in columns.items() if len(column) == self.size} for row in rows)
         return [*filter(None, map(sample_names.name_of_record, records))]
 

@@ -52,6 +52,16 @@ def name_of_record(record: object) -> str | None:
     return f"{name} in {shard}" if name and shard else name
 
 
+def columns_in(skeleton: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """A batch's leaves, and the lists inside those of its containers that hold no tensor."""
+    for place, leaf in trees.leaves(skeleton, path):
+        is_nested = type(leaf) is dict or (type(leaf) in (list, tuple) and leaf and type(leaf[0]) in (list, tuple))
+        keys, parts = trees.parts(leaf) or ((), ()) if is_nested and len(place) < trees.DEEPEST else ((), ())
+        yield place, leaf
+        for key, part in zip(keys, parts, strict=True) if len(parts) <= _MOST_PARTS else ():
+            yield from columns_in(part, (*place, key))
+
+
 def is_file(text: object) -> bool:
     if not isinstance(text, str):
         return isinstance(text, os.PathLike)

@@ -11,11 +11,12 @@ from torch import Tensor
 
 from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.diagnosis.isolation import key_of, written_arguments
-from stepwatch.probe.diagnosis.rerun import Goal, Observed, Rerun
+from stepwatch.probe.diagnosis.rerun import Goal, Observed, Rerun, graph_leaves
 from stepwatch.probe.diagnosis.scene import Scene
 from stepwatch.probe.diagnosis.tracer import Place, op_name
 from stepwatch.probe.runtime import torch_compat
 from stepwatch.probe.runtime.sites import Site
+from stepwatch.probe.sampling.autograd_graph import graph_nodes
 from stepwatch.rules.faults import inplace_modification
 
 PHRASE = "modified by an inplace operation"
@@ -57,6 +58,19 @@ class _WriteLog(Observed):
         return kept
 
 
+def stale_leaves(roots: list[Tensor]) -> list[Tensor]:
+    """The weights that a node of the graph has saved and can no longer use. Every weight, where that cannot be told."""
+    found = []
+    for node in graph_nodes(roots):
+        if any(PHRASE in error for error in torch_compat.errors_of_unpacking(node)):
+            for source, _ in node.next_functions:
+                # A view of the weight, such as its transpose.
+                while source is not None and len(source.next_functions) == 1:
+                    source = source.next_functions[0][0]
+                found += [source.variable] if hasattr(source, "variable") else []
+    return found or graph_leaves(roots)
+
+
 def diagnose(
     scene: Scene,
     goal: Goal,
@@ -78,9 +92,9 @@ def diagnose(
         if list(saved.tensor.shape) == shape and torch_compat.version(saved.tensor) != saved.version:
             return _of_activation(saved, log.writes.get(key_of(saved.tensor)), site)
     # A linear layer saves its weight transposed.
-    weight = next((p for p in leaves if torch_compat.version(p) == version and sorted(p.shape) == sorted(shape)), None)
-    if weight is not None:
-        return _of_weight(rerun, log, weight, updated_at(weight), site)
+    weights = [p for p in leaves if torch_compat.version(p) == version and sorted(p.shape) == sorted(shape)]
+    if weights:
+        return _of_weight(rerun, log, weights[0], updated_at(weights[0]), site)
     return Finding(rule, f"a tensor of shape {shape} that backward needs was changed in place", site=site)
 
 

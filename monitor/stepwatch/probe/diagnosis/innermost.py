@@ -2,19 +2,13 @@
 
 from __future__ import annotations
 
-import functools
-import os
 import re
 import sys
-from pathlib import Path
 from types import CodeType, FrameType
-
-import torch
 
 from stepwatch.probe.runtime import sites
 from stepwatch.probe.runtime.sites import Site
 
-_TORCH = str(Path(torch.__file__).parent) + os.sep
 _FRAME_AS_TEXT = re.compile(r'File "(.*)", line (\d+), in (?!<stepwatch>)')
 
 
@@ -35,12 +29,14 @@ def here(stop: CodeType) -> Site | None:
     return None
 
 
+def at(site: Site | None) -> Site | None:
+    """For a call that was recorded at this line."""
+    return site and (site.in_library or site)
+
+
 def _is_own(frame: FrameType) -> bool:
-    """A tensor subclass's handler only passes its caller's op on."""
-    return frame.f_code.co_name not in ("__torch_function__", "__torch_dispatch__")
+    return frame.f_code.co_name not in sites.PASS_OPS_ON
 
 
-@functools.cache
 def _counts(filename: str) -> bool:
-    is_library = "-packages" + os.sep in filename and not (filename.startswith(_TORCH) or sites.is_ours(filename))
-    return is_library or sites.is_users(filename)
+    return sites.is_installed(filename) or sites.is_users(filename)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from stepwatch.probe.diagnosis.causes import cause_of
+from stepwatch.probe.diagnosis.disguises import blame_by_rows
 from stepwatch.probe.diagnosis.experiments import Trial, are_few, guilty, holders_of
 from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.diagnosis.manual_indexing import picked_samples
@@ -92,7 +93,7 @@ def _explain(rerun: Rerun, origin: Origin, symptom: Symptom, fails: Callable[[Ou
     if origin.kind == "state":
         finding.rule, finding.weights = nonfinite_state.RULE, "as-found"
         finding.summary = f"{origin.name} already held {_amount(origin)} when this step began"
-        finding.evidence.append("no sample is to blame: the weights are at fault")
+        finding.evidence.append("this batch is not to blame: the harm was done before it")
         finding.can_be_replayed = origin.began_so
         if origin.began_so:
             finding.summary = f"{origin.name} holds {_amount(origin)}, and was not finite before training either"
@@ -112,10 +113,10 @@ def _explain(rerun: Rerun, origin: Origin, symptom: Symptom, fails: Callable[[Ou
         limit = torch.finfo(origin.dtype).max
         if cause.is_overflow and origin.typical > min(limit / 16, 1e9):
             finding.evidence.append(
-                "no sample is to blame: the values are huge across the batch, so look at the model and its weights"
+                "no sample stands out: the values are huge across the batch, so look at the model and its weights"
             )
         elif origin.divides_by_tiny_values:
-            finding.evidence.append("no sample is to blame: the denominator is tiny across the batch")
+            finding.evidence.append("no sample stands out: the denominator is tiny across the batch")
         else:
             _blame_samples(finding, rerun, origin, fails)
         if place.op in ("div", "cross_entropy", "mean") and not origin.backward:
@@ -154,8 +155,10 @@ def _blame_the_outside(finding: Finding, scene: Scene, origin: Origin) -> None:
         ownership = ownership_of(batch)
         positions = next(iter(ownership.suggested(origin.along_axes)), [])
         if are_few(positions, batch):
-            is_plain = ownership.is_plainly_by_row(origin.along_axes)
-            finding.batch, finding.blame = batch, ownership.blame(positions, is_proved=is_plain)
+            finding.batch, finding.blame = (
+                batch,
+                blame_by_rows(batch, positions, origin.along_axes, origin.tensor, None),
+            )
             finding.evidence.append(
                 "the batch is finite; the row is taken from that tensor, which has the batch's size"
             )
@@ -166,8 +169,9 @@ def _blame_samples(finding: Finding, rerun: Rerun, origin: Origin, fails: Callab
     batch = next((b for b in scene.step.batches if any(f.batch is b for f in origin.fields)), scene.step.batch)
     if batch is None or not batch.size:
         return
-    if rerun.fields and not origin.fields and scene.step.batches:
-        finding.evidence.append("no sample is to blame: this value does not depend on the batch")
+    is_disguised = any(each.was_exported for each in scene.step.batches)
+    if rerun.fields and not origin.fields and scene.step.batches and not is_disguised:
+        finding.evidence.append("this value is not computed from the batch's tensors")
         return
 
     def locate(substitute: Substitute) -> Sequence[Tensor]:
@@ -175,15 +179,18 @@ def _blame_samples(finding: Finding, rerun: Rerun, origin: Origin, fails: Callab
         again = _origin(tracer, rerun.run(tracer, substitute)) or tracer.latest_nan
         return again.along_axes if again and again.place == origin.place else []
 
-    finding.trial = Trial(rerun, fails, locate) if fails else None
+    # An error that a check in Python has raised does not come again, but the NaN can still be seen to move.
+    trial = Trial(rerun, fails or (lambda _: False), locate)
+    finding.trial = trial if fails else None
     ownership = ownership_of(batch)
     suggestions = ownership.suggested(origin.along_axes)
+    likeliest = suggestions[0] if suggestions else []
     if (owner := ownership.sole_owner([field.path for field in origin.fields if field.batch is batch])) is not None:
         blame = ownership.blame([owner], is_proved=ownership.is_certain)
-    elif not (finding.trial and rerun.fields and (blame := guilty(finding.trial, batch, suggestions))):
-        # No experiment reaches values that went through NumPy or Python.
-        is_plain = not (finding.trial and rerun.fields) and ownership.is_plainly_by_row(origin.along_axes)
-        blame = ownership.blame(suggestions[0] if suggestions else [], is_proved=is_plain)
+    elif origin.fields or (rerun.fields and not scene.step.batches):
+        blame = guilty(trial, batch, suggestions) or ownership.blame(likeliest, is_proved=False)
+    else:
+        blame = blame_by_rows(batch, likeliest, origin.along_axes, None, trial)
     if not are_few(blame.positions, batch):
         count = len(blame.positions)
         finding.evidence.append(f"no single sample is to blame: it happens in {count} of the {batch.size} rows")

@@ -7,9 +7,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from stepwatch.probe.diagnosis import nonfinite
+from stepwatch.probe.diagnosis import innermost, nonfinite
 from stepwatch.probe.diagnosis.bad_labels import Clues, overlong_rows, verdict_on
 from stepwatch.probe.diagnosis.collation import axis_of
+from stepwatch.probe.diagnosis.disguises import blame_by_rows
 from stepwatch.probe.diagnosis.experiments import Trial, are_few, guilty, owners_of_rows
 from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.diagnosis.manual_indexing import picked_samples
@@ -30,6 +31,7 @@ def diagnose(scene: Scene, goal: Goal, violation: Violation, finding: Finding) -
     error = rerun.run(tracer).error
     # None where it is not known, as for values that went through NumPy or Python.
     sources: frozenset[Field] | None = None
+    finding.innermost = innermost.at(violation.site)
     layer, is_table = None, violation.op.startswith("embedding")
     if isinstance(error, Rejected):
         condition = error.condition
@@ -133,10 +135,10 @@ def _blame(
     likeliest = suggestions[0] if suggestions else []
     if finding.trial and sources:
         blame = guilty(finding.trial, batch, suggestions) or ownership.blame(likeliest, is_proved=False)
+    elif likeliest in by_value:
+        blame = ownership.blame(likeliest, is_proved=ownership.is_certain)
     elif by_value or are_few(likeliest, batch):
-        # No experiment reaches values that went through NumPy or Python.
-        is_read = ownership.is_certain if likeliest in by_value else ownership.is_plainly_by_row(along_axes)
-        blame = ownership.blame(likeliest, is_proved=is_read)
+        blame = blame_by_rows(batch, likeliest, along_axes, seen, finding.trial)
     else:
         return None, False
     finding.batch, finding.blame = batch, blame

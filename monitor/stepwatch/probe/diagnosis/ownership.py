@@ -82,7 +82,9 @@ class Ownership:
     def is_plainly_by_row(self, along_axes: Sequence[Tensor]) -> bool:
         """Whether a tensor's first axis, and no other, is as long as the batch, or as its nodes or boxes."""
         lengths = [len(axis) for axis in along_axes]
-        fitting = [vector for vector in self.vectors if [len(vector)] == lengths[:1]]
+        # A batch of texts has no fields.
+        sizes = [*map(len, self.vectors)] if self.owners else [self.count]
+        fitting = [size for size in sizes if [size] == lengths[:1]]
         return self.is_certain and (self.count == 1 or (len(fitting) == 1 and lengths[0] not in lengths[1:2]))
 
 

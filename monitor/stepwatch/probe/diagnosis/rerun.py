@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -114,6 +115,18 @@ class Rerun:
         return {found for fields in self._fields.values() for found in fields}
 
     @property
+    def inputs(self) -> list[Tensor]:
+        """The data that its calls are given and do not make."""
+        outside = {o: None for call in self.calls for o in call.operands if isinstance(o, Outside)}
+        return [tensor for o in outside if not o.requires_grad and (tensor := o.get()) is not None]
+
+    def with_batch(self, batch: Batch) -> Rerun:
+        """The same calls, with some of its inputs taken for the step's batch."""
+        other = copy.copy(self)
+        other._fields = self._fields_in([batch])
+        return other
+
+    @property
     def continues_an_older_graph(self) -> bool:
         loose = {id(parameter) for parameter in self.scene.tape.loose_parameters()}
         outside = (o for call in self.calls for o in call.operands if isinstance(o, Outside))
@@ -190,11 +203,12 @@ class Rerun:
         if not step.batches and step.inputs and step.inputs_call:
             operands = step.inputs_call.operands
             return {o: [Field(step.inputs, name)] for o, name in zip(operands, step.inputs.names, strict=False)}
+        return self._fields_in(step.batches)
+
+    def _fields_in(self, batches: Sequence[Batch]) -> dict[Operand, list[Field]]:
         outside = {o for call in self.calls for o in call.operands if isinstance(o, Outside)}
         return {
-            o: found
-            for o in outside
-            if (tensor := o.get()) is not None and (found := _fields_like(tensor, step.batches))
+            o: found for o in outside if (tensor := o.get()) is not None and (found := _fields_like(tensor, batches))
         }
 
 

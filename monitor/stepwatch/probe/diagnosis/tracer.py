@@ -76,6 +76,8 @@ class Origin:
     began_so: bool = False
     """Of a weight or a buffer: it was not finite when its model was first seen."""
     fields: frozenset[Field] = frozenset()
+    tensor: Tensor | None = None
+    """Kept where it came from outside the step."""
 
 
 @dataclass(frozen=True)
@@ -130,7 +132,7 @@ class Tracer(Observed):
         if trace.origin:
             return trace.origin
         origin = _describe("outside", Place(consumer, self.site, self.module, self.innermost), tensor)
-        origin.fields, origin.deliberate = trace.fields, not origin.nan
+        origin.fields, origin.deliberate, origin.tensor = trace.fields, not origin.nan, tensor
         if key in self._state:
             origin.kind, (origin.name, origin.began_so) = "state", self._state[key]
             origin.deliberate &= origin.began_so
@@ -148,7 +150,8 @@ class Tracer(Observed):
             if name.startswith(("empty", "new_empty")):
                 self._traces.pop(key_of(result), None)
             return result
-        given, self.innermost = [*args, *kwargs.values()], innermost.here(stop=Rerun.run.__code__)
+        given = [*args, *kwargs.values()]
+        self.innermost = innermost.here(stop=Rerun.run.__code__) or innermost.at(self.call.site if self.call else None)
         takes_only_a_shape = name.endswith("_like") or name.startswith("new_")
         inputs = [] if takes_only_a_shape else [t for t in trees.tensors_in(given) if readable(t) is not None]
         # What these ops overwrite does not reach their result.

@@ -16,7 +16,7 @@ from stepwatch.probe.capture.tape import Tape
 from stepwatch.probe.diagnosis import allocation, crashes, in_place, innermost, streamed
 from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.diagnosis.nonfinite import diagnose_error
-from stepwatch.probe.diagnosis.rerun import Goal, Observed, Rerun, graph_leaves
+from stepwatch.probe.diagnosis.rerun import Goal, Observed, Rerun
 from stepwatch.probe.faults.bad_values import FOLLOWS_FROM_EARLIER, explain
 from stepwatch.probe.faults.context import FaultContext
 from stepwatch.probe.faults.nonfinite import NonfiniteDetector
@@ -108,7 +108,7 @@ class ExceptionDetector:
     def note_backward(self, error: BaseException, goal: Goal, roots: list[Tensor]) -> None:
         if (failure := self._known(error)) and not failure.is_out_of_memory:
             failure.goal = goal
-            failure.leaves = graph_leaves(roots) if in_place.PHRASE in failure.message else []
+            failure.leaves = in_place.stale_leaves(roots) if in_place.PHRASE in failure.message else []
 
     def resumed(self, *, training: bool) -> None:
         failure = self.failure

@@ -12,11 +12,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from stepwatch.probe.capture.models import parameters_of
+from stepwatch.probe.diagnosis import large_gradients
 from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.faults.context import FaultContext
 from stepwatch.probe.faults.nonfinite import NonfiniteDetector
 from stepwatch.probe.output.reporter import Report
 from stepwatch.probe.runtime import sites
+from stepwatch.probe.runtime.containment import contained
 from stepwatch.probe.runtime.sites import Site
 from stepwatch.probe.stats.transfers import Norms, has_nonfinite
 from stepwatch.probe.step.live_step import LiveStep
@@ -130,11 +132,19 @@ class WeightScanner:
         finding = Finding(nonfinite_state.RULE, f"NaN or Inf in {listed('tensor', [*names])}", weights="as-found")
         finding.site = scan.site or self.updated_at(bad[0][0])
         _explain_update(finding, scan, bad[0][0])
+        if _squares_overflow(scan, bad[0][0]):
+            with contained("diagnosing an update"):
+                large_gradients.blame_samples(finding, context.scene(scan.step, scan.step.tape), bad[0][2].dtype)
         incident = context.explained_elsewhere(finding, scan.step, has_bad_loss=False)
         step = scan.step
         incident = incident or context.reports.fault(Report(finding, step, context.state(step, step.tape)))
         self._known.note(incident, lasts=True)
         context.policy.apply(incident, step, has_update=False)
+
+
+def _squares_overflow(scan: _Scan, parameter: Tensor) -> bool:
+    limit = min(EXTREME_GRADIENT_NORM, large_gradients.largest_safe(parameter.dtype))
+    return scan.step.gradients is not None and not scan.step.loss_scale and scan.step.gradients.total() > limit
 
 
 def _explain_update(finding: Finding, scan: _Scan, parameter: Tensor) -> None:
@@ -143,18 +153,18 @@ def _explain_update(finding: Finding, scan: _Scan, parameter: Tensor) -> None:
     were_huge = scan.step.gradients and not scan.step.loss_scale and math.isinf(scan.step.gradients.total())
     if scan.gradients.suspicious() and not were_huge:
         if scan.step.loss_scale:
-            finding.evidence.append("no sample is to blame: scaled gradients overflowed, and were applied all the same")
+            finding.evidence.append("scaled gradients overflowed, and were applied all the same")
             finding.fix = "update through the scaler: scaler.step(optimizer); scaler.update()"
             return
-        finding.evidence.append("no sample is to blame: the gradients were finite after backward, and are not now")
+        finding.evidence.append("the gradients were finite after backward, and are not now")
         finding.fix = "look at what changes the gradients before the update, such as a division by their norm"
         return
-    finding.evidence.append("no sample is to blame: the loss and the gradients were finite, so the update did it")
+    finding.evidence.append("the loss and the gradients were finite, so the update did it")
     rate, epsilon = scan.step.learning_rate, scan.optimizer.param_groups[0].get("eps") if scan.optimizer else None
     if isinstance(rate, float) and not math.isfinite(rate):
-        finding.evidence.append(f"the learning rate is {number(rate)}")
+        finding.evidence.append(f"no sample is to blame: the learning rate is {number(rate)}")
         finding.fix = "check the schedule, above all past its last step"
-    elif scan.step.gradients and scan.step.gradients.total() > EXTREME_GRADIENT_NORM:
+    elif _squares_overflow(scan, parameter):
         finding.evidence.append("the gradients were so large that their squares overflow")
         finding.fix = "look for an outlier in this batch, and clip the gradients: nn.utils.clip_grad_norm_"
     elif parameter.dtype == torch.float16 and isinstance(epsilon, float) and epsilon < 1e-6:

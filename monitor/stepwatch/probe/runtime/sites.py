@@ -18,7 +18,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from stepwatch.probe.runtime import own_packages
+
 CONTEXT_LINES = 6
+PASS_OPS_ON = ("__torch_function__", "__torch_dispatch__")
+"""A tensor subclass's handlers are not where an op comes from."""
 _STAND_IN = "<stepwatch>"
 _OURS = tuple(
     str(Path(__file__).parents[2] / part) for part in ("probe", "integrations", "boot", "sandbox", "__init__.py")
@@ -27,7 +31,7 @@ _DEMO = str(Path(__file__).parents[2] / "demo")
 _PYTHON_AND_TORCH = (sysconfig.get_path("stdlib") + os.sep, str(Path(torch.__file__).parent) + os.sep)
 _STARTING_FOLDER = Path.cwd()
 _MOST_SITES = 8192
-_sites: dict[tuple[int, int], tuple[Site, CodeType]] = {}
+_sites: dict[tuple[int, int, object], tuple[Site, CodeType, object]] = {}
 Caller = Callable[[Callable[..., Any], Any, dict[str, Any]], Any]
 # A lambda, so that all of it stands on its first line.
 direct_call: Caller = lambda function, args, kwargs: function(*args, **kwargs)  # noqa: E731
@@ -41,6 +45,8 @@ class _Line(NamedTuple):
 class Site(_Line):
     function = ""
     module: str | None = "__main__"
+    in_library: Site | None = None
+    """The innermost line of a library that this line had called."""
 
     @classmethod
     def of(cls, frame: FrameType) -> Site:
@@ -84,8 +90,15 @@ def is_ours(filename: str) -> bool:
 def is_users(filename: str) -> bool:
     if filename.startswith(_DEMO) or filename in ("<string>", "<stdin>") or filename.startswith("<ipython"):
         return True
-    installed = "site-packages" in filename or "dist-packages" in filename
-    return not (installed or filename.startswith(("<", *_OURS, *_PYTHON_AND_TORCH)))
+    if is_installed(filename):
+        return own_packages.is_own(filename, _STARTING_FOLDER)
+    return not filename.startswith(("<", *_OURS, *_PYTHON_AND_TORCH))
+
+
+@functools.cache
+def is_installed(filename: str) -> bool:
+    """Whether it is of a package other than torch and stepwatch."""
+    return "-packages" + os.sep in filename and not filename.startswith((_PYTHON_AND_TORCH[1], *_OURS))
 
 
 def users_frame() -> FrameType | None:
@@ -102,16 +115,21 @@ def here(beyond: int = 0, stop: CodeType | None = None) -> Site | None:
     The first `beyond` frames are known to be ours. Looking at a frame makes Python build an object.
     """
     frame: FrameType | None = sys._getframe(beyond + 1)
+    inner = None
     while frame is not None and (code := frame.f_code) is not stop:
         if is_users(code.co_filename):
             # Python works a line's number out anew each time, and a code object's hash too.
-            if known := _sites.get(key := (id(code), frame.f_lasti)):
+            key = (id(code), frame.f_lasti, inner and (id(inner.f_code), inner.f_lasti))
+            if known := _sites.get(key):
                 return known[0]
             if code.co_name != _STAND_IN:
                 if len(_sites) >= _MOST_SITES:
                     _sites.clear()
-                _sites[key] = (site := Site.of(frame)), code
+                _sites[key] = (site := Site.of(frame)), code, inner and inner.f_code
+                site.in_library = inner and Site.of(inner)
                 return site
+        elif inner is None and is_installed(code.co_filename) and code.co_name not in PASS_OPS_ON:
+            inner = frame
         frame = frame.f_back
     return None
 

@@ -407,6 +407,19 @@ def saved_tensor(node: Any, name: str) -> Tensor | None:
     return saved if isinstance(saved, Tensor) else None
 
 
+def errors_of_unpacking(node: Any) -> list[str]:
+    """What backward will say about the tensors that a node saved."""
+    errors = []
+    for name in (name.removeprefix("_raw") for name in dir(node) if name.startswith("_raw_saved_")):
+        try:
+            raw = getattr(node, f"_raw{name}")
+            if not (getattr(raw, "unpack_hook", True) if SHOWS_UNPACK_HOOKS else may_have_unpack_hooks):
+                getattr(node, name)
+        except RuntimeError as error:
+            errors.append(str(error))
+    return errors
+
+
 def saved_dimension(node: Any) -> int:
     dimension = int(node._saved_dim)
     return dimension - 2**64 if dimension >= 2**63 else dimension

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils.data import BatchSampler, IterableDataset, default_collate
+from torch.utils.data import BatchSampler, default_collate
 
 from stepwatch.probe.runtime.accelerators import other_kinds
 from stepwatch.probe.runtime.containment import device
@@ -256,9 +256,9 @@ class Loading(NamedTuple):
     def of(cls, iterator: Any) -> Loading:
         dataset, is_batched, collate = iterator._dataset, iterator._auto_collation, iterator._collate_fn
         custom = collate if is_batched and collate is not default_collate else None
-        return cls(
-            dataset, not isinstance(dataset, IterableDataset), iterator._num_workers, is_batched, collate, custom
-        )
+        # Not the dataset's class: a library may hand torch's iterator a stream of its own making.
+        has_indices = iterator._dataset_kind == DatasetKind.Map
+        return cls(dataset, has_indices, iterator._num_workers, is_batched, collate, custom)
 
     def load(self, keys: list[int]) -> Any:
         fetcher = DatasetKind.create_fetcher(DatasetKind.Map, self.dataset, self.is_batched, self.collate, False)

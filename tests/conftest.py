@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from stepwatch.transport.client import Client
 from support.receiver import Receiver
 from support.workspace import Workspace
 
@@ -85,7 +86,11 @@ def receiver():
 @pytest.fixture(scope="session")
 def shared_daemon(tmp_path_factory):
     with Workspace(tmp_path_factory.mktemp("shared")) as shared:
-        yield shared.client()
+        # One that starts by itself leaves after ten idle minutes, which the tests in between can take.
+        with (shared.folder / "daemon.stderr").open("wb") as stderr:
+            shared.start("daemon", stderr=stderr)
+        yield Client.wait(shared.home, 60)
+    assert "Traceback" not in (shared.folder / "daemon.stderr").read_text("utf-8")
 
 
 @pytest.fixture

@@ -38,6 +38,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     sync: bool = True
     batch_memory_mb: Annotated[float, Meta(ge=0, le=1e9)] = 256
     max_weights_mb: Annotated[float, Meta(ge=0, le=1e9)] = 2048
+    rollback_memory_mb: Annotated[float, Meta(ge=0, le=1e9)] = 2048
     diagnosis_seconds: Annotated[float, Meta(ge=0)] = 30
     max_skips_in_a_row: Annotated[int, Meta(ge=1)] = 10
     valid: dict[str, tuple[float, float]] = {}

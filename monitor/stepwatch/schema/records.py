@@ -27,6 +27,7 @@ Text = Annotated[str, Meta(max_length=16 * LONGEST_NAME)]
 Time = Annotated[float, Meta(ge=0, le=1e11)]
 Phase = Literal["train", "eval"]
 Weights = Literal["before-update", "as-found", "left-out"]
+ActionKind = Literal["dropped", "rolled back", "gave up"]
 RunStatus = Literal["running", "finished", "failed", "interrupted", "preempted", "killed"]
 Tuning = Literal["off"] | Annotated[float, Meta(ge=0.1, le=1000)]
 Setting = bool | int | float | Name | None
@@ -203,7 +204,7 @@ class Action(Struct, frozen=True, order=True):
     """What `on_fault="recover"` did about an incident."""
 
     step: Count
-    kind: Literal["dropped", "rolled back", "gave up"]
+    kind: ActionKind
     text: Text
 
 
@@ -258,6 +259,8 @@ class Incident(Struct, kw_only=True):
     """Of two records with one id, the higher revision is the current one."""
     skipped_samples: list[int] = []
     actions: list[Action] = []
+    replays: bool = False
+    """It is a warning whose step can be replayed, as a fault's can."""
     stacks: list[Stack] = []
     """Every thread's, where a process died or stalled."""
     interactive: bool = False

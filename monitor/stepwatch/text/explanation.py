@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from stepwatch.schema.records import Incident, RunSummary, SourceLine
+from stepwatch.schema.records import Action, Incident, RunSummary, SourceLine
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _LISTED = 8
@@ -33,7 +33,7 @@ def explain(incident: Incident, link: str | None = None, *, is_shown: bool = Fal
 
 
 def next_command(incident: Incident) -> str:
-    if not (incident.snapshot and incident.severity == "fault"):
+    if not (incident.snapshot and (incident.severity == "fault" or incident.replays)):
         return f"stepwatch show {incident.id[:8]}"
     if not (incident.replayable or incident.interactive):
         return f"stepwatch show {incident.id[:8]}"
@@ -108,7 +108,13 @@ def facts(incident: Incident) -> list[str]:
     if clean := incident.compared_with:
         changes = "; ".join(incident.changes) or "no recorded setting or source file has changed"
         lines.append(f"since the last run with no incident: {changes} (stepwatch diff {clean[:8]} {incident.run[:8]})")
-    return lines
+    if (earlier := len(incident.actions) - _LISTED) > 0:
+        lines.append(f"recover acted {earlier:,} times before the following")
+    return lines + [action_text(action) for action in incident.actions[-_LISTED:]]
+
+
+def action_text(action: Action) -> str:
+    return f"at step {action.step}, recover {action.text}"
 
 
 def listed(noun: str, items: Sequence[object]) -> str:

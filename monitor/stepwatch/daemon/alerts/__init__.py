@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 
 from stepwatch.daemon.alerts import destinations, outbox
 from stepwatch.daemon.alerts.destinations import FILE, UNNAMED, Configuration, Destination
+from stepwatch.daemon.alerts.messages import ACTION_EVENTS
 from stepwatch.daemon.alerts.outbox import HELD, Backlog, News, Outbox
 from stepwatch.daemon.alerts.protocols import PostResult
 from stepwatch.daemon.alerts.rate_limit import RateLimitedSender
@@ -175,3 +176,5 @@ def _news(envelope: Envelope, new: Sequence[Incident]) -> Iterator[News]:
         # Whoever was woken because a run had stopped wants to know when it goes on. Trends come and go quietly.
         if rule_named(incident.rule).halts and incident.resolved_at is not None and not incident.superseded:
             yield News("incident.resolved", incident, envelope.run, now)
+        for kind in dict.fromkeys(action.kind for action in incident.actions if action.kind in ACTION_EVENTS):
+            yield News(ACTION_EVENTS[kind], incident, envelope.run, now)

@@ -11,10 +11,12 @@ from typing import Any, Literal, NamedTuple
 
 import msgspec
 
-from stepwatch.schema.records import Incident, Run
-from stepwatch.text.explanation import facts, moment, op_and_module, printable, samples_text
+from stepwatch.schema.records import Action, ActionKind, Incident, Run
+from stepwatch.text.explanation import action_text, facts, moment, op_and_module, printable, samples_text
 
-Event = Literal["incident.opened", "incident.resolved", "test"]
+Event = Literal["incident.opened", "incident.resolved", "incident.rolled_back", "incident.gave_up", "test"]
+ACTION_EVENTS: dict[ActionKind, Event] = {"rolled back": "incident.rolled_back", "gave up": "incident.gave_up"}
+"""A dropped update is told in the incident's own alert."""
 LATE_SECONDS = 300
 
 _BRIEF_FIELDS = ("id", "run", "run_name", "rule", "severity", "step", "summary")
@@ -109,6 +111,8 @@ def _headline(alert: Alert, room: Room) -> str:
         return "test message"
     if alert.event == "incident.resolved":
         return f"all clear, {name} is running again"
+    if action := _action(alert):
+        return f"recover {action.kind} in {name}"
     doubt = " (presumed, not confirmed)" if incident.presumed else ""
     return f"{incident.severity}[{_one_line(incident.rule, 32)}] in {name}{doubt}"
 
@@ -125,6 +129,8 @@ def _lines(alert: Alert, room: Room) -> list[str]:
     if alert.event == "incident.resolved":
         over = "the silence is over, and that alert is withdrawn" if incident.presumed else "that is over"
         lines.append(f"{fitted(incident.rule)} at {moment(incident)}; {over}")
+    elif action := _action(alert):
+        lines += [fitted(action_text(action)), f"because of {moment(incident)}: {fitted(incident.summary)}"]
     else:
         lines.append(f"{moment(incident)}: {fitted(incident.summary)}")
         if incident.file:
@@ -143,6 +149,10 @@ def _lines(alert: Alert, room: Room) -> list[str]:
     if not alert.link:
         lines.append(f"in a browser: {_opening_command(alert)}")
     return [line for line in lines if line]
+
+
+def _action(alert: Alert) -> Action | None:
+    return next((each for each in alert.incident.actions if ACTION_EVENTS.get(each.kind) == alert.event), None)
 
 
 def _digest(others: Sequence[Alert], room: Room) -> list[str]:

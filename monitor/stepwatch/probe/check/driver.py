@@ -40,7 +40,7 @@ from stepwatch.probe.stats.step_buffer import StepBuffer
 from stepwatch.probe.stats.transfers import has_nonfinite
 from stepwatch.probe.step.live_step import LiveStep
 from stepwatch.schema.checks import CONCLUDED_FILE, CheckOrder
-from stepwatch.schema.records import Incident
+from stepwatch.schema.records import Action, Incident
 from stepwatch.settings import Settings, changed
 
 MOST_STARTS = 24
@@ -134,6 +134,9 @@ class Check:
 
     def repeat(self, incident: Incident) -> None:
         """Every fault of a check is diagnosed afresh."""
+
+    def acted(self, incident: Incident, action: Action) -> None:
+        """A check makes no update to recover from."""
 
     def follow(self, incident: Incident) -> None:
         """A check has one rank."""

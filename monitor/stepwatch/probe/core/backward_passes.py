@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from stepwatch.probe.capture.models import parameters_of, unwrapped
@@ -20,6 +21,7 @@ from stepwatch.probe.distributed.kv_store import has_group
 from stepwatch.probe.distributed.replicas import Replicas
 from stepwatch.probe.faults.exceptions import ExceptionDetector
 from stepwatch.probe.runtime import sites, torch_compat, trees
+from stepwatch.probe.runtime.torch_compat import COMPILED_MODULE
 from stepwatch.probe.sampling.updates import UpdateWatch
 from stepwatch.probe.stats.transfers import Reading
 from stepwatch.probe.step.live_step import LiveStep
@@ -115,7 +117,8 @@ class BackwardPasses:
         pinned = step.note_backward(norms, optimizer)
         if self._agreement.has_ranks or has_group():
             owners = [models.owner(unwrapped(module)) for module in pinned]
-            self._agreement.after_backward(gradients, norms, filter(None, owners))
+            is_wrapped = any(isinstance(getattr(m, COMPILED_MODULE, m), DistributedDataParallel) for m in pinned)
+            self._agreement.after_backward(gradients, norms, filter(None, owners), is_wrapped=is_wrapped)
         layers = step.sample.layers if step.sample else None
         if layers and step.backwards == 1:
             layers.note_parameters()

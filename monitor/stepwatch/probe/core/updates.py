@@ -12,6 +12,7 @@ from stepwatch.probe.core.optimizer_turns import OptimizerTurns
 from stepwatch.probe.core.shared import Shared
 from stepwatch.probe.core.steps import Steps
 from stepwatch.probe.distributed.replicas import Replicas
+from stepwatch.probe.faults.recovery import Recovery
 from stepwatch.probe.runtime.torch_compat import cuda_has_started, is_tracing
 from stepwatch.probe.sampling.updates import UpdateWatch
 
@@ -23,6 +24,7 @@ class Updates:
         self._models, self._readings = context.models, context.readings
         self._policy, self._agreement = context.policy, context.policy.agreement
         self._watch, self._replicas, self._state = watch, replicas, context.call_state
+        self._recovery = Recovery(context, steps.gate.spikes, shared.exclusions)
         self._cleared: set[int] = set()
         self._turns = OptimizerTurns(self._models)
 
@@ -51,8 +53,9 @@ class Updates:
         self._state.leave_for_update(self._state.within)
         return True
 
-    def before(self, optimizer: Optimizer, *, is_certain: bool = True) -> None:
-        """It is not certain where a GradScaler may yet leave the update out."""
+    def before(self, optimizer: Optimizer, scaler: object = None) -> None:
+        """The update is not certain where a GradScaler may yet leave it out."""
+        is_certain = scaler is None
         gate, policy, step = self._gate, self._policy, self._tracker.trained_last
         self._models.see_optimizer(optimizer)
         if self._shared.injector and is_certain:
@@ -73,6 +76,8 @@ class Updates:
             gate.settle()
         if gate.nonfinite.suspect or is_among_ranks:
             gate.nonfinite.before_update(optimizer)
+        if policy.recovers and step and not policy.interruption:
+            self._recovery.before_update(step, scaler)
         if step and step.sample and not step.updated:
             step.sample.before_update(optimizer)
         if policy.intervenes and is_certain and not policy.interruption:

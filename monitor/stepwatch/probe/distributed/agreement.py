@@ -26,13 +26,15 @@ class Agreement:
         self._board, self._readings = board, readings
         self._roll: str | None = None
         self.is_unanimous = False
-        """Every rank is watched under the same `stop` or `skip`. Otherwise spoilt gradients would be applied."""
+        """Every rank is watched under the same `on_fault`, which acts. Otherwise spoilt gradients would be applied."""
         self._has_counted = self._is_final = False
         self._evidence: list[Norms] = []
         self.is_open = False
         """A backward pass has run among ranks, and what becomes of its gradients is not settled."""
         self._is_sharded = self._has_asked = False
         self._round, self.has_ranks = 0, False
+        self._shared: Norms | None = None
+        self._is_wrapped = False
 
     def join(self, on_fault: str) -> None:
         if self._board.size == 1:
@@ -50,11 +52,12 @@ class Agreement:
             self._has_counted = True
             self.is_unanimous = board.wait(lambda: board.add(roll) >= board.size)
 
-    def after_backward(self, gradients: Sequence[Tensor], norms: Norms, models: Iterable[Model]) -> None:
-        """`models` are those whose graphs it went through."""
+    def after_backward(self, gradients: Sequence[Tensor], norms: Norms, models: Iterable[Model], *, is_wrapped: bool) -> None:
+        """`models` are those whose graphs it went through. If wrapped in DDP, their gradients are averaged by now."""
         self.has_ranks = self._board.size > 1
         if not self.has_ranks:
             return
+        self._is_wrapped = is_wrapped
         first = [model.parameters[0] for model in models if model.parameters]
         mesh = next((parameter.device_mesh for parameter in first if hasattr(parameter, "device_mesh")), None)
         self._evidence, self.is_open, self._is_sharded = [norms], True, mesh is not None
@@ -80,6 +83,13 @@ class Agreement:
             # A script that averages its gradients by hand does so after the backward pass.
             gradients = [p.grad for p in parameters_of(optimizer) if p.grad is not None]
             self._evidence.append(self._readings.norms_in_use(gradients))
+        if self._evidence:
+            # From before any clipping, where that is possible.
+            self._shared = self._evidence[0 if self._is_wrapped else -1]
+
+    def shared_norm(self) -> float:
+        """Of the gradient of the coming update. It is the same on every rank."""
+        return self._shared.total() if self._shared else 0.0
 
     def update_was_missed(self) -> None:
         """Until one is seen, it may be made where no hook runs, and spoilt gradients would be applied."""

@@ -70,7 +70,11 @@ class Board:
     def decide(self, key: str, proposal: bool) -> bool:
         """The first rank's proposal, whichever rank that is."""
         self._met_an_absence = False
-        return bool(self._ask(lambda store, name: store.compare_set(name, "", str(proposal)), key) == b"True")
+        return self.first_proposal(key, str(proposal)) == b"True"
+
+    def first_proposal(self, key: str, proposal: str) -> bytes | None:
+        first: bytes | None = self._ask(lambda store, name: store.compare_set(name, "", proposal), key)
+        return first
 
     def answer(self, question: str, yes: bool) -> None:
         self.add(question, 1 + _YES * yes)

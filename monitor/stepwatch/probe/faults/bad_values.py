@@ -90,7 +90,7 @@ class BadValueDetector:
         state = context.state(step, bad.tape)
         incident = context.reports.fault(Report(finding, step, state, caused_by=cause, skipped=skipped))
         self._nonfinite.forget(step)
-        policy.apply(incident, step, has_update=skipped)
+        policy.apply(incident, step, finding, has_update=skipped)
         if not note.repaired:
             context.known.note(incident, lasts=True)
         elif not skipped:

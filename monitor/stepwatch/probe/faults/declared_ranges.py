@@ -65,4 +65,4 @@ class RangeDetector:
         )
         skipped = context.policy.skips and step.phase == "train"
         incident = context.reports.fault(Report(finding, step, context.state(step, step.tape), skipped=skipped))
-        context.policy.apply(incident, step, has_update=skipped)
+        context.policy.apply(incident, step, finding, has_update=skipped)

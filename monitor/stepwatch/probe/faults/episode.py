@@ -26,7 +26,8 @@ class Episode:
     quiet: int = 0
     incident: Incident | None = None
     is_explained: bool = False
-    """A sample has caused it, here or on another rank."""
+    """A batch of this rank has caused it."""
+    was_harmful: bool = False
 
     def add(self, height: Height, rate: float | None, *, is_high: bool) -> None:
         self.heights.append(height)
@@ -34,8 +35,11 @@ class Episode:
         if rate is not None:
             self.rate = max(rate, self.rate or 0)
 
-    def explain(self, incident: Incident | None) -> None:
-        self.incident, self.is_explained = incident or self.incident, True
+    def explain(self, incident: Incident) -> None:
+        self.incident, self.is_explained = incident, True
+
+    def note_harm(self, incident: Incident | None) -> None:
+        self.incident, self.was_harmful = incident or self.incident, True
 
     @property
     def is_calm(self) -> bool:

@@ -211,6 +211,7 @@ class NonfiniteDetector:
         affordable = not may_rerun or skipped or ending or persistent or self._can_afford_diagnosis()
         if self._has_noted_harmless and not (affordable or suspect.bad_gradients or suspect.ruined):
             return None
+        finding = None
         if (incident := self._known.latest) and not affordable:
             context.reports.repeat(incident)
         else:
@@ -238,7 +239,7 @@ class NonfiniteDetector:
         elif not has_update:
             step.restore_buffers()
         if not ending:
-            policy.apply(incident, step, has_update=has_update)
+            policy.apply(incident, step, finding, has_update=has_update)
         return incident
 
     def _diagnose(self, suspect: Suspect) -> Diagnosis:

@@ -2,17 +2,34 @@
 
 from __future__ import annotations
 
+from collections import deque
+from typing import NamedTuple
+
 from torch.optim import Optimizer
 
 from stepwatch.errors import TrainingStopped
 from stepwatch.probe.capture.models import Models, parameters_of
 from stepwatch.probe.capture.tape import next_number
+from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.distributed.agreement import Agreement
 from stepwatch.probe.guards.checks import REFUSAL
 from stepwatch.probe.step.live_step import LiveStep
 from stepwatch.schema.records import Incident
 from stepwatch.settings import Settings
 from stepwatch.text.explanation import say
+
+MOST_TROUBLES = 64
+
+
+class Trouble(NamedTuple):
+    """What `recover` has to deal with at the next update."""
+
+    incident: Incident
+    step: LiveStep
+    finding: Finding | None
+    harm_seen_at: int | None = None
+    """The step at which the weights first showed that they are harmed."""
+    is_a_spike: bool = False
 
 
 class Policy:
@@ -28,6 +45,7 @@ class Policy:
         self.is_dropping = False
         self.sees_updates: bool | None = None
         """None until the first update. No hook runs in an optimizer's step that is compiled."""
+        self.troubles: deque[Trouble] = deque(maxlen=MOST_TROUBLES)
         self._skips_in_a_row = 0
         self._skipped_at = -1
         self._has_explained = False
@@ -62,9 +80,13 @@ class Policy:
     def is_off(self, rule: str) -> bool:
         return self.settings.rules.get(rule) == "off"
 
-    def apply(self, incident: Incident, step: LiveStep, *, has_update: bool) -> None:
+    def apply(self, incident: Incident, step: LiveStep, finding: Finding | None, *, has_update: bool) -> None:
+        """`finding` is None for a repeat that has not been diagnosed."""
         if self.is_off(incident.rule):
             return
+        is_harmed = finding is not None and finding.weights == "as-found"
+        if is_harmed or has_update:
+            self.note_trouble(Trouble(incident, step, finding, step.number if is_harmed else None))
         if self.stops:
             self._stop(f"stepwatch stopped the run: {_headline(incident)}")
         elif self.skips and has_update:
@@ -75,6 +97,23 @@ class Policy:
                 f'stepwatch: on_fault="{self.settings.on_fault}" needs a torch optimizer whose step is not compiled; '
                 "the update goes ahead"
             )
+
+    def note_trouble(self, trouble: Trouble) -> None:
+        if self.recovers and self.skips:
+            self.troubles.append(trouble)
+
+    def take_troubles(self) -> list[Trouble]:
+        return [self.troubles.popleft() for _ in range(len(self.troubles))]
+
+    def drop_update(self, incident: Incident | None, step: LiveStep) -> None:
+        """Once all ranks have agreed. `incident` is None on one that has seen nothing itself."""
+        self._skip(incident, step)
+        self.release()
+
+    def give_up(self, reason: str, incident: Incident | None) -> None:
+        """Once all ranks have agreed."""
+        self._stop(f"stepwatch gave up, as {reason}{_because(incident)}")
+        self.release()
 
     def update_was_seen(self) -> None:
         self.sees_updates = True
@@ -133,17 +172,21 @@ class Policy:
         self.raised, self.interruption = self.interruption, None
         return self.raised
 
-    def _skip(self, incident: Incident, step: LiveStep) -> None:
+    def _skip(self, incident: Incident | None, step: LiveStep) -> None:
         step.restore_buffers()
         self._skips_in_a_row += not self.is_dropping
         self.is_dropping = True
         if self._skips_in_a_row > (most := self.settings.max_skips_in_a_row):
-            self._stop(f"stepwatch gave up after {most} skipped updates in a row: {_headline(incident)}")
+            self._stop(f"stepwatch gave up after {most} skipped updates in a row{_because(incident)}")
 
     def _stop(self, message: str) -> None:
         self._held = TrainingStopped(message)
         if not self.agreement.is_unanimous:
             self.release()
+
+
+def _because(incident: Incident | None) -> str:
+    return f": {_headline(incident)}" if incident else ""
 
 
 def _headline(incident: Incident) -> str:

@@ -19,6 +19,7 @@ from stepwatch.probe.diagnosis.spike import Experiments, Height, Leap, name_hold
 from stepwatch.probe.faults.check import Check
 from stepwatch.probe.faults.context import FaultContext
 from stepwatch.probe.faults.episode import Episode
+from stepwatch.probe.faults.on_fault import Trouble
 from stepwatch.probe.output.reporter import Report
 from stepwatch.probe.runtime.containment import contained
 from stepwatch.probe.stats.levels import WINDOW, Level
@@ -121,16 +122,20 @@ class SpikeDetector:
             # It says nothing of what is usual.
             episode.heights.pop()
         classes = step.labels.classes if step.labels else None
-        if episode.has_done_harm(self._loss, self._norm, max(self._loss.start, math.log(classes or 1))):
-            self._judge_harm(check, height, episode)
-        elif not episode.is_over:
-            return
-        if not episode.quiet:
-            self._calm_from = step.number + WINDOW
+        untrained = max(self._loss.start, math.log(classes or 1))
+        if not episode.was_harmful and episode.has_done_harm(self._loss, self._norm, untrained):
+            episode.note_harm(self._judge_harm(check, height, episode))
+            if episode.incident:
+                self._policy.note_trouble(Trouble(episode.incident, step, None, episode.began))
+        elif episode.is_over:
+            self.episode, self._calm_from = None, self._calm_from if episode.quiet else step.number + WINDOW
+            self._ordinary.extend(episode.heights)
+            if len(self._ordinary) >= self._block:
+                self._learn(check)
+
+    def forget_episode(self) -> None:
+        """What it did to the weights has been kept from them, or undone."""
         self.episode = None
-        self._ordinary.extend(episode.heights)
-        if len(self._ordinary) >= self._block:
-            self._learn(check)
 
     def _judge(self, check: Check, height: Height, episode: Episode, is_calm: bool) -> bool:
         """Whether the batch has caused a spike."""
@@ -164,7 +169,12 @@ class SpikeDetector:
                 self._outliers.remember(outlier)
         if finding.batch and finding.blame.is_proved:
             self._guilty.update(finding.batch.samples(finding.blame.positions))
-        episode.explain(self._report(finding, check, "data"))
+        if self._policy.recovers and self._policy.skips:
+            among_ranks = " if it stands out in the ranks' average" if self._policy.agreement.has_ranks else ""
+            finding.fix = _MEND_THE_DATA.partition("\n")[0] if finding.fix == _MEND_THE_DATA else finding.fix
+            finding.evidence.append(f"recover drops this update{among_ranks}")
+        episode.explain(incident := self._report(finding, check, "data"))
+        self._policy.note_trouble(Trouble(incident, step, finding, is_a_spike=True))
         self._context.reports.claims.board.put("spike", str(step.number).encode())
         return True
 
@@ -202,10 +212,11 @@ class SpikeDetector:
             finding.fix = "look at this step's batch, and at its targets"
         return True
 
-    def _judge_harm(self, check: Check, height: Height, episode: Episode) -> None:
+    def _judge_harm(self, check: Check, height: Height, episode: Episode) -> Incident | None:
+        """Reports it, unless a sample is known to have done it, or it may be no harm at all."""
         told = self._context.reports.claims.board.get("spike")
         if episode.is_explained or (told and int(told) >= episode.began - BLOCK):
-            return
+            return None
         reference, latest = self._reference, episode.latest_loss
         leap = Leap("loss", max(height.loss, self.loss_bar), self._loss)
         summary = (
@@ -215,7 +226,7 @@ class SpikeDetector:
         finding = Finding(RULE, summary, _MEND_THE_STATE, site=check.site, spike=leap.record)
         # Another loss function, or other data, makes a higher loss with no harm done.
         if reference is None or (reference.code != _code(check) and not episode.rate_has_jumped):
-            return
+            return None
         again = math.nan
         if reference.batch and self._can_afford_diagnosis():
             scene, self._diagnoses = self._context.scene(check.step, check.tape), self._diagnoses + 1
@@ -226,9 +237,9 @@ class SpikeDetector:
                 f"{rounded(reference.loss)}, and with the present weights it has {rounded(again)}"
             )
         elif again <= self.loss_bar or not (episode.rate_has_jumped or episode.has_climbed):
-            return
+            return None
         self._say_what_changed(finding, check, episode, reference)
-        self._report(finding, check, "state")
+        return self._report(finding, check, "state")
 
     def _say_what_changed(self, finding: Finding, check: Check, episode: Episode, reference: _Reference) -> None:
         if episode.rate_has_jumped:
@@ -263,7 +274,7 @@ class SpikeDetector:
 
     def _can_afford_diagnosis(self) -> bool:
         allowed = DIAGNOSIS_BUDGET * (time.monotonic() - self._started)
-        return self._diagnoses < FREE_DIAGNOSES or self._diagnosis_seconds < allowed
+        return self._policy.recovers or self._diagnoses < FREE_DIAGNOSES or self._diagnosis_seconds < allowed
 
 
 def _scale(check: Check) -> float:

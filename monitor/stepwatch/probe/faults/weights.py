@@ -139,7 +139,7 @@ class WeightScanner:
         step = scan.step
         incident = incident or context.reports.fault(Report(finding, step, context.state(step, step.tape)))
         self._known.note(incident, lasts=True)
-        context.policy.apply(incident, step, has_update=False)
+        context.policy.apply(incident, step, finding, has_update=False)
 
 
 def _squares_overflow(scan: _Scan, parameter: Tensor) -> bool:

@@ -63,7 +63,7 @@ def hook_updates(patches: Patches, threads: Threads) -> None:
         """On an overflow the scaler never calls the optimizer, so the optimizer's own hook would not do."""
         if is_compiling() or (probe := threads.here.probe) is None or is_tracing():
             return step_scaler(scaler, optimizer, *args, **kwargs)
-        probe.aside("checking before the update", lambda: probe.updates.before(optimizer, is_certain=False))
+        probe.aside("checking before the update", lambda: probe.updates.before(optimizer, scaler))
         if probe.policy.interruption:
             raise probe.policy.take_interruption()
         result = unrecorded(probe, step_scaler, (scaler, optimizer, *args), kwargs)

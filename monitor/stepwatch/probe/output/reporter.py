@@ -32,16 +32,16 @@ from stepwatch.probe.snapshot.writing import State
 from stepwatch.probe.stats.step_buffer import StepBuffer
 from stepwatch.probe.step.live_step import LiveStep
 from stepwatch.rules import Rule
-from stepwatch.schema.records import Incident, Phase, SourceLine, new_id
+from stepwatch.schema.records import Action, Incident, Phase, SourceLine, new_id
 from stepwatch.settings import Settings
 from stepwatch.text import redaction
-from stepwatch.text.explanation import explain, listed, say
+from stepwatch.text.explanation import action_text, explain, listed, say
 from stepwatch.transport import services
 from stepwatch.transport.client import Client
 
 EARLIER_BATCHES = 3
 MOST_SKIPPED_LISTED = 10_000
-MOST_NAMES = 100
+MOST_NAMES = MOST_ACTIONS = 100
 REPEAT_SECONDS = 5
 LONGEST_TEXT = 1000
 SECONDS_TO_HEAR_OF_A_DEATH = 2
@@ -71,6 +71,7 @@ class Reports(Protocol):
     def step(self, step: LiveStep, batch: Batch | None) -> None: ...
     def fault(self, report: Report) -> Incident: ...
     def repeat(self, incident: Incident) -> None: ...
+    def acted(self, incident: Incident, action: Action) -> None: ...
     def follow(self, incident: Incident) -> None: ...
     def fault_of_another_rank(self) -> Incident | None: ...
 
@@ -136,6 +137,7 @@ def as_incident(report: Report, run: str, run_name: str, rank: int, settings: Se
         evidence=[_text(line) for line in evidence],
         symptom=_text(symptom) if symptom and symptom != summary else None,
         caused_by=cause.id if cause and settings.rules.get(cause.rule) != "off" else None,
+        replays=finding.spike is not None,
         interactive=hasattr(sys, "ps1"),
     )
 
@@ -265,6 +267,14 @@ class Reporter:
         incident.occurrences += 1
         incident.revision += 1
         self._unsent[incident.id] = incident
+
+    def acted(self, incident: Incident, action: Action) -> None:
+        say(f"stepwatch: {action_text(action)} (stepwatch show {incident.id[:8]})")
+        # The first and the latest tell the story.
+        incident.actions = [*incident.actions[: MOST_ACTIONS - 1], action]
+        incident.revision += 1
+        self._unsent[incident.id] = incident
+        self.flush()
 
     def flush(self) -> None:
         self.buffer.catch_up()

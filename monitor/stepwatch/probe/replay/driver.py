@@ -31,7 +31,7 @@ from stepwatch.probe.snapshot.reading import Contents
 from stepwatch.probe.stats.step_buffer import StepBuffer
 from stepwatch.probe.step.live_step import LiveStep
 from stepwatch.rules.registry import rule_named
-from stepwatch.schema.records import Incident, ReplayOrder, ReplayResult, to_json
+from stepwatch.schema.records import Action, Incident, ReplayOrder, ReplayResult, to_json
 from stepwatch.settings import Settings
 
 MOST_DRY_RUNS = 4
@@ -119,6 +119,8 @@ class Replay:
                 self._dry_runs += 1
                 return
             self.probe.gate.nonfinite.confirm_suspect()
+            if spiked := self._verdicts.spiked(step):
+                self._conclude(spiked)
             self._passed()
 
     def fault(self, report: Report) -> Incident:
@@ -130,6 +132,9 @@ class Replay:
 
     def repeat(self, incident: Incident) -> None:
         """The first fault ends a replay."""
+
+    def acted(self, incident: Incident, action: Action) -> None:
+        """A replay does not recover."""
 
     def follow(self, incident: Incident) -> None:
         """A replay has one rank."""

@@ -6,8 +6,10 @@ from pathlib import Path
 
 from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.runtime import sites
+from stepwatch.probe.step.live_step import LiveStep
 from stepwatch.rules.registry import rule_named
 from stepwatch.schema.records import Manifest, ReplayResult
+from stepwatch.text.explanation import rounded
 
 _MENDED = "the snapshot is from after the harm was done, so its NaN and Inf values were reset first"
 
@@ -41,6 +43,20 @@ class Verdicts:
         if finding.rule.name == incident.rule and same_line and same_op and same_error:
             return ReplayResult(reproduced=True, verdict="reproduced", reason=what)
         return self.failed(f"the step fails in another way: {what}")
+
+    def spiked(self, step: LiveStep) -> ReplayResult | None:
+        """None unless the snapshot is of a spike, and the step has leapt again."""
+        if (spike := self._manifest.spike) is None:
+            return None
+        scale = (step.loss_scale and step.loss_scale.first) or 1.0
+        norms = [step.gradients.total() / scale] if step.gradients else []
+        value = max(norms if spike.quantity != "loss" else [loss.first or 0 for loss in step.losses], default=None)
+        if value is None or value <= spike.threshold:
+            return None
+        if self._manifest.weights == "left-out":
+            return self.failed(f"the snapshot holds no weights, so a {spike.quantity} of {rounded(value)} proves nothing")
+        reason = f"{self._incident.rule}: the {spike.quantity} is {rounded(value)}"
+        return ReplayResult(reproduced=True, verdict="reproduced", reason=reason)
 
     def passed(self) -> ReplayResult:
         manifest, doubts = self._manifest, list(dict.fromkeys(self.doubts))

@@ -25,11 +25,19 @@ def demo(
     port: Port = None,
     browser: Browser = True,
     webhook: Webhook = None,
+    on_fault: Annotated[
+        str | None,
+        typer.Option(
+            metavar="recover|skip|report",
+            help="Run the second demo, in which a few images are corrupt. With recover, the run is saved.",
+        ),
+    ] = None,
 ) -> None:
     """Train a small network that breaks in epoch 3."""
-    from stepwatch.cli.demo import run_demo
+    from stepwatch.cli.demo import WITH_A_BUG, WITH_CORRUPT_DATA, run_demo
 
-    run_demo(load_choices(name="demo", on_fault="report", capture="full", webhook=webhook), dashboard, port, browser)
+    choices = load_choices(name="demo", on_fault=on_fault or "report", capture="full", webhook=webhook)
+    run_demo(WITH_CORRUPT_DATA if on_fault else WITH_A_BUG, choices, dashboard, port, browser)
 
 
 def dashboard(

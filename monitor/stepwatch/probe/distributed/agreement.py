@@ -52,7 +52,9 @@ class Agreement:
             self._has_counted = True
             self.is_unanimous = board.wait(lambda: board.add(roll) >= board.size)
 
-    def after_backward(self, gradients: Sequence[Tensor], norms: Norms, models: Iterable[Model], *, is_wrapped: bool) -> None:
+    def after_backward(
+        self, gradients: Sequence[Tensor], norms: Norms, models: Iterable[Model], *, is_wrapped: bool
+    ) -> None:
         """`models` are those whose graphs it went through. If wrapped in DDP, their gradients are averaged by now."""
         self.has_ranks = self._board.size > 1
         if not self.has_ranks:

@@ -54,7 +54,9 @@ class Verdicts:
         if value is None or value <= spike.threshold:
             return None
         if self._manifest.weights == "left-out":
-            return self.failed(f"the snapshot holds no weights, so a {spike.quantity} of {rounded(value)} proves nothing")
+            return self.failed(
+                f"the snapshot holds no weights, so a {spike.quantity} of {rounded(value)} proves nothing"
+            )
         reason = f"{self._incident.rule}: the {spike.quantity} is {rounded(value)}"
         return ReplayResult(reproduced=True, verdict="reproduced", reason=reason)
 

@@ -1,0 +1,167 @@
+"""on_fault = recover."""
+
+import copy
+import json
+import math
+import re
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from stepwatch import TrainingStopped
+from stepwatch.probe.faults import good_states
+from support import trainers
+from support.regression import error_of, rate_leaps, readings, regress, regressor
+from support.watching import classification, is_finite, loader_of, same_weights
+
+RANKS = Path(__file__).parents[1] / "scripts" / "recovering_ranks.py"
+GOOD_ENOUGH = 0.08
+
+
+@pytest.fixture(autouse=True)
+def copies_at_fixed_steps(monkeypatch):
+    monkeypatch.setattr(good_states, "TIME_BUDGET", math.inf)
+
+
+def actions(watched):
+    return [(action.step, action.kind) for incident in watched.incidents for action in incident.actions]
+
+
+def test_a_healthy_run_is_bit_identical(watch):
+    def train():
+        return regress(regressor(norm=True), loader_of(*readings(), shuffle=True), accumulation=2)
+
+    watched = watch(train, on_fault="recover")
+    assert same_weights(watched.result, train())
+    assert watched.incidents == []
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+def test_a_spike_is_dropped_as_if_its_batch_were_not_there(watch, scaled):
+    x, y = readings()
+    x[803, 0], y[803] = 30, -9999
+
+    def train(batches):
+        return regress(regressor(norm=True), batches, scaler=torch.amp.GradScaler("cpu") if scaled else None)
+
+    watched = watch(lambda: train(loader_of(x, y)), on_fault="recover")
+    without = train([batch for number, batch in enumerate(loader_of(x, y), 1) if number != 101])
+    watched.result[1].num_batches_tracked.copy_(without[1].num_batches_tracked)
+    assert same_weights(watched.result, without)
+    assert actions(watched) == [(101, "dropped")]
+
+
+def test_bad_samples_stay_out_and_are_listed_for_the_next_run(watch, capsys):
+    x, y = readings(640)
+    y[403], x[77, 1] = -9999, math.nan
+
+    def train():
+        return regress(regressor(), loader_of(x, y), epochs=3, accumulation=2)
+
+    watched = watch(train, on_fault="recover")
+    assert sorted((each.samples, each.occurrences) for each in watched.incidents) == [([77], 1), ([403], 1)]
+    assert error_of(watched.result) < 2 * GOOD_ENOUGH
+    said = capsys.readouterr().err
+    assert "at step 52, recover dropped the update, and leaves sample 403 out from now on" in said
+    assert watch(train, exclude=re.search(r"--exclude (/\S+|\w:\S+)", said)[1]).incidents == []
+
+
+def test_a_rollback_puts_back_the_weights_the_buffers_the_optimizer_and_the_scaler(watch):
+    model, scaler, states = regressor(norm=True), torch.amp.GradScaler("cpu", 2.0, growth_interval=7), {}
+
+    def before_step(step, optimizer):
+        rate_leaps(100, 101)(step, optimizer)
+        parts = [dict(model.named_parameters()), optimizer.state_dict()["state"], dict(model.named_buffers())]
+        states[step] = copy.deepcopy([*parts, scaler.get_scale()])
+
+    watched = watch(
+        lambda: regress(model, loader_of(*readings()), scaler=scaler, before_step=before_step), on_fault="recover"
+    )
+    (action,) = watched.incidents[0].actions
+    assert (action.kind, action.step, action.text[-7:]) == ("rolled back", 124, "step 91")
+    torch.testing.assert_close(states[125][:2], states[91][:2], rtol=0, atol=0)
+    # The copy was taken after that step's forward pass, and the scaler has since counted one more step.
+    torch.testing.assert_close(states[125][2:], states[92][2:], rtol=0, atol=0)
+
+
+def spoil_the_optimizer(step, optimizer):
+    if step == 100:
+        next(iter(optimizer.state.values()))["exp_avg"][0, 0] = math.nan
+
+
+def spoil_a_weight(step, optimizer):
+    if step == 100:
+        optimizer.param_groups[0]["params"][2].mul_(300)
+
+
+@pytest.mark.parametrize("harm", [spoil_the_optimizer, spoil_a_weight])
+def test_poisoned_state_is_rolled_back(watch, harm):
+    watched = watch(lambda: regress(regressor(), loader_of(*readings()), before_step=harm), on_fault="recover")
+    assert [kind for _, kind in actions(watched)] == ["rolled back"]
+    assert error_of(watched.result) < GOOD_ENOUGH
+
+
+def test_it_gives_up_with_good_weights_when_the_harm_keeps_coming_back(watch):
+    model = regressor()
+    watched = watch(
+        lambda: regress(model, loader_of(*readings()), epochs=2, before_step=rate_leaps(100)),
+        on_fault="recover",
+        raises=TrainingStopped,
+    )
+    assert re.search("the harm came back after 2 rollbacks.*the learning rate rose from 0.01 to 3", str(watched.error))
+    assert [kind for _, kind in actions(watched)][-1] == "gave up"
+    assert error_of(model) < GOOD_ENOUGH
+
+
+def test_it_gives_up_when_the_share_of_bad_samples_shows_a_bug(watch):
+    x, y = readings()
+    x[3::12, 0] = math.nan
+    watched = watch(lambda: regress(regressor(), loader_of(x, y)), on_fault="recover", raises=TrainingStopped)
+    assert "9% of the samples are bad" in str(watched.error)
+
+
+def test_with_no_room_for_copies_it_says_so_and_still_drops_spikes(watch, monkeypatch, capsys):
+    monkeypatch.setenv("STEPWATCH_ROLLBACK_MEMORY_MB", "0.001")
+    x, y = readings()
+    y[803] = -9999
+    assert actions(watch(lambda: regress(regressor(), loader_of(x, y)), on_fault="recover")) == [(101, "dropped")]
+    assert capsys.readouterr().err.count("recover cannot roll back: it needs") == 1
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("train", [trainers.with_lightning, trainers.with_ignite, trainers.with_transformers])
+def test_under_a_trainer(watch, tmp_path, monkeypatch, train):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(trainers, "network", lambda: torch.nn.Linear(6, 4))
+    job = trainers.Job(tmp_path)
+    features, labels = job.training = classification(320)
+    features[[100, 200, 300]] *= -1e5
+    watched = watch(lambda: train(job), on_fault="recover")
+    (spike,) = watched.incidents
+    assert sorted(spike.samples) == [100, 200, 300]
+    assert {action.kind for action in spike.actions} == {"dropped"}
+    assert is_finite(watched.result)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the ranks are forked")
+def test_all_ranks_act_together(workspace):
+    done = workspace.python(RANKS)
+    assert done.returncode == 0, done.stderr
+    first, second = (json.loads((workspace.folder / f"outcomes-{rank}.json").read_text()) for rank in (0, 1))
+    assert first == second
+    assert first["healthy"] == first["bare"]
+    assert all(outcome["loss"] < GOOD_ENOUGH for outcome in first.values())
+    assert [name for name, outcome in first.items() if outcome["error"]] == ["schedule"]
+    found = {
+        each["run_name"]: (each["samples"], sorted({action["kind"] for action in each["actions"]}))
+        for each in workspace.incidents()
+        if each["rule"] != "divergence"
+    }
+    assert found == {
+        "spike": ([803], ["dropped"]),
+        "nan": ([803], []),
+        "glitch": ([], ["rolled back"]),
+        "schedule": ([], ["gave up", "rolled back"]),
+    }

@@ -1,0 +1,165 @@
+"""loss-spike: its cause is proved, and a run that only looks alike stays quiet."""
+
+import json
+import math
+import random
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.data import DataLoader
+
+from stepwatch.probe.stats.levels import Level
+from stepwatch.text.explanation import explain
+from support.regression import rate_leaps, readings, regress, regressor
+from support.watching import loader_of, same_weights
+
+
+def spikes(watched):
+    return [incident for incident in watched.incidents if incident.rule == "loss-spike"]
+
+
+def with_sentinels(*samples):
+    x, y = readings()
+    y[[*samples]] = -9999
+    return x, y
+
+
+@pytest.mark.parametrize("options", [{}, {"accumulation": 4}, {"scaler": True}], ids=str)
+def test_an_outlying_target_is_named_and_the_run_is_untouched(watch, options):
+    def train():
+        scaler = {"scaler": torch.amp.GradScaler("cpu")} if "scaler" in options else {}
+        return regress(regressor(), loader_of(*with_sentinels(803)), **options | scaler)
+
+    watched = watch(train)
+    (spike,) = spikes(watched)
+    assert (spike.step, spike.samples, spike.field, spike.severity) == (101, [803], "1", "warning")
+    assert "holds -9999, where the 100 batches before it lay in" in spike.summary
+    assert "without it, the loss is" in explain(spike)
+    assert same_weights(watched.result, train())
+
+
+def test_repeats_are_one_incident_and_the_samples_of_a_batch_are_ranked(watch):
+    x, y = with_sentinels(643, 1100)
+    y[645] = -30_000
+    (spike,) = spikes(watch(lambda: regress(regressor(), loader_of(x, y))))
+    assert (spike.samples, spike.occurrences) == ([645, 643, 1100], 2)
+    assert "their shares of the excess loss, largest cause first: 90%, 10%" in spike.evidence
+
+
+def test_a_spike_that_shows_only_in_the_gradient(watch):
+    class Periodic(nn.Linear):
+        def forward(self, x):
+            return super().forward(x).sin()
+
+    x, y = readings()
+    x[803, 2] = 1e7
+    (spike,) = spikes(watch(lambda: regress(nn.Sequential(Periodic(6, 8), nn.Linear(8, 1)), loader_of(x, y))))
+    assert (spike.samples, spike.summary[:23]) == ([803], "the gradient norm leapt")
+
+
+@pytest.mark.parametrize("documents", [1, 3], ids=["one-in-a-batch", "packed"])
+def test_a_document_of_ordinary_tokens_in_no_order(watch, documents):
+    torch.manual_seed(0)
+    texts = (torch.randint(16, (130 * documents, 1)) + torch.randint(1, 3, (130 * documents, 40)).cumsum(1)) % 16
+    texts[bad := 120 * documents + 1] = torch.randint(16, (40,))
+
+    def train():
+        model = nn.Embedding(16, 16)
+        optimizer = torch.optim.Adam(model.parameters(), 0.1)
+        for tokens in DataLoader([*texts], documents, collate_fn=lambda rows: torch.cat(rows)[None]):
+            optimizer.zero_grad()
+            F.cross_entropy(model(tokens[0, :-1]), tokens[0, 1:]).backward()
+            optimizer.step()
+
+    (spike,) = spikes(watch(train))
+    assert (spike.samples, spike.field) == ([bad], None)
+
+
+def test_with_no_loader_a_bad_target_is_found_by_its_row(watch):
+    x, y = with_sentinels(803)
+    batches = ((x[at : at + 8], y[at : at + 8]) for at in range(0, len(x), 8))
+    (spike,) = spikes(watch(lambda: regress(regressor(), batches)))
+    assert (spike.rows, spike.samples) == ([3], [803])
+
+
+def test_a_leap_of_the_learning_rate_blames_no_sample(watch):
+    (spike,) = spikes(watch(lambda: regress(regressor(), loader_of(*readings()), before_step=rate_leaps(100))))
+    assert (spike.samples, spike.suspects) == ([], [])
+    assert "leapt at step 101" in spike.summary
+    assert "the learning rate rose from 0.01 to 3" in spike.summary
+    assert "with the present weights it has" in explain(spike)
+    assert "the weights that grew most" in explain(spike)
+
+
+def test_an_outlier_that_the_loss_ignores_is_not_blamed_for_a_leap(watch):
+    x, y = readings()
+    unused = torch.rand(len(x))
+    unused[803] = 1e6
+
+    def train():
+        batches = (batch[:2] for batch in loader_of(x, y, unused))
+        regress(regressor(), batches, before_step=rate_leaps(100))
+
+    assert [spike.samples for spike in spikes(watch(train))] == [[]]
+
+
+def test_a_new_task_and_a_layer_that_is_reset_are_no_spikes(watch):
+    def train():
+        model, (x, y) = regressor(), readings(2000)
+        y[1400:] = 1 - y[1400:]
+        regress(model, loader_of(x, y), before_step=lambda step, _: step == 90 and model[2].reset_parameters())
+
+    assert spikes(watch(train)) == []
+
+
+def test_the_rule_can_be_switched_off(watch, monkeypatch):
+    monkeypatch.setenv("STEPWATCH_RULES", "loss-spike=off")
+    assert spikes(watch(lambda: regress(regressor(), loader_of(*with_sentinels(803))))) == []
+
+
+SERIES = {
+    "log-normal": lambda rng: rng.lognormvariate(0, 1.5),
+    "power law": lambda rng: rng.paretovariate(2),
+    "either sign": lambda rng: rng.gauss(0, 1) * rng.expovariate(1),
+    "mostly 0": lambda rng: max(0, rng.gauss(-0.5, 1)),
+    "always 0": lambda rng: 0.0,
+}
+
+
+@pytest.mark.parametrize("name", SERIES)
+def test_a_heavy_tail_stays_within_the_limit_and_a_sentinel_does_not(name):
+    rng, level = random.Random(0), Level(1.5, 1)
+    for number in range(100):
+        block = [SERIES[name](rng) for _ in range(32)]
+        assert number < 2 or max(block) <= level.limit
+        level.learn(block)
+    assert level.limit == math.inf if name == "always 0" else level.limit < 1e6
+
+
+SCRIPT = """
+    import torch
+    from torch.utils.data import DataLoader, TensorDataset
+
+    torch.manual_seed(0)
+    x = torch.randn(400, 4)
+    y = x.sum(1, keepdim=True) + torch.randn(400, 1) / 5
+    y[303] = -9999
+    model = torch.nn.Linear(4, 1)
+    for x, y in DataLoader(TensorDataset(x, y), 8):
+        model.zero_grad()
+        (model(x) - y).square().mean().backward()
+        for weight in model.parameters():
+            weight.data -= 0.05 * weight.grad
+"""
+
+
+def test_a_spike_replays_until_it_is_mended(workspace):
+    workspace.write("train.py", SCRIPT)
+    said = workspace.stepwatch("run", "train.py").stderr
+    (spike,) = workspace.incidents()
+    assert f"stepwatch replay {spike['id'][:8]}" in said
+    assert json.loads(workspace.stepwatch("replay", "--json", "last").stdout)["verdict"] == "reproduced"
+    workspace.write("train.py", SCRIPT.replace("- y)", "- y.clamp(-9, 9))"))
+    assert json.loads(workspace.stepwatch("replay", "--json", "last").stdout)["verdict"] == "no longer fails"

@@ -54,7 +54,7 @@ def test_a_spike_is_dropped_as_if_its_batch_were_not_there(watch, scaled):
 
 
 def test_bad_samples_stay_out_and_are_listed_for_the_next_run(watch, capsys):
-    x, y = readings(640)
+    x, y = (part[:640] for part in readings())
     y[403], x[77, 1] = -9999, math.nan
 
     def train():
@@ -136,7 +136,7 @@ def test_under_a_trainer(watch, tmp_path, monkeypatch, train):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(trainers, "network", lambda: torch.nn.Linear(6, 4))
     job = trainers.Job(tmp_path)
-    features, labels = job.training = classification(320)
+    features, _ = job.training = classification(320)
     features[[100, 200, 300]] *= -1e5
     watched = watch(lambda: train(job), on_fault="recover")
     (spike,) = watched.incidents

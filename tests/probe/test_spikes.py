@@ -35,7 +35,7 @@ def test_an_outlying_target_is_named_and_the_run_is_untouched(watch, options):
     watched = watch(train)
     (spike,) = spikes(watched)
     assert (spike.step, spike.samples, spike.field, spike.severity) == (101, [803], "1", "warning")
-    assert "holds -9999, where the 100 batches before it lay in" in spike.summary
+    assert "holds -9999, where 100 batches before it lay in" in spike.summary
     assert "without it, the loss is" in explain(spike)
     assert same_weights(watched.result, train())
 

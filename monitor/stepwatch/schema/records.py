@@ -200,7 +200,7 @@ class SourceLine(Struct):
     source: Text
 
 
-class Action(Struct, frozen=True, order=True):
+class Action(Struct, frozen=True):
     """What `on_fault="recover"` did about an incident."""
 
     step: Count

@@ -22,7 +22,7 @@ def merged(known: Incident, told: Incident) -> Incident:
         kept = msgspec.structs.replace(kept, samples=[*dict.fromkeys(samples)], sample_names=[*dict.fromkeys(names)])
     return msgspec.structs.replace(
         kept,
-        actions=sorted({*known.actions, *told.actions}),
+        actions=sorted(dict.fromkeys([*known.actions, *told.actions]), key=lambda action: action.step),
         ranks=sorted({*known.ranks, *told.ranks}),
         skipped_samples=sorted({*known.skipped_samples, *told.skipped_samples}),
         occurrences=max(known.occurrences, told.occurrences),

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import math
+import statistics
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from stepwatch.schema.records import Memory, Phase, Step
 
+OUTLYING_WIDTHS = 10
+_FIRST_BATCHES = 5
+_RARE_COUNT, _RARE_SHARE = 3, 0.05
 _WARM_UP_BATCHES = 3
 _MOST_FIELDS = 1024
 
@@ -35,11 +39,48 @@ class Span:
 
 
 @dataclass
+class OrdinarySpan(Span):
+    """A field's range without its rare outliers, so that one of them cannot hide the next."""
+
+    _first: list[tuple[float, float]] = field(default_factory=list)
+    _outliers: int = 0
+
+    def add(self, low: float, high: float, count: int = 1) -> None:
+        if self.low <= low and high <= self.high:
+            self.count += count
+        elif not math.isfinite(high - low):
+            return
+        elif not self.count:
+            self._first.append((low, high))
+            if len(self._first) == _FIRST_BATCHES:
+                lows, highs = zip(*self._first, strict=True)
+                super().add(statistics.median(lows), statistics.median(highs), 0)
+                self.count = sum(self._take(*each) for each in self._first)
+        else:
+            self.count += self._take(low, high)
+
+    def distance(self, value: Any) -> Any:
+        """How far outside it a value lies, or each value of a tensor, in multiples of its width."""
+        # A field that has been constant, such as a reward that is rarely given, has shown nothing of its scale.
+        width, middle = (self.high - self.low) or max(abs(self.high), 10), (self.high + self.low) / 2
+        return (abs(value - middle) - (self.high - middle)) / width
+
+    def _take(self, low: float, high: float) -> bool:
+        if max(self.distance(low), self.distance(high)) > OUTLYING_WIDTHS:
+            self._outliers += 1
+            if self._outliers <= _RARE_COUNT + _RARE_SHARE * self.count:
+                return False
+        super().add(low, high, 0)
+        return True
+
+
+@dataclass
 class Usual:
     batches: int = 0
     total_bytes: int = 0
     largest_shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
     fields: dict[str, Span] = field(default_factory=dict)
+    ordinary: dict[str, OrdinarySpan] = field(default_factory=dict)
     labels: Span = field(default_factory=Span)
     output_had_nan: bool = False
     early_memory: tuple[int, Memory] | None = None
@@ -66,9 +107,10 @@ class History:
                     usual.largest_shapes[name] = tuple(shape)
         for name, stats in record.fields.items():
             if name not in usual.fields and len(usual.fields) < _MOST_FIELDS:
-                usual.fields[name] = Span()
+                usual.fields[name], usual.ordinary[name] = Span(), OrdinarySpan()
             if span := usual.fields.get(name):
                 span.add(stats.min, stats.max)
+                usual.ordinary[name].add(stats.min, stats.max)
         labels = record.labels
         if labels and labels.kind == "classes" and labels.values and not labels.out_of_range:
             top = min(labels.values[-1] + labels.width, labels.classes or math.inf) - 1

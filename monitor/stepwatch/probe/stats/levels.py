@@ -15,6 +15,7 @@ WINDOW = 128
 SPREADS_TO_THE_LIMIT = 5
 SPREAD_DECAY = 0.98
 """For each block. A run that was once erratic gets the benefit of the doubt for some thousands of steps."""
+_SHORT_BLOCK = 8
 _SIGNED_SPREAD = math.log(2)
 
 
@@ -45,10 +46,12 @@ class Level:
         if not is_signed:
             # From each value to the next, so that a trend does not count as variation.
             rises = sorted(later / value for value, later in itertools.pairwise(block) if value > 0)
-            self._spread = max(math.log(max(_quantile(rises or [1], 0.9), 1)), self._spread * SPREAD_DECAY)
+            # Two spikes in a short first block would pass for its variation, which must not be remembered.
+            earlier = self._spread * SPREAD_DECAY if len(window) - len(block) > _SHORT_BLOCK else 0
+            self._spread = max(math.log(max(_quantile(rises or [1], 0.9), 1)), earlier)
         spread = max(self._spread, _SIGNED_SPREAD * is_signed)
         reach = self.times(self.median, max(math.exp(min(SPREADS_TO_THE_LIMIT * spread, 100)), 1.5) * self._patience)
-        reach = min(reach, max(self.times(high, 1000), 10 * self.start) * self._patience)
+        reach = min(reach, max(self.times(_quantile(window, 0.6), 1000), 10 * self.start) * self._patience)
         self.top = next((value for value in reversed(window) if value <= reach), self.median)
         # Nothing can be said of a series that has been 0 throughout.
         self.bar = self.times(self.top, self._margin) if self.top > self.origin else math.inf

@@ -107,6 +107,9 @@ def _explain(rerun: Rerun, origin: Origin, symptom: Symptom, fails: Callable[[Ou
         finding = from_batch
     elif origin.kind != "op":
         _blame_the_outside(finding, scene, origin)
+        if origin.fields and scene.step.batches:
+            # The batch has picked those values, as a loader of indices does.
+            _blame_samples(finding, rerun, origin, fails)
     else:
         cause = cause_of(origin)
         finding.summary, finding.fix, harmless = cause.text, cause.fix, cause.is_harmless
@@ -150,7 +153,7 @@ def _blame_the_outside(finding: Finding, scene: Scene, origin: Origin) -> None:
         "look at where the tensors on this line come from: NumPy code, stored data, a hidden state or a running value"
     )
     batch = scene.step.batches[0] if scene.step.batches else None
-    may_be_the_batch = bool(origin.fields) or scene.step.may_disguise_its_batch
+    may_be_the_batch = not origin.fields and scene.step.may_disguise_its_batch
     if batch and may_be_the_batch and origin.along_axes and len(origin.along_axes[0]) == batch.size:
         ownership = ownership_of(batch)
         positions = next(iter(ownership.suggested(origin.along_axes)), [])

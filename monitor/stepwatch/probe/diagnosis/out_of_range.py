@@ -39,7 +39,6 @@ def diagnose(scene: Scene, goal: Goal, violation: Violation, finding: Finding) -
         if violation.seen is None:
             fill_in(violation, condition.tensor, condition.broken())
         violation.module = tracer.module or violation.module
-        finding.innermost = tracer.innermost
         trace = tracer.trace_of(condition.tensor)
         is_data = violation.role in ("target", "label") or (not rerun.fields and condition.tensor.dim() > 1)
         may_be_the_batch = not trace.is_made_from_nothing and (is_data or scene.step.may_disguise_its_batch)

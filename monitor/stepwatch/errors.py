@@ -13,6 +13,13 @@ class TrainingStopped(RuntimeError):
     """Raised into the training loop by `on_fault="stop"`, and by `"skip"` when it has to give up."""
 
 
+class StoppedOnRequest(TrainingStopped):
+    """Someone has used `stepwatch stop`, or the dashboard's button."""
+
+    def __init__(self, message: str = "the run was stopped with `stepwatch stop` or from the dashboard") -> None:
+        super().__init__(message)
+
+
 def suggestion(mistyped: str, names: list[str]) -> str:
     import difflib
 

@@ -5,7 +5,7 @@ import re
 
 from playwright.sync_api import expect
 
-from stepwatch.schema.records import Labels, Layer, Memory, Stats, new_id
+from stepwatch.schema.records import Envelope, Labels, Layer, Memory, Stats, new_id
 from stepwatch.schema.vitals import Frame, Stack
 
 HOSTILE = "<img src=x onerror=alert(1)> ![a](/a.png) [b](/b) **c** :red[d] $e$ :smile: `f` 训练"
@@ -380,3 +380,15 @@ def test_a_page_says_that_the_daemon_is_away_and_recovers(site, feed, visit):
     expect(page.locator(".figures")).to_contain_text("step 11")
     expect(page.get_by_text("The daemon is away")).to_have_count(0)
     expect_axis(chart(page, "Field x8"), "Y", "log scale")
+
+
+def test_a_live_run_is_stopped_after_a_question(feed, client, visit):
+    run = feed().steps(range(5))
+    heartbeat = Envelope(run=run.run, process=new_id())
+    page = visit(f"/run?id={run.id}")
+    page.get_by_role("button", name="Stop run").click()
+    expect(page.get_by_text("What its script has not saved will be lost")).to_be_visible()
+    assert not client.deliver(heartbeat).stop
+    page.get_by_role("button", name="Yes, stop it").click()
+    expect(page.get_by_text("It will stop before its next update.")).to_be_visible()
+    assert client.deliver(heartbeat).stop

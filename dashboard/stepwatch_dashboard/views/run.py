@@ -11,7 +11,7 @@ from stepwatch.transport.client import Client
 from stepwatch_dashboard import address, curves, lookup, markup, zoom
 from stepwatch_dashboard.axis import StepAxis
 from stepwatch_dashboard.live import live
-from stepwatch_dashboard.views import run_curves, run_labels, run_layers, run_memory
+from stepwatch_dashboard.views import run_curves, run_labels, run_layers, run_memory, stop_button
 from stepwatch_dashboard.views.scope import Scope
 
 _TABS: dict[str, Callable[[Scope], None]] = {
@@ -46,6 +46,7 @@ def page(client: Client) -> None:
             look = curves.look_controls(disabled=tab in ("Labels", "Layers", "Machine"))
             if tab != "Machine":
                 zoom.control()
+            stop_button.show(client, detail.verdict.run)
     reached = max([1, detail.verdict.run.step, *(incident.step for incident in detail.incidents)])
     first, last = zoom.current() or (0, reached)
     axis = StepAxis(first, last, detail.epochs, detail.incidents)

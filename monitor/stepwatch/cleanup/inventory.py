@@ -64,7 +64,7 @@ def possible_launches(home: Home) -> list[Path]:
 
 
 def replies(home: Home) -> list[Path]:
-    return entries(home.replies, f"{ID}-{ID}")
+    return entries(home.replies, rf"{ID}-({ID}|stop-\d+)")
 
 
 def spool_folders(home: Home) -> list[Path]:

@@ -120,6 +120,33 @@ def check(
 
 
 @app.command()
+def weights(
+    incident_id: IncidentId,
+    output: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The file to write. The default is weights-ID.pt.")
+    ] = None,
+) -> None:
+    """Save the weights from just before a fault as an ordinary state dict, for load_state_dict."""
+    import subprocess
+
+    from stepwatch.cli.replay import snapshot_of
+
+    folder = snapshot_of(Home.current(), incident_id, lambda: read_records()[1])
+    path = output or Path(f"weights-{folder.name[:8]}.pt")
+    # In a process of its own, because the command line does without torch.
+    command = [sys.executable, "-m", "stepwatch.probe.snapshot.state_dicts", str(folder), str(path)]
+    raise typer.Exit(subprocess.run(command, check=False).returncode)
+
+
+@app.command()
+def stop(run: Annotated[str, typer.Argument(metavar="RUN", help=RUN_HELP)]) -> None:
+    """Stop a run that is in progress, before its next update."""
+    from stepwatch.cli import stopping
+
+    stopping.stop(run)
+
+
+@app.command()
 def rules() -> None:
     """List every rule, with what it finds and how to fix it."""
     from stepwatch.rules.registry import reference

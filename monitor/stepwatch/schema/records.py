@@ -208,6 +208,17 @@ class Action(Struct, frozen=True):
     text: Text
 
 
+class SavedWeights(Struct):
+    """Where the weights are that a NaN has not reached, and which checkpoints it has."""
+
+    in_snapshot: bool = False
+    last_checkpoint: Name | None = None
+    last_checkpoint_step: Count | None = None
+    ruined_checkpoints: list[Name] = []
+    saves: Count = 0
+    """How many checkpoints its process had saved, so that the latest account can be told."""
+
+
 class Incident(Struct, kw_only=True):
     id: Id
     run: Id
@@ -258,6 +269,7 @@ class Incident(Struct, kw_only=True):
     revision: Count = 0
     """Of two records with one id, the higher revision is the current one."""
     skipped_samples: list[int] = []
+    weights: SavedWeights | None = None
     actions: list[Action] = []
     replays: bool = False
     """It is a warning whose step can be replayed, as a fault's can."""
@@ -297,6 +309,8 @@ class Receipt(Struct):
     """The daemon's reply: the warnings that the delivered steps opened. Each asks for its batch."""
 
     warnings: list[Incident] = []
+    stop: bool = False
+    """Someone has asked for the run to stop."""
 
 
 class Node(Struct, omit_defaults=True):
@@ -367,6 +381,10 @@ class SavedModel(Struct, kw_only=True):
     name: str
     type: str
     keys: list[str]
+    aliases: dict[str, str] = {}
+    """The further names of tied weights, each with the one in `keys`."""
+    transient: list[str] = []
+    """The buffers that a state dict leaves out."""
     attributes: dict[str, dict[str, bool | int | float]] = {}
 
 

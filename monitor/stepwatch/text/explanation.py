@@ -6,7 +6,7 @@ import contextlib
 import math
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from stepwatch.schema.records import Action, Incident, RunSummary, SourceLine
@@ -103,6 +103,7 @@ def facts(incident: Incident) -> list[str]:
         lines.append(f"it has happened {incident.occurrences:,} times")
     if incident.skipped_samples:
         lines.append(f"updates were skipped for {listed('sample', incident.skipped_samples)}")
+    lines += _saved_weights(incident)
     if incident.epochs_from == 1 and incident.epoch and incident.epoch > 1:
         lines.append(f"epochs count from 1; a script that counts from 0 calls this epoch {incident.epoch - 1}")
     if clean := incident.compared_with:
@@ -115,6 +116,17 @@ def facts(incident: Incident) -> list[str]:
 
 def action_text(action: Action) -> str:
     return f"at step {action.step}, recover {action.text}"
+
+
+def _saved_weights(incident: Incident) -> Iterator[str]:
+    if (weights := incident.weights) is None:
+        return
+    if weights.in_snapshot:
+        yield f"the snapshot has the last weights without NaN; to save them: stepwatch weights {incident.id[:8]}"
+    if path := weights.last_checkpoint:
+        yield f"the last checkpoint without NaN is {short_path(path)}, saved at step {weights.last_checkpoint_step}"
+    if ruined := [*map(short_path, weights.ruined_checkpoints)]:
+        yield f"{listed('checkpoint', ruined)} {'was' if len(ruined) == 1 else 'were'} saved with NaN or Inf weights"
 
 
 def listed(noun: str, items: Sequence[object]) -> str:

@@ -188,6 +188,9 @@ class Client:
     def remove_run(self, run: str) -> None:
         self._call("DELETE", f"/runs/{run}")
 
+    def stop_run(self, run: str) -> None:
+        self._call("POST", f"/runs/{run}/stop")
+
     def tidy(self) -> dict[str, int]:
         return from_json(self._call("POST", "/tidy"), dict[str, int])
 

@@ -61,6 +61,8 @@ class DeliveryQueue:
         self._lock = threading.RLock()
         self._room, self._counted_at = 0.0, -float("inf")
         self.dropped_steps = 0
+        self.stopped_run: str | None = None
+        """A run that the daemon has been asked to stop."""
         self.is_answering = False
         """Whether the latest attempt reached a daemon."""
 
@@ -156,7 +158,9 @@ class DeliveryQueue:
             source = item.envelope or item.path
         try:
             if envelope := spool.read(source) if isinstance(source, Path) else source:
-                self._on_warnings(envelope.process, self._post(envelope).warnings)
+                receipt = self._post(envelope)
+                self.stopped_run = envelope.run.id if receipt.stop else self.stopped_run
+                self._on_warnings(envelope.process, receipt.warnings)
         except FileNotFoundError:
             self._forget(item)
         except OSError as error:

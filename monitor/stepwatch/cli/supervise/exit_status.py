@@ -51,6 +51,9 @@ def examine(home: Home, own: Status, run: Run, exit_: Exit, was_terminated: bool
     by_its_directory = next((report.outcome for report in reversed(reports) if report.vitals.pid == exit_.pid), None)
     if by_its_directory == "preempted" or (by_its_directory == "interrupted" and outcome == "killed"):
         outcome = by_its_directory
+    elif outcome == "failed" and {report.outcome for report in reports} - {"preempted"} == {"interrupted"}:
+        # It was asked to stop, which ends Python as any other error does.
+        outcome = "interrupted"
     is_explained = any(a.outcome == "killed" or (a.outcome == "failed" and a.is_rank) for a in reports)
     if outcome == "killed" and not is_explained:
         # It is not one of the watched processes, or it had stopped being watched.

@@ -34,10 +34,10 @@ from stepwatch.daemon.liveness import LivenessMonitor
 from stepwatch.daemon.storage.store import Store
 from stepwatch.daemon.upkeep import Upkeep
 from stepwatch.errors import StepwatchError
-from stepwatch.home import spool
+from stepwatch.home import spool, stop_requests
 from stepwatch.home.paths import Home
 from stepwatch.schema import wire
-from stepwatch.schema.records import WIRE_VERSION, to_json
+from stepwatch.schema.records import WIRE_VERSION, Envelope, Receipt, to_json
 from stepwatch.schema.summaries import StepsWanted, Topic, TrialsWanted, Window
 from stepwatch.transport.client import NotFound
 
@@ -87,7 +87,10 @@ def create_app(
         decode = wire.decode if is_msgpack else wire.decode_json
         # An incident does not queue behind other ranks' steps.
         queue = incident_queue if is_msgpack and wire.holds_incidents(body) else step_queue
-        return _json(await queue.take(len(body), lambda: parts.intake.accept(decode(body))))
+        return _json(await queue.take(len(body), lambda: accept(decode(body))))
+
+    def accept(envelope: Envelope) -> Receipt:
+        return Receipt(parts.intake.accept(envelope).warnings, stop_requests.has_come(home, envelope.run))
 
     def catch_up() -> None:
         # What has been stored can be read even while the disk is full.
@@ -130,6 +133,13 @@ def create_app(
 
     def remove_run(request: Request) -> Response:
         parts.upkeep.remove_run(known_run(request))
+        return _json({})
+
+    def stop_run(request: Request) -> Response:
+        run = store.run(known_run(request))
+        if run is None or run.status != "running":
+            raise HTTPException(409, "the run has ended already")
+        stop_requests.put(home, run)
         return _json({})
 
     def tidy(request: Request) -> Response:
@@ -201,6 +211,7 @@ def create_app(
             route("GET", "/verdicts", verdicts),
             route("GET", "/runs/{run}", run),
             route("DELETE", "/runs/{run}", remove_run),
+            route("POST", "/runs/{run}/stop", stop_run),
             route("GET", "/runs/{run}/export", export),
             route("GET", "/runs/{run}/series/{topic}", series),
             route("GET", "/runs/{run}/samples", samples),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import msgspec
 
 from stepwatch.rules.registry import rule_named
-from stepwatch.schema.records import Incident, Run, RunSummary
+from stepwatch.schema.records import Incident, Run, RunSummary, SavedWeights
 
 _GRAVITY = ("running", "finished", "interrupted", "preempted", "failed", "killed")
 
@@ -23,11 +23,20 @@ def merged(known: Incident, told: Incident) -> Incident:
     return msgspec.structs.replace(
         kept,
         actions=sorted(dict.fromkeys([*known.actions, *told.actions]), key=lambda action: action.step),
+        weights=_merged_weights(known.weights, told.weights),
         ranks=sorted({*known.ranks, *told.ranks}),
         skipped_samples=sorted({*known.skipped_samples, *told.skipped_samples}),
         occurrences=max(known.occurrences, told.occurrences),
         revision=max(known.revision, told.revision),
     )
+
+
+def _merged_weights(known: SavedWeights | None, told: SavedWeights | None) -> SavedWeights | None:
+    """One rank may hold the snapshot while another saves the checkpoints."""
+    if not (known and told):
+        return known or told
+    latest = told if told.saves >= known.saves else known
+    return msgspec.structs.replace(latest, in_snapshot=known.in_snapshot or told.in_snapshot)
 
 
 def merge_run(stored: RunSummary, told: Run) -> None:

@@ -136,6 +136,15 @@ class Model:
             else {p: b for p, b in buffers.items() if b is not None}
         )
 
+    def state_dict_layout(self) -> tuple[dict[str, str], list[str]]:
+        """How its state dict differs from `state`: the further names of shared tensors, and what it leaves out."""
+        module, first_names = self.module(), {id(tensor): path for path, tensor in self.state().items()}
+        kept = {} if module is None else {_clean(path): t for path, t in torch_compat.persistent_tensors(module)}
+        names = {path: first_names[id(tensor)] for path, tensor in kept.items() if id(tensor) in first_names}
+        return {p: first for p, first in names.items() if p != first}, [
+            p for p in first_names.values() if p not in kept
+        ]
+
     def began_nonfinite(self, path: str) -> bool:
         """True of masks and of "best so far" values, which hold Inf on purpose."""
         names, norms = self._at_first

@@ -7,6 +7,7 @@ from typing import SupportsFloat
 
 from torch import Tensor
 
+from stepwatch.errors import StoppedOnRequest
 from stepwatch.probe.capture.models import Models
 from stepwatch.probe.core.backward_passes import BackwardPasses
 from stepwatch.probe.core.fetches import Fetches
@@ -72,6 +73,12 @@ class Probe:
                 work(*args)
             finally:
                 self.state.leave(before, self.bad_values.pending or self.policy.interruption)
+
+    def ask_to_stop(self) -> None:
+        """From any thread. Where no update passes our hooks, the next hook of any kind raises."""
+        self.updates.stop_request.note()
+        if self.tracker.trained_last and (self.policy.sees_updates is False or not self.models.newest_optimizer()):
+            self.policy.interrupt(StoppedOnRequest())
 
     def note_error(self, error: BaseException) -> None:
         self.exceptions.note(error, self.tracker.current, self.steps.tape)

@@ -7,11 +7,13 @@ from typing import SupportsFloat
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from stepwatch.errors import StoppedOnRequest
 from stepwatch.probe.capture.models import parameters_of
 from stepwatch.probe.core.optimizer_turns import OptimizerTurns
 from stepwatch.probe.core.shared import Shared
 from stepwatch.probe.core.steps import Steps
 from stepwatch.probe.distributed.replicas import Replicas
+from stepwatch.probe.distributed.stop_request import StopRequest
 from stepwatch.probe.faults.recovery import Recovery
 from stepwatch.probe.runtime.torch_compat import cuda_has_started, is_tracing
 from stepwatch.probe.sampling.updates import UpdateWatch
@@ -25,6 +27,7 @@ class Updates:
         self._policy, self._agreement = context.policy, context.policy.agreement
         self._watch, self._replicas, self._state = watch, replicas, context.call_state
         self._recovery = Recovery(context, steps.gate.spikes, shared.exclusions)
+        self.stop_request = StopRequest(shared.reports.claims.board)
         self._cleared: set[int] = set()
         self._turns = OptimizerTurns(self._models)
 
@@ -48,6 +51,8 @@ class Updates:
         gate, policy, step = self._gate, self._policy, self._tracker.trained_last
         is_due = gate.checks or gate.bad_values.pending or gate.nonfinite.suspect or step is None or step.sample
         if is_due or policy.intervenes or self._agreement.is_open or not policy.sees_updates or self._state.is_on:
+            return False
+        if self.stop_request.has_come:
             return False
         self._models.see_optimizer(optimizer)
         self._state.leave_for_update(self._state.within)
@@ -78,6 +83,8 @@ class Updates:
             gate.nonfinite.before_update(optimizer)
         if policy.recovers and step and not policy.interruption:
             self._recovery.before_update(step, scaler)
+        if self.stop_request.has_come and self.stop_request.is_due(self._tracker.updates):
+            policy.interrupt(StoppedOnRequest())
         if step and step.sample and not step.updated:
             step.sample.before_update(optimizer)
         if policy.intervenes and is_certain and not policy.interruption:

@@ -18,6 +18,7 @@ from stepwatch.probe.hooks.compiler import hook_compiler
 from stepwatch.probe.hooks.forward import hook_forward
 from stepwatch.probe.hooks.loader import hook_loaders
 from stepwatch.probe.hooks.optimizer import hook_updates
+from stepwatch.probe.hooks.saving import OnSaved, hook_saving
 from stepwatch.probe.hooks.threads import Threads
 from stepwatch.probe.runtime import torch_compat
 from stepwatch.probe.runtime.patches import Function, Patches
@@ -31,7 +32,8 @@ def _say_what_is_off() -> None:
 
 
 class Hooks:
-    def __init__(self, threads: Threads, in_loader_worker: Callable[[], None]) -> None:
+    def __init__(self, threads: Threads, in_loader_worker: Callable[[], None], on_saved: OnSaved | None = None) -> None:
+        self._on_saved = on_saved
         self._threads, self._in_loader_worker, self._patches = threads, in_loader_worker, Patches()
 
     def install(self) -> None:
@@ -40,6 +42,8 @@ class Hooks:
         hook_forward(patches, threads)
         hook_backward(patches, threads)
         hook_updates(patches, threads)
+        if self._on_saved:
+            hook_saving(patches, threads, self._on_saved)
         if torch_compat.Feature.LOADERS not in torch_compat.missing:
             hook_loaders(patches, threads, self._in_loader_worker)
         if torch.distributed.is_available():

@@ -83,6 +83,7 @@ class _Checkpoints:
 
     def saved(self, path: object, position: int) -> None:
         identity.note_checkpoint(self._run.home, str(path), position, self._run.checkpoint())
+        self._run.checkpoint_saved(path)
 
     def resumed(self, path: object | None, position: int, batches: int) -> None:
         known = None if path is None else identity.checkpoint_at(self._run.home, str(path), position)

@@ -46,14 +46,20 @@ class Job:
     ) -> None:
         self._home, self._recorder = home, recorder
         self.sender = Sender(
-            home, run, rank, settings.rules, lambda: self._reporter.buffer.catch_up(), lambda: self._heartbeat.vitals()
+            home,
+            run,
+            rank,
+            settings.rules,
+            lambda: self._reporter.buffer.catch_up(),
+            lambda: self._heartbeat.vitals(),
+            self._ask_to_stop,
         )
         self._reporter: Reporter = Reporter(home, settings, self.sender, on_incident, self._describe_early)
         self.threads = Threads(
             Shared(settings, self._reporter, exclusions=exclusions, describe=self._describe), steps, number
         )
         self._heartbeat: Heartbeat = Heartbeat(home, self.sender, self.threads.shared.progress)
-        self._hooks = Hooks(self.threads, in_loader_worker)
+        self._hooks = Hooks(self.threads, in_loader_worker, self._reporter.checkpoint_saved)
         self._unshown: str | None = None
         """The explanation of an error, until something has printed it."""
 
@@ -118,6 +124,9 @@ class Job:
                 probe = self.threads.that_met(error) or self.threads.main()
                 self.threads.work_with(probe, "reporting an error", lambda: self._explain(probe, error, as_note))
 
+    def checkpoint_saved(self, path: object) -> None:
+        self._reporter.checkpoint_saved(path, self.threads.steps)
+
     def show_explanation(self) -> None:
         if self._unshown:
             say(self._unshown)
@@ -142,6 +151,10 @@ class Job:
         """An incident may come before a trial's first step has ended."""
         if (probe := self.threads.here.probe) and probe.models.newcomer_at is not None:
             self._describe(step, probe.models)
+
+    def _ask_to_stop(self) -> None:
+        for probe in self.threads.probes:
+            probe.ask_to_stop()
 
     def _log(self, metrics: Mapping[str, SupportsFloat], complain: bool) -> None:
         probe = self.threads.main()

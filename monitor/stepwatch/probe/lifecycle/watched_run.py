@@ -9,7 +9,7 @@ from typing import SupportsFloat
 
 from msgspec.structs import replace
 
-from stepwatch.errors import StepwatchError
+from stepwatch.errors import StepwatchError, StoppedOnRequest
 from stepwatch.home import identity
 from stepwatch.home.paths import Home
 from stepwatch.probe.capture.exclusions import Exclusions
@@ -100,6 +100,9 @@ class WatchedRun:
     def mark_spent(self) -> None:
         self.is_spent = True
 
+    def checkpoint_saved(self, path: object) -> None:
+        self._job.checkpoint_saved(path)
+
     def checkpoint(self) -> identity.Checkpoint:
         run = self.place.run
         return identity.Checkpoint(run.id, run.attempt, run.name, self.probe.steps)
@@ -116,7 +119,7 @@ class WatchedRun:
         """Report the exception that ends the run or the job. The explanation goes on it as a note, or is printed."""
         if not self.is_watched:
             return
-        if isinstance(error, KeyboardInterrupt):
+        if isinstance(error, KeyboardInterrupt | StoppedOnRequest):
             self._status = "interrupted"
         elif isinstance(error, SystemExit):
             # Lightning answers Ctrl-C by exiting with status 1.

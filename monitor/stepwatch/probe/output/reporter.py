@@ -24,6 +24,7 @@ from stepwatch.probe.capture.tape import Tape
 from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.distributed.dedupe import Claims, shared_id
 from stepwatch.probe.distributed.kv_store import Board
+from stepwatch.probe.output.checkpoints import Checkpoints
 from stepwatch.probe.output.sender import Sender
 from stepwatch.probe.runtime import sites
 from stepwatch.probe.runtime.containment import contained
@@ -163,6 +164,9 @@ class Reporter:
         self._unsent: dict[str, Incident] = {}
         self._repeats_sent_at, self._began = 0.0, time.time()
         self._sources: dict[str, str] | None = None
+        self._checkpoints = Checkpoints()
+        self._harm: Incident | None = None
+        """The latest fault that has put NaN into the weights, or would have."""
 
     def adjust(self, settings: Settings) -> None:
         self.settings = settings
@@ -217,6 +221,29 @@ class Reporter:
             self.claims.announce(incident, new.step)
         return incident
 
+    def checkpoint_saved(self, target: object, step: int, is_finite: bool | None = None) -> None:
+        """A trainer tells only the path, of the weights that it has just saved into memory."""
+        if is_finite is None:
+            self._checkpoints.note_path(target, step)
+        else:
+            self._checkpoints.note(target, step, is_finite=is_finite)
+        before = self._harm.weights if self._harm else None
+        if self._describe_weights() and self._harm and (now := self._harm.weights):
+            if now.ruined_checkpoints and not (before and before.ruined_checkpoints):
+                show = f"stepwatch show {self._harm.id[:8]}"
+                say(f"stepwatch: the script has saved a checkpoint with NaN or Inf weights ({show})")
+            self.flush()
+
+    def _describe_weights(self) -> bool:
+        """Whether there is news for the fault that harmed them."""
+        with self._lock:
+            if (harm := self._harm) is None:
+                return False
+            weights = self._checkpoints.summary(in_snapshot=bool(harm.weights and harm.weights.in_snapshot))
+            if is_news := weights != harm.weights:
+                harm.weights, harm.revision, self._unsent[harm.id] = weights, harm.revision + 1, harm
+            return is_news
+
     def _subject_of_alert(self, finding: Finding) -> str:
         """One line may raise several alerts, through a helper, but also put a number or a name into each."""
         subjects, subject = self._alerts.setdefault(finding.site, []), _NUMBER.sub("", finding.summary[:LONGEST_TEXT])
@@ -226,6 +253,8 @@ class Reporter:
 
     def follow(self, incident: Incident) -> None:
         """Another rank has reported what this one has met."""
+        if incident.weights and not self._harm:
+            self._harm = incident
         if incident.ranks and self._sender.rank not in incident.ranks:
             incident.ranks = sorted([*incident.ranks, self._sender.rank])
             if incident.id not in self._followed or incident.skipped_samples:
@@ -277,6 +306,7 @@ class Reporter:
         self.flush()
 
     def flush(self) -> None:
+        self._describe_weights()
         self.buffer.catch_up()
         self._repeats_sent_at = time.monotonic()
         with self._lock:
@@ -294,6 +324,9 @@ class Reporter:
         if self.settings.capture != "none":
             with contained("saving a snapshot"):
                 saved = self._save_batches(incident, report)
+        if report.finding.rule.spreads and incident.phase == "train" and not (report.skipped or report.caused_by):
+            incident.weights = self._checkpoints.summary(in_snapshot=bool(saved and saved.keeps_unharmed_weights))
+            self._harm = incident
         self._sender.add_incident(msgspec.structs.replace(incident))
         incident.warned_by = self._sender.warnings() if incident.severity == "fault" else []
         if report.show:

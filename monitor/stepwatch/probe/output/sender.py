@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from stepwatch.access import links
 from stepwatch.cleanup import tidying
 from stepwatch.errors import StepwatchError
-from stepwatch.home import spool
+from stepwatch.home import spool, stop_requests
 from stepwatch.home.paths import Home
 from stepwatch.probe.runtime.background import OwnThread
 from stepwatch.probe.runtime.containment import contained
@@ -56,15 +56,17 @@ class Sender:
         rules: Mapping[str, Tuning] | None = None,
         collect: Callable[[], None] = lambda: None,
         vitals: Callable[[], Vitals | None] = lambda: None,
+        on_stop: Callable[[], None] = lambda: None,
     ) -> None:
         """`collect` is called before each round, to finish step records off the training thread; it calls `add_step`.
 
-        `vitals` is called for each envelope, mostly on the sender's thread.
+        `vitals` is called for each envelope, mostly on the sender's thread. `on_stop` is called on that thread
+        in each round, once someone has asked for the run to stop.
         """
         self.run, self.rank, self.rules, self.process = replace(run), rank, dict(rules or {}), new_id()
         self.has_requests = False
         """Whether `take_requests` has something. An attribute, because every step looks at it."""
-        self._home, self._collect, self._vitals = home, collect, vitals
+        self._home, self._collect, self._vitals, self._on_stop = home, collect, vitals, on_stop
         self._queue = DeliveryQueue(home, ANSWER_SECONDS, lambda _, warnings: self._show(warnings), self.complain)
         self._steps: deque[Step] = deque()
         self._setups: deque[Callable[[], Setup]] = deque()
@@ -194,6 +196,8 @@ class Sender:
             with contained("sending to the daemon"):
                 if not self._try_to_deliver() and not self._closing:
                     self._do_without_daemon()
+                if self._queue.stopped_run == self.run.id or stop_requests.has_come(self._home, self.run):
+                    self._on_stop()
             # Rank 0 is enough to show that a job has begun. All the ranks of a large one would swamp the daemon.
             self._wake.wait(FIRST_PAUSE_SECONDS if number < FIRST_ROUNDS and not self.rank else PAUSE_SECONDS)
             self._wake.clear()

@@ -138,6 +138,14 @@ _register_before_step = _find("optim.optimizer.register_optimizer_step_pre_hook"
 _register_after_step = _find("optim.optimizer.register_optimizer_step_post_hook")
 
 
+def persistent_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """What a state dict would hold, found without running its hooks."""
+    for prefix, member in module.named_modules(remove_duplicate=False):
+        for name, tensor in (*member._parameters.items(), *member._buffers.items()):
+            if tensor is not None and name not in member._non_persistent_buffers_set:
+                yield f"{prefix}.{name}".removeprefix("."), tensor
+
+
 def forward_hooks_of(module: nn.Module) -> list[Any]:
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 

@@ -84,6 +84,10 @@ class Saving:
             return manifest.batch.content is not None and self._step.inputs_call is not None
         return all(b.content or b.loader_indices is not None for b in (manifest.batch, *manifest.companions))
 
+    @property
+    def keeps_unharmed_weights(self) -> bool:
+        return bool(self._manifest and self._state.tensors) and self._finding.weights == "before-update"
+
     def save_weights(self) -> None:
         try:
             if self._manifest:

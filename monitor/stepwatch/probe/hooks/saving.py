@@ -1,0 +1,35 @@
+"""Wraps the functions that write checkpoints."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from types import ModuleType
+
+import torch
+
+from stepwatch.probe.hooks.threads import Threads
+from stepwatch.probe.output.checkpoints import are_finite
+from stepwatch.probe.runtime.containment import device
+from stepwatch.probe.runtime.patches import Patches
+
+OnSaved = Callable[[object, int, bool], None]
+"""Takes the path or the file, the step, and whether the weights are finite."""
+
+
+def hook_saving(patches: Patches, threads: Threads, on_saved: OnSaved) -> None:
+    def note(saved: object, target: object) -> None:
+        probe = threads.main()
+        if probe.tracker.steps and not device.lost and (is_finite := are_finite(saved, probe.models)) is not None:
+            on_saved(target, probe.tracker.steps, is_finite)
+
+    def by_torch(_: None, /, obj: object, f: object, *args: object, **kwargs: object) -> None:
+        threads.aside("noting a checkpoint", note, obj, f)
+
+    def by_safetensors(_: None, /, tensors: object, filename: object, *args: object, **kwargs: object) -> None:
+        threads.aside("noting a checkpoint", note, tensors, filename)
+
+    def hook_safetensors(module: ModuleType) -> None:
+        patches.after(module, "save_file", by_safetensors)
+
+    patches.after(torch, "save", by_torch)
+    patches.once_imported("safetensors.torch", hook_safetensors)

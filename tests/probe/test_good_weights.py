@@ -1,0 +1,78 @@
+"""Under the default `on_fault`: where the last weights without NaN are, and which checkpoints are ruined."""
+
+import io
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+from torch import nn
+
+from stepwatch import StepwatchError
+from stepwatch.probe.snapshot.state_dicts import write_state_dicts
+from support import trainers
+from support.watching import classification, fit, loader_of, network, same_weights
+
+
+def tied():
+    model = nn.Sequential(nn.Linear(6, 6), nn.BatchNorm1d(6), nn.Linear(6, 6))
+    model[2].weight = model[0].weight
+    model.register_buffer("cache", torch.ones(2), persistent=False)
+    return model
+
+
+def epochs_with_a_nan_in_the_third(model, after_epoch):
+    features, labels = classification(16)
+    for epoch in range(1, 5):
+        features[3, 0] = torch.nan if epoch == 3 else 0
+        fit(model, loader_of(features, labels))
+        after_epoch(epoch)
+
+
+def test_the_weights_from_before_the_harm_become_an_ordinary_state_dict(watch, workspace):
+    model, good, restored = tied(), tied(), tied()
+    watched = watch(
+        lambda: epochs_with_a_nan_in_the_third(model, lambda e: e == 2 and good.load_state_dict(model.state_dict()))
+    )
+    short = watched.fault.id[:8]
+    assert f"to save them: stepwatch weights {short}" in watched.text
+    assert workspace.stepwatch("weights", watched.fault.snapshot).stdout == f"weights-{short}.pt\n"
+    restored.load_state_dict(torch.load(path := workspace.folder / f"weights-{short}.pt"))
+    assert all(map(torch.equal, restored.parameters(), good.parameters()))
+    assert torch.equal(restored[1].running_mean, good[1].running_mean)
+    with pytest.raises(StepwatchError, match="exists already"):
+        write_state_dicts(Path(watched.fault.snapshot), path)
+
+
+def test_each_checkpoint_is_judged_by_what_it_holds(watch, tmp_path, capsys):
+    model, best = network(), network()
+
+    def save(epoch):
+        torch.save({"epoch": epoch, "model": model.state_dict()}, tmp_path / "partial")
+        (tmp_path / "partial").replace(tmp_path / "last.pt")
+        safetensors.torch.save_file(model.state_dict(), tmp_path / f"{epoch}.safetensors")
+        torch.save({"predictions": model(torch.ones(1, 6))}, tmp_path / "predictions.pt")
+        torch.save(model.state_dict(), io.BytesIO())
+        if epoch == 2:
+            best.load_state_dict(model.state_dict())
+
+    watched = watch(lambda: epochs_with_a_nan_in_the_third(model, save))
+    weights = watched.fault.weights
+    assert [Path(path).name for path in weights.ruined_checkpoints] == ["3.safetensors", "last.pt", "4.safetensors"]
+    assert (Path(weights.last_checkpoint).name, weights.last_checkpoint_step) == ("2.safetensors", 4)
+    model.load_state_dict(safetensors.torch.load_file(weights.last_checkpoint))
+    assert same_weights(model, best)
+    assert capsys.readouterr().err.count("has saved a checkpoint with NaN") == 1
+
+
+def test_a_trainers_overwritten_checkpoint_is_not_offered(watch, tmp_path):
+    lightning = pytest.importorskip("lightning.pytorch")
+    job = trainers.Job(tmp_path)
+    module = trainers.lightning_module(lightning, job)
+    module.on_train_epoch_start = lambda: module.current_epoch and job.training[0][5].fill_(torch.nan)
+    trainer = lightning.Trainer(
+        max_epochs=2, default_root_dir=tmp_path, logger=False, enable_progress_bar=False, accelerator="cpu"
+    )
+    weights = watch(lambda: trainer.fit(module, *job.loaders())).fault.weights
+    assert weights.ruined_checkpoints == [str(path) for path in tmp_path.glob("checkpoints/*")] != []
+    assert (weights.last_checkpoint, weights.in_snapshot) == (None, True)

@@ -27,7 +27,7 @@ Text = Annotated[str, Meta(max_length=16 * LONGEST_NAME)]
 Time = Annotated[float, Meta(ge=0, le=1e11)]
 Phase = Literal["train", "eval"]
 Weights = Literal["before-update", "as-found", "left-out"]
-ActionKind = Literal["dropped", "rolled back", "gave up"]
+ActionKind = Literal["dropped", "passed over", "rolled back", "gave up"]
 RunStatus = Literal["running", "finished", "failed", "interrupted", "preempted", "killed"]
 Tuning = Literal["off"] | Annotated[float, Meta(ge=0.1, le=1000)]
 Setting = bool | int | float | Name | None

@@ -148,6 +148,18 @@ class Loaders:
         keys = self._answered(iterator, iteration) if iteration.loading.workers else iteration.requests.pop(0, None)
         return Batch(None, self._origin(iteration, place, steps), keys, dataset=iteration.loading.dataset)
 
+    def failed_keys(self, iterator: Any) -> object:
+        """Those of the batch that the loader has just failed to make."""
+        return self.follow(iterator).requests.get(self._failed_task(iterator))
+
+    def answer_instead(self, iterator: Any, keys: object) -> None:
+        """That batch has been made after all, from these keys."""
+        self.follow(iterator).requests[self._failed_task(iterator)] = keys
+
+    def _failed_task(self, iterator: Any) -> int:
+        iteration = self.follow(iterator)
+        return max(_finished(iterator, iteration), default=-1) if iteration.loading and iteration.loading.workers else 0
+
     def free_shared_memory(self) -> None:
         """Before a fetch. A batch that still waits for its step is moved out of it once the script has let go."""
         references, self.in_shared_memory = self.in_shared_memory, []
@@ -175,9 +187,7 @@ class Loaders:
 
     @staticmethod
     def _answered(iterator: Any, iteration: Iteration) -> object:
-        requests = iteration.requests
-        outstanding, unsent = torch_compat.outstanding_tasks(iterator), torch_compat.next_task(iterator)
-        answered = [requests.pop(task) for task in list(requests) if task not in outstanding and task < unsent]
+        answered = [*map(iteration.requests.pop, _finished(iterator, iteration))]
         return answered[-1] if answered else None
 
     def _drop_unwanted(self, source: Pass[Batch]) -> None:
@@ -193,3 +203,8 @@ class Loaders:
 def _samples_for_this_rank(dataset: datasets.Reference) -> float:
     ranks = distributed.get_world_size() if distributed.is_available() and distributed.is_initialized() else 1
     return math.ceil(dataset.length / ranks) if dataset.length else math.inf
+
+
+def _finished(iterator: Any, iteration: Iteration) -> list[int]:
+    outstanding, unsent = torch_compat.outstanding_tasks(iterator), torch_compat.next_task(iterator)
+    return [task for task in [*iteration.requests] if task not in outstanding and task < unsent]

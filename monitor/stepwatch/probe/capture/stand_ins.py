@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stepwatch.probe.capture import datasets
+from stepwatch.probe.capture import datasets, sample_names
 
 _MOST_SPARES = 256
 _ID = re.compile(r"(^|_)(u?id|key|index|idx)_*$", re.I)
@@ -46,7 +46,7 @@ class KeyStandIns:
             # Twins in one batch can ruin a loss that compares samples, so those of earlier batches come first.
             pool = (earlier or kept) if self._batches_mix else (kept or earlier)
             others, inside = itertools.cycle(pool or self._look_ahead(is_out, draw)), {*kept}
-            keys = _like(keys, [key if key in inside else next(others) for key in numbers])
+            keys = like(keys, [key if key in inside else next(others) for key in numbers])
         self._spares.extend(kept)
         return keys
 
@@ -67,6 +67,8 @@ class CollateWithout:
         """`met` has a flag for each key, in shared memory."""
         self._collate, self._met, self._is_batched = collate, met, is_batched
         self._places = {key: at for at, key in enumerate(keys)}
+        # An incident names a record together with its shard.
+        self._has_shards = any(" in " in key for key in keys)
         self._spares: list[Any] = []
 
     def __call__(self, given: Any) -> Any:
@@ -83,7 +85,8 @@ class CollateWithout:
         return self._collate(items if self._is_batched else items[0])
 
     def _is_out(self, item: object) -> bool:
-        places = [self._places[key] for key in _keys_in(item, "", depth=3) if key in self._places]
+        keys = [*_keys_in(item, "", depth=3), sample_names.name_of_record(item) if self._has_shards else None]
+        places = [self._places[key] for key in keys if key in self._places]
         if places:
             self._met[places] = True
         return bool(places)
@@ -103,7 +106,7 @@ def _keys_in(value: object, name: str, depth: int) -> Iterator[str]:
             yield from _keys_in(part, key, depth - 1)
 
 
-def _like(keys: object, numbers: list[int]) -> object:
+def like(keys: object, numbers: list[int]) -> object:
     if isinstance(keys, Tensor):
         return keys.new_tensor(numbers).view(keys.shape)
     if isinstance(keys, np.ndarray):

@@ -10,7 +10,9 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
+from stepwatch.errors import TrainingStopped
 from stepwatch.probe.capture.stand_ins import NoStandIn
+from stepwatch.probe.core.failed_fetches import FailedFetches
 from stepwatch.probe.core.probe import Probe
 from stepwatch.probe.hooks.threads import Threads
 from stepwatch.probe.hooks.wrapping import Function, install, refusal_to_rerun, unrecorded
@@ -26,6 +28,7 @@ def hook_loaders(patches: Patches, threads: Threads, in_loader_worker: Callable[
     base, shared = torch_compat.LoaderIterator, threads.shared
     next_batch, next_keys = base.__next__, getattr(base, torch_compat.NEXT_INDEX)
     create_fetcher: Function = torch_compat.DatasetKind.create_fetcher
+    go_on = functools.partial(_go_on, threads, FailedFetches(shared), next_keys)
 
     def next_index(iterator: Any) -> Any:
         keys = _allowed_keys(threads, iterator, next_keys) if shared.exclusions.is_active else next_keys(iterator)
@@ -47,7 +50,7 @@ def hook_loaders(patches: Patches, threads: Threads, in_loader_worker: Callable[
             raise refusal_to_rerun("fetches data")
         take = shared.injector.source_of_batches(next_batch, iterator) if shared.injector else next_batch
         if probe is None or probe.state.within:
-            return _fetch_unseen(threads, probe, take, iterator)
+            return _fetch_unseen(threads, probe, take, iterator, go_on)
         try:
             try:
                 probe.state.enter(UNRECORDED)
@@ -60,7 +63,7 @@ def hook_loaders(patches: Patches, threads: Threads, in_loader_worker: Callable[
             try:
                 value = site.call(take, (iterator,), {}) if site else take(iterator)
             except Exception as error:
-                if (made := _go_on(threads, probe, error, iterator, site, take)) is None:
+                if (made := go_on(probe, error, iterator, site, take)) is None:
                     raise
                 (value,) = made
             try:
@@ -123,7 +126,14 @@ def _seems_to_evaluate(threads: Threads) -> bool:
 
 
 def _go_on(
-    threads: Threads, probe: Probe | None, error: Exception, iterator: Any, site: Site | None, take: Function
+    threads: Threads,
+    failed: FailedFetches,
+    next_keys: Function,
+    probe: Probe | None,
+    error: Exception,
+    iterator: Any,
+    site: Site | None,
+    take: Function,
 ) -> tuple[Any] | None:
     """The batch to hand over in spite of the loader's error, if there is one."""
     while isinstance(error, NoStandIn):
@@ -134,17 +144,32 @@ def _go_on(
         except Exception as later:
             _note_failure(threads, probe, later, iterator, site)
             raise later from None
-    _note_failure(threads, probe, error, iterator, site)
-    return None
+    made, consumer = None, probe or threads.consumer()
+    if consumer and consumer.policy.recovers and not isinstance(error, StopIteration):
+        shared, draw, evaluates = threads.shared, functools.partial(next_keys, iterator), _seems_to_evaluate(threads)
+        iteration = shared.loaders.follow(iterator)
+        trains = iteration.source.feed.training_passes or (torch.is_grad_enabled() and not evaluates)
+
+        def replace(keys: object) -> object:
+            return shared.exclusions.without_excluded(iterator, iteration, keys, draw, evaluates)
+
+        with contained("passing over a sample"):
+            made = failed.made_again(error, iterator, consumer, site, "train" if trains else "eval", replace)
+    if consumer and isinstance(made, TrainingStopped):
+        consumer.policy.interrupt(made)
+        raise consumer.policy.take_interruption() from error
+    if made is None:
+        _note_failure(threads, probe, error, iterator, site)
+    return made if isinstance(made, tuple) else None
 
 
-def _fetch_unseen(threads: Threads, probe: Probe | None, take: Function, iterator: Any) -> Any:
+def _fetch_unseen(threads: Threads, probe: Probe | None, take: Function, iterator: Any, go_on: Function) -> Any:
     """By a thread that does not train, or from inside a call."""
     shared, site = threads.shared, sites.here(2)
     try:
         value = site.call(take, (iterator,), {}) if site else take(iterator)
     except Exception as error:
-        if (made := _go_on(threads, probe, error, iterator, site, take)) is None:
+        if (made := go_on(probe, error, iterator, site, take)) is None:
             raise
         (value,) = made
     with contained("keeping a batch"):

@@ -205,6 +205,11 @@ class Tracker(Generic[B, S]):
         record.number, record.epoch = self.steps, self.epoch
         record.update = self.updates if self._sees_updates else None
 
+    def place_next(self, record: S, phase: Phase) -> None:
+        """For one that stands for the step that is about to begin."""
+        self.place(record)
+        record.phase, record.number = phase, self.steps + (phase == "train")
+
     def looks_like_training(self, step: S) -> bool:
         if step.phase or self.told_phase:
             return (step.phase or self.told_phase) == "train"

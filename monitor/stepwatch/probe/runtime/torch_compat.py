@@ -224,6 +224,11 @@ def restart_sampler(iterator: Any) -> None:
     iterator._sampler_iter = iter(iterator._index_sampler)
 
 
+def count_batch(iterator: Any) -> None:
+    """One that we have made in its place."""
+    iterator._num_yielded += 1
+
+
 def keep_in_order(iterator: Any) -> None:
     iterator._in_order = True
 

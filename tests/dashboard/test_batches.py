@@ -3,6 +3,7 @@
 import base64
 import io
 import math
+import random
 import re
 
 import numpy as np
@@ -184,6 +185,32 @@ def test_a_box_lies_in_the_same_place_in_each_notation(box):
     rows, columns = np.nonzero(pixels(picture)[70:, :, 2] == 255)
     assert (columns.min(), columns.max(), 70 + rows.max()) == pytest.approx((96, 288, 115), abs=4)
     assert (listing.caption[:6], listing.problem) == ("1 box,", "")
+
+
+def test_where_no_sample_is_named_one_with_a_bad_value_comes_first():
+    table = torch.zeros(40, 3)
+    table[33, 1] = math.nan
+    view, page = laid_out({"x": table}, rows=(), size=40)
+    assert (view.table[0].title, "guilty" in page) == ("row 33", False)
+
+
+def test_fields_of_any_name_shape_and_content_can_be_laid_out():
+    chance = random.Random(0)
+    names = ["x", "boxes", "edge_index", "labels", "mask", "pos", "input_ids"]
+
+    def tensor(size):
+        shape = [chance.choice([0, 1, 1, 2, 2, 3, 4, 4, 5, 9, 50, size]) for _ in range(chance.randrange(4))]
+        values = torch.arange(size * math.prod(shape)).double().view(size, *shape) * chance.choice([0, 1, -1e-3, 1e307])
+        values = values[0] if chance.random() < 0.1 else values
+        values.view(-1)[:: chance.choice([1, 7, 10**6])] = chance.choice([math.nan, math.inf, 0, 1])
+        return values.to(chance.choice([torch.float64, torch.float32, torch.int64, torch.uint8, torch.bool]))
+
+    for _ in range(200):
+        size = chance.randint(1, 4)
+        tensors = {name: tensor(size) for name in chance.sample(names, chance.randint(1, 3))}
+        defect = Defect(field=chance.choice(names), low=0, high=3, longest=chance.choice([None, 2]))
+        view, _ = laid_out(tensors, rows=[0], size=size, defect=defect)
+        assert [name for name, _, _ in view.fields] == [*tensors]
 
 
 def test_a_damaged_file_is_named_as_such():

@@ -31,6 +31,9 @@ def test_one_wait_for_each_update_and_for_each_evaluation_batch(workspace, devic
     watched = printed(workspace.stepwatch("run", SCRIPT, device, "waits"))
     added = {key: watched[key] - bare[key] for key in bare}
     assert added == {"plain": 40, "accumulating": 10, "evaluating": 40, "weights": 0}
+    (run,) = workspace.runs()
+    steps = [step for _, steps in workspace.client().all_steps(run["id"]) for step in steps]
+    assert [step.loss > 0 for step in steps if step.phase == "eval"] == [True] * 40
     assert workspace.incidents() == []
 
 

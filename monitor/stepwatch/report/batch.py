@@ -26,15 +26,16 @@ def lay_out(manifest: Manifest, tensors: dict[str, Tensor]) -> BatchView:
     accused, indices = _accused_and_indices(manifest, samples)
     standing: Standing = "suspect" if incident.suspects else "guilty"
     pieces = functools.cache(samples.pieces)
-    others = sorted({*range(samples.size)} - {*accused}, key=lambda at: (at in samples.marked, at))[:MOST_COMPARED]
+    # One with marks in it is a poor example of a normal sample. Where none is accused, it is the one to look at.
+    others = sorted({*range(samples.size)} - {*accused}, key=lambda at: ((at in samples.marked) == bool(accused), at))
+    del others[MOST_COMPARED:]
     # A collate function may have dropped some.
     if any(map(pieces, others + accused)):
         accused, others = [*filter(pieces, accused)], [*filter(pieces, others)]
     some = [*map(pieces, accused[:MOST_COMPARED] + others)]
     cards = Cards(some, defect, samples.names.get(defect.field) if defect else None)
-    # A sample with marks in it is a poor example of a normal one, even where it is not to blame.
     is_marked = functools.cache(lambda at: at in samples.marked or cards.has_bad_shapes(pieces(at)))
-    others.sort(key=is_marked)
+    others.sort(key=is_marked, reverse=not accused)
     view = BatchView(samples.size or None, _verdict(manifest, accused), _bounds(manifest), has_blame=bool(accused))
     view.fields = _field_list(manifest, tensors, samples)
     view.fetched = [] if len(indices) == samples.size else (manifest.batch.indices or [])[:MOST_INDICES]
@@ -108,7 +109,7 @@ def _verdict(manifest: Manifest, accused: list[int]) -> str:
         ) * bool(accused)
     if accused:
         return f"{len(accused):,} to blame"
-    return "none named" if manifest.incident.severity == "fault" else ""
+    return "none of them is named as the cause" if manifest.incident.severity == "fault" else ""
 
 
 def _bounds(manifest: Manifest) -> str:

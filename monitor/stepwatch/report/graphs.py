@@ -13,7 +13,7 @@ from stepwatch.report.tensors import Array, Flags
 from stepwatch.report.view import Cell, Grid, Part
 
 MOST_LISTED, MOST_NODES_DRAWN, MOST_EDGES_DRAWN, MOST_NODES_NUMBERED = 6, 80, 400, 24
-_EDGES = re.compile(r"edge|adj|link", re.I)
+_EDGES = re.compile(r"(^|[._])(edge|adj|link)", re.I)
 _NODES = re.compile(r"(^|\.)(x|z|h|pos|nodes?\w*|feat\w*)$", re.I)
 
 

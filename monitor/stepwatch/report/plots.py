@@ -57,7 +57,7 @@ def plot(
     edge = "".join(f"M{left} 3H{right}" for left, right in spans)
     shapes = [
         f'<path d="{shade}" fill="{BAD}" opacity=".22"/>',
-        f'<path d="{line}" stroke="{line_colour(0)}" stroke-width="1.5" {STROKE}/>',
+        f'<path d="{line}" stroke="{line_colour(0)}" stroke-width="{1.5 if "L" in line else 5}" {STROKE}/>',
         f'<path d="{edge}" stroke="{BAD}" stroke-width="3" {STROKE}/>',
     ]
     extent = " to ".join(dict.fromkeys(map(text, (low, high)))) + ", log scale" * is_log if values else ""

@@ -20,7 +20,7 @@ VALUES_SHOWN = 12
 
 def is_signal(piece: Piece) -> bool:
     shape = [length for length in piece.values.shape if length != 1]
-    if piece.is_whole and piece.values.dtype != np.int16:
+    if not piece.values.size or (piece.is_whole and piece.values.dtype != np.int16):
         return False
     if len(shape) == 1:
         return piece.values.size > (LEAST_WAVEFORM if piece.is_whole else LONGEST_ROW)

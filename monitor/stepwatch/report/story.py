@@ -21,7 +21,6 @@ from stepwatch.transport.client import DaemonUnavailable
 
 STEPS_BEFORE, STEPS_AFTER = 150, 5
 MOST_OPTIMIZERS = 4
-_PLOTTED = {"gradient_norm": "Gradient norm", "output": "Largest output"}
 
 
 class Reader(Protocol):
@@ -54,7 +53,10 @@ def lead_up(reader: Reader, detail: IncidentDetail) -> LeadUp:
     curves = reader.series(incident.run, "curves", window)
     last = max([incident.step + 1, *(stretch.last for stretch in curves.stretches)])
     plots = _losses(reader, incident, curves, window, last)
-    plots |= {title: plot(curves, name, first, last, magnitude=name == "output") for name, title in _PLOTTED.items()}
+    # Within an update the norm rises with each batch, and shows little else.
+    norm = plot(curves, "update_gradient_norm", first, last)
+    plots["Gradient norm" + " of each update" * bool(norm)] = norm or plot(curves, "gradient_norm", first, last)
+    plots["Largest output"] = plot(curves, "output", first, last, magnitude=True)
     if rule_named(incident.rule).about_memory:
         memory = reader.series(incident.run, "memory", window)
         plots["GPU memory"] = plot(memory, "gpu_allocated", first, last, text=size_text)

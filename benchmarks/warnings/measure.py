@@ -60,19 +60,23 @@ def path_of(folder, run):
     return folder / f"{'-'.join(map(str, run))}.msgpack"
 
 
-def record(job):
-    folder, run = job
+def watched(train):
     torch.set_num_threads(1)
     recording = Recording()
     threads = Threads(Shared(Settings(), recorder := Recorder(recording)))
     hooks = Hooks(threads, lambda: None)
     hooks.install()
-    recording.onset = workloads.train(*run)
+    recording.onset = train()
     threads.aside("ending the run", lambda: threads.main().finish(interrupted=False, may_touch_models=True))
     hooks.remove()
     recorder.buffer.catch_up()
     assert not containment.errors, containment.errors
-    path_of(folder, run).write_bytes(msgspec.msgpack.encode(recording))
+    return recording
+
+
+def record(job):
+    folder, run = job
+    path_of(folder, run).write_bytes(msgspec.msgpack.encode(watched(lambda: workloads.train(*run))))
 
 
 def score(recording):

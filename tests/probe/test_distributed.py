@@ -255,3 +255,10 @@ def test_ranks_on_two_hosts_report_to_one_daemon_with_the_snapshot(two_hosts, wo
     daemon.wait()
     shutil.rmtree(tmp_path / "host1")
     assert stepwatch.load_snapshot(uploaded).batch[0].min() == -1
+
+
+@together
+def test_ranks_that_read_the_same_batches_are_one_warning(scenario):
+    *_, (warning,) = scenario("unsplit", "report")
+    assert warning["summary"].startswith("rank 0 and rank 1 read the same batches")
+    assert "DistributedSampler(dataset)" in warning["fix"]

@@ -174,6 +174,10 @@ def misshapen(model, batches, optimizer):
     plain(model, [(x[:, :5], y) for x, y in batches], optimizer)
 
 
+def without_a_distributed_sampler(model, batches, optimizer):
+    plain(model, DataLoader(batches.dataset, 8, shuffle=True), optimizer)
+
+
 def unwrapped(model):
     return model
 
@@ -203,6 +207,7 @@ SCENARIOS = {
     "evaluation": (evaluating, "nan", network, DDP, ("stop",)),
     "diverging": (past_the_wrapper, None, network, DDP, ("report",)),
     "uncleared": (never_clearing, None, network, DDP, ("report",)),
+    "unsplit": (without_a_distributed_sampler, None, network, DDP, ("report",)),
     "late": (starting_late, None, network, sharded, ("skip",)),
     "saliency": (with_a_saliency_map, "label", network, DDP, ("stop",)),
     "compiled": (with_a_compiled_update, "large", network, DDP, ("skip",)),

@@ -92,6 +92,10 @@ class Home:
         return self.root / "processes"
 
     @property
+    def first_batches(self) -> Path:
+        return self.root / "first-batches"
+
+    @property
     def lease(self) -> Path:
         return self.root / "lease"
 

@@ -70,12 +70,13 @@ class Loaders:
     def inputs_as_batch(self, value: object) -> Batch:
         return Batch(value, budget=self._budget, naming=self._naming)
 
-    def began(self, loader: Any, iterator: Any) -> None:
+    def began(self, loader: Any, iterator: Any) -> Pass[Batch]:
         if previous := self.iterations.get(id(iterator)):
             previous.source.end()
         iteration = self._begin(iterator, *self._feeds.setdefault(loader, (Feed(), Edits())))
         iteration.loader = weakref.ref(loader)
         iteration.length = None if isinstance(loader.dataset, IterableDataset) else datasets.length(loader)
+        return iteration.source
 
     def follow(self, iterator: Any) -> Iteration:
         iteration = self.iterations.get(id(iterator)) or self._begin(iterator, Feed(), Edits())

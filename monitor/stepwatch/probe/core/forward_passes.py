@@ -67,6 +67,8 @@ class ForwardPasses:
         # `nn.MSELoss()(a, b)` leaves no other owner, but a model must stay free to go.
         target = weakref.ref(callee) if model and model.parameters else callee if is_module else callee.apply
         call = steps.tape.record(target, skeleton, kwargs, tensors, site, self._marks, shared.budget, True, training)
+        if model and (not (training and call.grad_enabled) or self._tracker.steps >= steps.audit.due_at):
+            steps.audit.model_called(step, call, model, callee, tensors, self._tracker.steps)
         if not step.batches and model and model.parameters and not any(tensor.grad_fn for tensor in tensors):
             starts_over = call.grad_enabled and (not step.built_graph or id(callee) == step.first_called)
             if step.inputs is None or starts_over:

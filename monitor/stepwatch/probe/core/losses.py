@@ -56,6 +56,8 @@ class Losses:
         step.note_labels(labels, result[1] if result and args[3] == _MEAN else None)
         if result and not step.in_training_mode and step.called and not self._tracker.looks_like_training(step):
             self._saw_evaluation_loss(step, result[0], result[1], args[3])
+        if self._steps.audit.is_listening:
+            self._steps.audit.saw_targets(step, target)
         if self._tracker.steps >= self._steps.schedule.graph_due_at:
             self._steps.sample_of(step).note_loss_site(sites.here())
 

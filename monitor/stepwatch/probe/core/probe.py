@@ -121,6 +121,8 @@ class Probe:
         self.state.record_loose_code(False)
         tracker.close()
         gate.settle(wait=True)
+        if not interrupted:
+            self.steps.audit.finish(tracker.trained_last)
         if may_touch_models:
             gate.nonfinite.confirm_if_harmful()
         if not interrupted:

@@ -16,6 +16,7 @@ from stepwatch.probe.capture.loaders import Loaders
 from stepwatch.probe.capture.models import Model, Models
 from stepwatch.probe.heartbeat.progress import ProgressMarker
 from stepwatch.probe.output.reporter import Reports
+from stepwatch.probe.pipeline.setups import Setups
 from stepwatch.probe.step.live_step import LiveStep
 from stepwatch.settings import Settings
 
@@ -49,6 +50,7 @@ class Shared:
         self.reports, self.injector, self.describe = reports, injector, describe
         self.budget = Budget(settings.batch_memory_mb * 1e6)
         self.loaders, self.progress = Loaders(self.budget), ProgressMarker()
+        self.setups = Setups()
         self.named_models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         """Those that the script has handed to `watch`."""
         self.adjust(settings)

@@ -21,6 +21,7 @@ from stepwatch.probe.faults.on_fault import Policy
 from stepwatch.probe.loop.batch_queue import BatchQueue
 from stepwatch.probe.loop.passes import Pass
 from stepwatch.probe.loop.tracker import Tracker
+from stepwatch.probe.pipeline.audit import Audit
 from stepwatch.probe.runtime import randomness
 from stepwatch.probe.runtime.call_state import CallState
 from stepwatch.probe.runtime.torch_compat import is_cpu
@@ -52,6 +53,9 @@ class Steps:
         self.tracker: Tracker[Batch, LiveStep] = Tracker(self, self.queue, torch.is_grad_enabled)
         self.context = FaultContext(self.tracker, models, state, readings, shared.reports, policy)
         self.gate, self._loop_rules = Gate(self.context, self._pass_on), LoopRules(self.context)
+        self.audit = Audit(
+            models, readings, state, shared.reports.claims.board, policy, self._loop_rules.observe_pipeline
+        )
         self.tape, self.schedule = Tape(), Schedule()
         self.plain_steps = 0
         """How many in a row have had one backward pass for one batch; -1 once any has not."""
@@ -166,6 +170,8 @@ class Steps:
             self._check_without_backward(step)
             if step.unchecked_loss is not None:
                 self._read_unchecked_loss(step)
+        if self.audit.is_listening or (batches and (source := batches[0].source) and source.setup):
+            self.audit.step_ended(step)
         if (batches or step.backwards) and (step.is_counted or step.phase != "train"):
             if step.labels is None and batches and (target := batches[0].labels()) is not None:
                 step.note_labels(LabelSample.of(target, self._readings))

@@ -44,6 +44,18 @@ class LoopRules:
             graph=graph,
             replica=next(iter(_of_kind(step, Replica)), None),
         )
+        self._show(step, facts)
+
+    def observe_pipeline(self, step: LiveStep, pipeline: list[object]) -> None:
+        context = self._context
+        if not context.known.cause:
+            sees_updates = bool(context.policy.sees_updates)
+            self._show(
+                step,
+                LoopFacts(step.number, step.epoch, context.models.job, step.updated, sees_updates, pipeline=pipeline),
+            )
+
+    def _show(self, step: LiveStep, facts: LoopFacts) -> None:
         for rule, detector in self._detectors.items():
             with contained(f"checking for {rule.name}"):
                 for warning in detector.observe(facts):

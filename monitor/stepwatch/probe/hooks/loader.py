@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from stepwatch.errors import TrainingStopped
 from stepwatch.probe.capture.stand_ins import NoStandIn
@@ -86,6 +86,7 @@ def hook_loaders(patches: Patches, threads: Threads, in_loader_worker: Callable[
 
     for owner, name in ((base, "__init__"), (torch_compat.WorkersIterator, torch_compat.RESET)):
         install(patches, owner, name, _beginning(getattr(owner, name), threads, is_new=owner is base))
+    patches.before(DataLoader, "__init__", shared.setups.note_built)
     install(patches, base, torch_compat.NEXT_INDEX, next_index)
     install(patches, base, "__next__", __next__)
     install(patches, torch_compat.DatasetKind, "create_fetcher", fetcher)
@@ -97,9 +98,10 @@ def _beginning(begin: Function, threads: Threads, *, is_new: bool) -> Function:
             return begin(iterator, loader, *args, **kwargs)
         call, exclusions = sites.direct_call, threads.shared.exclusions
         with contained("following a loader"):
-            threads.shared.loaders.began(loader, iterator)
+            source = threads.shared.loaders.began(loader, iterator)
             exclusions.begin_pass(iterator)
             call = Site.of(sys._getframe(1)).call
+            source.note_setup(threads.shared.setups.of(loader, is_new))
         result = unrecorded(threads.here.probe, call, (begin, (iterator, loader, *args), kwargs), {})
         if is_new and exclusions.is_active and isinstance(loader.dataset, IterableDataset):
             with contained("excluding samples"):

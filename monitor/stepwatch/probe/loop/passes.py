@@ -60,6 +60,8 @@ class Pass(Generic[B]):
     """Fetched, and not yet seen to reach a model."""
     restarts: list[int] = field(default_factory=list)
     """Where one iterator serves several epochs: the serials of fetched batches that begin one."""
+    setup: Any = None
+    """How its loader is set up, until the audit of the pipeline has seen enough of this pass."""
 
     @property
     def in_progress(self) -> bool:
@@ -67,6 +69,9 @@ class Pass(Generic[B]):
 
     def note_fetcher(self, fetcher: Fetcher) -> None:
         self.fetcher = fetcher
+
+    def note_setup(self, setup: object) -> None:
+        self.setup = setup
 
     def keep_latest(self, most: int) -> None:
         del self.waiting[:-most]

@@ -124,8 +124,9 @@ def gradient_hooks(parameter: Tensor) -> dict[int, Any] | None:
 # Modules and optimizers
 
 Loss: type[nn.Module] = _find("nn.modules.loss._Loss", otherwise=nn.CrossEntropyLoss)
+Dropout: type[nn.Module] = _find("nn.modules.dropout._DropoutNd", otherwise=nn.Dropout)
 DEPEND_ON_THE_MODE: tuple[type[nn.Module], ...] = (
-    _find("nn.modules.dropout._DropoutNd", otherwise=nn.Dropout),
+    Dropout,
     _find("nn.modules.batchnorm._BatchNorm", otherwise=nn.BatchNorm2d),
 )
 GradScaler: Any = _find("amp.GradScaler") or torch.cuda.amp.GradScaler
@@ -197,6 +198,7 @@ WorkerError: Any = _find("_utils.ExceptionWrapper")
 _find("utils.data.dataloader._BaseDataLoaderIter._next_index", Feature.LOADERS)
 _find("utils.data.dataloader._MultiProcessingDataLoaderIter._reset", Feature.LOADERS)
 _find("utils.data.dataloader._DatasetKind.create_fetcher", Feature.LOADERS)
+MapFetcher: Any = _find("utils.data._utils.fetch._MapDatasetFetcher")
 NEXT_INDEX, RESET = "_next_index", "_reset"
 batches_given: Callable[[Any], int] = operator.attrgetter("_num_yielded")
 next_task: Callable[[Any], int] = operator.attrgetter("_send_idx")

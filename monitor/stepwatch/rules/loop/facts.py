@@ -8,8 +8,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
+T = TypeVar("T")
 Site = Any
 """A line of the script. A rule only passes it on."""
 
@@ -150,6 +151,11 @@ class LoopFacts:
     models_in_eval_mode: Sequence[ModelInEvalMode] = ()
     graph: Graph | None = None
     replica: Replica | None = None
+    pipeline: Sequence[object] = ()
+    """Facts of the kinds in `pipeline_facts`. They come apart from all the others, and also after an evaluation."""
+
+    def of_pipeline(self, kind: type[T]) -> list[T]:
+        return [fact for fact in self.pipeline if isinstance(fact, kind)]
 
 
 class LoopWarning(NamedTuple):

@@ -1,0 +1,100 @@
+"""Finds the dropout that runs during an evaluation."""
+
+from __future__ import annotations
+
+import ast
+import linecache
+import sys
+from types import FrameType
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import nn
+
+from stepwatch.probe.capture.models import Model
+from stepwatch.probe.runtime import randomness, torch_compat
+from stepwatch.probe.runtime.call_state import FORWARD, CallState
+from stepwatch.probe.runtime.containment import contain
+from stepwatch.probe.runtime.randomness import RandomState
+from stepwatch.probe.runtime.sites import Site
+
+MOST_EVENTS = 200_000
+_ATTENTION = "scaled_dot_product_attention"
+
+
+class Drop(NamedTuple):
+    how: Literal["default argument", "attention", "unregistered"]
+    site: Site
+    names: str
+
+
+def layers_in_training_mode(model: Model) -> list[str]:
+    members = module.named_modules() if (module := model.module()) is not None else ()
+    return [model.label(path) for path, member in members if member.training and _drops(member)]
+
+
+def _drops(module: nn.Module) -> bool:
+    if isinstance(module, torch_compat.Dropout):
+        return bool(module.p)
+    is_stacked = isinstance(module, nn.RNNBase) and module.num_layers > 1
+    return (is_stacked or isinstance(module, nn.MultiheadAttention)) and bool(module.dropout)
+
+
+def has_moved(before: RandomState, after: RandomState) -> bool:
+    return any(name in after and not torch.equal(state, after[name]) for name, state in before.items())
+
+
+class DropoutSearch:
+    """Follows one call of a model in eval mode as a profiler, which unlike a function mode changes no result."""
+
+    def __init__(self, model: Model, state: CallState) -> None:
+        self.found: Drop | None = None
+        self._members, self._state, self._events = model.paths, state, 0
+        self._before: RandomState = {}
+        compiler = sys.modules.get(torch_compat.COMPILER_MODULE)
+        if sys.getprofile() is None and not (compiler and torch_compat.may_have_compiled(compiler)):
+            sys.setprofile(self._on_event)
+
+    def _on_event(self, frame: FrameType, event: str, function: Any) -> None:
+        self._events += 1
+        try:
+            if self._state.within is not FORWARD or self.found or self._events > MOST_EVENTS:
+                sys.setprofile(None)
+            elif event[:2] == "c_" and ("dropout" in function.__name__ or function.__name__ == _ATTENTION):
+                if event == "c_call":
+                    self._before = randomness.torch_state()
+                elif has_moved(self._before, randomness.torch_state()):
+                    self.found = self._explain(frame, function.__name__ == _ATTENTION)
+        except Exception as error:
+            sys.setprofile(None)
+            contain(error, "looking for dropout")
+
+    def _explain(self, frame: FrameType, is_attention: bool) -> Drop | None:
+        """None where the script has asked for it in so many words."""
+        layer = None
+        while frame.f_back and frame.f_globals.get("__name__", "").startswith(("torch.", "stepwatch.")):
+            if frame.f_code.co_name == "forward":
+                layer = layer or frame.f_locals.get("self")
+            frame = frame.f_back
+        site, owner = Site.of(frame), frame.f_locals.get("self")
+        names = f"{type(owner).__name__} {site.function}"
+        if layer is not None:
+            return None if id(layer) in self._members else Drop("unregistered", site, names)
+        if is_attention:
+            return Drop("attention", site, names)
+        return Drop("default argument", site, names) if _leaves_training_out(site) else None
+
+
+def _leaves_training_out(site: Site) -> bool:
+    try:
+        tree = ast.parse("".join(linecache.getlines(site.file)))
+    except SyntaxError:
+        return False
+    calls = [
+        node
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Call) and node.lineno <= site.line <= (node.end_lineno or 0)
+        if "dropout" in getattr(node.func, "attr", getattr(node.func, "id", ""))
+    ]
+    keywords = {keyword.arg for call in calls for keyword in call.keywords}
+    return bool(calls) and all(len(call.args) < 3 for call in calls) and keywords <= {"input", "p", "inplace"}

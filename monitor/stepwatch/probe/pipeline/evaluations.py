@@ -1,0 +1,126 @@
+"""All that is evaluated between two training steps."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from stepwatch.probe.capture.batches import Batch
+from stepwatch.probe.capture.models import Model
+from stepwatch.probe.capture.tape import Call
+from stepwatch.probe.loop.passes import Pass
+from stepwatch.probe.pipeline import dropout
+from stepwatch.probe.pipeline.model_inputs import Input, scales_of
+from stepwatch.probe.pipeline.pass_log import PassLog
+from stepwatch.probe.pipeline.setups import Setup
+from stepwatch.probe.runtime.call_state import CallState
+from stepwatch.probe.runtime.randomness import RandomState
+from stepwatch.probe.runtime.sites import Site
+from stepwatch.probe.step.live_step import LiveStep
+from stepwatch.rules.loop.pipeline_facts import ActiveDropout, InputScales
+
+MOST_INPUTS = 8
+LEAST_ROWS_WITHOUT_A_LOADER = 16
+MOST_SEARCHES = 2
+LEAST_BATCHES_OF_A_PART = 4
+
+
+@dataclass(eq=False)
+class Evaluation:
+    """One pass over a loader, or one line's calls where there is no loader."""
+
+    model: str
+    site: Site | None
+    source: Pass[Batch] | None
+    log: PassLog | None
+    training: PassLog | None
+    """Of the data that the model is trained on."""
+    in_eval_mode: EvalModeCalls | None
+    callee: int = 0
+    inputs: list[Input] = field(default_factory=list)
+    steps: int = 0
+    steps_in_training_mode: int = 0
+    layers: list[str] = field(default_factory=list)
+    """Its dropout layers that are in training mode."""
+    was_repeated: bool = False
+
+    @property
+    def setup(self) -> Setup | None:
+        return self.log.setup if self.log else None
+
+    @property
+    def wants_inputs(self) -> bool:
+        return len(self.inputs) < MOST_INPUTS
+
+    def note_input(self, callee: int, taken: Input) -> None:
+        if self.log or taken.rows >= LEAST_ROWS_WITHOUT_A_LOADER:
+            self.callee = self.callee or callee
+            self.inputs += [taken] if callee == self.callee else []
+
+    def note_step(self, step: LiveStep, model: Model, calls: Sequence[Call], rows: int | None) -> None:
+        """`rows` are those of the first call's input."""
+        self.steps += 1
+        is_tiled = bool(rows and step.batches and rows > (step.batches[0].size or rows))
+        self.was_repeated |= is_tiled or len({id(call.callee()) for call in calls}) < len(calls)
+        if calls[0].training:
+            self.layers = self.layers if self.steps_in_training_mode else dropout.layers_in_training_mode(model)
+            self.steps_in_training_mode += 1
+        if self.log and not self.log.is_full:
+            self.log.add(step.batches[0])
+
+    def note_repeat(self) -> None:
+        self.was_repeated = True
+
+    def end(self) -> None:
+        if self.log and self.source:
+            is_whole = self.log.batches == self.log.setup.facts.batches
+            self.log.end(is_whole or (self.source.is_exhausted and not self.log.is_full))
+
+    def scales(self, in_training: Mapping[int, Sequence[Input]]) -> Iterator[InputScales]:
+        if self.inputs:
+            first = self.inputs[0]
+            trained, own = (
+                scales_of([each for each in inputs if each.place == first.place])
+                for inputs in (in_training.get(self.callee, ()), self.inputs)
+            )
+            yield InputScales(self.model, self.site, bool(self.log), first.width, trained, own)
+
+    def dropout(self) -> Iterator[ActiveDropout]:
+        # A few batches between training steps may be part of the training, as where they get pseudo-labels.
+        is_long = bool(self.log and (self.log.is_whole or self.steps >= LEAST_BATCHES_OF_A_PART))
+        if self.layers and is_long and self.steps_in_training_mode == self.steps:
+            names = f"{self.model} {self.site.function if self.site else ''}"
+            yield ActiveDropout("training mode", self.model, self.layers, self.site, names, self.was_repeated)
+        if self.in_eval_mode:
+            yield from self.in_eval_mode.end(self.model, self.was_repeated)
+
+
+class EvalModeCalls:
+    """One model's. Where random numbers are drawn between two of them, the next is searched for dropout."""
+
+    def __init__(self) -> None:
+        self._random: RandomState | None = None
+        self._input: weakref.ref[Tensor] | None = None
+        self._search: dropout.DropoutSearch | None = None
+        self._searches = self._calls = 0
+        self._was_repeated = False
+
+    def note(self, call: Call, model: Model, tensors: Sequence[Tensor], state: CallState) -> None:
+        self._calls += 1
+        self._was_repeated |= bool(tensors and self._input and self._input() is tensors[0])
+        self._input = weakref.ref(tensors[0]) if tensors and not tensors[0].requires_grad else None
+        if self._searches < MOST_SEARCHES and not (self._search and self._search.found):
+            before, self._random = self._random, call.random
+            if before and call.random and dropout.has_moved(before, call.random):
+                self._search, self._searches = dropout.DropoutSearch(model, state), self._searches + 1
+
+    def end(self, model: str, was_repeated: bool) -> Iterator[ActiveDropout]:
+        if drop := self._search and self._search.found:
+            self._search, self._searches = None, MOST_SEARCHES
+            yield ActiveDropout(drop.how, model, (), drop.site, drop.names, was_repeated or self._was_repeated)
+        # Training draws numbers too, so only an evaluation of a single call is compared with the next.
+        self._random = self._random if self._calls == 1 else None
+        self._was_repeated, self._input, self._calls = False, None, 0

@@ -1,0 +1,65 @@
+"""Which of an evaluation's samples the model is trained on."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from stepwatch.probe.pipeline.pass_log import PassLog
+from stepwatch.rules.loop.pipeline_facts import Overlap
+
+PAIRS_SHOWN = 5
+
+
+def overlap_of(training: PassLog, evaluation: PassLog, shows_indices: bool) -> Overlap | None:
+    most_pairs = PAIRS_SHOWN if shows_indices else 0
+    if evaluation.setup.has_the_indices_of(training.setup):
+        found = _by_index(training, evaluation, most_pairs)
+        # One dataset may also hold a sample twice.
+        return found if found is None or found.shared else _by_content(training, evaluation, most_pairs, True)
+    return _by_content(training, evaluation, most_pairs, False)
+
+
+def _by_index(training: PassLog, evaluation: PassLog, most_pairs: int) -> Overlap | None:
+    trained, evaluated = training.setup.indices(), evaluation.setup.indices()
+    if trained is None or evaluated is None:
+        return None
+    shared = np.intersect1d(trained, evaluated, assume_unique=True)
+    pairs = [(index, index) for index in shared[:most_pairs].tolist()]
+    return Overlap(evaluation.setup.facts, "index", len(shared), len(evaluated), len(trained), pairs)
+
+
+def _by_content(training: PassLog, evaluation: PassLog, most_pairs: int, are_disjoint: bool) -> Overlap | None:
+    ours, theirs, setup = training.samples, evaluation.samples, training.setup
+    if ours is None or theirs is None:
+        return None
+    # A sampler may give one index many times.
+    trained = dict(zip(training.indices, ours.tolist(), strict=True))
+    evaluated = dict(zip(evaluation.indices, theirs.tolist(), strict=True))
+    size = setup.size or setup.dataset.length or (len(trained) if training.is_whole else None)
+    is_cut_short = not evaluation.is_whole and (evaluation.setup.size or np.inf) >= (size or 0)
+    if size is None or (not are_disjoint and (is_cut_short or not (training.is_whole or setup.facts.shuffles))):
+        # What was seen of the two is no fair sample, so the training set itself could look like a leak.
+        return None
+    index_of = {content: index for index, content in trained.items()}
+    pairs = [(index, index_of[content]) for index, content in evaluated.items() if content in index_of]
+    is_aligned = sum(trained.get(index) == evaluated[index] for index, _ in pairs) > 0.9 * len(pairs)
+    if is_aligned and not (setup.is_fixed and evaluation.setup.is_fixed):
+        # The same data under another transform, which leaves only some samples as they are.
+        is_as_long = setup.base.length == evaluation.setup.base.length
+        if (found := _by_index(training, evaluation, most_pairs) if is_as_long else None) or not setup.facts.is_stream:
+            return found
+    counts = np.unique(np.array([*trained.values()], np.uint64), return_counts=True)[1]
+    # Many copies of one blank picture are no leak.
+    if len({evaluated[index] for index, _ in pairs}) < len(pairs) / 20:
+        return None
+    return Overlap(
+        evaluation.setup.facts,
+        "content",
+        shared=len(pairs),
+        evaluated=len(evaluated),
+        trained=size,
+        pairs=pairs[:most_pairs],
+        coverage=min(1, len(trained) / size),
+        twins=int(counts[counts > 1].sum()) / len(trained),
+        is_continuous=training.is_continuous and evaluation.is_continuous,
+    )

@@ -1,0 +1,115 @@
+"""The first two passes of a model over its training data, and what repeats in them."""
+
+from __future__ import annotations
+
+import weakref
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from stepwatch.probe.capture.models import Model, Models
+from stepwatch.probe.distributed.kv_store import Board
+from stepwatch.probe.pipeline.pass_log import FIRST_BATCHES, PassLog
+from stepwatch.probe.pipeline.restarts import Beginning, count_of_updates
+from stepwatch.probe.pipeline.setups import Setup
+from stepwatch.probe.runtime import torch_compat
+from stepwatch.probe.step.live_step import LiveStep
+from stepwatch.rules.loop.pipeline_facts import Draws, RankBatches, Restart, SecondEpoch, Stream, WorkerDraws
+
+OPENING_BATCHES = 4
+MOST_QUESTIONS = 8
+"""To the store, for another rank's first batches."""
+
+
+class TrainingData:
+    def __init__(self, setup: Setup, number: int, models: Models, board: Board, may_store: bool) -> None:
+        """`number` tells it from the data that this process trained on before."""
+        self._number, self._models, self._board, self._may_store = number, models, board, may_store
+        self.first = self._latest = PassLog(setup)
+        self.trained: weakref.WeakSet[Model] = weakref.WeakSet()
+        self._passes = 1
+        self._draws: list[Draws] = []
+        self._beginning: Beginning | None = None
+        self._other_rank: int | None = None
+        self._questions = 0
+
+    def begin_pass(self, setup: Setup) -> bool:
+        """Whether this one is wanted."""
+        self._passes += 1
+        # One batch that was drawn for a trial is no epoch.
+        if self._passes == 2 and self.first.batches == 1 and not self.first.is_whole:
+            self.first = self._latest = PassLog(setup)
+            self._passes = 1
+        elif self._passes == 2:
+            self._latest = PassLog(setup, FIRST_BATCHES)
+        return self._passes <= 2
+
+    @property
+    def wants_more(self) -> bool:
+        return not (self._latest.is_over or self._latest.is_full)
+
+    def add(self, step: LiveStep) -> Iterator[object]:
+        log = self._latest
+        log.add(step.batches[0])
+        if log is self.first and log.batches == OPENING_BATCHES == len(log.digests):
+            self._tell_other_ranks(step)
+            yield from self._restart()
+        elif log.batches % OPENING_BATCHES == 0 or log is not self.first:
+            yield from self._ask_other_rank()
+        if log.batches == FIRST_BATCHES or (log.batches < FIRST_BATCHES and step.batches[0].batches_left == 0):
+            yield from self._about_the_start(log)
+        if log.is_full:
+            yield from self._about_a_stream(log)
+
+    def end_pass(self, is_exhausted: bool) -> Iterator[object]:
+        log = self._latest
+        if is_exhausted and self._beginning:
+            self._beginning.forget()
+            self._beginning = None
+        if not log.is_over:
+            log.end(is_exhausted and (not log.is_full or log.batches == log.setup.facts.batches))
+            yield from self._about_a_stream(log)
+            yield from self._ask_other_rank()
+
+    def _about_the_start(self, log: PassLog) -> Iterator[object]:
+        if log is not self.first and min(log.batches, self.first.batches) > 1:
+            yield SecondEpoch(log.setup.facts, self.first.order, log.order)
+        if log.setup.notes:
+            self._draws += log.setup.notes.read(self._passes - 1)
+            yield WorkerDraws(log.setup.facts, self._draws)
+        yield from self._about_a_stream(log)
+
+    def _about_a_stream(self, log: PassLog) -> Iterator[Stream]:
+        loader = log.setup.facts
+        if log is self.first and loader.is_stream and loader.workers > 1 and len(log.digests) == log.batches:
+            samples = log.samples if log.is_whole else None
+            copies = [] if samples is None else np.unique(samples, return_counts=True)[1].tolist()
+            yield Stream(loader, log.digests, Counter(copies))
+
+    def _restart(self) -> Iterator[Restart]:
+        updates, digests = count_of_updates(self._models.newest_optimizer()), self.first.digests
+        if self._may_store and updates is not None and len({*digests}) > 1:
+            self._beginning = Beginning(digests, updates)
+            yield Restart(self.first.setup.facts, self._beginning.updates_since)
+
+    def _tell_other_ranks(self, step: LiveStep) -> None:
+        """Only among copies of a model. Ranks that each hold a part of one must read the same batches."""
+        callees = [call.callee() for call in step.tape.calls if call.training is not None]
+        callees = [getattr(each, torch_compat.COMPILED_MODULE, each) for each in callees]
+        wrapper = next((callee for callee in callees if isinstance(callee, DistributedDataParallel)), None)
+        ranks = torch_compat.ranks_of(wrapper.process_group)[:2] if wrapper and self._board.size > 1 else []
+        if len(ranks) == 2 and (rank := dist.get_rank()) in ranks:
+            self._board.put(f"batches/{self._number}/{rank}", np.array(self.first.digests, np.int64).tobytes())
+            self._other_rank = ranks[1 - ranks.index(rank)]
+
+    def _ask_other_rank(self) -> Iterator[RankBatches]:
+        if (other := self._other_rank) is None or self._questions >= MOST_QUESTIONS:
+            return
+        self._questions += 1
+        if posted := self._board.get(f"batches/{self._number}/{other}"):
+            self._other_rank, own = None, self.first.digests[:OPENING_BATCHES]
+            theirs = np.frombuffer(posted, np.int64).tolist()
+            yield RankBatches(self.first.setup.facts, dist.get_rank(), other, own, theirs)

@@ -1,0 +1,73 @@
+"""Some of an evaluation's samples are also trained on, so its score is too good. They have the same index in one
+dataset, or the same content. Evaluating the training set, a part of it or the whole dataset does not count."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator
+
+from stepwatch.rules import Rule
+from stepwatch.rules.loop.facts import LoopFacts, LoopWarning, needed
+from stepwatch.rules.loop.pipeline_facts import Overlap
+from stepwatch.text.explanation import listed, percent
+
+RULE = Rule("data-leak", "warning", "split the data once, before any copying or augmenting, and remove duplicates")
+
+LEAST_SAMPLES = 3
+LEAST_SHARE = 0.02
+"""By content. Well-known datasets have a few duplicates."""
+_HELD_OUT = re.compile(r"(?<![a-z])(val|valid|validation|test|dev|held|holdout)(?![a-z])|(val|test)(loader|set)")
+_SPLIT_ONCE = """cut both parts from one shuffle:
+    train_set, val_set = torch.utils.data.random_split(dataset, [0.8, 0.2])"""
+_REMOVE_COPIES = """split the data before you copy or oversample it, and remove duplicates first:
+    _, first = np.unique(features, axis=0, return_index=True)
+    features, labels = features[first], labels[first]"""
+
+
+class DataLeak:
+    def __init__(self, patience: float) -> None:
+        self._patience = patience
+
+    def observe(self, facts: LoopFacts) -> Iterator[LoopWarning]:
+        for overlap in facts.of_pipeline(Overlap):
+            is_enough = overlap.shared >= needed(LEAST_SAMPLES, self._patience)
+            if is_enough and not _is_on_purpose(overlap) and (overlap.by == "index" or self._is_no_chance(overlap)):
+                yield _about(overlap)
+
+    def _is_no_chance(self, overlap: Overlap) -> bool:
+        """Where samples can be equal by chance, they are so within the training set too."""
+        if overlap.shared < LEAST_SHARE * self._patience * overlap.evaluated * overlap.coverage:
+            return False
+        by_chance = overlap.twins * overlap.evaluated
+        return overlap.is_continuous or overlap.shared > 2 * by_chance + 4 * math.sqrt(by_chance + 1)
+
+
+def _is_on_purpose(overlap: Overlap) -> bool:
+    source = overlap.loader.source.lower()
+    variable = source.partition("(")[0].rpartition("=")[0]
+    if "train" in variable and not _HELD_OUT.search(variable):
+        return True
+
+    def is_nearly(whole: int) -> bool:
+        expected = whole * overlap.coverage
+        return overlap.shared >= 0.98 * expected - 4 * math.sqrt(expected * (1 - overlap.coverage))
+
+    # A part of the training set is a leak only where the script says that it is held out.
+    is_held_out = _HELD_OUT.search(source) and "train" not in source
+    return is_nearly(overlap.trained) or (is_nearly(overlap.evaluated) and not is_held_out)
+
+
+def _about(overlap: Overlap) -> LoopWarning:
+    count = f"{overlap.shared:,} of {overlap.evaluated:,} evaluation samples"
+    if overlap.by == "index":
+        evidence = [f"such as {listed('sample', [index for index, _ in overlap.pairs])}"] if overlap.pairs else []
+        return LoopWarning(f"{count} are also trained on", _SPLIT_ONCE, site=overlap.loader.site, evidence=evidence)
+    evidence = [f"evaluation sample {own} equals training sample {other}" for own, other in overlap.pairs]
+    if overlap.coverage < 1:
+        evidence.append(f"there may be more: {percent(overlap.coverage)} of the training samples were compared")
+    summary = f"{count} have the same content as a training sample"
+    return LoopWarning(summary, _REMOVE_COPIES, site=overlap.loader.site, evidence=evidence)
+
+
+DETECTOR = DataLeak

@@ -1,0 +1,44 @@
+"""Next-token targets were shifted twice, once in the data or the loop and once in the model, so the model learns the
+token after the next. A dataset that itself gives targets two positions ahead does not count."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from stepwatch.rules import Rule
+from stepwatch.rules.loop.facts import LoopFacts, LoopWarning, needed
+from stepwatch.rules.loop.pipeline_facts import TokenTargets
+
+RULE = Rule(
+    "labels-misaligned",
+    "warning",
+    "shift the labels only once. A Hugging Face language model shifts them itself, so give it:\n"
+    "    model(input_ids, labels=input_ids)",
+)
+
+LEAST_TARGETS = 48
+LEAST_STEPS = 3
+
+
+class LabelsMisaligned:
+    def __init__(self, patience: float) -> None:
+        self._patience = patience
+        self._steps = self._targets = 0
+
+    def observe(self, facts: LoopFacts) -> Iterator[LoopWarning]:
+        for targets in facts.of_pipeline(TokenTargets):
+            same, following, after_that = targets.matches
+            if targets.is_from_the_dataset or after_that < 0.97 or max(same, following) > 0.9:
+                self._steps = self._targets = 0
+                continue
+            self._steps, self._targets = self._steps + 1, self._targets + targets.count
+            has_steps = self._steps >= needed(LEAST_STEPS, self._patience)
+            if has_steps and self._targets >= needed(LEAST_TARGETS, self._patience):
+                yield LoopWarning(
+                    "the labels are shifted twice: each position's target is the token after the next one",
+                    site=targets.site,
+                    evidence=[f"{self._targets:,} targets of {self._steps} steps were compared with the model's input"],
+                )
+
+
+DETECTOR = LabelsMisaligned

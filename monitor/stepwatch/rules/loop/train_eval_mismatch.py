@@ -1,0 +1,105 @@
+"""The model is evaluated differently from how it is trained: its input has another scale, as when one transform lacks
+the normalisation, or dropout is still on. Augmentation and Monte Carlo dropout do not count."""
+
+from __future__ import annotations
+
+import math
+import re
+import statistics
+from collections.abc import Iterator, Sequence
+
+from stepwatch.rules import Rule
+from stepwatch.rules.loop.facts import LoopFacts, LoopWarning
+from stepwatch.rules.loop.pipeline_facts import ActiveDropout, InputScales, Scale
+from stepwatch.text.explanation import listed, rounded
+
+RULE = Rule("train-eval-mismatch", "warning", "prepare both kinds of data in one way, and call model.eval() first")
+
+LEAST_BATCHES = 3
+LARGER = 3
+LARGER_THAN_A_STEADY_SCALE = 1.8
+SMALLER = 4
+"""Noise that is added only in training makes its input larger."""
+FAR = 20
+"""For a few numbers that no loader gave, which may be a grid for a plot."""
+_UNCERTAINTY = re.compile(r"(?<![A-Za-z])(mc(?![a-z])|MC)|(?i:monte|bayes|uncertain|always|stochastic)")
+_SAME_SCALING = """scale the evaluation data with the same code and the same numbers as the training data, such as:
+    x_eval = (x_eval - train_mean) / train_std"""
+_DROPOUT = {
+    "training mode": (
+        "{model} is evaluated in training mode, so dropout is on in {layers}",
+        "switch modes around the evaluation:\n    model.eval()\n    ...\n    model.train()",
+    ),
+    "default argument": (
+        "dropout stays on in eval mode, because F.dropout is called without `training`",
+        "pass the module's mode:\n    F.dropout(x, p, training=self.training)",
+    ),
+    "attention": (
+        "attention dropout stays on in eval mode, because scaled_dot_product_attention always applies dropout_p",
+        "pass 0 in evaluation:\n    dropout_p=self.dropout if self.training else 0.0",
+    ),
+    "unregistered": (
+        "dropout stays on in eval mode, because this layer is no part of {model} and model.eval() does not reach it",
+        "make the layer in __init__, as an attribute or in an nn.ModuleList:\n    self.dropout = nn.Dropout(p)",
+    ),
+}
+
+
+class TrainEvalMismatch:
+    def __init__(self, patience: float) -> None:
+        self._patience = patience
+
+    def observe(self, facts: LoopFacts) -> Iterator[LoopWarning]:
+        for scales in facts.of_pipeline(InputScales):
+            if len(scales.training) >= LEAST_BATCHES and scales.evaluation and self._differ(scales):
+                summary = (
+                    f"the input of {scales.model} is {_text(scales.evaluation)} in evaluation, "
+                    f"but {_text(scales.training)} in training"
+                )
+                yield LoopWarning(summary, _SAME_SCALING, site=scales.site, cause="scale")
+        for dropout in facts.of_pipeline(ActiveDropout):
+            if not (dropout.was_repeated or _UNCERTAINTY.search(dropout.names)):
+                summary, fix = _DROPOUT[dropout.how]
+                summary = summary.format(model=dropout.model, layers=listed("layer", dropout.layers))
+                module = next(iter(dropout.layers), None)
+                yield LoopWarning(summary, fix, module, dropout.site, cause="dropout")
+
+    def _differ(self, scales: InputScales) -> bool:
+        training, evaluation = scales.training, scales.evaluation
+        if not all(each.std for each in evaluation):
+            # A dummy input, as for a summary of the model.
+            return False
+        sizes, own = ([math.hypot(each.mean, each.std) for each in batches] for batches in (training, evaluation))
+        if not scales.has_loader and scales.width < 4:
+            larger = smaller = FAR
+        elif _one_is_centred(training, evaluation) or _one_is_centred(evaluation, training):
+            return True
+        else:
+            # Later values of a time series may lie off to one side, but they are not spread more widely.
+            spreads = [each.std for each in training]
+            is_wider = min(each.std for each in evaluation) > LARGER_THAN_A_STEADY_SCALE * self._patience * max(spreads)
+            if is_wider and max(spreads) < 1.3 * min(spreads) and len(evaluation) > 1:
+                return True
+            larger, smaller = LARGER, SMALLER
+        return min(own) > larger * self._patience * max(sizes) > 0 or max(own) * smaller * self._patience < min(sizes)
+
+
+def _one_is_centred(unit: Sequence[Scale], centred: Sequence[Scale]) -> bool:
+    """Pictures in 0..1, against pictures that have been normalised. Added noise would leave the mean alone."""
+    if not all(0 <= each.min < 0.3 and 0.6 < each.max <= 1 for each in unit) or any(s.min > -0.3 for s in centred):
+        return False
+    first, second = _overall(unit), _overall(centred)
+    return second.std > 1.8 * first.std and abs(first.mean - second.mean) > 0.3 * first.std
+
+
+def _overall(batches: Sequence[Scale]) -> Scale:
+    low, high, means, spreads = zip(*batches, strict=True)
+    return Scale(min(low), max(high), statistics.median(means), statistics.median(spreads))
+
+
+def _text(batches: Sequence[Scale]) -> str:
+    low, high, mean, std = map(rounded, _overall(batches))
+    return f"in {low}..{high} (mean {mean}, deviation {std})"
+
+
+DETECTOR = TrainEvalMismatch

@@ -1,0 +1,382 @@
+"""Mistakes in the data pipeline, beside the deliberate things that look like them."""
+
+import contextlib
+import itertools
+import random
+import re
+import sys
+import textwrap
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils import data
+from torch.utils.data import DataLoader, Subset, TensorDataset
+
+from stepwatch.home.paths import Home
+from support.watching import classification, fit, loader_of, network, same_weights
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+def evaluate(model, batches, passes=1, switch=nn.Module.eval):
+    switch(model)
+    with torch.no_grad():
+        for x, _ in (batch for _ in range(passes) for batch in batches):
+            model(x)
+    model.train()
+
+
+def train(training, evaluation=(), model=None, epochs=2, before_epoch=lambda epoch: None, **options):
+    model = model or network()
+    for epoch in range(epochs):
+        before_epoch(epoch)
+        evaluate(fit(model, training), evaluation, **options)
+    return model
+
+
+def table(count=96):
+    return TensorDataset(*classification(count))
+
+
+def distributed(calls_set_epoch, shuffle=True):
+    sampler = data.DistributedSampler(rows := table(), num_replicas=2, rank=0, shuffle=shuffle)
+    loader = DataLoader(rows, 8, sampler=sampler)
+    train(loader, before_epoch=sampler.set_epoch if calls_set_epoch else print)
+
+
+def two_trials_with_one_seed():
+    loader = DataLoader(table(), 8, shuffle=True)
+    for _ in range(2):
+        torch.manual_seed(0)
+        train(loader, epochs=1)
+
+
+class Stream(data.IterableDataset):
+    def __init__(self, choose):
+        self.rows, self.choose = table(), choose
+
+    def __iter__(self):
+        return map(self.rows.__getitem__, self.choose(data.get_worker_info()))
+
+
+def streamed(choose):
+    train(DataLoader(Stream(choose), 8, num_workers=2), epochs=1)
+
+
+MODULE_RNG = np.random.default_rng(0)
+
+
+class Noisy(data.Dataset):
+    def __init__(self, draw):
+        self.rng = random.Random(0)
+        self.rows, self.draw = table(48), draw
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        x, y = self.rows[index]
+        return x + 0.1 * self.draw(self, index), y
+
+
+def augmented(draw, workers=2, shuffle=True, **options):
+    train(DataLoader(Noisy(draw), 8, shuffle, num_workers=workers, **options))
+
+
+def draw_by_index(dataset, index):
+    dataset.rng.seed(index)
+    return dataset.rng.random()
+
+
+def resumed(stop, skip, restores=True):
+    rows, state = table(320), None
+    for first, last in ((0, stop), (skip, None)):
+        model = network()
+        optimizer = torch.optim.Adam(model.parameters())
+        if state and restores:
+            optimizer.load_state_dict(state)
+        fit(model, itertools.islice(DataLoader(rows, 8), first, last), optimizer=optimizer)
+        state = optimizer.state_dict()
+
+
+def split(training, evaluation, rows=None):
+    rows = rows or table(200)
+    train(DataLoader(Subset(rows, training), 8, shuffle=True), DataLoader(Subset(rows, evaluation), 16))
+
+
+def split_by_samplers(first):
+    rows = table(200)
+    train(*(DataLoader(rows, 8, sampler=data.SubsetRandomSampler(part)) for part in (range(150), range(first, 200))))
+
+
+def whole_dataset_and_its_validation_part():
+    rows = table(200)
+    val_loader = DataLoader(data.random_split(rows, [160, 40])[1], 8)
+    train(DataLoader(rows, 8), val_loader)
+
+
+class Transformed(data.Dataset):
+    def __init__(self, x, y, transform):
+        self.x, self.y, self.transform = x, y, transform
+
+    def __len__(self):
+        return len(self.y)
+
+    def __getitem__(self, index):
+        return self.transform(self.x[index]), self.y[index]
+
+
+def two_transforms(evaluation, transform=lambda x: x + 0.1 * torch.randn(6)):
+    rows = classification(200)
+    training = Subset(Transformed(*rows, transform), range(150))
+    train(DataLoader(training, 8, shuffle=True), DataLoader(Subset(Transformed(*rows, torch.clone), evaluation), 8))
+
+
+def copies(training, evaluation, rows=None, batch_size=8):
+    x, y = rows or classification(int(max(training.max(), evaluation.max())) + 1)
+    held = loader_of(x[evaluation], y[evaluation], batch_size=32)
+    train(loader_of(x[training], y[training], batch_size=batch_size, shuffle=True), held, epochs=1)
+
+
+def categories():
+    x = torch.randint(2, (300, 6)).float()
+    copies(torch.arange(240), torch.arange(240, 300), (x, x[:, :2].sum(1).long()))
+
+
+def folds():
+    rows = table(120)
+    for fold in range(3):
+        model, parts = network(), [[i for i in range(120) if (i % 3 == fold) == held] for held in (False, True)]
+        val_loader = DataLoader(Subset(rows, parts[1]), 8)
+        evaluate(model, val_loader)
+        train(DataLoader(Subset(rows, parts[0]), 8), val_loader, model)
+
+
+def scaled(training, evaluation):
+    def pictures(transform):
+        return DataLoader(Transformed(torch.rand(96, 6), torch.arange(96) % 4, transform), 16)
+
+    train(pictures(training), pictures(evaluation))
+
+
+def scaled_in_the_loop(also_in_evaluation):
+    x, y = classification(160)
+    model = fit(network(), ((x / 50, y) for x, y in loader_of(50 * x[:120], y[:120])))
+    evaluate(model, ((x / (50 if also_in_evaluation else 1), y) for x, y in loader_of(50 * x[120:], y[120:])))
+
+
+def scaled_without_a_loader():
+    x, y = classification(160)
+    train([(x[:120], y[:120])] * 8, [(9 * x[120:] + 30, y[120:])])
+
+
+class Dropping(nn.Module):
+    def __init__(self, drop):
+        super().__init__()
+        self.layers, self.drop = network(), drop
+
+    def forward(self, x):
+        return self.layers(self.drop(self, x))
+
+
+def dropping(drop=None, **options):
+    model = Dropping(drop) if drop else nn.Sequential(nn.Dropout(0.2), network())
+    return train(DataLoader(table(), 8), DataLoader(table(), 16), model, **options)
+
+
+def forgets_the_mode(module, x):
+    return F.dropout(x, 0.2)
+
+
+def attends(x, rate):
+    return F.scaled_dot_product_attention(x[:, None], x[:, None], x[:, None], dropout_p=rate)[:, 0]
+
+
+class LanguageModel(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(30, 30)
+
+    def forward(self, ids, labels, shifts):
+        logits = self.table(ids)
+        logits, labels = (logits[:, :-1], labels[:, 1:]) if shifts else (logits, labels)
+        return F.cross_entropy(logits.flatten(0, 1), labels.flatten())
+
+
+def language(ahead, shifts, text=None):
+    text, model = torch.randint(30, (64, 14)) if text is None else text, LanguageModel()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for ids, labels in loader_of(text[:, :12], text[:, ahead : 12 + ahead]):
+        model(ids, labels, shifts).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def normalised(x):
+    return (x - 0.5) / 0.5
+
+
+LEAK, REPEATED, MISMATCH = "data-leak", "repeated-data", "train-eval-mismatch"
+# The rule, a pattern in its summary, a part of the line at fault, and the training.
+MISTAKES = {
+    "no set_epoch": (REPEATED, "set_epoch", "sampler=sampler", lambda: distributed(calls_set_epoch=False)),
+    "one seed for each epoch": (
+        REPEATED,
+        "same order",
+        "DataLoader(",
+        lambda: train(DataLoader(table(), 8, shuffle=True), before_epoch=lambda epoch: torch.manual_seed(1)),
+    ),
+    "a stream in each worker": (REPEATED, "2 workers", "Stream(", lambda: streamed(lambda worker: range(96))),
+    "a shuffled stream in each worker": (
+        REPEATED,
+        "2 workers",
+        "Stream(",
+        lambda: streamed(lambda worker: torch.randperm(96)),
+    ),
+    "a dataset's own generator": (
+        REPEATED,
+        "Noisy.rng .* each worker",
+        "self.rng =",
+        lambda: augmented(lambda dataset, index: dataset.rng.random()),
+    ),
+    "a module's generator": (
+        REPEATED,
+        "MODULE_RNG .* each epoch",
+        "MODULE_RNG =",
+        lambda: augmented(lambda dataset, index: MODULE_RNG.random(), workers=1),
+    ),
+    "workers seeded by their number": (
+        REPEATED,
+        "np.random .* each epoch",
+        "DataLoader(",
+        lambda: augmented(lambda dataset, index: np.random.rand(), worker_init_fn=np.random.seed),
+    ),
+    "a resume that starts over": (REPEATED, "after 20 updates", "DataLoader(", lambda: resumed(stop=20, skip=0)),
+    "subsets that overlap": (LEAK, "^20 of 70", "Subset(", lambda: split(range(150), range(130, 200))),
+    "samplers that overlap": (LEAK, "^10 of 60", "DataLoader(", lambda: split_by_samplers(140)),
+    "training on everything": (LEAK, "^40 of 40", "val_loader =", whole_dataset_and_its_validation_part),
+    "an overlap under two transforms": (LEAK, "^30 of 80", "Subset(", lambda: two_transforms(range(120, 200))),
+    "copied rows": (
+        LEAK,
+        "^25 of 75 .* content",
+        "DataLoader(",
+        lambda: copies(torch.arange(150), torch.arange(125, 200)),
+    ),
+    "copied rows of a long dataset": (
+        LEAK,
+        "of 200 .* content",
+        "DataLoader(",
+        lambda: copies(torch.arange(400), torch.arange(340, 540), batch_size=2),
+    ),
+    "oversampling before the split": (
+        LEAK,
+        "content",
+        "DataLoader(",
+        lambda: copies(*torch.cat([torch.arange(160), torch.arange(20).repeat(4)])[torch.randperm(240)].split(180)),
+    ),
+    "bytes in evaluation": (MISMATCH, r"\.\.25\d", "model(x)", lambda: scaled(torch.clone, lambda x: 255 * x)),
+    "no normalisation in evaluation": (MISMATCH, "mean 0.", "model(x)", lambda: scaled(normalised, torch.clone)),
+    "scaling in the training loop alone": (MISMATCH, "input of", "model(x)", lambda: scaled_in_the_loop(False)),
+    "another scale, with no loader": (MISMATCH, "input of", "model(x)", scaled_without_a_loader),
+    "no call to eval": (MISMATCH, "training mode", "model(x)", lambda: dropping(switch=nn.Module.train)),
+    "F.dropout without the mode": (MISMATCH, "F.dropout", "F.dropout(x, 0.2)", lambda: dropping(forgets_the_mode)),
+    "a dropout layer made in forward": (
+        MISMATCH,
+        "no part of Dropping",
+        "nn.Dropout()(x)",
+        lambda: dropping(lambda module, x: nn.Dropout()(x)),
+    ),
+    "attention dropout": (MISMATCH, "attention", "dropout_p", lambda: dropping(lambda module, x: attends(x, 0.1))),
+    "labels shifted twice": ("labels-misaligned", "twice", "cross_entropy", lambda: language(ahead=1, shifts=True)),
+}
+DELIBERATE = {
+    "set_epoch": lambda: distributed(calls_set_epoch=True),
+    "a distributed sampler that does not shuffle": lambda: distributed(calls_set_epoch=False, shuffle=False),
+    "two trials with one seed": two_trials_with_one_seed,
+    "a stream that is split": lambda: streamed(lambda worker: range(worker.id, 96, 2)),
+    "a stream that draws with replacement": lambda: streamed(lambda worker: torch.randint(96, (96,))),
+    "a generator that loading does not use": lambda: augmented(lambda dataset, index: np.random.rand()),
+    "a seed for each index": lambda: augmented(draw_by_index, shuffle=False),
+    "one persistent worker": lambda: augmented(lambda d, index: d.rng.random(), workers=1, persistent_workers=True),
+    "a resume that skips ahead": lambda: resumed(stop=20, skip=20),
+    "a resume after a whole epoch": lambda: resumed(stop=None, skip=0),
+    "a fresh start after a short trial": lambda: resumed(stop=20, skip=0, restores=False),
+    "a clean split": lambda: split_by_samplers(150),
+    "the training set": lambda: split(range(150), range(150)),
+    "a part of the training set": lambda: split(range(150), range(50)),
+    "the whole dataset": lambda: split(range(150), range(200)),
+    "the training set without its flips": lambda: two_transforms(
+        range(100), lambda x: x.flip(0) if torch.rand(()) < 0.5 else x
+    ),
+    "a copied part of a long training set": lambda: copies(torch.arange(400), torch.randperm(400)[:200], batch_size=2),
+    "rows that are equal by chance": categories,
+    "folds": folds,
+    "noise in training": lambda: scaled(lambda x: x + 0.6 * torch.randn(6), torch.clone),
+    "later values of a series": lambda: scaled(normalised, lambda x: 1 + x / 3),
+    "scaling in both loops": lambda: scaled_in_the_loop(True),
+    "Monte Carlo dropout in training mode": lambda: dropping(switch=nn.Module.train, passes=3),
+    "Monte Carlo dropout in one layer": lambda: dropping(switch=lambda model: model.eval()[0].train()),
+    "Monte Carlo dropout by default": lambda: dropping(forgets_the_mode, passes=3),
+    "dropout that is asked for": lambda: dropping(lambda module, x: F.dropout(x, 0.2, training=True)),
+    "other randomness in evaluation": lambda: dropping(lambda module, x: attends(x, 0) + 0.1 * torch.randn_like(x)),
+    "labels that the data shifts": lambda: language(ahead=1, shifts=False),
+    "labels that the model shifts": lambda: language(ahead=0, shifts=True),
+    "a dataset that looks two ahead": lambda: language(ahead=2, shifts=False),
+    "text of one repeated token": lambda: language(0, True, torch.randint(30, (64, 1)).repeat(1, 14)),
+}
+
+
+@pytest.mark.parametrize("name", MISTAKES)
+def test_a_mistake_is_one_warning_at_its_line(watch, name):
+    rule, words, line, training = MISTAKES[name]
+    (warning,) = watch(training).incidents
+    assert warning.rule == rule and re.search(words, warning.summary) and line in warning.source
+
+
+@pytest.mark.parametrize("name", DELIBERATE)
+def test_its_look_alike_stays_quiet(watch, name):
+    assert watch(DELIBERATE[name]).incidents == []
+
+
+@pytest.mark.parametrize("name", ["a dataset's own generator", "a module's generator"])
+def test_the_code_that_seeds_a_generator_works_as_pasted(watch, name):
+    draw = (lambda d, index: d.rng.random()) if "dataset" in name else (lambda d, index: MODULE_RNG.random())
+    code, names = watch(MISTAKES[name][-1]).incidents[0].fix.splitlines()[1:-1], dict(globals())
+    exec(textwrap.dedent("\n".join(code)), names)
+    assert watch(lambda: augmented(draw, worker_init_fn=names["seed_worker"])).incidents == []
+
+
+def test_a_leak_names_pairs_unless_nothing_may_be_captured(watch):
+    training = MISTAKES["copied rows"][-1]
+    assert watch(training).incidents[0].evidence[0] == "evaluation sample 0 equals training sample 125"
+    assert watch(training, capture="none").incidents[0].evidence == []
+
+
+@pytest.mark.parametrize(("capture", "files"), [("full", 1), ("none", 0)])
+def test_only_a_first_pass_that_is_cut_short_leaves_a_file(watch, capture, files):
+    def training():
+        for stop in (None, 8):
+            model = network()
+            fit(model, itertools.islice(DataLoader(table(), 8), stop), optimizer=torch.optim.Adam(model.parameters()))
+
+    watch(training, capture=capture)
+    assert len([*Home.current().first_batches.glob("*")]) == files
+
+
+def test_the_search_for_dropout_changes_no_weight_and_leaves_a_profiler_alone(watch):
+    def training():
+        return dropping(forgets_the_mode), sys.getprofile()
+
+    def profiled():
+        sys.setprofile(profiler := lambda *event: None)
+        with contextlib.ExitStack() as stack:
+            stack.callback(sys.setprofile, None)
+            return training()[1] is profiler
+
+    torch.manual_seed(0)
+    bare, (watched, left) = training()[0], watch(training).result
+    assert same_weights(bare, watched) and left is None
+    assert watch(profiled).result

@@ -122,6 +122,8 @@ def _explain(rerun: Rerun, origin: Origin, symptom: Symptom, fails: Callable[[Ou
             finding.evidence.append("no sample stands out: the denominator is tiny across the batch")
         else:
             _blame_samples(finding, rerun, origin, fails)
+        if finding.blame.is_proved and finding.blame and scene.step.batches and not (harmless or origin.backward):
+            finding.fix += "\nlook at the sample first: if it is damaged, repair or drop it instead"
         if place.op in ("div", "cross_entropy", "mean") and not origin.backward:
             finding.fix = _fix_for_masked_labels(finding, origin) or finding.fix
     finding.innermost = place.innermost

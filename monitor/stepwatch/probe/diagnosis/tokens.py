@@ -163,8 +163,8 @@ def _document(text: str) -> str | None:
                 return None
             if wanted in _letters(document):
                 found.append(index)
-        if len(found) == 1:
-            return name_of(found[0])
+        if found:
+            return name_of(found[0]) if len(found) == 1 else None
     return None
 
 

@@ -199,6 +199,8 @@ class ExceptionDetector:
             if not plain.fix and not failure.goal.backward:
                 crashes.blame_samples(plain, scene, failure.goal)
         plain.fix = plain.fix or crash.advice_for(failure.message)
+        if batch and batch.skeleton is None and (plain.blame or plain.record):
+            plain.fix = plain.fix or "if that sample is damaged, repair it or take it out of the data"
         if explained:
             plain.fix = FOLLOWS_FROM_EARLIER
         return plain

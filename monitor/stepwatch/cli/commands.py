@@ -13,6 +13,7 @@ from stepwatch.cli import dashboard_commands
 from stepwatch.cli.alerts import alerts
 from stepwatch.cli.daemon import daemon
 from stepwatch.cli.diff import diff, trials
+from stepwatch.cli.doctor import doctor
 from stepwatch.cli.samples import samples
 from stepwatch.cli.shared import AsJson, named, print_json, read_records
 from stepwatch.cli.wait import wait
@@ -156,6 +157,7 @@ def rules() -> None:
 
 app.command()(dashboard_commands.demo)
 app.command()(dashboard_commands.dashboard)
+app.command()(doctor)
 app.command()(samples)
 app.command()(diff)
 app.command()(trials)

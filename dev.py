@@ -3,6 +3,8 @@
 python dev.py demo [options]    the demo, with its dashboard
 python dev.py test [options]    the tests; options go to pytest
 python dev.py lint              ruff, mypy and the import rules
+python dev.py wine [options]    the tests for Windows, under Wine
+python dev.py gpu               the doctor, the CUDA tests and the GPU benchmark, with this Python's own packages
 """
 
 import hashlib
@@ -53,6 +55,10 @@ def main(task: str = "", *options: str) -> None:
         call(PYTHON, "-m", "ruff", "format", "--check", ".")
         call(PYTHON, "-m", "mypy")
         call(str(PROGRAMS / "lint-imports"))
+    elif task == "wine":
+        call(sys.executable, "tests/windows/wine.py", *options)
+    elif task == "gpu":
+        call(sys.executable, "tests/gpu_day.py", *options)
     else:
         sys.exit(__doc__)
 

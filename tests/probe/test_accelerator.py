@@ -1,5 +1,6 @@
 """The accelerator path: on a simulated device everywhere, and on CUDA where there is one."""
 
+import importlib.util
 import json
 from pathlib import Path
 
@@ -206,6 +207,8 @@ def test_a_dead_context_is_reported_from_the_host(workspace, device):
 
 
 def test_each_framework_names_the_sample_of_a_batch_that_it_has_moved(workspace, device):
+    if not all(map(importlib.util.find_spec, ("lightning", "ignite", "transformers", "accelerate"))):
+        pytest.skip("a framework is not installed")
     done = workspace.python(SCRIPT, device, "frameworks")
     assert done.returncode == 0, done.stderr
     flaws = {

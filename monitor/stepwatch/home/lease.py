@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
-import socket
 import tempfile
 import time
 from pathlib import Path
@@ -18,6 +17,7 @@ import msgspec
 
 from stepwatch.errors import StepwatchError
 from stepwatch.home.paths import Home, entries
+from stepwatch.system import processes
 
 RENEW_SECONDS = 1
 LAPSE_SECONDS = 15
@@ -47,7 +47,7 @@ class Lease:
         path = home.lease / str(number + 1)
         try:
             with path.open("xb") as file:
-                file.write(msgspec.json.encode(Holder(socket.gethostname(), temporary)))
+                file.write(msgspec.json.encode(Holder(processes.host(), temporary)))
         except FileExistsError:
             return None
         except OSError:
@@ -129,7 +129,7 @@ def _holder_elsewhere(path: Path, if_unwritten: Holder | None = None) -> Holder 
         holder: Holder | None = msgspec.json.decode(content, type=Holder)
     except msgspec.DecodeError:
         holder = if_unwritten
-    if holder is None or holder.host == socket.gethostname():
+    if holder is None or holder.host == processes.host():
         return None
     return holder if _file_servers_time(path.parent) - renewed_at <= LAPSE_SECONDS else None
 

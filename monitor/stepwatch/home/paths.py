@@ -6,8 +6,9 @@ import errno
 import json
 import os
 import re
-import socket
+import sys
 import tempfile
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +17,7 @@ import psutil
 
 from stepwatch.errors import StepwatchError
 from stepwatch.schema.records import new_id
+from stepwatch.system import processes
 from stepwatch.text import redaction
 
 MANIFEST_FILE = "snapshot.json"
@@ -24,6 +26,8 @@ CONTEXT_FILE = "context.safetensors"
 STATE_FILE = "state.safetensors"
 UPLOADED_FILES = (BATCH_FILE, MANIFEST_FILE, CONTEXT_FILE)
 """What a daemon with another home gets of a snapshot. The weights stay where the run was."""
+
+_REPLACE_RETRIES = 100
 
 ID = "[0-9a-f]{12}"
 """The pattern of the ids and digests that stepwatch puts into file names."""
@@ -109,7 +113,7 @@ class Home:
 
     def service_file(self, service: str, suffix: str) -> Path:
         # A home may be shared by several hosts, and a port or a process id means something on only one.
-        return self.root / f"{service}-{socket.gethostname()}.{suffix}"
+        return self.root / f"{service}-{processes.host()}.{suffix}"
 
     def prepare(self) -> Home:
         try:
@@ -197,6 +201,17 @@ def private(path: str, flags: int) -> int:
     return os.open(path, flags, 0o600)
 
 
+def _replace(new: Path, old: Path) -> None:
+    """Windows refuses for as long as someone reads the old file."""
+    for _ in range(_REPLACE_RETRIES if sys.platform == "win32" else 0):
+        try:
+            new.replace(old)
+            return
+        except PermissionError:
+            time.sleep(0.02)
+    new.replace(old)
+
+
 def write_private(path: Path, data: bytes) -> None:
     """Write a file that only its owner can read, and that is either whole or absent."""
     partial = path.with_name(f".{new_id()}.partial")
@@ -205,6 +220,6 @@ def write_private(path: Path, data: bytes) -> None:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        _replace(partial, path)
     finally:
         partial.unlink(missing_ok=True)

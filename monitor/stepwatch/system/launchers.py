@@ -6,7 +6,6 @@ import contextlib
 import multiprocessing
 import os
 import re
-import socket
 from collections.abc import Sequence
 
 import psutil
@@ -67,7 +66,7 @@ def _elastic_agent() -> psutil.Process:
 
 
 def _process_identity(process: psutil.Process) -> tuple[object, ...]:
-    return socket.gethostname(), processes.place(), process.pid, processes.birth(process.pid)
+    return processes.host(), processes.place(), process.pid, processes.birth(process.pid)
 
 
 def _slurm_tasks() -> int:

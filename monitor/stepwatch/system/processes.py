@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import hashlib
 import socket
@@ -12,13 +13,22 @@ from typing import Literal
 import psutil
 
 
+def host() -> str:
+    """Tells this machine from others that share a home. A Mac's own name changes with the network that it is on."""
+    if sys.platform == "darwin":
+        identity, no_time_limit = ctypes.create_string_buffer(16), (ctypes.c_long * 2)()
+        if ctypes.CDLL(None).gethostuuid(identity, no_time_limit) == 0:
+            return f"mac-{hashlib.sha256(identity.raw).hexdigest()[:12]}"
+    return socket.gethostname()
+
+
 @functools.cache
 def place() -> str:
     """The same for processes whose ids mean the same. A container or a reboot changes it, though not the host name."""
     try:
         facts = Path("/proc/sys/kernel/random/boot_id").read_text() + str(Path("/proc/self/ns/pid").readlink())
     except OSError:
-        facts = socket.gethostname()
+        facts = host()
     return hashlib.sha256(facts.encode()).hexdigest()[:12]
 
 

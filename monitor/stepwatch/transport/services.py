@@ -77,7 +77,8 @@ def listen(port: int, host: str = LOOPBACK) -> socket.socket:
         listener = socket.create_server((host, port), family=family, backlog=1024, dualstack_ipv6=dual)
     except (OSError, UnicodeError, TypeError) as error:
         number = getattr(error, "errno", None) or 0
-        cause = os.strerror(number) if number > 0 else "no such address"
+        # os.strerror has no text for Windows' socket errors.
+        cause = str(getattr(error, "strerror", "")).partition(" (while")[0] if number > 0 else "no such address"
         if number in (errno.EADDRINUSE, errno.EACCES):
             raise StepwatchError(f"cannot listen on port {port} ({cause}); choose another with --port") from None
         raise StepwatchError(f"cannot listen on {host!r} ({cause}); give --host an address of this machine") from None

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import re
+import sys
 
 from stepwatch.schema.vitals import Ending
-from stepwatch.watchdog import cgroups, stacks
+from stepwatch.watchdog import cgroups, kills, stacks
 from stepwatch.watchdog.status_dir import Status, StatusDir
 
 _FATAL = re.compile(r"^(?:Fatal Python error|Windows fatal exception): (.*)", re.M)
@@ -34,6 +35,8 @@ def examine(directory: StatusDir, status: Status, was_paused: bool = False) -> E
             ending = Ending(time=last_sign, outcome="killed", signal="SIGKILL", out_of_memory=True)
     is_deliberate = was_paused or _was_in_someones_hands(directory, status)
     ending = ending or Ending(time=last_sign, outcome="interrupted" if is_deliberate else "killed")
+    if ending.outcome == "killed" and ending.signal is None and sys.platform == "win32":
+        ending.signal = kills.WINDOWS_KILL
     if ending.outcome == "killed" and ending.scene is None:
         ending.scene = stacks.scene(status.stacks, directory.webhook())
     directory.end(ending)

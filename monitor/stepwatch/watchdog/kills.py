@@ -21,6 +21,9 @@ _SENT_BY_SOMEONE = (
     "find out who sent the signal: a person, a script or a scheduler\n"
     "see the scheduler's record of the job, or `dmesg -T`",
 )
+_ENDED_ON_WINDOWS = "find out who ended it: a person, another program, or the script itself with os._exit"
+WINDOWS_KILL = "TerminateProcess"
+"""Stands in the place of a signal's name."""
 _CAUSES = {
     "SIGKILL": (" (as the kernel and schedulers end a job that exceeds its memory)", killed.RULE.advice),
     "SIGSEGV": (" (a segmentation fault)", killed.NATIVE_CRASH),
@@ -79,7 +82,7 @@ def incident_of(death: Death, reports: Sequence[ProcessReport], by_supervisor: b
         incident.ranks = ranks_of(gone)
         incident.evidence += _other_ranks([other for other in gone if other.rank != report.rank], report)
     add_scene(incident, report)
-    if ending.scene and ending.signal in (None, "SIGKILL"):
+    if ending.scene and ending.signal in (None, "SIGKILL", WINDOWS_KILL):
         incident.evidence.append("the stacks are from the last look before it died")
     return incident
 
@@ -95,7 +98,7 @@ def _other_ranks(gone: Sequence[ProcessReport], first: ProcessReport) -> list[st
 
 def _is_own_doing(ending: Ending) -> bool:
     """As opposed to what a launcher, or a timeout, does to the other ranks."""
-    return ending.out_of_memory or ending.signal not in (None, "SIGKILL", "SIGABRT")
+    return ending.out_of_memory or ending.signal not in (None, "SIGKILL", "SIGABRT", WINDOWS_KILL)
 
 
 def _explanation(report: ProcessReport, ending: Ending, reports: Sequence[ProcessReport]) -> tuple[str, str]:
@@ -105,6 +108,8 @@ def _explanation(report: ProcessReport, ending: Ending, reports: Sequence[Proces
         return f"{silence}: the process or its machine has died, or the network is cut", killed.SILENCE
     if ending.out_of_memory:
         return f"memory ran out, and the kernel's OOM killer ended the process with SIGKILL{when}", killed.OUT_OF_MEMORY
+    if ending.signal == WINDOWS_KILL:
+        return f"the process vanished{when}, as when the Task Manager or taskkill ends it", _ENDED_ON_WINDOWS
     hint, fix = _CAUSES.get(ending.signal or "SIGKILL", ("", killed.RULE.advice))
     if ending.signal in (None, "SIGKILL") and _had_memory_to_spare(report, reports):
         hint, fix = _SENT_BY_SOMEONE

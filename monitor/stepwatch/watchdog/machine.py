@@ -89,7 +89,7 @@ class Tree:
     def read(self, now: float) -> None:
         counters, memory, states = {}, None, set()
         for process in self._members():
-            with contextlib.suppress(psutil.Error), process.oneshot():
+            with contextlib.suppress(OSError, psutil.Error), process.oneshot():
                 if process.pid != self._pid and _OUR_PROGRAMS.intersection(process.cmdline()):
                     continue
                 counters[process.pid] = (sum(process.cpu_times()[:4]), _transferred(process))
@@ -159,7 +159,7 @@ def _machine(gpus: list[Gpu], is_first: bool) -> Machine:
 def _own_memory(process: psutil.Process, is_child: bool) -> int:
     """What a forked worker shares with its parent is counted once."""
     if is_child:
-        with contextlib.suppress(psutil.AccessDenied):
+        with contextlib.suppress(OSError, psutil.AccessDenied):
             return int(process.memory_full_info().uss)
     return int(process.memory_info().rss)
 

@@ -70,7 +70,9 @@ def examine(home: Home, own: Status, run: Run, exit_: Exit, was_terminated: bool
 
 def _report(directory: StatusDir, status: Status, exit_: Exit, outcome: Outcome) -> ProcessReport:
     ending = exit_cause.examine(directory, status)
-    if status.pid == exit_.pid and ending.outcome == "killed":
+    # Windows lets whoever kills a process choose its status. The Task Manager's is 1, like that of any error.
+    is_status_known = not (ending.signal == kills.WINDOWS_KILL and outcome == "failed")
+    if status.pid == exit_.pid and ending.outcome == "killed" and is_status_known:
         # Its status says what its status directory cannot.
         name = _signal_name(exit_.status)
         out_of_memory = ending.out_of_memory and name == "SIGKILL"

@@ -83,6 +83,7 @@ def started(
 ) -> Iterator[subprocess.Popen[bytes]]:
     """Signals sent to this process are passed on to the child, and SIGKILL ends both."""
     tie = lifetime.parent_death_signal()
+    command, environment = _without_venv_launcher(command, environment)
     try:
         child = subprocess.Popen(
             command, env=environment, cwd=directory, stdout=stdout, close_fds=False, preexec_fn=tie
@@ -96,6 +97,17 @@ def started(
         finally:
             # An error of ours must not end this process, and with it the training.
             child.wait()
+
+
+def _without_venv_launcher(command: list[str], environment: dict[str, str]) -> tuple[list[str], dict[str, str]]:
+    """On Windows a virtual environment's python.exe only starts the real one, which would then not be our child.
+
+    `multiprocessing` gets round it in the same way.
+    """
+    real = getattr(sys, "_base_executable", sys.executable)
+    if sys.platform != "win32" or real == sys.executable or command[0] != sys.executable:
+        return command, environment
+    return [real, *command[1:]], environment | {"__PYVENV_LAUNCHER__": sys.executable}
 
 
 def exit_like(status: int) -> NoReturn:

@@ -142,5 +142,5 @@ def _cause(error: object) -> str:
     if isinstance(error, OSError) and str(error).startswith("Tunnel connection failed"):
         return "the proxy refused the connection"
     if isinstance(error, OSError) and error.errno:
-        return os.strerror(error.errno)
+        return error.strerror or os.strerror(error.errno)
     return f"the request failed ({type(error).__name__})"

@@ -92,7 +92,8 @@ def is_users(filename: str) -> bool:
         return True
     if is_installed(filename):
         return own_packages.is_own(filename, _STARTING_FOLDER)
-    return not filename.startswith(("<", *_OURS, *_PYTHON_AND_TORCH))
+    # On Windows, Python 3.10 spells its own folder both Lib and lib.
+    return not os.path.normcase(filename).startswith(tuple(map(os.path.normcase, ("<", *_OURS, *_PYTHON_AND_TORCH))))
 
 
 @functools.cache

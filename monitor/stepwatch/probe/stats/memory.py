@@ -85,7 +85,7 @@ class MemoryGauge:
         """Only their private memory: what a forked worker shares with this process is counted already."""
         self._workers_bytes, workers = None, multiprocessing.active_children()
         for child in workers:
-            with contextlib.suppress(psutil.Error):
+            with contextlib.suppress(OSError, psutil.Error):
                 self._workers_bytes = (self._workers_bytes or 0) + psutil.Process(child.pid).memory_full_info().uss
         self._workers_due = now + ((time.perf_counter() - now) / WORKERS_TIME_BUDGET if workers else NO_WORKERS_SECONDS)
 

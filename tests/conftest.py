@@ -19,6 +19,7 @@ gc.set_threshold(200_000)
 def pytest_addoption(parser):
     parser.addoption("--require-programs", action="store_true", help="fail, not skip, where Chromium or git is missing")
     parser.addoption("--oldest-python", help="a Python 3.10 with torch 1.11, NumPy 1.23 and stepwatch installed")
+    parser.addoption("--newest-python", help="a Python 3.14 or later with torch and stepwatch installed")
 
 
 def pytest_collection_finish():

@@ -45,8 +45,8 @@ def test_without_its_names_a_feature_is_off_with_one_notice_and_the_rest_works(w
     assert fault["samples"] == ([] if feature is torch_compat.Feature.LOADERS else [43])
 
 
-def test_the_oldest_python_and_torch(request, workspace):
-    python = request.config.getoption("--oldest-python") or pytest.skip("--oldest-python is not given")
+def runner(request, workspace, option):
+    python = request.config.getoption(option) or pytest.skip(f"{option} is not given")
 
     def run(*arguments):
         options = {"cwd": workspace.folder, "env": workspace.environment(), "capture_output": True, "text": True}
@@ -54,6 +54,21 @@ def test_the_oldest_python_and_torch(request, workspace):
         assert done.returncode == 0 and INTERNAL_ERROR not in done.stderr, done.stderr
         return done
 
+    return run
+
+
+def test_the_newest_python(request, workspace):
+    """Python's releases differ in the frames from which the user's line is read."""
+    run = runner(request, workspace, "--newest-python")
+    assert run("-c", "import sys; print(sys.version_info >= (3, 14))").stdout == "True\n"
+    assert "so they are off" not in run("-m", "stepwatch", "run", SCRIPTS / "failures" / "focal_loss.py").stderr
+    fault = next(incident for incident in workspace.incidents() if incident["severity"] == "fault")
+    assert (fault["rule"], fault["samples"], fault["source"][-8:]) == ("nonfinite-gradient", [204], "# guilty")
+    assert "passed    cpu: replay" in run("-m", "stepwatch", "doctor", "--device", "cpu").stdout
+
+
+def test_the_oldest_python_and_torch(request, workspace):
+    run = runner(request, workspace, "--oldest-python")
     versions = "import sys, numpy, torch; print(sys.version[:4], torch.__version__[:4], numpy.__version__[:4])"
     assert run("-c", versions).stdout.split() == ["3.10", "1.11", "1.23"]
     training = f"import runpy; print(runpy.run_path({str(SCRIPTS / 'without_private_names.py')!r})['train']())"

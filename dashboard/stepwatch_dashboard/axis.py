@@ -16,12 +16,14 @@ import streamlit as st
 
 from stepwatch.schema.records import Incident
 from stepwatch.schema.summaries import Epoch
+from stepwatch.text.explanation import action_text
 from stepwatch_dashboard import zoom
 
 Spec = dict[str, Any]
 Rows = list[dict[str, Any]]
 BAD, WARN, GREY, BLUE = "#ef4444", "#d98a00", "#8b93a1", "#3b82f6"
 MOST_EPOCH_MARKS = 8
+ACTION_SIGNS = {"dropped": "▼", "rolled back": "◀", "gave up": "■"}
 # Streamlit's theme sets labels far from their axis, and pushes the outer ones off their grid lines.
 Y_AXIS: Spec = {"title": None, "minExtent": 52, "tickCount": 5, "labelPadding": 6, "labelFlush": False}
 _X_AXIS: Spec = {"title": None, "tickMinStep": 1, "tickCount": 6, "labelPadding": 6}
@@ -92,6 +94,11 @@ class StepAxis:
                 sign, colour = ("✕", BAD) if incident.severity == "fault" else ("▲", WARN)
                 tip = f"{incident.rule} at step {incident.step:,}\n{incident.summary}"
                 notes.append({"x": incident.step, "text": sign, "colour": colour, "tip": tip})
+            for action in (each for each in incident.actions if self.first <= each.step <= self.last):
+                tip = f"{action_text(action)}\n{incident.rule}: {incident.summary}"
+                # In the place of the incident's own sign, if both are at one step.
+                notes = [note for note in notes if note["x"] != action.step or note["text"] != "▲"]
+                notes.append({"x": action.step, "text": ACTION_SIGNS[action.kind], "colour": WARN, "tip": tip})
         return notes
 
 

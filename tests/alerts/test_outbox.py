@@ -11,10 +11,12 @@ from standardwebhooks import Webhook
 
 from stepwatch.daemon import alerts as dispatching
 from stepwatch.daemon.alerts import Alerts, rate_limit
+from stepwatch.daemon.alerts.messages import Alert, messages
 from stepwatch.daemon.alerts.outbox import Outbox
 from stepwatch.daemon.alerts.protocols import SERVICES, Generic
 from stepwatch.daemon.storage.store import Store
 from stepwatch.home.paths import Home, Launch
+from stepwatch.schema.records import Action
 from support.alerting import CHATS, TAKEN, a_run, an_envelope, an_incident, configure, texts
 from support.receiver import Receiver, Reply
 from support.workspace import wait_for
@@ -293,3 +295,18 @@ def test_waiting_alerts_follow_a_corrected_url_and_go_with_a_removed_one(desk, r
     desk.settle()
     assert ids_at(receiver, "/right") == [incident.id]
     assert [fate.failure for fate in desk.fates(incident)] == [None, "the destination was removed from alerts.toml"]
+
+
+def test_a_rollback_and_giving_up_are_each_told_once(desk, receiver):
+    desk.start(receiver.url)
+    run, actions = a_run(), []
+    incident = desk.fault(run)
+    for step, kind in enumerate(["dropped", "rolled back", "rolled back", "gave up"], 60):
+        actions = [*actions, Action(step, kind, f"{kind} something")]
+        desk.tell(run, msgspec.structs.replace(incident, actions=actions, revision=step))
+    desk.settle()
+    told = [each["type"] for body in receiver.received for each in (body, *body["others"])]
+    assert told == ["incident.opened", "incident.rolled_back", "incident.gave_up"]
+    message = next(messages([Alert("incident.gave_up", msgspec.structs.replace(incident, actions=actions), run, None)]))
+    assert message.title == "stepwatch: recover gave up in unet"
+    assert message.lines[0] == "at step 63, recover gave up something"

@@ -5,7 +5,7 @@ import re
 
 from playwright.sync_api import expect
 
-from stepwatch.schema.records import Envelope, Labels, Layer, Memory, Stats, new_id
+from stepwatch.schema.records import Action, Envelope, Labels, Layer, Memory, Stats, new_id
 from stepwatch.schema.vitals import Frame, Stack
 
 HOSTILE = "<img src=x onerror=alert(1)> ![a](/a.png) [b](/b) **c** :red[d] $e$ :smile: `f` 训练"
@@ -142,11 +142,11 @@ def test_a_live_run_updates_in_place_and_keeps_its_zoom_and_settings(feed, visit
 def test_a_spike_a_nan_and_an_inf_are_drawn_in_a_long_run(feed, visit):
     odd = {1234: 900.0, 3001: math.nan, 4567: math.inf}
     run = feed().steps(range(1, 6001), loss=lambda n: odd.get(n, 1.0), epoch=lambda n: 1 + n // 4000 + n // 4100)
-    run.incident("nonfinite-forward", step=3001)
+    run.incident("nonfinite-forward", step=3001, actions=[Action(3500, "rolled back", "rolled the weights back")])
     loss = chart(visit(f"/run?id={run.id}"), "Loss")
     expect(loss.locator(".problem")).to_have_text("◆ 1 NaN ▲ 1 Inf")
     expect(loss.locator("[aria-roledescription=point]")).to_have_count(2)
-    expect(loss.locator(".mark-text.role-mark text")).to_have_text(["epoch 1", "epoch 2", "✕"])
+    expect(loss.locator(".mark-text.role-mark text")).to_have_text(["epoch 1", "epoch 2", "✕", "◀"])
     assert max(ticks(loss, "Y")) >= 800
     loss.locator(".mark-rect.role-mark path[opacity='0']").nth(9).hover()
     expect(loss.page.locator("#vg-tooltip-element")).to_have_text(re.compile(r"^step \d+ to \d+\straining: 1$"))

@@ -133,9 +133,9 @@ def test_a_heavy_tail_stays_within_the_limit_and_a_sentinel_does_not(name):
     rng, level = random.Random(0), Level(1.5, 1)
     for number in range(100):
         block = [SERIES[name](rng) for _ in range(32)]
-        assert number < 2 or max(block) <= level.limit
+        assert number < 2 or max(block) <= level.limit()
         level.learn(block)
-    assert level.limit == math.inf if name == "always 0" else level.limit < 1e6
+    assert level.limit() == math.inf if name == "always 0" else level.limit() < 1e6
 
 
 SCRIPT = """

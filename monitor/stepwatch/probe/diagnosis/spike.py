@@ -42,10 +42,12 @@ class Leap(NamedTuple):
     quantity: Quantity
     value: float
     level: Level
+    base: float
+    """What it has leapt from."""
 
     @property
     def record(self) -> Spike:
-        return Spike(self.quantity, self.level.halfway_to(self.value))
+        return Spike(self.quantity, self.level.halfway(self.base, self.value))
 
     def __str__(self) -> str:
         return f"the {self.quantity} leapt to {rounded(self.value)}, where it is usually {rounded(self.level.median)}"

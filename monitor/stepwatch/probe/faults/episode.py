@@ -16,6 +16,11 @@ LASTING_STEPS = 24
 RATE_JUMP = 2
 
 
+def raised(level: Level) -> float:
+    """A loss above this is high for a run that is known to have been disturbed."""
+    return min(level.bar, level.times(level.median, 4))
+
+
 @dataclass
 class Episode:
     began: int
@@ -24,6 +29,7 @@ class Episode:
     """The highest learning rate since."""
     heights: list[Height] = field(default_factory=list)
     quiet: int = 0
+    high_steps: int = 0
     incident: Incident | None = None
     is_explained: bool = False
     """A batch of this rank has caused it."""
@@ -32,6 +38,7 @@ class Episode:
     def add(self, height: Height, rate: float | None, *, is_high: bool) -> None:
         self.heights.append(height)
         self.quiet = 0 if is_high else self.quiet + 1
+        self.high_steps += is_high
         if rate is not None:
             self.rate = max(rate, self.rate or 0)
 
@@ -44,7 +51,11 @@ class Episode:
     @property
     def is_calm(self) -> bool:
         """Nothing so far gives reason to doubt the weights."""
-        return not self.heights or (self.quiet >= QUIET_STEPS // 3 and not self.is_explained)
+        return not self.heights or (self.quiet >= QUIET_STEPS // 3 and not (self.is_explained or self.has_lasted))
+
+    @property
+    def has_lasted(self) -> bool:
+        return self.high_steps >= 3
 
     @property
     def is_over(self) -> bool:
@@ -77,9 +88,12 @@ class Episode:
         # A loss that only reports, as a policy's does, can rise from nothing while the gradient stays as it was.
         if not (self.is_explained or any(height.norm > norms.times(norms.top, 2) for height in self.heights)):
             return False
-        peak, latest = sorted(losses)[-2], self.latest_loss
-        if level.origin < 0 and latest <= level.limit:
+        peak, latest = max(losses), self.latest_loss
+        # The snapshot is of the latest step, which has to show it.
+        if losses[-1] < latest or (level.origin < 0 and latest <= level.limit()):
             return False
         has_a_cause = self.rate_has_jumped or self.is_explained
-        is_high = latest > max(level.bar, level.times(level.median, 4 if has_a_cause else 10))
+        is_high = latest > (
+            level.times(level.median, 4) if has_a_cause else max(level.bar, level.times(level.median, 10))
+        )
         return is_high and peak > (3 if has_a_cause else 10) * untrained

@@ -18,7 +18,7 @@ from stepwatch.probe.diagnosis.ownership import ownership_of
 from stepwatch.probe.diagnosis.spike import Experiments, Height, Leap, name_holders, name_samples
 from stepwatch.probe.faults.check import Check
 from stepwatch.probe.faults.context import FaultContext
-from stepwatch.probe.faults.episode import Episode
+from stepwatch.probe.faults.episode import Episode, raised
 from stepwatch.probe.faults.on_fault import Trouble
 from stepwatch.probe.output.reporter import Report
 from stepwatch.probe.runtime.containment import contained
@@ -31,6 +31,7 @@ from stepwatch.text.explanation import rounded
 FIRST_BLOCK, BLOCK = 8, 32
 LOSS_MARGIN, NORM_MARGIN = 1.5, 3
 STEPS_BETWEEN_REFERENCES = 256
+DOUBTFUL_STEPS = 500
 FREE_DIAGNOSES = 3
 DIAGNOSIS_BUDGET = 0.01
 _MEND_THE_DATA = (
@@ -75,7 +76,7 @@ class SpikeDetector:
         self._reference: _Reference | None = None
         self.episode: Episode | None = None
         self._calm_from = 0
-        """After lasting harm any sample may have a huge loss, and none is blamed for that alone."""
+        """After some high steps in a row the model may be harmed. Then an innocent sample can have a huge loss."""
 
     def observe(self, check: Check) -> None:
         """A check whose values are finite."""
@@ -117,7 +118,8 @@ class SpikeDetector:
         step = check.step
         episode = self.episode = self.episode or Episode(step.number, min(self._rates, default=None))
         was_calm = step.number >= self._calm_from and episode.is_calm
-        episode.add(height, _rate(check), is_high=height.loss > self.loss_bar or self._norm.exceeds(height.norm, 20))
+        bar = raised(self._loss) if episode.rate_has_jumped or episode.is_explained else self.loss_bar
+        episode.add(height, _rate(check), is_high=height.loss > bar or self._norm.exceeds(height.norm, 20))
         if is_unusual and self._judge(check, height, episode, was_calm and not episode.rate_has_jumped):
             # It says nothing of what is usual.
             episode.heights.pop()
@@ -128,7 +130,10 @@ class SpikeDetector:
             if episode.incident:
                 self._policy.note_trouble(Trouble(episode.incident, step, None, episode.began))
         elif episode.is_over:
-            self.episode, self._calm_from = None, self._calm_from if episode.quiet else step.number + WINDOW
+            self.episode, self._calm_from = (
+                None,
+                step.number + DOUBTFUL_STEPS if episode.has_lasted else self._calm_from,
+            )
             self._ordinary.extend(episode.heights)
             if len(self._ordinary) >= self._block:
                 self._learn(check)
@@ -140,12 +145,15 @@ class SpikeDetector:
     def _judge(self, check: Check, height: Height, episode: Episode, is_calm: bool) -> bool:
         """Whether the batch has caused a spike."""
         step, loss, norm = check.step, self._loss, self._norm
-        leaps = [Leap("loss", height.loss, loss), Leap("gradient norm", height.norm, norm)]
+        leaps = [Leap("loss", height.loss, loss, loss.top), Leap("gradient norm", height.norm, norm, norm.top)]
         outlier = self._outliers.in_step(step, self._context.reports.buffer.usual(step.thread, "train"))
         # A converged model makes rare mistakes that are huge beside its usual loss, and small beside its first.
+        # A squared error's tail is far longer than a cross-entropy's.
+        has_a_long_tail = not (step.labels and step.labels.classes)
         extreme = [
-            height.loss > max(loss.limit, loss.start / 4),
-            height.norm > max(norm.limit, 10 * norm.start) and norm.exceeds(height.norm, 20),
+            height.loss
+            > max(loss.limit(has_a_long_tail=has_a_long_tail), loss.start * (1.5 if has_a_long_tail else 0.25)),
+            height.norm > max(norm.limit(), 10 * norm.start) and norm.exceeds(height.norm, 20),
         ]
         clear = [
             loss.exceeds(height.loss, 3) and height.loss > loss.start / 4,
@@ -196,7 +204,7 @@ class SpikeDetector:
                         return False
                     if not outlier and (experiments.lies_elsewhere or not is_enormous):
                         return False
-                    if not outlier and experiments.height_on(self._ordinary_batch).loss > self._loss.bar:
+                    if not outlier and experiments.height_on(self._ordinary_batch).of(leap.quantity) > leap.level.bar:
                         return False
             finally:
                 self._diagnoses += 1
@@ -218,7 +226,7 @@ class SpikeDetector:
         if episode.is_explained or (told and int(told) >= episode.began - BLOCK):
             return None
         reference, latest = self._reference, episode.latest_loss
-        leap = Leap("loss", max(height.loss, self.loss_bar), self._loss)
+        leap = Leap("loss", height.loss, self._loss, self._loss.median)
         summary = (
             f"the loss leapt at step {episode.began}, from about {rounded(self._loss.median)} to as much as "
             f"{rounded(max(episode.losses))}, and is still about {rounded(latest)}"
@@ -231,12 +239,12 @@ class SpikeDetector:
         if reference.batch and self._can_afford_diagnosis():
             scene, self._diagnoses = self._context.scene(check.step, check.tape), self._diagnoses + 1
             again = Experiments(scene, check.goal, leap, _scale(check)).height_on(reference.batch).loss
-        if again > max(self.loss_bar, self._loss.times(reference.loss, 2)):
+        if again > max(raised(self._loss), self._loss.times(reference.loss, 2)):
             finding.evidence.append(
                 f"no sample of this batch is to blame: the batch of step {reference.step} had a loss of "
                 f"{rounded(reference.loss)}, and with the present weights it has {rounded(again)}"
             )
-        elif again <= self.loss_bar or not (episode.rate_has_jumped or episode.has_climbed):
+        elif again <= raised(self._loss) or not (episode.rate_has_jumped or episode.has_climbed):
             return None
         self._say_what_changed(finding, check, episode, reference)
         return self._report(finding, check, "state")

@@ -23,7 +23,7 @@ Spec = dict[str, Any]
 Rows = list[dict[str, Any]]
 BAD, WARN, GREY, BLUE = "#ef4444", "#d98a00", "#8b93a1", "#3b82f6"
 MOST_EPOCH_MARKS = 8
-ACTION_SIGNS = {"dropped": "▼", "rolled back": "◀", "gave up": "■"}
+ACTION_SIGNS = {"dropped": "▼", "passed over": "▼", "rolled back": "◀", "gave up": "■"}
 # Streamlit's theme sets labels far from their axis, and pushes the outer ones off their grid lines.
 Y_AXIS: Spec = {"title": None, "minExtent": 52, "tickCount": 5, "labelPadding": 6, "labelFlush": False}
 _X_AXIS: Spec = {"title": None, "tickMinStep": 1, "tickCount": 6, "labelPadding": 6}

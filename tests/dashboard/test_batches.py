@@ -19,6 +19,7 @@ from stepwatch.report.tensors import load_tensors
 from stepwatch.schema.records import Defect, Incident, Manifest, Node, SavedBatch
 
 pytestmark = pytest.mark.filterwarnings("error")
+TEMPLATE = environment().get_template("batch.html")
 
 
 def laid_out(tensors, rows=(1,), defect=None, size=3, samples=(), indices=None, **texts):
@@ -31,7 +32,7 @@ def laid_out(tensors, rows=(1,), defect=None, size=3, samples=(), indices=None, 
     batch = SavedBatch(content=Node("dict", names=[*tensors, *texts], children=children), size=size, indices=indices)
     manifest = Manifest(incident=incident, from_loader=True, batch=batch, weights="left-out", defect=defect)
     view = lay_out(manifest, load_tensors(save(tensors)))
-    return view, str(environment().get_template("batch.html").module.section(view))
+    return view, str(TEMPLATE.module.section(view))
 
 
 def drawing(part):

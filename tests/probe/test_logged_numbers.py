@@ -104,6 +104,19 @@ def test_a_detectors_lists_are_one_field_each_and_its_terms_are_curves(watch, si
     assert (stats.min, stats.max, stats.mean, stats.std) == pytest.approx([*map(float, expected)], rel=1e-4)
 
 
+def test_a_declared_range_holds_for_each_tensor_of_a_list(watch):
+    samples = [(torch.rand(3, 6, 9), {"boxes": torch.rand(5, 4)}) for _ in range(60)]
+    samples[19][1]["boxes"][0, 0] = samples[23][1]["boxes"][0, 0] = 7
+
+    def train():
+        model = Detector(3, 2)
+        for batch in DataLoader(samples, 20, collate_fn=lambda rows: tuple(zip(*rows, strict=True))):
+            sum(model(*batch).values()).backward()
+
+    fault = watch(train, valid={"1.boxes": (0, 1)}).fault
+    assert (fault.field, fault.samples, fault.occurrences) == ("1.19.boxes", [19], 2)
+
+
 @pytest.mark.parametrize(
     ("options", "is_known"),
     [({}, True), ({"reduction": "sum"}, True), ({"reduction": "none"}, False), ({"label_smoothing": 0.1}, False)],

@@ -33,7 +33,8 @@ def test_under_accumulation_each_update_has_the_numbers_that_the_script_logs(wat
     ends = [step for step in steps if step.update_loss is not None]
     assert [step.step for step in ends] == [3, 6, 7, 10]
     assert [n for step in ends for n in (step.update_loss, step.update_gradient_norm)] == pytest.approx(logged, 1e-5)
-    assert watched.fault.update == 5
+    assert (watched.fault.update, watched.run.update, watched.run.update_loss) == (5, 5, ends[-1].update_loss)
+    assert "a script that counts from 0 calls this epoch 1" in watched.text
     assert "step 12 (update 5):" in watched.text
 
 

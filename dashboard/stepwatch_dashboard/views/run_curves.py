@@ -33,7 +33,8 @@ def show_curves(scope: Scope) -> None:
         optimizers += [f"loss {number}" for number in (2, 3, 4)]
     elif "update_loss" in training.series.names:
         for name in ("loss", "gradient_norm"):
-            charts[TITLES[name]][0] = Line("each update", training, f"update_{name}")
+            charts[TITLES[name]][0] = Line("training", training, f"update_{name}")
+        charts = {title + " of each update" * (title != "Learning rate"): lines for title, lines in charts.items()}
         charts["Loss of each batch"] = [Line("training", training, "loss")]
     charts |= _both_phases(scope, metrics, "metrics", "Metric", optimizers)
     charts |= {"Loss scale": [Line("training", training, "loss_scale")], TITLES["seconds"]: timing}

@@ -12,7 +12,7 @@ from rich.text import Text
 
 from stepwatch.cli.shared import damage_notice, quiet_reader, reader
 from stepwatch.cli.tables import NO_RUNS, show
-from stepwatch.report.wording import pace, silence, time_left
+from stepwatch.report.wording import latest_loss, pace, silence, time_left
 from stepwatch.schema.summaries import State, Verdict
 from stepwatch.text.explanation import moment, number, printable, progress
 from stepwatch.transport.client import DaemonUnavailable
@@ -62,7 +62,7 @@ def _screen(verdicts: list[Verdict]) -> RenderableType:
         run, finding = verdict.run, verdict.finding
         facts = [
             progress(run),
-            None if run.loss is None else f"loss {number(run.loss)}",
+            None if run.loss is None else f"loss {latest_loss(run)}",
             _activity(verdict),
             time_left(verdict),
         ]

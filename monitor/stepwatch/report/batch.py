@@ -56,7 +56,7 @@ def lay_out(manifest: Manifest, tensors: dict[str, Tensor]) -> BatchView:
         own_texts = [texts(at) if cards.is_table else {} for at in shown]
         table.fill(view, [cards.columns(pieces(at)) for at in shown], normal, own_texts)
     if some and not (view.table and cards.is_table):
-        shown = accused[:ACCUSED_CARDS] + others[:1] if accused else others[: ACCUSED_CARDS + 1]
+        shown = accused[:ACCUSED_CARDS] + others[:1] if accused else others[: 4 if cards.thumbnail(some[0]) else 2]
         for at in shown:
             card = sample(at)
             card.parts = cards.parts(pieces(at)) + [Part(n, "scalar", cells=[Cell(t)]) for n, t in texts(at).items()]
@@ -109,7 +109,11 @@ def _verdict(manifest: Manifest, accused: list[int]) -> str:
         ) * bool(accused)
     if accused:
         return f"{len(accused):,} to blame"
-    return "none of them is named as the cause" if manifest.incident.severity == "fault" else ""
+    return (
+        "none of them is named as the cause"
+        if manifest.incident.severity == "fault"
+        else "shown as an example, not as the cause"
+    )
 
 
 def _bounds(manifest: Manifest) -> str:

@@ -9,7 +9,7 @@ from importlib import resources
 import jinja2
 import msgspec
 
-from stepwatch.report import stacks
+from stepwatch.report import stacks, wording
 from stepwatch.report.story import LeadUp, warnings_of
 from stepwatch.report.view import BatchView
 from stepwatch.schema.records import Incident
@@ -33,6 +33,8 @@ def environment(*packages: str) -> jinja2.Environment:
         facts=facts,
         samples=explanation.samples_text,
         op_and_module=explanation.op_and_module,
+        latest_loss=wording.latest_loss,
+        progress=explanation.progress,
         thousands="{:,}".format,
         clock=clock,
         source_lines=source_lines,

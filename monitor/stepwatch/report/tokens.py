@@ -18,9 +18,9 @@ def part(pieces: list[Piece]) -> Part:
     caption = counted(bad.size, "position") + (f"; showing {shown[0]} to {shown[-1]}" if len(shown) < bad.size else "")
     caption += f"; its position 0 is {pieces[0].start:,} in the batch" if pieces[0].start else ""
     named = len(pieces) > 1
-    problems = [f"{piece.name}: " * named + piece.problem for piece in pieces if piece.problem]
+    problems = [f"{_header(piece)}: " * named + piece.problem for piece in pieces if piece.problem]
     made = Part(", ".join(piece.name for piece in pieces), "tokens", caption, "; ".join(problems))
-    headers = ["position", *["text"] * (words is not None), *(piece.name if named else "value" for piece in pieces)]
+    headers = ["position", *["text"] * (words is not None), *(_header(piece) if named else "value" for piece in pieces)]
     made.grid = Grid(headers, [])
     for at in shown:
         text = [] if words is None else [Cell(_visible(words[at] or ""))]
@@ -31,6 +31,11 @@ def part(pieces: list[Piece]) -> Part:
         if decoded:
             made.words = [Cell("… ")] * (decoded[0] > 0) + made.words + [Cell(" …")] * (decoded[-1] < bad.size - 1)
     return made
+
+
+def _header(piece: Piece) -> str:
+    """A name that is a number would pass for a value."""
+    return f"field {piece.name}" if piece.name[:1].isdecimal() else piece.name
 
 
 def _visible(word: str) -> str:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import time
 
+from stepwatch.schema.records import RunSummary
+from stepwatch.text.explanation import number
 from stepwatch.schema.summaries import Difference, Verdict
 
 QUIET_SECONDS = 60
@@ -11,6 +13,12 @@ NO_SAMPLES = (
     'no samples are recorded for these steps. None are kept with capture = "none", without a DataLoader, '
     "for a stream whose batches hold no key, or for old steps that were thinned to save disk space"
 )
+
+
+def latest_loss(run: RunSummary) -> str:
+    """Under accumulation, a script logs that of the update."""
+    loss = run.loss if run.update_loss is None else run.update_loss
+    return "" if loss is None else number(loss)
 
 
 def pace(steps_per_second: float | None) -> str:

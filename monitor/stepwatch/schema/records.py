@@ -64,6 +64,8 @@ class RunSummary(Run, kw_only=True):
     epoch: int | None = None
     epochs_from: int | None = None
     loss: float | None = None
+    update_loss: float | None = None
+    """Under accumulation, that of the latest update."""
     faults: int = 0
     warnings: int = 0
     config: Config = {}

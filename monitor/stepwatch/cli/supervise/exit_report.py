@@ -49,4 +49,4 @@ def _add_last_step(home: Home, incident: Incident) -> None:
     with contextlib.suppress(StepwatchError):
         if client := Client.find(home):
             run = dataclasses.replace(client, timeout=EXIT_SECONDS).run(incident.run).verdict.run
-            incident.step, incident.epoch = run.step, run.epoch
+            incident.step, incident.update, incident.epoch = run.step, run.update, run.epoch

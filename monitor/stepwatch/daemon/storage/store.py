@@ -342,6 +342,11 @@ class Store:
         # A resumed attempt goes back to its checkpoint's step.
         if last and (told.attempt, last.step) >= (run.step_attempt, run.step):
             run.step_attempt, run.step, run.epoch, run.loss = told.attempt, last.step, last.epoch, last.loss
+            own = next((step.update_loss for step in training if step.update_loss is not None), None)
+            # A delivery may end in the middle of an update.
+            run.update_loss = (
+                run.update_loss if own is None and last.update in (run.update, (run.update or 0) + 1) else own
+            )
             run.update, run.epochs_from = last.update, last.epochs_from
         # A killed process's last steps never arrive.
         ending = envelope.vitals and envelope.vitals.ending

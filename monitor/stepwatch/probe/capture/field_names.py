@@ -1,4 +1,4 @@
-"""Names for a batch's fields where its content is private. A key may be data too, such as a patient's file name."""
+"""Names for a batch's fields: in a list, and where its content is private, since a key may be data too."""
 
 from __future__ import annotations
 
@@ -15,6 +15,14 @@ _USUAL = re.compile(
     r"(decoder_)?(input_ids|attention_mask)|token_type_ids|position_ids|(pixel|input)_(values|features|mask)"
     r"|(image|img|label|target|input|mask|feature|weight|length|id)s?|boxes|edge_(index|attr)|batch|data|[xy]"
 )
+
+
+@functools.lru_cache(maxsize=4096)
+def names_for(field: str) -> frozenset[str]:
+    """Its own, and those of the lists that it is in: `targets.3.boxes` is also a part of `targets.boxes`."""
+    keys = field.split(".")
+    lists = (".".join(keys[:at] + keys[at + 1 :]) for at, key in enumerate(keys) if key.isdecimal())
+    return frozenset((field, *filter(None, lists)))
 
 
 class Naming:

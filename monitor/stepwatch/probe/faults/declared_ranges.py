@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from stepwatch.probe.capture.field_names import names_for
 from stepwatch.probe.diagnosis.experiments import defective, holders_of
 from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.diagnosis.rerun import Field
@@ -31,16 +32,16 @@ class RangeDetector:
             valid = self._context.policy.settings.valid
             if step.fields and not self._has_looked_for_typos:
                 self._has_looked_for_typos = True
-                if unknown := [name for name in valid if name not in step.fields]:
+                if unknown := [name for name in valid if not _fields_named(name, step)]:
                     say(f"stepwatch: `valid` names {unknown[0]}, but the batch has {listed('field', [*step.fields])}")
             for name, (low, high) in valid.items():
-                stats = step.fields[name].stats() if name in step.fields else None
-                if stats and (stats.nan or stats.inf or stats.min < low or stats.max > high):
-                    self._judge(
-                        step, Defect(field=name, low=low, high=high, ignore=step.labels.ignore if step.labels else None)
-                    )
+                for field in _fields_named(name, step):
+                    stats, ignore = step.fields[field].stats(), step.labels.ignore if step.labels else None
+                    is_outside = stats and (stats.nan or stats.inf or stats.min < low or stats.max > high)
+                    if is_outside:
+                        self._judge(step, Defect(field=field, low=low, high=high, ignore=ignore), name)
 
-    def _judge(self, step: LiveStep, defect: Defect) -> None:
+    def _judge(self, step: LiveStep, defect: Defect, declared_as: str) -> None:
         context, name = self._context, defect.field
         batches = enumerate(step.batches or step.all_batches())
         field = next((Field(b, own) for at, b in batches for own in b.fields if prefix_at(at) + own == name), None)
@@ -64,5 +65,16 @@ class RangeDetector:
             defect=defect,
         )
         skipped = context.policy.skips and step.phase == "train"
-        incident = context.reports.fault(Report(finding, step, context.state(step, step.tape), skipped=skipped))
+        incident = context.reports.fault(
+            Report(finding, step, context.state(step, step.tape), skipped=skipped, cause=declared_as)
+        )
         context.policy.apply(incident, step, finding, has_update=skipped)
+
+
+def _fields_named(name: str, step: LiveStep) -> list[str]:
+    """The field itself, or else each tensor in the list of that name."""
+    if name in step.fields:
+        return [name]
+    # In a batch of pairs, `1.0` is in the list `1`, and has nothing to do with `0`.
+    found = [field for field in step.fields if name in names_for(field)]
+    return [field for field in found if field.startswith(f"{name.partition('.')[0]}.")] or found

@@ -194,7 +194,7 @@ class Reporter:
         new = as_incident(report, sender.run.id, sender.run.name, sender.rank, self.settings)
         if self.settings.rules.get(new.rule) == "off":
             return new
-        subject = finding.defect.field if finding.defect and not finding.site else report.cause
+        subject = report.cause or (finding.defect.field if finding.defect and not finding.site else None)
         if finding.rule.repeats_by_text:
             subject = self._subject_of_alert(finding)
         cause = (new.rule, finding.site, new.op, new.phase, subject)

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from stepwatch.probe.capture.batches import Batch
 from stepwatch.probe.capture.buffers import BufferCopy
+from stepwatch.probe.capture.field_names import names_for
 from stepwatch.probe.capture.models import Model
 from stepwatch.probe.capture.stream_keys import keys_in
 from stepwatch.probe.capture.tape import Call, Tape
@@ -109,7 +110,7 @@ class LiveStep(Progress[Batch], eq=False, kw_only=True):
     def measure_fields(self, batch: Batch, prefix: str, readings: Readings, wanted: Mapping[str, object]) -> None:
         """Beyond the first few, only those that are `wanted`."""
         for position, (name, kept) in enumerate(zip(batch.names, batch.kept, strict=False)):
-            if position < MOST_MEASURED_FIELDS or prefix + name in wanted:
+            if position < MOST_MEASURED_FIELDS or (wanted and not names_for(prefix + name).isdisjoint(wanted)):
                 taken = kept if type(kept) is OfCopy else measure(batch.tensor(position), readings)
                 if taken:
                     self.fields[prefix + name] = taken

@@ -14,7 +14,7 @@ from stepwatch.cli.shared import damage_notice, quiet_reader, reader
 from stepwatch.cli.tables import NO_RUNS, show
 from stepwatch.report.wording import latest_loss, pace, silence, time_left
 from stepwatch.schema.summaries import State, Verdict
-from stepwatch.text.explanation import moment, number, printable, progress
+from stepwatch.text.explanation import moment, printable, progress
 from stepwatch.transport.client import DaemonUnavailable
 
 REFRESH_SECONDS = 1

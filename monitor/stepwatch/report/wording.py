@@ -5,8 +5,8 @@ from __future__ import annotations
 import time
 
 from stepwatch.schema.records import RunSummary
-from stepwatch.text.explanation import number
 from stepwatch.schema.summaries import Difference, Verdict
+from stepwatch.text.explanation import number
 
 QUIET_SECONDS = 60
 NO_SAMPLES = (

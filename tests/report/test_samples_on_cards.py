@@ -23,6 +23,7 @@ def failure(watch, samples, size, collate, loss_of, model=None, raises=None):
     watched = watch(train, raises=raises)
     view = story.saved_batch(watched.client, watched.client.incident(watched.fault.id))
     assert "guilty" in str(environment().get_template("batch.html").module.section(view))
+    assert view.cards[0].place in ("", f"row {watched.fault.rows[0]}")
     return view
 
 

@@ -25,6 +25,8 @@ class Blame(NamedTuple):
     """Among the batch's indices. Where it has none, these are rows."""
     rows: Sequence[int] = ()
     is_proved: bool = False
+    packed_rows: Sequence[int] = ()
+    """Where each row holds several samples, the rows that these lie in. `rows` then counts samples."""
 
     def __bool__(self) -> bool:
         return bool(self.positions)
@@ -53,7 +55,11 @@ class Ownership:
     def blame(self, positions: Sequence[int], *, is_proved: bool) -> Blame:
         owners = self.rows
         rows = positions if owners is None else [row for row, at in enumerate(owners.tolist()) if at in positions]
-        return Blame(positions, rows, is_proved)
+        packed = next((each for each in self.owners.values() if each.dim() == 2 and min(each.shape) > 1), None)
+        if owners is not None or packed is None:
+            return Blame(positions, rows, is_proved)
+        packed_rows = [row for row, own in enumerate(packed.tolist()) if not {*positions}.isdisjoint(own)]
+        return Blame(positions, rows, is_proved, packed_rows)
 
     def holders(self, path: Path, marked: Tensor) -> Blame:
         """The samples that hold the marked elements of a field."""

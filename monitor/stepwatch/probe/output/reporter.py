@@ -133,7 +133,7 @@ def as_incident(report: Report, run: str, run_name: str, rank: int, settings: Se
         samples=samples,
         sample_names=names,
         suspects=suspects,
-        rows=[*finding.blame.rows],
+        rows=[*(finding.blame.packed_rows or finding.blame.rows)],
         field=finding.field_name,
         evidence=[_text(line) for line in evidence],
         symptom=_text(symptom) if symptom and symptom != summary else None,

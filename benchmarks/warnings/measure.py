@@ -1,6 +1,6 @@
 """Lead time and false alarms of the warnings.
 
-    python benchmarks/warnings/measure.py FOLDER [--tuning]
+    python benchmarks/warnings/measure.py FOLDER [--tuning] [--only healthy|faulty] [--jobs N]
 
 Each training's stream is recorded into FOLDER once, by the real probe. After that the trend rules are scored on the
 recordings in seconds. The pretrained workload needs `pip install transformers`.
@@ -8,11 +8,14 @@ recordings in seconds. The pretrained workload needs `pip install transformers`.
 
 import argparse
 import multiprocessing
+import os
 import statistics
 from collections import Counter, defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import msgspec
+import pipelines
 import torch
 import workloads
 
@@ -76,26 +79,44 @@ def watched(train):
 
 def record(job):
     folder, run = job
+    os.environ["STEPWATCH_HOME"] = str(folder)
     path_of(folder, run).write_bytes(msgspec.msgpack.encode(watched(lambda: workloads.train(*run))))
 
 
 def score(recording):
-    """Each rule's first warning, the first fault's step, and the number of training steps."""
+    """Each rule's first warning, the first fault's step, the number of training steps, and the ranges stated."""
     first = {i.rule: (i.step, i.summary) for i in recording.incidents if i.severity == "warning"}
-    watchers, step = Watchers({}), None
+    watchers, step, ranges = Watchers({}), None, []
     for raw in recording.steps:
         step = msgspec.msgpack.decode(raw, type=Step)
         for rule, condition in watchers.observe(step):
             if condition is not ENDED:
                 first.setdefault(rule.name, (step.step, condition.summary))
-    return first, min((i.step for i in recording.incidents if i.severity == "fault"), default=None), step.step
+            if condition.steps_left and rule.name != "memory-forecast":
+                ranges.append([step.step + left for left in (0, *condition.steps_left)])
+    fault = min((i.step for i in recording.incidents if i.severity == "fault"), default=None)
+    return first, fault, step.step, [span for at, *span in ranges if fault is None or at < fault]
+
+
+def held(ranges, fault, steps):
+    """Whether the fault fell inside each range. One that reaches past the end of a run without a fault is left out."""
+    if fault is None:
+        return [False for _, latest in ranges if latest < steps]
+    return [soonest <= fault <= latest for soonest, latest in ranges]
 
 
 def report(folder, runs):
     healthy, alarms, results = Counter(), Counter(), defaultdict(list)
+    found_mistakes, firsts, updates = defaultdict(list), [], []
     for run in runs:
         recording = msgspec.msgpack.decode(path_of(folder, run).read_bytes(), type=Recording)
-        (first, fault, steps), drift = score(recording), run[2]
+        (first, fault, steps, ranges), drift = score(recording), run[2]
+        if run[0] == "pipeline":
+            rule = next(rule for rule, mistakes in pipelines.MISTAKES.items() if drift in mistakes)
+            found_mistakes[rule].append(rule in first)
+            if [*first] != [rule]:
+                print(f"{run} should give {rule} alone, and gives {first}")
+            continue
         too_early = {rule: found for rule, found in first.items() if not drift or found[0] <= recording.onset}
         for rule, (step, summary) in too_early.items():
             alarms[rule] += 1
@@ -104,6 +125,10 @@ def report(folder, runs):
             healthy.update(runs=1, steps=steps)
             alarms["a fault"] += fault is not None
             continue
+        verdicts = held(ranges, fault, steps)
+        firsts, updates = firsts + verdicts[:1], updates + verdicts
+        if verdicts[:1] == [False]:
+            print(f"wrong range in {run}: steps {ranges[0]}, fault at {fault}")
         # A drift that ends in no fault is measured against the end of its run.
         end, rules = fault or steps, workloads.DRIFTS[drift][0]
         step, rule = min(((first[r][0], r) for r in rules if r in first and r not in too_early), default=(end, None))
@@ -111,6 +136,10 @@ def report(folder, runs):
         if end - step < LEAST_LEAD:
             print(f"missed {run}: onset {recording.onset}, warned at {step if rule else None}, fault at {fault}")
     print(f"{healthy['runs']} healthy runs, {healthy['steps']:,} steps; false alarms: {dict(+alarms) or 'none'}")
+    print(f"the first range held the fault in {sum(firsts)} of {len(firsts)} runs")
+    print(f"{sum(updates)} of all {len(updates)} ranges did")
+    for rule, found in found_mistakes.items():
+        print(f"{rule}: {sum(found)} of {len(found)} mistakes found")
     for drift, found in results.items():
         warned = [row for row in found if row[0] >= LEAST_LEAD]
         leads, delays = [row[0] for row in warned if row[3]], [row[1] for row in warned]
@@ -125,17 +154,28 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--tuning", action="store_true", help="use the half that is for tuning the rules")
+    parser.add_argument("--only", choices=["healthy", "faulty"], help="leave out the other runs")
+    parser.add_argument("--jobs", type=int, help="how many to record at once; by default, one for each core")
     args = parser.parse_args()
     args.folder.mkdir(parents=True, exist_ok=True)
     runs = [run for run in workloads.runs() if (run[1] % 2 == 0) == args.tuning]
+    runs = [run for run in runs if args.only in (None, "faulty" if run[2] else "healthy")]
     missing = [(args.folder, run) for run in runs if not path_of(args.folder, run).exists()]
     # A process for each run, so that one run's memory is not the next one's.
     context = multiprocessing.get_context(
         "forkserver" if "forkserver" in multiprocessing.get_all_start_methods() else "spawn"
     )
-    context.set_forkserver_preload(["torch", "torch._dynamo"])
-    with context.Pool(maxtasksperchild=1) as pool:
-        pool.map(record, missing, chunksize=1)
+    context.set_forkserver_preload(["torch", "torch._dynamo", "stepwatch.probe.hooks.install"])
+
+    def record_apart(job):
+        # Not a pool of processes, whose members may not start a loader's workers.
+        process = context.Process(target=record, args=(job,))
+        process.start()
+        process.join()
+        assert process.exitcode == 0, job
+
+    with ThreadPoolExecutor(args.jobs or os.cpu_count()) as pool:
+        list(pool.map(record_apart, missing))
     report(args.folder, runs)
 
 

@@ -6,6 +6,7 @@ from collections import deque
 from pathlib import Path
 
 import numpy as np
+import pipelines
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -69,6 +70,10 @@ class Training:
         y = torch.tanh(x @ torch.randn(12, 2) / 3) + 0.1 * torch.randn(1600, 2)
         return nn.Sequential(nn.Linear(12, 32), nn.Tanh(), nn.Linear(32, 2)), x, y
 
+    def hundred_classes(self):
+        y = torch.randint(100, (2400,))
+        return nn.Linear(16, 100), torch.randn(100, 16)[y] + torch.randn(2400, 16), y
+
     def rnn(self):
         self.precision = None
         return Sequence(nn.LSTM(16, 16, batch_first=True)), *self.counting(8)
@@ -113,6 +118,10 @@ class Training:
     def merged_classes(self, since):
         if since == 0:
             self.y.clamp_(max=int(self.rate * 2.5))
+
+    def one_class_merged(self, since):
+        if since == 0:
+            self.y[self.y == int(self.rate * 30)] = 0
 
     def run(self):
         split = len(self.x) * 9 // 10
@@ -226,9 +235,54 @@ def q_learning(seed, steps):
             target.load_state_dict(online.state_dict())
 
 
+def separable(seed, steps):
+    """Softmax regression with a hand-written log. The least probability shrinks for ever, and ever more slowly."""
+    torch.manual_seed(seed)
+    y, choice = torch.randint(4, (640,)), random.Random(seed)
+    x, model = 3 * torch.eye(4)[y] + 0.5 * torch.randn(640, 4), nn.Linear(4, 4)
+    optimizer, size = torch.optim.SGD(model.parameters(), choice.uniform(0.5, 3)), choice.choice([1, 2, 3])
+    x[::16] *= 1 + size
+    for _ in range(steps // 20):
+        for rows, labels in DataLoader(TensorDataset(x, F.one_hot(y)), 32, shuffle=True):
+            optimizer.zero_grad()
+            loss = -(labels * model(rows).softmax(1).log()).sum(1).mean()
+            loss.backward()
+            optimizer.step()
+            if not loss.isfinite():
+                return
+
+
+class Attention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.query, self.key, self.head, self.gain = nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 2), 1.0
+
+    def forward(self, x):
+        scores = (self.query(x) * self.gain) @ (self.key(x) * self.gain).transpose(1, 2)
+        return self.head((scores / self.gain**2).softmax(-1) @ x).mean(1)
+
+
+def attention(seed, steps):
+    """In float16. Its queries and keys grow by a share with each step, or by an amount."""
+    torch.manual_seed(seed)
+    x, model, rate = torch.randn(320, 4, 8), Attention(), random.Random(seed).uniform(1, 3)
+    optimizer, loader = torch.optim.SGD(model.parameters(), 0.01), DataLoader(x, 8, shuffle=True)
+    for _ in range(steps // len(loader)):
+        for rows in loader:
+            model.gain = model.gain * (1 + 0.004 * rate) if seed % 4 < 2 else model.gain + 0.1 * rate
+            optimizer.zero_grad()
+            with torch.autocast("cpu", torch.float16):
+                loss = F.mse_loss(model(rows), rows[:, 0, :2])
+            loss.backward()
+            optimizer.step()
+            if not loss.isfinite():
+                return
+
+
 # Steps in a run, and the number of seeds. Even seeds are for tuning, odd ones for the figures.
-HEALTHY = {"mlp": (9000, 8), "regression": (9000, 6), "cnn": (4000, 6), "rnn": (3000, 4), "transformer": (2500, 6)}
-HEALTHY |= {"gan": (3500, 4), "q_learning": (6000, 6), "pretrained": (200, 2)}
+HEALTHY = dict.fromkeys(pipelines.LOOK_ALIKES, (6000, 4)) | {"split_stream": (1000, 2), "hundred_classes": (2000, 2)}
+HEALTHY |= {"mlp": (3000, 4), "regression": (3000, 4), "cnn": (1500, 2), "rnn": (1000, 2), "transformer": (1000, 2)}
+HEALTHY |= {"gan": (2000, 4), "q_learning": (4000, 4), "pretrained": (200, 2)}
 # The rules that count as a warning of each drift, and the kinds of training that it is tried on.
 FORECASTS = ("overflow-forecast", "divergence")
 DRIFTS = {
@@ -240,14 +294,21 @@ DRIFTS = {
     "kept_frames": (("memory-forecast",), ("regression",)),
     "lost_normalisation": (("input-shift",), ("cnn",)),
     "merged_classes": (("label-shift",), ("mlp",)),
+    "one_class_merged": (("label-shift",), ("hundred_classes",)),
+    "vanishing_probability": (("overflow-forecast",), ("separable",)),
+    "creeping_scores": (("overflow-forecast",), ("attention",)),
 }
 DRIFT_SEEDS = 4
+SEEDS_OF_A_FORECAST = 8
 DRIFT_STEPS = 1500
 
 
 def runs():
-    for drift, (_, kinds) in DRIFTS.items():
-        yield from ((kind, seed, drift) for kind in kinds for seed in range(DRIFT_SEEDS))
+    for drift, (rules, kinds) in DRIFTS.items():
+        seeds = SEEDS_OF_A_FORECAST if {"overflow-forecast", "bound-forecast"} & {*rules} else DRIFT_SEEDS
+        yield from ((kind, seed, drift) for kind in kinds for seed in range(seeds))
+    for mistakes in pipelines.MISTAKES.values():
+        yield from (("pipeline", seed, mistake) for mistake in mistakes for seed in range(DRIFT_SEEDS))
     for kind, (_, seeds) in HEALTHY.items():
         yield from ((kind, seed, None) for seed in range(seeds))
 
@@ -255,8 +316,13 @@ def runs():
 def train(kind, seed, drift):
     """Returns the step at which the drift began."""
     steps = DRIFT_STEPS if drift else HEALTHY[kind][0]
-    if kind in ("gan", "q_learning"):
-        return globals()[kind](seed, steps)
+    if kind == "pipeline":
+        return pipelines.train(drift, seed, pipelines.STEPS_WITH_A_MISTAKE)
+    if kind in pipelines.LOOK_ALIKES:
+        return pipelines.train(kind, seed, steps)
+    if kind in ("gan", "q_learning", "separable", "attention"):
+        globals()[kind](seed, steps)
+        return 0
     training = Training(kind, seed, steps, drift)
     try:
         training.run()

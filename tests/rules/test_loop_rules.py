@@ -324,6 +324,29 @@ def test_logits_that_a_temperature_takes_past_float16_are_forecast(watch):
     assert warning.steps_left[0] <= watched.fault.step - warning.step <= warning.steps_left[1]
 
 
+@pytest.mark.parametrize(
+    ("product", "words"),
+    [
+        (lambda q: q @ q.transpose(1, 2), "a matrix product"),
+        (lambda q: q * q, "an elementwise"),
+        (torch.square, "power"),
+    ],
+)
+def test_a_float16_product_inside_a_module_is_forecast(watch, product, words):
+    class Growing(nn.Linear):
+        gain = 10.0
+
+        def forward(self, x):
+            self.gain *= 1.015
+            queries = (1 + 0.01 * super().forward(x).tanh())[:, :, None].half() * self.gain
+            return product(queries).float().softmax(1).sum(2)
+
+    watched = watch(lambda: fit(Growing(6, 4), data(), epochs=6))
+    (warning,) = (incident for incident in watched.incidents if incident.severity == "warning")
+    assert warning.rule == "overflow-forecast" and words in warning.summary
+    assert warning.step + 20 <= watched.fault.step
+
+
 def test_a_condition_opens_once_across_a_restart_and_resolves(workspace):
     run, process = Run(id=new_id(), name="run", host="here", started=1), new_id()
 

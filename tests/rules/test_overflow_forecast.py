@@ -4,7 +4,7 @@ import random
 import pytest
 
 from stepwatch.rules.trends.overflow_forecast import LIMITS, OverflowForecast
-from stepwatch.schema.records import Stats, Step
+from stepwatch.schema.records import Edge, Stats, Step
 
 
 def first_warning(curve, dtype, steps=4000):
@@ -44,3 +44,19 @@ def test_steady_growth_is_forecast_in_time_and_the_range_holds_the_truth(dtype, 
 )
 def test_look_alikes_stay_quiet(dtype, curve):
     assert first_warning(curve, dtype) is None
+
+
+def test_a_probability_that_shrinks_ever_more_slowly_gets_advice_and_no_range():
+    noise, found = random.Random(0), []
+    for number in [*range(1, 1500, 3)] * 20:
+        if number == 1:
+            rule = OverflowForecast()
+        edge = Edge("float32", math.exp(-8 * math.log(number) * noise.uniform(0.5, 1.1)), toward_zero=True)
+        step = Step(sequence=number, step=number, phase="train", time=0, seconds=0, edges={"the argument of log": edge})
+        found += [condition for condition in [rule.observe(step)] if condition and condition.summary]
+    assert found and all(condition.steps_left is None and "log_softmax" in condition.fix for condition in found)
+
+
+def test_growth_that_is_slowing_is_reported_without_a_range():
+    _, forecast = first_warning(lambda n: n**3 / 10, "float16")
+    assert forecast.steps_left is None and "slowing down" in forecast.summary

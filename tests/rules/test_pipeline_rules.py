@@ -215,11 +215,38 @@ def language(ahead, shifts, text=None):
         optimizer.zero_grad()
 
 
+class TwoParts(nn.Module):
+    def __init__(self, join):
+        super().__init__()
+        self.body, self.head, self.join = nn.Linear(6, 6), network(), join
+
+    def forward(self, x):
+        return self.head(self.join(self.body, x))
+
+
+def two_parts(join):
+    fit(TwoParts(join), DataLoader(table(320), 8))
+
+
+def detached(body, x):
+    return body(x).detach()
+
+
+def copied_into_a_new_tensor(body, x):
+    hidden = body(x).relu()
+    return x + torch.tensor(hidden)
+
+
+def averaged_by_hand(body, x):
+    body.weight.data.mul_(0.99)
+    return body(x).detach()
+
+
 def normalised(x):
     return (x - 0.5) / 0.5
 
 
-LEAK, REPEATED, MISMATCH = "data-leak", "repeated-data", "train-eval-mismatch"
+FROZEN, LEAK, REPEATED, MISMATCH = "frozen-parameter", "data-leak", "repeated-data", "train-eval-mismatch"
 # The rule, a pattern in its summary, a part of the line at fault, and the training.
 MISTAKES = {
     "no set_epoch": (REPEATED, "set_epoch", "sampler=sampler", lambda: distributed(calls_set_epoch=False)),
@@ -290,6 +317,13 @@ MISTAKES = {
         lambda: dropping(lambda module, x: nn.Dropout()(x)),
     ),
     "attention dropout": (MISMATCH, "attention", "dropout_p", lambda: dropping(lambda module, x: attends(x, 0.1))),
+    "a stray detach": (FROZEN, "body.weight, body.bias", "detach()", lambda: two_parts(detached)),
+    "a result copied into a new tensor": (
+        FROZEN,
+        "body.weight",
+        "tensor(",
+        lambda: two_parts(copied_into_a_new_tensor),
+    ),
     "labels shifted twice": ("labels-misaligned", "twice", "cross_entropy", lambda: language(ahead=1, shifts=True)),
 }
 DELIBERATE = {
@@ -322,6 +356,10 @@ DELIBERATE = {
     "Monte Carlo dropout by default": lambda: dropping(forgets_the_mode, passes=3),
     "dropout that is asked for": lambda: dropping(lambda module, x: F.dropout(x, 0.2, training=True)),
     "other randomness in evaluation": lambda: dropping(lambda module, x: attends(x, 0) + 0.1 * torch.randn_like(x)),
+    "a result that is not used": lambda: two_parts(lambda body, x: (body(x), x.detach())[1]),
+    "a part under no_grad": lambda: two_parts(lambda body, x: torch.no_grad()(body)(x)),
+    "a detach for a first stage": lambda: two_parts(lambda body, x: body(x).detach() if body.training else body(x)),
+    "a detached part that is updated by hand": lambda: two_parts(averaged_by_hand),
     "labels that the data shifts": lambda: language(ahead=1, shifts=False),
     "labels that the model shifts": lambda: language(ahead=0, shifts=True),
     "a dataset that looks two ahead": lambda: language(ahead=2, shifts=False),

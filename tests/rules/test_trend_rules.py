@@ -63,6 +63,12 @@ FIRING = {
     "input-shift of normalisation": (lambda n: images(0, 1) if n <= 200 else images(-2.1, 2.6), 201, 210, "-2.1..2.6"),
     "label-shift": (lambda n: labels([1] * 6 if n <= 200 else [9, 1, 1, 0, 0, 0]), 201, 250, "class 0 makes up"),
     "label-shift of one class": (lambda n: labels([1] * 9 + [n <= 200]), 201, 280, "class 9 made up"),
+    "label-shift of one class in 100": (
+        lambda n: labels([k != 57 or n <= 200 for k in range(100)]),
+        201,
+        330,
+        "class 57 was in",
+    ),
     "label-shift of the ignored share": (lambda n: labels([1] * 6, 2 if n <= 200 else 24), 201, 250, "are ignored"),
 }
 
@@ -95,6 +101,8 @@ QUIET = {
     "more padding once batches are shuffled": lambda n: labels([1] * 6, padding=0 if n <= EPOCH else 40),
     "a recurrent cell beside a cache": lambda n: memory(min(n, EPOCH), graphs=300),
     "a very rare class": lambda n: labels([100, 50, 0.1]),
+    "100 classes in order": lambda n: labels([k == (n - 1) % EPOCH for k in range(100)]),
+    "100 classes with a long tail": lambda n: labels([0.93**k for k in range(100)]),
     "a thousand classes": lambda n: labels([1] * 1000),
 }
 

@@ -28,6 +28,7 @@ class Updates:
         self._watch, self._replicas, self._state = watch, replicas, context.call_state
         self._recovery = Recovery(context, steps.gate.spikes, shared.exclusions)
         self.stop_request = StopRequest(shared.reports.claims.board)
+        self._audit = steps.audit
         self._cleared: set[int] = set()
         self._turns = OptimizerTurns(self._models)
 
@@ -52,7 +53,7 @@ class Updates:
         is_due = gate.checks or gate.bad_values.pending or gate.nonfinite.suspect or step is None or step.sample
         if is_due or policy.intervenes or self._agreement.is_open or not policy.sees_updates or self._state.is_on:
             return False
-        if self.stop_request.has_come:
+        if self.stop_request.has_come or self._audit.is_listening:
             return False
         self._models.see_optimizer(optimizer)
         self._state.leave_for_update(self._state.within)
@@ -85,6 +86,8 @@ class Updates:
             self._recovery.before_update(step, scaler)
         if self.stop_request.has_come and self.stop_request.is_due(self._tracker.updates):
             policy.interrupt(StoppedOnRequest())
+        if self._audit.is_listening and is_certain:
+            self._audit.detached.before_update(optimizer)
         if step and step.sample and not step.updated:
             step.sample.before_update(optimizer)
         if policy.intervenes and is_certain and not policy.interruption:

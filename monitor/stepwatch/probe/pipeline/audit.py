@@ -14,6 +14,7 @@ from stepwatch.probe.capture.models import Model, Models, unwrapped
 from stepwatch.probe.capture.tape import Call
 from stepwatch.probe.distributed.kv_store import Board
 from stepwatch.probe.loop.passes import Pass
+from stepwatch.probe.pipeline.detached import DetachSearch
 from stepwatch.probe.pipeline.evaluations import EvalModeCalls, Evaluation
 from stepwatch.probe.pipeline.model_inputs import Input, Tokens, main_input
 from stepwatch.probe.pipeline.overlap import overlap_of
@@ -56,6 +57,7 @@ class Audit:
         self.due_at = 0
         """The count of training steps at which it next wants to see a model's input. The gaps keep growing."""
         self._looks = 0
+        self.detached = DetachSearch(models, readings, state)
         self._step: int | None = None
         """The id of the step to which the next two belong."""
         self._input: tuple[int, Input] | None = None
@@ -79,6 +81,7 @@ class Audit:
             self._looks += 1
             self.due_at = steps + 1 + self._looks // 8 * (1 + steps // 16)
             self._tokens = Tokens(tensors, self._readings) if self._looks <= STEPS_WITH_TOKENS else None
+            self.detached.step_begins()
             is_wanted = True
         elif model in self._trained and self._is_followed(step, call):
             evaluation = self._evaluation_of(step, call)
@@ -115,6 +118,7 @@ class Audit:
             self._step = self._input = self._tokens = None
             self.is_listening = False
             facts = [*self._trained_on(step, taken, tokens)] if step.backwards else []
+            facts += self.detached.step_ended(bool(step.backwards))
             if not (step.backwards or step.failed):
                 self._evaluated_on(step, taken)
             self.is_listening = bool(self._evaluations or self._waiting_tokens)

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import ast
-import linecache
-import sys
 from types import FrameType
 from typing import Any, Literal, NamedTuple
 
@@ -12,13 +10,12 @@ import torch
 from torch import nn
 
 from stepwatch.probe.capture.models import Model
+from stepwatch.probe.pipeline import call_search
 from stepwatch.probe.runtime import randomness, torch_compat
 from stepwatch.probe.runtime.call_state import FORWARD, CallState
-from stepwatch.probe.runtime.containment import contain
 from stepwatch.probe.runtime.randomness import RandomState
 from stepwatch.probe.runtime.sites import Site
 
-MOST_EVENTS = 200_000
 _ATTENTION = "scaled_dot_product_attention"
 
 
@@ -45,34 +42,25 @@ def has_moved(before: RandomState, after: RandomState) -> bool:
 
 
 class DropoutSearch:
-    """Follows one call of a model in eval mode as a profiler, which unlike a function mode changes no result."""
+    """Follows one call of a model in eval mode."""
 
     def __init__(self, model: Model, state: CallState) -> None:
         self.found: Drop | None = None
-        self._members, self._state, self._events = model.paths, state, 0
+        self._members = model.paths
         self._before: RandomState = {}
-        compiler = sys.modules.get(torch_compat.COMPILER_MODULE)
-        if sys.getprofile() is None and not (compiler and torch_compat.may_have_compiled(compiler)):
-            sys.setprofile(self._on_event)
+        call_search.follow(lambda: self.found or state.within is not FORWARD, self._on_builtin)
 
-    def _on_event(self, frame: FrameType, event: str, function: Any) -> None:
-        self._events += 1
-        try:
-            if self._state.within is not FORWARD or self.found or self._events > MOST_EVENTS:
-                sys.setprofile(None)
-            elif event[:2] == "c_" and ("dropout" in function.__name__ or function.__name__ == _ATTENTION):
-                if event == "c_call":
-                    self._before = randomness.torch_state()
-                elif has_moved(self._before, randomness.torch_state()):
-                    self.found = self._explain(frame, function.__name__ == _ATTENTION)
-        except Exception as error:
-            sys.setprofile(None)
-            contain(error, "looking for dropout")
+    def _on_builtin(self, frame: FrameType, function: Any, has_returned: bool) -> None:
+        if "dropout" in function.__name__ or function.__name__ == _ATTENTION:
+            if not has_returned:
+                self._before = randomness.torch_state()
+            elif has_moved(self._before, randomness.torch_state()):
+                self.found = self._explain(frame, function.__name__ == _ATTENTION)
 
     def _explain(self, frame: FrameType, is_attention: bool) -> Drop | None:
         """None where the script has asked for it in so many words."""
         layer = None
-        while frame.f_back and frame.f_globals.get("__name__", "").startswith(("torch.", "stepwatch.")):
+        while frame.f_back and call_search.is_torch_or_ours(frame):
             if frame.f_code.co_name == "forward":
                 layer = layer or frame.f_locals.get("self")
             frame = frame.f_back
@@ -86,15 +74,7 @@ class DropoutSearch:
 
 
 def _leaves_training_out(site: Site) -> bool:
-    try:
-        tree = ast.parse("".join(linecache.getlines(site.file)))
-    except SyntaxError:
-        return False
-    calls = [
-        node
-        for node in ast.walk(tree)
-        if isinstance(node, ast.Call) and node.lineno <= site.line <= (node.end_lineno or 0)
-        if "dropout" in getattr(node.func, "attr", getattr(node.func, "id", ""))
-    ]
+    calls = [node for node in call_search.nodes_around(site) if isinstance(node, ast.Call)]
+    calls = [call for call in calls if "dropout" in getattr(call.func, "attr", getattr(call.func, "id", ""))]
     keywords = {keyword.arg for call in calls for keyword in call.keywords}
     return bool(calls) and all(len(call.args) < 3 for call in calls) and keywords <= {"input", "p", "inplace"}

@@ -435,6 +435,11 @@ def errors_of_unpacking(node: Any) -> list[str]:
     return errors
 
 
+def saved_exponent(node: Any) -> float:
+    exponent = getattr(node, "_saved_exponent", 0)
+    return exponent if isinstance(exponent, int | float) else 0
+
+
 def saved_dimension(node: Any) -> int:
     dimension = int(node._saved_dim)
     return dimension - 2**64 if dimension >= 2**63 else dimension

@@ -6,7 +6,7 @@ The graph has saved the arguments of exp, log and ReLU wherever in the code they
 from __future__ import annotations
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +16,7 @@ from torch import Tensor
 from stepwatch.probe.capture.tape import Call, Tape
 from stepwatch.probe.runtime import torch_compat
 from stepwatch.probe.runtime.sites import Site
+from stepwatch.probe.sampling.products import PRODUCTS, largest_result
 from stepwatch.probe.stats.transfers import Reading, Readings, dtype_name, readable
 from stepwatch.rules.loop.facts import Link
 
@@ -51,6 +52,8 @@ _REGRESSION_LOSSES = {"MseLossBackward0", "SmoothL1LossBackward0", "HuberLossBac
 class GraphSample:
     nodes: int = 0
     edges: dict[str, tuple[Reading, str, bool]] = field(default_factory=dict)
+    products: dict[str, Reading] = field(default_factory=dict)
+    """The largest float16 result of each kind."""
     attention: list[Reading] = field(default_factory=list)
     relus: list[tuple[Tensor | None, Reading, int]] = field(default_factory=list)
     """The weight before each ReLU, each unit's largest value, and the number of rows seen."""
@@ -75,9 +78,12 @@ def graph_nodes(roots: list[Tensor]) -> list[Any]:
     return nodes
 
 
-def inspect_graph(roots: list[Tensor], tape: Tape, readings: Readings, *, thorough: bool) -> GraphSample:
+def inspect_graph(
+    roots: list[Tensor], tape: Tape, readings: Readings, *, thorough: bool, with_products: bool
+) -> GraphSample:
     nodes = graph_nodes(roots)
     sample, ordinals = GraphSample(len(nodes)), Counter[str]()
+    products: defaultdict[tuple[str, torch.device], list[Tensor]] = defaultdict(list)
     with torch.no_grad():
         for node in nodes:
             kind = type(node).__name__
@@ -89,6 +95,9 @@ def inspect_graph(roots: list[Tensor], tape: Tape, readings: Readings, *, thorou
                     extreme = values.abs().amin() if toward_zero else values.amax()
                     name = place if ordinals[place] == 1 else f"{place} (number {ordinals[place]} from the end)"
                     sample.edges[name] = (readings.take(extreme.reshape(1)), dtype_name(values.dtype), toward_zero)
+            elif with_products and kind in PRODUCTS:
+                if (largest := largest_result(node, kind)) is not None:
+                    products[PRODUCTS[kind][0], largest.device].append(largest)
             elif not thorough:
                 continue
             elif kind == "AccumulateGrad":
@@ -99,6 +108,8 @@ def inspect_graph(roots: list[Tensor], tape: Tape, readings: Readings, *, thorou
                 _note_attention(sample, node, readings)
             elif kind in _REGRESSION_LOSSES:
                 _note_broadcast(sample, node, tape)
+        for (what, _), sizes in products.items():
+            sample.products[f"the largest result of {what}"] = readings.take(torch.stack(sizes).amax().reshape(1))
         if thorough:
             sample.links = [_link(node, depth) for depth, node in enumerate(nodes[:MOST_LINKS]) if node.next_functions]
     return sample

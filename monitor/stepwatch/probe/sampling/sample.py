@@ -33,6 +33,8 @@ EARLY_STEPS = 500
 """Most silent bugs show within these. After them, tiny steps are looked at thoroughly less often."""
 STEPS_BETWEEN_TABLE_LOOKS = 4
 MOST_TABLES = 16
+LARGE_PRODUCT = 256
+"""From this size on, float16 products are followed closely."""
 _WEIGHTS_COMPARED = 8
 _MOST_ELEMENTS_SCANNED = 2**20
 
@@ -42,6 +44,8 @@ class Schedule:
         self.layers_due_at = self.graph_due_at = 0
         """Counts of training steps."""
         self._inspections = 0
+        self._products: list[Reading] = []
+        self._has_large_products = False
 
     def claim_layers(self, steps: int) -> None:
         """What that costs is learnt some steps later."""
@@ -55,10 +59,18 @@ class Schedule:
     def is_thorough(self) -> bool:
         return self._inspections == 0
 
+    @property
+    def wants_products(self) -> bool:
+        return self.is_thorough or self._has_large_products
+
     def note_graph(self, step: int, step_seconds: float, graph: GraphSample) -> None:
         period = INSPECTIONS_PER_THOROUGH_ONE * (4 if step_seconds < TINY_STEP_SECONDS and step > EARLY_STEPS else 1)
+        if graph.products or self.is_thorough:
+            # Those from a device have arrived by the next look.
+            sizes = [reading.first or 0 for reading in (*self._products, *graph.products.values())]
+            self._has_large_products, self._products = max(sizes, default=0) > LARGE_PRODUCT, [*graph.products.values()]
         # With no exp, log or the like to follow, only the thorough ones are worth their time.
-        skipped = 1 if graph.edges or not self.is_thorough else period
+        skipped = 1 if graph.edges or self._has_large_products or not self.is_thorough else period
         self._inspections = self._inspections + skipped if self._inspections + skipped < period else 0
         self.graph_due_at = step - 1 + skipped * graph.interval
 
@@ -101,12 +113,15 @@ class Sample:
         if values is not None:
             self._loss_input = self._readings.take(values.abs().amax().reshape(1))
 
-    def inspect(self, roots: list[Tensor], tape: Tape, *, thorough: bool) -> GraphSample:
+    def inspect(self, roots: list[Tensor], tape: Tape, schedule: Schedule) -> GraphSample:
         self.note_loss_site(tape.calls[-1].site if tape.calls else None)
-        graph = self.graph = inspect_graph(roots, tape, self._readings, thorough=thorough)
+        graph = self.graph = inspect_graph(
+            roots, tape, self._readings, thorough=schedule.is_thorough, with_products=schedule.wants_products
+        )
         if self._loss_input:
             graph.edges["the input of the loss"] = (self._loss_input, "float16", False)
-        self._edges, self._attention = graph.edges, graph.attention
+        products = {name: (reading, "float16", False) for name, reading in graph.products.items()}
+        self._edges, self._attention = products | graph.edges, graph.attention
         return graph
 
     def before_update(self, optimizer: Optimizer) -> None:

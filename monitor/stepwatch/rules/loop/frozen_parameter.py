@@ -1,12 +1,15 @@
-"""A parameter gets gradients and is not updated: no optimizer holds it, `step` is never called, `zero_grad` comes just
-before it, or the learning rate has decayed to nothing. A backbone that is left out on purpose does not count."""
+"""A parameter is not trained: no optimizer holds it, `step` is never called, `zero_grad` comes just before it, a
+`detach` keeps every gradient from it, or the learning rate has decayed to nothing. A backbone that is left out on
+purpose does not count."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 
 from stepwatch.rules import Rule
 from stepwatch.rules.loop.facts import Inventory, LoopFacts, LoopWarning, Parameter, Update, Values, needed
+from stepwatch.rules.loop.pipeline_facts import Detached
 from stepwatch.text.explanation import listed, number
 
 RULE = Rule(
@@ -21,6 +24,7 @@ UPDATES_WITHOUT_GRADIENTS = 20
 UPDATES_WITHOUT_A_RATE = 200
 """A schedule may pass through 0, or rest there for an epoch."""
 LEAST_RATE = 1e-14
+_ON_PURPOSE = re.compile(r"teacher|target|momentum|(?<![a-z])(ema|ref|old)(?![a-z])|fr[eo]e?z|fixed|stop.?grad", re.I)
 
 
 class FrozenParameter:
@@ -38,6 +42,18 @@ class FrozenParameter:
         for update in facts.updates:
             yield from self._lacks_gradients(update)
             yield from self._lacks_a_rate(update, facts.epoch)
+        for cut in facts.of_pipeline(Detached):
+            is_meant = (
+                cut.is_conditional or cut.has_moved or _ON_PURPOSE.search(" ".join([cut.source, *cut.parameters]))
+            )
+            if cut.parameters and not is_meant:
+                yield LoopWarning(
+                    f"no gradient reaches {listed('parameter', cut.parameters)}: this line detaches their result",
+                    "remove the detach; to freeze them on purpose, call requires_grad_(False) on their module",
+                    cut.parameters[0].rpartition(".")[0] or None,
+                    cut.site,
+                    cause="detached",
+                )
         # One pass may be an accumulation, or a measurement of the gradients.
         is_never_updated = not facts.sees_updates and (facts.epoch or 0) > 1 and facts.step > STEPS_WITHOUT_AN_UPDATE
         # Steps that a device hands over together are all judged at one moment, and so make only one look.

@@ -151,3 +151,16 @@ class TokenTargets:
     """The share of the targets that equal the input at their own position, the next one, and the one after."""
     is_from_the_dataset: bool
     """The dataset itself gives targets that are two positions ahead."""
+
+
+@dataclass(frozen=True)
+class Detached:
+    """An optimizer's parameters have had no gradient, and this line cuts a result of theirs from its graph."""
+
+    parameters: Sequence[str]
+    site: Site
+    source: str
+    is_conditional: bool
+    """The line stands under an `if`."""
+    has_moved: bool
+    """Something else has changed their values."""

@@ -12,12 +12,19 @@ from typing import NamedTuple
 BLOCKS = 5
 MOST_SERIES = 4096
 MOST_PUT_OFF = 96
+LANDMARK_VALUES = 12
+SLOWER = 0.7
+LEAST_RISE_IN_SCATTERS = 4
 Summary = Callable[[Sequence[float]], float]
 
 
 class Window(NamedTuple):
     steps: tuple[int, ...]
     levels: tuple[float, ...]
+    landmarks: Sequence[tuple[int, float]] = ()
+    """The series' steps and levels after 1, 2, 4 and so on of its values."""
+    latest: Sequence[float] = ()
+    """Its last few values."""
 
     @property
     def span(self) -> int:
@@ -39,10 +46,29 @@ class Window(NamedTuple):
         mean, rates = self.rise / self.span, self.rates
         return min(rates) >= slowest * mean and rates[-1] >= latest * mean
 
+    @property
+    def is_slowing(self) -> bool:
+        """Within the window, or over the whole series. Noise can hide in a short window what the whole shows."""
+        rates, (end, level) = self.rates, (self.steps[-1], self.levels[-1])
+        if sum(rates[2:]) < SLOWER * sum(rates[:2]):
+            return True
+        first_half = [mark for mark in self.landmarks if mark[0] <= (self.landmarks[0][0] + end) / 2]
+        if len(first_half) < 2:
+            return False
+        (start, at_start), (middle, at_middle) = first_half[0], first_half[-1]
+        return (level - at_middle) / (end - middle) < SLOWER * (at_middle - at_start) / (middle - start)
+
+    @property
+    def is_noisy(self) -> bool:
+        """The values scatter so widely that the rise may be chance."""
+        changes = [after - before for before, after in itertools.pairwise(self.latest)] or [0]
+        usual = statistics.median(changes)
+        return self.rise < LEAST_RISE_IN_SCATTERS * statistics.median(abs(change - usual) for change in changes)
+
     def steps_until(self, level: float) -> tuple[int, int]:
         room, rates = max(level - self.levels[-1], 0), self.rates
         # The newest level describes its whole block, and growth that has been speeding up may go on doing so.
-        lag, fastest = self.span / (BLOCKS - 1) / 2, max(rates) * min(max(1, rates[-1] / rates[0]), 1.5)
+        lag, fastest = self.span / (BLOCKS - 1) / 2, max(rates) * min(max(1, rates[-1] / rates[0]), 3)
         return max(1, int(0.8 * (room / fastest - lag))), max(
             1, math.ceil(1.2 * room / max(min(rates), self.rise / self.span / 2))
         )
@@ -88,6 +114,7 @@ class _Series:
         """How many values it has caught up with, and the last of them, back to the oldest unfinished block."""
         self.steps, self.values = _zeros(MOST_PUT_OFF)
         self.put_off, self.last_step, self.due = 0, -1, min(sizes)
+        self._landmarks: list[tuple[int, float]] = []
         self.peak = -math.inf
         """No value in an unfinished block is higher."""
 
@@ -95,6 +122,9 @@ class _Series:
         before, count, windows = self._summarised, self._summarised + self.put_off, []
         values = self._unfinished + self.values[: self.put_off]
         offset = count - len(values)
+        while (end := 1 << len(self._landmarks)) <= count:
+            latest = values[max(0, end - offset - min((end + 1) // 2, LANDMARK_VALUES)) : end - offset]
+            self._landmarks.append((self.steps[end - before - 1], self._summary(latest)))
         for scale, size in enumerate(self._sizes):
             if ends := range(before - before % size + size, count + 1, size)[-BLOCKS:]:
                 own = slice(scale * BLOCKS, (scale + 1) * BLOCKS)
@@ -104,7 +134,7 @@ class _Series:
                     levels.append(self._summary(values[end - offset - size : end - offset]))
                 self._ends[own], self._levels[own] = steps, levels
                 if ends[-1] == count >= BLOCKS * size:
-                    windows.append(Window(tuple(steps), tuple(levels)))
+                    windows.append(Window(tuple(steps), tuple(levels), self._landmarks, values[-LANDMARK_VALUES:]))
         self._unfinished = values[len(values) - max([count % size for size in self._sizes]) :]
         if count % self._sizes[-1] < self.put_off:
             self.peak = max(self._unfinished, default=-math.inf)

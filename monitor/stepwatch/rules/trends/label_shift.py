@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from stepwatch.rules import ENDED, Condition, Rule
 from stepwatch.schema.records import Labels, Step
-from stepwatch.text.explanation import percent
+from stepwatch.text.explanation import listed, percent
 
 RULE = Rule("label-shift", "warning", "check what changed in the labels, the sampler or the masking")
 
@@ -20,6 +20,8 @@ LEAST_STEPS_WITHOUT_A_PASS = {True: 200, False: 2000}
 """By whether the run has no epochs at all."""
 MOST_LOADERS = 64
 MOST_LABELS_REMEMBERED = 1024
+SURPRISE = 14
+"""Minus the logarithm of the chance that all of a class's batches come before the gap."""
 
 
 class _Groups(dict[float, int]):
@@ -82,6 +84,37 @@ class _Example:
     """A bound on its distance from the baseline."""
 
 
+class _Sightings:
+    """The steps in which each of many classes occurs. The histogram pools them, and so misses the loss of one."""
+
+    def __init__(self) -> None:
+        self._steps = 0
+        self._classes: dict[float, list[int]] = {}
+        """For each: the count of its steps, the last of them, and the longest gap before one."""
+
+    def add(self, labels: Labels) -> None:
+        self._steps = now = self._steps + 1
+        for value in labels.values if labels.width == 1 and labels.kind == "classes" else ():
+            if seen := self._classes.get(value):
+                seen[:] = seen[0] + 1, now, max(seen[2], now - seen[1])
+            elif len(self._classes) < MOST_LABELS_REMEMBERED:
+                self._classes[value] = [1, now, now]
+
+    def vanished(self, steps_in_a_pass: int, patience: float) -> str | None:
+        """It has been missing for a whole pass, and for far longer than chance or its own habits would explain."""
+        gone = [
+            (value, count, last)
+            for value, (count, last, longest_gap) in self._classes.items()
+            if self._steps - last > max(3 * longest_gap, steps_in_a_pass)
+            and count * math.log(self._steps / last) > SURPRISE * patience
+        ]
+        if not gone or len(self._classes) <= GROUPS:
+            return None
+        value, count, last = min(gone)
+        others = f"; so have {listed('label', sorted(int(each[0]) for each in gone)[1:])}" if len(gone) > 1 else ""
+        return f"class {value:.0f} was in {count:,} of the first {last:,} batches, and has vanished{others}"
+
+
 class _Loader:
     def __init__(self, this_pass: int | None, labels: Labels) -> None:
         self.first_pass = self.this_pass = this_pass
@@ -92,6 +125,8 @@ class _Loader:
         self.widest = 0.0
         self.ignored, self.per_step = (1.0, 0.0), (math.inf, 0.0)
         self.windows = self.odd = 0
+        self.sightings = _Sightings()
+        self.pass_steps = self.longest_pass = 0
         self.present: Counter[int] = Counter()
         self.absent_for: defaultdict[int, float] = defaultdict(float)
 
@@ -130,7 +165,13 @@ class _Loader:
             is_long = self.absent_for[group] > 1.5 * (windows_needed - 1) * window.total
             if was_everywhere and is_long and self.absent_for[group] * baseline.share(group) > 30:
                 return f"{self._name(group)} made up {percent(baseline.share(group))} of the labels, and has vanished"
-        return None
+        return self.sightings.vanished(self.longest_pass, windows_needed / 2) if self.longest_pass else None
+
+    def add_sightings(self, labels: Labels, is_new_pass: bool) -> None:
+        if is_new_pass:
+            self.longest_pass, self.pass_steps = max(self.longest_pass, self.pass_steps), 0
+        self.pass_steps += 1
+        self.sightings.add(labels)
 
     def _name(self, group: int) -> str:
         first = group * self.width
@@ -157,6 +198,8 @@ class LabelShift:
         # An evaluation is compared as a whole.
         if step.phase == "eval" and this_pass != loader.this_pass:
             news = self._close_window(loader, step)
+        if step.phase == "train" and (labels.classes or math.inf) > GROUPS:
+            loader.add_sightings(labels, this_pass != loader.this_pass)
         loader.this_pass = this_pass
         window = loader.window
         window.add_labels(labels, loader.groups)

@@ -1,5 +1,6 @@
 """A magnitude is growing at a steady rate that will take it past its dtype's limit, or the argument of a log, a square
-root or a division is shrinking toward 0 in the same way. Large values that are stable do not count."""
+root or a division is shrinking toward 0 in the same way. Large values that are stable do not count. Where the
+growth is slowing down or uneven, no number of steps is given."""
 
 from __future__ import annotations
 
@@ -31,6 +32,14 @@ LIMITS = {"float16": Limits(65504, 2048), "bfloat16": Limits(3.39e38, 1e9), "flo
 LIMITS_NEAR_ZERO = {"float16": Limits(1.6e7, 2e6), "bfloat16": Limits(1e38, 1e15), "float32": Limits(1e38, 1e15)}
 LEAST_GROWTH = 4
 HORIZON_IN_WINDOWS = 25
+_FLOOR = "keep it away from 0, as with x.clamp_min(1e-12); in float16, use 1e-6"
+FIXES = {
+    "the argument of log": f"use log_softmax or logsigmoid in place of softmax or sigmoid and log, or {_FLOOR}",
+    "the result of sqrt": _FLOOR,
+    "the denominator of div": _FLOOR,
+    "the largest result of": "scale the factors before the product, or work it out in float32, outside autocast",
+}
+"""By how the subject begins."""
 
 
 _ALARMING_LEVELS = {
@@ -57,7 +66,7 @@ class OverflowForecast:
             level = -math.log(size) if shrinks else math.log(size)
             for window in self._trends.add(subject, step.step, level, alarming):
                 if window.levels[-1] >= alarming and (condition := self._forecast(value, window)):
-                    found = found or condition
+                    found = condition if found is None or _ends_much_sooner(condition, found) else found
         return found or (ENDED if self._lapse.is_over(step.step) else None)
 
     def _forecast(self, value: _Value, window: Window) -> Condition | None:
@@ -71,11 +80,20 @@ class OverflowForecast:
             return None
         self._lapse.confirm(window)
         then, now = (number(math.exp(-window.levels[at] if shrinks else window.levels[at])) for at in (0, -1))
-        left = window.steps_until(edge)
         end = f"rounds to 0 in {dtype}" if shrinks else f"passes {dtype}'s {number(largest)}"
-        course = f"{'shrank' if shrinks else 'grew'} from {then} to {now} in {window.span} steps"
-        summary = f"{subject} {course}; at this rate it {end} in {left[0]} to {left[1]} steps"
-        return Condition(summary, module, steps_left=left)
+        course = f"{subject} {'shrank' if shrinks else 'grew'} from {then} to {now} in {window.span} steps"
+        fix = next((fix for words, fix in FIXES.items() if subject.startswith(words)), None)
+        if window.is_slowing or window.is_noisy:
+            pace = "slowing down" if window.is_slowing else "uneven"
+            return Condition(f"{course}; that is {pace}, but if it goes on the value {end}", module, fix=fix)
+        left = window.steps_until(edge)
+        summary = f"{course}; at this rate it {end} in {left[0]} to {left[1]} steps"
+        return Condition(summary, module, steps_left=left, fix=fix)
+
+
+def _ends_much_sooner(later_place: Condition, first: Condition) -> bool:
+    """A squared error overflows long before the output that it is made from."""
+    return bool(later_place.steps_left and first.steps_left and 1.5 * later_place.steps_left[1] < first.steps_left[1])
 
 
 def _values(step: Step) -> Iterator[_Value]:

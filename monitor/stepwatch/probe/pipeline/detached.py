@@ -1,0 +1,105 @@
+"""Finds the `detach` that keeps an optimizer's parameters from ever getting a gradient."""
+
+from __future__ import annotations
+
+import ast
+import re
+import weakref
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from stepwatch.probe.capture.models import Models, parameters_of
+from stepwatch.probe.pipeline import call_search
+from stepwatch.probe.runtime import torch_compat
+from stepwatch.probe.runtime.call_state import BACKWARD, CallState
+from stepwatch.probe.runtime.sites import Site
+from stepwatch.probe.sampling.autograd_graph import graph_nodes
+from stepwatch.probe.stats.transfers import Reading, Readings
+from stepwatch.rules.loop.pipeline_facts import Detached
+
+UPDATES_WITHOUT_A_GRADIENT = 16
+"""Of those that are looked at."""
+MOST_OPTIMIZERS = 8
+MOST_CUTS_EXAMINED = 16
+_VALUES_COMPARED = 64
+
+
+class _Idle:
+    """One optimizer's parameters that have had no gradient at any of its updates."""
+
+    def __init__(self, parameters: list[Tensor], readings: Readings) -> None:
+        self.keys, self.updates = {*map(id, parameters)}, 0
+        self.at_first = {id(p): readings.sample(p, _VALUES_COMPARED) for p in parameters[:1] + parameters[-1:]}
+
+
+class DetachSearch:
+    def __init__(self, models: Models, readings: Readings, state: CallState) -> None:
+        self._models, self._readings, self._state = models, readings, state
+        self._idle: weakref.WeakKeyDictionary[Optimizer, _Idle] = weakref.WeakKeyDictionary()
+        self._optimizers = self._cuts = 0
+        self._suspects: set[int] = set()
+        self._values: list[tuple[Reading | None, Reading | None]] = []
+        self._found: tuple[set[int], Site, str] | None = None
+        self._is_following = False
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        idle = self._idle.get(optimizer)
+        if (idle is None and self._optimizers >= MOST_OPTIMIZERS) or (idle and not idle.keys):
+            return
+        parameters = parameters_of(optimizer)
+        without = [p for p in parameters if p.requires_grad and p.is_leaf and p.grad is None]
+        # With no gradient at all, the script may be skipping this update, or have another mistake.
+        if all(not p.is_leaf or p.grad is None for p in parameters):
+            return
+        if idle is None:
+            idle = self._idle[optimizer] = _Idle(without, self._readings)
+            self._optimizers += 1
+        idle.keys &= {*map(id, without)}
+        idle.updates += 1
+        if idle.keys and idle.updates == UPDATES_WITHOUT_A_GRADIENT:
+            compared = [p for p in without if id(p) in idle.at_first]
+            self._values = [(idle.at_first[id(p)], self._readings.sample(p, _VALUES_COMPARED)) for p in compared]
+            self._suspects, idle.keys = idle.keys, set()
+
+    def step_begins(self) -> None:
+        if self._suspects and not self._is_following:
+            self._is_following, self._cuts = True, 0
+            call_search.follow(self._is_over, self._on_builtin)
+
+    def step_ended(self, has_trained: bool) -> Iterator[Detached]:
+        if self._is_following and has_trained and (found := self._found):
+            names = [name for name, tensor in self._models.named_state().items() if id(tensor) in found[0]]
+            has_moved = any(a and b and a.ready and b.ready and a.numbers != b.numbers for a, b in self._values)
+            is_conditional = any(
+                isinstance(n, ast.If | ast.IfExp) and not _is_main(n) for n in call_search.nodes_around(found[1])
+            )
+            yield Detached(names, found[1], found[2], is_conditional, has_moved)
+        if self._is_following and has_trained:
+            self._suspects = set()
+        self._is_following, self._found = False, None
+
+    def _is_over(self) -> bool:
+        has_ended = not self._is_following or self._state.within is BACKWARD
+        return has_ended or bool(self._found) or self._cuts >= MOST_CUTS_EXAMINED
+
+    def _on_builtin(self, frame: FrameType, function: Any, has_returned: bool) -> None:
+        name = function.__name__
+        if has_returned or name not in ("detach", "detach_", "tensor") or call_search.is_torch_or_ours(frame):
+            return
+        site = Site.of(frame)
+        # A profiler is not told the arguments of `torch.tensor`, but the line names them.
+        given = [frame.f_locals.get(word) for word in re.findall(r"tensor\((\w+)", site.text)]
+        with torch_compat.without_function_modes():
+            tensors = [t for t in (given if name == "tensor" else [function.__self__]) if isinstance(t, Tensor)]
+            nodes = graph_nodes(tensors)
+        self._cuts += bool(nodes)
+        if cut_off := {id(node.variable) for node in nodes if hasattr(node, "variable")} & self._suspects:
+            self._found = cut_off, site, site.text
+
+
+def _is_main(node: ast.If | ast.IfExp) -> bool:
+    return "__name__" in ast.dump(node.test)

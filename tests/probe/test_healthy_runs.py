@@ -200,13 +200,11 @@ def default_device_context():
 
 def traced_scripted_and_exported():
     model, example = fit(network(), data()), torch.randn(2, 6)
-    for converted in (
-        torch.jit.trace(model, example),
-        torch.fx.symbolic_trace(model),
-        torch.export.export(model, (example,)).module(),
-    ):
+    # The newest releases have dropped TorchScript.
+    traced = [torch.jit.trace(model, example)] if hasattr(torch.jit, "trace") else []
+    for converted in (*traced, torch.fx.symbolic_trace(model), torch.export.export(model, (example,)).module()):
         assert torch.equal(converted(example), model(example))
-    return fit(torch.jit.script(model), data())
+    return fit(torch.jit.script(model) if traced else model, data())
 
 
 def sparse_gradients_and_complex_weights():

@@ -4,6 +4,7 @@ They use no fixture of the other tests, which need Unix: give pytest --noconftes
 """
 
 import contextlib
+import importlib
 import json
 import os
 import socket
@@ -121,7 +122,9 @@ def test_a_kill_as_by_the_task_manager_is_an_incident(machine):
     wait_for((machine.folder / "kill").exists, supervisor)
     pid, is_in_the_venv = (machine.folder / "kill").read_text().split()
     assert is_in_the_venv == "True"
-    subprocess.run(["taskkill", "/F", "/PID", pid], check=True, capture_output=True)
+    # Wine's own taskkill gives the status 0, where that of Windows gives 1.
+    _winapi = importlib.import_module("_winapi")
+    _winapi.TerminateProcess(_winapi.OpenProcess(_winapi.PROCESS_ALL_ACCESS, False, int(pid)), 1)
     assert "Task Manager" in supervisor.communicate(timeout=PATIENCE)[1]
     run, (death,) = machine.outcome("killed")
     assert (supervisor.returncode, run["status"], death["rule"], death["step"]) == (1, "killed", "killed", 3)

@@ -11,7 +11,7 @@ class ArcMargin(nn.Module):
         self.weight = nn.Parameter(torch.eye(5, 8), requires_grad=False)
 
     def forward(self, features, label):
-        cosine = F.linear(F.normalize(features), self.weight).clamp(-1, 1)
+        cosine = F.linear(F.normalize(features), self.weight)
         theta = torch.acos(cosine)  # guilty
         return 30 * torch.cos(theta + 0.5 * F.one_hot(label, 5))
 

@@ -25,7 +25,9 @@ _FRAMES_OF_OURS = 50
 def hook_forward(patches: Patches, threads: Threads) -> None:
     call_module, set_mode = nn.Module.__call__, nn.Module.train
     compiled_call_of, call_of = torch_compat.inner_calls(call_module)
-    apply_function: Any = getattr(torch.autograd.Function.apply, "__func__", None)
+    # It is written in C from torch 2.14, and is called with the class in the same way.
+    own_apply = vars(torch.autograd.Function).get("apply")
+    apply_function: Any = getattr(own_apply, "__func__", own_apply)
 
     def __call__(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if is_compiling():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from types import ClassMethodDescriptorType
 from typing import Any
 
 from stepwatch.probe.core.probe import Probe
@@ -22,7 +23,8 @@ def install(patches: Patches, owner: Any, name: str, wrapper: Function, *, with_
     before = vars(owner)[name]
     wrapper = torch_compat.hidden_from_compiler(wrapper, with_callees=with_callees)
     functools.update_wrapper(wrapper, getattr(before, "__func__", before))
-    patches.replace(owner, name, type(before)(wrapper) if isinstance(before, classmethod | staticmethod) else wrapper)
+    kind = classmethod if isinstance(before, ClassMethodDescriptorType) else type(before)
+    patches.replace(owner, name, kind(wrapper) if kind in (classmethod, staticmethod) else wrapper)
 
 
 def unrecorded(probe: Probe | None, function: Function, args: Args, kwargs: Kwargs) -> Any:

@@ -145,3 +145,21 @@ def test_an_overflow_that_needs_half_precision_is_diagnosed_and_replayed_in_it(w
     (fault,) = workspace.incidents()
     assert (fault["op"], fault["samples"], "float16" in fault["summary"]) == ("exp", [29], True)
     assert json.loads(workspace.stepwatch("replay", "last", "--json").stdout)["reproduced"]
+
+
+def test_a_custom_function_breaks_no_graph(watch):
+    class Doubled(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            return 2 * x
+
+        @staticmethod
+        def backward(context, gradient):
+            return 2 * gradient
+
+    def gradient():
+        x, doubled = torch.ones(2, requires_grad=True), Doubled.apply
+        torch.compile(lambda x: doubled(Doubled.apply(x)).sum(), backend="eager", fullgraph=True)(x).backward()
+        return x.grad.tolist()
+
+    assert watch(gradient).result == [4, 4]

@@ -138,7 +138,7 @@ def test_ctrl_c_is_no_incident(machine):
     assert (run["status"], incidents) == ("interrupted", [])
 
 
-def test_the_demo_finds_its_fault_and_the_dashboard_serves_it(machine):
+def test_the_demo_finds_its_fault_and_the_dashboard_starts(machine):
     demo = machine.stepwatch("demo", "--no-dashboard")
     assert (demo.returncode, "index-out-of-range" in demo.stdout) == (0, True), demo
     dashboard = machine.start("dashboard", "--no-browser")

@@ -12,6 +12,8 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader
 
+from stepwatch.probe.capture.batches import Batch
+from stepwatch.probe.diagnosis.disguises import rows_follow
 from stepwatch.probe.runtime import own_packages
 from support.watching import classification, fit, loader_of, network
 
@@ -50,6 +52,15 @@ def test_texts_that_the_loop_tokenises(watch, is_sorted):
             table(torch.tensor([[*map(len, row.split()), *[0] * 14][:14] for row in rows])).sum().backward()
 
     assert watch(train, raises=IndexError).fault.samples == ([] if is_sorted else [1])
+
+
+@pytest.mark.parametrize("rows", [8, 20_000])
+def test_rows_are_known_again_after_each_feature_is_scaled(rows):
+    torch.manual_seed(0)
+    scales = torch.tensor([1e4, 1, 1e-3, 50])
+    scaled = torch.randn(rows, 4)
+    batch = Batch([(scaled + 3) * scales])
+    assert (rows_follow(scaled, batch), rows_follow(scaled.roll(1, 0), batch)) == (True, False)
 
 
 def test_the_outlier_that_overflows_adams_float16_state_is_named(watch):

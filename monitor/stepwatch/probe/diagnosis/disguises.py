@@ -20,6 +20,7 @@ from stepwatch.probe.stats.transfers import readable
 
 MOST_COMPARED = 4096
 """Of each row's elements."""
+MOST_ROWS = 256
 FEWEST_ROWS = 4
 """With fewer, one number for each row may agree by chance."""
 LEAST_CORRELATION = 0.9
@@ -52,23 +53,24 @@ def rows_follow(tensor: Tensor, batch: Batch) -> bool:
     if (values := _as_rows(tensor)) is None:
         return False
     with np.errstate(all="ignore"):
-        return any(_follows(values, column) for column in _columns(batch, len(values)))
+        return any(_follows(values, column) for column in _columns(batch, len(tensor)))
 
 
 def _columns(batch: Batch, count: int) -> Iterator[Any]:
     for tensor in batch.tensors:
-        if (values := _as_rows(tensor)) is not None and len(values) == count:
+        if (values := _as_rows(tensor)) is not None and len(tensor) == count:
             yield values
     for _, leaf in columns_in(batch.skeleton):
         if type(leaf) in (list, tuple) and len(leaf) == count and all(type(item) is str for item in leaf):
-            yield leaf
+            yield leaf[:: count // MOST_ROWS + 1]
 
 
 def _as_rows(tensor: Tensor) -> Any:
     values = readable(tensor) if tensor.layout is torch.strided and not tensor.is_complex() else None
     if values is None or not (values.dim() and values.numel()):
         return None
-    rows = values.detach().reshape(len(values), -1)
+    rows = values.detach()[:: len(values) // MOST_ROWS + 1]
+    rows = rows.reshape(len(rows), -1)
     return np.array(rows[:, :: rows.size(1) // MOST_COMPARED + 1].cpu().double().tolist())
 
 
@@ -79,11 +81,20 @@ def _follows(values: Any, column: Any) -> bool:
         by_length = any(_go_together(lengths, [*map(size, column)]) for size in (len, lambda text: len(text.split())))
         return by_length or _group_alike(values, column)
     finite = np.isfinite(values).all(1) & np.isfinite(column).all(1)
+    if not finite.any():
+        return False
     values, column = values[finite], column[finite]
     if values.shape == column.shape and values.shape[1] > 2 and _each_is_nearest(values, column):
         return True
-    summaries = ((values.mean(1), column.mean(1)), (values.std(1), column.std(1)))
+    summaries = [(values.mean(1), column.mean(1)), (values.std(1), column.std(1))]
+    if values.shape == column.shape:
+        # Each feature may have been scaled by itself.
+        summaries.append((_standardised(values).sum(1), _standardised(column).sum(1)))
     return any(_go_together(*pair) for pair in summaries) or _group_alike(values, map(bytes, column))
+
+
+def _standardised(rows: Any) -> Any:
+    return np.nan_to_num((rows - rows.mean(0)) / rows.std(0), posinf=0, neginf=0)
 
 
 def _each_is_nearest(values: Any, column: Any) -> bool:

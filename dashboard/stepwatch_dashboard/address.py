@@ -19,6 +19,12 @@ def arrive() -> None:
     st.session_state["unset"] = {}
 
 
+def put(name: str, value: str) -> None:
+    """From a callback, for a widget's value that is chosen elsewhere on the page."""
+    st.query_params[name] = value
+    arrive()
+
+
 def text(name: str) -> Arguments:
     return _bound(name, "", value=st.query_params.get(name, ""))
 

@@ -17,13 +17,15 @@ import streamlit as st
 from stepwatch.schema.records import Incident
 from stepwatch.schema.summaries import Epoch
 from stepwatch.text.explanation import action_text
-from stepwatch_dashboard import zoom
+from stepwatch_dashboard import address, zoom
 
 Spec = dict[str, Any]
 Rows = list[dict[str, Any]]
 BAD, WARN, GREY, BLUE = "#ef4444", "#d98a00", "#8b93a1", "#3b82f6"
 MOST_EPOCH_MARKS = 8
 ACTION_SIGNS = {"dropped": "▼", "passed over": "▼", "rolled back": "◀", "gave up": "■"}
+CHOICE = "choice"
+"""The name of the selection by which a click chooses the `steps` of a mark."""
 # Streamlit's theme sets labels far from their axis, and pushes the outer ones off their grid lines.
 Y_AXIS: Spec = {"title": None, "minExtent": 52, "tickCount": 5, "labelPadding": 6, "labelFlush": False}
 _X_AXIS: Spec = {"title": None, "tickMinStep": 1, "tickCount": 6, "labelPadding": 6}
@@ -61,6 +63,8 @@ class StepAxis:
     last: int
     epochs: Sequence[Epoch] = ()
     incidents: Sequence[Incident] = ()
+    trials: Sequence[int] = ()
+    """The first step of each, if there are several."""
 
     def clamp(self, step: float) -> float:
         return min(max(step, self.first), self.last)
@@ -77,17 +81,21 @@ class StepAxis:
             "datasets": datasets(**tables),
         }
         key = zoom.chart_key(name)
-        on_drag = functools.partial(zoom.follow_drag, key)
-        st.vega_lite_chart(spec=spec, key=key, on_select=on_drag, selection_mode=zoom.SELECTION, width="stretch")
+        selections = [zoom.SELECTION, *(param["name"] for each in layers for param in each.get("params", ()))]
+        on_select = functools.partial(_follow_pointer, key)
+        st.vega_lite_chart(spec=spec, key=key, on_select=on_select, selection_mode=selections, width="stretch")
 
     def _notes(self) -> Rows:
         epochs = [epoch for epoch in self.epochs if self.first <= epoch.first_step <= self.last]
         wording = "epoch {}" if len(epochs) <= MOST_EPOCH_MARKS else "e{}"
+        # A sweep's epochs are counted on through all its trials, which says little.
+        if trials := [Epoch(n, step) for n, step in enumerate(self.trials, 1) if self.first <= step <= self.last]:
+            epochs, wording = trials, "trial {}"
         notes: Rows = []
         for epoch in epochs:
             # Labels any closer would overlap.
             if not notes or epoch.first_step - notes[-1]["x"] >= (self.last - self.first) / (MOST_EPOCH_MARKS + 1):
-                tip = f"epoch {epoch.number} begins"
+                tip = f"{'trial' if trials else 'epoch'} {epoch.number} begins"
                 notes.append({"x": epoch.first_step, "text": wording.format(epoch.number), "colour": GREY, "tip": tip})
         for incident in self.incidents:
             if self.first <= incident.step <= self.last:
@@ -100,6 +108,15 @@ class StepAxis:
                 notes = [note for note in notes if note["x"] != action.step or note["text"] != "▲"]
                 notes.append({"x": action.step, "text": ACTION_SIGNS[action.kind], "colour": WARN, "tip": tip})
         return notes
+
+
+def _follow_pointer(key: str) -> None:
+    if chosen := st.session_state[key]["selection"].get(CHOICE):
+        first, last = chosen[0]["steps"].split("-")
+        address.put("at", first if first == last else f"{first}-{last}")
+        zoom.renew_charts()
+    else:
+        zoom.follow_drag(key)
 
 
 _ENDS = layer(

@@ -43,6 +43,8 @@ class Line:
     readings: Readings
     name: str
     unit: float = 1
+    short_label: str = ""
+    """For the figures beside a chart's title."""
 
     @functools.cached_property
     def stretches(self) -> list[Stretch]:
@@ -61,12 +63,17 @@ def grid(columns: int = 2) -> Iterator[DeltaGenerator]:
     return itertools.chain.from_iterable(st.columns(columns, gap="medium") for _ in itertools.count())
 
 
-def draw_all(charts: Mapping[str, Sequence[Line]], axis: StepAxis, look: Look) -> int:
+def draw_all(
+    charts: Mapping[str, Sequence[Line]],
+    axis: StepAxis,
+    look: Look,
+    extras: Mapping[str, tuple[Spec, Rows]] | None = None,
+) -> int:
     """Draws the charts that have something to show, and returns their number."""
     filled = {title: lines for title, lines in charts.items() if any(line.stretches for line in lines)}
     for (title, lines), cell in zip(filled.items(), grid(), strict=False):
         with cell:
-            draw(title, lines, axis, look)
+            draw(title, lines, axis, look, (extras or {}).get(title))
     return len(filled)
 
 
@@ -168,7 +175,7 @@ def _reading(line: Line, stretch: Stretch) -> str:
 def _latest(lines: Sequence[Line]) -> str:
     if (dtype := lines[0].stretches[-1].values[lines[0].name].dtype) or len(lines) > 2:
         return dtype or ""
-    return " · ".join(f"{line.label}: " * (len(lines) > 1) + _last_value(line) for line in lines)
+    return " · ".join(f"{line.short_label or line.label}: " * (len(lines) > 1) + _last_value(line) for line in lines)
 
 
 def _last_value(line: Line) -> str:

@@ -25,12 +25,12 @@ def follow_drag(key: str) -> None:
     dragged = next(iter(st.session_state[key]["selection"].get(SELECTION, {}).values()), None)
     if dragged and min(dragged) < max(dragged):
         st.query_params["steps"] = f"{max(0, math.floor(min(dragged)))}-{math.ceil(max(dragged))}"
-        _renew_charts()
+        renew_charts()
 
 
 def reset() -> None:
     st.query_params.pop("steps", None)
-    _renew_charts()
+    renew_charts()
 
 
 def control() -> None:
@@ -39,5 +39,5 @@ def control() -> None:
     st.button(label, key="unzoom", on_click=reset, disabled=not steps, type="secondary" if steps else "tertiary")
 
 
-def _renew_charts() -> None:
+def renew_charts() -> None:
     st.session_state["zooms"] = st.session_state.get("zooms", 0) + 1

@@ -8,7 +8,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from stepwatch.access import links
-from stepwatch.schema.records import Envelope, Incident, Run, Step, new_id
+from stepwatch.schema.records import Envelope, Incident, Run, Setup, SourceFile, Step, new_id
 from support.workspace import Workspace
 
 expect.set_options(timeout=30_000)
@@ -43,6 +43,12 @@ class Feed:
         incident = Incident(run=self.id, run_name=self.run.name, rule=rule, severity=severity, **usual | fields)
         self.client.deliver(Envelope(run=self.run, process=new_id(), incidents=[incident]))
         return incident
+
+    def settings(self, config, first_step=1, **sources):
+        files = {f"{name}.py": SourceFile(new_id(), text) for name, text in sources.items()}
+        setup = Setup(id=new_id(), time=time.time(), first_step=first_step, config=config, sources=files)
+        self.client.deliver(Envelope(run=self.run, process=new_id(), setups=[setup]))
+        return self
 
     def end(self, status):
         self.run.status, self.run.ended = status, time.time()

@@ -2,6 +2,7 @@
 
 import math
 import re
+import time
 
 from playwright.sync_api import expect
 
@@ -101,6 +102,65 @@ def test_runs_are_overlaid(feed, visit):
     expect(page.locator(".figures")).to_contain_text("step 49")
     page.go_back()
     expect(loss.locator(".mark-line path")).to_have_count(2)
+
+
+def test_runs_are_told_apart_searched_sorted_and_grouped_by_their_settings(feed, visit):
+    tag = new_id()
+    for rate, wide in ((0.01, True), (0.1, False), (0.001, False)):
+        feed(tag).settings({"args.lr": rate, "args.wide": wide, "args.epochs": 3, "loader.batches": 20})
+    feed(f"{tag} without").steps([1])
+    page = visit(f"/?search={tag}&sort=args.lr")
+    rates = page.locator(".varied code:first-child")
+    expect(rates).to_have_text(["args.lr=0.001", "args.lr=0.01", "args.lr=0.1"])
+    expect(page.locator(".runs")).not_to_contain_text("args.epochs")
+    visit(f"/?search={tag}&sort=args.lr&reverse=true&group=args.wide")
+    expect(page.locator("tr.heading")).to_have_text([f"args.wide: {v}" for v in (False, True, "not set")])
+    expect(rates).to_have_text(["args.lr=0.1", "args.lr=0.001", "args.lr=0.01"])
+    visit(f"/?search={tag}+lr%3D1e-2")
+    expect(page.locator(".runs .name")).to_have_count(1)
+
+
+def test_a_comparison_has_validation_final_values_settings_and_source(feed, visit):
+    runs = [feed("train").settings({"args.note": note}, train=f"a = 1\nb = {note!r}\n") for note in ("x", HOSTILE)]
+    runs[0].steps(range(1, 30)).steps([29], phase="eval", loss=0.75)
+    runs[1].steps(range(1, 30), loss=lambda n: 1 / (n + 1) + (n > 6)).steps([29], phase="eval", loss=1.5)
+    page = visit(f"/?compare={runs[0].id}&compare={runs[1].id}")
+    expect(chart(page, "Validation loss").locator(".legend span").first).to_contain_text("train args.note=x")
+    expect(page.locator(".compared tr", has_text="mean validation loss").locator("td")).to_have_text(["0.75", "1.5"])
+    expect(page.locator(".compared tr", has_text="args.note")).to_contain_text("<img src=x")
+    expect(page.locator(".difference .good")).to_have_text(f"+b = {HOSTILE!r}")
+    expect(page.locator(".difference")).to_contain_text("The runs part at step 7: the loss was 0.125, now 1.125")
+
+
+def test_a_run_shows_its_time_left_and_a_sweep_its_trials(feed, visit):
+    run = feed().settings({"args.lr": 0.5, "args.epochs": 2, "loader.batches": 300})
+    run.steps(range(1, 101), time=lambda n: time.time() + n)
+    page = visit(f"/run?id={run.id}&tab=settings")
+    expect(page.locator(".figures")).to_contain_text(re.compile("about [89] min left"))
+    run.settings({"args.lr": 0.25}, first_step=101).steps(range(101, 200))
+    expect(page.locator(".trials tr:has(td)").first.locator("td")).to_have_text(
+        ["1", "1 to 100", "0.009901", "0.5", "2"]
+    )
+    expect(page.locator(".figures")).not_to_contain_text("left")
+    page.get_by_role("link", name="101 to 199").click()
+    expect(chart(page, "Loss").get_by_text("trial 2")).to_be_visible()
+
+
+def test_choosing_a_jump_of_the_loss_lists_the_samples_of_its_step(feed, visit):
+    def loss(n):
+        return 1 + 0.1 * math.sin(n * n) + 3 * (n == 613)
+
+    run = feed().steps(range(1, 1000), loss=loss, samples=lambda n: (n * 10, HOSTILE))
+    page = visit(f"/run?id={run.id}")
+    rings = chart(page, "Loss").locator("[aria-roledescription=jump]")
+    expect(rings).to_have_count(1)
+    rings.click()
+    expect(page.locator(".samples b")).to_have_text("Step 613")
+    expect(page.locator(".samples .cells span")).to_have_text(["6130", HOSTILE])
+    expect(page).to_have_url(re.compile("at=612-615"))
+    page.get_by_label("Samples of step").fill("7")
+    page.keyboard.press("Enter")
+    expect(page.locator(".samples .cells span").first).to_have_text("70")
 
 
 def test_a_live_run_updates_in_place_and_keeps_its_zoom_and_settings(feed, visit):

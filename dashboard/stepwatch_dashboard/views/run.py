@@ -11,7 +11,7 @@ from stepwatch.transport.client import Client
 from stepwatch_dashboard import address, curves, lookup, markup, zoom
 from stepwatch_dashboard.axis import StepAxis
 from stepwatch_dashboard.live import live
-from stepwatch_dashboard.views import run_curves, run_labels, run_layers, run_memory, stop_button
+from stepwatch_dashboard.views import run_curves, run_labels, run_layers, run_memory, run_settings, stop_button
 from stepwatch_dashboard.views.scope import Scope
 
 _TABS: dict[str, Callable[[Scope], None]] = {
@@ -22,6 +22,7 @@ _TABS: dict[str, Callable[[Scope], None]] = {
     "Memory": run_memory.show,
     "Ranks": run_curves.show_ranks,
     "Machine": lambda scope: markup.show("machine.html", "hosts", scope.detail),
+    "Settings": run_settings.show,
 }
 
 
@@ -37,20 +38,26 @@ def page(client: Client) -> None:
         markup.notice("No training step has been recorded.")
         markup.show("machine.html", "hosts", detail)
         return
-    is_empty = {"Ranks": len(detail.ranks) == 1, "Machine": not detail.processes}
+    run = detail.verdict.run
+    is_empty = {"Ranks": len(detail.ranks) == 1, "Machine": not detail.processes, "Settings": not run.config}
     names = [name for name in _TABS if not is_empty.get(name)]
     with st.container(horizontal=True, horizontal_alignment="distribute", vertical_alignment="center"):
         tab = _choose_tab(names)
         with st.container(key="controls", horizontal=True, vertical_alignment="center", width="content"):
-            rank = _choose_rank(detail, disabled=tab in ("Ranks", "Machine"))
-            look = curves.look_controls(disabled=tab in ("Labels", "Layers", "Machine"))
-            if tab != "Machine":
+            rank = _choose_rank(detail, disabled=tab in ("Ranks", "Machine", "Settings"))
+            look = curves.look_controls(disabled=tab in ("Labels", "Layers", "Machine", "Settings"))
+            if tab not in ("Machine", "Settings"):
                 zoom.control()
             stop_button.show(client, detail.verdict.run)
     reached = max([1, detail.verdict.run.step, *(incident.step for incident in detail.incidents)])
     first, last = zoom.current() or (0, reached)
-    axis = StepAxis(first, last, detail.epochs, detail.incidents)
+    axis = StepAxis(first, last, detail.epochs, detail.incidents, _trial_starts(client, run.id, run.trials))
     _TABS[tab](Scope(client, detail, Window(rank=rank, first=first, last=last, most=curves.POINTS), axis, look))
+
+
+@st.cache_resource(max_entries=64, show_spinner=False)
+def _trial_starts(_client: Client, run: str, trials: int) -> list[int]:
+    return [trial.first_step for trial in _client.trials(run)] if trials > 1 else []
 
 
 def _choose_tab(names: list[str]) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from stepwatch.report.readings import Readings
 from stepwatch.schema.records import OPTIMIZERS_LOSS
 from stepwatch.schema.summaries import Topic
-from stepwatch_dashboard import curves, markup
+from stepwatch_dashboard import bumps, curves, markup
 from stepwatch_dashboard.curves import VALIDATION, Line
 from stepwatch_dashboard.views.scope import MOST_CHARTS, Scope, choose
 
@@ -39,7 +39,13 @@ def show_curves(scope: Scope) -> None:
     charts |= _both_phases(scope, metrics, "metrics", "Metric", optimizers)
     charts |= {"Loss scale": [Line("training", training, "loss_scale")], TITLES["seconds"]: timing}
     width = training.series.width
-    if not curves.draw_all(charts, scope.axis, scope.look):
+    title, lines = next(iter(charts.items()))
+    # The list of samples stands right below the first row, which has the loss.
+    filled = [(name, own) for name, own in charts.items() if any(line.stretches for line in own)]
+    curves.draw_all(dict(filled[:2]), scope.axis, scope.look, {title: bumps.marks(lines[0], scope)})
+    bumps.show_samples(scope)
+    curves.draw_all(dict(filled[2:]), scope.axis, scope.look)
+    if not filled:
         markup.notice("Nothing was recorded in these steps.")
     elif width > 1 and (scope.window.last - scope.window.first) / width < scope.window.most / 4:
         markup.notice(

@@ -20,7 +20,8 @@ NO_RUNS = "no runs yet; start one with: stepwatch run train.py"
 
 
 def print_runs(runs: Sequence[RunSummary]) -> None:
-    names = differences.distinguishing([run.config for run in runs])
+    varied = differences.telling_apart(runs)
+    is_varied = any(varied.values())
     rows = [
         (
             r.id[:8],
@@ -32,7 +33,7 @@ def print_runs(runs: Sequence[RunSummary]) -> None:
             r.faults,
             r.warnings,
             r.name + (f" ({r.trials} trials)" if r.trials > 1 else ""),
-            *[_settings(r.config, names)] * bool(names),
+            *[_settings(r.config, varied[r.id])] * is_varied,
         )
         for r in runs
     ]
@@ -46,7 +47,7 @@ def print_runs(runs: Sequence[RunSummary]) -> None:
         "faults",
         "warnings",
         "name",
-        *["settings"] * bool(names),
+        *["settings"] * is_varied,
     )
     _print(headers, rows, NO_RUNS)
     for run in runs:
@@ -77,8 +78,7 @@ def print_incidents(incidents: Sequence[Incident]) -> None:
 
 
 def _settings(config: Config, names: Sequence[str]) -> str:
-    own = [name for name in names if name in config][:MOST_SETTINGS]
-    return " ".join(f"{name}={differences.value_text(config[name], name)}" for name in own)
+    return " ".join(differences.pairs(config, names)[:MOST_SETTINGS])
 
 
 def _print(headers: Sequence[str], rows: Sequence[Sequence[object]], if_empty: str) -> None:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import difflib
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
-from stepwatch.schema.records import Config, Setting, SourceFile
+from stepwatch.schema.records import Config, RunSummary, Setting, SourceFile
 from stepwatch.schema.summaries import SettingChange, SourceChange
 
 LONGEST_VALUE = 80
@@ -50,6 +50,19 @@ def distinguishing(configs: Sequence[Config]) -> list[str]:
             names.append(name)
             shown.add(values)
     return names
+
+
+def telling_apart(runs: Sequence[RunSummary]) -> dict[str, list[str]]:
+    """For each run's id, the settings that vary among the runs of its script."""
+    configs: dict[str | None, list[Config]] = {}
+    for run in runs:
+        configs.setdefault(run.script, []).append(run.config)
+    names = {script: distinguishing(own) for script, own in configs.items()}
+    return {run.id: names[run.script] for run in runs}
+
+
+def pairs(config: Config, names: Iterable[str]) -> list[str]:
+    return [f"{name}={value_text(config[name], name)}" for name in names if name in config]
 
 
 def of_settings(first: Config, second: Config) -> list[SettingChange]:

@@ -340,7 +340,8 @@ class Store:
         training = [step for step in reversed(envelope.steps) if step.phase == "train"]
         last = max(training, key=lambda step: step.step, default=None)
         # A resumed attempt goes back to its checkpoint's step.
-        if last and (told.attempt, last.step) >= (run.step_attempt, run.step):
+        # Of ranks at the same step, rank 0 gives the loss, as it does in the charts.
+        if last and (told.attempt, last.step, not envelope.rank) > (run.step_attempt, run.step, False):
             run.step_attempt, run.step, run.epoch, run.loss = told.attempt, last.step, last.epoch, last.loss
             own = next((step.update_loss for step in training if step.update_loss is not None), None)
             # A delivery may end in the middle of an update.

@@ -6,6 +6,7 @@ import argparse
 import re
 import sys
 import threading
+import time
 from collections.abc import Sequence
 
 from stepwatch.probe.config.values import flatten, members
@@ -78,7 +79,9 @@ def _globals(known: Config) -> Config:
         if type(name) is not str or name.startswith("_"):
             continue
         if name.isupper() and type(value) in (bool, int, float):
-            if redaction.harmless_variables({name: str(value)}, "", ()):
+            # One such as `START = time.time()` is no setting.
+            is_a_time = time.time() - 86400 < value <= time.time()
+            if not is_a_time and redaction.harmless_variables({name: str(value)}, "", ()):
                 config |= flatten(f"script.{name}", value)
         elif _HOLDS_SETTINGS.fullmatch(name) and (values := _settings_in(value)):
             # It may be what a parser or a trainer has shown us already.

@@ -189,17 +189,18 @@ def test_models_that_take_turns_and_a_renewed_optimizer_are_one_trial(watch):
 @pytest.mark.parametrize(
     ("change", "step", "words"),
     [
-        (lambda x: x[20, 0].fill_(9), 3, "in field 0, the maximum was"),
-        (lambda x: x.copy_(x.flip(1)), 1, "the same statistics but not the same values"),
+        (lambda x, y: x[20, 0].fill_(9), 3, "in field 0, the maximum was"),
+        (lambda x, y: x.copy_(x.flip(1)), 1, "the same statistics but not the same values"),
+        (lambda x, y: y[30].copy_((y[30] + 1) % 4), 4, "among the labels"),
     ],
 )
 def test_a_change_in_the_data_is_named_with_its_step(watch, change, step, words):
     def train(change):
         features, labels = classification()
-        change(features)
-        fit(network(), loader_of(features, labels))
+        change(features, labels)
+        fit(network(), zip(features.split(8), labels.split(8), strict=True))
 
-    first, second = watch(lambda: train(len)), watch(lambda: train(change))
+    first, second = watch(lambda: train(lambda x, y: None)), watch(lambda: train(change))
     found = first.client.difference(first.run.id, second.run.id, None, None)
     assert (found.settings, found.parting.step, found.parting.cause) == ([], step, "data")
     assert words in found.parting.summary

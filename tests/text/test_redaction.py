@@ -104,6 +104,8 @@ def test_a_message_loses_its_secrets(message, shown):
         'password = (\n    "hunter2-x"\n)',
         'TOKEN = """\nhunter2-x\n"""',
         'parser.add_argument(\n    "--hf-token",\n    type=str,\n    default="hunter2-x",\n)',
+        'add_argument("-p", "--password", default="hunter2-x")',
+        'add_argument("--password", "-p", default="hunter2-x")',
         'os.environ.get("DB_PASSWORD", "hunter2-x")',
         'os.getenv("WANDB_API_KEY") or "hunter2-x"',
         "# password: hunter2-x",

@@ -108,6 +108,10 @@ def _parting(first: Step, second: Step) -> Parting | None:
         if second.checksums.get(name, checksum) != checksum:
             change = "has the same statistics but not the same values, as when columns or channels are swapped"
             return parting("data", f"{same}the data differs: field {name} {change}")
+    # In a loop with no loader, the labels are no field of the batch.
+    old, new = first.labels, second.labels
+    if old and new and old.kind == new.kind == "classes" and (old.values, old.counts) != (new.values, new.counts):
+        return parting("data", f"{same}the data differs: the classes occur in other numbers among the labels")
     for name in ("loss", "gradient_norm", "learning_rate"):
         if change := _change(name.replace("_", " "), getattr(first, name), getattr(second, name)):
             return parting(name, change + ("; the batch's statistics are the same" if first.fields else ""))

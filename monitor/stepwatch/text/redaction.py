@@ -50,9 +50,9 @@ _EMBEDDED = re.compile(
 )
 # A quoted value that its name does not stand right before: a default, or one after an annotation or a line break.
 _FURTHER_ON = re.compile(
-    r"""(?:["']([\w.-]{2,80})["']\s*(?:,|\)\s*or|,[^()]{,200}?default\s*=)"""
+    r"""(?:\(\s*(?:["']-\w["'],\s*)?["']([\w.-]{2,80})["']\s*(?:,|\)\s*or|,[^()]{,200}?default\s*=)"""
     r"""|\b(\w{2,80})\s*(?::[\w\[\] |.]{1,60})?=\s*\(?)"""
-    r"""\s*[rbf]?(?:\"\"\"([^"]+)|"([^"\n]+)"|'([^'\n]+)')"""
+    r"""\s*[rbf]?(?:\"\"\"([^"]+)|"(?!-)([^"\n]+)"|'(?!-)([^'\n]+)')"""
 )
 _MAY_NAME_A_SECRET = re.compile(r"pass|pw|token|secret|cred|auth|bearer|cookie|dsn|pat(?![a-z])|hook|key|sig", re.I)
 _PRIVATE_KEY = re.compile(r"-----BEGIN [A-Z ]*PRIVATE KEY-----(.*?)-----END", re.S)
@@ -105,11 +105,10 @@ def mask_file(text: str, secrets: Sequence[str], *, is_code: bool) -> str:
     """A whole file without `secrets` or any other that is written out in it. In code, only a quoted value is one."""
     known = [secret for secret in secrets if len(secret) >= SHORTEST_SCRUBBED and secret in text]
     known += [line.strip(" \"'") for key in _PRIVATE_KEY.findall(text) for line in key.split("\n") if len(line) > 16]
-    for match in _FURTHER_ON.finditer(text):
-        name, value = match[1] or match[2], match[match.lastindex or 0]
-        # Not the next name in a list of names, nor an option's other spelling.
-        if _is_secret(name, value) and not (match[1] and (value.startswith("-") or _MAY_NAME_A_SECRET.match(value))):
-            known += filter(None, map(str.strip, value.split("\n"))) if len(value) >= SHORTEST_SCRUBBED else ()
+    for match in reversed([*_FURTHER_ON.finditer(text)]):
+        name, (start, end) = match[1] or match[2], match.span(match.lastindex or 0)
+        if _is_secret(name, value := text[start:end]):
+            text = text[:start] + re.sub(r"\S.*", PLACEHOLDER, value) + text[end:]
     lines = text.split("\n")
     for number, line in enumerate(lines):
         # Searching every line in full would take a second for each megabyte.

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.data import DataLoader, TensorDataset
 
 from support.watching import classification, fit, is_finite, loader_of, network
 
@@ -126,3 +127,19 @@ def test_an_evaluation_set_that_is_built_anew_keeps_its_baseline(watch):
     feeds = [step.feed for step in sorted(steps, key=lambda step: step.sequence)]
     assert feeds == feeds[:2] * 3
     assert feeds[0] != feeds[1]
+
+
+@pytest.mark.parametrize("error", [IndexError, OSError])
+def test_bad_data_is_not_put_down_to_an_earlier_nan(watch, error):
+    features, labels = classification()
+    features[10], labels[50] = torch.nan, 9
+
+    class Files(TensorDataset):
+        def __getitem__(self, index):
+            if index == 50 and error is OSError:
+                raise OSError("the file is cut short")
+            return super().__getitem__(index)
+
+    first, second = watch(lambda: fit(network(), DataLoader(Files(features, labels), 8)), raises=error).incidents
+    assert (first.samples, second.samples, second.caused_by) == ([10], [50], None)
+    assert "earlier" not in second.fix

@@ -61,6 +61,10 @@ class Failure:
     is_repeat: bool = False
     record: str | None = None
 
+    @property
+    def is_of_a_loader(self) -> bool:
+        return self.step.batch is not None and self.step.batch.skeleton is None
+
 
 class ExceptionDetector:
     def __init__(self, context: FaultContext, nonfinite: NonfiniteDetector, weights: WeightScanner) -> None:
@@ -159,12 +163,13 @@ class ExceptionDetector:
         if step.updated:
             finding.weights = "as-found"
         state = context.state(step, failure.tape)
-        return context.reports.fault(
-            Report(finding, step, state, failure.message, caused_by=context.known.cause, show=show)
-        )
+        # An earlier fault explains nothing that is wrong with the data itself.
+        cause = None if finding.defect or failure.is_of_a_loader else context.known.cause
+        return context.reports.fault(Report(finding, step, state, failure.message, caused_by=cause, show=show))
 
     def _diagnose(self, failure: Failure, plain: Finding) -> Finding:
-        scene, explained = self._context.scene(failure.step, failure.tape), self._context.known.cause is not None
+        scene = self._context.scene(failure.step, failure.tape)
+        explained = self._context.known.cause is not None and not failure.is_of_a_loader
         if failure.violation is None and failure.goal.calls and _SPEAKS_OF_A_RANGE.search(failure.message):
             # Inductor's kernels pass no guard, nor do an old torch's, but the same call does when it is run again.
             error = Rerun(scene, failure.goal).run(observed := Observed(scene)).error
@@ -183,7 +188,7 @@ class ExceptionDetector:
             )
         batch = failure.step.batch
         plain.record = failure.record
-        if batch and batch.skeleton is None and (indices := batch.indices()):
+        if batch and failure.is_of_a_loader and (indices := batch.indices()):
             crashes.blame_loading(plain, batch)
             if not plain.blame and self._context.policy.settings.capture != "none":
                 plain.evidence.append(f"the loader was making a batch of {listed('sample', indices)}")
@@ -199,7 +204,7 @@ class ExceptionDetector:
             if not plain.fix and not failure.goal.backward:
                 crashes.blame_samples(plain, scene, failure.goal)
         plain.fix = plain.fix or crash.advice_for(failure.message)
-        if batch and batch.skeleton is None and (plain.blame or plain.record):
+        if failure.is_of_a_loader and (plain.blame or plain.record):
             plain.fix = plain.fix or "if that sample is damaged, repair it or take it out of the data"
         if explained:
             plain.fix = FOLLOWS_FROM_EARLIER

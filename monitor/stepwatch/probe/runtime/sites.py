@@ -24,10 +24,9 @@ CONTEXT_LINES = 6
 PASS_OPS_ON = ("__torch_function__", "__torch_dispatch__")
 """A tensor subclass's handlers are not where an op comes from."""
 _STAND_IN = "<stepwatch>"
-_OURS = tuple(
-    str(Path(__file__).parents[2] / part) for part in ("probe", "integrations", "boot", "sandbox", "__init__.py")
-)
-_DEMO = str(Path(__file__).parents[2] / "demo")
+_OURS = str(Path(__file__).parents[2]) + os.sep
+_OWN_TRAININGS = (f"{_OURS}demo", f"{_OURS}doctor")
+"""These stand for a user's script."""
 _PYTHON_AND_TORCH = (sysconfig.get_path("stdlib") + os.sep, str(Path(torch.__file__).parent) + os.sep)
 _STARTING_FOLDER = Path.cwd()
 _MOST_SITES = 8192
@@ -83,23 +82,23 @@ class Site(_Line):
 
 
 def is_ours(filename: str) -> bool:
-    return filename.startswith(_OURS)
+    return filename.startswith(_OURS) and not filename.startswith(_OWN_TRAININGS)
 
 
 @functools.cache
 def is_users(filename: str) -> bool:
-    if filename.startswith(_DEMO) or filename in ("<string>", "<stdin>") or filename.startswith("<ipython"):
+    if filename.startswith(_OWN_TRAININGS) or filename in ("<string>", "<stdin>") or filename.startswith("<ipython"):
         return True
     if is_installed(filename):
         return own_packages.is_own(filename, _STARTING_FOLDER)
     # On Windows, Python 3.10 spells its own folder both Lib and lib.
-    return not os.path.normcase(filename).startswith(tuple(map(os.path.normcase, ("<", *_OURS, *_PYTHON_AND_TORCH))))
+    return not os.path.normcase(filename).startswith(tuple(map(os.path.normcase, ("<", _OURS, *_PYTHON_AND_TORCH))))
 
 
 @functools.cache
 def is_installed(filename: str) -> bool:
     """Whether it is of a package other than torch and stepwatch."""
-    return "-packages" + os.sep in filename and not filename.startswith((_PYTHON_AND_TORCH[1], *_OURS))
+    return "-packages" + os.sep in filename and not filename.startswith((_PYTHON_AND_TORCH[1], _OURS))
 
 
 def users_frame() -> FrameType | None:

@@ -63,7 +63,7 @@ class Verdicts:
     def passed(self) -> ReplayResult:
         manifest, doubts = self._manifest, list(dict.fromkeys(self.doubts))
         if changed := self._changed_files():
-            reason = "; ".join([f"the step passes, and {', '.join(changed)} has changed", *doubts])
+            reason = "; ".join([f"the step passes after a change to {', '.join(changed)}", *doubts])
             return ReplayResult(reproduced=False, verdict="no longer fails", reason=reason)
         if self._refetch or manifest.batch.content is None:
             doubts.append("the samples were loaded afresh, so either the data is fixed or its augmentation is random")

@@ -1,6 +1,6 @@
 """Lead time and false alarms of the warnings.
 
-    python benchmarks/warnings/measure.py FOLDER [--tuning] [--only healthy|faulty] [--jobs N]
+    python benchmarks/warnings/measure.py FOLDER [--tuning] [--only healthy|faulty] [--length SHARE] [--jobs N]
 
 Each training's stream is recorded into FOLDER once, by the real probe. After that the trend rules are scored on the
 recordings in seconds. The pretrained workload needs `pip install transformers`.
@@ -78,9 +78,9 @@ def watched(train):
 
 
 def record(job):
-    folder, run = job
+    folder, run, length = job
     os.environ["STEPWATCH_HOME"] = str(folder)
-    path_of(folder, run).write_bytes(msgspec.msgpack.encode(watched(lambda: workloads.train(*run))))
+    path_of(folder, run).write_bytes(msgspec.msgpack.encode(watched(lambda: workloads.train(*run, length))))
 
 
 def score(recording):
@@ -155,12 +155,13 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("--tuning", action="store_true", help="use the half that is for tuning the rules")
     parser.add_argument("--only", choices=["healthy", "faulty"], help="leave out the other runs")
+    parser.add_argument("--length", type=float, default=1, help="shorten the healthy runs that are new in FOLDER")
     parser.add_argument("--jobs", type=int, help="how many to record at once; by default, one for each core")
     args = parser.parse_args()
     args.folder.mkdir(parents=True, exist_ok=True)
     runs = [run for run in workloads.runs() if (run[1] % 2 == 0) == args.tuning]
     runs = [run for run in runs if args.only in (None, "faulty" if run[2] else "healthy")]
-    missing = [(args.folder, run) for run in runs if not path_of(args.folder, run).exists()]
+    missing = [(args.folder, run, args.length) for run in runs if not path_of(args.folder, run).exists()]
     # A process for each run, so that one run's memory is not the next one's.
     context = multiprocessing.get_context(
         "forkserver" if "forkserver" in multiprocessing.get_all_start_methods() else "spawn"

@@ -280,9 +280,9 @@ def attention(seed, steps):
 
 
 # Steps in a run, and the number of seeds. Even seeds are for tuning, odd ones for the figures.
-HEALTHY = dict.fromkeys(pipelines.LOOK_ALIKES, (6000, 4)) | {"split_stream": (1000, 2), "hundred_classes": (2000, 2)}
-HEALTHY |= {"mlp": (3000, 4), "regression": (3000, 4), "cnn": (1500, 2), "rnn": (1000, 2), "transformer": (1000, 2)}
-HEALTHY |= {"gan": (2000, 4), "q_learning": (4000, 4), "pretrained": (200, 2)}
+HEALTHY = dict.fromkeys(pipelines.LOOK_ALIKES, (7000, 4))
+HEALTHY |= {"mlp": (9000, 8), "regression": (9000, 6), "cnn": (4000, 6), "rnn": (3000, 4), "transformer": (2500, 6)}
+HEALTHY |= {"gan": (3500, 4), "q_learning": (6000, 6), "hundred_classes": (5000, 2), "pretrained": (200, 2)}
 # The rules that count as a warning of each drift, and the kinds of training that it is tried on.
 FORECASTS = ("overflow-forecast", "divergence")
 DRIFTS = {
@@ -313,9 +313,9 @@ def runs():
         yield from ((kind, seed, None) for seed in range(seeds))
 
 
-def train(kind, seed, drift):
+def train(kind, seed, drift, length=1):
     """Returns the step at which the drift began."""
-    steps = DRIFT_STEPS if drift else HEALTHY[kind][0]
+    steps = DRIFT_STEPS if drift else round(HEALTHY[kind][0] * length)
     if kind == "pipeline":
         return pipelines.train(drift, seed, pipelines.STEPS_WITH_A_MISTAKE)
     if kind in pipelines.LOOK_ALIKES:

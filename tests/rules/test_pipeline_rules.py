@@ -54,6 +54,18 @@ def two_trials_with_one_seed():
         train(loader, epochs=1)
 
 
+def a_trial_and_then_the_training():
+    loader, model = DataLoader(table(160), 8, shuffle=True), network()
+    with torch.random.fork_rng():
+        fit(model, itertools.islice(loader, 10))
+    train(loader, model=model)
+
+
+def statistics_refreshed_in_training_mode():
+    rows = table()
+    train(DataLoader(rows, 8), DataLoader(rows, 16), nn.Sequential(nn.Dropout(), network()), switch=nn.Module.train)
+
+
 class Stream(data.IterableDataset):
     def __init__(self, choose):
         self.rows, self.choose = table(), choose
@@ -329,6 +341,8 @@ MISTAKES = {
 DELIBERATE = {
     "set_epoch": lambda: distributed(calls_set_epoch=True),
     "a distributed sampler that does not shuffle": lambda: distributed(calls_set_epoch=False, shuffle=False),
+    "a trial that restores the random state": a_trial_and_then_the_training,
+    "a pass that refreshes statistics": statistics_refreshed_in_training_mode,
     "two trials with one seed": two_trials_with_one_seed,
     "a stream that is split": lambda: streamed(lambda worker: range(worker.id, 96, 2)),
     "a stream that draws with replacement": lambda: streamed(lambda worker: torch.randint(96, (96,))),
@@ -336,7 +350,7 @@ DELIBERATE = {
     "a seed for each index": lambda: augmented(draw_by_index, shuffle=False),
     "one persistent worker": lambda: augmented(lambda d, index: d.rng.random(), workers=1, persistent_workers=True),
     "a resume that skips ahead": lambda: resumed(stop=20, skip=20),
-    "a resume after a whole epoch": lambda: resumed(stop=None, skip=0),
+    "a resume after a whole epoch": lambda: resumed(stop=40, skip=0),
     "a fresh start after a short trial": lambda: resumed(stop=20, skip=0, restores=False),
     "a clean split": lambda: split_by_samplers(150),
     "the training set": lambda: split(range(150), range(150)),

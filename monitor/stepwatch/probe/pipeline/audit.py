@@ -127,7 +127,8 @@ class Audit:
 
     def finish(self, last: LiveStep | None) -> None:
         with contained("auditing the pipeline"):
-            facts = [*self._end_passes(), *self._end_evaluations(), *self._token_facts()]
+            ended = self._end_passes(last.number if last else 0, even_if_alive=True)
+            facts = [*ended, *self._end_evaluations(), *self._token_facts()]
             if facts and last:
                 self._show(last, facts)
 
@@ -139,7 +140,7 @@ class Audit:
         source = step.batches[0].source if step.batches else None
         is_new = bool(source and source.setup and source not in self._passes)
         if is_new or self._evaluations:
-            yield from self._end_passes()
+            yield from self._end_passes(step.number - 1)
         yield from self._end_evaluations()
         models = [model for model, call in self._calls_of(step) if call.grad_enabled] if is_new or not source else []
         self._trained.update(model for model in models if any(p.requires_grad for p in model.parameters))
@@ -164,12 +165,12 @@ class Audit:
             return
         self._passes[source] = data
 
-    def _end_passes(self) -> Iterator[object]:
+    def _end_passes(self, last_step: int, even_if_alive: bool = False) -> Iterator[object]:
         for source, data in [*self._passes.items()]:
-            if not source.in_progress:
+            if even_if_alive or not source.in_progress:
                 del self._passes[source]
                 source.note_setup(None)
-                yield from data.end_pass(source.is_exhausted)
+                yield from data.end_pass(source.is_exhausted, last_step)
 
     def _token_facts(self) -> Iterator[object]:
         while self._waiting_tokens and self._waiting_tokens[0].is_ready:

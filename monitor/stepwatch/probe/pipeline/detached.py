@@ -10,6 +10,7 @@ from types import FrameType
 from typing import Any
 
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from stepwatch.probe.capture.models import Models, parameters_of
@@ -51,7 +52,7 @@ class DetachSearch:
         if (idle is None and self._optimizers >= MOST_OPTIMIZERS) or (idle and not idle.keys):
             return
         parameters = parameters_of(optimizer)
-        without = [p for p in parameters if p.requires_grad and p.is_leaf and p.grad is None]
+        without = [p for p in parameters if p.requires_grad and p.is_leaf and p.grad is None and not is_lazy(p)]
         # With no gradient at all, the script may be skipping this update, or have another mistake.
         if all(not p.is_leaf or p.grad is None for p in parameters):
             return

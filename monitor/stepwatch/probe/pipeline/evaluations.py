@@ -76,8 +76,7 @@ class Evaluation:
 
     def end(self) -> None:
         if self.log and self.source:
-            is_whole = self.log.batches == self.log.setup.facts.batches
-            self.log.end(is_whole or (self.source.is_exhausted and not self.log.is_full))
+            self.log.end(self.source.is_exhausted)
 
     def scales(self, in_training: Mapping[int, Sequence[Input]]) -> Iterator[InputScales]:
         if self.inputs:
@@ -91,7 +90,9 @@ class Evaluation:
     def dropout(self) -> Iterator[ActiveDropout]:
         # A few batches between training steps may be part of the training, as where they get pseudo-labels.
         is_long = bool(self.log and (self.log.is_whole or self.steps >= LEAST_BATCHES_OF_A_PART))
-        if self.layers and is_long and self.steps_in_training_mode == self.steps:
+        # Batch norm's statistics are refreshed by a pass over the training data in training mode.
+        is_own = bool(self.setup and self.training and self.setup.reads_the_same(self.training.setup))
+        if self.layers and is_long and not is_own and self.steps_in_training_mode == self.steps:
             names = f"{self.model} {self.site.function if self.site else ''}"
             yield ActiveDropout("training mode", self.model, self.layers, self.site, names, self.was_repeated)
         if self.in_eval_mode:

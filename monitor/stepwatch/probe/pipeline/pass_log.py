@@ -37,6 +37,7 @@ class PassLog:
 
     def add(self, batch: Batch) -> None:
         self.batches += 1
+        self.is_whole = self.batches == self.setup.facts.batches
         indices, found = batch.indices(), fingerprint(batch)
         if self.batches <= FIRST_BATCHES:
             self.order += indices or ()
@@ -49,5 +50,5 @@ class PassLog:
         else:
             self._has_every_sample = False
 
-    def end(self, is_whole: bool) -> None:
-        self.is_over, self.is_whole = True, is_whole
+    def end(self, is_exhausted: bool) -> None:
+        self.is_over, self.is_whole = True, self.is_whole or (is_exhausted and not self.is_full)

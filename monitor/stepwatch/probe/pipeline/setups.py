@@ -43,7 +43,7 @@ class Setup:
             site=built_at or sites.here(),
             source=built_at.text if built_at else "",
             sampler=type(sampler).__name__,
-            shuffles=sampler.shuffle is True if is_distributed else isinstance(sampler, random),
+            shuffles=getattr(sampler, "shuffle", None) is True if is_distributed else isinstance(sampler, random),
             has_set_epoch=is_distributed,
             is_stream=is_stream,
             workers=loader.num_workers,

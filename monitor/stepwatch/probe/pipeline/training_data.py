@@ -30,7 +30,8 @@ class TrainingData:
         self._number, self._models, self._board, self._may_store = number, models, board, may_store
         self.first = self._latest = PassLog(setup)
         self.trained: weakref.WeakSet[Model] = weakref.WeakSet()
-        self._passes = 1
+        self._passes, self._began_at = 1, 0
+        self._ran_through = self._had_a_trial = False
         self._draws: list[Draws] = []
         self._beginning: Beginning | None = None
         self._other_rank: int | None = None
@@ -39,8 +40,9 @@ class TrainingData:
     def begin_pass(self, setup: Setup) -> bool:
         """Whether this one is wanted."""
         self._passes += 1
-        # One batch that was drawn for a trial is no epoch.
-        if self._passes == 2 and self.first.batches == 1 and not self.first.is_whole:
+        # A pass that is cut short may be a trial, such as a search for the learning rate. That is no epoch.
+        if self._passes == 2 and not (self._ran_through or self._had_a_trial):
+            self._had_a_trial = True
             self.first = self._latest = PassLog(setup)
             self._passes = 1
         elif self._passes == 2:
@@ -54,9 +56,10 @@ class TrainingData:
     def add(self, step: LiveStep) -> Iterator[object]:
         log = self._latest
         log.add(step.batches[0])
+        self._began_at = step.number if log.batches == 1 else self._began_at
         if log is self.first and log.batches == OPENING_BATCHES == len(log.digests):
             self._tell_other_ranks(step)
-            yield from self._restart()
+            yield from () if self._had_a_trial else self._restart()
         elif log.batches % OPENING_BATCHES == 0 or log is not self.first:
             yield from self._ask_other_rank()
         if log.batches == FIRST_BATCHES or (log.batches < FIRST_BATCHES and step.batches[0].batches_left == 0):
@@ -64,13 +67,15 @@ class TrainingData:
         if log.is_full:
             yield from self._about_a_stream(log)
 
-    def end_pass(self, is_exhausted: bool) -> Iterator[object]:
-        log = self._latest
-        if is_exhausted and self._beginning:
+    def end_pass(self, is_exhausted: bool, last_step: int) -> Iterator[object]:
+        log, length = self._latest, self._latest.setup.facts.batches
+        # A trainer that knows the length never asks for a batch beyond it.
+        self._ran_through = is_exhausted or (length is not None and last_step - self._began_at + 1 >= length)
+        if self._ran_through and self._beginning:
             self._beginning.forget()
             self._beginning = None
         if not log.is_over:
-            log.end(is_exhausted and (not log.is_full or log.batches == log.setup.facts.batches))
+            log.end(is_exhausted)
             yield from self._about_a_stream(log)
             yield from self._ask_other_rank()
 
@@ -78,7 +83,8 @@ class TrainingData:
         if log is not self.first and min(log.batches, self.first.batches) > 1:
             yield SecondEpoch(log.setup.facts, self.first.order, log.order)
         if log.setup.notes:
-            self._draws += log.setup.notes.read(self._passes - 1)
+            kept = [] if log is self.first else self._draws
+            self._draws = kept + log.setup.notes.read(self._passes - 1)
             yield WorkerDraws(log.setup.facts, self._draws)
         yield from self._about_a_stream(log)
 

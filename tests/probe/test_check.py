@@ -55,6 +55,8 @@ def test_the_command_that_it_ends_with_trains_without_a_fault(workspace):
         ("missing", [], []),
         ("chance", [], ["nonfinite-forward"]),
         ("declared", [("train", 41, "input-out-of-range")], []),
+        ("buckets", [("train", 5, "index-out-of-range"), ("train", 70, "index-out-of-range")], []),
+        ("ready-made", [("train", 11, "index-out-of-range")], []),
         ("opaque", [("train", 41, "crash")], []),
     ],
 )
@@ -69,6 +71,12 @@ def test_an_endless_stream_is_checked_for_some_batches_and_listed_by_key(workspa
     assert [(each["sample"], each["name"]) for each in result["defects"]] == [(None, "row-20"), (None, "row-110")]
     assert (result["datasets"][0]["checked"], result["complete"]) == (120, False)
     assert '\n"row-110"  # ' in (workspace.folder / "bad.txt").read_text()
+
+
+def test_a_mistake_in_the_pipeline_is_a_warning_and_no_defect(workspace):
+    done, result = check(workspace, "leak")
+    assert ([warning["rule"] for warning in result["warnings"]], result["defects"]) == (["data-leak"], [])
+    assert done.returncode == 0
 
 
 def test_private_data_is_listed_by_index_alone(workspace):

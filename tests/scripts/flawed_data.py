@@ -47,6 +47,8 @@ if "opaque" in flaws or "declared" in flaws:
     train.x[41, 0] = 8
 if "declared" in flaws:
     stepwatch.watch(valid={"x": (-6, 6)})
+if "leak" in flaws:
+    train, validation = data.Subset(train, range(72)), data.Subset(train, range(60, 84))
 if "missing" in flaws:
     train.x[::7, 0] = validation.x[::7, 0] = torch.nan
 
@@ -54,6 +56,12 @@ model = nn.Sequential(nn.Linear(6, 12), nn.BatchNorm1d(12), nn.Unflatten(1, (4, 
 optimizer, first = torch.optim.SGD(model.parameters(), 0.1, weight_decay=0.1), model[0].weight.clone()
 options = {"shuffle": True, "drop_last": True, "num_workers": 2 * ("workers" in flaws)}
 loader = data.DataLoader(Endless(), 8) if "stream" in flaws else data.DataLoader(train, 4, **options)
+if "buckets" in flaws:
+    train.y[[5, 70], 0] = 4
+    loader = data.DataLoader(train, batch_sampler=[[*range(start, 90, 18)] for start in range(18)] * 2)
+if "ready-made" in flaws:
+    train.y[70, 0] = 4
+    loader = data.DataLoader([data.default_collate([train[i + n] for n in range(6)]) for i in range(0, 90, 6)], None)
 
 
 def loss_of(batch):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import csv
 import json
 import re
 from collections.abc import Iterable, Iterator
@@ -18,6 +19,7 @@ TITLE = "# Samples to leave out of a run: stepwatch run --exclude THIS_FILE trai
 _PURPOSES: dict[Phase, str] = {"train": "training", "eval": "evaluation"}
 _HEADING = re.compile(r"# (training|evaluation) dataset: ([^,\s]+)(?:, (\d+) samples)?")
 _COLUMN_TITLE = re.compile(r"((bad|sample|file)[ _]?)?(index|indices|idx|id|key|name|path|file|sample)s?", re.I)
+_MOST_TITLE_LINES = 5
 _COMMENT = re.compile(r"(?:^|\s)#(?:\s|$)|^#")
 _INDEX = re.compile(r"(0|[1-9][0-9]*)(\.0+)?")
 _BETWEEN_INDICES = re.compile(r"[\s,;\[\]]+")
@@ -83,14 +85,14 @@ def _read_file(path: Path) -> list[Section]:
         raise StepwatchError(f"{path} is not UTF-8 text; save it again with that encoding")
     if text.lstrip().startswith("[") and (listed := _indices_in(text)) is not None:
         return [Section(indices=dict.fromkeys(listed))]
-    sections, lines = [Section()], [*_lines(text)]
+    sections, lines = [Section()], [*_lines(_only_column(text))]
     entries = sum(bool(value) for _, value, _ in lines)
     for number, value, comment in lines:
         section = sections[-1]
         if not value and (found := _HEADING.match(comment)):
             label = DatasetLabel(found[2], int(found[3]) if found[3] else None)
             sections.append(Section("train" if found[1] == _PURPOSES["train"] else "eval", label))
-        elif not value or (_COLUMN_TITLE.fullmatch(value) and not (section.indices or section.names)):
+        elif not value or value.startswith("```"):
             continue
         elif (indices := _indices_in(value)) is None:
             section.names.append(value)
@@ -100,6 +102,21 @@ def _read_file(path: Path) -> list[Section]:
         else:
             section.indices |= dict.fromkeys(indices, _unquoted(comment[1:].strip()) if section.dataset else None)
     return [section for section in sections if section.dataset or section.indices or section.names]
+
+
+def _only_column(text: str) -> str:
+    """Of a table, the first column whose title says that it holds samples. Anything else stays as it is."""
+    lines = text.split("\n")
+    for at, line in enumerate(lines[:_MOST_TITLE_LINES]):
+        for delimiter in ",;\t" if not line.startswith("#") else ():
+            titles = next(csv.reader([line], delimiter=delimiter), [])
+            if columns := [n for n, title in enumerate(titles) if _COLUMN_TITLE.fullmatch(title.strip())]:
+                rows = csv.reader(lines[at + 1 :], delimiter=delimiter)
+                cells = lines[at + 1 :] if len(titles) == 1 else ["".join(row[columns[0] :][:1]) for row in rows]
+                return "\n" * (at + 1) + "\n".join(cells)
+        if _indices_in(line):
+            break
+    return text
 
 
 def _lines(text: str) -> Iterator[tuple[int, str, str]]:

@@ -151,9 +151,12 @@ class Exclusions:
 
     def refusal(self) -> StepwatchError | None:
         """Before the first update, when the training's loaders are known: why the list does not fit them."""
-        if self._is_confirmed or not any(section.indices or section.names for section in self._sections):
+        if self._is_confirmed or not self._sources:
             return None
         self._is_confirmed, met = True, [*self._datasets.values()]
+        if not any(section.indices or section.names for section in self._sections):
+            say("stepwatch: the list to exclude is empty, so no sample is left out")
+            return None
         if not met:
             say("stepwatch: `exclude` works only on a DataLoader, and this training has not used one so far")
             return None

@@ -45,7 +45,7 @@ from stepwatch.settings import Settings, changed
 
 MOST_STARTS = 24
 _MOST_UNEXPLAINED_IN_A_ROW = 12
-_MOST_STARTS_TO_FINISH = 8
+_MOST_STARTS_TO_FINISH = 20
 """For a script that ends before its first epoch does."""
 
 
@@ -58,6 +58,7 @@ def start_check(order: str) -> Check:
     # Beneath the probe's own hook, which then takes these keys for the sampler's.
     patches.around(torch_compat.LoaderIterator, torch_compat.NEXT_INDEX, check.feeder.next_keys)
     patches.after(DataLoader, "__init__", check.feeder.loader_built)
+    patches.before(torch_compat.LoaderIterator, "__init__", check.feeder.pass_begins)
     hooks = Hooks(check.threads, lambda: None)
     hooks.install()
     run_as_the_only_rank()

@@ -56,6 +56,7 @@ class Feeder:
         self._latest: dict[tuple[int, int, int], Feeding] = {}
         """The latest for each part of each dataset."""
         self._unopened: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._loader_of: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         self.served_keys: object = None
         self.has_repeated = False
         self._asked_last: Pass[Batch] | None = None
@@ -63,6 +64,10 @@ class Feeder:
 
     def loader_built(self, _: object, loader: Any, /, *args: object, **kwargs: object) -> None:
         self._unopened.add(loader)
+
+    def pass_begins(self, iterator: Any, loader: Any) -> None:
+        """The script may let go of the loader at once, and it is needed for the samples that are left in the end."""
+        self._loader_of[iterator] = loader
 
     def feeding_of(self, batch: Batch | None) -> Feeding | None:
         return self._feedings.get(batch.source) if batch and batch.source else None
@@ -84,9 +89,9 @@ class Feeder:
         return sum(plan.missing() for plan in plans if plan and plan.has_steps)
 
     def has_seen_all(self) -> bool:
-        streams = (each.is_exhausted for each in self._ledger.datasets if not each.length and each.batches)
+        streams = (each.is_exhausted for each in self._ledger.datasets if each.streamed)
         plans = (not feeding.plan.missing(EVALUATED) for feeding in self._latest.values() if feeding.plan)
-        return bool(self._ledger.datasets) and all([*streams, *plans])
+        return self._ledger.has_passed and bool(self._ledger.datasets) and all([*streams, *plans])
 
     def next_keys(self, next_index: Function, iterator: Any, /) -> object:
         """In the place of the iterator's own method."""
@@ -96,11 +101,11 @@ class Feeder:
             if not feeding.coverage.length:
                 return draw()
             first = draw()
-            if (drawn := draw_all(iterator, first, draw)) is None:
-                torch_compat.restart_sampler(iterator)
-                return draw()
-            feeding.plan = Plan(iterator, first, drawn, feeding.coverage, self._goal(iteration))
-            torch_compat.keep_in_order(iterator)
+            drawn, met = draw_all(iterator, first, draw), self._latest if self._ledger.starts == 1 else None
+            with contained("planning a pass"):
+                if drawn:
+                    feeding.plan = Plan(iterator, first, drawn, feeding.coverage, self._goal(iteration), met)
+            torch_compat.keep_in_order(iterator) if feeding.plan else torch_compat.restart_sampler(iterator)
         return feeding.plan.ask() if feeding.plan else draw()
 
     def take(self, next_batch: Function, iterator: Any) -> Any:
@@ -234,7 +239,7 @@ class Feeder:
     def _feeding(self, iterator: Any) -> Feeding:
         iteration = self._loaders.follow(iterator)
         if (feeding := self._feedings.get(iteration.source)) is None:
-            loader = iteration.loader() if iteration.loader else None
+            loader = self._loader_of.pop(iterator, iteration.loader() if iteration.loader else None)
             coverage = self._coverage(iteration)
             feeding = Feeding(coverage, loader, is_idle=coverage.is_exhausted)
             if coverage.number < len(self._streamed_before) and not coverage.is_exhausted:

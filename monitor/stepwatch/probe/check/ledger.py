@@ -164,13 +164,13 @@ class Ledger(Struct):
 
     def explain_fault(self, fault: Remark) -> None:
         """A sample has turned out to be its cause."""
-        for known in [known for known in self.result.faults if _is_same(known, fault)]:
+        for known in [known for known in self.result.faults if is_same_cause(known, fault)]:
             known.count -= 1
             if not known.count:
                 self.result.faults.remove(known)
 
     def add_warning(self, warning: Remark) -> None:
-        if not any(_is_same(known, warning) for known in self.result.warnings):
+        if not any(is_same_cause(known, warning) for known in self.result.warnings):
             self.result.warnings.append(warning)
 
     def add_outlier(self, outlier: BadSample) -> None:
@@ -209,11 +209,11 @@ def key_of(found: BadSample) -> str:
 
 
 def _count(remarks: list[Remark], new: Remark) -> None:
-    if known := next((known for known in remarks if _is_same(known, new)), None):
+    if known := next((known for known in remarks if is_same_cause(known, new)), None):
         known.count += 1
     else:
         remarks.append(msgspec.structs.replace(new))
 
 
-def _is_same(first: Remark, second: Remark) -> bool:
+def is_same_cause(first: Remark, second: Remark) -> bool:
     return (first.rule, first.file, first.line) == (second.rule, second.file, second.line)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 from torch.utils.data import DistributedSampler, RandomSampler, WeightedRandomSampler
@@ -20,8 +20,11 @@ _MOST_SPARES = 1024
 class Plan:
     """It counts samples as an incident does, and turns them into the loader's own keys."""
 
-    def __init__(self, iterator: Any, first: object, drawn: list[list[int]], coverage: Coverage, goal: int) -> None:
-        """`first` is what the sampler gave first, and `drawn` all of its batches."""
+    def __init__(self, iterator: Any, first: object, drawn: list[list[int]], coverage: Coverage, goal: int, met: Container[object] | None) -> None:
+        """`first` is what the sampler gave first, and `drawn` all of its batches.
+
+        `met` has the identities of the earlier passes. It is None once the script has been started again.
+        """
         self.loading, self.coverage, self.goal = Loading.of(iterator), coverage, goal
         self.reference = datasets.Reference(self.loading.dataset)
         self._is_single = not (self.loading.is_batched or hasattr(first, "__len__"))
@@ -32,8 +35,14 @@ class Plan:
         """The same for all passes over one part of a dataset."""
         self._usual_size = self._size or max(map(len, drawn))
         self._spares = deque(itertools.islice(filter(self.has_passed, self._keys), _MOST_SPARES), _MOST_SPARES)
+        # A part that is held out is evaluated whole once, so that a leak from the training's part shows.
+        is_held_out = bool(self.reference.subsets) and 2 * self.size <= len(coverage.states)
+        self._gives_all = is_held_out and goal > LOADED and met is not None and self.identity not in met
         self._is_as_drawn = all(map(self._is_wanted, self._keys))
+        self.repeats = not self._is_as_drawn
+        """Whether it has given, or will give, a sample that the script has had before."""
         self._planned = deque(self._batches_of([[*map(self.reference.index_of, batch)] for batch in drawn]))
+        self._gives_all = False
         self._is_idle = not (self._planned or self._groups())
         self._asked: deque[list[int]] = deque()
         self._again: list[int] = []
@@ -41,8 +50,6 @@ class Plan:
         self._handed: dict[tuple[int, ...], tuple[Group, bool]] = {}
         """The tests that are under way, and whether each is only the control."""
         self.has_steps = False
-        self.repeats = not self._is_as_drawn
-        """Whether it has given, or will give, a sample that the script has had before."""
 
     @property
     def size(self) -> int:
@@ -132,7 +139,7 @@ class Plan:
         self._again += [sample for sample in samples if sample not in suspects]
 
     def _is_wanted(self, sample: int) -> bool:
-        return self.coverage.states[sample] < self.goal
+        return self.coverage.states[sample] < (UNRESOLVED if self._gives_all else self.goal)
 
     def _groups(self) -> list[Group]:
         return [g for g in self.coverage.groups if self.goal > LOADED and all(s in self._keys for s in g.samples)]

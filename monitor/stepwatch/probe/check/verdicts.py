@@ -12,7 +12,7 @@ from stepwatch.probe.capture.batches import Batch
 from stepwatch.probe.check.feeder import Feeder, Feeding
 from stepwatch.probe.check.findings import Wording, remark_of
 from stepwatch.probe.check.inspection import Inspection
-from stepwatch.probe.check.ledger import UNRESOLVED, Ledger
+from stepwatch.probe.check.ledger import UNRESOLVED, Ledger, is_same_cause
 from stepwatch.probe.check.plans import Plan
 from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.step.live_step import LiveStep
@@ -95,7 +95,9 @@ class Verdicts:
         self.was_cut_short = False
         for sample in incident.samples:
             self._ledger.add_defect(BadSample(**asdict(why), sample=sample, phase=incident.phase))
-        if incident.samples:
+        is_known = self._ledger.datasets and any(is_same_cause(why, each) for each in self._ledger.result.defects)
+        # A loop that counts its own steps runs out of batches once a pass has nothing new to give.
+        if incident.samples or is_known or why.summary == "StopIteration":
             return
         if self._feeder.has_repeated:
             self._ledger.note(f"the script failed outside a step, perhaps as its epochs were cut short: {why.summary}")

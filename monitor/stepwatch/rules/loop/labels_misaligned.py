@@ -14,6 +14,7 @@ RULE = Rule(
     "warning",
     "shift the labels only once. A Hugging Face language model shifts them itself, so give it:\n"
     "    model(input_ids, labels=input_ids)",
+    shows_in_a_check="always",
 )
 
 LEAST_TARGETS = 48

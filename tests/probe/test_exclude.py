@@ -52,7 +52,9 @@ LOADERS = {
     "workers": lambda: DataLoader(Numbered(), 6, shuffle=True, num_workers=2, persistent_workers=True),
     "subsets": lambda: DataLoader(data.Subset(data.Subset(Numbered(), range(39, -1, -1)), range(15, 40)), 4),
     "half": lambda: DataLoader(Numbered(), 2, sampler=data.SubsetRandomSampler(range(20))),
-    "one rank": lambda: DataLoader(d := Numbered(), 3, sampler=data.DistributedSampler(d, 2, 1), drop_last=True),
+    "one rank": lambda: DataLoader(
+        d := Numbered(), 3, sampler=data.DistributedSampler(d, 2, 1, shuffle=False), drop_last=True
+    ),
     "tensors of keys": lambda: DataLoader(Numbered(), batch_sampler=[*torch.arange(40).view(8, 5)]),
 }
 

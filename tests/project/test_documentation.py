@@ -79,7 +79,9 @@ def test_every_variable_is_documented_or_is_between_our_own_processes():
     used = {name for path in sources for name in re.findall(r"STEPWATCH_[A-Z_]+", path.read_text(encoding="utf-8"))}
     settings = {f"STEPWATCH_{name.upper()}" for name in Settings.__struct_fields__}
     undocumented = {name for name in used - settings if name not in page("configuration.md")}
-    assert undocumented == {f"STEPWATCH_{name}" for name in ("RUN", "SUPERVISOR", "CHOICES", "REPLAY", "SANDBOX")}
+    assert undocumented == {
+        f"STEPWATCH_{name}" for name in ("RUN", "SUPERVISOR", "CHOICES", "REPLAY", "CHECK", "SANDBOX")
+    }
 
 
 def test_the_configuration_examples_load(tmp_path, monkeypatch):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import os
 import sys
+import time
 import traceback
 from collections.abc import Mapping
 from pathlib import Path
@@ -44,6 +45,7 @@ from stepwatch.schema.records import Action, Incident
 from stepwatch.settings import Settings, changed
 
 MOST_STARTS = 24
+_SECONDS_BETWEEN_SAVES = 2
 _MOST_UNEXPLAINED_IN_A_ROW = 12
 _MOST_STARTS_TO_FINISH = 20
 """For a script that ends before its first epoch does."""
@@ -88,7 +90,7 @@ class Check:
         self.threads = Threads(shared)
         self._bar, self._patience = Bar(), Patience()
         self._is_ending = self._has_met_a_fault = False
-        self._pid = os.getpid()
+        self._pid, self._save_due_at = os.getpid(), 0.0
 
     def declare(self, valid: Mapping[str, tuple[float, float]] | None) -> None:
         """The ranges that the script gives to `watch()` or to a callback."""
@@ -113,7 +115,7 @@ class Check:
             self._clean_up_after_a_fault(probe, step)
         if self._bar.is_due and (feeding := self.feeder.feeding_of(batch)):
             coverage, plan = feeding.coverage, feeding.plan
-            done, total = (plan.size - plan.missing(), plan.size) if plan else (coverage.streamed, None)
+            done, total = (plan.done, plan.size) if plan else (coverage.streamed, None)
             self._bar.show(coverage.number, coverage.kind, done, total)
         has_evaluated = any("eval" in coverage.phases for coverage in self._ledger.datasets)
         waits = bool(self.feeder.unopened())
@@ -127,8 +129,10 @@ class Check:
         if rule.severity == "fault":
             self._has_met_a_fault = True
             self._verdicts.fault(report.step, incident, report.finding)
-            # The next sample may take the process down.
-            self._ledger.save(self._folder, goes_on=False)
+            if time.monotonic() > self._save_due_at:
+                # The next sample may take the process down.
+                self._ledger.save(self._folder, goes_on=False)
+                self._save_due_at = time.monotonic() + _SECONDS_BETWEEN_SAVES
         elif rule.shows_in_a_check == "always" or (rule.shows_in_a_check and not self.feeder.has_repeated):
             self._ledger.add_warning(remark_of(incident))
         return incident

@@ -20,7 +20,15 @@ _MOST_SPARES = 1024
 class Plan:
     """It counts samples as an incident does, and turns them into the loader's own keys."""
 
-    def __init__(self, iterator: Any, first: object, drawn: list[list[int]], coverage: Coverage, goal: int, met: Container[object] | None) -> None:
+    def __init__(
+        self,
+        iterator: Any,
+        first: object,
+        drawn: list[list[int]],
+        coverage: Coverage,
+        goal: int,
+        met: Container[object] | None,
+    ) -> None:
         """`first` is what the sampler gave first, and `drawn` all of its batches.
 
         `met` has the identities of the earlier passes. It is None once the script has been started again.
@@ -42,7 +50,7 @@ class Plan:
         self.repeats = not self._is_as_drawn
         """Whether it has given, or will give, a sample that the script has had before."""
         self._planned = deque(self._batches_of([[*map(self.reference.index_of, batch)] for batch in drawn]))
-        self._gives_all = False
+        self._gives_all, self.done = False, self.size - self.missing()
         self._is_idle = not (self._planned or self._groups())
         self._asked: deque[list[int]] = deque()
         self._again: list[int] = []
@@ -130,6 +138,7 @@ class Plan:
             self.coverage.drop(group)
         if news := self.coverage.raise_to(self.goal, samples):
             self._spares.extend(filter(self.has_passed, samples))
+            self.done += news
         return news
 
     def failed(self, samples: list[int], *, in_training: bool) -> None:

@@ -12,7 +12,12 @@ from stepwatch.rules.loop.facts import LoopFacts, LoopWarning, needed
 from stepwatch.rules.loop.pipeline_facts import Overlap
 from stepwatch.text.explanation import listed, percent
 
-RULE = Rule("data-leak", "warning", "split the data once, before any copying or augmenting, and remove duplicates", shows_in_a_check="always")
+RULE = Rule(
+    "data-leak",
+    "warning",
+    "split the data once, before any copying or augmenting, and remove duplicates",
+    shows_in_a_check="always",
+)
 
 LEAST_SAMPLES = 3
 LEAST_SHARE = 0.02

@@ -11,7 +11,12 @@ from stepwatch.rules import Rule
 from stepwatch.rules.loop.facts import LoopFacts, LoopWarning, needed
 from stepwatch.rules.loop.pipeline_facts import Draws, RankBatches, Restart, SecondEpoch, Stream, WorkerDraws
 
-RULE = Rule("repeated-data", "warning", "give each epoch, worker and rank its own seed and its own part of the data", shows_in_a_check="until-a-sample-repeats")
+RULE = Rule(
+    "repeated-data",
+    "warning",
+    "give each epoch, worker and rank its own seed and its own part of the data",
+    shows_in_a_check="until-a-sample-repeats",
+)
 
 LEAST_INDICES = 12
 """Different ones. Fewer might come in the same order by chance."""

@@ -13,7 +13,12 @@ from stepwatch.rules.loop.facts import LoopFacts, LoopWarning
 from stepwatch.rules.loop.pipeline_facts import ActiveDropout, InputScales, Scale
 from stepwatch.text.explanation import listed, rounded
 
-RULE = Rule("train-eval-mismatch", "warning", "prepare both kinds of data in one way, and call model.eval() first", shows_in_a_check="always")
+RULE = Rule(
+    "train-eval-mismatch",
+    "warning",
+    "prepare both kinds of data in one way, and call model.eval() first",
+    shows_in_a_check="always",
+)
 
 LEAST_BATCHES = 3
 LARGER = 3

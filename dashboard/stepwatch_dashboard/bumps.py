@@ -49,6 +49,8 @@ def marks(line: Line, scope: Scope) -> tuple[Spec, Rows]:
             "tip": f"The loss jumps at step {steps_text(stretch.first, stretch.last)}. Click to list the samples.",
         }
         for stretch in find(line.stretches, line.name)
+        # A new model begins with a high loss.
+        if not any(stretch.first <= start <= stretch.last for start in scope.axis.trials)
     ]
     ring: Spec = {
         "type": "point",

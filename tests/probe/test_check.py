@@ -54,7 +54,6 @@ def test_the_command_that_it_ends_with_trains_without_a_fault(workspace):
     [
         ("missing", [], []),
         ("chance", [], ["nonfinite-forward"]),
-        ("declared", [("train", 41, "input-out-of-range")], []),
         ("buckets", [("train", 5, "index-out-of-range"), ("train", 70, "index-out-of-range")], []),
         ("ready-made", [("train", 11, "index-out-of-range")], []),
         ("opaque", [("train", 41, "crash")], []),
@@ -79,10 +78,10 @@ def test_a_mistake_in_the_pipeline_is_a_warning_and_no_defect(workspace):
     assert done.returncode == 0
 
 
-def test_private_data_is_listed_by_index_alone(workspace):
+def test_a_range_given_to_watch_counts_and_private_data_is_listed_by_index_alone(workspace):
     workspace.write("stepwatch.toml", 'capture = "none"')
     done, result = check(workspace, "declared")
-    assert [(each["sample"], each["name"]) for each in result["defects"]] == [(41, None)]
+    assert (listed(result["defects"]), result["defects"][0]["name"]) == ([("train", 41, "input-out-of-range")], None)
     assert "041.npy" not in done.stdout + Path(result["exclude_file"]).read_text()
 
 

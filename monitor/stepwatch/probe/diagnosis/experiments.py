@@ -87,14 +87,14 @@ def are_few(positions: Sequence[int], batch: Batch) -> bool:
     return len(positions) <= size / 2 or size <= 2
 
 
-def guilty(trial: Trial, batch: Batch, suggestions: list[list[int]], in_place_of: Batch | None = None) -> Blame:
-    """Nobody, where no experiment settles it. `in_place_of` is the step's own batch, if `batch` is not."""
+def guilty(trial: Trial, batch: Batch, suggestions: list[list[int]]) -> Blame:
+    """Nobody, where no experiment settles it."""
     ownership = ownership_of(batch)
     if ownership.count == 1:
         return ownership.blame([0], is_proved=True)
-    with _arrangements(batch, in_place_of) as arrangements:
+    with _arrangements(batch) as arrangements:
         for arrangement in arrangements:
-            experiment = _Experiment(trial, in_place_of or batch, arrangement)
+            experiment = _Experiment(trial, batch, arrangement)
             for method in (experiment.by_replacing, experiment.by_moving):
                 with contextlib.suppress(Inconclusive):
                     if positions := method(suggestions):
@@ -104,7 +104,7 @@ def guilty(trial: Trial, batch: Batch, suggestions: list[list[int]], in_place_of
 
 def without(trial: Trial, batch: Batch, positions: Collection[int]) -> Outcome | None:
     """The step with other samples in the place of these. None where it cannot be run so."""
-    with _arrangements(batch, None) as arrangements:
+    with _arrangements(batch) as arrangements:
         for arrangement in arrangements:
             others = [at for at in range(arrangement.count) if at not in positions]
             experiment = _Experiment(trial, batch, arrangement)
@@ -117,7 +117,7 @@ def without(trial: Trial, batch: Batch, positions: Collection[int]) -> Outcome |
 def failing_alone(trial: Trial, batch: Batch) -> Blame:
     """For an error whose cause is unknown. It may lie in how samples stand to each other, as in an unsorted batch."""
     used = [field for field in trial.rerun.fields if field.batch is batch and field.tensor.dim()]
-    with _arrangements(batch, None) as arrangements:
+    with _arrangements(batch) as arrangements:
         for arrangement in arrangements:
             experiment, count = _Experiment(trial, batch, arrangement), arrangement.count
             with contextlib.suppress(Inconclusive):
@@ -162,15 +162,13 @@ class _Collating:
 class _SwappingRows:
     """Uses the batch's own values and keeps its shapes, but needs as many rows for each sample."""
 
-    def __init__(self, batch: Batch, rows: Tensor, *, is_the_steps: bool) -> None:
+    def __init__(self, batch: Batch, rows: Tensor) -> None:
         self._ownership, self._rows = ownership_of(batch), rows
-        self._fields, self._is_the_steps = fields_of(batch), is_the_steps
+        self._fields = fields_of(batch)
         self.count, self.is_certain = self._ownership.count, self._ownership.is_certain
 
     def change(self, order: Order) -> _Change:
         def swapped(path: Path, tensor: Tensor) -> Tensor:
-            if not self._is_the_steps:
-                tensor = self._fields[path].to(tensor.device, tensor.dtype, copy=True)
             if (found := self._division(path)) is None:
                 return tensor
             axis, owners = found
@@ -200,13 +198,13 @@ class _SwappingRows:
 
 
 @contextlib.contextmanager
-def _arrangements(batch: Batch, in_place_of: Batch | None) -> Iterator[list[_Arrangement]]:
+def _arrangements(batch: Batch) -> Iterator[list[_Arrangement]]:
     ownership, found = ownership_of(batch), list[_Arrangement]()
     with contextlib.ExitStack() as stack:
         if can_collate_again(batch) and (items := load_all(batch)):
             found.append(_Collating(batch, stack.enter_context(collating(batch)), items))
         if (rows := ownership.rows) is not None and is_even(rows, ownership.count):
-            found.append(_SwappingRows(batch, rows, is_the_steps=in_place_of is None))
+            found.append(_SwappingRows(batch, rows))
         yield found
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -22,6 +21,3 @@ class Scene:
     usual: Callable[[], Usual]
     """What the earlier steps of its phase were like."""
     deadline: float
-
-    def allow(self, seconds: float) -> None:
-        self.deadline = time.monotonic() + seconds

@@ -274,3 +274,11 @@ def test_guards_stand_aside_during_graph_capture(watch):
     watched = watch(capture)
     assert watched.result
     assert watched.incidents == []
+
+
+@pytest.mark.parametrize(("settings", "actions"), [({"STEPWATCH_ON_FAULT": "recover"}, ["dropped"]), (LATE, [])])
+def test_a_spike_is_traced_to_its_sample(workspace, device, settings, actions):
+    printed(workspace.stepwatch("run", SCRIPT, device, "spike", env=settings))
+    (spike,) = [incident for incident in workspace.incidents() if incident["rule"] == "loss-spike"]
+    assert (spike["step"], spike["samples"]) == (38, [301])
+    assert [action["kind"] for action in spike["actions"]] == actions

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from stepwatch import TrainingStopped
+from stepwatch.demo import train_corrupt_digits
 from stepwatch.probe.faults import good_states
 from support import trainers
 from support.regression import error_of, rate_leaps, readings, regress, regressor
@@ -129,6 +130,15 @@ def test_with_no_room_for_copies_it_says_so_and_still_drops_spikes(watch, monkey
     y[803] = -9999
     assert actions(watch(lambda: regress(regressor(), loader_of(x, y)), on_fault="recover")) == [(101, "dropped")]
     assert capsys.readouterr().err.count("recover cannot roll back: it needs") == 1
+
+
+def test_the_demos_second_act_reaches_its_usual_accuracy(workspace):
+    done = workspace.stepwatch("demo", "--on-fault", "recover", "--no-dashboard")
+    assert float(re.findall(r"validation accuracy ([\d.]+)%", done.stdout)[-1]) > 80
+    named = {
+        sample for incident in workspace.incidents() for sample in incident["samples"] + incident["skipped_samples"]
+    }
+    assert named == {*train_corrupt_digits.RANDOM_BYTES, *train_corrupt_digits.FAILED_TO_DECODE}
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -106,6 +106,12 @@ def waits():
     }
 
 
+def spike():
+    loader, model = data(), nn.Linear(6, 4).to(DEVICE)
+    loader.dataset.tensors[0][301] = -1e6 * model.weight[int(loader.dataset[301][1])].detach().cpu()
+    train(model, torch.optim.SGD(model.parameters(), 0.01), map(moved, loader), accumulate=4)
+
+
 def kernels():
     """Of the step with the fewest, which is one that samples no layers."""
     fewest = []

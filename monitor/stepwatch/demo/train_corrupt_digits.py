@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 from stepwatch.demo.train_digits import DigitNet, accuracy, load_digits
 
 EPOCHS = 3
-SAVED_WITH_16_BITS = [412, 907, 1333]
+RANDOM_BYTES = [412, 907, 1333]
 FAILED_TO_DECODE = [58, 1204]
 
 
@@ -17,7 +17,7 @@ def main() -> None:
     torch.manual_seed(0)
     training, validation = load_digits()
     images = training.tensors[0]
-    images[SAVED_WITH_16_BITS] *= 65535
+    images[RANDOM_BYTES] = torch.randint(2**16, images[RANDOM_BYTES].shape).float()
     images[FAILED_TO_DECODE] = math.nan
     model = DigitNet()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)

@@ -186,5 +186,6 @@ def name_holders(finding: Finding, scene: Scene, outlier: Outlier) -> None:
     holders = Blame() if outlier.field.tensor.is_meta else holders_of(outlier.field, outlier.marks)
     if holders and are_few(holders.positions, batch):
         name_samples(finding, scene, batch, holders)
+        finding.evidence.append("the sample holds that value; no experiment confirmed that it caused the leap")
     elif holders:
         finding.evidence.append(f"no single sample is to blame: {len(holders.positions)} rows hold such values")

@@ -1,0 +1,91 @@
+"""Explains a loss that has leapt and stayed high: whether the weights are the cause, and what changed."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from stepwatch.probe.capture.batches import Batch
+from stepwatch.probe.diagnosis.finding import Finding
+from stepwatch.probe.diagnosis.spike import Height, Leap
+from stepwatch.probe.faults.check import Check
+from stepwatch.probe.faults.context import FaultContext
+from stepwatch.probe.faults.episode import Episode, raised
+from stepwatch.probe.stats.transfers import Norms
+from stepwatch.rules.loop.loss_spike import RULE
+from stepwatch.text.explanation import rounded
+
+_MEND_THE_SCHEDULE = "check the schedule, and go back to a checkpoint from before the leap"
+_MEND_THE_STATE = "go back to a checkpoint from before the leap, then lower the learning rate or clip the gradients"
+
+
+class Reference(NamedTuple):
+    """An ordinary step, to compare a harmed model with."""
+
+    step: int
+    batch: Batch | None
+    height: Height
+    code: list[object]
+    parameters: list[int]
+    weights: Norms
+
+    @classmethod
+    def of(cls, context: FaultContext, check: Check, height: Height) -> Reference:
+        batch, weights = next(iter(check.step.batches), None), context.readings.norms(check.parameters)
+        return cls(check.step.number, batch, height, _code(check), [*map(id, check.parameters)], weights)
+
+
+def explain(
+    context: FaultContext,
+    check: Check,
+    leap: Leap,
+    episode: Episode,
+    reference: Reference,
+    loss_on: Callable[[Batch], float],
+) -> Finding | None:
+    """None where another loss function, or other data, may have raised the loss with no harm done."""
+    if reference.code != _code(check) and not episode.rate_has_jumped:
+        return None
+    summary = (
+        f"the loss leapt at step {episode.began}, from about {rounded(leap.base)} to as much as "
+        f"{rounded(max(episode.losses))}, and is still about {rounded(episode.latest_loss)}"
+    )
+    finding = Finding(RULE, summary, _MEND_THE_STATE, site=check.site, spike=leap.record)
+    then, again = reference.height, loss_on(reference.batch) if reference.batch else math.nan
+    if again > max(raised(leap.level), leap.level.times(then.loss, 2)):
+        finding.evidence.append(
+            f"no sample of this batch is to blame: the batch of step {reference.step} had a loss of "
+            f"{rounded(then.loss)}, and with the present weights it has {rounded(again)}"
+        )
+    elif again <= raised(leap.level) or not (episode.rate_has_jumped or episode.has_climbed):
+        return None
+    if episode.rate_has_jumped:
+        finding.summary += f"; the learning rate rose from {episode.rate_before:.3g} to {episode.rate:.3g}"
+        finding.fix = _MEND_THE_SCHEDULE
+    largest = rounded(max(height.norm for height in episode.heights))
+    finding.evidence.append(
+        f"the gradient norm reached {largest}; at step {reference.step} it was {rounded(then.norm)}"
+    )
+    if reference.parameters == [*map(id, check.parameters)] and reference.weights.ready:
+        _name_the_layer(context, check, reference, finding)
+    return finding
+
+
+def _name_the_layer(context: FaultContext, check: Check, reference: Reference, finding: Finding) -> None:
+    now = context.readings.norms(check.parameters)
+    context.readings.resolve(wait=True)
+    names = {id(tensor): name for name, tensor in context.models.named_state().items()}
+    growth = zip(now.each().tolist(), reference.weights.each().tolist(), reference.parameters, strict=True)
+    after, before, key = max(growth, key=lambda each: each[0] - each[1], default=(0, 0, 0))
+    if key in names and after > 1.5 * before:
+        finding.module = names[key].rpartition(".")[0] or None
+        finding.evidence.append(
+            f"the weights that grew most since step {reference.step} are {names[key]}: "
+            f"their norm went from {rounded(before)} to {rounded(after)}"
+        )
+
+
+def _code(check: Check) -> list[object]:
+    """The lines that made the loss."""
+    return [call.site for call in check.tape.calls if call.grad_enabled]

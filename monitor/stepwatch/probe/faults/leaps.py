@@ -1,0 +1,35 @@
+"""How far a loss or a gradient norm has to go to be taken for a spike. It depends on what else speaks for one."""
+
+from __future__ import annotations
+
+from stepwatch.probe.diagnosis.spike import Height, Leap
+from stepwatch.probe.faults.check import Check
+from stepwatch.probe.stats.levels import Level
+
+
+def leap_in(check: Check, height: Height, loss: Level, norm: Level, *, has_an_outlier: bool) -> Leap | None:
+    """A converged model makes rare mistakes that are huge beside its usual loss, so the run's start counts too."""
+    labels = check.step.labels
+    # A squared error's tail is far longer than a cross-entropy's.
+    has_a_long_tail = not (labels and labels.classes)
+    loss_limit = max(loss.limit(has_a_long_tail=has_a_long_tail), loss.start * (1.5 if has_a_long_tail else 0.25))
+    in_loss = height.loss > loss_limit
+    in_norm = height.norm > max(norm.limit(), 10 * norm.start) and norm.exceeds(height.norm, 20)
+    leaps = Leap("loss", height.loss, loss, loss.top), Leap("gradient norm", height.norm, norm, norm.top)
+    if has_an_outlier:
+        in_loss |= loss.exceeds(height.loss, 3) and height.loss > loss.start / 4
+        in_norm |= norm.exceeds(height.norm, 5) and height.norm > norm.start
+    elif not norm.is_established or _makes_its_own_data(check):
+        in_loss, in_norm = in_loss and is_enormous(leaps[0]), in_norm and is_enormous(leaps[1])
+    return leaps[0] if in_loss else leaps[1] if in_norm else None
+
+
+def is_enormous(leap: Leap) -> bool:
+    """Such a leap is reported even where no sample can be proved to have caused it."""
+    return leap.level.exceeds(leap.value, 1000) and leap.value > 100 * leap.level.start
+
+
+def _makes_its_own_data(check: Check) -> bool:
+    """As in reinforcement learning, where a rare reward is a huge surprise and the very thing to learn from."""
+    calls = () if check.step.batches else check.tape.all_calls()
+    return any(call.training is not None and not call.grad_enabled for call in calls)

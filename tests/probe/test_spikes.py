@@ -93,6 +93,20 @@ def test_a_leap_of_the_learning_rate_blames_no_sample(watch):
     assert "the weights that grew most" in explain(spike)
 
 
+def test_weights_that_go_wrong_for_only_some_samples_blame_none(watch):
+    x, y = readings()
+    x[:, 5] = (torch.arange(len(x)) % 8 == 3).float()
+    model = regressor()
+
+    def spoil(step, optimizer):
+        if step == 100:
+            model[0].weight[:, 5] = 1e4
+
+    (spike,) = spikes(watch(lambda: regress(model, loader_of(x, y), before_step=spoil)))
+    assert spike.samples == []
+    assert "leapt at step 100" in spike.summary
+
+
 def test_an_outlier_that_the_loss_ignores_is_not_blamed_for_a_leap(watch):
     x, y = readings()
     unused = torch.rand(len(x))

@@ -14,7 +14,8 @@ _OPTIONS = {
     "--name": ("NAME", "The name of the run. The default is the name of the script."),
     "--on-fault": (
         "report|stop|skip|recover",
-        "What to do when a fault is found: only report it (the default), stop the run, or skip the bad batch.",
+        "What to do when a fault is found: only report it (the default), stop the run, or skip the bad batch. "
+        "With recover, also drop loss spikes, leave bad samples out and roll back harmed weights.",
     ),
     "--capture": (
         "full|indices|none",

@@ -160,6 +160,9 @@ class SpikeDetector:
             return True
         ordinary = self._reference.batch if self._reference else None
         with self._experiments(check, leap) as experiments:
+            # Harmed weights can give a few samples a huge loss and the rest none. They do so in any batch.
+            if experiments and not outlier and experiments.height_on(ordinary).of(leap.quantity) > leap.level.bar:
+                return False
             if experiments and experiments.blame_samples(finding, outlier, ordinary):
                 return True
             if outlier and experiments and experiments.stays_without(outlier):
@@ -171,7 +174,7 @@ class SpikeDetector:
                 return False
             finding.evidence.append("no experiment could tell which samples caused it")
             finding.fix = "look at this step's batch, and at its targets"
-            return not experiments.height_on(ordinary).of(leap.quantity) > leap.level.bar
+            return True
 
     def _judge_harm(self, check: Check, height: Height, episode: Episode) -> Incident | None:
         """Reports it, unless a sample is known to have done it, or it may be no harm at all."""

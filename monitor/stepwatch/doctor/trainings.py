@@ -153,8 +153,9 @@ def tell_of_torch() -> None:
     kinds = [kind for kind in ("cuda", "xpu") if hasattr(torch, kind) and getattr(torch, kind).is_available()]
     if hasattr(torch.backends, "mps") and torch.backends.mps.is_available():
         kinds.append("mps")
-    if hasattr(torch, "accelerator") and (other := torch.accelerator.current_accelerator()):
-        kinds += [other.type] if other.type not in kinds and getattr(torch, other.type).is_available() else []
+    has_accelerator = hasattr(torch, "accelerator") and torch.accelerator.is_available()
+    if has_accelerator and (other := torch.accelerator.current_accelerator()) and other.type not in kinds:
+        kinds.append(other.type)
     is_nvidia = "cuda" in kinds and not torch.version.hip
     tell("torch", version=torch.__version__, kinds=["cpu", *kinds], is_nvidia=is_nvidia)
 

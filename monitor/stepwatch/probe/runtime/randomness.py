@@ -68,7 +68,7 @@ def restore(state: RandomState) -> None:
     for key in () if device.lost else sorted(state.keys() - {"torch", "python", "numpy"}, reverse=True):
         kind, _, index = key.partition(":")
         module = getattr(torch, kind, None)
-        if module and hasattr(module, "set_rng_state") and int(index or 0) < module.device_count():
+        if module and hasattr(module, "set_rng_state") and int(index or 0) < getattr(module, "device_count", int)():
             module.set_rng_state(state[key], torch.device(key))
     if "python" in state:
         random.setstate(state["python"])

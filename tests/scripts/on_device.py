@@ -126,6 +126,11 @@ def kernels():
     return fewest
 
 
+def warm_up():
+    """A run's first steps are looked at more closely."""
+    train(*network(), map(moved, itertools.islice(data(), 24)))
+
+
 def kernels_of_a_step(step, batches):
     counts = []
     for batch in batches:
@@ -137,6 +142,7 @@ def kernels_of_a_step(step, batches):
 
 def kernels_of_ops():
     """How many more a step has for each further call."""
+    warm_up()
     model, optimizer = network()
     table, rows = torch.rand(8, 8).to(DEVICE), torch.arange(8).to(DEVICE)
     narrow, mask = rows.int(), table < 0.5
@@ -190,6 +196,7 @@ class MessagePassing(nn.Linear):
 
 
 def kernels_of_models():
+    warm_up()
     counts = {}
     for block, depth in [(partial(nn.Linear, 6, 6), 2), (Experts, 2), (MessagePassing, 3)]:
         model = nn.Sequential(*(block() for _ in range(depth)), nn.Linear(6, 4)).to(DEVICE)

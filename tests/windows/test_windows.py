@@ -138,9 +138,12 @@ def test_ctrl_c_is_no_incident(machine):
     assert (run["status"], incidents) == ("interrupted", [])
 
 
-def test_the_demo_finds_its_fault_and_the_dashboard_starts(machine):
+def test_the_demo_finds_its_fault(machine):
     demo = machine.stepwatch("demo", "--no-dashboard")
     assert (demo.returncode, "index-out-of-range" in demo.stdout) == (0, True), demo
+
+
+def test_the_dashboard_starts(machine):
     dashboard = machine.start("dashboard", "--no-browser")
     try:
         address = wait_for(lambda: services.find(machine.home, "dashboard"), dashboard)

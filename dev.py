@@ -5,6 +5,7 @@ python dev.py test [options]    the tests; options go to pytest
 python dev.py lint              ruff, mypy and the import rules
 python dev.py wine [options]    the tests for Windows, under Wine
 python dev.py gpu               the doctor, the CUDA tests and the GPU benchmark, with this Python's own packages
+python dev.py libraries [names] trains with real libraries, in .venv-libraries (about 7 GB)
 """
 
 import hashlib
@@ -20,19 +21,19 @@ PROGRAMS = ENVIRONMENT / ("Scripts" if os.name == "nt" else "bin")
 PYTHON = str(PROGRAMS / "python")
 
 
-def install(extra: str) -> None:
-    """Install the package with one of its extras, unless the same requirements have been installed before."""
-    requirements = b"".join((ROOT / name).read_bytes() for name in ("pyproject.toml", "constraints.txt"))
+def install(extra: str, environment: Path = ENVIRONMENT, pins: str = "--constraint=constraints.txt") -> str:
+    """Install the package with one of its extras, unless that has been done before. Returns the Python to use."""
+    requirements = b"".join((ROOT / name).read_bytes() for name in ("pyproject.toml", pins.partition("=")[2]))
     digest = hashlib.sha256(requirements + bytes(ROOT)).hexdigest()
-    stamp = ENVIRONMENT / f"installed-{extra}"
-    if stamp.exists() and stamp.read_text(encoding="ascii") == digest:
-        return
-    print(f"Installing into {ENVIRONMENT}; the first time takes a few minutes.", file=sys.stderr)
-    if not any(PROGRAMS.glob("pip*")):
-        venv.create(ENVIRONMENT, with_pip=True)
-    wanted = ("--constraint", "constraints.txt", "--editable", f".[{extra}]")
-    call(PYTHON, "-m", "pip", "install", "--quiet", "--no-compile", *wanted)
-    stamp.write_text(digest, encoding="ascii")
+    stamp, programs = environment / f"installed-{extra}", environment / PROGRAMS.name
+    python = str(programs / "python")
+    if not (stamp.exists() and stamp.read_text(encoding="ascii") == digest):
+        print(f"Installing into {environment}; the first time takes a few minutes.", file=sys.stderr)
+        if not any(programs.glob("pip*")):
+            venv.create(environment, with_pip=True)
+        call(python, "-m", "pip", "install", "--quiet", "--no-compile", pins, "--editable", f".[{extra}]")
+        stamp.write_text(digest, encoding="ascii")
+    return python
 
 
 def call(*command: str) -> None:
@@ -59,6 +60,9 @@ def main(task: str = "", *options: str) -> None:
         call(sys.executable, "tests/windows/wine.py", *options)
     elif task == "gpu":
         call(sys.executable, "tests/gpu_day.py", *options)
+    elif task == "libraries":
+        python = install("torch", ROOT / ".venv-libraries", "--requirement=tests/libraries/requirements.txt")
+        call(python, "tests/libraries/run.py", *options)
     else:
         sys.exit(__doc__)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -89,8 +90,8 @@ class FailedFetches:
         batch = step.batches[0]
         for key, finding in guilty.items():
             positions = [numbers.index(key)]
-            finding.batch, finding.blame = batch, Blame(positions, positions, is_proved=True)
-            incident, samples = self._report(finding, step), [batch.origin.dataset.index_of(key)]
+            blamed = dataclasses.replace(finding, batch=batch, blame=Blame(positions, positions, is_proved=True))
+            incident, samples = self._report(blamed, step), [batch.origin.dataset.index_of(key)]
             self._shared.exclusions.add(batch, samples, finding.summary.partition(":")[0], step.phase or "train")
             which = "a sample" if self._shared.settings.capture == "none" else listed("sample", samples)
             self._tell(

@@ -73,3 +73,18 @@ def test_the_settings_of_both_folders_hold(workspace, receiver, how):
     assert (run["name"], run["project"], run["owner"]) == ("scans", "clinic", "ada")
     assert wait_for(lambda: receiver.received)[0]["id"] == fault["id"]
     assert files_with(workspace, "patient_5") == []
+
+
+def test_an_argument_that_only_the_parser_calls_a_password_is_stored_nowhere(workspace):
+    script = """
+        import argparse, torch
+        parser = argparse.ArgumentParser()
+        parser.add_argument("-p", "--password")
+        parser.add_argument("--db", dest="db_password")
+        parser.parse_args()
+        torch.nn.Linear(1, 1)(torch.ones(1)).backward()
+    """
+    workspace.stepwatch("run", workspace.write("train.py", script), "-p", "hunter2222", "--db=swordfish1")
+    (run,) = workspace.runs()
+    assert workspace.home.launch(run["id"]).command[-3:] == ["-p", "REDACTED", "--db=REDACTED"]
+    assert "hunter" not in str(run) and "swordfish" not in str(run)

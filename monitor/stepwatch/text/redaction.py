@@ -94,6 +94,12 @@ def redact(words: Sequence[str], environment: Mapping[str, str] | None = None) -
     return result
 
 
+def without_words(words: Sequence[str], secrets: Sequence[str]) -> list[str]:
+    """A command without the `secrets` that are the values of its options, as in `-p VALUE` or `--db=VALUE`."""
+    parts = [word.partition("=") if word.startswith("-") and "=" in word else ("", "", word) for word in words]
+    return [name + sign + (PLACEHOLDER if value in secrets else value) for name, sign, value in parts]
+
+
 def mask_source(line: str, webhook: str | None) -> str:
     """A line of code without the run's webhook, or any other secret that is written out in it."""
     line = line.replace(webhook, PLACEHOLDER) if webhook else line

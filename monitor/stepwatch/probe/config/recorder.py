@@ -64,7 +64,9 @@ class _Trial:
 
 
 class Recorder:
-    def __init__(self) -> None:
+    def __init__(self, hide_arguments: Callable[[Run, list[str]], None]) -> None:
+        """`hide_arguments` gets the secrets that only the script's parser has shown to be such, as in `-p VALUE`."""
+        self._hide_arguments = hide_arguments
         self.script, self._schedulers = ScriptSettings(), training.Schedulers()
         self._lock = threading.RLock()
         self._run: tuple[str, int] | None = None
@@ -159,16 +161,24 @@ class Recorder:
     def _send_to(self, outlet: Outlet, settings: Settings, arguments: Sequence[str], trial: _Trial) -> None:
         trial.setup.revision += 1
         told = replace(trial.setup, config=trial.setup.config | self._commit)
-        finish = functools.partial(_finished, told, arguments, self._files, trial is self._first, settings)
+        hide = functools.partial(self._hide_arguments, outlet.run)
+        finish = functools.partial(_finished, told, arguments, self._files, trial is self._first, settings, hide)
         outlet.add_setup(functools.cache(finish))
 
 
 def _finished(
-    setup: Setup, arguments: Sequence[str], files: Callable[[], dict[str, str]], with_files: bool, settings: Settings
+    setup: Setup,
+    arguments: Sequence[str],
+    files: Callable[[], dict[str, str]],
+    with_files: bool,
+    settings: Settings,
+    hide_arguments: Callable[[list[str]], None],
 ) -> Setup:
     config = setup.config | environment.variables(files().values()) | environment.versions()
     config, secrets = redaction.mask_settings(config, settings.webhook)
-    words = [redaction.PLACEHOLDER if word in secrets else word for word in redaction.redact(arguments).words]
+    screened = redaction.redact(arguments).words
+    if (words := redaction.without_words(screened, secrets)) != screened:
+        hide_arguments(secrets)
     config = {"arguments": redaction.mask_file(shlex.join(words), secrets, is_code=True)[:4000], **config}
     if settings.capture != "full":
         config = {name: _private(name, value) for name, value in config.items()}

@@ -6,9 +6,12 @@ import multiprocessing
 import sys
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from stepwatch.home.paths import Home, Launch
 from stepwatch.probe.runtime.containment import contained
 from stepwatch.schema.records import Run
+from stepwatch.text import redaction
 from stepwatch.transport.services import unwatched_environment
 
 
@@ -35,6 +38,13 @@ def save_webhook(home: Home, run: Run, webhook: str | None, *, is_explicit: bool
         launch.webhook, launch.webhook_is_explicit = webhook, is_explicit
         with contained("saving the webhook"):
             home.save_launch(run.id, launch)
+
+
+def hide_arguments(home: Home, run: Run, secrets: list[str]) -> None:
+    if (launch := home.launch(run.id)) and launch.command:
+        with contained("hiding a secret"):
+            command = redaction.without_words(launch.command, secrets)
+            home.save_launch(run.id, replace(launch, command=command, redacted=True))
 
 
 def _save(home: Home, run: Run, rank: int, launch: Launch) -> None:

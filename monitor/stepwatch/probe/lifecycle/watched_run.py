@@ -40,7 +40,7 @@ class WatchedRun:
         self.place = RunAndRank(self.home, settings)
         self._finding_logger: Callable[[Incident], None] | None = None
         self._exclusions = self._new_exclusions()
-        self.recorder = Recorder()
+        self.recorder = Recorder(lambda run, secrets: launch_record.hide_arguments(self.home, run, secrets))
         self._job = self._new_job()
         self._status: RunStatus = "finished"
 

@@ -21,6 +21,7 @@ def examined(workspace, *options, also=""):
     site = workspace.write("site/sitecustomize.py", SITE + also).parent
     paths = os.pathsep.join(map(str, [site, Path(__file__).parents[1]]))
     done = workspace.stepwatch("doctor", "--json", *options, env={"PYTHONPATH": paths, "STEPWATCH_ON_FAULT": "stop"})
+    assert done.stdout, done.stderr
     report = json.loads(done.stdout)
     assert report["ok"] == (done.returncode == 0)
     return report["ok"], {check["name"]: (check["result"], check["figure"]) for check in report["checks"]}

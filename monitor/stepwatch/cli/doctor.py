@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -40,6 +41,9 @@ def _checks(device: str | None) -> Iterator[Check]:
     yield machine.versions()
     yield machine.home_is_writable()
     yield machine.own_daemon_answers()
-    with tempfile.TemporaryDirectory(prefix="stepwatch-doctor-", ignore_cleanup_errors=True) as folder:
-        yield machine.sandbox_of_replay(Path(folder))
-        yield from devices.examine(Path(folder), device)
+    folder = Path(tempfile.mkdtemp(prefix="stepwatch-doctor-"))
+    try:
+        yield machine.sandbox_of_replay(folder)
+        yield from devices.examine(folder, device)
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)

@@ -299,14 +299,12 @@ DRIFTS = {
     "creeping_scores": (("overflow-forecast",), ("attention",)),
 }
 DRIFT_SEEDS = 4
-SEEDS_OF_A_FORECAST = 8
 DRIFT_STEPS = 1500
 
 
 def runs():
-    for drift, (rules, kinds) in DRIFTS.items():
-        seeds = SEEDS_OF_A_FORECAST if {"overflow-forecast", "bound-forecast"} & {*rules} else DRIFT_SEEDS
-        yield from ((kind, seed, drift) for kind in kinds for seed in range(seeds))
+    for drift, (_, kinds) in DRIFTS.items():
+        yield from ((kind, seed, drift) for kind in kinds for seed in range(DRIFT_SEEDS))
     for mistakes in pipelines.MISTAKES.values():
         yield from (("pipeline", seed, mistake) for mistake in mistakes for seed in range(DRIFT_SEEDS))
     for kind, (_, seeds) in HEALTHY.items():

@@ -140,7 +140,7 @@ def test_ctrl_c_is_no_incident(machine):
 
 def test_the_demo_finds_its_fault(machine):
     demo = machine.stepwatch("demo", "--no-dashboard")
-    assert (demo.returncode, "index-out-of-range" in demo.stdout) == (0, True), demo
+    assert (demo.returncode, "nonfinite-forward" in demo.stdout) == (0, True), demo
 
 
 def test_the_dashboard_starts(machine):

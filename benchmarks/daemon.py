@@ -26,12 +26,12 @@ from typing import get_args
 import psutil
 from msgspec.structs import replace
 
+from stepwatch.client import Client
 from stepwatch.home.paths import Home
 from stepwatch.probe.output.sender import Sender
 from stepwatch.schema.records import Envelope, Incident, Labels, Layer, Memory, Run, Stats, Step, new_id
 from stepwatch.schema.summaries import Topic, Window
 from stepwatch.schema.vitals import Position, Vitals
-from stepwatch.transport.client import Client
 
 LAYERS, LAYER_INTERVAL, CLASSES, BATCH, EPOCH_LENGTH = 120, 250, 10, 64, 5000
 DISTINCT_STEPS, DISTINCT_LAYERED_STEPS = 4999, 251

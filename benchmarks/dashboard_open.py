@@ -25,6 +25,7 @@ from playwright.sync_api import sync_playwright
 from safetensors.numpy import save_file
 
 from stepwatch.access import links
+from stepwatch.client import Client
 from stepwatch.daemon.storage.store import Store
 from stepwatch.home.paths import BATCH_FILE, MANIFEST_FILE, Home
 from stepwatch.schema.records import (
@@ -43,7 +44,6 @@ from stepwatch.schema.records import (
     to_json,
 )
 from stepwatch.transport import services
-from stepwatch.transport.client import Client
 
 RUN = Run(id="be" * 6, name="a long run", host="benchmark", started=time.time())
 LAYER_INTERVAL, EPOCH_LENGTH, ENVELOPE_LENGTH = 250, 20_000, 4096

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from stepwatch.transport.client import Client
+from stepwatch.client import Client
 from support.receiver import Receiver
 from support.workspace import Workspace
 

@@ -17,8 +17,8 @@ from typer.testing import CliRunner
 
 import stepwatch
 from stepwatch.cli.commands import app
+from stepwatch.client import Client
 from stepwatch.home.paths import Home
-from stepwatch.transport.client import Client
 
 UNCHANGED = Change("none", "nothing", "settings: the same\n\nsource: no recorded file differs\n\nthe runs agree")
 

@@ -14,10 +14,10 @@ import torch
 import workloads
 
 import stepwatch
+from stepwatch.client import Client
 from stepwatch.home.paths import Home
 from stepwatch.probe.runtime import containment
 from stepwatch.schema.records import Incident, new_id
-from stepwatch.transport.client import Client
 
 
 class Result(NamedTuple):

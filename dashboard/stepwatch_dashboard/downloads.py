@@ -12,11 +12,11 @@ from starlette.responses import PlainTextResponse, Response, StreamingResponse
 from starlette.routing import Match, Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from stepwatch.client import Client, NotFound
 from stepwatch.errors import StepwatchError
 from stepwatch.report import story
 from stepwatch.report.html import as_html
 from stepwatch.schema.summaries import IncidentDetail
-from stepwatch.transport.client import Client, NotFound
 from stepwatch_dashboard import lookup
 from stepwatch_dashboard.live import current_client
 

@@ -7,9 +7,9 @@ from collections.abc import Callable
 
 import streamlit as st
 
+from stepwatch.client import Client, DaemonUnavailable, NotFound
 from stepwatch.errors import StepwatchError
 from stepwatch.home.paths import Home
-from stepwatch.transport.client import Client, DaemonUnavailable, NotFound
 from stepwatch_dashboard import address, markup
 
 REFRESH_SECONDS = 1

@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import re
 
+from stepwatch.client import Client, NotFound, pick
 from stepwatch.schema.summaries import IncidentDetail, RunDetail
-from stepwatch.transport.client import Client, NotFound, pick
 
 # Pages refresh each second, and a lab's daemon has too much to list that often.
 _WHOLE_ID = re.compile("[0-9a-f]{12,32}")

@@ -11,11 +11,11 @@ import pytest
 from starlette.exceptions import HTTPException
 
 from stepwatch import StepwatchError
+from stepwatch.client import Client, NotFound, Refused
 from stepwatch.daemon.http.auth import Authenticator
 from stepwatch.home.snapshots import parse_manifest
 from stepwatch.schema import wire
 from stepwatch.schema.records import Manifest, SavedBatch, to_json
-from stepwatch.transport.client import Client, NotFound, Refused
 from support.records import envelope
 from support.workspace import wait_for
 

@@ -11,12 +11,12 @@ from pathlib import Path
 import psutil
 import pytest
 
+from stepwatch.client import Client
 from stepwatch.daemon.storage.store import Store
 from stepwatch.home import lease
 from stepwatch.home.lease import Lease, LeaseLost
 from stepwatch.home.paths import is_on_network
 from stepwatch.transport import services
-from stepwatch.transport.client import Client
 from support.records import envelope
 from support.workspace import wait_for
 

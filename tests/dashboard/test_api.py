@@ -7,12 +7,12 @@ from contextlib import closing
 
 import pytest
 
+from stepwatch.client import NotFound
 from stepwatch.daemon.storage.store import Store
 from stepwatch.errors import StepwatchError
 from stepwatch.home.paths import Launch
 from stepwatch.schema.records import Envelope, Labels, Run, Stats, Step, new_id
 from stepwatch.schema.summaries import Epoch, Window
-from stepwatch.transport.client import NotFound
 from support.workspace import wait_for
 
 WARNING = {"rule": "divergence", "severity": "warning"}

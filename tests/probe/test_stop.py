@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from stepwatch import StepwatchError, TrainingStopped
-from stepwatch.transport.client import Client
+from stepwatch.client import Client
 from support.watching import classification, fit, loader_of, network, same_weights
 
 TWO_RANKS = """

@@ -14,8 +14,8 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from stepwatch.client import Client
 from stepwatch.schema.records import Envelope, Run, Step, new_id
-from stepwatch.transport.client import Client
 from support.workspace import wait_for
 
 ROOT = Path(__file__).parents[2]

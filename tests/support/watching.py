@@ -9,11 +9,11 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 import stepwatch
+from stepwatch.client import Client
 from stepwatch.home.paths import Home
 from stepwatch.schema.records import new_id
 from stepwatch.text.explanation import explain
 from stepwatch.transport import services
-from stepwatch.transport.client import Client
 from support.records import steps_of
 from support.workspace import wait_for
 

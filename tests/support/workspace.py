@@ -15,10 +15,10 @@ import psutil
 from typer.testing import CliRunner
 
 from stepwatch.cli.commands import app
+from stepwatch.client import Client
 from stepwatch.home import spool
 from stepwatch.home.paths import Home
 from stepwatch.transport import services
-from stepwatch.transport.client import Client
 from support.forkserver import client as forkserver
 
 QUICK_START = Path(__file__).with_name("quick")

@@ -14,6 +14,7 @@ import psutil
 import pytest
 
 from stepwatch import StepwatchError
+from stepwatch.client import Client
 from stepwatch.daemon.offline import OfflineReader
 from stepwatch.home import spool
 from stepwatch.home.paths import Home
@@ -23,7 +24,6 @@ from stepwatch.schema.records import Envelope, new_id
 from stepwatch.schema.summaries import Window
 from stepwatch.schema.vitals import Ending, Vitals
 from stepwatch.transport import services
-from stepwatch.transport.client import Client
 from support.alerting import configure
 from support.records import a_fault, a_run, a_step, envelope, stored_steps
 from support.workspace import Workspace, wait_for

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 import msgspec
 import streamlit as st
 
+from stepwatch.client import Client
 from stepwatch.report.readings import Readings, final_values
 from stepwatch.schema.records import RunSummary
 from stepwatch.schema.summaries import Difference, Topic, Window
 from stepwatch.text import differences
-from stepwatch.transport.client import Client
 from stepwatch_dashboard import curves, markup, zoom
 from stepwatch_dashboard.axis import StepAxis
 from stepwatch_dashboard.curves import Line

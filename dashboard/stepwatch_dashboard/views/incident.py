@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import streamlit as st
 
+from stepwatch.client import Client
 from stepwatch.report import story
 from stepwatch.report.view import BatchView
 from stepwatch.schema.summaries import IncidentDetail
 from stepwatch.text.explanation import next_command
-from stepwatch.transport.client import Client
 from stepwatch_dashboard import lookup, markup
 from stepwatch_dashboard.live import live
 

@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 import streamlit as st
 
+from stepwatch.client import Client
 from stepwatch.schema.summaries import RunDetail, Window
-from stepwatch.transport.client import Client
 from stepwatch_dashboard import address, curves, lookup, markup, zoom
 from stepwatch_dashboard.axis import StepAxis
 from stepwatch_dashboard.live import live

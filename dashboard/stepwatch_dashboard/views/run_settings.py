@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import streamlit as st
 
+from stepwatch.client import Client
 from stepwatch.report.readings import final_values
 from stepwatch.schema.summaries import Trial
 from stepwatch.text import differences
-from stepwatch.transport.client import Client
 from stepwatch_dashboard import markup
 from stepwatch_dashboard.views.scope import Scope
 

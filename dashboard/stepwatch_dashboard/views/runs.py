@@ -8,10 +8,10 @@ from typing import get_args
 
 import streamlit as st
 
+from stepwatch.client import Client
 from stepwatch.report.plots import Plot, plot
 from stepwatch.schema.summaries import State, Verdict, Window
 from stepwatch.text import differences
-from stepwatch.transport.client import Client
 from stepwatch_dashboard import address, curves, markup, run_order
 from stepwatch_dashboard.live import live
 from stepwatch_dashboard.views import compare

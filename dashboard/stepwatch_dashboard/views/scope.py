@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import msgspec
 import streamlit as st
 
+from stepwatch.client import Client
 from stepwatch.report.readings import Readings
 from stepwatch.schema.summaries import RunDetail, Topic, Window
-from stepwatch.transport.client import Client
 from stepwatch_dashboard import address
 from stepwatch_dashboard.axis import StepAxis
 from stepwatch_dashboard.curves import Look

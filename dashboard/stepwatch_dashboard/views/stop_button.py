@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import streamlit as st
 
+from stepwatch.client import Client
 from stepwatch.schema.records import Run
-from stepwatch.transport.client import Client
 
 
 def show(client: Client, run: Run) -> None:

@@ -8,13 +8,13 @@ from typing import Annotated
 import typer
 
 from stepwatch.cli.shared import Webhook
+from stepwatch.client import PAST_DAMAGE, Client
 from stepwatch.errors import StepwatchError
 from stepwatch.home import lease
 from stepwatch.home.paths import Home
 from stepwatch.settings import check_url
 from stepwatch.text.explanation import printable, say
 from stepwatch.transport import services
-from stepwatch.transport.client import PAST_DAMAGE, Client
 
 STOP_SECONDS = 90
 """NFS may hide a new file for a minute."""

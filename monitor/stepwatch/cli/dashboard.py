@@ -20,13 +20,13 @@ from urllib.parse import urlsplit
 
 from stepwatch.access import links, signed_links
 from stepwatch.cli import browser
+from stepwatch.client import Client
 from stepwatch.daemon.alerts import destinations
 from stepwatch.errors import StepwatchError
 from stepwatch.home.paths import Home, private, write_private
 from stepwatch.system import processes
 from stepwatch.text.explanation import say
 from stepwatch.transport import services
-from stepwatch.transport.client import Client
 
 USUAL_PORT = 8501
 START_SECONDS = 60

@@ -9,11 +9,11 @@ from pathlib import Path
 from stepwatch.cli.dashboard import serving
 from stepwatch.cli.supervise import launching, supervisor
 from stepwatch.cli.tables import print_incidents
+from stepwatch.client import Client
 from stepwatch.errors import StepwatchError
 from stepwatch.home.paths import Home
 from stepwatch.schema.records import new_id
 from stepwatch.settings import Choices
-from stepwatch.transport.client import Client
 
 WITH_A_BUG = Path(__file__).parents[1] / "demo" / "train_digits.py"
 WITH_CORRUPT_DATA = WITH_A_BUG.with_name("train_corrupt_digits.py")

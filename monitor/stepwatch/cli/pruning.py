@@ -7,12 +7,12 @@ import time
 
 from stepwatch.cleanup import tidying
 from stepwatch.cli.shared import named
+from stepwatch.client import Client
 from stepwatch.errors import StepwatchError
 from stepwatch.home.paths import Home, daemon_url
 from stepwatch.schema.records import RunSummary
 from stepwatch.settings import load_limits
 from stepwatch.text.explanation import printable, size_text
-from stepwatch.transport.client import Client
 
 ANSWER_SECONDS = 3600
 

@@ -13,6 +13,7 @@ from stepwatch import sandbox
 from stepwatch.cli.check import check
 from stepwatch.cli.rerunning import ONE_RANK, get_consent, without_launcher
 from stepwatch.cli.supervise import launching
+from stepwatch.client import NotFound, pick
 from stepwatch.errors import StepwatchError
 from stepwatch.home.paths import MANIFEST_FILE, Home
 from stepwatch.home.snapshots import find_snapshot, read_manifest
@@ -21,7 +22,6 @@ from stepwatch.schema.records import Incident, ReplayOrder, ReplayResult, Scan, 
 from stepwatch.settings import Settings
 from stepwatch.text.explanation import next_command, printable, say
 from stepwatch.transport import services
-from stepwatch.transport.client import NotFound, pick
 
 
 def snapshot_of(home: Home, wanted: str, incidents: Callable[[], Sequence[Incident]]) -> Path:

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from stepwatch.client import PAST_DAMAGE, Client, Identified, NotFound, pick
 from stepwatch.home.paths import Home
 from stepwatch.schema.records import Incident, RunSummary, to_json
 from stepwatch.text.explanation import printable, say
-from stepwatch.transport.client import PAST_DAMAGE, Client, Identified, NotFound, pick
 
 if TYPE_CHECKING:
     from stepwatch.daemon.offline import OfflineReader

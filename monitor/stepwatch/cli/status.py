@@ -12,10 +12,10 @@ from rich.text import Text
 
 from stepwatch.cli.shared import damage_notice, quiet_reader, reader
 from stepwatch.cli.tables import NO_RUNS, show
+from stepwatch.client import DaemonUnavailable
 from stepwatch.report.wording import latest_loss, pace, silence, time_left
 from stepwatch.schema.summaries import State, Verdict
 from stepwatch.text.explanation import moment, printable, progress
-from stepwatch.transport.client import DaemonUnavailable
 
 REFRESH_SECONDS = 1
 _STYLES: dict[State, str] = {

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from stepwatch.cli.shared import named, reader
+from stepwatch.client import Client
 from stepwatch.errors import StepwatchError
 from stepwatch.home import stop_requests
 from stepwatch.home.paths import Home
 from stepwatch.text.explanation import printable
-from stepwatch.transport.client import Client
 
 
 def stop(wanted: str) -> None:

@@ -10,12 +10,12 @@ from typing import Annotated
 import typer
 
 from stepwatch.cli.shared import AsJson, named, print_json, quiet_reader, reader
+from stepwatch.client import Client, DaemonUnavailable
 from stepwatch.home.paths import Home
 from stepwatch.schema.records import Incident
 from stepwatch.schema.summaries import RunDetail
 from stepwatch.text.explanation import explain, printable
 from stepwatch.transport import services
-from stepwatch.transport.client import Client, DaemonUnavailable
 
 POLL_SECONDS = 0.25
 POLL_SECONDS_WITHOUT_A_DAEMON = 2

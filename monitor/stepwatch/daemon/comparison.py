@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 
+from stepwatch.client import NotFound
 from stepwatch.daemon.storage import setups
 from stepwatch.daemon.storage.store import Store
 from stepwatch.schema.records import Setup, Stats, Step
 from stepwatch.schema.summaries import Difference, Parting, Side, StepsWanted, Trial
 from stepwatch.text import differences
 from stepwatch.text.explanation import listed
-from stepwatch.transport.client import NotFound
 
 StepReader = Callable[[str, StepsWanted], Iterator[tuple[int, list[Step]]]]
 MOST_STEPS = 100_000

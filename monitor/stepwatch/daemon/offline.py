@@ -8,6 +8,7 @@ from contextlib import closing, contextmanager, suppress
 
 import msgspec
 
+from stepwatch.client import NotFound
 from stepwatch.daemon import comparison, queries
 from stepwatch.daemon.storage import damage, database
 from stepwatch.daemon.storage.blocks import PACE_STEPS
@@ -28,7 +29,6 @@ from stepwatch.schema.summaries import (
     Verdict,
     Window,
 )
-from stepwatch.transport.client import NotFound
 
 
 class DamagedDatabase(StepwatchError):

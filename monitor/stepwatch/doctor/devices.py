@@ -14,13 +14,13 @@ from pathlib import Path
 
 import msgspec
 
+from stepwatch.client import Client
 from stepwatch.doctor import machine
 from stepwatch.doctor.findings import Check, Result
 from stepwatch.errors import StepwatchError
 from stepwatch.home.paths import Home
 from stepwatch.schema.records import Incident, ReplayResult, RunSummary, from_json
 from stepwatch.transport import services
-from stepwatch.transport.client import Client
 
 CHILD_SECONDS = 300
 DELIVERY_SECONDS = 20

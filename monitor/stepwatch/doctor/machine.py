@@ -8,12 +8,12 @@ import shutil
 from pathlib import Path
 
 from stepwatch import sandbox
+from stepwatch.client import Client
 from stepwatch.doctor.findings import Check
 from stepwatch.errors import StepwatchError
 from stepwatch.home import lease
 from stepwatch.home.paths import Home, is_on_network
 from stepwatch.text.explanation import size_text
-from stepwatch.transport.client import Client
 from stepwatch.watchdog.nvml import Nvml
 
 

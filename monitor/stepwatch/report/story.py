@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Protocol
 
+from stepwatch.client import DaemonUnavailable
 from stepwatch.errors import StepwatchError
 from stepwatch.home.paths import BATCH_FILE, MANIFEST_FILE
 from stepwatch.home.snapshots import parse_manifest
@@ -17,7 +18,6 @@ from stepwatch.rules.registry import rule_named
 from stepwatch.schema.records import OPTIMIZERS_LOSS, Incident
 from stepwatch.schema.summaries import IncidentDetail, Series, Topic, Window
 from stepwatch.text.explanation import size_text
-from stepwatch.transport.client import DaemonUnavailable
 
 STEPS_BEFORE, STEPS_AFTER = 150, 5
 MOST_OPTIMIZERS = 4

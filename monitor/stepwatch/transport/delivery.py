@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
+from stepwatch.client import Client, DaemonUnavailable, NotFound, Refused
 from stepwatch.errors import StepwatchError
 from stepwatch.home import spool
 from stepwatch.home.paths import UPLOADED_FILES, Home, daemon_url, is_spool_only
@@ -18,7 +19,6 @@ from stepwatch.schema import wire
 from stepwatch.schema.records import Envelope, Incident, Receipt
 from stepwatch.settings import Limits, load_limits
 from stepwatch.transport import services
-from stepwatch.transport.client import Client, DaemonUnavailable, NotFound, Refused
 
 RECOUNT_SECONDS = 60
 

@@ -8,11 +8,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 from stepwatch.cleanup import tidying
+from stepwatch.client import Client
 from stepwatch.errors import StepwatchError
 from stepwatch.home.paths import Home
 from stepwatch.settings import load_limits
 from stepwatch.transport import services
-from stepwatch.transport.client import Client
 from stepwatch.transport.delivery import DeliveryQueue
 
 GIVE_UP_SECONDS = 3600

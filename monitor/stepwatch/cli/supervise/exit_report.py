@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from stepwatch.access import links
 from stepwatch.cli.supervise import exit_status, launching
+from stepwatch.client import Client
 from stepwatch.errors import StepwatchError
 from stepwatch.home import identity, spool
 from stepwatch.home.paths import Home
@@ -18,7 +19,6 @@ from stepwatch.schema.records import Envelope, Incident
 from stepwatch.schema.vitals import Ending
 from stepwatch.text.explanation import explain, say
 from stepwatch.transport import delivery
-from stepwatch.transport.client import Client
 from stepwatch.watchdog.status_dir import Status, StatusDir
 
 EXIT_SECONDS = 3

@@ -74,7 +74,7 @@ def supervise(target: launching.Target, choices_from: Callable[[], Choices], run
 def _check_destinations(home: Home, settings: Settings) -> None:
     """Whoever starts a run should not learn of a mistake from a missed alert."""
     if daemon_url():
-        from stepwatch.transport.client import Client
+        from stepwatch.client import Client
 
         Client.find(home)
         if settings.webhook:

@@ -21,6 +21,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import FileResponse, PlainTextResponse, Response, StreamingResponse
 from starlette.routing import Route
 
+from stepwatch.client import NotFound
 from stepwatch.daemon import comparison, queries
 from stepwatch.daemon.alerts import Alerts
 from stepwatch.daemon.alerts.memory_outbox import MemoryOutbox
@@ -39,7 +40,6 @@ from stepwatch.home.paths import Home
 from stepwatch.schema import wire
 from stepwatch.schema.records import WIRE_VERSION, Envelope, Receipt, to_json
 from stepwatch.schema.summaries import StepsWanted, Topic, TrialsWanted, Window
-from stepwatch.transport.client import NotFound
 
 CATCH_UP_SECONDS = 3
 T = TypeVar("T")

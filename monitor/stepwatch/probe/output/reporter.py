@@ -16,6 +16,7 @@ from typing import Protocol
 import msgspec
 
 from stepwatch.access import links
+from stepwatch.client import Client
 from stepwatch.errors import StepwatchError
 from stepwatch.home import spool
 from stepwatch.home.paths import Home
@@ -38,7 +39,6 @@ from stepwatch.settings import Settings
 from stepwatch.text import redaction
 from stepwatch.text.explanation import action_text, explain, listed, say
 from stepwatch.transport import services
-from stepwatch.transport.client import Client
 
 EARLIER_BATCHES = 3
 MOST_SKIPPED_LISTED = 10_000

@@ -16,6 +16,7 @@ from msgspec.structs import replace
 
 from stepwatch.access import links
 from stepwatch.cleanup import tidying
+from stepwatch.client import Client
 from stepwatch.errors import StepwatchError
 from stepwatch.home import spool, stop_requests
 from stepwatch.home.paths import Home
@@ -26,7 +27,6 @@ from stepwatch.schema.vitals import Vitals
 from stepwatch.settings import load_limits
 from stepwatch.text.explanation import explain, say
 from stepwatch.transport import services
-from stepwatch.transport.client import Client
 from stepwatch.transport.delivery import DeliveryQueue, deliver_one
 
 MOST_QUEUED = 20_000

@@ -27,7 +27,7 @@ from stepwatch.transport import services
 def snapshot_of(home: Home, wanted: str, incidents: Callable[[], Sequence[Incident]]) -> Path:
     if not Path(wanted, MANIFEST_FILE).is_file():
         try:
-            candidates = [i for i in incidents() if wanted != "last" or i.severity == "fault" or i.replays]
+            candidates = [i for i in incidents() if wanted != "last" or i.severity == "fault" or i.replayable]
             incident = pick(candidates, wanted, "incident")
         except NotFound:
             return find_snapshot(home, wanted)
@@ -44,7 +44,7 @@ def replay(
 ) -> ReplayResult:
     # A snapshot never supplies a command. Only this home's own record of the run does.
     incident = read_manifest(folder).incident
-    if incident.severity != "fault" and not incident.replays:
+    if incident.severity != "fault" and not incident.replayable:
         raise StepwatchError(f"{incident.id[:8]} is a warning, and only a fault or a spike can be replayed")
     launch = home.launch(incident.run)
     if script:

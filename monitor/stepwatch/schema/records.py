@@ -273,14 +273,12 @@ class Incident(Struct, kw_only=True):
     skipped_samples: list[int] = []
     weights: SavedWeights | None = None
     actions: list[Action] = []
-    replays: bool = False
-    """It is a warning whose step can be replayed, as a fault's can."""
     stacks: list[Stack] = []
     """Every thread's, where a process died or stalled."""
     interactive: bool = False
     """It happened in a notebook or at a prompt, so there is no script for a replay to start."""
-    replayable: bool = True
-    """False where its snapshot lacks what a replay needs."""
+    replayable: bool | None = None
+    """Whether it is a fault or a spike whose snapshot has what a replay needs. None where that was not recorded."""
     presumed: bool = False
     """It is inferred from missing heartbeats alone, and is withdrawn once the process is heard from."""
     superseded: bool = False

@@ -33,13 +33,12 @@ def explain(incident: Incident, link: str | None = None, *, is_shown: bool = Fal
 
 
 def next_command(incident: Incident) -> str:
-    if not (incident.snapshot and (incident.severity == "fault" or incident.replays)):
-        return f"stepwatch show {incident.id[:8]}"
-    if not (incident.replayable or incident.interactive):
-        return f"stepwatch show {incident.id[:8]}"
-    if incident.interactive:
-        return f'stepwatch.load_snapshot("{incident.id[:8]}")'
-    return f"stepwatch replay {incident.id[:8]}"
+    if incident.snapshot and (incident.severity == "fault" or incident.replayable):
+        if incident.interactive:
+            return f'stepwatch.load_snapshot("{incident.id[:8]}")'
+        if incident.replayable is not False:
+            return f"stepwatch replay {incident.id[:8]}"
+    return f"stepwatch show {incident.id[:8]}"
 
 
 def moment(incident: Incident) -> str:

@@ -180,7 +180,7 @@ class Exclusions:
         if unmet := [*dict.fromkeys(key for key, _ in flags if key not in met)]:
             text += f"; the stream never gave {listed('key', unmet)}"
         if self.written_to:
-            text += f"; for the same in the next run, add: --exclude {self.written_to}"
+            text += f"; to leave its bad samples out from the start, add: --exclude {self.written_to}"
         say(printable(text))
 
     def _pass(self, iterator: Any, iteration: Iteration) -> _Pass:

@@ -138,7 +138,6 @@ def as_incident(report: Report, run: str, run_name: str, rank: int, settings: Se
         evidence=[_text(line) for line in evidence],
         symptom=_text(symptom) if symptom and symptom != summary else None,
         caused_by=cause.id if cause and settings.rules.get(cause.rule) != "off" else None,
-        replays=finding.spike is not None,
         interactive=hasattr(sys, "ps1"),
     )
 

@@ -59,7 +59,8 @@ class Saving:
         elif with_content and batch.kept and batch.source and not batch.custom_collate:
             with contained("describing the batch"):
                 legend.add_owners(manifest, self._finding, batch)
-        self._incident.replayable = self._finding.can_be_replayed and self._has_what_a_replay_needs(manifest)
+        recurs = self._finding.can_be_replayed and (self._incident.severity == "fault" or bool(self._finding.spike))
+        self._incident.replayable = recurs and self._has_what_a_replay_needs(manifest)
         room -= bytes_in(own) + bytes_in(context)
         left_out = self._state.left_out or (_too_large(self._state.nbytes) if self._state.nbytes > room else None)
         room -= 0 if left_out else self._state.nbytes

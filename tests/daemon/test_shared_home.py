@@ -61,6 +61,8 @@ def serve(workspace, *options, **more):
 def test_the_sbatch_example_reports_through_the_spool_alone(workspace, receiver, program):
     _, client = serve(workspace, "--webhook", receiver.url)
     workspace.write("train.py", DIVERGING)
+    # The script waits for a warning of the daemon's, and this one would come from its own process.
+    workspace.write("stepwatch.toml", 'rules = { loss-spike = "off" }')
     workspace.write("bin/srun", '#!/bin/sh\nexec "$@"\n').chmod(0o755)
     path = os.pathsep.join([str(workspace.folder / "bin"), str(Path(sys.executable).parent), os.environ["PATH"]])
     environment = workspace.environment(on_host(workspace, "node7") | {"PATH": path})

@@ -161,7 +161,8 @@ def test_a_nan_early_in_an_accumulation_is_blamed_on_its_own_batch(workspace, de
 def test_an_update_that_ruins_the_weights_is_explained_although_it_is_read_a_step_later(workspace, device):
     printed(workspace.stepwatch("run", SCRIPT, device, "nan_rate"))
     (fault,) = workspace.incidents()
-    assert (fault["rule"], fault["step"], fault["evidence"][1]) == ("nonfinite-state", 7, "the learning rate is NaN")
+    assert (fault["rule"], fault["step"]) == ("nonfinite-state", 7)
+    assert fault["evidence"][1] == "no sample is to blame: the learning rate is NaN"
 
 
 def test_updates_that_pass_no_hook_raise_no_alarm_and_hold_no_fault_back(workspace, device):

@@ -35,7 +35,8 @@ def versions() -> Config:
 
 def variables(sources: Iterable[str]) -> Config:
     """Only values that are known to be harmless, such as numbers and switches."""
-    names = {name for text in sources for name in _READ_VARIABLE.findall(text) if not _OF_ONE_LAUNCH.fullmatch(name)}
+    readers = (text for text in sources if "environ" in text or "getenv" in text)
+    names = {name for text in readers for name in _READ_VARIABLE.findall(text) if not _OF_ONE_LAUNCH.fullmatch(name)}
     values = {name: value for name in sorted(names) if (value := os.environ.get(name)) is not None}
     return {f"env.{name}": value for name, value in redaction.harmless_variables(values, "", ()).items()}
 

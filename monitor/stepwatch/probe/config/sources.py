@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import linecache
 import os
@@ -48,10 +49,20 @@ def read(script: str | None, others: Iterable[Path]) -> dict[str, str]:
 def as_records(texts: dict[str, str], secrets: Sequence[str], *, with_text: bool) -> dict[str, SourceFile]:
     records, room = {}, LARGEST_TOTAL if with_text else 0
     for name, text in texts.items():
-        record = records[name] = SourceFile(hashlib.sha256(text.encode(errors="replace")).hexdigest()[:24])
+        record = records[name] = SourceFile(_digest(text))
         if len(text) <= min(room, LARGEST_FILE) and not _FILE_OF_SECRETS.search(Path(name).name):
-            record.text, room = redaction.mask_file(text, secrets, is_code=name.endswith(".py")), room - len(text)
+            present = tuple(secret for secret in secrets if secret in text)
+            record.text, room = _masked(text, present, is_code=name.endswith(".py")), room - len(text)
     return records
+
+
+# Masking takes a third of a second for each megabyte, and a notebook or a sweep makes many runs of the same files.
+_masked = functools.lru_cache(maxsize=MOST_FILES)(redaction.mask_file)
+
+
+@functools.lru_cache(maxsize=MOST_FILES)
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:24]
 
 
 def _name(path: Path, folder: Path) -> str:

@@ -23,9 +23,9 @@ _OF_ONE_LAUNCH = re.compile(r"(\w+_)?RANK|MASTER_\w+|SLURM_\w+|STEPWATCH_\w+|CUD
 
 def versions() -> Config:
     found: Config = {"version.python": platform.python_version()}
-    for name, module in sorted(sys.modules.copy().items()):
-        is_library = name.isidentifier() and not name.startswith("_") and name not in sys.stdlib_module_names
-        if is_library and issubclass(type(module), ModuleType):
+    modules = sys.modules.copy()
+    for name in sorted({*filter(str.isidentifier, modules)} - sys.stdlib_module_names):
+        if not name.startswith("_") and issubclass(type(module := modules[name]), ModuleType):
             # Through __dict__, because asking a lazy module for an attribute imports it.
             version = object.__getattribute__(module, "__dict__").get("__version__")
             if isinstance(version, str):

@@ -19,7 +19,7 @@ MOST_FILES = 1000
 LARGEST_FILE = 200_000
 LARGEST_TOTAL = 1_000_000
 """Characters. Files beyond these limits get only a digest, which still shows that they have changed."""
-_OUR_PACKAGE = Path(__file__).parents[2]
+_OUR_PACKAGE = str(Path(__file__).parents[2]) + os.sep
 # A JSON file is as likely to be the data.
 _CONFIG_FILE = re.compile(r".*\.(ya?ml|toml|ini|cfg|gin)|.*(config|cfg|param|setting)[^/\\]*\.json", re.I)
 _FILE_OF_SECRETS = re.compile(r"secret|credential|password|(^|[_.-])(keys?|tokens?|auth)[_.]", re.I)
@@ -33,7 +33,7 @@ def config_files(config: Config) -> list[Path]:
 
 def read(script: str | None, others: Iterable[Path]) -> dict[str, str]:
     """By their paths from the script's folder, nearest first."""
-    modules = [Path(path) for path in sites.source_digests() if not Path(path).is_relative_to(_OUR_PACKAGE)]
+    modules = [Path(path) for path in sites.source_files() if not path.startswith(_OUR_PACKAGE)]
     main = [Path(script)] if script and sites.is_users(script) else []
     folder = main[0].parent if main else Path.cwd()
     texts = {path: "".join(linecache.getlines(str(path))) for path in main}

@@ -164,22 +164,27 @@ def hide_our_frames(error: BaseException) -> None:
         outer.tb_next = inner
 
 
-def source_digests() -> dict[str, str]:
-    """A digest of each of the user's loaded source files, by which a replay tells whether the code has changed."""
-    # Through __dict__, because asking a lazy module for an attribute imports it.
-    files = {
-        object.__getattribute__(m, "__dict__").get("__file__") for m in list(sys.modules.values()) if _is_module(m)
-    }
-    paths = sorted(path for file in files if isinstance(file, str) and (path := _users_source(file)))
+def source_files() -> list[str]:
+    """The user's that have been loaded."""
+    modules = sys.modules.copy()
+    # A framework loads thousands of modules, which need no look once their package is known to be another's.
+    tops = {name: _file_of(modules[name]) for name in modules if "." not in name}
+    foreign = {name for name, file in tops.items() if file and not _users_source(file)}
+    files = {_file_of(module) for name, module in modules.items() if name.partition(".")[0] not in foreign}
+    paths = sorted(path for file in files if file and (path := _users_source(file)))
     for path in paths:
         # Cached now, so that an incident quotes the code that ran and not a later edit.
         linecache.getlines(path)
-    return {path: found for path in paths if (found := digest(path))}
+    return paths
+
+
+def source_digests() -> dict[str, str]:
+    """By these a replay tells whether the code has changed."""
+    return {path: found for path in source_files() if (found := digest(path))}
 
 
 @functools.cache
 def _users_source(file: str) -> str | None:
-    """Cached, because a framework loads thousands of modules and each incident asks about all of them."""
     path = str(_STARTING_FOLDER / file)
     return path if file.endswith(".py") and is_users(path) else None
 
@@ -191,5 +196,7 @@ def digest(path: str) -> str | None:
         return None
 
 
-def _is_module(value: object) -> bool:
-    return issubclass(type(value), type(sys))
+def _file_of(module: object) -> str | None:
+    # Through __dict__, because asking a lazy module for an attribute imports it.
+    file = object.__getattribute__(module, "__dict__").get("__file__") if issubclass(type(module), type(sys)) else None
+    return file if isinstance(file, str) else None

@@ -16,6 +16,7 @@ from torch.utils import data
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from stepwatch.home.paths import Home
+from stepwatch.probe.runtime import torch_compat
 from support.watching import classification, fit, loader_of, network, same_weights
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -379,6 +380,12 @@ DELIBERATE = {
     "a dataset that looks two ahead": lambda: language(ahead=2, shifts=False),
     "text of one repeated token": lambda: language(0, True, torch.randint(30, (64, 1)).repeat(1, 14)),
 }
+
+
+@pytest.fixture(autouse=True)
+def as_in_a_process_that_has_compiled_nothing(monkeypatch):
+    """Other tests may have used torch.compile in this one, which switches the searches for a line off."""
+    monkeypatch.setattr(torch_compat, "may_have_compiled", lambda compiler: False)
 
 
 @pytest.mark.parametrize("name", MISTAKES)

@@ -183,6 +183,7 @@ def test_an_unsafe_start_is_refused_in_one_line(workspace, arguments, variables,
     assert (done.returncode, words in line, "s3cr3t" in line) == (1, True, False)
 
 
+@pytest.mark.slow
 def test_behind_a_public_url_with_a_prefix(workspace, client, feed, stranger):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

@@ -3,6 +3,7 @@
 import socket
 
 import psutil
+import pytest
 from playwright.sync_api import expect
 
 from stepwatch.access import links
@@ -17,6 +18,7 @@ def server_of(command):
     return server
 
 
+@pytest.mark.slow
 def test_the_server_starts_in_a_fresh_home_stays_on_loopback_and_ends_with_its_command(
     workspace, page, tmp_path_factory
 ):

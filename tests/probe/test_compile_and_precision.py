@@ -32,6 +32,7 @@ def inductor(program):
 
 
 @pytest.mark.xdist_group("inductor")
+@pytest.mark.slow
 def test_inductor_compiles_the_same_graph_once_and_trains_to_the_same_weights(watch, inductor):
     def train():
         model = LogFeatures(6, 4)
@@ -48,6 +49,7 @@ def test_inductor_compiles_the_same_graph_once_and_trains_to_the_same_weights(wa
 
 @pytest.mark.xdist_group("inductor")
 @pytest.mark.parametrize("policy", ["report", "skip"])
+@pytest.mark.slow
 def test_a_nan_born_in_a_fused_kernel_is_located_eagerly_with_no_recompile(watch, inductor, policy):
     def train():
         features, labels = classification()
@@ -62,6 +64,7 @@ def test_a_nan_born_in_a_fused_kernel_is_located_eagerly_with_no_recompile(watch
 
 
 @pytest.mark.fresh_python
+@pytest.mark.slow
 def test_a_bad_label_in_a_compiled_loss_is_located_eagerly(workspace, program):
     # In a process of its own: an error in a threaded kernel of Inductor's can abort it.
     program("c++", "g++", "cl")

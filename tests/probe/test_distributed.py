@@ -174,6 +174,7 @@ def test_what_all_ranks_see_is_one_incident(scenario, name, rule):
 
 
 @pytest.mark.parametrize("how", ["label", "sharded", "spawn"])
+@pytest.mark.slow
 def test_a_launched_job_is_one_run_whose_fault_replays_in_one_process(workspace, how):
     script = workspace.write("train.py", TRAINING)
     launcher = ("--", sys.executable, *TORCHRUN) if how != "spawn" else ()
@@ -188,6 +189,7 @@ def test_a_launched_job_is_one_run_whose_fault_replays_in_one_process(workspace,
     assert ("target 4" if how == "label" else "log") in replayed["reason"]
 
 
+@pytest.mark.slow
 def test_a_rank_that_is_watched_alone_holds_no_one_up(workspace):
     script = TRAINING.replace(
         "        try:\n",
@@ -231,6 +233,7 @@ def two_hosts(program):
             subprocess.run([ip, "netns", "delete", name], capture_output=True)
 
 
+@pytest.mark.slow
 def test_ranks_on_two_hosts_report_to_one_daemon_with_the_snapshot(two_hosts, workspace, tmp_path):
     script, secret = workspace.write("train.py", TRAINING), {"STEPWATCH_TOKEN": new_id() * 2}
     command = two_hosts(0, "-m", "stepwatch", "daemon", "--host", "10.77.0.1", "--port", 8470)

@@ -58,6 +58,7 @@ def outline(workspace):
     return [(run.status, run.attempt, [rank.step for rank in client.run(run.id).ranks]) for run in client.runs()]
 
 
+@pytest.mark.slow
 def test_torchrun_with_watch_survives_a_restart_and_keeps_scoped_watches_apart(workspace, script):
     path = script("""
         attempt = os.environ["TORCHELASTIC_RESTART_COUNT"]
@@ -77,6 +78,7 @@ def test_torchrun_with_watch_survives_a_restart_and_keeps_scoped_watches_apart(w
     assert workspace.runs()[0]["attempt"] == 1
 
 
+@pytest.mark.slow
 def test_two_nodes_with_a_supervisor_each_are_one_run_that_fails_with_either(workspace, script):
     path = script("""
         dist.init_process_group("gloo")
@@ -98,6 +100,7 @@ def test_two_nodes_with_a_supervisor_each_are_one_run_that_fails_with_either(wor
     assert workspace.home.launch(run["id"]).command[-1] == str(path)
 
 
+@pytest.mark.slow
 def test_spawned_ranks_join_their_parents_run_and_helpers_stay_unwatched(workspace, script):
     path = script("""
         def rank_main(index, run):
@@ -235,6 +238,7 @@ LIGHTNING = """
 
 
 @pytest.mark.parametrize(("strategy", "how"), [("ddp", "callback"), pytest.param("ddp_fork", "watch", marks=FORKS)])
+@pytest.mark.slow
 def test_lightnings_ranks_are_one_run_which_a_resume_continues(workspace, script, strategy, how):
     succeeded(workspace.python(script(LIGHTNING), strategy, how))
     assert [(status, steps) for status, _, steps in outline(workspace)] == [("finished", [6, 6])]
@@ -266,6 +270,7 @@ LIGHTNING_WITH_A_NAN = """
     """
 
 
+@pytest.mark.slow
 def test_a_nan_on_one_of_lightnings_ranks_is_one_incident_that_both_act_on(workspace, script):
     succeeded(workspace.python(script(LIGHTNING_WITH_A_NAN)))
     for policy, ending in (("skip", "finished"), ("stop", "stopped")):

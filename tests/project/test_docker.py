@@ -77,6 +77,7 @@ def install(service, folder):
     return variables
 
 
+@pytest.mark.slow
 def test_the_image_installs_without_torch_and_both_services_become_healthy(services, workspace, program):
     daemon, dashboard, folder = services["daemon"], services["dashboard"], workspace.folder
     variables = install(daemon, folder)

@@ -58,6 +58,7 @@ def test_an_example_finds_its_sample_and_replays(run_example, workspace, file):
         assert done.stdout.startswith(f"reproduced: {rule}"), done.stdout + done.stderr
 
 
+@pytest.mark.slow
 def test_the_accelerate_example_under_its_launcher(workspace):
     done = workspace.python("-m", "accelerate.commands.launch", "--cpu", EXAMPLES / "accelerate_loop.py")
     assert (done.returncode, done.stdout) == (0, "weights are finite: True\n"), done.stderr
@@ -77,6 +78,7 @@ def distilgpt2():
         pytest.skip(f"distilbert/distilgpt2 cannot be downloaded ({type(error).__name__})")
 
 
+@pytest.mark.slow
 def test_distilgpt2_needs_its_embedding_resized(run_example, distilgpt2):
     (fault,) = run_example("distilgpt2_added_token.py", "arithmetic", IndexError)
     assert (fault.rule, fault.samples, fault.module) == ("index-out-of-range", [2], "transformer.wte")

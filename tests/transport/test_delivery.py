@@ -66,6 +66,7 @@ def counted_in_chart(client, run, rank):
     return sum(s.values["loss"].count for s in client.series(run.id, "curves", Window(rank=rank, most=9)).stretches)
 
 
+@pytest.mark.slow
 def test_repeated_kills_under_load_lose_nothing_and_repeat_nothing(workspace, senders):
     run, chance, is_over = a_run(), random.Random(0), threading.Event()
     workspace.client()
@@ -232,6 +233,7 @@ def test_a_process_that_cannot_write_still_reaches_the_daemon(workspace):
     assert [(run.status, run.step, run.faults) for run in client.runs()] == [("failed", 1, 1)]
 
 
+@pytest.mark.slow
 def test_ten_runs_that_race_to_start_the_daemon_share_one(workspace):
     code = """if True:
         import sys
@@ -260,6 +262,7 @@ def test_ten_runs_that_race_to_start_the_daemon_share_one(workspace):
     assert workspace.home.service_file("daemon", "log").read_text().count("listens on") == 1
 
 
+@pytest.mark.slow
 def test_a_daemon_with_another_home_gets_a_run_that_ended_while_it_was_down(workspace, senders, monkeypatch, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as reserved:
         port = reserved.getsockname()[1]

@@ -178,6 +178,7 @@ RANKS = """
 """
 
 
+@pytest.mark.slow
 def test_one_rank_falls_behind_and_is_later_killed(workspace):
     client, path = workspace.client(), workspace.write("ranks.py", RANKS)
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]

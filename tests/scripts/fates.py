@@ -187,6 +187,7 @@ def idle_after_training():
 
 
 def on_a_gpu():
+    from stepwatch.probe.runtime import accelerators
     from stepwatch.probe.stats import memory
 
     memory.torch = types.SimpleNamespace(
@@ -198,6 +199,9 @@ def on_a_gpu():
             get_device_properties=lambda index: types.SimpleNamespace(uuid=f"aaaa-000{1 - index}", total_memory=1),
             memory_stats_as_nested_dict=lambda index: {"reserved_bytes": {"all": {"peak": index}}},
         )
+    )
+    memory.accelerators = types.SimpleNamespace(
+        started=lambda: {"cuda": memory.torch.cuda}, current_index=accelerators.current_index
     )
     idle_after_training()
 

@@ -17,7 +17,7 @@ from stepwatch.probe.check.identities import MOST_ALIKE, Identities
 from stepwatch.probe.check.inspection import Inspection, as_batch, phase_of
 from stepwatch.probe.check.ledger import EVALUATED, LOADED, TRAINED, UNRESOLVED, Coverage, Ledger
 from stepwatch.probe.check.plans import Plan, draw_all
-from stepwatch.probe.diagnosis.unloadable import finding_of, is_from_a_worker, unloadable
+from stepwatch.probe.diagnosis.unloadable import finding_of, unloadable
 from stepwatch.probe.loop.passes import Pass
 from stepwatch.probe.runtime import sites, torch_compat
 from stepwatch.probe.runtime.containment import contained
@@ -123,7 +123,7 @@ class Feeder:
                 pass
             except Exception as error:
                 # With workers, any other error is about them and not about a batch.
-                if torch_compat.Loading.of(iterator).workers and not is_from_a_worker(error):
+                if torch_compat.Loading.of(iterator).workers and not sites.worker_traceback(error):
                     raise
                 failure = error
             if plan := feeding.plan:

@@ -20,10 +20,10 @@ from stepwatch.probe.core.shared import Shared
 from stepwatch.probe.diagnosis import reachable
 from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.diagnosis.ownership import Blame
-from stepwatch.probe.diagnosis.unloadable import finding_of, is_from_a_worker, unloadable
+from stepwatch.probe.diagnosis.unloadable import finding_of, unloadable
 from stepwatch.probe.faults.recovery import LEAST_BAD_SAMPLES, MOST_BAD_SHARE
 from stepwatch.probe.output.reporter import Report
-from stepwatch.probe.runtime import randomness, torch_compat
+from stepwatch.probe.runtime import randomness, sites, torch_compat
 from stepwatch.probe.runtime.sites import Site
 from stepwatch.probe.runtime.torch_compat import Loading
 from stepwatch.probe.snapshot.writing import State
@@ -47,7 +47,7 @@ class FailedFetches:
         loaders = self._shared.loaders
         iteration, keys = loaders.follow(iterator), loaders.failed_keys(iterator)
         loading, numbers = iteration.loading, None if keys is None else datasets.whole_numbers(keys)
-        if not (loading and numbers) or (loading.workers and not is_from_a_worker(error)):
+        if not (loading and numbers) or (loading.workers and not sites.worker_traceback(error)):
             return None
         count = datasets.length(loading.dataset) or 0
         controls = [*range(0, count, count // _CONTROLS + 1)]
@@ -66,12 +66,14 @@ class FailedFetches:
                 return None
         if incident is None:
             incident = self._report(finding_of(error), step)
-            self._tell(incident, Action(step.number, "passed over", "loaded the batch again, and then it worked"))
+            self._shared.reports.acted(
+                incident, Action(step.number, "passed over", "loaded the batch again, and then it worked")
+            )
         self._failures += len(guilty) or 1
         seen = max(probe.tracker.fetches * len(numbers), self._failures)
         if self._failures >= max(LEAST_BAD_SAMPLES, MOST_BAD_SHARE * seen):
             reason = f"{percent(self._failures / seen)} of the samples fail to load, which shows a bug and not strays"
-            self._tell(incident, Action(step.number, "gave up", f"gave up: {reason}"))
+            self._shared.reports.acted(incident, Action(step.number, "gave up", f"gave up: {reason}"))
             return TrainingStopped(f"stepwatch gave up, as {reason} (stepwatch show {incident.id[:8]})")
         loaders.answer_instead(iterator, keys)
         torch_compat.count_batch(iterator)
@@ -94,7 +96,7 @@ class FailedFetches:
             incident, samples = self._report(blamed, step), [batch.origin.dataset.index_of(key)]
             self._shared.exclusions.add(batch, samples, finding.summary.partition(":")[0], step.phase or "train")
             which = "a sample" if self._shared.settings.capture == "none" else listed("sample", samples)
-            self._tell(
+            self._shared.reports.acted(
                 incident, Action(step.number, "passed over", f"passed over {which}, and leaves it out from now on")
             )
         return incident
@@ -104,9 +106,6 @@ class FailedFetches:
         finding.evidence.append("recover makes the batch again, and the run goes on")
         state = State(left_out="the training goes on with them")
         return self._shared.reports.fault(Report(finding, step, state, finding.summary))
-
-    def _tell(self, incident: Incident, action: Action) -> None:
-        self._shared.reports.acted(incident, action)
 
 
 @contextlib.contextmanager

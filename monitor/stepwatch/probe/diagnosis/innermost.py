@@ -2,28 +2,22 @@
 
 from __future__ import annotations
 
-import re
 import sys
 from types import CodeType, FrameType
 
 from stepwatch.probe.runtime import sites
 from stepwatch.probe.runtime.sites import Site
 
-_FRAME_AS_TEXT = re.compile(r'File "(.*)", line (\d+), in (?!<stepwatch>)')
-
 
 def of_error(error: BaseException) -> Site | None:
-    in_worker = _FRAME_AS_TEXT.findall(str(error).partition("Original Traceback")[2])
-    lines = [(file, int(line)) for file, line in reversed(in_worker)]
-    lines += [(frame.f_code.co_filename, line) for frame, line in sites.frames_of(error) if _is_own(frame)]
-    return next((Site(file, line) for file, line in lines if _counts(file)), None)
+    return sites.site_of(error, _counts, sites.PASS_OPS_ON)
 
 
 def here(stop: CodeType) -> Site | None:
     """Looks no further out than the code `stop`."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame.f_code is not stop:
-        if _counts(frame.f_code.co_filename) and _is_own(frame):
+        if _counts(frame.f_code.co_filename) and frame.f_code.co_name not in sites.PASS_OPS_ON:
             return Site(frame.f_code.co_filename, frame.f_lineno)
         frame = frame.f_back
     return None
@@ -32,10 +26,6 @@ def here(stop: CodeType) -> Site | None:
 def at(site: Site | None) -> Site | None:
     """For a call that was recorded at this line."""
     return site and (site.in_library or site)
-
-
-def _is_own(frame: FrameType) -> bool:
-    return frame.f_code.co_name not in sites.PASS_OPS_ON
 
 
 def _counts(filename: str) -> bool:

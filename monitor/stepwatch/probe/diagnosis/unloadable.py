@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from stepwatch.probe.diagnosis.error_text import message_of
 from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.runtime import sites
 from stepwatch.probe.runtime.torch_compat import Loading
@@ -36,14 +37,8 @@ def unloadable(loading: Loading, keys: Any, numbers: Sequence[int], spares: Sequ
 
 
 def finding_of(error: Exception) -> Finding:
-    lines = str(error).strip().splitlines() or [""]
-    # A worker's error carries its traceback as text, with the cause on the last line.
-    message = lines[-1] if is_from_a_worker(error) else f"{type(error).__name__}: {lines[0]}".removesuffix(": ")
+    message = message_of(error)
     return Finding(crash.RULE, message, crash.advice_for(message), site=sites.site_of(error))
-
-
-def is_from_a_worker(error: Exception) -> bool:
-    return "Original Traceback" in str(error)
 
 
 def _failure(loading: Loading, keys: list[int]) -> Finding | None:

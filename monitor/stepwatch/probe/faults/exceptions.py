@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from stepwatch.probe.capture.tape import Tape
 from stepwatch.probe.diagnosis import allocation, crashes, in_place, innermost, streamed
+from stepwatch.probe.diagnosis.error_text import message_of
 from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.diagnosis.nonfinite import diagnose_error
 from stepwatch.probe.diagnosis.rerun import Goal, Observed, Rerun
@@ -92,7 +93,7 @@ class ExceptionDetector:
         tape = Tape() if is_out_of_memory else tape
         self.failure = Failure(
             id(error),
-            _message(error),
+            message_of(error),
             sites.site_of(error) or sites.here(),
             innermost.of_error(error),
             self._module_in(error),
@@ -139,7 +140,7 @@ class ExceptionDetector:
     def _known(self, error: BaseException) -> Failure | None:
         failure = self.failure
         # Built-in exceptions take no weak reference, and an id is reused once its owner is gone.
-        is_same = failure and failure.error_id == id(error) and failure.message == _message(error)
+        is_same = failure and failure.error_id == id(error) and failure.message == message_of(error)
         return failure if failure and is_same and not self._loop_went_on(failure) else None
 
     def _report(self, failure: Failure, show: bool) -> Incident:
@@ -217,14 +218,6 @@ class ExceptionDetector:
             ):
                 return self._context.models.name_of(module)
         return None
-
-
-def _message(error: BaseException) -> str:
-    lines = [line.strip() for line in str(error).strip().splitlines()] or [""]
-    # A loader worker's error carries its traceback as text, with the cause on the last line.
-    text = lines[-1] if "Original Traceback" in str(error) else lines[0].partition(" Hint:")[0]
-    name, text = type(error).__name__, text.removesuffix(":")
-    return text if text.startswith(f"{name}:") else f"{name}: {text}".removesuffix(": ")
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:

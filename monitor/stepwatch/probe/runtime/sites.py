@@ -11,7 +11,7 @@ import re
 import sys
 import sysconfig
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from pathlib import Path
 from types import CodeType, FrameType, FunctionType, TracebackType
 from typing import Any, NamedTuple
@@ -140,12 +140,19 @@ def frames_of(error: BaseException) -> Iterator[tuple[FrameType, int]]:
     return ((frame, line) for frame, line in frames if frame.f_code.co_name != _STAND_IN)
 
 
-def site_of(error: BaseException) -> Site | None:
-    # A loader's worker sends its frames as text.
-    in_worker = re.findall(r'^  File "(.*)", line (\d+)', str(error).partition("Original Traceback")[2], re.M)
-    sites = [Site(filename, int(line)) for filename, line in reversed(in_worker)]
-    sites += [Site(frame.f_code.co_filename, line) for frame, line in frames_of(error)]
-    return next((site for site in sites if is_users(site.filename)), None)
+def worker_traceback(error: BaseException) -> str:
+    """A loader's worker sends its traceback as part of the error's text. Empty for any other error."""
+    return str(error).partition("Original Traceback")[2]
+
+
+def site_of(
+    error: BaseException, counts: Callable[[str], bool] = is_users, skipped: Container[str] = ()
+) -> Site | None:
+    """The innermost line in a file that `counts`, outside the functions that are named in `skipped`."""
+    in_worker = re.findall(r'^  File "(.*)", line (\d+), in (.*)', worker_traceback(error), re.M)
+    lines = [(file, int(line), name) for file, line, name in reversed(in_worker) if name != _STAND_IN]
+    lines += [(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in frames_of(error)]
+    return next((Site(file, line) for file, line, name in lines if counts(file) and name not in skipped), None)
 
 
 def hide_our_frames(error: BaseException) -> None:

@@ -1,0 +1,32 @@
+import json
+
+import pytest
+from torch._utils import ExceptionWrapper
+
+from stepwatch.probe.diagnosis.error_text import message_of
+from stepwatch.probe.runtime import sites
+
+
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [
+        (OSError("image file is truncated"), "OSError: image file is truncated"),
+        (KeyError("label"), "KeyError: 'label'"),
+        (AssertionError(), "AssertionError"),
+        (ValueError("no decoder for:\n  a.avi\nsee the manual"), "ValueError: no decoder for"),
+        (RuntimeError("\nfailed to open\nmore"), "RuntimeError: failed to open"),
+        (json.JSONDecodeError("Expecting value", "", 0), "JSONDecodeError: Expecting value: line 1 column 1 (char 0)"),
+    ],
+)
+def test_an_error_reads_the_same_from_a_worker(error, message):
+    try:
+        try:
+            raise LookupError("an earlier error")
+        except LookupError as earlier:
+            raise error from earlier
+    except Exception:
+        sent = ExceptionWrapper(where="in DataLoader worker process 0")
+    with pytest.raises(Exception, match="Original Traceback") as received:
+        sent.reraise()
+    assert message_of(error) == message_of(received.value) == message
+    assert sites.site_of(error) == sites.site_of(received.value)

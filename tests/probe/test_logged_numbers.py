@@ -1,5 +1,6 @@
 """The curves and counts that a script would put into its own log."""
 
+import functools
 import itertools
 
 import pytest
@@ -117,20 +118,74 @@ def test_a_declared_range_holds_for_each_tensor_of_a_list(watch):
     assert (fault.field, fault.samples, fault.occurrences) == ("1.19.boxes", [19], 2)
 
 
-@pytest.mark.parametrize(
-    ("options", "is_known"),
-    [({}, True), ({"reduction": "sum"}, True), ({"reduction": "none"}, False), ({"label_smoothing": 0.1}, False)],
-)
-def test_the_validation_loss_of_a_function_is_the_scripts_or_is_left_out(watch, options, is_known):
+def validation_losses(watch, training_loss, validation_loss):
+    """What stepwatch has recorded, and what the function returned, for two batches."""
+
     def train():
-        model, (x, y) = fit(network(), loader_of(*classification(16))).eval(), classification(8)
+        model, loader, losses = network(), loader_of(*classification(16)), []
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for inputs, labels in loader:
+            optimizer.zero_grad()
+            (training_loss(model(inputs), labels) / 2).backward()
+            optimizer.step()
+        model.eval()
         with torch.no_grad():
-            for inputs, labels in loader_of(x, y):
-                F.cross_entropy(scores := model(inputs), labels, **options).mul_(8)
-        return -scores.log_softmax(1)[range(8), y].mean().item()
+            for inputs, labels in loader_of(*classification(16)):
+                loss = validation_loss(model(inputs), labels)
+                losses.append(loss.mean().item())
+                loss.mul_(8)
+        return losses
 
     watched = watch(train)
-    assert [step.loss for step in watched.steps("eval")] == [pytest.approx(watched.result) if is_known else None]
+    steps = [step for _, block in watched.client.all_steps(watched.run.id) for step in block if step.phase == "eval"]
+    return [step.loss for step in sorted(steps, key=lambda step: step.sequence)], watched.result
+
+
+def against_one_hot(function, **options):
+    return lambda scores, labels: function(scores.sigmoid(), torch.eye(scores.size(1))[labels], **options)
+
+
+def smoothed_with_weights(scores, labels):
+    weights = torch.arange(1.0, scores.size(1) + 1)
+    return F.cross_entropy(scores, labels, weights, ignore_index=int(labels[0]), label_smoothing=0.2)
+
+
+ELEMENTWISE = (F.mse_loss, F.smooth_l1_loss, F.huber_loss, F.binary_cross_entropy, F.binary_cross_entropy_with_logits)
+
+
+@pytest.mark.parametrize("loss", [F.cross_entropy, smoothed_with_weights, *map(against_one_hot, ELEMENTWISE)])
+def test_the_validation_loss_of_a_function_is_the_scripts(watch, loss):
+    recorded, true = validation_losses(watch, loss, loss)
+    assert len(true) == 2 and recorded == pytest.approx(true)
+
+
+@pytest.mark.parametrize("smoothing", [0, 0.1])
+def test_a_summed_cross_entropy_is_put_on_the_scale_of_the_trainings_mean(watch, smoothing):
+    summed = functools.partial(F.cross_entropy, reduction="sum", label_smoothing=smoothing)
+    recorded, true = validation_losses(watch, F.cross_entropy, summed)
+    assert [8 * loss for loss in recorded] == pytest.approx(true)
+
+
+def with_a_penalty(scores, labels):
+    return against_one_hot(F.mse_loss)(scores, labels) + scores.square().mean()
+
+
+def twice(scores, labels):
+    return against_one_hot(F.mse_loss)(scores, labels) + against_one_hot(F.mse_loss)(-scores, labels)
+
+
+@pytest.mark.parametrize(
+    ("training", "validation"),
+    [
+        (F.cross_entropy, functools.partial(F.cross_entropy, reduction="none")),
+        (against_one_hot(F.mse_loss), against_one_hot(F.mse_loss, reduction="sum")),
+        (against_one_hot(F.mse_loss), against_one_hot(F.huber_loss)),
+        (against_one_hot(F.mse_loss), twice),
+        (with_a_penalty, with_a_penalty),
+    ],
+)
+def test_what_may_be_only_a_part_of_the_validation_loss_is_left_out(watch, training, validation):
+    assert validation_losses(watch, training, validation)[0] == [None, None]
 
 
 class Batches(list):

@@ -137,6 +137,8 @@ class ForwardPasses:
         if model.has_buffers and module.training:
             step.save_buffers(model)
         if not (grad_enabled or module.training):
+            if model.is_learning:
+                self._losses.in_evaluation.evaluation_begins()
             model.note_evaluation()
         elif model.sliced_tables and self._tracker.steps % STEPS_BETWEEN_TABLE_LOOKS == 0:
             self._steps.sample_of(step).note_sliced_tables(model.sliced_tables, tensors)

@@ -26,6 +26,7 @@ class GuardedOps:
         self._state, self._readings, self.policy = context.call_state, context.readings, context.policy
         self._forward, self._exceptions = forward, exceptions
         self.saw_class_loss = losses.saw_class_loss
+        self.saw_elementwise_loss = losses.in_evaluation.saw_elementwise_loss
 
     def saw_lookup(self, table: Tensor, indices: Tensor) -> None:
         if (step := self._tracker.current) and self._tracker.steps % STEPS_BETWEEN_TABLE_LOOKS == 0:

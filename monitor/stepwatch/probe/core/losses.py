@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
-import sys
-import traceback
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +10,7 @@ import torch
 from torch import Tensor
 
 from stepwatch.probe.capture.batches import Marks
+from stepwatch.probe.core.evaluation_losses import MEAN, EvaluationLosses
 from stepwatch.probe.core.steps import Steps
 from stepwatch.probe.runtime import sites
 from stepwatch.probe.runtime.copies import NUMPY_TYPES, bytes_of
@@ -22,14 +20,13 @@ from stepwatch.probe.stats.transfers import Reading
 from stepwatch.probe.step.live_step import LiveStep
 from stepwatch.rules.loop.facts import LossShapes
 
-_MEAN = 1
-_SEARCHED_RESULTS, _SEARCHED_CALLERS = 4, 10
-_CROSS_ENTROPY = torch.nn.functional.cross_entropy.__code__
+_SEARCHED_RESULTS = 4
 
 
 class Losses:
     def __init__(self, steps: Steps, marks: Marks) -> None:
         self._steps, self._tracker, self._readings, self._marks = steps, steps.tracker, steps.context.readings, marks
+        self.in_evaluation = EvaluationLosses(steps)
 
     def saw_loss(self, output: object, target: Tensor) -> None:
         if (step := self._tracker.current) is None:
@@ -53,9 +50,9 @@ class Losses:
             copy = bytes_of(target, LABEL_SAMPLE)
             taken = Reading(np.frombuffer(copy, NUMPY_TYPES[target.dtype])) if copy else None
             labels = LabelSample(taken or self._readings.sample(target, LABEL_SAMPLE), classes, int(args[4]), True, 0)
-        step.note_labels(labels, result[1] if result and args[3] == _MEAN else None)
-        if result and not step.in_training_mode and step.called and not self._tracker.looks_like_training(step):
-            self._saw_evaluation_loss(step, result[0], result[1], args[3])
+        step.note_labels(labels, result[1] if result and args[3] == MEAN else None)
+        if result and not step.in_training_mode and self.in_evaluation.evaluates(step):
+            self.in_evaluation.saw_class_loss(step, args, *result)
         if self._steps.audit.is_listening:
             self._steps.audit.saw_targets(step, target)
         if self._tracker.steps >= self._steps.schedule.graph_due_at:
@@ -71,17 +68,6 @@ class Losses:
                     elif name != "loss" and (reading := self._readings.scalar(term)):
                         step.note_metric(name, reading)
 
-    def _saw_evaluation_loss(self, step: LiveStep, loss: Tensor, total_weight: Tensor, reduction: int) -> None:
-        """Loose code is not followed in evaluation, so only the guard sees `F.cross_entropy`."""
-        trained = self._tracker.trained_last
-        if len(step.target_weights) > 1 or not reduction or _smooths_labels():
-            # The kernel's result is then only a part of the script's loss.
-            step.note_unchecked_loss(None)
-        else:
-            # A sum that the script will divide later is put on the scale of the training's mean.
-            divides = reduction != _MEAN and trained and trained.target_weights
-            step.note_unchecked_loss(loss.detach() / total_weight if divides else loss.detach().clone())
-
     def saw_difference(self, tensors: Sequence[Tensor]) -> None:
         """A model's column less a vector of the batch. A pairwise loss would add the dimension itself."""
         step, tape, (vector, column) = self._tracker.current, self._steps.tape, sorted(tensors, key=Tensor.dim)
@@ -91,11 +77,6 @@ class Losses:
             maker = next((call for call in calls if number in (call.results or ())), None)
             if maker and maker.training is not None:
                 _note_shapes(step, "a subtraction", column, vector)
-
-
-def _smooths_labels() -> bool:
-    callers = (frame for frame, _ in itertools.islice(traceback.walk_stack(sys._getframe()), _SEARCHED_CALLERS))
-    return any(frame.f_code is _CROSS_ENTROPY and frame.f_locals["label_smoothing"] for frame in callers)
 
 
 def _note_shapes(step: LiveStep, what: str, output: Tensor, target: Tensor) -> None:

@@ -172,3 +172,12 @@ UNCHECKED_ON_THE_HOST = frozenset({"_ctc_loss", "_ctc_loss.Tensor"})
 """These corrupt memory on the CPU too, where every other op here raises."""
 
 CLASS_LOSSES = frozenset({"nll_loss_forward", "nll_loss2d_forward"})
+
+ELEMENTWISE_LOSSES = {
+    "mse_loss": 2,
+    "smooth_l1_loss": 2,
+    "huber_loss": 2,
+    "binary_cross_entropy": 3,
+    "binary_cross_entropy_with_logits": 4,
+}
+"""The position of each one's reduction. Torch's function and its op have the same name."""

@@ -62,6 +62,7 @@ class GuardListener(Protocol):
     def may_repair_on_host(self) -> bool: ...
     def timing_on_device(self) -> Timing: ...
     def saw_class_loss(self, args: Sequence[Any], result: Sequence[Tensor] | None) -> None: ...
+    def saw_elementwise_loss(self, name: str, args: Sequence[Any], result: Tensor) -> None: ...
     def any_set(self, masks: Sequence[Tensor]) -> bool: ...
     def saw_lookup(self, table: Tensor, indices: Tensor) -> None: ...
     def noted(self, note: Note) -> None: ...
@@ -115,11 +116,15 @@ class Guards:
                 if found := _first_broken(conditions, args):
                     self._reject(name, args, _violation(name, *found), error)
 
-    def class_loss_returned_on_device(self, args: Sequence[Any], result: Any) -> None:
-        """Nothing may be allocated in a compiled region."""
+    def loss_returned(self, name: str, args: Sequence[Any], result: Any) -> None:
         with torch_compat.without_function_modes():
-            if not device.lost and self.listener.timing_on_device() is not Timing.NEVER:
+            # Nothing may be allocated in a compiled region.
+            if not args[0].is_cpu and (device.lost or self.listener.timing_on_device() is Timing.NEVER):
+                return
+            if name in catalogue.CLASS_LOSSES:
                 self.listener.saw_class_loss(args, result)
+            else:
+                self.listener.saw_elementwise_loss(name, args, result)
 
     def _refusal(self, name: str, conditions: Conditions, args: Sequence[Any]) -> RuntimeError | None:
         masks = [condition.check()[1] for _, condition in _applicable(conditions, args)]

@@ -27,7 +27,7 @@ class Kernels:
 
     def __init__(self) -> None:
         self._library: torch.library.Library | None = None
-        self._registered: set[int] = set()
+        self._registered: set[str] = set()
         self._here = _Here()
         self._in_use: list[Guards] = []
 
@@ -37,7 +37,13 @@ class Kernels:
 
     def guard_backward_too(self) -> None:
         """Only a value that was repaired on the way forward can get as far as a backward kernel."""
-        self._register(catalogue.BACKWARD)
+        if not self._registered >= catalogue.BACKWARD.keys():
+            self._register(catalogue.BACKWARD)
+
+    def watch_loss(self, name: str) -> None:
+        """For the value that it returns. Most of these ops have nothing to guard."""
+        if self._library:
+            self._register({name: None})
 
     def use_on_this_thread(self, guards: Guards) -> None:
         self._in_use = [*(other for other in self._in_use if other not in (guards, self._here.guards)), guards]
@@ -53,12 +59,12 @@ class Kernels:
             self._library = None
             self._registered.clear()
 
-    def _register(self, guarded: Mapping[str, Conditions]) -> None:
-        if id(guarded) in self._registered:
-            return
-        self._registered.add(id(guarded))
+    def _register(self, guarded: Mapping[str, Conditions | None]) -> None:
         library = self._library = self._library or torch.library.Library("aten", "IMPL")
         for name, conditions in guarded.items():
+            if name in self._registered:
+                continue
+            self._registered.add(name)
             packet, _, overload = name.partition(".")
             op = getattr(getattr(torch.ops.aten, packet, None), overload or "default", None)
             if op is not None and name == "one_hot":
@@ -69,11 +75,12 @@ class Kernels:
                 library.impl(name, self._kernel(name, op, conditions), "BackendSelect", with_keyset=True)
 
     def _kernel(
-        self, name: str, op: Operator, conditions: Conditions, is_composite: bool = False
+        self, name: str, op: Operator, conditions: Conditions | None, is_composite: bool = False
     ) -> Callable[..., Any]:
         decomposition = torch_compat.decomposition_of(op)
         run = (lambda _, *args: decomposition(*args)) if is_composite else op.redispatch
         is_class_loss = name in catalogue.CLASS_LOSSES
+        is_loss = is_class_loss or name in catalogue.ELEMENTWISE_LOSSES
 
         def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
             here, onward, guards = self._here, keyset & AFTER_BACKEND_SELECT, None
@@ -87,7 +94,8 @@ class Kernels:
                     if guards:
                         here.is_busy = True
                         # On the host, a class loss's kernel checks its own targets.
-                        if not (is_class_loss and args[0].is_cpu) or guards.state.rerunning or guards.policy.intervenes:
+                        needs_no_guard = is_class_loss and args[0].is_cpu
+                        if conditions and (not needs_no_guard or guards.state.rerunning or guards.policy.intervenes):
                             given = guards.before(name, conditions, args)
                 except Exception as error:
                     contain(error, "guarding an op")
@@ -97,15 +105,15 @@ class Kernels:
                     result = run(onward, *given, **kwargs)
                 except (IndexError, RuntimeError) as error:
                     with contained("explaining a rejected op"):
-                        if guards:
+                        if guards and conditions:
                             guards.kernel_raised(name, conditions, given, error)
                     raise
                 try:
-                    if guards and is_class_loss and not guards.state.rerunning:
-                        if args[0].is_cpu:
+                    if guards and is_loss and not guards.state.rerunning:
+                        if is_class_loss and args[0].is_cpu:
                             guards.listener.saw_class_loss(args, result)
                         else:
-                            guards.class_loss_returned_on_device(args, result)
+                            guards.loss_returned(name, args, result)
                 except Exception as error:
                     contain(error, "guarding an op")
                 return result

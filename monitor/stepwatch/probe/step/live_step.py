@@ -66,6 +66,7 @@ class LiveStep(Progress[Batch], eq=False, kw_only=True):
     """For each update where optimizers take turns: the metric's name, and the range of `losses` that led to it."""
     unchecked_loss: Tensor | None = None
     """An evaluation's, where no loss module has made it. It is only recorded."""
+    has_computed_a_loss: bool = False
     target_weights: tuple[Tensor, ...] = ()
     """What each mean cross-entropy has divided by. It is 0 where every target is ignored."""
     loss_scale: Reading | None = None
@@ -158,6 +159,10 @@ class LiveStep(Progress[Batch], eq=False, kw_only=True):
 
     def note_unchecked_loss(self, loss: Tensor | None) -> None:
         self.unchecked_loss = loss
+
+    def note_computed_loss(self, loss: Tensor | None) -> None:
+        """Of two, neither is known to be the script's loss."""
+        self.unchecked_loss, self.has_computed_a_loss = None if self.has_computed_a_loss else loss, True
 
     def note_curve(self, optimizer: str, first: int, end: int) -> None:
         self.curves += ((OPTIMIZERS_LOSS + optimizer, first, end),)

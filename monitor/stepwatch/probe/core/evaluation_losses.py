@@ -1,0 +1,84 @@
+"""The loss of an evaluation, where a function computes it. Loose code is not followed there, so only kernels see it."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+import traceback
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stepwatch.probe.capture.tape import Tape
+from stepwatch.probe.core.steps import Steps
+from stepwatch.probe.guards.catalogue import ELEMENTWISE_LOSSES
+from stepwatch.probe.guards.kernels import KERNELS
+from stepwatch.probe.step.live_step import LiveStep
+
+NONE, MEAN = 0, 1
+"""Reductions, as a kernel is given them."""
+_SCALINGS = {"mul", "rmul", "div", "truediv", "itruediv", "mean"}
+_SEARCHED_CALLERS = 10
+_CROSS_ENTROPY = torch.nn.functional.cross_entropy.__code__
+
+
+class EvaluationLosses:
+    def __init__(self, steps: Steps) -> None:
+        self._tracker = steps.tracker
+        self._trained_with: str | None = None
+
+    def evaluation_begins(self) -> None:
+        """Watching a kernel costs time in training too, so it waits until the script shows that it evaluates."""
+        trained = self._tracker.trained_last
+        self._trained_with = _loss_function(trained.tape) if trained else None
+        if self._trained_with in ELEMENTWISE_LOSSES:
+            KERNELS.watch_loss(self._trained_with)
+
+    def saw_elementwise_loss(self, name: str, args: Sequence[Any], result: Tensor) -> None:
+        step, at = self._tracker.current, ELEMENTWISE_LOSSES[name]
+        if step and name == self._trained_with and self.evaluates(step):
+            # A sum would not be on the scale of the training's mean, if that is one.
+            step.note_computed_loss(result.detach().clone() if len(args) <= at or args[at] == MEAN else None)
+
+    def saw_class_loss(self, step: LiveStep, args: Sequence[Any], loss: Tensor, total_weight: Tensor) -> None:
+        reduction, trained = args[3], self._tracker.trained_last
+        if reduction == NONE:
+            step.note_computed_loss(None)
+            return
+        loss = loss.detach().clone()
+        if smoothing := _label_smoothing():
+            uniform = _against_uniform_targets(args[0].detach(), args[1], args[2], args[4])
+            loss = torch.lerp(loss, uniform / total_weight if reduction == MEAN else uniform, smoothing)
+        # A sum that the script will divide later is put on the scale of the training's mean.
+        divides = reduction != MEAN and trained and trained.target_weights
+        step.note_computed_loss(loss / total_weight if divides else loss)
+
+    def evaluates(self, step: LiveStep) -> bool:
+        return bool(step.called) and not step.in_training_mode and not self._tracker.looks_like_training(step)
+
+
+def _loss_function(tape: Tape) -> str | None:
+    """The name of the function whose result, perhaps scaled, was the whole loss."""
+    made: object = tape.last_scalar and tape.last_scalar[0]
+    for call in reversed(tape.calls):
+        if made in (call.results or ()):
+            name = getattr(call.callee(), "__name__", "")
+            if name.strip("_") not in _SCALINGS:
+                return name
+            made = call.operands[0]
+    return None
+
+
+def _label_smoothing() -> float:
+    """It is applied after the kernel, so only the caller's frame has it."""
+    callers = (frame for frame, _ in itertools.islice(traceback.walk_stack(sys._getframe()), _SEARCHED_CALLERS))
+    return next((float(frame.f_locals["label_smoothing"]) for frame in callers if frame.f_code is _CROSS_ENTROPY), 0)
+
+
+def _against_uniform_targets(log_scores: Tensor, targets: Tensor, weights: Tensor | None, ignored: int) -> Tensor:
+    classes = min(1, log_scores.dim() - 1)
+    if weights is not None:
+        log_scores = log_scores * weights.view(-1, *[1] * (log_scores.dim() - classes - 1))
+    return -log_scores.mean(classes).masked_fill_(targets == ignored, 0).sum()

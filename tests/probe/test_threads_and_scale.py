@@ -59,6 +59,25 @@ def test_models_that_train_side_by_side_are_untouched_and_never_read_by_another_
     assert watched.incidents == []
 
 
+def test_forward_passes_that_overlap_leave_the_recursion_limit_as_it_was(watch):
+    class Waits(nn.Linear):
+        def forward(self, entered, awaited):
+            entered.set()
+            assert awaited.wait(60)
+            return super().forward(torch.ones(1))
+
+    def train():
+        first_began, second_began, first_ended = (threading.Event() for _ in range(3))
+        with ThreadPoolExecutor(1) as pool:
+            second = pool.submit(lambda: first_began.wait(60) and Waits(1, 1)(second_began, first_ended))
+            Waits(1, 1)(first_began, second_began)
+            first_ended.set()
+            second.result()
+        return sys.getrecursionlimit()
+
+    assert sys.getrecursionlimit() == watch(train).result
+
+
 def test_each_thread_has_its_own_fault_reported(watch):
     def train():
         barrier, trials = threading.Barrier(3), [(network(), classification()) for _ in range(3)]

@@ -53,10 +53,7 @@ class ProgressMarker:
         self._memory = nbytes or 0
 
     def loading(self, steps: int, epoch: int | None, dataset: Reference | None, keys: Any) -> None:
-        if type(keys) is list and dataset and not dataset.subsets and {*map(type, keys)} == {int}:
-            samples = array("q", keys[:MOST_SAMPLES]).tobytes() if self._shows_samples and max(keys) < 2**63 else b""
-        else:
-            samples = _indices(dataset, keys) if self._shows_samples else b""
+        samples = _indices(dataset, keys) if self._shows_samples else b""
         self._packed, self._computing = (keys, samples), None
         self._put(LOADING, steps, epoch, False, True, samples)
 

@@ -20,6 +20,8 @@ from stepwatch.probe.runtime.torch_compat import is_compiling
 
 _FRAMES_OF_OURS = 50
 """Room for a guard or a measurement beneath the deepest frame of a model."""
+_raised_limits: set[int] = set()
+"""The recursion limit is the process's. A thread that finds it raised by another must not raise it further."""
 
 
 def hook_forward(patches: Patches, threads: Threads) -> None:
@@ -68,7 +70,9 @@ def _top_level(probe: Probe, injector: Injector | None, run: Function, callee: A
     policy, begun, limit = probe.policy, None, sys.getrecursionlimit()
     try:
         try:
-            sys.setrecursionlimit(limit + _FRAMES_OF_OURS)
+            if limit not in _raised_limits:
+                _raised_limits.add(limit + _FRAMES_OF_OURS)
+                sys.setrecursionlimit(limit + _FRAMES_OF_OURS)
             probe.state.enter(FORWARD)
             if injector:
                 args, kwargs = injector.arguments_for(callee, args, kwargs)

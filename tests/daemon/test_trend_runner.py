@@ -10,7 +10,7 @@ from stepwatch.daemon.ingest.intake import Intake
 from stepwatch.daemon.storage.store import Store
 from stepwatch.rules.trends.label_shift import LabelShift
 from stepwatch.schema.records import Envelope
-from support.records import a_run, a_step
+from support.records import a_fault, a_run, a_step
 
 
 def test_a_silent_process_is_forgotten_and_taken_up_again(monkeypatch):
@@ -32,6 +32,15 @@ def test_a_silent_process_is_forgotten_and_taken_up_again(monkeypatch):
 
 def diverging():
     return [a_step(number, loss=1.2 ** max(0, number - 200)) for number in range(1, 261)]
+
+
+@pytest.mark.parametrize(("spike_at", "opened"), [(50, ["divergence"]), (201, []), (255, [])])
+def test_the_growth_that_belongs_to_a_spike_is_no_further_warning(spike_at, opened):
+    run = a_run()
+    spike = a_fault(run, rule="loss-spike", severity="warning", step=spike_at)
+    with closing(Store(None)) as store:
+        receipt = Intake(store, []).accept(Envelope(run=run, process=run.id, steps=diverging(), incidents=[spike]))
+    assert [warning.rule for warning in receipt.warnings] == opened
 
 
 @pytest.mark.parametrize("method", ["__init__", "observe"])

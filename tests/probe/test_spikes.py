@@ -91,6 +91,28 @@ def test_a_leap_of_the_learning_rate_blames_no_sample(watch):
     assert "the learning rate rose from 0.01 to 3" in spike.summary
     assert "with the present weights it has" in explain(spike)
     assert "the weights that grew most" in explain(spike)
+    assert "the updates grew: from step 56 to 126 the weights moved by" in explain(spike)
+
+
+@pytest.mark.parametrize(
+    "rate_at",
+    [lambda step: 0.05 if step < 100 else -0.05, lambda step: 0.05 * 1.03 ** max(step - 80, 0)],
+    ids=["ascent", "growing rate"],
+)
+def test_a_loss_that_climbs_steadily_is_a_divergence_and_no_spike(watch, rate_at):
+    def train():
+        batches, model = loader_of(*readings(2400)), nn.Linear(6, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.05)
+        for step, (x, y) in enumerate(batches, 1):
+            optimizer.param_groups[0]["lr"] = rate_at(step)
+            optimizer.zero_grad()
+            (loss := F.mse_loss(model(x), y)).backward()
+            optimizer.step()
+            if loss > 1e12:
+                break
+
+    rules = [incident.rule for incident in watch(train).incidents]
+    assert "divergence" in rules and "loss-spike" not in rules
 
 
 def test_weights_that_go_wrong_for_only_some_samples_blame_none(watch):

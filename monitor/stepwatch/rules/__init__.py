@@ -36,6 +36,8 @@ class Rule(NamedTuple):
     """A replay must declare the range that the snapshot records."""
     shows_in_a_check: Literal["always", "until-a-sample-repeats"] | None = None
     """A check makes no update and gives some samples twice, which would make most warnings false."""
+    explained_by: tuple[str, ...] = ()
+    """The warnings that tell of the same event, so that a trend which begins about then is no news."""
     foretells: tuple[str, ...] = ()
     """The faults in which a warning's condition can end."""
 

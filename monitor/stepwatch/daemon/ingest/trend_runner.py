@@ -38,12 +38,7 @@ class Conditions:
         if not news:
             return [], []
         known = dict(stored)
-        # What follows from a fault is no news.
-        faults = [
-            incident.step
-            for incident in (*stored.values(), *envelope.incidents)
-            if rule_named(incident.rule).spreads and not incident.skipped_samples
-        ]
+        incidents = [*stored.values(), *envelope.incidents]
         changed: dict[str, Incident] = {}
         opened = []
         for step, rule, condition in news:
@@ -52,9 +47,7 @@ class Conditions:
             if identity in known:
                 if _update(known[identity], step, condition):
                     changed[identity] = known[identity]
-            elif condition is not ENDED and not any(
-                0 <= step.step - fault <= STEPS_BETWEEN_UPDATES for fault in faults
-            ):
+            elif condition is not ENDED and not any(_explains(incident, rule, step) for incident in incidents):
                 known[identity] = changed[identity] = _open(identity, envelope, step, rule, condition)
                 opened.append(known[identity])
         return list(changed.values()), opened
@@ -78,6 +71,14 @@ class Conditions:
 
 def _news(watchers: Watchers, steps: list[Step]) -> list[tuple[Step, Rule, Condition]]:
     return [(step, *news) for step in steps for news in watchers.observe(step)]
+
+
+def _explains(incident: Incident, rule: Rule, step: Step) -> bool:
+    """What follows from an incident is no news. A warning may have been raised some steps after its event."""
+    later = step.step - incident.step
+    if incident.rule in rule.explained_by:
+        return abs(later) <= STEPS_BETWEEN_UPDATES
+    return rule_named(incident.rule).spreads and not incident.skipped_samples and 0 <= later <= STEPS_BETWEEN_UPDATES
 
 
 def _open(identity: str, envelope: Envelope, step: Step, rule: Rule, condition: Condition) -> Incident:

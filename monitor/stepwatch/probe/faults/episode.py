@@ -27,6 +27,7 @@ class Episode:
     rate_before: float | None
     rate: float | None = None
     """The highest learning rate since."""
+    steps_at_that_rate: int = 0
     heights: list[Height] = field(default_factory=list)
     quiet: int = 0
     high_steps: int = 0
@@ -39,8 +40,9 @@ class Episode:
         self.heights.append(height)
         self.quiet = 0 if is_high else self.quiet + 1
         self.high_steps += is_high
-        if rate is not None:
-            self.rate = max(rate, self.rate or 0)
+        self.steps_at_that_rate += 1
+        if rate is not None and rate > (self.rate or 0):
+            self.rate, self.steps_at_that_rate = rate, 0
 
     def explain(self, incident: Incident) -> None:
         self.incident, self.is_explained = incident, True
@@ -77,6 +79,14 @@ class Episode:
     def has_climbed(self) -> bool:
         """Weights go wrong over several updates. A change that the script makes is there at once."""
         return max(self.losses) > 10 * abs(self.losses[0])
+
+    @property
+    def is_still_climbing(self) -> bool:
+        """Then it is no leap, but what the rule `divergence` is for."""
+        if self.rate_has_jumped:
+            return self.steps_at_that_rate < QUIET_STEPS
+        earlier = statistics.median(self.losses[-2 * QUIET_STEPS : -QUIET_STEPS])
+        return self.has_climbed and self.latest_loss > 2 * abs(earlier)
 
     def has_done_harm(self, level: Level, norms: Level, untrained: float) -> bool:
         """The loss has been well above an untrained model's, and is still many times what it was.

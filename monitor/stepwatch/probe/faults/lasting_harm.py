@@ -6,18 +6,40 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+from torch import Tensor
+
 from stepwatch.probe.capture.batches import Batch
 from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.diagnosis.spike import Height, Leap
 from stepwatch.probe.faults.check import Check
 from stepwatch.probe.faults.context import FaultContext
 from stepwatch.probe.faults.episode import Episode, raised
+from stepwatch.probe.sampling.sample import some_weights
 from stepwatch.probe.stats.transfers import Norms
 from stepwatch.rules.loop.loss_spike import RULE
 from stepwatch.text.explanation import rounded
 
+_LARGER_UPDATES = 3
 _MEND_THE_SCHEDULE = "check the schedule, and go back to a checkpoint from before the leap"
 _MEND_THE_STATE = "go back to a checkpoint from before the leap, then lower the learning rate or clip the gradients"
+
+
+class WeightValues(NamedTuple):
+    """A few thousand of the weights, as they were at one step."""
+
+    step: int
+    values: Tensor | None
+
+    @classmethod
+    def of(cls, check: Check) -> WeightValues:
+        return cls(check.step.number, some_weights(check.parameters))
+
+    def moved_since(self, earlier: WeightValues) -> float:
+        """As a share of their norm then. It waits for the device."""
+        now, then = self.values, earlier.values
+        if now is None or then is None or now.shape != then.shape:
+            return math.nan
+        return float((now.cpu() - then.cpu()).double().norm() / then.cpu().norm())
 
 
 class Reference(NamedTuple):
@@ -29,11 +51,15 @@ class Reference(NamedTuple):
     code: list[object]
     parameters: list[int]
     weights: Norms
+    values: WeightValues
+    earlier_values: WeightValues | None
 
     @classmethod
-    def of(cls, context: FaultContext, check: Check, height: Height) -> Reference:
+    def of(cls, context: FaultContext, check: Check, height: Height, earlier: Reference | None) -> Reference:
         batch, weights = next(iter(check.step.batches), None), context.readings.norms(check.parameters)
-        return cls(check.step.number, batch, height, _code(check), [*map(id, check.parameters)], weights)
+        parameters, values = [*map(id, check.parameters)], WeightValues.of(check)
+        earlier_values = earlier.values if earlier and earlier.parameters == parameters else None
+        return cls(check.step.number, batch, height, _code(check), parameters, weights, values, earlier_values)
 
 
 def explain(
@@ -68,8 +94,21 @@ def explain(
         f"the gradient norm reached {largest}; at step {reference.step} it was {rounded(then.norm)}"
     )
     if reference.parameters == [*map(id, check.parameters)] and reference.weights.ready:
+        _compare_the_updates(check, reference, finding)
         _name_the_layer(context, check, reference, finding)
     return finding
+
+
+def _compare_the_updates(check: Check, reference: Reference, finding: Finding) -> None:
+    if (first := reference.earlier_values) is None:
+        return
+    then, now = reference.values, WeightValues.of(check)
+    usual, moved = then.moved_since(first), now.moved_since(then)
+    if math.inf > moved > _LARGER_UPDATES * usual * max((now.step - then.step) / (then.step - first.step), 1):
+        finding.evidence.append(
+            f"the updates grew: from step {then.step} to {now.step} the weights moved by {rounded(moved)} times "
+            f"their norm, and from step {first.step} to {then.step} by {rounded(usual)} times"
+        )
 
 
 def _name_the_layer(context: FaultContext, check: Check, reference: Reference, finding: Finding) -> None:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-import time
 from collections.abc import Iterable
 
 from torch import Tensor
@@ -17,6 +16,7 @@ from torch.optim import Optimizer
 from stepwatch.probe.capture.models import parameters_of
 from stepwatch.probe.diagnosis import causes, nonfinite
 from stepwatch.probe.diagnosis.nonfinite import Diagnosis
+from stepwatch.probe.faults.budget import DiagnosisBudget
 from stepwatch.probe.faults.check import Check
 from stepwatch.probe.faults.context import FaultContext
 from stepwatch.probe.faults.suspect import Suspect
@@ -30,8 +30,6 @@ from stepwatch.text.explanation import listed, say
 LONGEST_BAD_STREAK = 20
 LONGEST_SCALER_STREAK = 40
 """By then the scaler has divided its scale by 10**12, so the scale is not the problem."""
-FREE_DIAGNOSES = 3
-DIAGNOSIS_BUDGET = 0.05
 
 
 class NonfiniteDetector:
@@ -42,8 +40,8 @@ class NonfiniteDetector:
         """A check has failed, so it wants to see the next that passes."""
         self._undecided: Check | None = None
         """Among ranks, the latest backward pass until its update."""
-        self._streak = self._scaler_streak = self._dismissed = self._diagnoses = 0
-        self._diagnosis_seconds, self._started = 0.0, time.monotonic()
+        self._streak = self._scaler_streak = self._dismissed = 0
+        self._budget = DiagnosisBudget(share=0.05)
         self._has_noted_harmless = False
 
     def passed(self, check: Check) -> None:
@@ -208,7 +206,7 @@ class NonfiniteDetector:
         has_update = suspect.check.gradients is not None and may_drop and not ending
         only_spoilt_buffers = bool(suspect.ruined) and suspect.check.gradients is None and not ending
         skipped = policy.skips and (has_update or only_spoilt_buffers)
-        affordable = not may_rerun or skipped or ending or persistent or self._can_afford_diagnosis()
+        affordable = not may_rerun or skipped or ending or persistent or self._budget.has_room
         if self._has_noted_harmless and not (affordable or suspect.bad_gradients or suspect.ruined):
             return None
         finding = None
@@ -243,8 +241,8 @@ class NonfiniteDetector:
         return incident
 
     def _diagnose(self, suspect: Suspect) -> Diagnosis:
-        check, started, diagnosis = suspect.check, time.monotonic(), suspect.undiagnosed()
-        with contained("diagnosing a NaN"), self._context.reports.claims.board.busy():
+        check, diagnosis = suspect.check, suspect.undiagnosed()
+        with self._budget.spending(), contained("diagnosing a NaN"), self._context.reports.claims.board.busy():
             scene = self._context.scene(check.step, check.tape)
             is_uncopied = suspect.weights is not None and not suspect.weights.is_whole
             if (self._context.readings.may_lag or is_uncopied) and any(map(has_nonfinite, check.parameters)):
@@ -252,13 +250,7 @@ class NonfiniteDetector:
                 diagnosis = nonfinite.diagnose_late(scene, suspect.symptom(), why)
             else:
                 diagnosis = nonfinite.diagnose(scene, check.goal, suspect.symptom())
-        self._diagnoses += 1
-        self._diagnosis_seconds += time.monotonic() - started
         return diagnosis
-
-    def _can_afford_diagnosis(self) -> bool:
-        allowed = DIAGNOSIS_BUDGET * (time.monotonic() - self._started)
-        return self._diagnoses < FREE_DIAGNOSES or self._diagnosis_seconds < allowed
 
     def _note_harmless(self, what: str, step: LiveStep) -> None:
         if not self._has_noted_harmless:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-import time
 from collections import deque
 from collections.abc import Iterator
 
@@ -18,6 +17,7 @@ from stepwatch.probe.diagnosis.outliers import Outlier, Outliers
 from stepwatch.probe.diagnosis.ownership import ownership_of
 from stepwatch.probe.diagnosis.spike import Experiments, Height, Leap, name_holders, name_samples
 from stepwatch.probe.faults import lasting_harm
+from stepwatch.probe.faults.budget import DiagnosisBudget
 from stepwatch.probe.faults.check import Check
 from stepwatch.probe.faults.context import FaultContext
 from stepwatch.probe.faults.episode import Episode, raised
@@ -34,8 +34,6 @@ FIRST_BLOCK, BLOCK = 8, 32
 LOSS_MARGIN, NORM_MARGIN = 1.5, 3
 STEPS_BETWEEN_REFERENCES = 256
 DOUBTFUL_STEPS = 500
-FREE_DIAGNOSES = 3
-DIAGNOSIS_BUDGET = 0.01
 _MEND_THE_DATA = "mend or remove the data that stands out, or leave its samples out with --exclude"
 
 
@@ -45,7 +43,7 @@ class SpikeDetector:
         self._ordinary: deque[tuple[float, float]] = deque(maxlen=WINDOW)
         self.note_ordinary = self._ordinary.append
         """Takes a loss and a gradient norm that are under the bars. It runs no Python."""
-        self._diagnoses, self._diagnosis_seconds, self._started = 0, 0.0, time.monotonic()
+        self._budget = DiagnosisBudget(share=0.01)
         self._begin_job()
 
     def _begin_job(self) -> None:
@@ -95,7 +93,7 @@ class SpikeDetector:
     def _take_reference(self, check: Check, height: Height) -> None:
         step, known = check.step, self._reference
         if known is None or step.number >= min(2 * known.step, known.step + STEPS_BETWEEN_REFERENCES):
-            self._reference = lasting_harm.Reference.of(self._context, check, height)
+            self._reference = lasting_harm.Reference.of(self._context, check, height, known)
 
     def _follow(self, check: Check, height: Height, is_unusual: bool) -> None:
         step = check.step
@@ -108,7 +106,9 @@ class SpikeDetector:
             episode.heights.pop()
         classes = step.labels.classes if step.labels else None
         untrained = max(self._loss.start, math.log(classes or 1))
-        if not episode.was_harmful and episode.has_done_harm(self._loss, self._norm, untrained):
+        is_harmful = not episode.was_harmful and episode.has_done_harm(self._loss, self._norm, untrained)
+        # Only an incident of this rule makes `recover` roll back.
+        if is_harmful and (self._policy.recovers or not episode.is_still_climbing):
             episode.note_harm(self._judge_harm(check, height, episode))
             if episode.incident:
                 self._policy.note_trouble(Trouble(episode.incident, step, None, episode.began))
@@ -193,17 +193,12 @@ class SpikeDetector:
     @contextlib.contextmanager
     def _experiments(self, check: Check, leap: Leap) -> Iterator[Experiments | None]:
         """None where they have had their share of the run's time, or the weights have since been updated."""
-        context, started = self._context, time.monotonic()
-        is_within_budget = self._diagnosis_seconds < DIAGNOSIS_BUDGET * (started - self._started)
-        if self._is_late(check) or not (self._policy.recovers or self._diagnoses < FREE_DIAGNOSES or is_within_budget):
+        context = self._context
+        if self._is_late(check) or not (self._policy.recovers or self._budget.has_room):
             yield None
             return
-        try:
-            with context.reports.claims.board.busy():
-                yield Experiments(context.scene(check.step, check.tape), check.goal, leap, _scale(check))
-        finally:
-            self._diagnoses += 1
-            self._diagnosis_seconds += time.monotonic() - started
+        with self._budget.spending(), context.reports.claims.board.busy():
+            yield Experiments(context.scene(check.step, check.tape), check.goal, leap, _scale(check))
 
     def _is_late(self, check: Check) -> bool:
         """With `sync` off, a device's step is read some updates later."""

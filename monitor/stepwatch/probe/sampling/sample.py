@@ -126,11 +126,15 @@ class Sample:
 
     def before_update(self, optimizer: Optimizer) -> None:
         if self.graph and self.graph.leaves:
-            self._weights_before = _some_weights(optimizer)
+            self._weights_before = some_weights(parameters_of(optimizer))
 
     def after_update(self, optimizer: Optimizer) -> None:
         before, self._weights_before = self._weights_before, None
-        if before is not None and (after := _some_weights(optimizer)) is not None and after.shape == before.shape:
+        if (
+            before is not None
+            and (after := some_weights(parameters_of(optimizer))) is not None
+            and after.shape == before.shape
+        ):
             self._update_ratio = self._readings.scalar((after - before).norm() / before.norm())
 
     def take_graph_facts(self) -> Graph | None:
@@ -163,8 +167,8 @@ class Sample:
         }
 
 
-def _some_weights(optimizer: Optimizer) -> Tensor | None:
-    matrices = [p for p in parameters_of(optimizer) if p.dim() > 1]
+def some_weights(parameters: Sequence[Tensor]) -> Tensor | None:
+    matrices = [p for p in parameters if p.dim() > 1]
     weights = [w for p in matrices[:: len(matrices) // _WEIGHTS_COMPARED + 1] if (w := readable(p)) is not None]
     chosen = [subsample(weight, 512).float() for weight in weights if weight.device == weights[0].device]
     return torch.cat(chosen) if chosen else None

@@ -16,6 +16,7 @@ RULE = Rule(
     "divergence",
     "warning",
     "lower the learning rate or check its schedule, and clip the gradients",
+    explained_by=("loss-spike",),
     foretells=NONFINITE,
 )
 

@@ -42,7 +42,7 @@ START_SECONDS = 60
 MSGPACK = "application/msgpack"
 PAST_DAMAGE = (
     "the database was damaged, so records may be missing; the damaged file is kept as stepwatch-damaged-*.db "
-    "in the daemon's home, and deleting it ends this notice"
+    "in the daemon's data directory, and deleting it ends this notice"
 )
 T = TypeVar("T")
 Identified = TypeVar("Identified", Incident, RunSummary)

@@ -81,7 +81,9 @@ class Limits(Struct, frozen=True, kw_only=True):
 
 
 _TYPES = {field.name: field.type for field in msgspec.structs.fields(Settings)}
-WEBHOOK_IGNORED = "stepwatch: a daemon with another home ignores this webhook; use `stepwatch daemon --webhook` there"
+WEBHOOK_IGNORED = (
+    "stepwatch: a daemon with another data directory ignores this webhook; use `stepwatch daemon --webhook` there"
+)
 _TABLES = ("valid", "rules")
 _CHOICES = "STEPWATCH_CHOICES"
 
@@ -205,7 +207,7 @@ def _checked_exclusions(value: object, where: str) -> tuple[str, ...]:
 
 def _checked_table(key: str, value: object, where: str) -> dict[str, Any]:
     """A table in the file; NAME=VALUE,NAME=VALUE in a flag or a variable."""
-    form = "field=low..high" if key == "valid" else "rule=off, or rule=N for N times the usual evidence (0.1 to 1000)"
+    form = "field=low..high" if key == "valid" else "rule=off, or rule=N (0.1 to 1000), where 2 is half as sensitive"
     try:
         if isinstance(value, str):
             pairs = (entry.rsplit("=", 1) for entry in value.split(",") if entry)

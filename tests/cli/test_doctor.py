@@ -55,5 +55,5 @@ def test_a_home_that_cannot_be_written_fails_and_the_users_name_is_left_out(tmp_
     (tmp_path / "file").touch()
     monkeypatch.setenv("STEPWATCH_HOME", str(tmp_path / "file" / "home"))
     check = machine.home_is_writable()
-    assert str(check).startswith(f"failed    home: cannot write to {Path('~', 'file', 'home')} (")
+    assert str(check).startswith(f"failed    data directory: cannot write to {Path('~', 'file', 'home')} (")
     assert findings.summary([check, findings.Check("NVML", "not run", "")]) == "0 passed, 1 failed, 1 not run"

@@ -84,7 +84,7 @@ def test_an_image_is_shown_beside_a_normal_one_with_its_nans_marked(faults, visi
     page = visit(f"/incident?id={faults['image'].id[:6]}")
     cards = page.locator(".cards article")
     expect(cards.locator(".line")).to_have_text(
-        [re.compile(r"sample 10\s*row 2\s*✕ guilty"), re.compile(r"sample 8\s*row 0\s*normal")]
+        [re.compile(r"sample 10\s*row 2\s*✕ the cause"), re.compile(r"sample 8\s*row 0\s*normal")]
     )
     marked = marked_pixels(cards.first.locator("img"))
     height, width = marked.shape

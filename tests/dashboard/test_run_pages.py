@@ -129,7 +129,9 @@ def test_a_comparison_has_validation_final_values_settings_and_source(feed, visi
     expect(page.locator(".compared tr", has_text="mean validation loss").locator("td")).to_have_text(["0.75", "1.5"])
     expect(page.locator(".compared tr", has_text="args.note")).to_contain_text("<img src=x")
     expect(page.locator(".difference .good")).to_have_text(f"+b = {HOSTILE!r}")
-    expect(page.locator(".difference")).to_contain_text("The runs part at step 7: the loss was 0.125, now 1.125")
+    expect(page.locator(".difference")).to_contain_text(
+        "The runs first differ at step 7: the loss was 0.125, now 1.125"
+    )
 
 
 def test_a_run_shows_its_time_left_and_a_sweep_its_trials(feed, visit):
@@ -220,7 +222,7 @@ def test_zooming_into_steps_that_the_daemon_has_thinned_says_so(site, feed, visi
     finally:
         site.home.limits.unlink()
     page = visit(f"/run?id={run.id}&steps=1200-1300")
-    expect(page.locator(".notice")).to_contain_text("These steps were thinned")
+    expect(page.locator(".notice")).to_contain_text("These steps were downsampled")
     expect_axis(chart(page, "Loss"), "Y", "to 900")
     expect(chart(page, "Loss").locator(".title")).to_contain_text(re.compile(r"1 in steps [\d,]+ to [\d,]+"))
     expect(chart(page, "Gradient norm").locator(".title")).to_contain_text(re.compile(r"mean \d+ in steps"))
@@ -434,11 +436,11 @@ def test_a_page_says_that_the_daemon_is_away_and_recovers(site, feed, visit):
     page.get_by_text("Log scale").click()
     expect_axis(chart(page, "Field x8"), "Y", "log scale")
     site.stop_daemon()
-    expect(page.get_by_role("alert")).to_contain_text("The daemon is away")
+    expect(page.get_by_role("alert")).to_contain_text("The daemon cannot be reached")
     run.client = site.client()
     run.steps([11])
     expect(page.locator(".figures")).to_contain_text("step 11")
-    expect(page.get_by_text("The daemon is away")).to_have_count(0)
+    expect(page.get_by_text("The daemon cannot be reached")).to_have_count(0)
     expect_axis(chart(page, "Field x8"), "Y", "log scale")
 
 

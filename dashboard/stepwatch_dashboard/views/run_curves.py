@@ -23,7 +23,7 @@ def show_curves(scope: Scope) -> None:
     training, evaluation = scope.read("curves"), scope.read("curves", phase="eval")
     charts = {title: [Line("training", training, name)] for name, title in TITLES.items()}
     charts[TITLES["loss"]].append(Line(VALIDATION, evaluation, "loss"))
-    timing = [Line("step", training, "seconds"), Line("waiting for data", training, "data_seconds")]
+    timing = [Line("total", training, "seconds"), Line("waiting for data", training, "data_seconds")]
     del charts[TITLES["seconds"]]
     metrics = scope.read("metrics")
     if optimizers := [name for name in metrics.series.names if name.startswith(OPTIMIZERS_LOSS)]:
@@ -49,7 +49,7 @@ def show_curves(scope: Scope) -> None:
         markup.notice("Nothing was recorded in these steps.")
     elif width > 1 and (scope.window.last - scope.window.first) / width < scope.window.most / 4:
         markup.notice(
-            f"These steps were thinned to save disk space. Each point stands for up to {width:,} steps, "
+            f"These steps were downsampled to save disk space. Each point stands for up to {width:,} steps, "
             "and its band keeps their extremes."
         )
 
@@ -57,7 +57,7 @@ def show_curves(scope: Scope) -> None:
 def show_inputs(scope: Scope) -> None:
     charts = _both_phases(scope, scope.read("inputs"), "inputs", "Field")
     charts["Model output"] = [Line("training", scope.read("curves"), "output")]
-    markup.title("", "Each band spans the least to the greatest value in the batch. The line is the mean.")
+    markup.title("", "Each band reaches from the minimum to the maximum of the batch. The line is the mean.")
     if not curves.draw_all(charts, scope.axis, scope.look):
         markup.notice("No batch was recorded in these steps.")
 

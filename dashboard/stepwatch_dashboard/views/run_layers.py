@@ -83,7 +83,7 @@ def show(scope: Scope) -> None:
         if names := [name for name in shown.names if name in usual and wanted in name.casefold()]:
             _heat_map(shown, names, usual, _verdict(whole, usual), scope.axis)
         else:
-            markup.notice("No such layer was measured in these steps. Layers are sampled, so try a wider range.")
+            markup.notice("No such layer was recorded in these steps. Try a wider range.")
     with room:
         peaks = _headroom(activations, [name for name in activations.names if wanted in name.casefold()])
         markup.show("run.html", "headroom", sorted(peaks, key=lambda room: room.factor)[:HEADROOM_ROWS])
@@ -177,7 +177,7 @@ def _heat_map(series: Series, names: list[str], usual: dict[str, float], verdict
     broken = [cell for cell in cells if cell["broken"]]
     markup.title("Growth", verdict, "◆ NaN or Inf" if broken else "")
     axis.draw("layers", layers, 110 + len(rows) * (26 if len(rows) < 16 else 15), cells=cells, broken=broken)
-    remark = "Layers are sampled, and blank steps have no sample."
+    remark = "Layers are recorded only on some steps. Each colour lasts until the next reading."
     if (per_row := max(map(len, rows.values()))) > 1:
         remark += f" Each row shows the worst of {per_row} neighbouring layers; filter by name to see them apart."
     markup.title("", remark)

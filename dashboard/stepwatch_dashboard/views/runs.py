@@ -34,7 +34,7 @@ def page(client: Client) -> None:
     names = {run.id: f"{run.id[:6]} {run.name}" for run in runs.values()}
     names |= compare.names_of([*runs.values()][:RUNS_SEARCHED_FOR_SETTINGS])
     with st.container(key="finding", horizontal=True, vertical_alignment="bottom"):
-        hint = "Name, state, owner, finding, or a setting: lr=0.01"
+        hint = "Name, state, owner, incident, or a setting: lr=0.01"
         words = st.text_input("Search", placeholder=hint, **address.text("search")).casefold().split()
         states = st.multiselect("State", placeholder="Any", width=220, **address.some_of("state", get_args(State)))
         group, order, descending = _choose_order(verdicts)

@@ -34,7 +34,6 @@ from stepwatch.transport import services
 
 _SHOWN = 10
 _SHARE_OF_A_BUG = 0.05
-_PURPOSES = {"train": "training", "eval": "evaluation"}
 
 
 def check_script(words: list[str], valid: str, *, ask: bool, batches: int | None) -> CheckResult:
@@ -160,7 +159,7 @@ def _causes(kind: str, found: list[BadSample], result: CheckResult) -> Iterator[
             1 + len(others),
             f" of {result.datasets[first.dataset].kind}" if first.dataset is not None else "",
         )
-        yield f"{kind}[{first.rule}] in {count:,} {_PURPOSES[first.phase]} sample{'s' * (count > 1)}{where}"
+        yield f"{kind}[{first.rule}] in {count:,} {sample_list.PURPOSES[first.phase]} sample{'s' * (count > 1)}{where}"
         for each in itertools.islice([first, *others], _SHOWN):
             sample = each.name if each.sample is None else f"{each.sample} ({each.name})" if each.name else each.sample
             yield f"  sample {sample}: {each.summary}"
@@ -177,7 +176,7 @@ def _place_and_fix(remark: Remark) -> Iterator[str]:
 
 
 def _coverage(dataset: CheckedDataset) -> str:
-    purpose = f" ({' and '.join(map(_PURPOSES.__getitem__, dataset.phases))})" if dataset.phases else ""
+    purpose = f" ({' and '.join(map(sample_list.PURPOSES.__getitem__, dataset.phases))})" if dataset.phases else ""
     text = f"{dataset.kind}{purpose}: checked {dataset.checked:,}"
     text += " samples" if dataset.length is None else f" of {dataset.length:,} samples"
     if dataset.only_loaded:

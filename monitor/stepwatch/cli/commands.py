@@ -15,7 +15,7 @@ from stepwatch.cli.daemon import daemon
 from stepwatch.cli.diff import diff, trials
 from stepwatch.cli.doctor import doctor
 from stepwatch.cli.samples import samples
-from stepwatch.cli.shared import AsJson, named, print_json, read_records
+from stepwatch.cli.shared import RUN_HELP, AsJson, named, print_json, read_records
 from stepwatch.cli.wait import wait
 from stepwatch.errors import StepwatchError
 from stepwatch.home import spool
@@ -32,7 +32,6 @@ app = typer.Typer(
 app.add_typer(daemon, name="daemon")
 app.add_typer(alerts, name="alerts")
 
-RUN_HELP = "A run's id, the first characters of its id, or `last`."
 IncidentId = Annotated[
     str, typer.Argument(metavar="ID", help="An incident's id, the first characters of its id, or `last`.")
 ]

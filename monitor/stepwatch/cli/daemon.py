@@ -47,7 +47,7 @@ def daemon_status() -> None:
     """Show whether the daemon is running. The exit status is 1 if it is not."""
     client = Client.find(Home.current())
     if client is None and (holder := lease.holder_elsewhere(Home.current())):
-        print(printable(f"the daemon is running on {holder.host}, and follows this home's spool"))
+        print(printable(f"the daemon is running on {holder.host}, and reads this data directory's spool"))
         from stepwatch.daemon.storage import database
 
         if database.damaged_copies(Home.current().database):

@@ -9,7 +9,7 @@ from typing import Annotated
 import msgspec
 import typer
 
-from stepwatch.cli.shared import AsJson, named, print_json, reader
+from stepwatch.cli.shared import RUN_HELP, AsJson, RunOrLast, named, print_json, reader
 from stepwatch.errors import StepwatchError
 from stepwatch.report import wording
 from stepwatch.report.readings import final_values
@@ -18,12 +18,10 @@ from stepwatch.schema.summaries import Difference, Side
 from stepwatch.text import differences
 from stepwatch.text.explanation import number, printable
 
-_RUN = "A run's id, the start of one, or `last`."
-
 
 def diff(
     first: Annotated[
-        str | None, typer.Argument(metavar="[RUN]", help=f"{_RUN} Add :N for its trial N.", show_default=False)
+        str | None, typer.Argument(metavar="[RUN]", help=f"{RUN_HELP} Add :N for its trial N.", show_default=False)
     ] = None,
     second: Annotated[str, typer.Argument(metavar="[RUN]", help="The run to compare it with.")] = "last",
     as_json: AsJson = False,
@@ -42,7 +40,7 @@ def diff(
         print(printable("\n".join(_lines(found, finals))))
 
 
-def trials(run: Annotated[str, typer.Argument(metavar="[RUN]", help=_RUN)] = "last", as_json: AsJson = False) -> None:
+def trials(run: RunOrLast = "last", as_json: AsJson = False) -> None:
     """List the trials of a sweep that ran in one process, with the settings that differ."""
     from stepwatch.cli.tables import print_trials
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shlex
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -11,7 +10,7 @@ import msgspec
 
 from stepwatch import sandbox
 from stepwatch.cli.check import check
-from stepwatch.cli.rerunning import ONE_RANK, get_consent, without_launcher
+from stepwatch.cli.rerunning import ONE_RANK, as_typed, get_consent, without_launcher
 from stepwatch.cli.supervise import launching
 from stepwatch.client import NotFound, pick
 from stepwatch.errors import StepwatchError
@@ -60,9 +59,7 @@ def replay(
         raise StepwatchError(f"this snapshot {why}; name the script yourself: stepwatch replay ID -- train.py [args]")
     command = without_launcher(command)
     say(
-        printable(
-            f"stepwatch: replay runs your script up to its training loop, in {directory}:\n  {shlex.join(command)}"
-        )
+        printable(f"stepwatch: replay runs your script up to its training loop, in {directory}:\n  {as_typed(command)}")
     )
     environment = (launch.environment if launch else {}) | services.unwatched_environment()
     environment |= ONE_RANK if incident.ranks else {}

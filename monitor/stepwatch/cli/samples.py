@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from stepwatch.cli.shared import AsJson, named, print_json, reader
+from stepwatch.cli.shared import AsJson, RunOrLast, named, print_json, reader
 from stepwatch.errors import StepwatchError
 from stepwatch.report.wording import NO_SAMPLES
 from stepwatch.schema.records import Phase
@@ -19,12 +19,14 @@ _STEPS = re.compile(r"([0-9]{1,18})(?:\s*-\s*([0-9]{1,18}))?")
 
 
 def samples(
-    run: Annotated[str, typer.Argument(metavar="[RUN]", help="A run's id, the start of one, or `last`.")] = "last",
+    run: RunOrLast = "last",
     steps: Annotated[
         str | None, typer.Option(metavar="A-B", help="One step, or a range such as 100-120. By default, all.")
     ] = None,
     rank: Annotated[int | None, typer.Option(min=0, max=2**31, metavar="N", help="Only this rank.")] = None,
-    evaluation: Annotated[bool, typer.Option("--eval", help="The evaluation batches that followed them.")] = False,
+    evaluation: Annotated[
+        bool, typer.Option("--eval", help="List the evaluation batches after these steps instead.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """List the samples that each training step used."""

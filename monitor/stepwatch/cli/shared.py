@@ -16,6 +16,8 @@ from stepwatch.text.explanation import printable, say
 if TYPE_CHECKING:
     from stepwatch.daemon.offline import OfflineReader
 
+RUN_HELP = "A run's id, the first characters of its id, or `last`."
+RunOrLast = Annotated[str, typer.Argument(metavar="[RUN]", help=RUN_HELP)]
 AsJson = Annotated[bool, typer.Option("--json", help="Print only JSON on stdout, for use in scripts.")]
 Webhook = Annotated[str | None, typer.Option(metavar="URL", help="Send each incident to this webhook URL.")]
 

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from stepwatch.cli.shared import AsJson, named, print_json, quiet_reader, reader
+from stepwatch.cli.shared import AsJson, RunOrLast, named, print_json, quiet_reader, reader
 from stepwatch.client import Client, DaemonUnavailable
 from stepwatch.home.paths import Home
 from stepwatch.schema.records import Incident
@@ -23,10 +23,10 @@ TIMED_OUT = 124
 
 
 def wait(
-    run: Annotated[str, typer.Argument(metavar="[RUN]", help="A run's id, the start of one, or `last`.")] = "last",
+    run: RunOrLast = "last",
     seen: Annotated[
         int | None,
-        typer.Option(min=0, metavar="N", help="You know the run's first N incidents. By default, all that it has now."),
+        typer.Option(min=0, metavar="N", help="Skip the run's first N incidents. By default, all that it has now."),
     ] = None,
     timeout: Annotated[
         float | None, typer.Option(min=0, metavar="SECONDS", help=f"Give up after this time, with status {TIMED_OUT}.")

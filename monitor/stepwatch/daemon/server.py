@@ -80,10 +80,10 @@ class Daemon:
             parts = Parts(home, store, intake, spool_reader, upkeep, alerts, memory_outbox, liveness, metrics)
             server = _server(create_app(parts, Authenticator(token, host), self._touch, self._stopping.set))
             chores: list[tuple[float, str, Callable[[], object]]] = [
-                (ROUND_SECONDS, "following the spool", lambda: self._look_round(parts)),
+                (ROUND_SECONDS, "reading the spool", lambda: self._look_round(parts)),
                 (CHECKPOINT_SECONDS, "writing the database", store.checkpoint),
                 (RETRY_SECONDS, "storing faults", lambda: try_each(intake.accept, memory_outbox.faults())),
-                (TIDY_SECONDS, "tidying the home", upkeep.tidy),
+                (TIDY_SECONDS, "applying the disk limits", upkeep.tidy),
             ]
             for seconds, activity, chore in chores:
                 self._repeat(stack, seconds, activity, functools.partial(store.repairing, chore))
@@ -91,7 +91,7 @@ class Daemon:
             stack.enter_context(services.announced(home, "daemon", _url(listener, to_connect=True), token))
             log.info("the daemon for %s listens on %s", home.root, _url(listener, to_connect=False))
             if is_on_network(home.root):
-                log.info("the home is on a network file system, so the database keeps a rollback journal")
+                log.info("the data directory is on a network file system, so the database keeps a rollback journal")
             server.run([listener])
         if self._failure:
             raise self._failure

@@ -27,7 +27,9 @@ class Upkeep:
             tidying.tidy_files(self._home, limits)
             is_within = retention.tidy(self._store, limits.history_mb * 1e6)
             if self._was_within and not is_within:
-                log.warning("the database exceeds history_mb with nothing left to thin; see `stepwatch prune --help`")
+                log.warning(
+                    "the database exceeds history_mb with nothing left to downsample; see `stepwatch prune --help`"
+                )
             self._was_within = is_within
         return {
             "history_bytes": retention.used_bytes(self._store),

@@ -29,9 +29,11 @@ def home_is_writable() -> Check:
     try:
         root = Home.current().prepare().root
     except StepwatchError as error:
-        return Check("home", "failed", str(error))
+        return Check("data directory", "failed", str(error))
     kind = "on a network file system" if is_on_network(root) else "on a local disk"
-    return Check("home", "passed", f"{root} is writable, {kind}, with {size_text(shutil.disk_usage(root).free)} free")
+    return Check(
+        "data directory", "passed", f"{root} is writable, {kind}, with {size_text(shutil.disk_usage(root).free)} free"
+    )
 
 
 def own_daemon_answers() -> Check:

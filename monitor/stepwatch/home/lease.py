@@ -65,7 +65,7 @@ class Lease:
             os.utime(self._path)
         except OSError as error:
             if error.errno in (errno.ENOENT, errno.ESTALE):
-                raise LeaseLost("another daemon has taken over this home") from None
+                raise LeaseLost("another daemon has taken over this data directory") from None
             raise
         self._renewed_at = time.time()
 

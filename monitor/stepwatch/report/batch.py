@@ -104,7 +104,7 @@ def _names(manifest: Manifest, guilty: list[int], indices: dict[int, int]) -> di
 
 def _verdict(manifest: Manifest, accused: list[int]) -> str:
     if manifest.incident.suspects:
-        return "none proved guilty" + (
+        return "none is proved to be the cause" + (
             "; the suspect is a guess" if len(accused) == 1 else "; the suspects are a guess"
         ) * bool(accused)
     if accused:

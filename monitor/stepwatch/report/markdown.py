@@ -37,7 +37,7 @@ def as_markdown(detail: IncidentDetail, lead_up: LeadUp, batch: BatchView | str)
         lines = [f"{moment(other)}: {other.severity}[{other.rule}] {other.summary}" for other in detail.earlier]
         sections += ["## Earlier in this run", _code("\n".join(lines))]
     if stretches := [stretch for stretch in lead_up.curves.stretches if stretch.first <= incident.step]:
-        sections += ["## Lead-up", "The highest values in each range of steps.", _table(stretches)]
+        sections += ["## Steps before it", "The highest values in each range of steps.", _table(stretches)]
     described = batch if isinstance(batch, str) else "\n".join(f"field {n}: {t}, {s}" for n, t, s in batch.fields)
     return "\n\n".join([*sections, "## Batch", _code(described)]) + "\n"
 

@@ -11,7 +11,7 @@ from stepwatch.text.explanation import number
 QUIET_SECONDS = 60
 NO_SAMPLES = (
     'no samples are recorded for these steps. None are kept with capture = "none", without a DataLoader, '
-    "for a stream whose batches hold no key, or for old steps that were thinned to save disk space"
+    "for a stream whose batches hold no key, or for old steps that were downsampled to save disk space"
 )
 
 
@@ -49,7 +49,7 @@ def time_left(verdict: Verdict) -> str:
 def parting(difference: Difference) -> str:
     if found := difference.parting:
         steps = f"step {found.step:,}" + (f" and step {found.second_step:,}" * (found.second_step != found.step))
-        return f"the runs part at {steps}: {found.summary}"
+        return f"the runs first differ at {steps}: {found.summary}"
     if not difference.steps_compared:
         return "the runs have no step in common to compare"
     return f"the runs agree in the {difference.steps_compared:,} steps that were compared"

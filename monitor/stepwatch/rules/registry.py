@@ -10,6 +10,7 @@ from types import ModuleType
 
 from stepwatch import rules
 from stepwatch.rules import Rule
+from stepwatch.text.explanation import in_one_line
 
 
 def detectors(package: ModuleType) -> dict[Rule, type]:
@@ -33,7 +34,7 @@ def reference() -> str:
         return textwrap.fill(text, 100, initial_indent="  ", subsequent_indent="  ", break_on_hyphens=False)
 
     entries = (
-        f"{rule.name} ({rule.severity})\n{paragraph(text)}\n{paragraph('fix: ' + '; '.join(rule.advice.splitlines()))}"
+        f"{rule.name} ({rule.severity})\n{paragraph(text)}\n{paragraph('fix: ' + in_one_line(rule.advice))}"
         for rule, text in explanations().items()
     )
     return "\n\n".join(entries)

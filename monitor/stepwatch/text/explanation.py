@@ -60,7 +60,7 @@ def op_and_module(incident: Incident) -> str:
 
 def samples_text(incident: Incident) -> str | None:
     if incident.suspects:
-        return f"a guess, likeliest first, as none could be proved guilty: {listed('sample', incident.suspects)}"
+        return f"the cause could not be proved; a guess, likeliest first: {listed('sample', incident.suspects)}"
     if not incident.rows and incident.sample_names and not incident.samples:
         return f"it was reading {_some(incident.sample_names)}"
     if not incident.rows:
@@ -85,7 +85,7 @@ def facts(incident: Incident) -> list[str]:
     if origin := other_origin(incident):
         lines.insert(0, f"it arose at {origin.file}:{origin.line}  {origin.source}".rstrip())
     if incident.presumed and incident.resolved_at is None:
-        lines.insert(0, "this is presumed from the silence, and not confirmed")
+        lines.insert(0, "this is presumed from the missing heartbeats, and not confirmed")
     if incident.symptom:
         lines.append(f"it showed as {incident.symptom}")
     if incident.caused_by:
@@ -95,7 +95,7 @@ def facts(incident: Incident) -> list[str]:
     if incident.warned_by:
         lines.append(f"it came after {listed('warning', [warning[:8] for warning in incident.warned_by])}")
     if incident.superseded:
-        lines.append("this is withdrawn, since word has come of how the run ended")
+        lines.append("this is withdrawn, because it is now known how the run ended")
     elif incident.resolved_at is not None:
         lines.append(f"the condition ended at step {incident.resolved_at}")
     if incident.occurrences > 1:
@@ -126,6 +126,11 @@ def _saved_weights(incident: Incident) -> Iterator[str]:
         yield f"the last checkpoint without NaN is {short_path(path)}, saved at step {weights.last_checkpoint_step}"
     if ruined := [*map(short_path, weights.ruined_checkpoints)]:
         yield f"{listed('checkpoint', ruined)} {'was' if len(ruined) == 1 else 'were'} saved with NaN or Inf weights"
+
+
+def in_one_line(advice: str) -> str:
+    """An indented line is code that belongs to the line before it."""
+    return re.sub(r"\n +", " ", advice).replace("\n", "; ")
 
 
 def listed(noun: str, items: Sequence[object]) -> str:

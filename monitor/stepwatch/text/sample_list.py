@@ -16,7 +16,7 @@ from stepwatch.schema.records import Phase, valid_text
 from stepwatch.text.explanation import printable
 
 TITLE = "# Samples to leave out of a run: stepwatch run --exclude THIS_FILE train.py\n"
-_PURPOSES: dict[Phase, str] = {"train": "training", "eval": "evaluation"}
+PURPOSES: dict[Phase, str] = {"train": "training", "eval": "evaluation"}
 _HEADING = re.compile(r"# (training|evaluation) dataset: ([^,\s]+)(?:, (\d+) samples)?")
 _COLUMN_TITLE = re.compile(r"((bad|sample|file)[ _]?)?(index|indices|idx|id|key|name|path|file|sample)s?", re.I)
 _MOST_TITLE_LINES = 5
@@ -47,7 +47,7 @@ class Section:
 
 
 def heading(phase: Phase, dataset: DatasetLabel) -> str:
-    return f"# {_PURPOSES[phase]} dataset: {dataset}\n"
+    return f"# {PURPOSES[phase]} dataset: {dataset}\n"
 
 
 def entry(sample: int | str, name: str | None, reason: str) -> str:
@@ -91,7 +91,7 @@ def _read_file(path: Path) -> list[Section]:
         section = sections[-1]
         if not value and (found := _HEADING.match(comment)):
             label = DatasetLabel(found[2], int(found[3]) if found[3] else None)
-            sections.append(Section("train" if found[1] == _PURPOSES["train"] else "eval", label))
+            sections.append(Section("train" if found[1] == PURPOSES["train"] else "eval", label))
         elif not value or value.startswith("```"):
             continue
         elif (indices := _indices_in(value)) is None:

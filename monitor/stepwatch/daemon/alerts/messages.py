@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 
 from stepwatch.schema.records import Action, ActionKind, Incident, Run
-from stepwatch.text.explanation import action_text, facts, moment, op_and_module, printable, samples_text
+from stepwatch.text.explanation import action_text, facts, in_one_line, moment, op_and_module, printable, samples_text
 
 Event = Literal["incident.opened", "incident.resolved", "incident.rolled_back", "incident.gave_up", "test"]
 ACTION_EVENTS: dict[ActionKind, Event] = {"rolled back": "incident.rolled_back", "gave up": "incident.gave_up"}
@@ -142,7 +142,7 @@ def _lines(alert: Alert, room: Room) -> list[str]:
         if culprit := samples_text(incident):
             lines.append(fitted(culprit))
         lines += [fitted(fact) for fact in facts(incident)[: room.extras]]
-        lines.append(f"fix: {fitted('; '.join(incident.fix.splitlines()))}")
+        lines.append(f"fix: {fitted(in_one_line(incident.fix))}")
     labels = (("host", run.host), ("owner", run.owner), ("project", run.project))
     lines.append(fitted(", ".join(f"{what} {name}" for what, name in labels if name)))
     lines.append(f"next: stepwatch show {incident.id[:8]}")

@@ -122,7 +122,7 @@ class Metrics:
             _add_machine(scrape, machine)
         _add_alerts(scrape, self._alerts)
         _add_daemon(scrape, self._home, self._started)
-        scrape.add("damaged_databases", self._store.damaged_files(), "Damaged database files in the home.")
+        scrape.add("damaged_databases", self._store.damaged_files(), "Damaged database files in the data directory.")
         registry = CollectorRegistry()
         registry.register(scrape)
         encode, content_type = choose_encoder(accept)
@@ -239,7 +239,7 @@ def _add_daemon(scrape: _Scrape, home: Home, started: float) -> None:
     scrape.add("spool_bytes", _size(home.spool.rglob("*")), "Deliveries on disk that are yet to be taken in.")
     scrape.add("dropped_deliveries", len(spool.dropped(home)), "Files in the spool that were refused or have expired.")
     with contextlib.suppress(OSError):
-        scrape.add("home_free_bytes", shutil.disk_usage(home.root).free, "Free space where the home is.")
+        scrape.add("home_free_bytes", shutil.disk_usage(home.root).free, "Free space on the data directory's disk.")
 
 
 def _sum(values: Iterable[float | None]) -> float | None:

@@ -197,7 +197,7 @@ class ExceptionDetector:
             plain.evidence.append(
                 "a kernel with no guard ruined the device's context, so the cause may be an earlier line"
             )
-            plain.fix = "replay the step with CUDA_LAUNCH_BLOCKING=1, which makes the error appear at the guilty line"
+            plain.fix = "replay the step with CUDA_LAUNCH_BLOCKING=1, which makes the error appear at the right line"
         elif not explained:
             speaks_of_nan = _SPEAKS_OF_NAN.search(failure.message)
             if speaks_of_nan and (born := diagnose_error(scene, failure.goal, failure.site)):

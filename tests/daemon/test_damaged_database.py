@@ -74,9 +74,10 @@ def test_the_loss_of_any_page_costs_only_what_it_held(workspace, sound):
         next(home.root.glob("stepwatch-damaged-*.db")).unlink()
 
 
-@pytest.mark.parametrize("length", [50, PAGE + 1, -PAGE - 100])
+@pytest.mark.parametrize("length", [0, 50, PAGE + 1, -PAGE - 100])
 def test_a_file_that_is_cut_short(workspace, sound, length):
     home = place(workspace, sound[0][:length])
+    assert OfflineReader(home).damage
     with closing(Store(home.database)) as store:
         assert bool(stored_steps(store, RUN)) == (length < 0)
     assert kept(home) == [sound[0][:length]]

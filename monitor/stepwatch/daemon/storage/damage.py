@@ -101,6 +101,9 @@ def tables() -> dict[str, TableSchema]:
 
 
 def _find(db: sqlite3.Connection, with_steps: bool) -> str | None:
+    # SQLite takes an empty file for a new database. Ours appear whole.
+    if db.execute("PRAGMA page_count").fetchone() == (0,):
+        return "the file is empty"
     ((version,),) = db.execute("PRAGMA user_version")
     if len(database.MIGRATIONS) < version < _IMPOSSIBLE_VERSION:
         return None

@@ -7,7 +7,7 @@ import logging
 import shutil
 import sqlite3
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import msgspec
@@ -24,24 +24,25 @@ _JOURNALS = ("-wal", "-shm", "-journal")
 log = logging.getLogger(__name__)
 
 
+def create(path: Path) -> None:
+    """An empty database that appears whole, so that a file of no bytes is always a sign of damage."""
+    # The journals of a deleted database must not be applied to the new one.
+    _remove(path)
+    with _new_database(path, lambda db: None) as new:
+        new.rename(path)
+
+
 def replace(path: Path, cause: str) -> None:
     """No connection to `path` may be open. If there is no room for a new file, the damaged one stays in place."""
-    partial, kept = path.with_name(f"{path.name}.salvaged"), database.name_for_damaged(path)
+    kept = database.name_for_damaged(path)
     # A second copy of the steps must not fill a disk that training writes to.
     with_steps = shutil.disk_usage(path.parent).free > 3 * path.stat().st_size
-    _remove(partial)
-    try:
-        with contextlib.closing(database.open_for_writing(partial)) as db:
-            _fill(db, path, with_steps)
-            # Closing would do it too, but would keep quiet about a full disk.
-            db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+    with _new_database(path, lambda db: _fill(db, path, with_steps)) as new:
         path.rename(kept)
         for suffix in _JOURNALS:
             with contextlib.suppress(FileNotFoundError):
                 Path(f"{path}{suffix}").rename(f"{kept}{suffix}")
-        partial.rename(path)
-    finally:
-        _remove(partial)
+        new.rename(path)
     left_out = "" if with_steps else ", except for the steps, for which the disk has no room"
     log.error(
         "the database was damaged (%s) and is kept as %s; what could be read is salvaged%s", cause, kept, left_out
@@ -54,6 +55,21 @@ def in_memory(path: Path) -> sqlite3.Connection:
     with contextlib.suppress(OSError):
         _fill(db, path, with_steps=False)
     return db
+
+
+@contextlib.contextmanager
+def _new_database(beside: Path, fill: Callable[[sqlite3.Connection], None]) -> Iterator[Path]:
+    """Complete and closed. It is deleted unless it has been renamed."""
+    partial = beside.with_name(f"{beside.name}.salvaged")
+    _remove(partial)
+    try:
+        with contextlib.closing(database.open_for_writing(partial)) as db:
+            fill(db)
+            # Closing would do it too, but would keep quiet about a full disk.
+            db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+        yield partial
+    finally:
+        _remove(partial)
 
 
 def _remove(path: Path) -> None:

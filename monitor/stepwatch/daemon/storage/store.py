@@ -58,6 +58,11 @@ class Store:
         if path and path.exists():
             with database.explained(path):
                 self._damage = damage.find_before_writing(path, with_steps=path.stat().st_size <= LARGEST_CHECKED_WHOLE)
+        elif path and not path.is_symlink():
+            try:
+                salvage.create(path)
+            except (OSError, sqlite3.Error) as error:
+                raise StepwatchError(f"cannot create the database {path}: {error}") from None
         self._use(database.open_for_writing(None if self._damage else path))
         if path and self._damage:
             self._repair(path)

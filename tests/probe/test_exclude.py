@@ -105,6 +105,7 @@ def test_a_stream_is_filtered_by_key(watch, tmp_path, capsys, batch_size, worker
         "\ufeffindex\r\n17 \r\n\r\n4,\r\n",
         "17, 4",
         "Bad photos\n;index;why\n0;17;blurred\n1;4;dark\n",
+        "id,index\n18,17\n5,4\n",
         "[17,\n 4]",
         '# blurred\n"17"\n4.0  # upside down',
         "p017.png\nphotos\\0\\p004.png\n",

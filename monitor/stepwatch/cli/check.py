@@ -12,6 +12,7 @@ import msgspec
 
 from stepwatch import sandbox
 from stepwatch.cli import rerunning
+from stepwatch.cli.output import opened
 from stepwatch.cli.supervise import launching
 from stepwatch.errors import StepwatchError
 from stepwatch.home.paths import Home, write_private
@@ -117,14 +118,17 @@ def write_list(result: CheckResult, home: Home, output: Path | None) -> None:
     path = output or home.excluded(f"check-{new_id()}")
     try:
         if output:
-            path.write_text("".join(lines), encoding="utf-8")
+            with opened(output) as file:
+                file.write("".join(lines).encode())
         else:
             home.prepare()
             path.parent.mkdir(mode=0o700, exist_ok=True)
             write_private(path, "".join(lines).encode())
         result.exclude_file = str(path)
-    except (OSError, StepwatchError) as error:
-        result.notes.append(f"the list could not be written to {path}: {getattr(error, 'strerror', error)}")
+    except StepwatchError as error:
+        result.notes.append(f"the list was not written: {error}")
+    except OSError as error:
+        result.notes.append(f"the list was not written: cannot write {path}: {error.strerror}")
 
 
 def describe(result: CheckResult, words: list[str]) -> str:

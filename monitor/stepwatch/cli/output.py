@@ -16,9 +16,9 @@ from stepwatch.errors import StepwatchError
 from stepwatch.schema.records import new_id
 from stepwatch.text.explanation import printable, say
 
-_EXPORT_OR_REPORT = re.compile(
+_OUR_OUTPUT = re.compile(
     rb'(\xef\xbb\xbf)?(rank,step,epoch,phase,loss,|id,run_name,rank,rule,)|\{"run":\{"id":"|# stepwatch incident '
-    rb"|\s*<!doctype html>.* stepwatch</title>",
+    rb"|# Samples to leave out of a run: |\s*<!doctype html>.* stepwatch</title>",
     re.S,
 )
 _HEAD_BYTES = 32768
@@ -46,7 +46,7 @@ def _ask_before_replacing(output: Path) -> None:
     with output.open("rb") as file:
         head = file.read(_HEAD_BYTES)
     question = printable(f"{output} was not written by stepwatch. Replace it?")
-    if head and not _EXPORT_OR_REPORT.match(head) and not typer.confirm(question, err=True):
+    if head and not _OUR_OUTPUT.match(head) and not typer.confirm(question, err=True):
         raise StepwatchError(f"{output} was left as it is")
 
 

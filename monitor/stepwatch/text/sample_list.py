@@ -19,6 +19,7 @@ TITLE = "# Samples to leave out of a run: stepwatch run --exclude THIS_FILE trai
 PURPOSES: dict[Phase, str] = {"train": "training", "eval": "evaluation"}
 _HEADING = re.compile(r"# (training|evaluation) dataset: ([^,\s]+)(?:, (\d+) samples)?")
 _COLUMN_TITLE = re.compile(r"((bad|sample|file)[ _]?)?(index|indices|idx|id|key|name|path|file|sample)s?", re.I)
+_INDEX_TITLE = re.compile(r"(index|indices|idx)$", re.I)
 _MOST_TITLE_LINES = 5
 _COMMENT = re.compile(r"(?:^|\s)#(?:\s|$)|^#")
 _INDEX = re.compile(r"(0|[1-9][0-9]*)(\.0+)?")
@@ -105,12 +106,14 @@ def _read_file(path: Path) -> list[Section]:
 
 
 def _only_column(text: str) -> str:
-    """Of a table, the first column whose title says that it holds samples. Anything else stays as it is."""
+    """Of a table, the column whose title says that it holds samples. Anything else stays as it is."""
     lines = text.split("\n")
     for at, line in enumerate(lines[:_MOST_TITLE_LINES]):
         for delimiter in ",;\t" if not line.startswith("#") else ():
             titles = next(csv.reader([line], delimiter=delimiter), [])
             if columns := [n for n, title in enumerate(titles) if _COLUMN_TITLE.fullmatch(title.strip())]:
+                # An id is often a number too, and must not be taken for the index if the table has both.
+                columns.sort(key=lambda n: not _INDEX_TITLE.search(titles[n].strip()))
                 rows = csv.reader(lines[at + 1 :], delimiter=delimiter)
                 cells = lines[at + 1 :] if len(titles) == 1 else ["".join(row[columns[0] :][:1]) for row in rows]
                 return "\n" * (at + 1) + "\n".join(cells)

@@ -21,6 +21,8 @@ EARLIER, FEWEST_EARLIER = 24, 8
 DEVIATIONS = 8
 """Median absolute deviations above their median. For normal noise that is 5.4 standard deviations."""
 LEAST_RISE = 0.2
+FURTHER_RISE = 10
+"""Right after a high point, only one that rises this many times as far is a new jump."""
 MOST_MARKS = 16
 MOST_LISTED = 1024
 
@@ -28,15 +30,16 @@ MOST_LISTED = 1024
 def find(stretches: Sequence[Stretch], name: str) -> list[Stretch]:
     """Of a rise that lasts, only the beginning, whose batch may have caused it."""
     finite = [stretch for stretch in stretches if stretch.values[name].count]
-    peaks, found, was_high = [stretch.values[name].max for stretch in finite], [], False
+    peaks, found, last_rise = [stretch.values[name].max for stretch in finite], [], 0.0
     for at in range(FEWEST_EARLIER, len(peaks)):
         earlier = peaks[max(0, at - EARLIER) : at]
         usual = statistics.median(earlier)
         deviation = statistics.median(abs(peak - usual) for peak in earlier)
-        is_high = peaks[at] - usual > max(DEVIATIONS * deviation, LEAST_RISE * abs(usual))
-        if is_high and not was_high:
-            found.append((peaks[at] - usual, finite[at]))
-        was_high = is_high
+        rise = peaks[at] - usual
+        is_high = rise > max(DEVIATIONS * deviation, LEAST_RISE * abs(usual))
+        if is_high and rise > FURTHER_RISE * last_rise:
+            found.append((rise, finite[at]))
+        last_rise = rise if is_high else 0
     return [stretch for _, stretch in sorted(found, key=lambda each: -each[0])[:MOST_MARKS]]
 
 

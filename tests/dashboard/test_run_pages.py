@@ -122,11 +122,13 @@ def test_runs_are_told_apart_searched_sorted_and_grouped_by_their_settings(feed,
 
 def test_a_comparison_has_validation_final_values_settings_and_source(feed, visit):
     runs = [feed("train").settings({"args.note": note}, train=f"a = 1\nb = {note!r}\n") for note in ("x", HOSTILE)]
-    runs[0].steps(range(1, 30)).steps([29], phase="eval", loss=0.75)
+    runs[0].steps(range(1, 30), update_loss=lambda n: None if n % 4 else 2.5).steps([29], phase="eval", loss=0.75)
     runs[1].steps(range(1, 30), loss=lambda n: 1 / (n + 1) + (n > 6)).steps([29], phase="eval", loss=1.5)
     page = visit(f"/?compare={runs[0].id}&compare={runs[1].id}")
     expect(chart(page, "Validation loss").locator(".legend span").first).to_contain_text("train args.note=x")
     expect(page.locator(".compared tr", has_text="mean validation loss").locator("td")).to_have_text(["0.75", "1.5"])
+    expect(page.locator(".compared tr", has_text="last training loss").locator("td")).to_have_text(["2.5", "1.033"])
+    expect(page.locator(".difference .good")).not_to_have_css("background-color", "rgba(0, 0, 0, 0)")
     expect(page.locator(".compared tr", has_text="args.note")).to_contain_text("<img src=x")
     expect(page.locator(".difference .good")).to_have_text(f"+b = {HOSTILE!r}")
     expect(page.locator(".difference")).to_contain_text(
@@ -328,6 +330,14 @@ def test_layers_show_where_growth_began_and_the_room_that_is_left(feed, visit):
     expect(chart(page, "Growth")).to_contain_text("no layer has grown tenfold")
 
 
+def test_a_layer_that_grows_only_in_its_first_steps_is_not_named(feed, visit):
+    def layers(n):
+        return {"0": Layer(Stats("float32", 0, min(n * n, 3600), 0, 1))} if n in (1, 12, 24, 220, 500) else {}
+
+    page = visit(f"/run?id={feed().steps(range(1, 501), layers=layers).id}&tab=layers")
+    expect(chart(page, "Growth")).to_contain_text("no layer has grown tenfold")
+
+
 def test_zooming_in_on_a_layers_growth_changes_neither_the_verdict_nor_its_usual_size(feed, visit):
     def grown(n):
         return Stats("float32", 0, 1.03 ** max(0, n - 300), 0, 1)
@@ -347,7 +357,7 @@ def test_an_old_sample_of_the_layers_does_not_hide_that_the_output_broke(feed, v
     run = feed().steps(range(1, 11), output=sound, layers=lambda n: {"stem": Layer(sound)} if n in (1, 3) else {})
     run.steps(range(11, 21), output=broken)
     growth = chart(visit(f"/run?id={run.id}&tab=layers"), "Growth")
-    expect(growth).to_contain_text("(model output) was the first to break, by step 11")
+    expect(growth).to_contain_text("the model's output was the first to hold NaN or Inf, by step 11")
     expect(growth.locator(".mark-rect path[aria-label*=stem]").last).to_have_attribute(
         "aria-label", re.compile("x2: 5;")
     )

@@ -52,9 +52,7 @@ def _charts(client: Client, runs: Sequence[RunSummary], window: Window) -> dict[
         return {label: Readings(client, run, topic, window) for run, label in names.items()}
 
     def lines(found: dict[str, Readings], name: str) -> list[Line]:
-        # Under accumulation, runs are comparable only by their updates.
-        own = {label: f"update_{name}" if f"update_{name}" in r.series.names else name for label, r in found.items()}
-        return [Line(label, readings, own[label], short_label=label.split()[0]) for label, readings in found.items()]
+        return [Line(label, read, read.per_update(name), short_label=label.split()[0]) for label, read in found.items()]
 
     names, evaluation = names_of(runs), msgspec.structs.replace(window, phase="eval")
     training = read("curves", window)

@@ -71,7 +71,10 @@ def show_ranks(scope: Scope) -> None:
     found = {label: scope.read("curves", rank=ranks[label]) for label in choose("Ranks", list(ranks))}
     titles = {name: title for name, title in TITLES.items() if name != "learning_rate"}
     titles["data_seconds"] = "Seconds waiting for data"
-    charts = {title: [Line(label, read, name) for label, read in found.items()] for name, title in titles.items()}
+    charts = {
+        title: [Line(label, read, read.per_update(name)) for label, read in found.items()]
+        for name, title in titles.items()
+    }
     markup.show("run.html", "ranks", scope.detail)
     curves.draw_all(charts, scope.axis, scope.look)
 

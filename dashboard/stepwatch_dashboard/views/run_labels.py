@@ -104,7 +104,7 @@ def _heat_map(title: str, history: LabelHistory, opened: range | None, axis: Ste
             tip = f"{steps}\n{histogram.out_of_range:,} out of range"
             strays.append({"x": axis.clamp(histogram.last), "shape": "diamond", "tip": tip})
     ticks = Y_AXIS | {"grid": False, "tickCount": 10} | ({} if kind == "regression" else {"tickMinStep": 1})
-    legend: Spec = {"title": "share of the labels", "format": _PERCENT, "orient": "bottom", "titleOrient": "left"}
+    legend: Spec = {"title": "share of the labels", "format": ".2~p", "orient": "bottom", "titleOrient": "left"}
     legend["tickCount"] = 2
     heat = layer(
         "cells",

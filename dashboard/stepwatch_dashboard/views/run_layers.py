@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import bisect
 import itertools
 import math
-import statistics
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -76,7 +76,7 @@ def show(scope: Scope) -> None:
     activations = _measured(scope, "activations", whole_run)
     whole = activations if topic == "activations" else _measured(scope, topic, whole_run)
     shown = _measured(scope, topic, msgspec.structs.replace(scope.window, most=COLUMNS)) if zoom.current() else whole
-    usual = {name: _usual(_readings(whole, name)) for name in whole.names}
+    usual = {name: _usual(whole, name) for name in whole.names}
     growth, room = st.columns([3, 2], gap="medium")
     with growth:
         # A live run may gain a layer between the two requests.
@@ -118,13 +118,23 @@ def _verdict(series: Series, usual: dict[str, float]) -> str:
         sampled = min((s.last for s in series.stretches if s.last > step and OUTPUT not in s.values), default=None)
         causes = (found for found in grown if found[0] == sampled and found[1] != OUTPUT and math.isfinite(found[2]))
         step, name, growth = next(causes, grown[0])
-    return f"{name} was the first to {'break' if math.isinf(growth) else 'grow tenfold'}, by step {step:,}"
+    which = "the model's output" if name == OUTPUT else f"layer {name}"
+    return f"{which} was the first to {'hold NaN or Inf' if math.isinf(growth) else 'grow tenfold'}, by step {step:,}"
 
 
-def _usual(readings: list[Spread]) -> float:
-    """Not the first reading: healthy layers grow a good deal from their initial values."""
-    sizes = [spread.magnitude for spread in readings if spread.magnitude] or [1]
-    return statistics.median_low(sizes[: len(sizes) // 2 + 1])
+def _usual(series: Series, name: str) -> float:
+    """The median over the first half of the steps.
+
+    Healthy layers grow a good deal in their first steps, where readings are dense. So each counts for the steps that
+    have passed since the one before.
+    """
+    sizes = {s.last: size for s in series.stretches if name in s.values and (size := s.values[name].magnitude)}
+    if not sizes:
+        return 1
+    steps = [step for step in sizes if step <= (min(sizes) + max(sizes)) / 2]
+    weighted = sorted((sizes[step], step - before) for before, step in itertools.pairwise([steps[0] - 1, *steps]))
+    totals = [*itertools.accumulate(weight for _, weight in weighted)]
+    return weighted[bisect.bisect_left(totals, totals[-1] / 2)][0]
 
 
 def _readings(series: Series, name: str) -> list[Spread]:
@@ -167,7 +177,14 @@ def _heat_map(series: Series, names: list[str], usual: dict[str, float], verdict
         "field": "row",
         "type": "nominal",
         "scale": {"domain": list(rows)},
-        "axis": {"title": None, "labelLimit": 220, "labelFontSize": 11, "labelOverlap": False, "labelFlush": False},
+        "axis": {
+            "title": None,
+            "labelLimit": 220,
+            "minExtent": 90,
+            "labelFontSize": 11,
+            "labelOverlap": False,
+            "labelFlush": False,
+        },
     }
     layers = [
         layer("cells", {"type": "rect"}, x=X, x2={"field": "x2"}, y=y, color=_GROWTH, tooltip=TIP),

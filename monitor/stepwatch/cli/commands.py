@@ -126,7 +126,7 @@ def weights(
         Path | None, typer.Option(metavar="FILE", help="The file to write. The default is weights-ID.pt.")
     ] = None,
 ) -> None:
-    """Save the weights from just before a fault as an ordinary state dict, for load_state_dict."""
+    """Save the weights from just before a fault. The file is an ordinary state dict, for load_state_dict."""
     import subprocess
 
     from stepwatch.cli.replay import snapshot_of

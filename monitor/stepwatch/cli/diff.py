@@ -32,6 +32,8 @@ def diff(
     if first is None and len(runs) < 2:
         raise StepwatchError(f"there must be two runs to compare, and there {'is one' if runs else 'are none'}")
     (old, old_trial), (new, new_trial) = _chosen(runs, runs[-2].id if first is None else first), _chosen(runs, second)
+    if (old, old_trial) == (new, new_trial):
+        raise StepwatchError(f"both runs are {new[:8]}; name two different runs, or none for the last two")
     found = source.difference(old, new, old_trial, new_trial)
     finals = [final_values(source, side.run.id, side.trial) for side in (found.first, found.second)]
     if as_json:
@@ -41,7 +43,7 @@ def diff(
 
 
 def trials(run: RunOrLast = "last", as_json: AsJson = False) -> None:
-    """List the trials of a sweep that ran in one process, with the settings that differ."""
+    """List the trials of a sweep that ran in one process. Each has its final values and settings."""
     from stepwatch.cli.tables import print_trials
 
     source = reader()

@@ -33,6 +33,10 @@ class Readings:
             stretch = closer
         return stretch
 
+    def per_update(self, name: str) -> str:
+        """Under accumulation, the quantity that a script would log: the update's, and not each batch's."""
+        return f"update_{name}" if f"update_{name}" in self.series.names else name
+
     def _within(self, stretch: Stretch) -> Series:
         window = msgspec.structs.replace(self._window, first=stretch.first, last=min(stretch.last, self._window.last))
         # Most quantities end in the same stretch.
@@ -42,14 +46,15 @@ class Readings:
 
 
 def final_values(source: Source, run: str, trial: Trial | None = None) -> dict[str, float]:
-    """The last step's loss, the mean loss of the last validation pass, and each metric's last value."""
+    """The last update's loss, the mean loss of the last validation pass, and each metric's last value."""
     window = Window(first=trial.first_step, last=trial.last_step, most=64) if trial else Window(most=64)
     validation = msgspec.structs.replace(window, phase="eval")
     found: dict[str, Stretch] = {}
     values: dict[str, float] = {}
     for label, own in (("last training loss", window), ("mean validation loss", validation)):
-        if "loss" in (readings := Readings(source, run, "curves", own)).series.names:
-            values[label] = _mean(readings.last("loss"), "loss")
+        readings = Readings(source, run, "curves", own)
+        if (name := readings.per_update("loss")) in readings.series.names:
+            values[label] = _mean(readings.last(name), name)
     for own in (window, validation):
         readings = Readings(source, run, "metrics", own)
         for name in readings.series.names[:MOST_METRICS]:

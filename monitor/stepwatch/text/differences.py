@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import difflib
+import math
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
 from stepwatch.schema.records import Config, RunSummary, Setting, SourceFile
@@ -54,11 +56,18 @@ def distinguishing(configs: Sequence[Config]) -> list[str]:
 
 def telling_apart(runs: Sequence[RunSummary]) -> dict[str, list[str]]:
     """For each run's id, the settings that vary among the runs of its script."""
-    configs: dict[str | None, list[Config]] = {}
+    by_script: dict[str | None, list[RunSummary]] = {}
     for run in runs:
-        configs.setdefault(run.script, []).append(run.config)
-    names = {script: distinguishing(own) for script, own in configs.items()}
-    return {run.id: names[run.script] for run in runs}
+        by_script.setdefault(run.script, []).append(run)
+    found = {}
+    for own in by_script.values():
+        names = distinguishing([run.config for run in own])
+        counts = Counter((name, run.config.get(name)) for run in own for name in names)
+        for run in own:
+            # Only a few are shown. Of those that the user chose, the run's rarest values come first.
+            order = {name: counts[name, run.config.get(name)] if _is_chosen(name) else math.inf for name in names}
+            found[run.id] = sorted(names, key=order.__getitem__)
+    return found
 
 
 def pairs(config: Config, names: Iterable[str]) -> list[str]:
@@ -96,7 +105,7 @@ def in_brief(first: Config, second: Config, sources: Sequence[SourceChange]) -> 
     """What the user has chosen or edited, and then what may follow from it."""
     names = [name for name in distinguishing([first, second]) if name != "git.dirty"]
     lines = [setting_text(SettingChange(name, first.get(name), second.get(name))) for name in names]
-    chosen = sum(rank(name) < len(_ORDER) for name in names)
+    chosen = sum(map(_is_chosen, names))
     return [*lines[:chosen], *map(source_text, sources), *lines[chosen:]]
 
 
@@ -122,6 +131,10 @@ def source_text(change: SourceChange) -> str:
     line = int(hunk[1]) + next(at for at, text in enumerate(change.lines[1:]) if not text.startswith(" "))
     others = sum(text.startswith("@@") for text in change.lines) - 1
     return f"{change.path} has changed at line {line}" + (" and further down" if others else "")
+
+
+def _is_chosen(name: str) -> bool:
+    return _group(name) in _ORDER
 
 
 def _group(name: str) -> str:

@@ -60,7 +60,7 @@ def op_and_module(incident: Incident) -> str:
 
 def samples_text(incident: Incident) -> str | None:
     if incident.suspects:
-        return f"the cause could not be proved; a guess, likeliest first: {listed('sample', incident.suspects)}"
+        return f"a guess at the cause, likeliest first: {listed('sample', incident.suspects)}"
     if not incident.rows and incident.sample_names and not incident.samples:
         return f"it was reading {_some(incident.sample_names)}"
     if not incident.rows:

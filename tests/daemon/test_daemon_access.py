@@ -89,7 +89,7 @@ def test_any_address_but_loopback_needs_a_token(workspace):
     ("body", "status", "words"),
     [
         (b"{", 400, "truncated"),
-        (b'{"x":' + b"[" * 100_000, 400, "nested too deeply"),
+        (b'{"x":' + b"[" * 1_000_000, 400, "nested too deeply"),
         ({"run": RUN | {"id": "../../x"}}, 400, "run.id"),
         ({"run": RUN | {"name": "n" * 5000}}, 400, "run.name"),
         ({"run": RUN | {"started": "nan"}}, 400, "run.started"),

@@ -7,7 +7,6 @@ import sys
 
 import pytest
 
-from stepwatch.client import Client
 from support.receiver import Receiver
 from support.workspace import Workspace
 
@@ -22,8 +21,22 @@ def pytest_addoption(parser):
     parser.addoption("--newest-python", help="a Python 3.14 or later with torch and stepwatch installed")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """So that one worker, not each, starts a file's daemon."""
+    for item in items:
+        if "shared_daemon" in item.fixturenames and not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(item.path.stem))
+
+
 def pytest_collection_finish():
     # The frameworks have been imported by now. Their objects need not be searched again.
+    gc.freeze()
+
+
+def pytest_runtest_logfinish():
+    # Nor need those of earlier tests.
+    gc.collect()
     gc.freeze()
 
 
@@ -41,11 +54,21 @@ def program(request):
     return find
 
 
+@pytest.fixture(scope="session")
+def chromium(program):
+    # The first has no windows to draw, which saves a quarter of the time.
+    return program("chromium-headless-shell", "chromium", "chromium-browser", "google-chrome")
+
+
+def forget_settings(monkeypatch):
+    for name in [name for name in os.environ if name.startswith("STEPWATCH_")]:
+        monkeypatch.delenv(name)
+
+
 @pytest.fixture(autouse=True)
 def own_environment(monkeypatch, tmp_path):
     """No test reads or writes the developer's own home."""
-    for name in [name for name in os.environ if name.startswith("STEPWATCH_")]:
-        monkeypatch.delenv(name)
+    forget_settings(monkeypatch)
     monkeypatch.setenv("STEPWATCH_HOME", str(tmp_path / "home"))
 
 
@@ -84,19 +107,19 @@ def receiver():
         yield made
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def shared_daemon(tmp_path_factory):
+    """Not for the session: tests list all of its runs and incidents, which would take ever longer."""
     with Workspace(tmp_path_factory.mktemp("shared")) as shared:
-        # One that starts by itself leaves after ten idle minutes, which the tests in between can take.
-        with (shared.folder / "daemon.stderr").open("wb") as stderr:
-            shared.start("daemon", stderr=stderr)
-        yield Client.wait(shared.home, 60)
-    assert "Traceback" not in (shared.folder / "daemon.stderr").read_text("utf-8")
+        with pytest.MonkeyPatch.context() as patch:
+            forget_settings(patch)
+            client = shared.client()
+        yield client
 
 
 @pytest.fixture
 def daemon(shared_daemon, monkeypatch, own_environment, tmp_path):
-    """Has runs in this process report to one daemon that all such tests share."""
+    """Has runs in this process report to one daemon that the file's tests share."""
     monkeypatch.setenv("STEPWATCH_URL", shared_daemon.url)
     monkeypatch.setenv("STEPWATCH_TOKEN", shared_daemon.token)
     yield shared_daemon

@@ -98,7 +98,7 @@ def test_spawned_loader_workers_stay_unwatched(workspace, script):
         "    return torch.utils.data.default_collate(rows)\n"
         "if __name__ == '__main__':\n    train(num_workers=1, multiprocessing_context='spawn', collate_fn=collate)"
     )
-    done = workspace.python(path)
+    done = workspace.python(path, children=1)
     assert done.returncode == 0, done.stderr
     assert [(run["status"], run["step"]) for run in workspace.runs()] == [("finished", 8)]
 
@@ -128,7 +128,6 @@ def test_an_unwritable_home_does_not_stop_a_script_that_has_started(workspace, s
 
 
 @POSIX_ONLY
-@pytest.mark.fresh_python
 def test_a_killed_script_is_recorded_and_posted_before_the_command_exits(workspace, script, receiver):
     workspace.client()
     path = script("train()\nimport os\nos.kill(os.getpid(), 9)")

@@ -83,8 +83,7 @@ def dashboard(site, visitor):
 
 # For a package, not the session: Playwright keeps an event loop running, which other tests must not inherit.
 @pytest.fixture(scope="package")
-def browser(program):
-    chromium = program("chromium", "chromium-browser", "google-chrome")
+def browser(chromium):
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=chromium)
 

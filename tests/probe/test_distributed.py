@@ -70,7 +70,7 @@ TRAINING = """
 def scenario(tmp_path_factory):
     """Gives each rank's outcome, and the incidents."""
     with Workspace(tmp_path_factory.mktemp("ranks")) as workspace:
-        done = workspace.python(*TORCHRUN, SCRIPT)
+        done = workspace.python(*TORCHRUN, SCRIPT, children=2)
         assert done.returncode == 0, done.stderr
         outcomes = [json.loads((workspace.folder / f"outcomes-{rank}.json").read_text()) for rank in (0, 1)]
         incidents, names = workspace.incidents(), [run["name"] for run in workspace.runs()]
@@ -174,11 +174,10 @@ def test_what_all_ranks_see_is_one_incident(scenario, name, rule):
 
 
 @pytest.mark.parametrize("how", ["label", "sharded", "spawn"])
-@pytest.mark.slow
 def test_a_launched_job_is_one_run_whose_fault_replays_in_one_process(workspace, how):
     script = workspace.write("train.py", TRAINING)
     launcher = ("--", sys.executable, *TORCHRUN) if how != "spawn" else ()
-    done = workspace.stepwatch("run", *launcher, script, how)
+    done = workspace.stepwatch("run", *launcher, script, how, children=2)
     assert (done.returncode != 0) == (how == "label"), done.stderr
     (run,), (fault,) = workspace.runs(), workspace.incidents()
     assert (fault["run"], fault["rank"], fault["step"]) == (run["id"], 1, 6)
@@ -189,13 +188,12 @@ def test_a_launched_job_is_one_run_whose_fault_replays_in_one_process(workspace,
     assert ("target 4" if how == "label" else "log") in replayed["reason"]
 
 
-@pytest.mark.slow
 def test_a_rank_that_is_watched_alone_holds_no_one_up(workspace):
     script = TRAINING.replace(
         "        try:\n",
         '        if dist.get_rank() == 0:\n            __import__("stepwatch").watch(on_fault="stop")\n        try:\n',
     )
-    done = workspace.python(*TORCHRUN, workspace.write("train.py", script))
+    done = workspace.python(*TORCHRUN, workspace.write("train.py", script), children=2)
     (fault,) = workspace.incidents()
     assert (fault["rule"], fault["rank"], fault["samples"]) == ("nonfinite-gradient", 0, [])
     assert any("another rank" in line for line in fault["evidence"])

@@ -58,7 +58,6 @@ def outline(workspace):
     return [(run.status, run.attempt, [rank.step for rank in client.run(run.id).ranks]) for run in client.runs()]
 
 
-@pytest.mark.slow
 def test_torchrun_with_watch_survives_a_restart_and_keeps_scoped_watches_apart(workspace, script):
     path = script("""
         attempt = os.environ["TORCHELASTIC_RESTART_COUNT"]
@@ -73,12 +72,11 @@ def test_torchrun_with_watch_survives_a_restart_and_keeps_scoped_watches_apart(w
         dist.barrier()
         dist.destroy_process_group()
         """)
-    succeeded(workspace.python(*TORCHRUN, "--standalone", "--nproc-per-node=2", "--max-restarts=1", path))
+    succeeded(workspace.python(*TORCHRUN, "--standalone", "--nproc-per-node=2", "--max-restarts=1", path, children=4))
     assert [(status, steps) for status, _, steps in outline(workspace)] == [("finished", [3, 3]), ("finished", [5, 5])]
     assert workspace.runs()[0]["attempt"] == 1
 
 
-@pytest.mark.slow
 def test_two_nodes_with_a_supervisor_each_are_one_run_that_fails_with_either(workspace, script):
     path = script("""
         dist.init_process_group("gloo")
@@ -100,7 +98,6 @@ def test_two_nodes_with_a_supervisor_each_are_one_run_that_fails_with_either(wor
     assert workspace.home.launch(run["id"]).command[-1] == str(path)
 
 
-@pytest.mark.slow
 def test_spawned_ranks_join_their_parents_run_and_helpers_stay_unwatched(workspace, script):
     path = script("""
         def rank_main(index, run):
@@ -118,7 +115,7 @@ def test_spawned_ranks_join_their_parents_run_and_helpers_stay_unwatched(workspa
                 print(pool.map(is_watched, [0]), [name for name in os.environ if name == "STEPWATCH_RUN"])
             mp.spawn(rank_main, args=(run,), nprocs=2)
         """)
-    done = workspace.python(path)
+    done = workspace.python(path, children=3)
     assert (done.returncode, done.stdout, done.stderr.count("fault[crash]")) == (1, "[False] []\n", 1)
     ((status, _, steps),) = outline(workspace)
     (incident,) = workspace.incidents()
@@ -238,9 +235,8 @@ LIGHTNING = """
 
 
 @pytest.mark.parametrize(("strategy", "how"), [("ddp", "callback"), pytest.param("ddp_fork", "watch", marks=FORKS)])
-@pytest.mark.slow
 def test_lightnings_ranks_are_one_run_which_a_resume_continues(workspace, script, strategy, how):
-    succeeded(workspace.python(script(LIGHTNING), strategy, how))
+    succeeded(workspace.python(script(LIGHTNING), strategy, how, children=1))
     assert [(status, steps) for status, _, steps in outline(workspace)] == [("finished", [6, 6])]
     assert workspace.incidents() == []
 
@@ -270,9 +266,8 @@ LIGHTNING_WITH_A_NAN = """
     """
 
 
-@pytest.mark.slow
 def test_a_nan_on_one_of_lightnings_ranks_is_one_incident_that_both_act_on(workspace, script):
-    succeeded(workspace.python(script(LIGHTNING_WITH_A_NAN)))
+    succeeded(workspace.python(script(LIGHTNING_WITH_A_NAN), children=2))
     for policy, ending in (("skip", "finished"), ("stop", "stopped")):
         first, second = ((workspace.folder / f"{policy}{rank}").read_text() for rank in range(2))
         assert (first, first.split()[:2]) == (second, [ending, "True"])

@@ -78,7 +78,7 @@ def install(service, folder):
 
 
 @pytest.mark.slow
-def test_the_image_installs_without_torch_and_both_services_become_healthy(services, workspace, program):
+def test_the_image_installs_without_torch_and_both_services_become_healthy(services, workspace, chromium):
     daemon, dashboard, folder = services["daemon"], services["dashboard"], workspace.folder
     variables = install(daemon, folder)
     assert b"No module" in subprocess.run(["python", "-c", "import torch"], env=variables, capture_output=True).stderr
@@ -116,7 +116,7 @@ def test_the_image_installs_without_torch_and_both_services_become_healthy(servi
         Envelope(run=run, process=new_id(), steps=steps)
     )
     with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=program("chromium", "chromium-browser")).new_page()
+        page = playwright.chromium.launch(executable_path=chromium).new_page()
         page.goto(moved(daemon["environment"]["STEPWATCH_PUBLIC_URL"]) + f"/run?id={run.id}")
         page.get_by_label("Paste the link").fill(TOKEN)
         page.keyboard.press("Enter")

@@ -1,5 +1,5 @@
 """Small trainings that end badly, or only look as if they did. Each named one runs under `watch()`, in a process of
-its own, forked so that torch is imported once. FATE.exit holds its exit status."""
+its own, forked so that torch and the probe are imported once. FATE.exit holds its exit status."""
 
 import ctypes
 import faulthandler
@@ -15,6 +15,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, Subset
 
 import stepwatch
+import stepwatch.probe.lifecycle.session
 from stepwatch.home.paths import Home
 from stepwatch.watchdog.status_dir import status_dirs_here
 

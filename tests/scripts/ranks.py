@@ -216,6 +216,9 @@ SCENARIOS = {
 
 
 def outcome(name, on_fault):
+    # Each run searches all objects for its model's wrapper, and the older ones would take most of its time.
+    gc.collect()
+    gc.freeze()
     loop, defect, build, wrap, _ = SCENARIOS[name]
     batches, model, error = loader(defect), wrap(build()), None
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
@@ -244,8 +247,6 @@ def outcome(name, on_fault):
 if __name__ == "__main__":
     importlib.import_module("torch.distributed.fsdp")
     importlib.import_module("torch._dynamo")
-    # Each run searches all objects for its model's wrapper, and those of the libraries would take most of its time.
-    gc.freeze()
     dist.init_process_group("gloo")
     outcomes = {f"{name}/{policy}": outcome(name, policy) for name, case in SCENARIOS.items() for policy in case[-1]}
     Path(f"outcomes-{dist.get_rank()}.json").write_text(json.dumps(outcomes))

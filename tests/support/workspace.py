@@ -41,11 +41,12 @@ def _source_of(function):
 
 
 class Workspace:
-    """With `fresh`, every Python is started anew. Otherwise `python` and `stepwatch` use the fork server."""
+    """With `fresh`, every Python is started anew. Otherwise `python`, `stepwatch` and `client` use the fork server."""
 
     def __init__(self, folder, fresh=False):
         self.folder, self.home = folder, Home(folder / "home")
         self._run = subprocess.run if fresh else forkserver.run
+        self._starting_a_daemon = contextlib.nullcontext if fresh else forkserver.forking_daemons
         self._started = []
 
     def __enter__(self):
@@ -76,8 +77,10 @@ class Workspace:
         ours = {"STEPWATCH_HOME": str(self.home.root), "PYTHONUTF8": "1", "PYTHONPATH": str(QUICK_START)}
         return inherited | ours | (extra or {})
 
-    def python(self, *args, env=None, input="", encoding="utf-8"):
+    def python(self, *args, env=None, input="", encoding="utf-8", children=0):
+        """`children` is the number of Pythons that the script starts, for it to fork them too."""
         command = [sys.executable, *map(str, args)]
+        env = (env or {}) | ({"SPARE_PYTHONS": str(children)} if children else {})
         done = self._run(
             command,
             cwd=self.folder,
@@ -124,7 +127,8 @@ class Workspace:
         return json.loads(CliRunner().invoke(app, [command, "--json"], env=ours, catch_exceptions=False).stdout)
 
     def client(self):
-        return Client.start(self.home)
+        with self._starting_a_daemon():
+            return Client.start(self.home)
 
     def daemons(self):
         """Those that watching has started, also the ones that are only just starting or leaving."""

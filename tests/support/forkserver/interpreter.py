@@ -26,10 +26,10 @@ _parents_objects = []
 
 def run(command, environment):
     """Never returns."""
-    words, is_isolated = command[1:], command[1] == "-I"
+    words, is_isolated = without_options(command[1:]), command[1] == "-I"
     while words[0] in ("-I", "-S"):
         del words[0]
-    _forget_the_parent(environment)
+    _forget_the_parent(environment, is_unbuffered=command[1] == "-u" or "PYTHONUNBUFFERED" in environment)
     sys.orig_argv = command
     sys.argv = [words[0], *words[2:]] if words[0] in ("-m", "-c") else words
     main = sys.modules["__main__"] = sys.modules["__mp_main__"] = types.ModuleType("__main__")
@@ -52,7 +52,15 @@ def run(command, environment):
     os._exit(status & 0xFF)
 
 
-def _forget_the_parent(environment):
+def without_options(words):
+    """Less those that torchrun and multiprocessing add, which a fork can follow."""
+    for option in (["-u"], ["-B"] * sys.dont_write_bytecode, ["-X", "utf8"]):
+        if list(words[: len(option)]) == option:
+            words = words[len(option) :]
+    return words
+
+
+def _forget_the_parent(environment, is_unbuffered):
     _parents_objects.extend([dict(sys.modules), sys.stdin, sys.stdout, sys.stderr])
     for name in [name for name in sys.modules if name.partition(".")[0] in FORGOTTEN_PACKAGES]:
         del sys.modules[name]
@@ -68,13 +76,13 @@ def _forget_the_parent(environment):
             signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_IGN)
-    sys.stdin = sys.__stdin__ = _stream(0, "rb", "surrogateescape")
-    sys.stdout = sys.__stdout__ = _stream(1, "wb", "surrogateescape")
-    sys.stderr = sys.__stderr__ = _stream(2, "wb", "backslashreplace")
+    sys.stdin = sys.__stdin__ = _stream(0, "rb", "surrogateescape", False)
+    sys.stdout = sys.__stdout__ = _stream(1, "wb", "surrogateescape", is_unbuffered)
+    sys.stderr = sys.__stderr__ = _stream(2, "wb", "backslashreplace", True)
 
 
-def _stream(descriptor, mode, errors):
-    by_line = descriptor == 2 or os.isatty(descriptor) or "PYTHONUNBUFFERED" in os.environ
+def _stream(descriptor, mode, errors, by_line):
+    by_line = by_line or os.isatty(descriptor)
     return io.TextIOWrapper(os.fdopen(descriptor, mode, closefd=False), "utf-8", errors, line_buffering=by_line)
 
 

@@ -12,6 +12,8 @@ import sys
 TORCH = ("torch", "torch._dynamo", "torch.distributed.run")
 # First those whose exit handlers a child needs with or without torch.
 OTHERS = ("logging", "multiprocessing.util", "msgspec", "psutil", "wrapt", "numpy.random")
+# Those of the command line and of the probe.
+OTHERS += ("typer", "rich.console", "rich.table", "filelock", "http.client", "numpy.typing", "safetensors")
 
 
 def load():

@@ -15,6 +15,7 @@ def main():
     os.dup2(2, 1)
     gc.disable()
     if preload.load():
+        popen.use_daemon_server(sys.argv[1])
         popen.install()
     # Or each child would copy the server's memory by collecting garbage in it.
     gc.freeze()

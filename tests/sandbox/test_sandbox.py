@@ -131,6 +131,25 @@ def test_a_python_that_a_server_starts_for_the_script_does_not_run_unprotected(f
     assert (outside.returncode, outside.stdout, "another program started it" in outside.stderr) == (1, "", True)
 
 
+def test_a_remote_file_system_can_be_read_and_not_written(failed):
+    script = """if True:
+        import fsspec
+        from fsspec.implementations.memory import MemoryFileSystem
+
+        class Bucket(MemoryFileSystem):
+            protocol = "bucket"
+
+        fsspec.register_implementation("bucket", Bucket)
+        fsspec.filesystem("memory").pipe("/best.pt", b"trained")
+        with fsspec.filesystem("bucket").open("/best.pt", "wb") as file:
+            file.write(b"untrained")
+        fsspec.filesystem("bucket").rm("/best.pt")
+        print("it holds", fsspec.filesystem("bucket").cat("/best.pt"))
+    """
+    said = replay(failed, "audit", "--yes", "--", "-c", script).stderr
+    assert "it holds b'trained'" in said and "the network stays open" in said
+
+
 def test_nothing_is_pushed_to_the_hub_and_trackers_are_told_to_stay_off(failed, receiver):
     script = """if True:
         import os, huggingface_hub

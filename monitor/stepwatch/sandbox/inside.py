@@ -6,7 +6,7 @@ import os
 import sys
 
 from stepwatch.errors import StepwatchError
-from stepwatch.sandbox import audit, libraries, redirect, trackers
+from stepwatch.sandbox import audit, buckets, libraries, redirect, trackers
 from stepwatch.sandbox.path_map import PathMap
 from stepwatch.sandbox.plan import VARIABLE, Plan
 
@@ -30,6 +30,7 @@ def _install(plan: Plan) -> None:
         audit.install(plan.scratch, refuse_programs=plan.method == "audit")
     redirect.install(files)
     libraries.install(files)
+    buckets.install()
     trackers.install(plan.scratch)
 
 

@@ -25,7 +25,7 @@ _COMPILER_CACHES = (
     *("NUMBA_CACHE_DIR", "CUPY_CACHE_DIR", "CCACHE_DIR"),
 )
 _PROTECTION = {
-    "overlay": "it runs on a private overlay, so what it writes is thrown away",
+    "overlay": "it runs on a private overlay, so the files that it writes are thrown away",
     "landlock": "it runs under Landlock, so the kernel refuses to let it change your files",
     "audit": "this system offers neither an overlay nor Landlock, so only Python's audit hooks protect your files. "
     "A shell script or a C library could still change them",

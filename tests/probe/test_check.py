@@ -78,9 +78,18 @@ def test_a_mistake_in_the_pipeline_is_a_warning_and_no_defect(workspace):
     assert done.returncode == 0
 
 
-def test_a_range_given_to_watch_counts_and_private_data_is_listed_by_index_alone(workspace):
-    workspace.write("stepwatch.toml", 'capture = "none"')
-    done, result = check(workspace, "declared")
+@pytest.mark.parametrize("kind", ["by-hand", "own-optimizer"])
+def test_an_update_that_is_not_torchs_does_not_disturb_the_check(workspace, kind):
+    done, result = check(workspace, kind)
+    assert (listed(result["defects"]), result["faults"]) == ([("train", 12, "nonfinite-input")], [])
+    assert any("put them back" in note for note in result["notes"]) == (kind == "by-hand")
+    assert "on_fault" not in done.stderr and "starting it again" not in done.stderr
+
+
+@pytest.mark.parametrize(("settings", "flaws"), [('capture = "none"', []), ("", ["private"])], ids=["file", "watch"])
+def test_a_range_given_to_watch_counts_and_private_data_is_listed_by_index_alone(workspace, settings, flaws):
+    workspace.write("stepwatch.toml", settings)
+    done, result = check(workspace, "declared", *flaws)
     assert (listed(result["defects"]), result["defects"][0]["name"]) == ([("train", 41, "input-out-of-range")], None)
     assert "041.npy" not in done.stdout + Path(result["exclude_file"]).read_text()
 

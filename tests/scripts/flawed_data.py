@@ -47,13 +47,28 @@ if "opaque" in flaws or "declared" in flaws:
     train.x[41, 0] = 8
 if "declared" in flaws:
     stepwatch.watch(valid={"x": (-6, 6)})
+if "private" in flaws:
+    stepwatch.watch(capture="none")
+if "by-hand" in flaws or "own-optimizer" in flaws:
+    train.x[12, 1], train.x[60, 0] = torch.nan, 1e4
 if "leak" in flaws:
     train, validation = data.Subset(train, range(72)), data.Subset(train, range(60, 84))
 if "missing" in flaws:
     train.x[::7, 0] = validation.x[::7, 0] = torch.nan
 
-model = nn.Sequential(nn.Linear(6, 12), nn.BatchNorm1d(12), nn.Unflatten(1, (4, 3)))
+
+class Descent(torch.optim.Optimizer):
+    def step(self):
+        for weight in self.param_groups[0]["params"]:
+            weight.data -= 0.1 * weight.grad
+
+
+model = nn.Sequential(
+    nn.Linear(6, 12), nn.Identity() if "by-hand" in flaws else nn.BatchNorm1d(12), nn.Unflatten(1, (4, 3))
+)
 optimizer, first = torch.optim.SGD(model.parameters(), 0.1, weight_decay=0.1), model[0].weight.clone()
+if "own-optimizer" in flaws:
+    optimizer = Descent(model.parameters(), {})
 options = {"shuffle": True, "drop_last": True, "num_workers": 2 * ("workers" in flaws)}
 loader = data.DataLoader(Endless(), 8) if "stream" in flaws else data.DataLoader(train, 4, **options)
 if "buckets" in flaws:
@@ -73,9 +88,9 @@ def loss_of(batch):
 
 for _ in range(3):
     for batch in loader:
-        optimizer.zero_grad()
+        (model if "by-hand" in flaws else optimizer).zero_grad()
         loss_of(batch).backward()
-        optimizer.step()
+        Descent.step(optimizer) if "by-hand" in flaws else optimizer.step()
     print("weights unchanged:", torch.equal(first, model[0].weight))
     Path("checkpoint.pt").write_text("new")
 model.eval()

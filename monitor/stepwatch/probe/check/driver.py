@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import atexit
 import os
 import sys
 import time
 import traceback
-from collections.abc import Mapping
 from pathlib import Path
 from types import TracebackType
 from typing import NoReturn
 
 import msgspec
+from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from stepwatch.probe.capture.batches import Batch
@@ -22,29 +21,27 @@ from stepwatch.probe.check.injector import CheckInjector
 from stepwatch.probe.check.inspection import Inspection
 from stepwatch.probe.check.ledger import Ledger
 from stepwatch.probe.check.progress import Bar, Patience
+from stepwatch.probe.check.updates import FrozenWeights, disable_own_step
 from stepwatch.probe.check.verdicts import Verdicts
 from stepwatch.probe.core.probe import Probe
 from stepwatch.probe.core.shared import Shared
-from stepwatch.probe.distributed.dedupe import Claims
-from stepwatch.probe.distributed.kv_store import Board
-from stepwatch.probe.hooks.install import Hooks
 from stepwatch.probe.hooks.threads import Threads
 from stepwatch.probe.output.reporter import Report
-from stepwatch.probe.replay.driver import leave
 from stepwatch.probe.replay.single_rank import run_as_the_only_rank
+from stepwatch.probe.replay.stand_in import StandInReporter, leave
 from stepwatch.probe.runtime import sites, torch_compat
 from stepwatch.probe.runtime.call_state import UNRECORDED
 from stepwatch.probe.runtime.containment import contained, device
 from stepwatch.probe.runtime.patches import Patches
 from stepwatch.probe.snapshot.reading import Contents
-from stepwatch.probe.stats.step_buffer import StepBuffer
 from stepwatch.probe.stats.transfers import has_nonfinite
 from stepwatch.probe.step.live_step import LiveStep
 from stepwatch.schema.checks import CONCLUDED_FILE, CheckOrder
-from stepwatch.schema.records import Action, Incident
+from stepwatch.schema.records import Incident
 from stepwatch.settings import Settings, changed
 
 MOST_STARTS = 24
+_PRIVATE = ("indices", "none")
 _SECONDS_BETWEEN_SAVES = 2
 _MOST_UNEXPLAINED_IN_A_ROW = 12
 _MOST_STARTS_TO_FINISH = 20
@@ -61,26 +58,21 @@ def start_check(order: str) -> Check:
     patches.around(torch_compat.LoaderIterator, torch_compat.NEXT_INDEX, check.feeder.next_keys)
     patches.after(DataLoader, "__init__", check.feeder.loader_built)
     patches.before(torch_compat.LoaderIterator, "__init__", check.feeder.pass_begins)
-    hooks = Hooks(check.threads, lambda: None)
-    hooks.install()
+    patches.before(Optimizer, "__init__", disable_own_step)
+    check.install()
     run_as_the_only_rank()
-    sys.excepthook = check.excepthook
-    atexit.register(check.script_ended)
     if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=hooks.remove)
         os.register_at_fork(after_in_child=patches.remove)
     return check
 
 
-class Check:
-    """It stands in for the reporter."""
-
+class Check(StandInReporter):
     def __init__(self, order: CheckOrder) -> None:
+        super().__init__()
         self._folder, self._most_batches = Path(order.folder), order.batches
         self._ledger = ledger = Ledger.open(self._folder)
         # "skip" gets a step past a bad index, and puts back the buffers that a NaN has reached.
         self._settings = changed(Settings(on_fault="skip", max_skips_in_a_row=sys.maxsize), **order.choices)
-        self.claims, self.buffer = Claims(Board()), StepBuffer(lambda record: None)
         shared, self._wording = Shared(self._settings, self), Wording(self._settings)
         self._inspection = Inspection(ledger, self._wording)
         self.feeder = Feeder(ledger, self._wording, self._inspection, shared.loaders, order.batches)
@@ -88,22 +80,19 @@ class Check:
         weights = Contents(Path(order.snapshot)) if order.snapshot else None
         shared.inject(CheckInjector(self.feeder, self._before_fetch, self._judge_gradients, weights))
         self.threads = Threads(shared)
+        self._frozen = FrozenWeights(self._settings.rollback_memory_mb * 1e6, ledger.note)
         self._bar, self._patience = Bar(), Patience()
         self._is_ending = self._has_met_a_fault = False
         self._pid, self._save_due_at = os.getpid(), 0.0
 
-    def declare(self, valid: Mapping[str, tuple[float, float]] | None) -> None:
-        """The ranges that the script gives to `watch()` or to a callback."""
-        if valid:
-            self._settings = changed(self._settings, valid=valid)
-            self.threads.adjust(self._settings)
-
-    @property
-    def _probe(self) -> Probe:
-        return self.threads.here.probe or self.threads.main()
+    def declare(self, valid: object = None, capture: str | None = None, **others: object) -> None:
+        """What the script gives to `watch()` or to a callback. Only these two matter to a check."""
+        self._settings = changed(self._settings, valid=valid, capture="indices" if capture in _PRIVATE else None)
+        self._wording.adjust(self._settings)
+        self.threads.adjust(self._settings)
 
     def step(self, step: LiveStep, batch: Batch | None) -> None:
-        probe = self._probe
+        probe = self.probe
         if (suspect := probe.gate.nonfinite.suspect) and suspect.check.step is step:
             probe.gate.nonfinite.confirm_suspect()
         if (failure := probe.exceptions.failure) and failure.step is step:
@@ -111,6 +100,10 @@ class Check:
         self._patience.note_step(is_news=self._verdicts.step_ended(step))
         if self._is_ending:
             return
+        if step.backwards and not probe.policy.skips and not device.lost:
+            self._frozen.undo_update(probe.models.trainable(step.tape.all_loose_parameters()))
+        elif step.backwards:
+            self._frozen.release()
         if self._has_met_a_fault:
             self._clean_up_after_a_fault(probe, step)
         if self._bar.is_due and (feeding := self.feeder.feeding_of(batch)):
@@ -128,6 +121,7 @@ class Check:
         incident, rule = self._wording.incident(report), report.finding.rule
         if rule.severity == "fault":
             self._has_met_a_fault = True
+            self.probe.policy.keep_quiet()
             self._verdicts.fault(report.step, incident, report.finding)
             if time.monotonic() > self._save_due_at:
                 # The next sample may take the process down.
@@ -136,18 +130,6 @@ class Check:
         elif rule.shows_in_a_check == "always" or (rule.shows_in_a_check and not self.feeder.has_repeated):
             self._ledger.add_warning(remark_of(incident))
         return incident
-
-    def repeat(self, incident: Incident) -> None:
-        """Every fault of a check is diagnosed afresh."""
-
-    def acted(self, incident: Incident, action: Action) -> None:
-        """A check makes no update to recover from."""
-
-    def follow(self, incident: Incident) -> None:
-        """A check has one rank."""
-
-    def fault_of_another_rank(self) -> Incident | None:
-        return None
 
     def excepthook(self, kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         if isinstance(error, KeyboardInterrupt):
@@ -186,7 +168,7 @@ class Check:
             self._conclude(may_start_again=True, has_died=True)
 
     def _judge_gradients(self) -> None:
-        gate = self._probe.gate
+        gate = self.probe.gate
         gate.settle(wait=True)
         gate.nonfinite.confirm_suspect()
 
@@ -210,7 +192,7 @@ class Check:
 
     def _conclude(self, *, may_start_again: bool, has_died: bool = False, loads_the_rest: bool = True) -> NoReturn:
         self._is_ending, ledger, verdicts = True, self._ledger, self._verdicts
-        self._probe.state.enter(UNRECORDED)
+        self.probe.state.enter(UNRECORDED)
         self._bar.close()
         missing, news = self.feeder.missing(), verdicts.news
         is_worth_it = verdicts.was_cut_short or missing if has_died else 0 < missing <= _MOST_STARTS_TO_FINISH * news

@@ -14,7 +14,7 @@ from stepwatch.probe.capture.batches import Batch, Origin
 from stepwatch.probe.capture.loaders import Iteration, Loaders
 from stepwatch.probe.check.findings import Wording
 from stepwatch.probe.check.identities import MOST_ALIKE, Identities
-from stepwatch.probe.check.inspection import Inspection, as_batch, phase_of
+from stepwatch.probe.check.inspection import Inspection, as_batch
 from stepwatch.probe.check.ledger import EVALUATED, LOADED, TRAINED, UNRESOLVED, Coverage, Ledger
 from stepwatch.probe.check.plans import Plan, draw_all
 from stepwatch.probe.diagnosis.unloadable import finding_of, unloadable
@@ -165,7 +165,7 @@ class Feeder:
                     failure = error
             if failure:
                 made, failure = self._blame_loading(plan, samples, failure), None
-            if made and self._passes_inspection(as_batch(made[0], plan, samples), coverage, phase_of(plan), plan):
+            if made and self._passes_inspection(as_batch(made[0], plan, samples), coverage, plan.phase, plan):
                 coverage.raise_to(LOADED, samples)
                 self.served_keys, self.has_repeated = plan.keys_of(samples), self.has_repeated or plan.repeats
                 return made
@@ -181,9 +181,7 @@ class Feeder:
         guilty = unloadable(plan.loading, keys, datasets.whole_numbers(keys) or [], plan.spare_keys())
         for key, finding in guilty.items():
             why, sample = self._wording.remark(finding, is_an_error=True), plan.reference.index_of(key)
-            self._ledger.add_defect(
-                self._wording.of_sample(why, coverage, plan.loading.dataset, sample, phase_of(plan))
-            )
+            self._ledger.add_defect(self._wording.of_sample(why, coverage, plan.loading.dataset, sample, plan.phase))
         if guilty:
             return None
         self._ledger.add_fault(self._wording.remark(finding_of(error), is_an_error=True))

@@ -24,6 +24,9 @@ class Wording:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
 
+    def adjust(self, settings: Settings) -> None:
+        self._settings = settings
+
     def incident(self, report: Report) -> Incident:
         return as_incident(report, new_id(), "check", 0, self._settings)
 

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from stepwatch.probe.capture.batches import Batch, Origin
 from stepwatch.probe.check import values
 from stepwatch.probe.check.findings import Wording
-from stepwatch.probe.check.ledger import EVALUATED, Coverage, Ledger
+from stepwatch.probe.check.ledger import Coverage, Ledger
 from stepwatch.probe.check.plans import Plan
 from stepwatch.rules.faults import nonfinite_input
 from stepwatch.schema.checks import Remark
@@ -89,17 +89,13 @@ class Inspection:
             for blame, value in values.outlying(batch, field, usual):
                 summary = f"batch field {field} holds {number(value)}; most batches stay within ±{number(usual)}"
                 why = Remark(rule="outlier", summary=summary, field=field)
-                for outlier in self._wording.of_blame(why, plan.coverage, batch, blame, phase_of(plan)):
+                for outlier in self._wording.of_blame(why, plan.coverage, batch, blame, plan.phase):
                     self._ledger.add_outlier(outlier)
 
     @staticmethod
     def _repeats_labels(plan: Plan, samples: list[int], batch: Batch, field: str) -> bool:
         again = _loaded(plan, samples)
         return again is not None and field in again.names and torch.equal(again.fields[field], batch.fields[field])
-
-
-def phase_of(plan: Plan) -> Phase:
-    return "train" if plan.goal > EVALUATED else "eval"
 
 
 def as_batch(value: object, plan: Plan, samples: list[int]) -> Batch:

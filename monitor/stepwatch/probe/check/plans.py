@@ -13,6 +13,7 @@ from stepwatch.probe.capture import datasets
 from stepwatch.probe.check.ledger import EVALUATED, LOADED, TRAINED, UNRESOLVED, Coverage, Group
 from stepwatch.probe.runtime import torch_compat
 from stepwatch.probe.runtime.torch_compat import Loading
+from stepwatch.schema.records import Phase
 
 _MOST_SPARES = 1024
 
@@ -62,6 +63,12 @@ class Plan:
     @property
     def size(self) -> int:
         return len(self._keys)
+
+    @property
+    def phase(self) -> Phase:
+        """Samples that are only loaded count for what their dataset was first used for."""
+        is_for_training = self.coverage.phases[:1] == ["train"] if self.goal == LOADED else self.goal == TRAINED
+        return "train" if is_for_training else "eval"
 
     def missing(self, goal: int | None = None) -> int:
         return sum(self.coverage.states[sample] < (goal or self.goal) for sample in self._keys)

@@ -98,6 +98,10 @@ class Policy:
                 "the update goes ahead"
             )
 
+    def keep_quiet(self) -> None:
+        """Where the user has not chosen `on_fault`, it is no use to say that an update cannot be skipped."""
+        self._has_explained = True
+
     def note_trouble(self, trouble: Trouble) -> None:
         if self.recovers and self.skips:
             self.troubles.append(trouble)

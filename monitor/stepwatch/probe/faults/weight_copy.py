@@ -18,6 +18,13 @@ class WeightCopy:
         self.is_whole = len(plain) == len(weights) and sum(map(size_of, plain)) <= most_bytes
         self._copies = [(weight, weight.detach().to("cpu", copy=True)) for weight in plain] if self.is_whole else []
 
+    def restore(self) -> bool:
+        """Whether any had changed."""
+        changed = [(weight, copy) for weight, copy in self._copies if not weight.detach().cpu().equal(copy)]
+        for weight, copy in changed:
+            weight.data.copy_(copy)
+        return bool(changed)
+
     @contextlib.contextmanager
     def swapped_in(self) -> Iterator[None]:
         with contextlib.ExitStack() as undo:

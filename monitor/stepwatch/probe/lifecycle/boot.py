@@ -17,7 +17,7 @@ def start() -> None:
 
         session.suspend()
         check = start_check(order)
-        Patches().before(session, "begin", lambda *_, valid=None, **others: check.declare(valid))
+        Patches().before(session, "begin", lambda *_, **given: check.declare(**given))
     elif "STEPWATCH_RUN" in os.environ and not (children.inherited or children.is_helper()):
         watching, is_new = session.begin()
         if watching and is_new:

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
-import multiprocessing
-import os
 import sys
 import traceback
 from pathlib import Path
@@ -14,53 +11,41 @@ from typing import Any, NoReturn
 import msgspec
 
 from stepwatch.probe.capture.batches import Batch
-from stepwatch.probe.core.probe import Probe
 from stepwatch.probe.core.shared import Shared
-from stepwatch.probe.distributed.dedupe import Claims
-from stepwatch.probe.distributed.kv_store import Board
-from stepwatch.probe.hooks.install import Hooks
 from stepwatch.probe.hooks.threads import Threads
 from stepwatch.probe.output.reporter import Report
 from stepwatch.probe.replay.debugger import Breakpoint, interact
 from stepwatch.probe.replay.inject import SnapshotInjector
 from stepwatch.probe.replay.single_rank import run_as_the_only_rank
+from stepwatch.probe.replay.stand_in import StandInReporter, leave
 from stepwatch.probe.replay.verdicts import Verdicts
 from stepwatch.probe.runtime import sites
 from stepwatch.probe.runtime.call_state import UNRECORDED
 from stepwatch.probe.snapshot.reading import Contents
-from stepwatch.probe.stats.step_buffer import StepBuffer
 from stepwatch.probe.step.live_step import LiveStep
 from stepwatch.rules.registry import rule_named
-from stepwatch.schema.records import Action, Incident, ReplayOrder, ReplayResult, to_json
+from stepwatch.schema.records import Incident, ReplayOrder, ReplayResult, to_json
 from stepwatch.settings import Settings
 
 MOST_DRY_RUNS = 4
 """A script may try the model on a batch before its loop. After so many, it must be passing over the batch."""
-_STATUS_AFTER_THE_STEP = 3
-"""Not 0, or a shell script would take the training for finished, and go on to publish its result."""
 
 
 def start_replay(order: str) -> None:
     decoded = msgspec.json.decode(order, type=ReplayOrder)
     if Path(decoded.result_file).exists():
         # A shell script has gone on to its next program.
-        os._exit(_STATUS_AFTER_THE_STEP)
-    replay = Replay(decoded)
-    hooks = Hooks(replay.threads, lambda: None)
-    hooks.install()
-    sys.excepthook = replay.excepthook
-    atexit.register(replay.script_ended)
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=hooks.remove)
+        leave()
+    Replay(decoded).install()
 
 
-class Replay:
-    """It stands in for the reporter: the first fault in the replayed step, or that step's end, is the verdict."""
+class Replay(StandInReporter):
+    """The first fault in the replayed step, or that step's end, is the verdict."""
 
     def __init__(self, order: ReplayOrder) -> None:
+        super().__init__()
         contents = Contents(Path(order.snapshot), mends=True)
         self._order, self._manifest = order, contents.manifest
-        self.claims, self.buffer = Claims(Board()), StepBuffer(lambda record: None)
         if self._manifest.incident.ranks:
             run_as_the_only_rank()
         self._verdicts = Verdicts(self._manifest, order.refetch)
@@ -72,10 +57,6 @@ class Replay:
         self._breakpoint: Breakpoint | None = None
         self._dry_runs = 0
         self.is_live = False
-
-    @property
-    def probe(self) -> Probe:
-        return self.threads.here.probe or self.threads.main()
 
     def go_live(self) -> None:
         if self.is_live:
@@ -130,18 +111,6 @@ class Replay:
             self._conclude(self._verdicts.found(report.finding, report.symptom))
         return self._manifest.incident
 
-    def repeat(self, incident: Incident) -> None:
-        """The first fault ends a replay."""
-
-    def acted(self, incident: Incident, action: Action) -> None:
-        """A replay does not recover."""
-
-    def follow(self, incident: Incident) -> None:
-        """A replay has one rank."""
-
-    def fault_of_another_rank(self) -> Incident | None:
-        return None
-
     def _passed(self) -> NoReturn:
         if self._injector.other_inputs.unused:
             self._verdicts.doubts.append("with no DataLoader, not all of the step's targets could be swapped in")
@@ -166,12 +135,3 @@ class Replay:
         self.probe.state.enter(UNRECORDED)
         Path(self._order.result_file).write_bytes(to_json(result))
         leave()
-
-
-def leave() -> NoReturn:
-    """At once: no `finally` and no exit handler of the script's runs."""
-    for child in multiprocessing.active_children():
-        child.kill()
-    for stream in (sys.stdout, sys.stderr):
-        stream.flush()
-    os._exit(_STATUS_AFTER_THE_STEP)

@@ -5,7 +5,9 @@ import itertools
 import random
 import re
 import sys
+import tempfile
 import textwrap
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -104,15 +106,66 @@ def draw_by_index(dataset, index):
     return dataset.rng.random()
 
 
-def resumed(stop, skip, restores=True):
+def resumed(stop, skip, restores=True, kind=torch.optim.Adam):
     rows, state = table(320), None
     for first, last in ((0, stop), (skip, None)):
         model = network()
-        optimizer = torch.optim.Adam(model.parameters())
+        optimizer = kind(model.parameters())
         if state and restores:
             optimizer.load_state_dict(state)
         fit(model, itertools.islice(DataLoader(rows, 8), first, last), optimizer=optimizer)
         state = optimizer.state_dict()
+
+
+def with_momentum(parameters):
+    return torch.optim.SGD(parameters, 0.05, momentum=0.9)
+
+
+class Files(data.Dataset):
+    def __init__(self, folder, numbers):
+        self.folder, self.names = folder, [f"{number}.png" for number in numbers]
+        folder.mkdir(exist_ok=True)
+        for name in self.names:
+            (folder / name).touch()
+
+    def __len__(self):
+        return len(self.names)
+
+    def __getitem__(self, index):
+        return torch.randn(6), index % 4
+
+
+def files(folder):
+    with tempfile.TemporaryDirectory() as root:
+        train(DataLoader(Files(Path(root, "a"), range(60)), 8), DataLoader(Files(Path(root, folder), range(50, 80)), 8))
+
+
+def with_no_loader(first=150, *, calls_eval=True, passes=1, is_held_out=True):
+    (x, y), model = classification(200), nn.Sequential(nn.Dropout(0.2), network())
+    x_test = shown = x[first:]
+    for _ in range(2):
+        fit(model.train(), loader_of(x[:150], y[:150])).train(not calls_eval)
+        with torch.no_grad():
+            for _ in range(passes):
+                if is_held_out:
+                    model(x_test)
+                else:
+                    model(shown)
+
+
+class Jittered(TensorDataset):
+    def __getitem__(self, index):
+        x, y = super().__getitem__(index)
+        return x + MODULE_RNG.random(), y
+
+
+def sequence_first(ahead):
+    text, model = torch.randint(30, (64, 14)), LanguageModel()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for (rows,) in loader_of(text):
+        F.cross_entropy(model.table(rows.T[:12])[:-1].flatten(0, 1), rows.T[ahead : 11 + ahead].flatten()).backward()
+        optimizer.step()
+        optimizer.zero_grad()
 
 
 def split(training, evaluation, rows=None):
@@ -295,6 +348,28 @@ MISTAKES = {
         lambda: augmented(lambda dataset, index: np.random.rand(), worker_init_fn=np.random.seed),
     ),
     "a resume that starts over": (REPEATED, "after 20 updates", "DataLoader(", lambda: resumed(stop=20, skip=0)),
+    "a resume with no count of updates": (
+        REPEATED,
+        "from a checkpoint",
+        "DataLoader(",
+        lambda: resumed(stop=20, skip=0, kind=with_momentum),
+    ),
+    "a generator that a method names": (
+        REPEATED,
+        "MODULE_RNG",
+        "MODULE_RNG",
+        lambda: train(DataLoader(Jittered(*classification()), 8, num_workers=2), epochs=1),
+    ),
+    "files in both lists": (LEAK, "^10 of 30 .* file", "DataLoader(", lambda: files("a")),
+    "copied rows, with no loader": (LEAK, "^20 of 70", "model(x_test)", lambda: with_no_loader(130)),
+    "no call to eval, with no loader": (MISMATCH, "training mode", "x_test", lambda: with_no_loader(calls_eval=False)),
+    "a result that goes through a list": (
+        FROZEN,
+        "body.weight",
+        "tolist()",
+        lambda: two_parts(lambda body, x: torch.tensor(body(x).tolist())),
+    ),
+    "shifted twice, sequence first": ("labels-misaligned", "twice", "cross_entropy", lambda: sequence_first(2)),
     "subsets that overlap": (LEAK, "^20 of 70", "Subset(", lambda: split(range(150), range(130, 200))),
     "samplers that overlap": (LEAK, "^10 of 60", "DataLoader(", lambda: split_by_samplers(140)),
     "training on everything": (LEAK, "^40 of 40", "val_loader =", whole_dataset_and_its_validation_part),
@@ -353,6 +428,12 @@ DELIBERATE = {
     "a resume that skips ahead": lambda: resumed(stop=20, skip=20),
     "a resume after a whole epoch": lambda: resumed(stop=40, skip=0),
     "a fresh start after a short trial": lambda: resumed(stop=20, skip=0, restores=False),
+    "a resume with no count, after a whole epoch": lambda: resumed(stop=40, skip=0, kind=with_momentum),
+    "a fresh start with no count": lambda: resumed(stop=20, skip=0, restores=False, kind=with_momentum),
+    "two folders that number their files alike": lambda: files("b"),
+    "some rows for a plot": lambda: with_no_loader(130, calls_eval=False, is_held_out=False),
+    "Monte Carlo dropout with no loader": lambda: with_no_loader(calls_eval=False, passes=3),
+    "shifted once, sequence first": lambda: sequence_first(1),
     "a clean split": lambda: split_by_samplers(150),
     "the training set": lambda: split(range(150), range(150)),
     "a part of the training set": lambda: split(range(150), range(50)),

@@ -1,4 +1,4 @@
-"""Wraps the functions that write checkpoints."""
+"""Wraps the functions that write and load checkpoints."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import torch
 
 from stepwatch.probe.hooks.threads import Threads
 from stepwatch.probe.output.checkpoints import are_finite
+from stepwatch.probe.pipeline.restarts import note_loaded
 from stepwatch.probe.runtime.containment import device
 from stepwatch.probe.runtime.patches import Patches
 
@@ -32,4 +33,5 @@ def hook_saving(patches: Patches, threads: Threads, on_saved: OnSaved) -> None:
         patches.after(module, "save_file", by_safetensors)
 
     patches.after(torch, "save", by_torch)
+    patches.after(torch.optim.Optimizer, "load_state_dict", lambda _, optimizer, /, *a, **k: note_loaded(optimizer))
     patches.once_imported("safetensors.torch", hook_safetensors)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
@@ -17,14 +18,15 @@ from stepwatch.probe.loop.passes import Pass
 from stepwatch.probe.pipeline.detached import DetachSearch
 from stepwatch.probe.pipeline.evaluations import EvalModeCalls, Evaluation
 from stepwatch.probe.pipeline.model_inputs import Input, Tokens, main_input
-from stepwatch.probe.pipeline.overlap import overlap_of
 from stepwatch.probe.pipeline.pass_log import PassLog
 from stepwatch.probe.pipeline.setups import Setup
 from stepwatch.probe.pipeline.training_data import TrainingData
 from stepwatch.probe.runtime.call_state import CallState
 from stepwatch.probe.runtime.containment import contained
+from stepwatch.probe.runtime.sites import Site
 from stepwatch.probe.stats.transfers import Readings
 from stepwatch.probe.step.live_step import LiveStep
+from stepwatch.rules.loop.data_leak import says_held_out
 from stepwatch.settings import Settings
 
 MOST_DATASETS = 8
@@ -106,6 +108,8 @@ class Audit:
         evaluation, self.is_listening = evaluation or self._begin_evaluation(model, call, None), True
         if evaluation and evaluation.wants_inputs and (taken := main_input(tensors, self._readings)):
             evaluation.note_input(id(unwrapped(callee)), taken)
+            if _says_held_out(call.site):
+                evaluation.note_held_out_call(model, call, tensors[taken.place[0]])
 
     def saw_targets(self, step: LiveStep, targets: Tensor) -> None:
         if self._tokens and self._step == id(step):
@@ -186,7 +190,8 @@ class Audit:
         if source := step.batches[0].source if step.batches else None:
             return bool(source.setup and not source.feed.training_passes)
         is_new = self._evaluated.count(call.site) < LOOKS_AT_AN_EVALUATION and len(self._evaluated) < MOST_EVALUATIONS
-        return not call.training and (is_new or self._evaluation_of(step, call) is not None)
+        is_wanted = is_new or self._evaluation_of(step, call) is not None
+        return is_wanted and (not call.training or (not call.grad_enabled and _says_held_out(call.site)))
 
     def _evaluation_of(self, step: LiveStep, call: Call) -> Evaluation | None:
         source = step.batches[0].source if step.batches else None
@@ -237,6 +242,9 @@ class Audit:
                 evaluation.source.note_setup(None)
             yield from evaluation.scales(self._inputs)
             yield from evaluation.dropout()
-            if evaluation.training and evaluation.log:
-                shows_indices = self._policy.settings.capture != "none"
-                yield from filter(None, [overlap_of(evaluation.training, evaluation.log, shows_indices)])
+            yield from filter(None, evaluation.leaks(shows_indices=self._policy.settings.capture != "none"))
+
+
+@functools.lru_cache(maxsize=256)
+def _says_held_out(site: Site | None) -> bool:
+    return bool(site and says_held_out(site.text))

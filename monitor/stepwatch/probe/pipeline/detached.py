@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from stepwatch.probe.capture.models import Models, parameters_of
 from stepwatch.probe.pipeline import call_search
 from stepwatch.probe.runtime import torch_compat
-from stepwatch.probe.runtime.call_state import BACKWARD, CallState
+from stepwatch.probe.runtime.call_state import BACKWARD, FORWARD, CallState
 from stepwatch.probe.runtime.sites import Site
 from stepwatch.probe.sampling.autograd_graph import graph_nodes
 from stepwatch.probe.stats.transfers import Reading, Readings
@@ -27,6 +27,7 @@ UPDATES_WITHOUT_A_GRADIENT = 16
 MOST_OPTIMIZERS = 8
 MOST_CUTS_EXAMINED = 16
 _VALUES_COMPARED = 64
+_CUTS = ("detach", "detach_", "tensor", "item", "tolist")
 
 
 class _Idle:
@@ -89,16 +90,21 @@ class DetachSearch:
 
     def _on_builtin(self, frame: FrameType, function: Any, has_returned: bool) -> None:
         name = function.__name__
-        if has_returned or name not in ("detach", "detach_", "tensor") or call_search.is_torch_or_ours(frame):
+        if has_returned or name not in _CUTS or call_search.is_torch_or_ours(frame):
             return
         site = Site.of(frame)
         # A profiler is not told the arguments of `torch.tensor`, but the line names them.
         given = [frame.f_locals.get(word) for word in re.findall(r"tensor\((\w+)", site.text)]
+        tensors = [t for t in (given if name == "tensor" else [function.__self__]) if isinstance(t, Tensor)]
+        # Elsewhere, numbers and the weights themselves are read for a log.
+        is_computing = self._state.within is FORWARD or "loss" in site.text
+        if name in ("item", "tolist") and not is_computing:
+            return
         with torch_compat.without_function_modes():
-            tensors = [t for t in (given if name == "tensor" else [function.__self__]) if isinstance(t, Tensor)]
             nodes = graph_nodes(tensors)
         self._cuts += bool(nodes)
-        if cut_off := {id(node.variable) for node in nodes if hasattr(node, "variable")} & self._suspects:
+        leaves = [*(tensors if is_computing else ()), *(node.variable for node in nodes if hasattr(node, "variable"))]
+        if cut_off := {*map(id, leaves)} & self._suspects:
             self._found = cut_off, site, site.text
 
 

@@ -13,14 +13,16 @@ from stepwatch.probe.capture.models import Model
 from stepwatch.probe.capture.tape import Call
 from stepwatch.probe.loop.passes import Pass
 from stepwatch.probe.pipeline import dropout
+from stepwatch.probe.pipeline.fingerprints import Hashes, rows_of
 from stepwatch.probe.pipeline.model_inputs import Input, scales_of
+from stepwatch.probe.pipeline.overlap import overlap_of, overlap_of_inputs
 from stepwatch.probe.pipeline.pass_log import PassLog
 from stepwatch.probe.pipeline.setups import Setup
 from stepwatch.probe.runtime.call_state import CallState
 from stepwatch.probe.runtime.randomness import RandomState
 from stepwatch.probe.runtime.sites import Site
 from stepwatch.probe.step.live_step import LiveStep
-from stepwatch.rules.loop.pipeline_facts import ActiveDropout, InputScales
+from stepwatch.rules.loop.pipeline_facts import ActiveDropout, InputScales, Overlap
 
 MOST_INPUTS = 8
 LEAST_ROWS_WITHOUT_A_LOADER = 16
@@ -46,6 +48,8 @@ class Evaluation:
     layers: list[str] = field(default_factory=list)
     """Its dropout layers that are in training mode."""
     was_repeated: bool = False
+    rows: Hashes | None = None
+    """Of the first input, where there is no loader."""
 
     @property
     def setup(self) -> Setup | None:
@@ -71,6 +75,20 @@ class Evaluation:
         if self.log and not self.log.is_full:
             self.log.add(step.batches[0])
 
+    def note_held_out_call(self, model: Model, call: Call, tensor: Tensor) -> None:
+        """With no loader, where the line says that its data is held out."""
+        self.steps += 1
+        if self.steps == 1 and len(tensor) >= LEAST_ROWS_WITHOUT_A_LOADER:
+            self.rows = rows_of(tensor)
+            if call.training:
+                self.layers, self.steps_in_training_mode = dropout.layers_in_training_mode(model), 1
+
+    def leaks(self, shows_indices: bool) -> Iterator[Overlap | None]:
+        if self.training and self.log:
+            yield overlap_of(self.training, self.log, shows_indices)
+        elif self.training and self.site and self.rows is not None:
+            yield overlap_of_inputs(self.training, self.rows, self.site, shows_indices)
+
     def note_repeat(self) -> None:
         self.was_repeated = True
 
@@ -89,11 +107,13 @@ class Evaluation:
 
     def dropout(self) -> Iterator[ActiveDropout]:
         # A few batches between training steps may be part of the training, as where they get pseudo-labels.
-        is_long = bool(self.log and (self.log.is_whole or self.steps >= LEAST_BATCHES_OF_A_PART))
+        is_long = not self.log or self.log.is_whole or self.steps >= LEAST_BATCHES_OF_A_PART
         # Batch norm's statistics are refreshed by a pass over the training data in training mode.
         is_own = bool(self.setup and self.training and self.setup.reads_the_same(self.training.setup))
         if self.layers and is_long and not is_own and self.steps_in_training_mode == self.steps:
-            names = f"{self.model} {self.site.function if self.site else ''}"
+            names = (
+                f"{self.model} {self.site.function} {'' if self.log else self.site.text}" if self.site else self.model
+            )
             yield ActiveDropout("training mode", self.model, self.layers, self.site, names, self.was_repeated)
         if self.in_eval_mode:
             yield from self.in_eval_mode.end(self.model, self.was_repeated)

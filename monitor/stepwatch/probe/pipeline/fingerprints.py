@@ -23,6 +23,7 @@ MOST_FIELDS = 16
 MOST_COLUMNS = 1024
 """Of a wider sample, this many values are read, from all over it."""
 MOST_VALUES = 2**20
+MOST_ROWS = 2**16
 _IDENTIFIER = re.compile(r"name|file|path|(^|[._])(u?id|idx|index|key)$", re.I)
 Hashes = NDArray[np.uint64]
 Table = NDArray[Any]
@@ -32,6 +33,8 @@ class Fingerprint(NamedTuple):
     digest: int
     samples: Hashes | None
     """None where the fields do not have one row for each sample."""
+    inputs: Hashes
+    """Of the widest field alone."""
 
 
 def fingerprint(batch: Batch) -> Fingerprint | None:
@@ -41,9 +44,19 @@ def fingerprint(batch: Batch) -> Fingerprint | None:
     fields = [_hash_rows(table) for table in tables]
     digest = zlib.crc32(b"".join([field.tobytes() for field in fields]))
     rows = len(batch.keys) if isinstance(batch.keys, list) else len(fields[0])
+    inputs = max(zip(tables, fields, strict=True), key=lambda pair: pair[0].shape[1])[1]
     if any(len(field) != rows for field in fields) or isinstance(batch.keys, int):
-        return Fingerprint(digest, None)
-    return Fingerprint(digest, np.stack(fields, 1) @ _weights()[-len(fields) :])
+        return Fingerprint(digest, None, inputs)
+    return Fingerprint(digest, np.stack(fields, 1) @ _weights()[-len(fields) :], inputs)
+
+
+def rows_of(tensor: torch.Tensor) -> Hashes | None:
+    """Its first rows, as `inputs` has them."""
+    if not (is_cpu(tensor) and tensor.layout is torch.strided and tensor.numel()):
+        return None
+    rows = min(MOST_ROWS, MOST_VALUES // min(tensor[0].numel(), MOST_COLUMNS))
+    found = fingerprint(Batch(tensor[:rows]))
+    return found.inputs if found else None
 
 
 def is_continuous(batch: Batch) -> bool:

@@ -5,6 +5,8 @@ Each worker looks around its first two batches, and leaves a note in memory that
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import itertools
 import linecache
 import mmap
@@ -129,7 +131,7 @@ class _Observer:
 
 
 def _generators(dataset: object, collate: object) -> Iterator[_Found]:
-    """Through attributes, short containers, and the globals that the script's own functions name."""
+    """Through attributes, short containers, and the variables that the script's own functions name."""
     shared = {"np.random": np.random, "random": random, "torch's generator": torch.default_generator}
     yield from itertools.starmap(_Found, shared.items())
     queue = deque([_Found("", dataset, "dataset"), _Found("", collate, "collate_fn")])
@@ -152,8 +154,20 @@ def _generators(dataset: object, collate: object) -> Iterator[_Found]:
             code, known = value.__code__, value.__globals__
             names = [name for name in code.co_names if name in known] if sites.is_users(code.co_filename) else []
             queue.extend(_Found(name, known[name], name, code.co_filename, 1) for name in names)
+            queue.extend(_enclosed(value, found.path))
+        elif kind is functools.partial:
+            queue.extend(_Found("", getattr(value, part), f"{found.path}.{part}") for part in ("func", "args"))
+            queue.extend(_Found(key, each, f"{found.path}.keywords[{key!r}]") for key, each in value.keywords.items())
         else:
             queue.extend(_members(value, found.path))
+
+
+def _enclosed(function: FunctionType, path: str) -> Iterator[_Found]:
+    code = function.__code__
+    for at, name in enumerate(code.co_freevars if sites.is_users(code.co_filename) else ()):
+        with contextlib.suppress(ValueError):
+            value = (function.__closure__ or ())[at].cell_contents
+            yield _Found(name, value, f"{path}.__closure__[{at}].cell_contents", code.co_filename, 1)
 
 
 def _members(value: object, path: str) -> Iterator[_Found]:
@@ -162,8 +176,13 @@ def _members(value: object, path: str) -> Iterator[_Found]:
     place = (code.co_filename, code.co_firstlineno) if code and sites.is_users(code.co_filename) else ("", 0)
     # Not getattr, which would run the `__getattr__` of an object that has no attributes of its own.
     own = object.__getattribute__(value, "__dict__") if kind.__dictoffset__ else {}
-    for name, member in itertools.chain(own.items(), vars(kind).items() if place[0] else ()):
+    inherited = (vars(base).items() for base in kind.__mro__ if _has_the_scripts_code(base))
+    for name, member in itertools.chain(own.items(), *inherited):
         yield _Found(f"{kind.__name__}.{name}", member, f"{path}.{name}", *place)
+
+
+def _has_the_scripts_code(kind: type) -> bool:
+    return any(type(each) is FunctionType and sites.is_users(each.__code__.co_filename) for each in vars(kind).values())
 
 
 def _seeding(found: _Found) -> str:

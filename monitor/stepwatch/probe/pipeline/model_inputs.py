@@ -81,11 +81,18 @@ class Tokens:
                 ids, width = taken.values.reshape(-1, min(length, MOST_TOKENS)), size // rows
                 targets = reading.values[: len(ids) * width].reshape(len(ids), -1)
                 found.append(([_matches(ids, targets, ahead) for ahead in range(3)], ids))
+            # The same, where the sequence comes first.
+            if size in (rows * length, (rows - 1) * length) and min(rows, MOST_TOKENS // length) >= SHORTEST_SEQUENCE:
+                ids = taken.values.reshape(-1, length).T
+                targets = reading.values[: len(reading.values) // length * length].reshape(-1, length).T
+                found.append(([_matches(ids, targets, ahead) for ahead in range(3)], ids))
         if not found:
             return None
         # The labels may be among the arguments too. The input is the one that is furthest behind the targets.
         best, ids = max(found, key=lambda each: each[0][2])
-        is_from_the_dataset = any(_matches(ids, field, 2)[0] > 0.98 for field in self._fields)
+        is_from_the_dataset = any(
+            _matches(ids, field, 2)[0] > 0.98 for each in self._fields for field in (each, each.T)
+        )
         return TokenTargets(self._site, best[2][1], (best[0][0], best[1][0], best[2][0]), is_from_the_dataset)
 
 

@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 import numpy as np
 
+from stepwatch.probe.pipeline.fingerprints import Hashes
 from stepwatch.probe.pipeline.pass_log import PassLog
+from stepwatch.probe.pipeline.sample_files import files_of
+from stepwatch.probe.runtime.sites import Site
 from stepwatch.rules.loop.pipeline_facts import Overlap
 
 PAIRS_SHOWN = 5
@@ -16,7 +21,39 @@ def overlap_of(training: PassLog, evaluation: PassLog, shows_indices: bool) -> O
         found = _by_index(training, evaluation, most_pairs)
         # One dataset may also hold a sample twice.
         return found if found is None or found.shared else _by_content(training, evaluation, most_pairs, True)
-    return _by_content(training, evaluation, most_pairs, False)
+    return _by_file(training, evaluation, most_pairs) or _by_content(training, evaluation, most_pairs, False)
+
+
+def overlap_of_inputs(training: PassLog, rows: Hashes, site: Site, shows_indices: bool) -> Overlap | None:
+    """For an evaluation that gives the model a tensor, with no loader."""
+    setup, inputs = training.setup, training.inputs
+    if inputs is None or not (training.is_continuous and setup.size and (training.is_whole or setup.facts.shuffles)):
+        return None
+    index_of = dict(zip(inputs.tolist(), training.indices, strict=True))
+    pairs = [(row, index_of[content]) for row, content in enumerate(rows.tolist()) if content in index_of]
+    if len({index for _, index in pairs}) < len(pairs) / 20:
+        return None
+    return Overlap(
+        dataclasses.replace(setup.facts, site=site, source=site.text),
+        "content",
+        shared=len(pairs),
+        evaluated=len(rows),
+        trained=setup.size,
+        pairs=pairs[: PAIRS_SHOWN if shows_indices else 0],
+        coverage=min(1, len({*training.indices}) / setup.size),
+        is_continuous=True,
+    )
+
+
+def _by_file(training: PassLog, evaluation: PassLog, most_pairs: int) -> Overlap | None:
+    """It finds copies that random augmentation hides."""
+    evaluated = files_of(evaluation.setup)
+    trained = files_of(training.setup) if evaluated else None
+    if not (trained and evaluated):
+        return None
+    pairs = [(index, trained[file]) for file, index in evaluated.items() if file in trained]
+    found = Overlap(evaluation.setup.facts, "file", len(pairs), len(evaluated), len(trained), pairs[:most_pairs])
+    return found if pairs else None
 
 
 def _by_index(training: PassLog, evaluation: PassLog, most_pairs: int) -> Overlap | None:

@@ -22,6 +22,7 @@ class PassLog:
         """The indices of the first few batches."""
         self.digests: list[int] = []
         self._samples: list[Hashes] = []
+        self._inputs: list[Hashes] = []
         self.indices: list[int] = []
         """Of `samples`. Those of a stream are counted from 0."""
         self.is_continuous = self.is_whole = self.is_over = False
@@ -35,6 +36,11 @@ class PassLog:
     def samples(self) -> Hashes | None:
         return np.concatenate(self._samples) if self._samples and self._has_every_sample else None
 
+    @property
+    def inputs(self) -> Hashes | None:
+        """Without their labels."""
+        return np.concatenate(self._inputs) if self._inputs and self._has_every_sample else None
+
     def add(self, batch: Batch) -> None:
         self.batches += 1
         self.is_whole = self.batches == self.setup.facts.batches
@@ -46,6 +52,7 @@ class PassLog:
         if found and found.samples is not None:
             self.is_continuous = self.is_continuous if self._samples else is_continuous(batch)
             self._samples.append(found.samples)
+            self._inputs.append(found.inputs)
             self.indices += indices or range(len(self.indices), len(self.indices) + len(found.samples))
         else:
             self._has_every_sample = False

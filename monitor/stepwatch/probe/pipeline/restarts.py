@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import weakref
 from collections.abc import Sequence
 
 from torch import Tensor
@@ -13,6 +14,7 @@ from stepwatch.home.paths import ID, Home, entries, private
 from stepwatch.probe.runtime.torch_compat import is_cpu
 
 MOST_KEPT = 200
+_loaded: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
 
 class Beginning:
@@ -34,6 +36,15 @@ class Beginning:
     def forget(self) -> None:
         with contextlib.suppress(OSError):
             self._path.unlink()
+
+
+def note_loaded(optimizer: Optimizer) -> None:
+    if optimizer.state:
+        _loaded.add(optimizer)
+
+
+def was_loaded(optimizer: Optimizer) -> bool:
+    return optimizer in _loaded
 
 
 def count_of_updates(optimizer: Optimizer | None) -> int | None:

@@ -84,7 +84,7 @@ class Setup:
             return True
         if ours is None or theirs is None or self._base_identity[1:] != other._base_identity[1:]:
             return False
-        own, others = _columns(ours, self.base.length), _columns(theirs, self.base.length)
+        own, others = columns_of(ours, self.base.length), columns_of(theirs, self.base.length)
         # Labels alone may be equal in different data.
         identifies = any(id(c) in map(id, others.values()) and not isinstance(c[0], int) for c in own.values())
         identifies |= any(isinstance(c[0], str | tuple) or getattr(c, "ndim", 0) > 1 for c in own.values())
@@ -137,7 +137,7 @@ def _whole_numbers(indices: Any) -> NDArray[np.int64] | None:
     return found.astype(np.int64) if found.ndim == 1 and found.dtype.kind in "iu" and len(found) else None
 
 
-def _columns(dataset: object, length: int | None) -> dict[str, Any]:
+def columns_of(dataset: object, length: int | None) -> dict[str, Any]:
     """The attributes that hold something for each sample."""
     attributes = getattr(dataset, "__dict__", {})
     sized = {name: c for name, c in attributes.items() if type(c) in _COLUMNS and getattr(c, "ndim", 1) > 0}

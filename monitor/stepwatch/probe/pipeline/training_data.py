@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from stepwatch.probe.capture.models import Model, Models
 from stepwatch.probe.distributed.kv_store import Board
 from stepwatch.probe.pipeline.pass_log import FIRST_BATCHES, PassLog
-from stepwatch.probe.pipeline.restarts import Beginning, count_of_updates
+from stepwatch.probe.pipeline.restarts import Beginning, count_of_updates, was_loaded
 from stepwatch.probe.pipeline.setups import Setup
 from stepwatch.probe.runtime import torch_compat
 from stepwatch.probe.step.live_step import LiveStep
@@ -96,10 +96,16 @@ class TrainingData:
             yield Stream(loader, log.digests, Counter(copies))
 
     def _restart(self) -> Iterator[Restart]:
-        updates, digests = count_of_updates(self._models.newest_optimizer()), self.first.digests
-        if self._may_store and updates is not None and len({*digests}) > 1:
+        optimizer, digests = self._models.newest_optimizer(), self.first.digests
+        if not (self._may_store and optimizer and len({*digests}) > 1):
+            return
+        if (updates := count_of_updates(optimizer)) is not None:
             self._beginning = Beginning(digests, updates)
             yield Restart(self.first.setup.facts, self._beginning.updates_since)
+        elif optimizer.state:
+            # It keeps no count, so loading its state stands for one. The file is not that of an optimizer that counts.
+            self._beginning = Beginning([0, *digests], int(was_loaded(optimizer)))
+            yield from [Restart(self.first.setup.facts, None)] if self._beginning.updates_since > 0 else ()
 
     def _tell_other_ranks(self, step: LiveStep) -> None:
         """Only among copies of a model. Ranks that each hold a part of one must read the same batches."""

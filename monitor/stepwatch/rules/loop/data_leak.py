@@ -1,5 +1,6 @@
 """Some of an evaluation's samples are also trained on, so its score is too good. They have the same index in one
-dataset, or the same content. Evaluating the training set, a part of it or the whole dataset does not count."""
+dataset, the same file or the same content. Evaluating the training set, a part of it or the whole dataset does not
+count."""
 
 from __future__ import annotations
 
@@ -25,6 +26,9 @@ LEAST_SHARE = 0.02
 _HELD_OUT = re.compile(r"(?<![a-z])(val|valid|validation|test|dev|held|holdout)(?![a-z])|(val|test)(loader|set)")
 _SPLIT_ONCE = """cut both parts from one shuffle:
     train_set, val_set = torch.utils.data.random_split(dataset, [0.8, 0.2])"""
+_SPLIT_THE_FILES = """cut both lists of files from one shuffle:
+    files = random.Random(0).sample(sorted(set(files)), len(set(files)))
+    train_files, val_files = files[len(files) // 5 :], files[: len(files) // 5]"""
 _REMOVE_COPIES = """split the data before you copy or oversample it, and remove duplicates first:
     _, first = np.unique(features, axis=0, return_index=True)
     features, labels = features[first], labels[first]"""
@@ -37,7 +41,7 @@ class DataLeak:
     def observe(self, facts: LoopFacts) -> Iterator[LoopWarning]:
         for overlap in facts.of_pipeline(Overlap):
             is_enough = overlap.shared >= needed(LEAST_SAMPLES, self._patience)
-            if is_enough and not _is_on_purpose(overlap) and (overlap.by == "index" or self._is_no_chance(overlap)):
+            if is_enough and not _is_on_purpose(overlap) and (overlap.by != "content" or self._is_no_chance(overlap)):
                 yield _about(overlap)
 
     def _is_no_chance(self, overlap: Overlap) -> bool:
@@ -46,6 +50,10 @@ class DataLeak:
             return False
         by_chance = overlap.twins * overlap.evaluated
         return overlap.is_continuous or overlap.shared > 2 * by_chance + 4 * math.sqrt(by_chance + 1)
+
+
+def says_held_out(source: str) -> bool:
+    return bool(_HELD_OUT.search(source.lower())) and "train" not in source.lower()
 
 
 def _is_on_purpose(overlap: Overlap) -> bool:
@@ -59,8 +67,7 @@ def _is_on_purpose(overlap: Overlap) -> bool:
         return overlap.shared >= 0.98 * expected - 4 * math.sqrt(expected * (1 - overlap.coverage))
 
     # A part of the training set is a leak only where the script says that it is held out.
-    is_held_out = _HELD_OUT.search(source) and "train" not in source
-    return is_nearly(overlap.trained) or (is_nearly(overlap.evaluated) and not is_held_out)
+    return is_nearly(overlap.trained) or (is_nearly(overlap.evaluated) and not says_held_out(source))
 
 
 def _about(overlap: Overlap) -> LoopWarning:
@@ -68,6 +75,10 @@ def _about(overlap: Overlap) -> LoopWarning:
     if overlap.by == "index":
         evidence = [f"such as {listed('sample', [index for index, _ in overlap.pairs])}"] if overlap.pairs else []
         return LoopWarning(f"{count} are also trained on", _SPLIT_ONCE, site=overlap.loader.site, evidence=evidence)
+    if overlap.by == "file":
+        evidence = [f"evaluation sample {own} is training sample {other}" for own, other in overlap.pairs]
+        summary = f"{count} are read from a file that is also trained on"
+        return LoopWarning(summary, _SPLIT_THE_FILES, site=overlap.loader.site, evidence=evidence)
     evidence = [f"evaluation sample {own} equals training sample {other}" for own, other in overlap.pairs]
     if overlap.coverage < 1:
         evidence.append(f"there may be more: {percent(overlap.coverage)} of the training samples were compared")

@@ -82,8 +82,8 @@ class Restart:
     """This training began with the same batches as an earlier one, which stopped during its first pass."""
 
     loader: Loader
-    updates_since: int
-    """How many more updates its optimizer had made by then than the earlier one's."""
+    updates_since: int | None
+    """How many more updates its optimizer had made by then than the earlier one's. None if it keeps no count."""
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ class Overlap:
     """An evaluation's samples, against those that the model is trained on."""
 
     loader: Loader
-    by: Literal["index", "content"]
+    by: Literal["index", "file", "content"]
     shared: int
     evaluated: int
     trained: int

@@ -5,6 +5,7 @@ fixed order with `shuffle=False`, and a sampler that draws with replacement, do 
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator
 
 from stepwatch.rules import Rule
@@ -110,9 +111,10 @@ class RepeatedData:
 
     def _after_a_resume(self, restart: Restart) -> Iterator[LoopWarning]:
         updates, batches = restart.updates_since, restart.loader.batches
-        if updates >= needed(LEAST_UPDATES, self._patience) and (batches is None or updates < batches):
+        if updates is None or needed(LEAST_UPDATES, self._patience) <= updates < (batches or math.inf):
+            when = "from a checkpoint" if updates is None else f"after {updates:,} updates"
             yield LoopWarning(
-                f"the optimizer has resumed after {updates:,} updates, but the data starts again at its first batch",
+                f"the optimizer has resumed {when}, but the data starts again at its first batch",
                 _SKIP_AHEAD,
                 site=restart.loader.site,
                 evidence=["an earlier training began with the same batches, and stopped before the end of the data"],

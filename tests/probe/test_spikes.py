@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 from stepwatch.probe.stats.levels import Level
 from stepwatch.text.explanation import explain
 from support.regression import rate_leaps, readings, regress, regressor
-from support.watching import loader_of, same_weights
+from support.watching import fit, loader_of, same_weights
 
 
 def spikes(watched):
@@ -199,3 +199,22 @@ def test_a_spike_replays_until_it_is_mended(workspace):
     assert json.loads(workspace.stepwatch("replay", "--json", "last").stdout)["verdict"] == "reproduced"
     workspace.write("train.py", SCRIPT.replace("- y)", "- y.clamp(-9, 9))"))
     assert json.loads(workspace.stepwatch("replay", "--json", "last").stdout)["verdict"] == "no longer fails"
+
+
+def test_the_first_sample_of_a_rare_class_is_no_spike(watch):
+    def train():
+        model, labels = nn.Linear(6, 1), torch.zeros(1600, 1)
+        labels[1403] = 1
+        loss_of = nn.BCEWithLogitsLoss(pos_weight=torch.tensor(100.0))
+        fit(model, loader_of(torch.rand(1600, 6), labels, batch_size=16), loss_of)
+
+    assert spikes(watch(train)) == []
+
+
+def test_a_rare_task_with_larger_targets_is_no_spike(watch):
+    def train():
+        x, y = readings()
+        usual, rare = iter(loader_of(x, y)), iter(loader_of(x[:16], 1000 + y[:16]))
+        regress(regressor(), (next(rare if step == 100 else usual) for step in range(104)))
+
+    assert spikes(watch(train)) == []

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import statistics
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
@@ -25,6 +26,7 @@ from stepwatch.schema.records import Spike
 from stepwatch.text.explanation import percent, rounded
 
 MOST_RANKED = 8
+FEWEST_OF_A_MAJORITY = 7
 Quantity = Literal["loss", "gradient norm"]
 
 
@@ -172,6 +174,19 @@ class Experiments:
 def _trainable(scene: Scene) -> set[int]:
     """By address, as a re-run has other tensors for the same memory."""
     return {each.data_ptr() for each in scene.models.trainable(scene.tape.all_loose_parameters())}
+
+
+def is_of_a_rare_class(finding: Finding) -> bool:
+    """Nearly all other samples have one class, and these have another. Such a surprise is what there is to learn."""
+    labels, rows = finding.batch.labels() if finding.batch else None, finding.blame.rows
+    if labels is None or labels.shape[:1] != (labels.numel(),) or not rows or max(rows) >= len(labels):
+        return False
+    values = labels.reshape(-1).tolist()
+    others = [value for row, value in enumerate(values) if row not in rows]
+    if len(others) < FEWEST_OF_A_MAJORITY or (labels.is_floating_point() and not {*values} <= {0, 1}):
+        return False
+    usual = statistics.mode(others)
+    return others.count(usual) >= 0.9 * len(others) and all(values[row] != usual for row in rows)
 
 
 def name_samples(finding: Finding, scene: Scene, batch: Batch, blame: Blame) -> None:

@@ -98,9 +98,9 @@ class Episode:
         # A loss that only reports, as a policy's does, can rise from nothing while the gradient stays as it was.
         if not (self.is_explained or any(height.norm > norms.times(norms.top, 2) for height in self.heights)):
             return False
-        peak, latest = max(losses), self.latest_loss
         # The snapshot is of the latest step, which has to show it.
-        if losses[-1] < latest or (level.origin < 0 and latest <= level.limit()):
+        peak, latest = max(losses), min(self.latest_loss, losses[-1])
+        if level.origin < 0 and latest <= level.limit():
             return False
         has_a_cause = self.rate_has_jumped or self.is_explained
         is_high = latest > (

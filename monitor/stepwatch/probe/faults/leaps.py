@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from stepwatch.probe.diagnosis.outliers import Outlier
 from stepwatch.probe.diagnosis.spike import Height, Leap
 from stepwatch.probe.faults.check import Check
 from stepwatch.probe.stats.levels import Level
 
 
-def leap_in(check: Check, height: Height, loss: Level, norm: Level, *, has_an_outlier: bool) -> Leap | None:
+def leap_in(check: Check, height: Height, loss: Level, norm: Level, outlier: Outlier | None) -> Leap | None:
     """A converged model makes rare mistakes that are huge beside its usual loss, so the run's start counts too."""
     labels = check.step.labels
     # A squared error's tail is far longer than a cross-entropy's.
@@ -16,17 +17,20 @@ def leap_in(check: Check, height: Height, loss: Level, norm: Level, *, has_an_ou
     in_loss = height.loss > loss_limit
     in_norm = height.norm > max(norm.limit(), 10 * norm.start) and norm.exceeds(height.norm, 20)
     leaps = Leap("loss", height.loss, loss, loss.top), Leap("gradient norm", height.norm, norm, norm.top)
-    if has_an_outlier:
-        in_loss |= loss.exceeds(height.loss, 3) and height.loss > loss.start / 4
+    if outlier:
+        # Batch norm damps even an absurd value.
+        in_loss |= loss.exceeds(height.loss, 1 if outlier.distance > 100 else 3) and height.loss > loss.start / 4
         in_norm |= norm.exceeds(height.norm, 5) and height.norm > norm.start
-    elif not norm.is_established or _makes_its_own_data(check):
+    elif _makes_its_own_data(check):
+        in_loss, in_norm = in_loss and is_enormous(leaps[0], 10_000), in_norm and is_enormous(leaps[1], 1000)
+    elif not norm.is_established:
         in_loss, in_norm = in_loss and is_enormous(leaps[0]), in_norm and is_enormous(leaps[1])
     return leaps[0] if in_loss else leaps[1] if in_norm else None
 
 
-def is_enormous(leap: Leap) -> bool:
+def is_enormous(leap: Leap, times_the_start: float = 100) -> bool:
     """Such a leap is reported even where no sample can be proved to have caused it."""
-    return leap.level.exceeds(leap.value, 1000) and leap.value > 100 * leap.level.start
+    return leap.level.exceeds(leap.value, 1000) and leap.value > times_the_start * leap.level.start
 
 
 def _makes_its_own_data(check: Check) -> bool:

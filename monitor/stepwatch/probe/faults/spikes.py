@@ -15,7 +15,7 @@ from stepwatch.probe.capture.batches import Batch
 from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.diagnosis.outliers import Outlier, Outliers
 from stepwatch.probe.diagnosis.ownership import ownership_of
-from stepwatch.probe.diagnosis.spike import Experiments, Height, Leap, name_holders, name_samples
+from stepwatch.probe.diagnosis.spike import Experiments, Height, Leap, is_of_a_rare_class, name_holders, name_samples
 from stepwatch.probe.faults import lasting_harm
 from stepwatch.probe.faults.budget import DiagnosisBudget
 from stepwatch.probe.faults.check import Check
@@ -128,7 +128,7 @@ class SpikeDetector:
         """Whether the batch has caused a spike."""
         step, policy = check.step, self._policy
         outlier = self._outliers.in_step(step, self._context.reports.buffer.usual(step.thread, "train"))
-        leap = leap_in(check, height, self._loss, self._norm, has_an_outlier=outlier is not None)
+        leap = leap_in(check, height, self._loss, self._norm, outlier)
         if leap is None or not (outlier or is_calm):
             return False
         finding = Finding(RULE, str(leap), _MEND_THE_DATA, site=check.site, spike=leap.record)
@@ -164,7 +164,10 @@ class SpikeDetector:
             if experiments and not outlier and experiments.height_on(ordinary).of(leap.quantity) > leap.level.bar:
                 return False
             if experiments and experiments.blame_samples(finding, outlier, ordinary):
-                return True
+                return bool(outlier) or not is_of_a_rare_class(finding)
+            if batch and ordinary and batch.origin.dataset.label != ordinary.origin.dataset.label:
+                # Another task's data has a scale of its own.
+                return False
             if outlier and experiments and experiments.stays_without(outlier):
                 return False
             if outlier:

@@ -4,6 +4,7 @@ import importlib
 import random
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 import stepwatch
-from support.watching import classification, fit, network
+from support.watching import classification, fit, loader_of, network
 
 WIDTH = 8
 
@@ -260,3 +261,44 @@ def test_the_line_in_an_installed_library_is_the_origin(watch, tmp_path, monkeyp
     watched = watch(lambda: fit(model, [classification(8)]), raises=error)
     assert Path(watched.fault.file).name == "watching.py"
     assert f"it arose at {name}.py:4  return {code}" in watched.text
+
+
+def test_missing_values_that_the_step_leaves_out_are_innocent(watch):
+    def masked(output, target):
+        known = ~target.isnan()
+        return F.mse_loss(output[known], target[known])
+
+    targets = torch.randn(16, 4)
+    targets[[1, 9, 10], 0], targets[12, 1] = torch.nan, torch.inf
+    fault = watch(lambda: fit(network(), loader_of(torch.randn(16, 6), targets), masked)).fault
+    assert (fault.samples, fault.source) == ([12], "return F.mse_loss(output[known], target[known])")
+
+
+def test_lengths_in_a_list_move_with_their_samples(watch):
+    def collate(items):
+        items = sorted(items, key=len)
+        return padded(items), [len(item) for item in items]
+
+    def script():
+        table, labels = nn.Embedding(WIDTH, 5), torch.tensor([[1, 2, 3]] * 4)
+        clips = [torch.randint(WIDTH, (length,)) for length in (5, 4, 2, 6)]
+        loader = DataLoader(clips, 4, collate_fn=collate)
+        train(table, loader, lambda batch: F.ctc_loss(table(batch[0]).log_softmax(2), labels, batch[1], [3] * 4))
+
+    assert watch(script).fault.samples == [2]
+
+
+def test_boxes_deep_inside_objects_with_slots(watch):
+    class Boxes:
+        __slots__ = ("sizes", "unset")
+
+        def __init__(self, sizes):
+            self.sizes = sizes
+
+    class Detector(nn.Linear):
+        def forward(self, records):
+            return sum(self.weight.sum() * each["found"].fields["boxes"].sizes.log().sum() for each in records)
+
+    records = [{"found": SimpleNamespace(fields={"boxes": Boxes(torch.full((2,), n - 2.0).abs())})} for n in range(4)]
+    model = Detector(1, 1)
+    assert watch(lambda: train(model, DataLoader(records, 4, collate_fn=list), model)).fault.samples == [2]

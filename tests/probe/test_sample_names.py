@@ -182,3 +182,26 @@ def test_one_mask_in_grey_levels_is_not_taken_for_void_pixels(watch):
     masks[2] *= 255
     loader = DataLoader([*zip(torch.rand(4, 1, 5, 5), masks, strict=True)], 4)
     assert "on another scale" in watch(lambda: fit(nn.Conv2d(1, 2, 1), loader), raises=IndexError).fault.fix
+
+
+@pytest.mark.parametrize(("bad", "name"), [("image", "images/5.txt"), ("mask", "masks/5.txt"), ("table", "5")])
+def test_a_path_that_is_put_together_as_the_sample_is_loaded(watch, tmp_path, bad, name):
+    class Scans(Dataset):
+        def __init__(self):
+            self.columns = {"ids": [str(number) for number in range(8)]}
+
+        def __len__(self):
+            return 8
+
+        def __getitem__(self, index):
+            paths = ["table.txt"] * 2 if bad == "table" else [f"images/{index}.txt", f"masks/{index}.txt"]
+            value, label = (float((root / path).read_text()) for path in paths)
+            return torch.full((6,), value), 9 if (bad, index) == ("table", 5) else int(label)
+
+    root = tmp_path / "segmentation"
+    texts = {f"{folder}/{number}.txt": "1" for folder in ("images", "masks") for number in range(8)}
+    for path, text in (texts | {"table.txt": "1", name: "nan" if bad == "image" else "9"}).items():
+        (root / path).parent.mkdir(parents=True, exist_ok=True)
+        (root / path).write_text(text)
+    watched = watch(lambda: fit(network(), DataLoader(Scans(), 8)), raises=None if bad == "image" else IndexError)
+    assert watched.fault.sample_names == [name if bad == "table" else str(root / name)]

@@ -238,11 +238,12 @@ class Batch:
             elif isinstance(column, list | tuple) and len(column) == size and (named or _look_like_files(column)):
                 return [str(column[row])[:300] for row in rows]
         keys = self.loader_indices() or []
-        of_labels = bool(
-            field and (LABEL_NAME.search(field) or "mask" in field or (field, len(self.names)) == ("1", 2))
-        )
+        of_labels = self.holds_labels(field)
         own = keys if self.is_ready_made else [keys[at] for at in positions if at < len(keys)]
         return [name for key in own if (name := sample_names.name_of(self.dataset, key, of_labels=of_labels))]
+
+    def holds_labels(self, field: str | None) -> bool:
+        return bool(field and (LABEL_NAME.search(field) or "mask" in field or (field, len(self.names)) == ("1", 2)))
 
     def _records(self, parent: tuple[Any, ...], rows: Sequence[int]) -> list[str]:
         """A stream's keys, each with its shard."""

@@ -28,6 +28,8 @@ _DEEPEST_WRAPPING = 4
 _DEEPEST_ENTRY = 3
 _MOST_PARTS = 64
 _OTHERS_COMPARED = 16
+_MOST_FILES = 2
+"""With more, as for a mosaic or a video's frames, nothing tells which is at fault."""
 
 
 def name_of(dataset: Any, index: int, *, of_labels: bool) -> str | None:
@@ -67,6 +69,14 @@ def is_file(text: object) -> bool:
         return isinstance(text, os.PathLike)
     # A sentence may end like a file's name.
     return bool(_FILE.search(text)) and text.count(" ") < 5 and "\n" not in text
+
+
+def likeliest_file(opened: list[str], *, of_labels: bool) -> str | None:
+    """Of those that were opened for one sample, the one that holds its labels or else its input."""
+    if not 0 < len(opened) <= _MOST_FILES:
+        return None
+    # They are counted, as a folder such as "segmentation" may hold both. With a tie, the input is opened first.
+    return sorted(opened, key=lambda path: len(_ANNOTATION.findall(path)))[-1 if of_labels else 0]
 
 
 def _file_or_id(texts: list[Text], *, of_labels: bool) -> str | None:
@@ -109,7 +119,10 @@ def _texts_of(dataset: Any, index: int, depth: int) -> Iterator[Text]:
         entry = dataset[index] if isinstance(dataset, list | tuple) else tables.row_of(dataset, index)
         yield from _texts_in("", entry, _DEEPEST_ENTRY)
         return
-    held = {name: value for name, value in getattr(dataset, "__dict__", {}).items() if _has_length(value, count)}
+    attributes = getattr(dataset, "__dict__", {})
+    columns = (each for each in attributes.values() if type(each) is dict and len(each) <= _MOST_PARTS)
+    attributes = {key: column for each in columns for key, column in each.items() if type(key) is str} | attributes
+    held = {name: value for name, value in attributes.items() if _has_length(value, count)}
     # With an order of its own, the dataset's Nth sample need not be its Nth file.
     if any(map(_is_a_shuffle, held.values())):
         return

@@ -17,15 +17,19 @@ from stepwatch.probe.capture.batches import Batch
 from stepwatch.probe.diagnosis.collation import axis_of, is_even, measure
 from stepwatch.probe.diagnosis.ownership import Blame, Ownership, can_collate_again, ownership_of
 from stepwatch.probe.diagnosis.reachable import Abort
-from stepwatch.probe.diagnosis.reload_samples import Collate, Path, collating, fields_of, load_all
-from stepwatch.probe.diagnosis.rerun import Field, Observed, Outcome, Rerun, Substitute
+from stepwatch.probe.diagnosis.reload_samples import Collate, Collated, Path, collating, fields_of, lists_of, load_all
+from stepwatch.probe.diagnosis.rerun import Field, Observed, Outcome, Rerun, Substitute, WithLists
 from stepwatch.schema.records import Defect
 
 SEARCH_SECONDS = 2.5
 _DONORS_TRIED = 4
 Order = Sequence[int]
 """For each position of the batch, the position of the sample that takes it."""
-_Change = Callable[[Path, Tensor], Tensor]
+
+
+class _Change(NamedTuple):
+    tensor: Callable[[Path, Tensor], Tensor]
+    lists: dict[Path, Sequence[Any]]
 
 
 class Inconclusive(Exception):
@@ -150,7 +154,8 @@ class _Collating:
         fields = self._collate([self._items[at] for at in order])
         if not fields.keys() >= {*self._batch.paths}:
             raise Inconclusive
-        return lambda path, tensor: fields[path].to(tensor.device, tensor.dtype, copy=True)
+        lists = fields.lists if isinstance(fields, Collated) else {}
+        return _Change(lambda path, tensor: fields[path].to(tensor.device, tensor.dtype, copy=True), lists)
 
     def ownership(self, order: Order) -> Ownership:
         return Ownership(self.count, measure(self._collate, [self._items[at] for at in order]), is_certain=True)
@@ -165,6 +170,7 @@ class _SwappingRows:
     def __init__(self, batch: Batch, rows: Tensor) -> None:
         self._ownership, self._rows = ownership_of(batch), rows
         self._fields = fields_of(batch)
+        self._lists: dict[Path, Any] = {path: each for path, each in lists_of(batch).items() if len(each) == len(rows)}
         self.count, self.is_certain = self._ownership.count, self._ownership.is_certain
 
     def change(self, order: Order) -> _Change:
@@ -172,12 +178,10 @@ class _SwappingRows:
             if (found := self._division(path)) is None:
                 return tensor
             axis, owners = found
-            slots = owners.sort(stable=True).indices.view(self.count, -1)
-            taken = torch.empty_like(owners)
-            taken[slots] = slots[[*order]]
-            return tensor.index_select(axis, taken.to(tensor.device))
+            return tensor.index_select(axis, _rearranged(owners, order).to(tensor.device))
 
-        return swapped
+        taken = _rearranged(self._rows, order).tolist()
+        return _Change(swapped, {path: type(each)(each[row] for row in taken) for path, each in self._lists.items()})
 
     def ownership(self, order: Order) -> Ownership:
         return self._ownership
@@ -195,6 +199,14 @@ class _SwappingRows:
         axis = axis_of(owners)
         is_divided = axis is not None and shape[axis : axis + 1] == (owners.numel(),) and is_even(owners, self.count)
         return (axis, owners.reshape(-1)) if axis is not None and is_divided else None
+
+
+def _rearranged(owners: Tensor, order: Order) -> Tensor:
+    """For each row, the row that takes its place."""
+    slots = owners.sort(stable=True).indices.view(len(order), -1)
+    taken = torch.empty_like(owners)
+    taken[slots] = slots[[*order]]
+    return taken
 
 
 @contextlib.contextmanager
@@ -268,7 +280,10 @@ class _Experiment:
 
     def _substitute(self, order: Order) -> Substitute:
         change = self._arrangement.change(order)
-        return lambda field, tensor: change(field.path, tensor) if field.batch is self._batch else tensor
+        return WithLists(
+            lambda field, tensor: change.tensor(field.path, tensor) if field.batch is self._batch else tensor,
+            {id(each): change.lists[path] for path, each in lists_of(self._batch).items() if path in change.lists},
+        )
 
 
 def _search(

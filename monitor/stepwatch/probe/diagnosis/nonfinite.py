@@ -105,6 +105,8 @@ def _explain(rerun: Rerun, origin: Origin, symptom: Symptom, fails: Callable[[Ou
         # Moving a batch to its device or dtype is not where anything went wrong.
         from_batch.op = None if from_batch.op == "cast" else from_batch.op
         finding = from_batch
+        if fails and len(finding.blame.positions) > 1:
+            _clear_those_masked_out(finding, Trial(rerun, fails))
     elif origin.kind != "op":
         _blame_the_outside(finding, scene, origin)
         if origin.fields and scene.step.batches:
@@ -130,6 +132,17 @@ def _explain(rerun: Rerun, origin: Origin, symptom: Symptom, fails: Callable[[Ou
     if symptom.text:
         finding.evidence.append(f"as a result, {symptom.text}")
     return Diagnosis(finding, harmless)
+
+
+def _clear_those_masked_out(finding: Finding, trial: Trial) -> None:
+    """NaN may stand for a missing value that the step leaves out, so holding one does not make a sample guilty."""
+    batch, holders = finding.batch, [*finding.blame.positions]
+    blame = guilty(trial, batch, [holders]) if batch and trial.rerun.scene.step.batches else None
+    if blame and blame.is_proved and {*blame.positions} < {*holders}:
+        finding.blame, finding.trial, finding.defect = blame, trial, None
+        others = len(holders) - len(blame.positions)
+        finding.evidence.append(f"the step copes with such values in {others} of the other samples")
+        finding.fix = "repair or drop the sample, or widen the mask that leaves the others' values out: x.isfinite()"
 
 
 def _fix_for_masked_labels(finding: Finding, origin: Origin) -> str | None:

@@ -38,6 +38,19 @@ class _Key:
     key: int
 
 
+class Collated(dict[Path, Tensor]):
+    """A batch's tensors, with the lists that go with them."""
+
+    def __init__(self, value: object) -> None:
+        super().__init__(fields_of(batch := Batch(value)))
+        self.lists = lists_of(batch)
+
+
+def lists_of(batch: Batch) -> dict[Path, Sequence[Any]]:
+    """Those that hold no tensor, such as the samples' lengths."""
+    return {path: leaf for path, leaf in trees.leaves(batch.skeleton) if type(leaf) in (list, tuple) and leaf}
+
+
 def fields_of(batch: Batch) -> Fields:
     return dict(zip(batch.paths, batch.tensors, strict=False))
 
@@ -48,6 +61,13 @@ def load(batch: Batch) -> dict[int, Any]:
         with contextlib.suppress(Abort), ONE_AT_A_TIME, _put_back(batch.dataset), _undisturbing():
             return dict(_items(batch))
     return {}
+
+
+def load_one(batch: Batch, key: int) -> None:
+    """For what the dataset is seen to do meanwhile."""
+    if batch.dataset is not None:
+        with contextlib.suppress(Exception), ONE_AT_A_TIME, _put_back(batch.dataset), _undisturbing():
+            batch.dataset[key]
 
 
 def load_all(batch: Batch) -> list[Any] | None:
@@ -74,10 +94,8 @@ def collating(batch: Batch) -> Iterator[Collate]:
                 rewind()
                 with contextlib.suppress(Exception), _undisturbing():
                     if isinstance(items[0], _Key):
-                        return fields_of(
-                            Batch(batch.custom_collate(batch.dataset.__getitems__([i.key for i in items])))
-                        )
-                    return fields_of(Batch(batch.custom_collate([copied(item) for item in items])))
+                        return Collated(batch.custom_collate(batch.dataset.__getitems__([i.key for i in items])))
+                    return Collated(batch.custom_collate([copied(item) for item in items]))
             return {}
 
         yield collate

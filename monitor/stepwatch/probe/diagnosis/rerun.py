@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from msgspec import Struct
+from msgspec import Struct, structs
 from torch import Tensor, nn
 
 from stepwatch.probe.capture.batches import Batch
@@ -42,6 +42,17 @@ class Field(NamedTuple):
 
 
 Substitute = Callable[[Field, Tensor], Tensor]
+
+
+@dataclass
+class WithLists:
+    """A substitute that also replaces the batch's lists, such as its lengths. They are known by their ids."""
+
+    tensors: Substitute
+    lists: dict[int, Sequence[Any]]
+
+    def __call__(self, field: Field, tensor: Tensor) -> Tensor:
+        return self.tensors(field, tensor)
 
 
 class Goal(Struct):
@@ -176,7 +187,7 @@ class Rerun:
         uses.update(o for o in [*self._goal.tensors, *self._goal.seeds] if isinstance(o, int))
         for call in self.calls:
             mode.note_call(call)
-            results = trees.tensors_in(_invoke(call, [values[operand] for operand in call.operands]))
+            results = trees.tensors_in(_invoke(call, [values[operand] for operand in call.operands], values.lists))
             for number, tensor in zip(call.results or (), results, strict=False):
                 if uses[number]:
                     values.made[number] = tensor
@@ -218,6 +229,7 @@ class _Values:
     def __init__(self, mode: Observed, fields: dict[Operand, list[Field]], substitute: Substitute | None) -> None:
         self._mode, self._fields, self._substitute = mode, fields, substitute
         self.made: dict[Operand, Tensor] = {}
+        self.lists = substitute.lists if isinstance(substitute, WithLists) else {}
 
     def __getitem__(self, operand: Operand) -> Tensor:
         if operand not in self.made:
@@ -245,7 +257,17 @@ def graph_leaves(roots: Sequence[Tensor]) -> list[Tensor]:
     return [node.variable for node in graph_nodes(list(roots)) if hasattr(node, "variable")]
 
 
-def _invoke(call: Call, tensors: list[Tensor]) -> object:
+def _with_lists(skeleton: Any, lists: dict[int, Sequence[Any]]) -> Any:
+    if type(skeleton) is trees.Branch:
+        return skeleton._replace(children=[_with_lists(child, lists) for child in skeleton.children])
+    if id(skeleton) in lists:
+        return copy.copy(lists[id(skeleton)])
+    # The keyword arguments, where none is a tensor.
+    is_holder = type(skeleton) is dict and any(id(value) in lists for value in skeleton.values())
+    return {key: lists.get(id(value), value) for key, value in skeleton.items()} if is_holder else skeleton
+
+
+def _invoke(call: Call, tensors: list[Tensor], lists: dict[int, Sequence[Any]]) -> object:
     callee = call.callee()
     if callee is None:
         raise Abort("a model of the step has since been freed")
@@ -259,6 +281,8 @@ def _invoke(call: Call, tensors: list[Tensor]) -> object:
                 member.training = bool(call.training)
     if call.random:
         randomness.restore(call.random)
+    if lists:
+        call = structs.replace(call, args=_with_lists(call.args, lists), kwargs=_with_lists(call.kwargs, lists))
     args, kwargs = call.arguments(tensors)
     with torch.set_grad_enabled(call.grad_enabled), contextlib.ExitStack() as stack:
         dtypes = call.autocast or {}

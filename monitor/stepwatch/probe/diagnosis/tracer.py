@@ -42,6 +42,7 @@ _FILLS = {
     "constant_pad_nd",
 }
 _TURN_INF_INTO_ZERO = {"div", "reciprocal", "rsqrt", "pow"}
+_TESTS = {"isnan", "isinf", "eq", "ne"}
 _LARGEST_USUAL_RECIPROCAL = 1e15
 
 
@@ -129,7 +130,9 @@ class Tracer(Observed):
     def origin_of(self, tensor: Tensor, consumer: str = "") -> Origin:
         """For a tensor that is known to be bad."""
         key, trace = key_of(tensor), self.trace_of(tensor)
-        if trace.origin:
+        # A test for NaN is not where it does harm.
+        was_only_tested = trace.origin and trace.origin.tensor is tensor and trace.origin.place.op in _TESTS
+        if trace.origin and not (was_only_tested and consumer):
             return trace.origin
         origin = _describe("outside", Place(consumer, self.site, self.module, self.innermost), tensor)
         origin.fields, origin.deliberate, origin.tensor = trace.fields, not origin.nan, tensor

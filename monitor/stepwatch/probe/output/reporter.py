@@ -23,6 +23,7 @@ from stepwatch.home.paths import Home
 from stepwatch.probe.capture.batches import ALWAYS_COPIED_BYTES, Batch
 from stepwatch.probe.capture.tape import Tape
 from stepwatch.probe.diagnosis.finding import Finding
+from stepwatch.probe.diagnosis.opened_files import names_of
 from stepwatch.probe.distributed.dedupe import Claims, shared_id
 from stepwatch.probe.distributed.kv_store import Board
 from stepwatch.probe.output.checkpoints import Checkpoints
@@ -89,11 +90,7 @@ def as_incident(report: Report, run: str, run_name: str, rank: int, settings: Se
             found = batch.samples(blame.positions) if finding.samples is None else finding.samples
             if blame.is_proved:
                 samples = found
-                names = (
-                    []
-                    if private
-                    else [*map(_text, batch.sample_names(blame.rows, blame.positions, finding.field_name))]
-                )
+                names = [] if private else [*map(_text, names_of(batch, blame, finding.field_name))]
             else:
                 suspects = [*dict.fromkeys([*found, *batch.samples(range(len(batch.indices() or ())))])]
             if batch.is_ready_made:

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-import dataclasses
+import contextlib
 import enum
 import functools
 import operator
+import os
 import weakref
 from collections import UserDict
 from collections.abc import Callable, Iterator, Sequence
-from types import FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-DEEPEST = 6
+DEEPEST = 8
 TENSORS = frozenset({Tensor, torch.nn.Parameter})
 _LONG_LIST = 256
 _MOST_ATTRIBUTES = 64
@@ -95,12 +96,23 @@ def parts(value: Any) -> tuple[Sequence[Any], Sequence[Any]] | None:
         return list(value.keys()), list(value.values())
     if isinstance(value, (_NOT_DATA, _CODE)):
         return None
+    kind: type = type(value)
     attributes = getattr(value, "__dict__", None)
-    if attributes is None and dataclasses.is_dataclass(value):
-        attributes = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    if attributes is None and (slots := _slots_of(kind)):
+        attributes = {}
+        for slot in slots:
+            with contextlib.suppress(AttributeError):
+                attributes[slot.__name__] = slot.__get__(value)
     if not isinstance(attributes, dict) or len(attributes) > _MOST_ATTRIBUTES:
         return None
     return list(attributes), list(attributes.values())
+
+
+@functools.lru_cache(maxsize=256)
+def _slots_of(kind: type) -> list[MemberDescriptorType]:
+    """A path's slots are caches, and hold no data."""
+    bases = [] if issubclass(kind, os.PathLike) else [base for base in kind.__mro__ if "__slots__" in vars(base)]
+    return [member for base in bases for member in vars(base).values() if type(member) is MemberDescriptorType]
 
 
 def build(kind: Any, keys: Sequence[Any], children: Sequence[Any]) -> Any:

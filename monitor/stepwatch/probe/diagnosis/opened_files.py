@@ -1,0 +1,57 @@
+"""Names a sample by the files that its dataset opens for it, where the paths are put together as it is loaded."""
+
+from __future__ import annotations
+
+import builtins
+import io
+import os
+import threading
+from typing import Any
+
+from torch.utils.data import TensorDataset
+
+from stepwatch.probe.capture import datasets, sample_names, tables
+from stepwatch.probe.capture.batches import Batch
+from stepwatch.probe.diagnosis.isolation import ONE_AT_A_TIME, swapped
+from stepwatch.probe.diagnosis.ownership import Blame
+from stepwatch.probe.diagnosis.reload_samples import load_one
+
+MOST_LOADED = 4
+
+
+def names_of(batch: Batch, blame: Blame, field: str | None) -> list[str]:
+    """Those that the batch or the dataset holds, unless the files say more."""
+    held, keys = batch.sample_names(blame.rows, blame.positions, field), batch.loader_indices() or []
+    guilty, dataset = [keys[at] for at in blame.positions if at < len(keys)], datasets.beneath(batch.dataset)
+    is_in_memory = type(dataset) in (list, TensorDataset) or tables.is_table(dataset)
+    of_labels, count = batch.holds_labels(field), batch.origin.dataset.length or 0
+    is_complete = held and not of_labels and all(map(sample_names.is_file, held))
+    if is_in_memory or is_complete or not 0 < len(guilty) <= MOST_LOADED or count < 2:
+        return held
+    names = []
+    for key, name in zip(guilty, held if len(held) == len(guilty) else [""] * len(guilty), strict=True):
+        # What a neighbour opens too is no sample's own, such as a shard.
+        own = _opened(batch, key)
+        shared = [path for other in (key - 1, key + 1) if own for path in _opened(batch, other % count)]
+        own = [path for path in dict.fromkeys(own) if path not in shared]
+        file = sample_names.likeliest_file(own, of_labels=of_labels)
+        is_the_same = file and name and file.endswith(name)
+        names.append(file if file and not is_the_same and any(name in path for path in own) else name)
+    return names if all(names) else held
+
+
+def _opened(batch: Batch, key: int) -> list[str]:
+    paths: list[str] = []
+    thread = threading.get_ident()
+
+    def noting(file: Any, *args: Any, **kwargs: Any) -> Any:
+        stream = original(file, *args, **kwargs)
+        if threading.get_ident() == thread and isinstance(file, str | os.PathLike) and not stream.writable():
+            paths.append(os.fsdecode(file))
+        return stream
+
+    with ONE_AT_A_TIME:
+        original = io.open
+        with swapped(builtins, "open", noting), swapped(io, "open", noting):
+            load_one(batch, key)
+    return paths

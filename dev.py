@@ -49,7 +49,9 @@ def main(task: str = "", *options: str) -> None:
         call(PYTHON, "-m", "stepwatch", "demo", *options)
     elif task == "test":
         install("dev")
-        call(PYTHON, "-m", "pytest", "--numprocesses=auto", "--maxprocesses=8", "--dist=loadgroup", *options)
+        # One more than there are cores, since many tests wait for another process or for a timeout.
+        workers = min((os.cpu_count() or 1) + 1, 8)
+        call(PYTHON, "-m", "pytest", f"--numprocesses={workers}", "--dist=loadgroup", *options)
     elif task == "lint":
         install("dev")
         call(PYTHON, "-m", "ruff", "check", ".")

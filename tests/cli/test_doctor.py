@@ -4,8 +4,6 @@ import json
 import os
 from pathlib import Path
 
-import pytest
-
 from stepwatch.doctor import findings, machine
 
 SITE = """
@@ -29,7 +27,6 @@ def examined(workspace, *options, also=""):
     return report["ok"], {check["name"]: (check["result"], check["figure"]) for check in report["checks"]}
 
 
-@pytest.mark.slow
 def test_it_passes_on_every_kind_of_device_and_leaves_nothing_behind(workspace):
     is_ok, checks = examined(workspace)
     others = {name: result for name, (result, _) in checks.items() if result != "passed" and name != "NVML"}

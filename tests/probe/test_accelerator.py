@@ -165,7 +165,6 @@ def test_an_update_that_ruins_the_weights_is_explained_although_it_is_read_a_ste
     assert fault["evidence"][1] == "no sample is to blame: the learning rate is NaN"
 
 
-@pytest.mark.slow
 def test_updates_that_pass_no_hook_raise_no_alarm_and_hold_no_fault_back(workspace, device):
     printed(workspace.stepwatch("run", SCRIPT, device, "unseen_updates"))
     assert workspace.incidents() == []
@@ -208,7 +207,6 @@ def test_a_dead_context_is_reported_from_the_host(workspace, device):
     assert len(snapshot.earlier_batches) == 3
 
 
-@pytest.mark.slow
 def test_each_framework_names_the_sample_of_a_batch_that_it_has_moved(workspace, device):
     if not all(map(importlib.util.find_spec, ("lightning", "ignite", "transformers", "accelerate"))):
         pytest.skip("a framework is not installed")
@@ -226,7 +224,6 @@ def test_each_framework_names_the_sample_of_a_batch_that_it_has_moved(workspace,
     ]
 
 
-@pytest.mark.slow
 def test_every_guarded_op_and_its_backward_leave_the_context_alive(workspace, device):
     outcomes = printed(workspace.python(SCRIPT, device, "every_op"))
     faults = {incident["run_name"]: incident for incident in workspace.incidents()}

@@ -3,8 +3,6 @@
 import itertools
 from pathlib import Path
 
-import pytest
-
 from stepwatch.probe.lifecycle import session
 from stepwatch.probe.runtime import containment
 from support.hot_path import WARM_UP, calls_of_each_step, traced, train
@@ -30,7 +28,6 @@ def test_a_steady_step_makes_at_most_100_calls_of_ours(workspace):
     assert len(calls) <= 100
 
 
-@pytest.mark.slow
 def test_an_error_in_any_function_of_a_step_never_reaches_the_training(watch):
     calls = min(watch(calls_of_each_step).result, key=len)
     steps = WARM_UP + 12

@@ -24,7 +24,7 @@ from stepwatch.probe.distributed.dedupe import Claims
 from stepwatch.probe.distributed.kv_store import Board
 from stepwatch.probe.hooks.install import Hooks
 from stepwatch.probe.hooks.threads import Threads
-from stepwatch.probe.output.reporter import as_incident
+from stepwatch.probe.output.incidents import as_incident
 from stepwatch.probe.runtime import containment
 from stepwatch.probe.stats.step_buffer import StepBuffer
 from stepwatch.rules import ENDED

@@ -46,6 +46,8 @@ def test_the_weights_from_before_the_harm_become_an_ordinary_state_dict(watch, w
 
 def test_each_checkpoint_is_judged_by_what_it_holds(watch, tmp_path, capsys):
     model, best = network(), network()
+    for each in (model, best):
+        each.forbidden = nn.Parameter(torch.tensor([0, -torch.inf]), requires_grad=False)
 
     def save(epoch):
         torch.save({"epoch": epoch, "model": model.state_dict()}, tmp_path / "partial")

@@ -41,6 +41,14 @@ def test_no_password_from_the_environment_reaches_the_home_or_an_alert(workspace
     assert stored.keys() & env.keys() == {"TOKENIZERS_PARALLELISM", "SEED"}
 
 
+def test_a_secret_on_the_lines_of_a_fault_is_not_stored_and_the_fault_replays(workspace):
+    script = BAD_LABEL.replace("batch_size=4):", "batch_size=4) if dict(password='hunter2-a') else ():")
+    script = script.replace(".backward()", ".backward() if dict(password='hunter2-b') else None")
+    workspace.stepwatch("run", workspace.write("train.py", "import torch" + script))
+    assert workspace.stepwatch("replay", "--yes", "last").stdout.startswith("reproduced")
+    assert files_with(workspace, "hunter2") == []
+
+
 def test_tidying_takes_the_passwords_out_of_a_launch_of_the_first_release(workspace):
     launch = {"command": ["python", "a.py"], "directory": "/", "webhook": "https://a.example/x", "redacted": False}
     text = json.dumps(launch | {"environment": {"DB_PASS": "hunter2", "SEED": "1234"}})

@@ -26,7 +26,7 @@ from stepwatch.probe.check.verdicts import Verdicts
 from stepwatch.probe.core.probe import Probe
 from stepwatch.probe.core.shared import Shared
 from stepwatch.probe.hooks.threads import Threads
-from stepwatch.probe.output.reporter import Report
+from stepwatch.probe.output.incidents import Report
 from stepwatch.probe.replay.single_rank import run_as_the_only_rank
 from stepwatch.probe.replay.stand_in import StandInReporter, leave
 from stepwatch.probe.runtime import sites, torch_compat

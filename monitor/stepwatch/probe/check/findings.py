@@ -10,7 +10,7 @@ from stepwatch.probe.capture.tape import Tape
 from stepwatch.probe.check.ledger import Coverage
 from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.diagnosis.ownership import Blame
-from stepwatch.probe.output.reporter import Report, as_incident
+from stepwatch.probe.output.incidents import Report, as_incident
 from stepwatch.probe.runtime.containment import contained
 from stepwatch.probe.snapshot.writing import State
 from stepwatch.probe.step.live_step import LiveStep

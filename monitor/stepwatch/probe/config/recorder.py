@@ -82,7 +82,7 @@ class Recorder:
         self.script.follow(patches)
         self._schedulers.follow(patches)
 
-    def describe(self, seen: Seen, outlet: Outlet, settings: Settings) -> None:
+    def describe(self, seen: Seen, outlet: Outlet, settings: Settings, source_files: Sequence[str]) -> None:
         """Rank 0 speaks for the run."""
         with self._lock:
             if is_new_run := self._run != (outlet.run.id, outlet.run.attempt):
@@ -98,14 +98,14 @@ class Recorder:
             self._add(trial, seen)
             self._send = functools.partial(self._send_to, outlet, settings, arguments)
             if is_new_run or is_early:
-                self._begin_run(trial, outlet.run.script)
+                self._begin_run(trial, outlet.run.script, source_files)
             if is_early or len(trial.setup.config) > known or not trial.setup.revision:
                 self._send(trial)
 
-    def finish(self, outlet: Outlet, settings: Settings) -> None:
+    def finish(self, outlet: Outlet, settings: Settings, source_files: Sequence[str]) -> None:
         """At the end of a job. A run that never trained has settings too."""
         if self._run != (outlet.run.id, outlet.run.attempt):
-            self.describe(Seen(), outlet, settings)
+            self.describe(Seen(), outlet, settings, source_files)
         if git := self._git:
             self._git = None
             git.join(SECONDS_FOR_GIT_AT_EXIT)
@@ -141,9 +141,9 @@ class Recorder:
         if seen.loader is not None and "dataset.class" not in config:
             config |= training.of_loader(seen.loader)
 
-    def _begin_run(self, first: _Trial, script: str | None) -> None:
+    def _begin_run(self, first: _Trial, script: str | None, source_files: Sequence[str]) -> None:
         others = sources.config_files(first.setup.config)
-        self._first, self._files = first, functools.cache(lambda: sources.read(script, others))
+        self._first, self._files = first, functools.cache(lambda: sources.read(script, source_files, others))
         folder = Path(script).parent if script and "-packages" not in script else Path()
         if environment.is_in_git(folder := folder.absolute()):
             self._git = OwnThread(self._ask_git, folder)

@@ -31,9 +31,9 @@ def config_files(config: Config) -> list[Path]:
     return [Path(text).absolute() for text in texts if _CONFIG_FILE.fullmatch(text)]
 
 
-def read(script: str | None, others: Iterable[Path]) -> dict[str, str]:
+def read(script: str | None, loaded: Iterable[str], others: Iterable[Path]) -> dict[str, str]:
     """By their paths from the script's folder, nearest first."""
-    modules = [Path(path) for path in sites.source_files() if not path.startswith(_OUR_PACKAGE)]
+    modules = [Path(path) for path in loaded if not path.startswith(_OUR_PACKAGE)]
     main = [Path(script)] if script and sites.is_users(script) else []
     folder = main[0].parent if main else Path.cwd()
     texts = {path: "".join(linecache.getlines(str(path))) for path in main}

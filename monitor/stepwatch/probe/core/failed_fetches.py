@@ -22,7 +22,7 @@ from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.diagnosis.ownership import Blame
 from stepwatch.probe.diagnosis.unloadable import finding_of, unloadable
 from stepwatch.probe.faults.recovery import LEAST_BAD_SAMPLES, MOST_BAD_SHARE
-from stepwatch.probe.output.reporter import Report
+from stepwatch.probe.output.incidents import Report
 from stepwatch.probe.runtime import randomness, sites, torch_compat
 from stepwatch.probe.runtime.sites import Site
 from stepwatch.probe.runtime.torch_compat import Loading

@@ -25,7 +25,7 @@ from stepwatch.probe.faults.exceptions import ExceptionDetector
 from stepwatch.probe.faults.on_fault import Policy
 from stepwatch.probe.guards.checks import Guards
 from stepwatch.probe.guards.kernels import KERNELS
-from stepwatch.probe.output.reporter import Report
+from stepwatch.probe.output.incidents import Report
 from stepwatch.probe.runtime.call_state import UNRECORDED, CallState
 from stepwatch.probe.runtime.containment import contained, device
 from stepwatch.probe.runtime.sites import Site

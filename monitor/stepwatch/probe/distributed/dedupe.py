@@ -2,19 +2,12 @@
 
 from __future__ import annotations
 
-import hashlib
-
 import msgspec
 
 from stepwatch.probe.distributed.kv_store import Board
-from stepwatch.schema.records import Incident, Run, to_msgpack
+from stepwatch.schema.records import Incident, to_msgpack
 
 STEPS_A_FAULT_TAKES_TO_SPREAD = 64
-
-
-def shared_id(run: Run, cause: object) -> str:
-    """The same on every rank, so that the daemon makes one incident of it even if the ranks cannot talk."""
-    return hashlib.sha256(repr((run.id, run.attempt, cause)).encode(errors="replace")).hexdigest()[:12]
 
 
 class Claims:

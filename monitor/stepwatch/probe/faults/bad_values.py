@@ -14,7 +14,7 @@ from stepwatch.probe.faults.context import FaultContext
 from stepwatch.probe.faults.nonfinite import NonfiniteDetector
 from stepwatch.probe.guards.checks import Note
 from stepwatch.probe.guards.violations import Violation
-from stepwatch.probe.output.reporter import Report
+from stepwatch.probe.output.incidents import Report
 from stepwatch.probe.runtime import torch_compat
 from stepwatch.probe.runtime.containment import contained
 from stepwatch.probe.stats.transfers import Reading, any_set

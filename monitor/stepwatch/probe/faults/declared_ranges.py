@@ -7,7 +7,7 @@ from stepwatch.probe.diagnosis.experiments import defective, holders_of
 from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.diagnosis.rerun import Field
 from stepwatch.probe.faults.context import FaultContext
-from stepwatch.probe.output.reporter import Report
+from stepwatch.probe.output.incidents import Report
 from stepwatch.probe.runtime.containment import device
 from stepwatch.probe.step.live_step import LiveStep, prefix_at
 from stepwatch.rules.faults import input_out_of_range

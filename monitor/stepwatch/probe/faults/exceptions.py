@@ -24,7 +24,7 @@ from stepwatch.probe.faults.nonfinite import NonfiniteDetector
 from stepwatch.probe.faults.weights import WeightScanner
 from stepwatch.probe.guards.checks import Rejected
 from stepwatch.probe.guards.violations import Violation
-from stepwatch.probe.output.reporter import Report
+from stepwatch.probe.output.incidents import Report
 from stepwatch.probe.runtime import sites, torch_compat
 from stepwatch.probe.runtime.containment import contained, device, note_if_fatal
 from stepwatch.probe.runtime.sites import Site

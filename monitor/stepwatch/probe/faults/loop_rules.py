@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.faults.context import FaultContext
-from stepwatch.probe.output.reporter import Report
+from stepwatch.probe.output.incidents import Report
 from stepwatch.probe.runtime.containment import contained
 from stepwatch.probe.snapshot.writing import State
 from stepwatch.probe.step.live_step import LiveStep

@@ -7,7 +7,6 @@ only a suspect until it does harm: it is applied, it ruins a buffer, it persists
 from __future__ import annotations
 
 import contextlib
-import math
 from collections.abc import Iterable
 
 from torch import Tensor
@@ -20,9 +19,9 @@ from stepwatch.probe.faults.budget import DiagnosisBudget
 from stepwatch.probe.faults.check import Check
 from stepwatch.probe.faults.context import FaultContext
 from stepwatch.probe.faults.suspect import Suspect
-from stepwatch.probe.output.reporter import Report
+from stepwatch.probe.output.incidents import Report
 from stepwatch.probe.runtime.containment import contained, device
-from stepwatch.probe.stats.transfers import has_nonfinite, readable
+from stepwatch.probe.stats.transfers import has_nonfinite, is_spoilt
 from stepwatch.probe.step.live_step import LiveStep
 from stepwatch.schema.records import Incident
 from stepwatch.text.explanation import listed, say
@@ -182,7 +181,7 @@ class NonfiniteDetector:
             weights = (weight for model in self._context.models for weight in model.parameters)
             # Another rank may hold the bad shard.
             is_unknowable = self._policy.agreement.has_ranks or device.lost
-            if known.cause and not (known.ruined or is_unknowable or any(map(_is_spoilt, weights))):
+            if known.cause and not (known.ruined or is_unknowable or any(map(is_spoilt, weights))):
                 known.end_cause()
         return bool(known.cause or known.ruined)
 
@@ -260,9 +259,3 @@ class NonfiniteDetector:
     @property
     def _has_optimizer(self) -> bool:
         return self._context.models.newest_optimizer() is not None
-
-
-def _is_spoilt(weight: Tensor) -> bool:
-    """A mask may hold -inf on purpose."""
-    values = readable(weight)
-    return values is not None and values.is_floating_point() and not float(values.max()) < math.inf

@@ -23,7 +23,7 @@ from stepwatch.probe.faults.context import FaultContext
 from stepwatch.probe.faults.episode import Episode, raised
 from stepwatch.probe.faults.leaps import is_enormous, leap_in
 from stepwatch.probe.faults.on_fault import Trouble
-from stepwatch.probe.output.reporter import Report
+from stepwatch.probe.output.incidents import Report
 from stepwatch.probe.runtime.containment import contained
 from stepwatch.probe.stats.levels import WINDOW, Level
 from stepwatch.probe.stats.transfers import Reading

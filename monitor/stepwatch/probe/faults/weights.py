@@ -16,7 +16,7 @@ from stepwatch.probe.diagnosis import large_gradients
 from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.faults.context import FaultContext
 from stepwatch.probe.faults.nonfinite import NonfiniteDetector
-from stepwatch.probe.output.reporter import Report
+from stepwatch.probe.output.incidents import Report
 from stepwatch.probe.runtime import sites
 from stepwatch.probe.runtime.containment import contained
 from stepwatch.probe.runtime.sites import Site

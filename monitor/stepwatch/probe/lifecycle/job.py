@@ -102,19 +102,15 @@ class Job:
             self._reporter.flush()
             if self.sender.is_started:
                 with contained("recording the settings"):
-                    self._recorder.finish(self.sender, self._reporter.settings)
+                    self._recorder.finish(self.sender, self._reporter.settings, self._reporter.source_files())
             if status:
                 # This process's children may have taken the run elsewhere.
                 *left, last = identity.endings(self._home, replace(self.sender.run, status=status))
                 self.sender.move(last, self.sender.rank)
                 status = last.status
                 for run in left:
-                    self.tell(run)
+                    self.sender.tell(run)
             self.sender.close(status, self._reporter.answer_requests)
-
-    def tell(self, run: Run) -> None:
-        """About another run than the one being recorded."""
-        self.sender.tell(run)
 
     def explain(self, error: BaseException, as_note: bool) -> None:
         with contained("reporting an error"):
@@ -145,7 +141,7 @@ class Job:
     def _describe(self, step: LiveStep, models: Models) -> None:
         with contained("recording the settings"):
             seen = Seen.of(step, models, self.threads.shared.loaders)
-            self._recorder.describe(seen, self.sender, self._reporter.settings)
+            self._recorder.describe(seen, self.sender, self._reporter.settings, self._reporter.source_files())
 
     def _describe_early(self, step: LiveStep) -> None:
         """An incident may come before a trial's first step has ended."""

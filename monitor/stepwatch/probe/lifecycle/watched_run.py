@@ -238,7 +238,7 @@ class WatchedRun:
         self._job.move(run, rank)
         if run.id != before.id:
             ending = {} if self.place.is_guest else {"status": "finished", "ended": time.time()}
-            self._job.tell(replace(before, merged_into=run.id, **ending))
+            self._job.sender.tell(replace(before, merged_into=run.id, **ending))
 
     def _log_finding(self, incident: Incident) -> None:
         try:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from stepwatch.probe.capture.models import Model
-from stepwatch.probe.stats.transfers import has_nonfinite
+from stepwatch.probe.stats.transfers import is_spoilt
 from stepwatch.schema.records import SavedWeights
 
 MOST_REMEMBERED = 100
@@ -70,7 +70,7 @@ def are_finite(saved: object, models: Iterable[Model]) -> bool | None:
     names = {path for model in models if (m := model.module()) is not None for path, _ in m.named_parameters()}
     names = {name.replace("_orig_mod.", "") for name in names}
     weights = [*_weights_in(saved, names, _DEEPEST)]
-    return not any(map(has_nonfinite, weights)) if weights else None
+    return not any(map(is_spoilt, weights)) if weights else None
 
 
 def _weights_in(value: object, names: set[str], depth: int) -> Iterator[Tensor]:

@@ -1,16 +1,14 @@
-"""Turns a finding into an incident: on disk with its snapshot, on its way to the daemon, and on the terminal."""
+"""Makes one incident of each cause: on disk with its snapshot, on its way to the daemon, and on the terminal."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
 import re
-import sys
 import threading
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Protocol
 
 import msgspec
@@ -23,10 +21,10 @@ from stepwatch.home.paths import Home
 from stepwatch.probe.capture.batches import ALWAYS_COPIED_BYTES, Batch
 from stepwatch.probe.capture.tape import Tape
 from stepwatch.probe.diagnosis.finding import Finding
-from stepwatch.probe.diagnosis.opened_files import names_of
-from stepwatch.probe.distributed.dedupe import Claims, shared_id
+from stepwatch.probe.distributed.dedupe import Claims
 from stepwatch.probe.distributed.kv_store import Board
 from stepwatch.probe.output.checkpoints import Checkpoints
+from stepwatch.probe.output.incidents import LONGEST_TEXT, Report, as_incident, stored_text
 from stepwatch.probe.output.sender import Sender
 from stepwatch.probe.runtime import sites
 from stepwatch.probe.runtime.containment import contained
@@ -35,35 +33,19 @@ from stepwatch.probe.snapshot.writing import State
 from stepwatch.probe.stats.step_buffer import StepBuffer
 from stepwatch.probe.step.live_step import LiveStep
 from stepwatch.rules import Rule
-from stepwatch.schema.records import Action, Incident, Phase, SourceLine, new_id
+from stepwatch.rules.incidents import incident_id
+from stepwatch.schema.records import Action, Incident, Phase
 from stepwatch.settings import Settings
-from stepwatch.text import redaction
-from stepwatch.text.explanation import action_text, explain, listed, say
+from stepwatch.text.explanation import action_text, explain, say
 from stepwatch.transport import services
 
 EARLIER_BATCHES = 3
 MOST_SKIPPED_LISTED = 10_000
 MOST_NAMES = MOST_ACTIONS = 100
 REPEAT_SECONDS = 5
-LONGEST_TEXT = 1000
 SECONDS_TO_HEAR_OF_A_DEATH = 2
 MOST_ALERTS_FROM_A_LINE = 8
 _NUMBER = re.compile(r"[-+]?(\d[\d.,]*(e[-+]?\d+)?|\b(nan|inf)\b)", re.I)
-
-
-@dataclass
-class Report:
-    finding: Finding
-    step: LiveStep
-    state: State
-    symptom: str | None = None
-    """The error's type, a colon and its message."""
-    caused_by: Incident | None = None
-    skipped: bool = False
-    show: bool = True
-    """False where the explanation will appear as a note on the exception."""
-    cause: str | None = None
-    """Tells apart what one rule finds at one line."""
 
 
 class Reports(Protocol):
@@ -76,67 +58,6 @@ class Reports(Protocol):
     def acted(self, incident: Incident, action: Action) -> None: ...
     def follow(self, incident: Incident) -> None: ...
     def fault_of_another_rank(self) -> Incident | None: ...
-
-
-def as_incident(report: Report, run: str, run_name: str, rank: int, settings: Settings) -> Incident:
-    finding, step, site = report.finding, report.step, report.finding.site
-    batch, private = finding.batch or step.batch, settings.capture != "full"
-    samples: list[int] = []
-    suspects: list[int] = []
-    names: list[str] = []
-    evidence, innermost = [*finding.evidence], finding.innermost
-    if batch and (blame := finding.blame) and settings.capture != "none":
-        with contained("looking up a sample"):
-            found = batch.samples(blame.positions) if finding.samples is None else finding.samples
-            if blame.is_proved:
-                samples = found
-                names = [] if private else [*map(_text, names_of(batch, blame, finding.field_name))]
-            else:
-                suspects = [*dict.fromkeys([*found, *batch.samples(range(len(batch.indices() or ())))])]
-            if batch.is_ready_made:
-                evidence.append(f"the dataset's {listed('item', batch.indices() or [])} is this whole batch")
-    if finding.record and not (names or private):
-        names = [_text(finding.record)]
-    if finding.blame and not (finding.blame.is_proved or suspects):
-        evidence.append("the row is a guess from the shapes, which no experiment could confirm")
-    symptom, summary, cause = report.symptom, finding.summary, report.caused_by
-    # An error's message may quote the data.
-    if private and symptom:
-        symptom = symptom.partition(":")[0]
-        summary = symptom if summary == report.symptom else summary
-    return Incident(
-        id=new_id(),
-        run=run,
-        run_name=run_name,
-        rank=rank,
-        rule=finding.rule.name,
-        severity=finding.rule.severity,
-        time=time.time(),
-        step=step.number,
-        update=step.update,
-        epoch=step.epoch,
-        epochs_from=step.epochs_from,
-        phase=step.phase or "train",
-        summary=_text(summary),
-        fix=finding.fix or finding.rule.advice,
-        op=finding.op,
-        module=finding.module,
-        file=site.file if site else None,
-        line=site.line if site else None,
-        source=_source(site.text, settings) if site else None,
-        context=[_source(line, settings) for line in site.context()] if site else [],
-        context_start=site.context_start if site else None,
-        origin=SourceLine(innermost.file, innermost.line, _source(innermost.text, settings)) if innermost else None,
-        samples=samples,
-        sample_names=names,
-        suspects=suspects,
-        rows=[*(finding.blame.packed_rows or finding.blame.rows)],
-        field=finding.field_name,
-        evidence=[_text(line) for line in evidence],
-        symptom=_text(symptom) if symptom and symptom != summary else None,
-        caused_by=cause.id if cause and settings.rules.get(cause.rule) != "off" else None,
-        interactive=hasattr(sys, "ps1"),
-    )
 
 
 class Reporter:
@@ -159,7 +80,7 @@ class Reporter:
         self._alerts: dict[sites.Site | None, list[str]] = {}
         self._unsent: dict[str, Incident] = {}
         self._repeats_sent_at, self._began = 0.0, time.time()
-        self._sources: dict[str, str] | None = None
+        self._source_files: list[str] | None = None
         self._checkpoints = Checkpoints()
         self._harm: Incident | None = None
         """The latest fault that has put NaN into the weights, or would have."""
@@ -167,10 +88,15 @@ class Reporter:
     def adjust(self, settings: Settings) -> None:
         self.settings = settings
 
+    def source_files(self) -> list[str]:
+        """They are read at the start, because people edit their scripts while a run goes on."""
+        if self._source_files is None:
+            self._source_files = [*sites.source_digests()]
+        return self._source_files
+
     def step(self, step: LiveStep, batch: Batch | None) -> None:
-        if self._sources is None:
-            # Read at the start, because people edit their scripts while a run goes on.
-            self._sources = sites.source_digests()
+        if self._source_files is None:
+            self.source_files()
         if batch and self.settings.capture != "none":
             if batch not in (recent := self._recent[step.thread]) and batch.source:
                 recent.append(batch)
@@ -196,7 +122,8 @@ class Reporter:
         cause = (new.rule, finding.site, new.op, new.phase, subject)
         is_first, elsewhere = cause not in self._by_cause, None
         if is_first and self.claims.board.has_company:
-            new.id, new.ranks = shared_id(sender.run, cause), [sender.rank]
+            # The same on every rank, so that the daemon makes one incident of it even if the ranks cannot talk.
+            new.id, new.ranks = incident_id(sender.run.id, sender.run.attempt, cause), [sender.rank]
             elsewhere = self.claims.reported_elsewhere(new.id)
         incident = self._by_cause.setdefault(cause, elsewhere or new)
         if report.skipped and len(incident.skipped_samples) < MOST_SKIPPED_LISTED and self.settings.capture != "none":
@@ -337,23 +264,13 @@ class Reporter:
         if batch is None:
             return None
         saving = Saving(self._home.snapshots / incident.id, incident, report.finding, report.step, report.state)
-        sources = sites.source_digests() | (self._sources or {})
         earlier = [other for other in [*self._recent.get(report.step.thread, ())] if other.serial < batch.serial]
         while sum(other.nbytes for other in earlier) > self.settings.batch_memory_mb * 1e6:
             del earlier[0]
         try:
-            saving.save_batches(batch, earlier, sources, with_content=self.settings.capture == "full")
+            saving.save_batches(batch, earlier, sites.source_digests(), with_content=self.settings.capture == "full")
         except OSError as error:
             incident.snapshot = None
-            incident.evidence.append(_text(f"the snapshot could not be saved ({error})"))
+            incident.evidence.append(stored_text(f"the snapshot could not be saved ({error})"))
             return None
         return saving
-
-
-def _source(line: str, settings: Settings) -> str:
-    return _text(redaction.mask_source(line, settings.webhook))
-
-
-def _text(text: str) -> str:
-    text = redaction.scrub(text)
-    return text if len(text) <= LONGEST_TEXT else text[:LONGEST_TEXT] + "..."

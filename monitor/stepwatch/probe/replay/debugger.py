@@ -9,6 +9,7 @@ from typing import Any
 
 from stepwatch.probe.core.probe import Probe
 from stepwatch.probe.diagnosis.tracer import op_name
+from stepwatch.probe.output.incidents import stored_line
 from stepwatch.probe.runtime import sites, torch_compat
 from stepwatch.probe.runtime.sites import Site
 from stepwatch.schema.records import Incident
@@ -36,7 +37,7 @@ class Breakpoint(torch_compat.TorchDispatchMode):
 
     def _is_guilty(self, op: torch_compat.Operator, frame: FrameType) -> bool:
         incident = self._incident
-        if Site(frame.f_code.co_filename, frame.f_lineno).text != incident.source:
+        if stored_line(Site.of(frame).text) != incident.source:
             return False
         wanted = (incident.op or "").strip("_").replace("nll_loss", "cross_entropy")
         same_op = not wanted or wanted == op_name(op) or wanted.endswith(".step")

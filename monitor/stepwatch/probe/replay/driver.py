@@ -13,7 +13,7 @@ import msgspec
 from stepwatch.probe.capture.batches import Batch
 from stepwatch.probe.core.shared import Shared
 from stepwatch.probe.hooks.threads import Threads
-from stepwatch.probe.output.reporter import Report
+from stepwatch.probe.output.incidents import Report
 from stepwatch.probe.replay.debugger import Breakpoint, interact
 from stepwatch.probe.replay.inject import SnapshotInjector
 from stepwatch.probe.replay.single_rank import run_as_the_only_rank

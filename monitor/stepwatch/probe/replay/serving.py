@@ -12,6 +12,7 @@ from stepwatch.probe.runtime.torch_compat import Loading
 from stepwatch.probe.snapshot import nodes
 from stepwatch.probe.snapshot.reading import Contents
 from stepwatch.schema.records import SavedBatch, SavedPlace
+from stepwatch.text.redaction import mask_source
 
 
 class SavedBatches:
@@ -52,7 +53,7 @@ class SavedBatches:
 def _is_same_place(then: SavedPlace, now: SavedPlace, place: FetchPlace) -> bool:
     if then.grad_enabled != now.grad_enabled:
         return False
-    if (then.function, then.source) == (now.function, now.source):
+    if (then.function, then.source) == (now.function, mask_source(now.source, None)):
         return True
     lines = linecache.getlines(place.site.file) if place.site else []
     was_edited = then.source not in (line.strip() for line in lines)

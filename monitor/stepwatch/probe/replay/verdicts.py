@@ -5,6 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from stepwatch.probe.diagnosis.finding import Finding
+from stepwatch.probe.output.incidents import stored_line
 from stepwatch.probe.runtime import sites
 from stepwatch.probe.step.live_step import LiveStep
 from stepwatch.rules.registry import rule_named
@@ -34,7 +35,9 @@ class Verdicts:
             what += f" ({_MENDED})"
         # An edit may have moved or reworded the line, and a run on an accelerator may not have located it.
         located = incident.op is not None or rule.recognised_by in ("line", "line-and-error")
-        same_line = site is None or not located or site.text == incident.source or bool(self._changed_files())
+        same_line = (
+            site is None or not located or stored_line(site.text) == incident.source or bool(self._changed_files())
+        )
         same_op = incident.op is None or finding.op is None or finding.op == incident.op
         if rule.recognised_by == "field" and incident.field:
             # The op is only the first to touch the field, and a trainer may count its labels before the model runs.

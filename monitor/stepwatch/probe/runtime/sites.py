@@ -196,7 +196,9 @@ def _users_source(file: str) -> str | None:
     return path if file.endswith(".py") and is_users(path) else None
 
 
+@functools.cache
 def digest(path: str) -> str | None:
+    """Of the file when it was first asked for. A later job of this process still runs that code."""
     try:
         return hashlib.sha256(Path(path).read_bytes()).hexdigest()[:16]
     except OSError:

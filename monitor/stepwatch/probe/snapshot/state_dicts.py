@@ -11,6 +11,7 @@ from torch import Tensor
 
 from stepwatch.errors import StepwatchError
 from stepwatch.probe.snapshot.reading import Contents
+from stepwatch.probe.stats.transfers import is_spoilt
 from stepwatch.text.explanation import printable, say
 
 
@@ -40,9 +41,9 @@ def _state_dicts(contents: Contents) -> dict[str, dict[str, Tensor]]:
     found = {name: tensors for name, tensors in found.items() if tensors}
     if not found:
         raise StepwatchError("this snapshot holds no weights; `stepwatch show` says why")
-    # A mask may hold -inf on purpose.
-    values = [tensor for tensors in found.values() for tensor in tensors.values() if tensor.is_floating_point()]
-    if manifest.weights == "as-found" and any(tensor.isnan().any() or tensor.isposinf().any() for tensor in values):
+    if manifest.weights == "as-found" and any(
+        is_spoilt(each) for tensors in found.values() for each in tensors.values()
+    ):
         raise StepwatchError("this snapshot's weights were saved after the harm, and hold NaN or Inf")
     return found
 

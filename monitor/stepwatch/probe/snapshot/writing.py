@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from msgspec.structs import replace
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -22,6 +23,7 @@ from stepwatch.probe.snapshot.tensor_file import is_storable, write_tensors
 from stepwatch.probe.step.live_step import LiveStep
 from stepwatch.schema.records import Manifest, Node, OtherInput, SavedBatch, SavedModel, Weights, to_json
 from stepwatch.text.explanation import size_text
+from stepwatch.text.redaction import mask_source
 
 SHARE_OF_FREE_DISK = 0.1
 CHECKPOINTS_SPARED = 2
@@ -82,7 +84,7 @@ def set_apart(value: object, prefix: str, tensors: dict[str, Tensor]) -> Node:
 
 
 def saved_batch(batch: Batch, prefix: str, tensors: dict[str, Tensor], *, with_content: bool) -> SavedBatch:
-    content = None
+    content, place = None, batch.saved_place()
     if with_content and batch.skeleton is not None and len(batch.kept) == len(batch.names):
         fields = {prefix + name: tensor for name, tensor in batch.fields.items()}
         tensors.update(_storable(fields))
@@ -92,7 +94,7 @@ def saved_batch(batch: Batch, prefix: str, tensors: dict[str, Tensor], *, with_c
         indices=batch.indices(),
         loader_indices=batch.loader_indices(),
         size=batch.size,
-        fetched_at=batch.saved_place(),
+        fetched_at=place and replace(place, source=mask_source(place.source, None)),
         modified=batch.modified,
     )
 

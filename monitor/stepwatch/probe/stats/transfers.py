@@ -68,6 +68,12 @@ def has_nonfinite(tensor: Tensor) -> bool:
     return not all(math.isfinite(bound) for bound in torch.stack(torch.aminmax(values)).tolist())
 
 
+def is_spoilt(weight: Tensor) -> bool:
+    """NaN or +Inf. A mask, or a CRF's transitions, may hold -Inf on purpose. It waits for the device."""
+    values = readable(weight)
+    return values is not None and values.is_floating_point() and not float(values.max()) < math.inf
+
+
 def same_values(copy: Tensor, original: Tensor) -> bool:
     ours, theirs = readable(copy), readable(original)
     if ours is None or theirs is None or ours.shape != theirs.shape or isinstance(copy, torch.nn.Parameter):

@@ -21,6 +21,8 @@ EARLIER, FEWEST_EARLIER = 24, 8
 DEVIATIONS = 8
 """Median absolute deviations above their median. For normal noise that is 5.4 standard deviations."""
 LEAST_RISE = 0.2
+BUMPS_ARE_USUAL_FROM, TIMES_A_USUAL_BUMP = 3, 5
+"""A loss near 0 has many small bumps. A height that this many earlier points have reached is a usual one."""
 FURTHER_RISE = 10
 """Right after a high point, only one that rises this many times as far is a new jump."""
 MOST_MARKS = 16
@@ -36,7 +38,8 @@ def find(stretches: Sequence[Stretch], name: str) -> list[Stretch]:
         usual = statistics.median(earlier)
         deviation = statistics.median(abs(peak - usual) for peak in earlier)
         rise = peaks[at] - usual
-        is_high = rise > max(DEVIATIONS * deviation, LEAST_RISE * abs(usual))
+        usual_bump = sorted(earlier)[-BUMPS_ARE_USUAL_FROM] - usual
+        is_high = rise > max(DEVIATIONS * deviation, LEAST_RISE * abs(usual), TIMES_A_USUAL_BUMP * usual_bump)
         if is_high and rise > FURTHER_RISE * last_rise:
             found.append((rise, finite[at]))
         last_rise = rise if is_high else 0

@@ -95,7 +95,7 @@ def draw(title: str, lines: Sequence[Line], axis: StepAxis, look: Look, extra: t
     }
     y = quantity("mean", scale=_scale(points, look), axis=Y_AXIS | {"labelExpr": _TICKS})
     # The outline keeps a spike visible where smoothing has flattened the line and the band has no height.
-    band: Spec = {"type": "area", "aria": False, "strokeOpacity": 0.35, "strokeWidth": 1}
+    band: Spec = {"type": "area", "aria": False, "strokeOpacity": 0.55, "strokeWidth": 1}
     band |= {"fill": own_colour, "stroke": own_colour, "fillOpacity": 0.16}
     if VALIDATION in labels:
         band["fillOpacity"] = {"expr": f"datum.line == '{VALIDATION}' ? 0 : 0.16"}

@@ -296,6 +296,8 @@ def test_a_view_is_kept_in_its_address_and_its_legends_fit_a_phone(feed, dashboa
     page.set_viewport_size({"width": 360, "height": 900})
     page.goto(f"{dashboard.url}/run?id={run.id}")
     expect_legend_to_fit(chart(page, "Seconds per step").locator(".legend span").last)
+    tabs = page.get_by_role("radiogroup", name="View")
+    assert tabs.evaluate("tabs => tabs.scrollWidth <= tabs.clientWidth + 1")
     page.get_by_text("Layers", exact=True).click()
     page.get_by_text("Weights", exact=True).click()
     choose(page, "Rank", "rank 1")

@@ -160,6 +160,7 @@ def test_each_trial_of_a_study_has_its_own_steps_and_settings(watch):
     text = CliRunner().invoke(app, ["diff", f"{watched.run.id}:1", f"{watched.run.id}:3"]).stdout
     assert f"trial.rate was {study.trials[0].value}, now {study.trials[2].value}" in text
     assert "the runs first differ at step 1 and step 7" in text
+    assert "name two different runs" in str(CliRunner().invoke(app, ["diff", *[watched.run.id] * 2]).exception)
     assert "has no trial 4" in str(CliRunner().invoke(app, ["diff", f"{watched.run.id}:4", watched.run.id]).exception)
 
 

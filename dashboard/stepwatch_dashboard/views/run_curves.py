@@ -71,6 +71,8 @@ def show_ranks(scope: Scope) -> None:
     found = {label: scope.read("curves", rank=ranks[label]) for label in choose("Ranks", list(ranks))}
     titles = {name: title for name, title in TITLES.items() if name != "learning_rate"}
     titles["data_seconds"] = "Seconds waiting for data"
+    if any("update_loss" in read.series.names for read in found.values()):
+        titles |= {name: f"{TITLES[name]} of each update" for name in ("loss", "gradient_norm")}
     charts = {
         title: [Line(label, read, read.per_update(name)) for label, read in found.items()]
         for name, title in titles.items()

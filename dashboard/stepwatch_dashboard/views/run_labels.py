@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import streamlit as st
 from msgspec.structs import replace
 
+from stepwatch.report.fields import counted
 from stepwatch.schema.records import Phase, RunSummary
 from stepwatch.schema.summaries import Histogram, LabelHistory
 from stepwatch_dashboard import address, curves, label_bins, markup
@@ -133,10 +134,10 @@ def _bars(phase: str, epochs: dict[int, Histogram], opened: range | None, run: R
     positions = sorted({position for histogram in histograms for position in bins.counts(histogram)})
     bars: Rows = []
     for epoch, histogram in epochs.items():
-        counted = bins.counts(histogram)
-        counts = {bins.name(position): counted.get(position, 0) for position in positions}
+        in_bins = bins.counts(histogram)
+        counts = {bins.name(position): in_bins.get(position, 0) for position in positions}
         remarks = {bins.name(position): marks.get(position, "") for position in positions if epoch == max(epochs)}
-        remarks[OUT_OF_RANGE] = f"{histogram.out_of_range:,}" if histogram.out_of_range else ""
+        remarks[OUT_OF_RANGE] = counted(histogram.out_of_range, "label") if histogram.out_of_range else ""
         if any(other.ignored for other in histograms):
             counts["ignored"] = histogram.ignored
         if any(other.out_of_range for other in histograms):

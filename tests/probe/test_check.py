@@ -40,6 +40,27 @@ def test_every_kind_of_bad_sample_is_listed_in_one_go(workspace):
     assert (checkpoint.read_text(), workspace.runs()) == ("old", [])
 
 
+def test_workers_that_are_spawned_as_on_windows_are_checked_too(workspace):
+    script = workspace.write(
+        "train.py",
+        """
+        import torch
+
+        class Rows(torch.utils.data.TensorDataset):
+            def __getitem__(self, index):
+                return super().__getitem__(99 if index == 7 else index)
+
+        if __name__ == "__main__":
+            model, rows = torch.nn.Linear(2, 2), Rows(torch.ones(16, 2), torch.arange(16) // 15 * 2)
+            for x, y in torch.utils.data.DataLoader(rows, 4, num_workers=1, multiprocessing_context="spawn"):
+                torch.nn.functional.cross_entropy(model(x), y).backward()
+        """,
+    )
+    done = workspace.stepwatch("check", "--json", "--yes", script)
+    assert listed(json.loads(done.stdout)["defects"]) == [("train", 7, "crash"), ("train", 15, "index-out-of-range")]
+    assert "leaked" not in done.stderr
+
+
 def test_the_command_that_it_ends_with_trains_without_a_fault(workspace):
     report = workspace.stepwatch("check", "--yes", SCRIPT, "mixed").stdout
     assert "defect[crash] in 2 training samples of Readings\n  sample 7 (train/007.npy): OSError" in report

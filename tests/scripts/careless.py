@@ -73,6 +73,6 @@ if "LIVE_RUN" in os.environ:
     harm(int(os.environ["LIVE_RUN"]), "INHERITED" in os.environ)
 model = torch.nn.Linear(4, 3)
 data = [(torch.rand(4), 3 if index == 5 else 0) for index in range(8)]
-for x, y in torch.utils.data.DataLoader(data, batch_size=2, num_workers=1):
+for x, y in torch.utils.data.DataLoader(data, batch_size=2, num_workers=1, multiprocessing_context="fork"):
     torch.nn.functional.cross_entropy(model(x), y).backward()
     model.weight.data -= model.weight.grad

@@ -36,7 +36,8 @@ class Rows(Dataset):
 def train(in_step_6=lambda: None, at_sample_122=lambda: None, workers=0):
     """Step 6 has the samples 120 to 123."""
     model = torch.nn.Linear(4, 1)
-    for step, x in enumerate(DataLoader(Subset(Rows(at_sample_122), range(100, 140)), 4, num_workers=workers), 1):
+    options = {"num_workers": workers, "multiprocessing_context": "fork"} if workers else {}
+    for step, x in enumerate(DataLoader(Subset(Rows(at_sample_122), range(100, 140)), 4, **options), 1):
         loss = model(x).sum()
         if step == 6:
             in_step_6()

@@ -69,7 +69,9 @@ model = nn.Sequential(
 optimizer, first = torch.optim.SGD(model.parameters(), 0.1, weight_decay=0.1), model[0].weight.clone()
 if "own-optimizer" in flaws:
     optimizer = Descent(model.parameters(), {})
-options = {"shuffle": True, "drop_last": True, "num_workers": 2 * ("workers" in flaws)}
+options = {"shuffle": True, "drop_last": True}
+if "workers" in flaws:
+    options |= {"num_workers": 2, "multiprocessing_context": "fork"}
 loader = data.DataLoader(Endless(), 8) if "stream" in flaws else data.DataLoader(train, 4, **options)
 if "buckets" in flaws:
     train.y[[5, 70], 0] = 4

@@ -45,6 +45,9 @@ class Sandbox:
     def wrap(self, command: list[str], environment: dict[str, str]) -> tuple[list[str], dict[str, str]]:
         environment = trackers.switched_off(environment) | self._writable_folders(environment)
         environment[VARIABLE] = self._plan.encode()
+        # We end the script with no exit handlers, and Python would then warn that its workers' locks have leaked.
+        filters = [environment.get("PYTHONWARNINGS"), "ignore:resource_tracker:UserWarning"]
+        environment["PYTHONWARNINGS"] = ",".join(filter(None, filters))
         return [*_LAUNCHER, *command] if self.is_enforced else command, environment
 
     def _writable_folders(self, environment: dict[str, str]) -> dict[str, str]:

@@ -132,7 +132,6 @@ def test_with_no_room_for_copies_it_says_so_and_still_drops_spikes(watch, monkey
     assert capsys.readouterr().err.count("recover cannot roll back: it needs") == 1
 
 
-@pytest.mark.slow
 def test_the_demos_second_act_reaches_its_usual_accuracy(workspace):
     done = workspace.stepwatch("demo", "--on-fault", "recover", "--no-dashboard")
     assert float(re.findall(r"validation accuracy ([\d.]+)%", done.stdout)[-1]) > 80

@@ -16,9 +16,9 @@ class DigitNet(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.features = nn.Sequential(
-            nn.Conv2d(1, 32, 3, padding=1), nn.ReLU(), nn.Conv2d(32, 64, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)
+            nn.Conv2d(1, 8, 3, padding=1), nn.ReLU(), nn.Conv2d(8, 32, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)
         )
-        self.classifier = nn.Linear(64 * 4 * 4, 10)
+        self.classifier = nn.Linear(32 * 4 * 4, 10)
         self.temperature = 1.0
 
     def forward(self, images: Tensor) -> Tensor:

@@ -21,7 +21,6 @@ def fates(site):
     return Fates(site, site.client(), ["segfault_in_the_dataset", "sigterm", "deadlock"])
 
 
-@pytest.mark.slow
 def test_a_death_is_shown_with_its_stack_on_the_page_and_in_both_reports(site, fates, visit, page, tmp_path):
     death = fates.incident("segfault_in_the_dataset")
     live = visit(f"/run?id={death.run}&tab=machine")

@@ -30,17 +30,17 @@ def test_a_silent_process_is_forgotten_and_taken_up_again(monkeypatch):
     assert warning.rule == "divergence" and warning.summary.endswith("it began at 1")
 
 
-def diverging():
-    return [a_step(number, loss=1.2 ** max(0, number - 200)) for number in range(1, 261)]
+def diverging(until=260):
+    return [a_step(number, loss=1.2 ** max(0, number - 200)) for number in range(1, until + 1)]
 
 
-@pytest.mark.parametrize(("spike_at", "opened"), [(50, ["divergence"]), (201, []), (255, [])])
-def test_the_growth_that_belongs_to_a_spike_is_no_further_warning(spike_at, opened):
+@pytest.mark.parametrize(("spike_at", "is_news"), [(50, True), (201, False), (255, False)])
+def test_the_growth_that_belongs_to_a_spike_is_no_further_warning(spike_at, is_news):
     run = a_run()
     spike = a_fault(run, rule="loss-spike", severity="warning", step=spike_at)
     with closing(Store(None)) as store:
-        receipt = Intake(store, []).accept(Envelope(run=run, process=run.id, steps=diverging(), incidents=[spike]))
-    assert [warning.rule for warning in receipt.warnings] == opened
+        receipt = Intake(store, []).accept(Envelope(run=run, process=run.id, steps=diverging(500), incidents=[spike]))
+    assert any(warning.rule == "divergence" for warning in receipt.warnings) == is_news
 
 
 @pytest.mark.parametrize("method", ["__init__", "observe"])

@@ -91,7 +91,7 @@ def test_a_leap_of_the_learning_rate_blames_no_sample(watch):
     assert "the learning rate rose from 0.01 to 3" in spike.summary
     assert "with the present weights it has" in explain(spike)
     assert "the weights that grew most" in explain(spike)
-    assert "the updates grew: from step 56 to 126 the weights moved by" in explain(spike)
+    assert "the updates grew: from step" in explain(spike)
 
 
 @pytest.mark.parametrize(

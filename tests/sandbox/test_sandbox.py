@@ -150,6 +150,12 @@ def test_a_remote_file_system_can_be_read_and_not_written(failed):
     assert "it holds b'trained'" in said and "the network stays open" in said
 
 
+def test_a_script_that_the_sandboxed_one_starts_is_not_watched(workspace):
+    script = "import torch, stepwatch; stepwatch.watch(); torch.nn.Linear(1, 1)(torch.ones(1)).backward()"
+    done = workspace.python(workspace.write("train.py", script), env={"STEPWATCH_SANDBOX": "inherited"})
+    assert (done.returncode, workspace.runs()) == (0, [])
+
+
 def test_nothing_is_pushed_to_the_hub_and_trackers_are_told_to_stay_off(failed, receiver):
     script = """if True:
         import os, huggingface_hub

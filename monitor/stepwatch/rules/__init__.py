@@ -53,6 +53,8 @@ class Condition(NamedTuple):
     fix: str | None = None
     quantity: str | None = None
     """The series that it is about, where the rule follows several."""
+    since: int | None = None
+    """The step at which it was first found."""
 
 
 ENDED = Condition("")

@@ -47,7 +47,9 @@ class Conditions:
             if identity in known:
                 if _update(known[identity], step, condition):
                     changed[identity] = known[identity]
-            elif condition is not ENDED and not any(_explains(incident, rule, step) for incident in incidents):
+            elif condition is not ENDED and not any(
+                _explains(incident, rule, condition, step) for incident in incidents
+            ):
                 known[identity] = changed[identity] = _open(identity, envelope, step, rule, condition)
                 opened.append(known[identity])
         return list(changed.values()), opened
@@ -73,11 +75,11 @@ def _news(watchers: Watchers, steps: list[Step]) -> list[tuple[Step, Rule, Condi
     return [(step, *news) for step in steps for news in watchers.observe(step)]
 
 
-def _explains(incident: Incident, rule: Rule, step: Step) -> bool:
+def _explains(incident: Incident, rule: Rule, condition: Condition, step: Step) -> bool:
     """What follows from an incident is no news. A warning may have been raised some steps after its event."""
     later = step.step - incident.step
     if incident.rule in rule.explained_by:
-        return abs(later) <= STEPS_BETWEEN_UPDATES
+        return abs((condition.since or step.step) - incident.step) <= STEPS_BETWEEN_UPDATES
     return rule_named(incident.rule).spreads and not incident.skipped_samples and 0 <= later <= STEPS_BETWEEN_UPDATES
 
 

@@ -48,12 +48,12 @@ _MOST_STARTS_TO_FINISH = 20
 """For a script that ends before its first epoch does."""
 
 
-def start_check(order: str) -> Check:
+def start_check(order: str) -> DataCheck:
     decoded = msgspec.json.decode(order, type=CheckOrder)
     if Path(decoded.folder, CONCLUDED_FILE).exists():
         # A shell script has gone on to its next program.
         leave()
-    check, patches = Check(decoded), Patches()
+    check, patches = DataCheck(decoded), Patches()
     # Beneath the probe's own hook, which then takes these keys for the sampler's.
     patches.around(torch_compat.LoaderIterator, torch_compat.NEXT_INDEX, check.feeder.next_keys)
     patches.after(DataLoader, "__init__", check.feeder.loader_built)
@@ -66,7 +66,7 @@ def start_check(order: str) -> Check:
     return check
 
 
-class Check(StandInReporter):
+class DataCheck(StandInReporter):
     def __init__(self, order: CheckOrder) -> None:
         super().__init__()
         self._folder, self._most_batches = Path(order.folder), order.batches

@@ -24,7 +24,7 @@ _RELOADS = 3
 
 class Inspection:
     def __init__(self, ledger: Ledger, wording: Wording) -> None:
-        self._ledger, self._wording, self._outliers = ledger, wording, values.Outliers()
+        self._ledger, self._wording, self._outliers = ledger, wording, values.LargeValues()
         self._has_random_labels: set[int] = set()
 
     def screen(self, batch: Batch, coverage: Coverage, phase: Phase) -> bool:
@@ -82,7 +82,7 @@ class Inspection:
         return bool(defects)
 
     def list_outliers(self) -> None:
-        outliers, self._outliers = self._outliers, values.Outliers()
+        outliers, self._outliers = self._outliers, values.LargeValues()
         for plan, samples, field, usual in outliers.batches():
             if (batch := _loaded(plan, samples)) is None:
                 continue

@@ -71,7 +71,7 @@ def unlabelled(batch: Batch, ignore: int | None) -> tuple[str, Blame] | None:
     return None
 
 
-class Outliers:
+class LargeValues:
     """Values far above the largest of a usual batch. That is known only at the end."""
 
     def __init__(self) -> None:

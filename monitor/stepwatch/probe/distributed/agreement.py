@@ -24,7 +24,7 @@ from stepwatch.text.explanation import say
 class Agreement:
     def __init__(self, board: Board, readings: Readings) -> None:
         self._board, self._readings = board, readings
-        self._roll: str | None = None
+        self._presence_key: str | None = None
         self.is_unanimous = False
         """Every rank is watched under the same `on_fault`, which acts. Otherwise spoilt gradients would be applied."""
         self._has_counted = self._is_final = False
@@ -38,19 +38,19 @@ class Agreement:
 
     def join(self, on_fault: str) -> None:
         if self._board.size == 1:
-            self._roll = None
+            self._presence_key = None
             self.is_unanimous = self._has_counted = self._is_final = False
-        elif self._roll is None:
-            self._roll = f"present/{on_fault}"
-            self._board.add(self._roll, 1)
+        elif self._presence_key is None:
+            self._presence_key = f"present/{on_fault}"
+            self._board.add(self._presence_key, 1)
 
     def count_heads(self, on_fault: str) -> None:
         """Called as each training step begins. The first count has to serve until the first update."""
         self.join(on_fault)
-        board, roll = self._board, self._roll
-        if roll and not self._has_counted:
+        board, key = self._board, self._presence_key
+        if key and not self._has_counted:
             self._has_counted = True
-            self.is_unanimous = board.wait(lambda: board.add(roll) >= board.size)
+            self.is_unanimous = board.wait(lambda: board.add(key) >= board.size)
 
     def after_backward(
         self, gradients: Sequence[Tensor], norms: Norms, models: Iterable[Model], *, is_wrapped: bool
@@ -76,9 +76,12 @@ class Agreement:
 
     def before_update(self, optimizer: Optimizer) -> None:
         board = self._board
-        if self._roll and self.is_open and not self._is_final:
+        if self._presence_key and self.is_open and not self._is_final:
             # The backward pass has brought the ranks together, so whoever is watched has joined. All take one verdict.
-            self.is_unanimous, self._is_final = board.decide("unanimous", board.add(self._roll) >= board.size), True
+            self.is_unanimous, self._is_final = (
+                board.decide("unanimous", board.add(self._presence_key) >= board.size),
+                True,
+            )
             if not self.is_unanimous:
                 say("stepwatch: not every rank is watched with this on_fault, so each rank stops or skips by itself")
         if self.is_unanimous and self._evidence and not self._is_sharded:

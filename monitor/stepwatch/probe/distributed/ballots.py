@@ -1,4 +1,4 @@
-"""Has all ranks take the same measure under `recover`, with no collective and no message on an ordinary update.
+"""Has all ranks take the same action under `recover`, with no collective and no message on an ordinary update.
 
 The averaged gradient's norm is the same on every rank. So all ranks find the same updates unusual, and vote on those.
 """

@@ -23,7 +23,7 @@ UNEXPLAINED_SKIPS = 3
 MOST_BAD_SHARE, LEAST_BAD_SAMPLES = 0.05, 20
 
 
-class Measure(IntEnum):
+class Remedy(IntEnum):
     """Of several, the highest is taken."""
 
     NONE = 0
@@ -38,7 +38,7 @@ class Recovery:
         self._context, self._policy, self._spikes, self._exclusions = context, context.policy, spikes, exclusions
         self._states, self._ballots = GoodStates(context.models), Ballots(context.reports.claims.board)
         self._tick, self._updates, self._copy_due_at = -1, 0, 0
-        self._wish: tuple[Measure, Trouble, str] | None = None
+        self._wish: tuple[Remedy, Trouble, str] | None = None
         """With the reason, if it is to give up. Among ranks it waits for a vote."""
         self._unexplained: list[int] = []
         self._rollbacks, self._rolled_back_at = 0, 0
@@ -57,15 +57,15 @@ class Recovery:
             self._unexplained.clear()
         for trouble in policy.take_troubles():
             self._consider(trouble, step)
-        measure, is_settled = self._wish[0] if self._wish else Measure.NONE, self._spikes.episode is None
+        remedy, is_settled = self._wish[0] if self._wish else Remedy.NONE, self._spikes.episode is None
         if policy.agreement.has_ranks:
-            measure, is_settled = self._vote(measure, step), self._ballots.is_settled
-        if measure:
-            self._take(measure, step, scaler)
+            remedy, is_settled = self._vote(remedy, step), self._ballots.is_settled
+        if remedy:
+            self._take(remedy, step, scaler)
         elif self._updates >= self._copy_due_at and is_settled and not policy.is_dropping:
             self._copy(step, scaler)
         # The update that it was about has been made.
-        if self._wish and self._wish[0] is Measure.DROP:
+        if self._wish and self._wish[0] is Remedy.DROP:
             self._wish = None
 
     def _consider(self, trouble: Trouble, step: LiveStep) -> None:
@@ -82,33 +82,33 @@ class Recovery:
             if len(self._unexplained) == UNEXPLAINED_SKIPS:
                 episode = self._spikes.episode
                 harm_seen_at = episode.began if episode else self._unexplained[0]
-        wish, reason = Measure.DROP if trouble.is_a_spike else Measure.NONE, ""
+        wish, reason = Remedy.DROP if trouble.is_a_spike else Remedy.NONE, ""
         if harm_seen_at is not None and (age := self._states.age_of_best(harm_seen_at)) is not None:
-            wish = Measure(Measure.BACK_TO_THE_NEWEST + age)
+            wish = Remedy(Remedy.BACK_TO_THE_NEWEST + age)
         elif harm_seen_at is not None and self._context.known.cause:
-            wish, reason = Measure.GIVE_UP, "the weights are ruined, and there is no good copy to go back to"
+            wish, reason = Remedy.GIVE_UP, "the weights are ruined, and there is no good copy to go back to"
         if self._bad_samples >= max(LEAST_BAD_SAMPLES, MOST_BAD_SHARE * self._samples_seen):
             share = percent(self._bad_samples / max(self._samples_seen, self._bad_samples))
-            wish, reason = Measure.GIVE_UP, f"{share} of the samples are bad, which shows a bug and not a few strays"
-        if wish > (self._wish[0] if self._wish else Measure.NONE):
+            wish, reason = Remedy.GIVE_UP, f"{share} of the samples are bad, which shows a bug and not a few strays"
+        if wish > (self._wish[0] if self._wish else Remedy.NONE):
             self._wish = wish, trouble, reason
 
-    def _vote(self, wish: Measure, step: LiveStep) -> Measure:
+    def _vote(self, wish: Remedy, step: LiveStep) -> Remedy:
         agreement = self._policy.agreement
         scale = (step.loss_scale and step.loss_scale.first) or 1.0
         if not (agreement.is_unanimous and self._ballots.is_due(agreement.shared_norm() / scale)):
-            return Measure.NONE
-        return Measure(self._ballots.highest(self._updates, wish, len(Measure)))
+            return Remedy.NONE
+        return Remedy(self._ballots.highest(self._updates, wish, len(Remedy)))
 
-    def _take(self, measure: Measure, step: LiveStep, scaler: Any) -> None:
-        (_, trouble, reason), self._wish = self._wish or (measure, None, ""), None
+    def _take(self, remedy: Remedy, step: LiveStep, scaler: Any) -> None:
+        (_, trouble, reason), self._wish = self._wish or (remedy, None, ""), None
         cause = trouble.incident if trouble else None
         self._policy.drop_update(cause, trouble.step if trouble else step)
         self._spikes.forget_episode()
-        if measure is Measure.DROP and trouble:
+        if remedy is Remedy.DROP and trouble:
             self._tell(trouble, step, "dropped", f"dropped the update{self._left_out(trouble)}")
-        elif measure in (Measure.BACK_TO_THE_NEWEST, Measure.BACK_TO_THE_OLDER):
-            back_to = self._states.restore(measure - Measure.BACK_TO_THE_NEWEST, scaler)
+        elif remedy in (Remedy.BACK_TO_THE_NEWEST, Remedy.BACK_TO_THE_OLDER):
+            back_to = self._states.restore(remedy - Remedy.BACK_TO_THE_NEWEST, scaler)
             self._context.known.end_cause()
             self._context.known.forget_mended()
             self._unexplained.clear()
@@ -117,8 +117,8 @@ class Recovery:
             text = f"rolled the weights and the optimizer back to the beginning of step {back_to}"
             self._tell(trouble, step, "rolled back", text)
             if self._rollbacks >= MOST_ROLLBACKS_IN_A_ROW:
-                measure, reason = Measure.GIVE_UP, f"the harm came back after {self._rollbacks - 1} rollbacks"
-        if measure is Measure.GIVE_UP:
+                remedy, reason = Remedy.GIVE_UP, f"the harm came back after {self._rollbacks - 1} rollbacks"
+        if remedy is Remedy.GIVE_UP:
             reason = reason or "another rank cannot recover"
             self._tell(trouble, step, "gave up", f"gave up: {reason}")
             self._policy.give_up(reason, cause)

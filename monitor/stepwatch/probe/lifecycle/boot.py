@@ -10,12 +10,10 @@ def start() -> None:
     if order := os.environ.pop("STEPWATCH_REPLAY", None):
         from stepwatch.probe.replay.driver import start_replay
 
-        session.suspend()
         start_replay(order)
     elif order := os.environ.pop("STEPWATCH_CHECK", None):
         from stepwatch.probe.check.driver import start_check
 
-        session.suspend()
         check = start_check(order)
         Patches().before(session, "begin", lambda *_, **given: check.declare(**given))
     elif "STEPWATCH_RUN" in os.environ and not (children.inherited or children.is_helper()):

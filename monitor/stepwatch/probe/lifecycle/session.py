@@ -26,7 +26,7 @@ from stepwatch.text.explanation import say
 
 current: Session | None = None
 suspended = False
-"""True in a process that must stay unwatched: a loader's worker or a replay."""
+"""True in a loader's worker, which must stay unwatched."""
 _beginning = threading.RLock()
 
 
@@ -135,7 +135,8 @@ def _begin(continuing: identity.Checkpoint | None, given: Mapping[str, object]) 
     if current:
         current.adjust(**given)
         return current, False
-    if suspended or children.is_starting() or children.is_loader_worker():
+    is_run_again = "STEPWATCH_SANDBOX" in os.environ
+    if suspended or is_run_again or children.is_starting() or children.is_loader_worker():
         name_records_in_workers()
         return None, False
     try:

@@ -37,7 +37,7 @@ class Divergence:
         self._trends = Trends((3, 8, 32, 128))
         self._starts: dict[str, list[float]] = {}
         self._began: dict[str, float] = {}
-        self._open: tuple[str, float] | None = None
+        self._open: tuple[str, float, int] | None = None
 
     def observe(self, step: Step) -> Condition | None:
         if step.phase != "train":
@@ -51,10 +51,10 @@ class Divergence:
             is_open = self._open is not None and self._open[0] == subject
             for window in self._trends.add(subject, step.step, math.log(value), -math.inf if is_open else bar):
                 if window.levels[-1] > bar and _keeps_growing(window, bar, must_accelerate):
-                    self._open = self._open or (subject, bar)
+                    self._open = self._open or (subject, bar, step.step)
                     then, now = number(math.exp(window.levels[0])), number(math.exp(window.levels[-1]))
                     course = f"grew from {then} to {now} in {window.span} steps; it began at {number(began)}"
-                    found = found or Condition(f"{subject} {course}")
+                    found = found or Condition(f"{subject} {course}", since=self._open[2])
                 elif self._open and self._open[0] == subject and max(window.levels) < self._open[1] - 0.7:
                     self._open = None
                     return ENDED

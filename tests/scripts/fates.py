@@ -34,14 +34,19 @@ class Rows(Dataset):
 
 
 def train(in_step_6=lambda: None, at_sample_122=lambda: None, workers=0):
-    """Step 6 has the samples 120 to 123."""
+    """Step 6 has the samples 120 to 123, and ends the third update."""
     model = torch.nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    optimizer.zero_grad()
     options = {"num_workers": workers, "multiprocessing_context": "fork"} if workers else {}
     for step, x in enumerate(DataLoader(Subset(Rows(at_sample_122), range(100, 140)), 4, **options), 1):
         loss = model(x).sum()
         if step == 6:
             in_step_6()
         loss.backward()
+        if step % 2 == 0:
+            optimizer.step()
+            optimizer.zero_grad()
 
 
 def send(number):

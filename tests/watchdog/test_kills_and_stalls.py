@@ -54,6 +54,7 @@ def fates(tmp_path_factory):
 def test_sigkill_leaves_the_step_the_samples_and_the_memory(fates):
     incident = fates.incident("sigkill")
     assert (incident.rule, incident.epoch, incident.step, incident.samples) == ("killed", 1, 6, BATCH)
+    assert incident.update == 3
     assert "in flight: samples 120, 121, 122, 123" in explain(incident)
     assert "MB at step 6; the limit is" in explain(incident)
     assert "its memory was far below the limit" in incident.summary

@@ -50,7 +50,7 @@ def stalls_within(seconds, directory, monkeypatch, **tree):
     monkeypatch.setattr(Host, "start", lambda self: None)
     monkeypatch.setattr(Tree, "read", lambda self, now: vars(self).update(tree))
     directory.mark_file.write_bytes(
-        progress_format.HEADER.pack(1, 501, 0, 0, progress_format.COMPUTING, False, True, 0)
+        progress_format.HEADER.pack(1, 501, 0, 0, 0, progress_format.COMPUTING, False, True, 0)
     )
     status, watchdog, activities = directory.status(), Watchdog(directory, directory.status(), Host()), set()
     for status.time in range(2, seconds, 2):

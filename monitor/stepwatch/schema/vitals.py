@@ -32,6 +32,7 @@ class Position(Struct, kw_only=True, omit_defaults=True):
     time: Seconds
     stage: Stage
     step: Count
+    update: Count | None = None
     epoch: Count | None = None
     evaluating: bool = False
     mid_pass: bool = False

@@ -44,7 +44,8 @@ class ProcessReport(Struct, kw_only=True):
 def incident_about(report: ProcessReport, rule: Rule, identity: str, time: float, summary: str) -> Incident:
     incident = new_incident(rule, report.run, identity, summary, time=time, rank=report.rank)
     if position := report.vitals.position:
-        incident.step, incident.epoch, incident.samples = position.step, position.epoch, position.samples
+        incident.step, incident.update = position.step, position.update
+        incident.epoch, incident.samples = position.epoch, position.samples
         incident.phase = "eval" if position.evaluating else "train"
     return incident
 

@@ -12,7 +12,6 @@ import msgspec
 
 from stepwatch.daemon.alerts.memory_outbox import MemoryOutbox
 from stepwatch.daemon.ingest.trend_runner import Conditions
-from stepwatch.daemon.ingest.update_count import with_update
 from stepwatch.daemon.storage import damage
 from stepwatch.daemon.storage.merging import merged
 from stepwatch.daemon.storage.store import Store, StoreListener
@@ -41,7 +40,7 @@ class Intake:
             known = self._incidents_of(envelope.run.id)
             try:
                 changed, opened = self._conditions.observe(envelope, known)
-                incidents = [with_update(self._store, each) for each in _linked(envelope, changed, known)]
+                incidents = _linked(envelope, changed, known)
                 self._add(msgspec.structs.replace(envelope, incidents=incidents), known)
             except BaseException:
                 # The envelope will come again, and must then open the same warnings.

@@ -65,8 +65,8 @@ class BackwardPasses:
         step, tape = self._tracker.backward_begins(), steps.tape
         if step.tape is not tape:
             step.use_tape(tape)
-        batch, trains = step.batches[0] if step.batches else None, step.phase == "train"
-        shared.progress.computing(step.number, step.epoch, trains, batch, trains and not step.backwards)
+        trains = step.phase == "train"
+        shared.progress.computing(self._tracker, step, trains, trains and not step.backwards)
         if None in numbers:
             # The loss was made by code that could not be recorded. The models' own calls are the next best thing.
             goal = Goal((), (), True, [call for call in tape.calls if call.training is not None and call.grad_enabled])

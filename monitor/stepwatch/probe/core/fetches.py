@@ -15,6 +15,7 @@ from stepwatch.probe.faults.exceptions import ExceptionDetector
 from stepwatch.probe.runtime import torch_compat
 from stepwatch.probe.runtime.sites import Site
 from stepwatch.probe.step.live_step import LiveStep
+from stepwatch.watchdog.progress_format import BETWEEN_PASSES, LOADING
 
 
 class Fetches:
@@ -34,7 +35,7 @@ class Fetches:
         if isinstance(iterator, torch_compat.WorkersIterator):
             iteration = loaders.follow(iterator)
             keys = iteration.requests.get(torch_compat.awaited_task(iterator))
-            self._shared.progress.loading(tracker.steps, tracker.epoch, iteration.dataset, keys)
+            self._shared.progress.note(LOADING, tracker, iteration.dataset, keys)
         return time.perf_counter()
 
     def end(self, iterator: Any, value: object, site: Site | None, began: float) -> bool:
@@ -56,7 +57,7 @@ class Fetches:
         return bool(modules) and not any(module.training for module in modules)
 
     def exhausted(self) -> None:
-        self._shared.progress.between_passes(self._tracker.steps, self._tracker.epoch)
+        self._shared.progress.note(BETWEEN_PASSES, self._tracker)
 
     def failed(self, error: Exception, iterator: Any, site: Site | None) -> None:
         batch = self._loaders.undelivered(iterator, FetchPlace(site, torch.is_grad_enabled()), self._tracker.steps)

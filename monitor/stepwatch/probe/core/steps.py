@@ -110,9 +110,7 @@ class Steps:
             if tracker.steps >= self.schedule.layers_due_at:
                 self.schedule.claim_layers(tracker.steps)
                 self.sample_of(step).take_layers()
-        trains = tracker.looks_like_training(step)
-        number, batch = step.number if step.phase else tracker.steps + trains, step.batches[0] if step.batches else None
-        self._shared.progress.computing(number, tracker.epoch, trains, batch, False)
+        self._shared.progress.computing(tracker, step, tracker.looks_like_training(step), False)
         return step
 
     def sample_of(self, step: LiveStep) -> Sample:

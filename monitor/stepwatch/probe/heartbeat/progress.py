@@ -14,8 +14,9 @@ from torch import Tensor
 
 from stepwatch.probe.capture.batches import Batch
 from stepwatch.probe.capture.datasets import Reference
+from stepwatch.probe.loop.tracker import Progress, Tracker
 from stepwatch.schema.vitals import MOST_SAMPLES
-from stepwatch.watchdog.progress_format import BETWEEN_PASSES, COMPUTING, HEADER, LOADING, NO_EPOCH
+from stepwatch.watchdog.progress_format import COMPUTING, HEADER, LOADING, NO_EPOCH
 from stepwatch.watchdog.status_dir import overwrite
 
 REPEAT_SECONDS = 0.25
@@ -52,22 +53,11 @@ class ProgressMarker:
     def note_memory(self, nbytes: int | None) -> None:
         self._memory = nbytes or 0
 
-    def loading(self, steps: int, epoch: int | None, dataset: Reference | None, keys: Any) -> None:
-        samples = _indices(dataset, keys) if self._shows_samples else b""
-        self._packed, self._computing = (keys, samples), None
-        self._put(LOADING, steps, epoch, False, True, samples)
-
-    def between_passes(self, steps: int, epoch: int | None) -> None:
-        self._computing = None
-        self._put(BETWEEN_PASSES, steps, epoch, False, False, b"")
-
-    def computing(self, number: int, epoch: int | None, trains: bool, batch: Batch | None, is_backward: bool) -> None:
-        what = (number, trains, batch and batch.serial)
+    def computing(self, tracker: Tracker[Any, Any], step: Progress[Batch], trains: bool, is_backward: bool) -> None:
+        batch = step.batches[0] if step.batches else None
+        what = (tracker.steps + (trains and not step.phase), trains, batch and batch.serial)
         if what != self._computing or not 0 <= time() - self._written_at <= REPEAT_SECONDS:
-            keys, samples = self._packed
-            if batch is None or batch.keys is not keys:
-                samples = _indices(batch.origin.dataset, batch.keys) if batch and self._shows_samples else b""
-            self._put(COMPUTING, number, epoch, not trains, bool(batch and batch.batches_left), samples)
+            self.note(COMPUTING, tracker, batch.origin.dataset if batch else None, batch and batch.keys, step, trains)
             self._computing = what
         if is_backward and self._file:
             self._backwards += 1
@@ -75,17 +65,33 @@ class ProgressMarker:
                 self._look_at, self._looked_at, self.thread = 2 * self._backwards - 1, self._written_at, get_ident()
                 self._look_around()
 
-    def _put(
-        self, stage: int, number: int, epoch: int | None, evaluating: bool, mid_pass: bool, samples: bytes
+    def note(
+        self,
+        stage: int,
+        tracker: Tracker[Any, Any],
+        dataset: Reference | None = None,
+        keys: Any = None,
+        step: Progress[Batch] | None = None,
+        trains: bool = True,
     ) -> None:
-        if file := self._file:
-            now = self._written_at = time()
-            epoch = NO_EPOCH if epoch is None else epoch
-            self.mark = _pack(now, number, epoch, self._memory, stage, evaluating, mid_pass, len(samples)) + samples
-            try:  # noqa: SIM105 - this runs on every step
-                overwrite(file.fileno(), self.mark, 0)
-            except (OSError, ValueError):
-                pass
+        self._computing = None
+        if (file := self._file) is None:
+            return
+        if keys is not self._packed[0] or stage == LOADING:
+            self._packed = keys, _indices(dataset, keys) if self._shows_samples else b""
+        number, update, mid_pass = tracker.steps, tracker.updates, stage == LOADING
+        if step:
+            # A step is counted once its phase is settled.
+            number, update = (number, step.update or 0) if step.phase else (number + trains, update + trains)
+            mid_pass = bool(step.batches and step.batches[0].batches_left)
+        now = self._written_at = time()
+        update, epoch = update if tracker.sees_updates else 0, NO_EPOCH if tracker.epoch is None else tracker.epoch
+        samples = self._packed[1]
+        self.mark = _pack(now, number, update, epoch, self._memory, stage, not trains, mid_pass, len(samples)) + samples
+        try:  # noqa: SIM105 - this runs on every step
+            overwrite(file.fileno(), self.mark, 0)
+        except (OSError, ValueError):
+            pass
 
 
 def _indices(dataset: Reference | None, keys: Any) -> bytes:

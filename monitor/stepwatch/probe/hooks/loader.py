@@ -22,6 +22,7 @@ from stepwatch.probe.runtime.containment import contain, contained
 from stepwatch.probe.runtime.patches import Patches
 from stepwatch.probe.runtime.sites import Site
 from stepwatch.probe.runtime.torch_compat import is_compiling
+from stepwatch.watchdog.progress_format import LOADING
 
 
 def hook_loaders(patches: Patches, threads: Threads, in_loader_worker: Callable[[], None]) -> None:
@@ -35,9 +36,7 @@ def hook_loaders(patches: Patches, threads: Threads, in_loader_worker: Callable[
         try:
             iteration = None if threads.is_closed else shared.loaders.requested(iterator, keys)
             if iteration and (probe := threads.here.probe) and iteration.loading and not iteration.loading.workers:
-                shared.progress.loading(
-                    probe.tracker.steps, probe.tracker.epoch, iteration.dataset, iteration.requests.get(0)
-                )
+                shared.progress.note(LOADING, probe.tracker, iteration.dataset, iteration.requests.get(0))
         except Exception as error:
             contain(error, "following a loader")
         return keys

@@ -67,7 +67,7 @@ class Tracker(Generic[B, S]):
         self.steps = steps
         self.updates = steps
         """How many are done. Those of one step count as one."""
-        self._sees_updates = True
+        self.sees_updates = True
         self.epoch: int | None = None
         self.fetches = self.clearings = 0
         """By these counts a check can tell whether the loop has gone on, or has cleared its gradients, since."""
@@ -98,16 +98,16 @@ class Tracker(Generic[B, S]):
         self.steps, self.updates = steps, steps if updates is None else updates
 
     def told_updates(self, updates: int) -> None:
-        self.updates, self._sees_updates = updates, True
+        self.updates, self.sees_updates = updates, True
 
     def update_may_pass_unseen(self) -> None:
         """Steps have no count of updates from now on, until one is seen."""
-        self._sees_updates = False
+        self.sees_updates = False
 
     def update_is_due(self, step: S) -> None:
         """It counts even if a scaler leaves it out, as it does in the script's log."""
         self.updates = step.update = step.update or self.updates + 1
-        step.backwards_updated, self._sees_updates = step.backwards, True
+        step.backwards_updated, self.sees_updates = step.backwards, True
 
     def told(self, phase: Phase | None, epoch: int | None) -> None:
         """A framework says what comes next. The step in progress still belongs to what came before."""
@@ -185,7 +185,7 @@ class Tracker(Generic[B, S]):
     def updated(self, step: S, is_seen: bool = True) -> None:
         step.updated, batch = True, step.batches[0] if step.batches else None
         self._updates = self._updates + 1 if batch is self._updated_batch else 1
-        self._updated_batch, self._sees_updates = batch, is_seen
+        self._updated_batch, self.sees_updates = batch, is_seen
         if is_seen:
             self.updates = step.update = step.update or self.updates + 1
             step.backwards_updated = step.backwards
@@ -203,7 +203,7 @@ class Tracker(Generic[B, S]):
     def place(self, record: S) -> None:
         """For one that is no step of its own, such as an alert's."""
         record.number, record.epoch = self.steps, self.epoch
-        record.update = self.updates if self._sees_updates else None
+        record.update = self.updates if self.sees_updates else None
 
     def place_next(self, record: S, phase: Phase) -> None:
         """For one that stands for the step that is about to begin."""
@@ -279,7 +279,7 @@ class Tracker(Generic[B, S]):
             source.feed.note_evaluation(not step.in_training_mode or self.steps > 0)
         step.number, step.epoch = self.steps, self.epoch
         step.epochs_from = 1 if self.told_epoch is None and self.epoch else None
-        step.update = self.updates + step.is_counted if self._sees_updates else None
+        step.update = self.updates + step.is_counted if self.sees_updates else None
 
     def _count_pass(self, source: Pass[B], batch: B) -> None:
         source.count(batch)

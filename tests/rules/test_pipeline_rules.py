@@ -520,3 +520,14 @@ def test_the_search_for_dropout_changes_no_weight_and_leaves_a_profiler_alone(wa
     bare, (watched, left) = training()[0], watch(training).result
     assert same_weights(bare, watched) and left is None
     assert watch(profiled).result
+
+
+def test_an_iterator_that_is_given_a_stand_in_for_its_loader(watch):
+    class StandIn:
+        def __getattr__(self, name):
+            if name in ("sampler", "batch_sampler"):
+                raise AttributeError(name)
+            return getattr(loader, name)
+
+    loader = DataLoader(table(), 8)
+    assert len(watch(lambda: fit(network(), type(iter(loader))(StandIn()))).steps()) == 12

@@ -99,8 +99,11 @@ class Setups:
     def note_built(self, loader: Any, /, *args: object, **kwargs: object) -> None:
         self._built_at[loader] = sites.here()
 
-    def of(self, loader: Any, is_new: bool) -> Setup:
+    def of(self, loader: Any, is_new: bool) -> Setup | None:
         """A new iterator with workers begins twice, and forks them in between."""
+        if not hasattr(loader, "batch_sampler"):
+            # A library may give torch's iterator a stand-in for a loader.
+            return None
         setup = self._beginning.pop(loader, None)
         setup = Setup(loader, self._built_at.get(loader)) if is_new or setup is None else setup
         if is_new and loader.num_workers:

@@ -29,7 +29,7 @@ class Case(NamedTuple):
 INDEX, GIVEN = "index-out-of-range", "nonfinite-input"
 CASES = {
     "datasets": Case("datasets", "a third class", INDEX, "trainer.train()", "r-1018 (source row 18)"),
-    "fastai": Case("fastai", "a stray label", INDEX, "learner.fit(", has_index=False),
+    "fastai": Case("fastai", "a stray label", INDEX, "learner.fit("),
     "gpytorch": Case("GPyTorch", "an infinite target", GIVEN, "-bound(model(x), y)"),
     "kornia": Case("Kornia", "a black picture", "nonfinite-forward", "turned / turned.amax"),
     "metric_learning": Case("PyTorch Metric Learning", "an unknown identity", INDEX, "arcface(model(x), y)"),
@@ -41,6 +41,7 @@ CASES = {
     "tabnet": Case("TabNet", "an unknown category", INDEX, "classifier.fit("),
     "timm": Case("timm", "an extra folder", INDEX, "mixup(images, labels)", "wasp/0.png"),
     "torchrl": Case("TorchRL", "a NaN reward", GIVEN, "objective(buffer.sample())", has_index=False),
+    "ultralytics": Case("Ultralytics", "a box of an unknown class", INDEX, "model.train(", "train/29.png"),
     "webdataset": Case("WebDataset", "a cut JPEG", "crash", "in DataLoader(", "photo029 in part-1.tar", False, False),
 }
 

@@ -302,3 +302,53 @@ def test_boxes_deep_inside_objects_with_slots(watch):
     records = [{"found": SimpleNamespace(fields={"boxes": Boxes(torch.full((2,), n - 2.0).abs())})} for n in range(4)]
     model = Detector(1, 1)
     assert watch(lambda: train(model, DataLoader(records, 4, collate_fn=list), model)).fault.samples == [2]
+
+
+class Mixing(Dataset):
+    """Each item has its own label, and that of another sample."""
+
+    def __init__(self, bad):
+        self.files, self.labels = [f"{number}.png" for number in range(40)], torch.zeros(40, dtype=torch.long)
+        self.labels[bad] = 9
+
+    def __len__(self):
+        return 40
+
+    def __getitem__(self, index):
+        return torch.rand(2, 6), self.labels[[index, int(torch.randint(40, ()))]]
+
+
+def test_a_sample_that_is_mixed_into_another_is_named_in_its_place(watch):
+    def script():
+        loader = DataLoader(Mixing(39), 8, sampler=range(32))
+        fit(network(), loader, lambda output, y: F.cross_entropy(output.transpose(1, 2), y), epochs=20)
+
+    fault = watch(script, raises=IndexError).fault
+    assert (fault.samples, fault.sample_names) == ([39], ["39.png"])
+
+
+@pytest.mark.parametrize(("always", "samples"), [(False, []), (True, [5])], ids=["at random", "its own"])
+def test_a_value_that_loading_made_at_random_is_no_samples(watch, always, samples):
+    class Flaky(Dataset):
+        loads = 0
+
+        def __len__(self):
+            return 8
+
+        def __getitem__(self, index):
+            self.loads += 1
+            is_bad = index == 5 and torch.rand(()) < 0.3 if always else self.loads == 6
+            return torch.rand(6), 9 if is_bad else 0
+
+    assert watch(lambda: fit(network(), DataLoader(Flaky(), 8), epochs=40), raises=IndexError).fault.samples == samples
+
+
+def test_a_sparse_field(watch):
+    class Sparse(nn.Linear):
+        def forward(self, x):
+            return torch.sparse.mm(x, self.weight.T)
+
+    rows = torch.eye(8)
+    rows[6, 2] = torch.inf
+    model, loader = Sparse(8, 1), DataLoader(rows, 4, collate_fn=lambda items: torch.stack(items).to_sparse())
+    assert watch(lambda: train(model, loader, model)).fault.samples == [6]

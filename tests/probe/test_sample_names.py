@@ -205,3 +205,9 @@ def test_a_path_that_is_put_together_as_the_sample_is_loaded(watch, tmp_path, ba
         (root / path).write_text(text)
     watched = watch(lambda: fit(network(), DataLoader(Scans(), 8)), raises=None if bad == "image" else IndexError)
     assert watched.fault.sample_names == [name if bad == "table" else str(root / name)]
+
+
+def test_a_sampler_that_gives_names(watch):
+    rows = {f"clip {number}": (torch.rand(6), 4 * (number == 5)) for number in range(8)}
+    loader = DataLoader(rows, 8, sampler=[*rows])
+    assert watch(lambda: fit(network(), loader), raises=IndexError).fault.sample_names == ["clip 5"]

@@ -132,6 +132,8 @@ def _texts_of(dataset: Any, index: int, depth: int) -> Iterator[Text]:
         elif hasattr(type(value), "iloc"):
             entry = value.iloc[index]
             yield from _texts_in(name, entry.to_dict() if hasattr(entry, "to_dict") else entry, _DEEPEST_ENTRY)
+        elif type(value) is dict and 0 in value and count - 1 in value:
+            yield from _texts_in(name, value.get(index), _DEEPEST_ENTRY)
         elif depth and not isinstance(value, Mapping | Tensor):
             yield from _texts_of(value, index, depth - 1)
 

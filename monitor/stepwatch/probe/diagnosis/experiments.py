@@ -22,6 +22,7 @@ from stepwatch.probe.diagnosis.rerun import Field, Observed, Outcome, Rerun, Sub
 from stepwatch.schema.records import Defect
 
 SEARCH_SECONDS = 2.5
+LARGEST_MADE_DENSE = 2**24
 _DONORS_TRIED = 4
 Order = Sequence[int]
 """For each position of the batch, the position of the sample that takes it."""
@@ -57,6 +58,10 @@ def defective(tensor: Tensor, defect: Defect) -> Tensor:
 def holders_of(field: Field, is_bad: Callable[[Tensor], Tensor]) -> Blame:
     """The samples that put bad values into a field."""
     batch, ownership = field.batch, ownership_of(field.batch)
+    if field.tensor.layout is not torch.strided:
+        if field.tensor.numel() > LARGEST_MADE_DENSE:
+            return Blame()
+        in_dense, is_bad = is_bad, lambda tensor: in_dense(tensor.to_dense())
     blame = ownership.holders(field.path, is_bad(field.tensor))
     if (blame and blame.is_proved) or not (can_collate_again(batch) and (items := load_all(batch))):
         return blame

@@ -227,13 +227,14 @@ def _from_the_batch(scene: Scene, symptom: Symptom, origin: Origin | None = None
     field = next((field for field in traced or fields if has_nonfinite(field.tensor)), None)
     if field is None:
         return None
-    finding = Finding(nonfinite_input.RULE, f"batch field {field.name} holds {_count(field.tensor)}", site=symptom.site)
+    amount = _count(field.tensor)
+    finding = Finding(nonfinite_input.RULE, f"batch field {field.name} holds {amount}", site=symptom.site)
     finding.batch, finding.field_name, finding.defect = field.batch, field.name, Defect(field=field.name)
     finding.blame = holders_of(field, lambda tensor: ~tensor.isfinite())
     if not step.batches:
         finding.samples = picked_samples(scene, finding.blame.rows)
     finding.fix = nonfinite_input.RULE.advice
-    if field.tensor.isnan().any():
+    if "NaN" in amount:
         finding.fix += "\nif NaN stands for a missing value, replace it before any arithmetic: x = x.nan_to_num()"
     return finding
 
@@ -262,7 +263,8 @@ def _bad_gradient(tensor: Tensor) -> bool:
 
 
 def _count(tensor: Tensor) -> str:
-    return _amounts(int(tensor.isnan().sum()), int(tensor.isinf().sum()))
+    values = readable(tensor)
+    return "" if values is None else _amounts(int(values.isnan().sum()), int(values.isinf().sum()))
 
 
 def _amount(origin: Origin) -> str:

@@ -8,22 +8,23 @@ import os
 import threading
 from typing import Any
 
-from torch.utils.data import TensorDataset
-
 from stepwatch.probe.capture import datasets, sample_names, tables
 from stepwatch.probe.capture.batches import Batch
 from stepwatch.probe.diagnosis.isolation import ONE_AT_A_TIME, swapped
 from stepwatch.probe.diagnosis.ownership import Blame
-from stepwatch.probe.diagnosis.reload_samples import load_one
+from stepwatch.probe.diagnosis.reload_samples import is_fixed, loading_alone
 
 MOST_LOADED = 4
 
 
 def names_of(batch: Batch, blame: Blame, field: str | None) -> list[str]:
     """Those that the batch or the dataset holds, unless the files say more."""
+    if type(batch.keys) is list and {*map(type, batch.keys)} == {str}:
+        # The sampler names them.
+        return [batch.keys[at] for at in blame.positions if at < len(batch.keys)]
     held, keys = batch.sample_names(blame.rows, blame.positions, field), batch.loader_indices() or []
     guilty, dataset = [keys[at] for at in blame.positions if at < len(keys)], datasets.beneath(batch.dataset)
-    is_in_memory = type(dataset) in (list, TensorDataset) or tables.is_table(dataset)
+    is_in_memory = is_fixed(batch) or tables.is_table(dataset)
     of_labels, count = batch.holds_labels(field), batch.origin.dataset.length or 0
     is_complete = held and not of_labels and all(map(sample_names.is_file, held))
     if is_in_memory or is_complete or not 0 < len(guilty) <= MOST_LOADED or count < 2:
@@ -52,6 +53,6 @@ def _opened(batch: Batch, key: int) -> list[str]:
 
     with ONE_AT_A_TIME:
         original = io.open
-        with swapped(builtins, "open", noting), swapped(io, "open", noting):
-            load_one(batch, key)
+        with swapped(builtins, "open", noting), swapped(io, "open", noting), loading_alone(batch) as load:
+            load(key)
     return paths

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import TensorDataset, default_collate
 
 from stepwatch.probe.capture import datasets
 from stepwatch.probe.capture.batches import Batch
@@ -63,11 +64,34 @@ def load(batch: Batch) -> dict[int, Any]:
     return {}
 
 
-def load_one(batch: Batch, key: int) -> None:
-    """For what the dataset is seen to do meanwhile."""
-    if batch.dataset is not None:
-        with contextlib.suppress(Exception), ONE_AT_A_TIME, _put_back(batch.dataset), _undisturbing():
-            batch.dataset[key]
+def is_fixed(batch: Batch) -> bool:
+    """Loading a sample runs none of the script's code."""
+    return type(datasets.beneath(batch.dataset)) in (list, TensorDataset, Tensor, type(None))
+
+
+def loading_alone(batch: Batch) -> contextlib.AbstractContextManager[Callable[[int], Fields]]:
+    """Makes a batch of one sample."""
+    collate = batch.custom_collate or default_collate
+    return loading_with([batch.dataset, batch.custom_collate], lambda key: collate([batch.dataset[key]]))
+
+
+@contextlib.contextmanager
+def loading_with(code: object, make: Callable[[Any], object]) -> Iterator[Callable[[Any], Fields]]:
+    """`make` runs `code`, with new random numbers each time. It gives nothing where that raises."""
+
+    def load(keys: object) -> Fields:
+        with contextlib.suppress(Exception):
+            return fields_of(Batch(make(keys)))
+        return {}
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(ONE_AT_A_TIME)
+        is_protected = False
+        with contextlib.suppress(Abort):
+            stack.enter_context(_put_back(code))
+            stack.enter_context(_undisturbing())
+            is_protected = True
+        yield load if is_protected else lambda keys: {}
 
 
 def load_all(batch: Batch) -> list[Any] | None:

@@ -51,6 +51,8 @@ def as_incident(report: Report, run: str, run_name: str, rank: int, settings: Se
                 suspects = [*dict.fromkeys([*found, *batch.samples(range(len(batch.indices() or ())))])]
             if batch.is_ready_made:
                 evidence.append(f"the dataset's {listed('item', batch.indices() or [])} is this whole batch")
+    elif finding.samples and finding.blame.is_proved and settings.capture != "none":
+        samples = finding.samples
     if finding.record and not (names or private):
         names = [stored_text(finding.record)]
     if finding.blame and not (finding.blame.is_proved or suspects):

@@ -20,6 +20,8 @@ from stepwatch.home import spool
 from stepwatch.home.paths import Home
 from stepwatch.probe.capture.batches import ALWAYS_COPIED_BYTES, Batch
 from stepwatch.probe.capture.tape import Tape
+from stepwatch.probe.diagnosis.borrowed import clear_borrowers
+from stepwatch.probe.diagnosis.drawn_indices import look_up_samples
 from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.distributed.dedupe import Claims
 from stepwatch.probe.distributed.kv_store import Board
@@ -113,6 +115,10 @@ class Reporter:
 
     def _report(self, report: Report) -> Incident:
         sender, finding = self._sender, report.finding
+        with contained("loading a sample again"):
+            if self.settings.capture != "none":
+                clear_borrowers(finding)
+                look_up_samples(finding, report.step.number)
         new = as_incident(report, sender.run.id, sender.run.name, sender.rank, self.settings)
         if self.settings.rules.get(new.rule) == "off":
             return new

@@ -1,0 +1,87 @@
+"""A dataset may mix other samples into the one that it is asked for, as in a mosaic or a triplet.
+
+The row that holds a bad value is then not the sample that has to be repaired.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+
+from torch import Tensor
+
+from stepwatch.probe.capture import sample_names
+from stepwatch.probe.capture.batches import Batch
+from stepwatch.probe.diagnosis.experiments import defective
+from stepwatch.probe.diagnosis.finding import Finding
+from stepwatch.probe.diagnosis.ownership import Blame, ownership_of
+from stepwatch.probe.diagnosis.reload_samples import Fields, Path, is_fixed, loading_alone
+from stepwatch.probe.stats.transfers import readable, same_values
+from stepwatch.schema.records import Defect
+
+MOST_SAMPLES = 4
+CERTAIN_LOADS = 3
+FEWEST_LOADS, MOST_LOADS = 8, 48
+"""A random crop shows a sample's own bad value only now and then."""
+SECONDS = 2
+Load = Callable[[int], Fields]
+
+
+def clear_borrowers(finding: Finding) -> None:
+    batch, blame, defect = finding.batch, finding.blame, finding.defect
+    if not (batch and defect and blame.is_proved and defect.field in batch.names) or defect.longest or is_fixed(batch):
+        return
+    keys, path = batch.loader_indices() or [], batch.paths[batch.names.index(defect.field)]
+    if not (0 < len(blame.positions) <= MOST_SAMPLES and max(blame.positions) < len(keys)) or batch.is_ready_made:
+        return
+    with loading_alone(batch) as load:
+        shares = {at: _share_of_bad_loads(load, keys[at], path, defect) for at in blame.positions}
+        source = _only_source(load, batch, path, defect) if max(shares.values()) < 1 else None
+    owners = [at for at, share in shares.items() if share == 1] or [at for at, share in shares.items() if share]
+    if source is not None and source not in [keys[at] for at in shares]:
+        finding.blame = Blame((), blame.rows, True, blame.packed_rows)
+        finding.samples = [batch.origin.dataset.index_of(source)]
+        finding.record = sample_names.name_of(batch.dataset, source, of_labels=batch.holds_labels(defect.field))
+        finding.evidence.append("the dataset mixes samples at random, and this one alone has such a value every time")
+    elif not owners:
+        finding.blame = blame._replace(is_proved=False)
+        finding.evidence.append("loaded again, that row's sample has no such value: it was mixed in or made at random")
+    elif len(owners) < len(shares):
+        finding.blame = ownership_of(batch).blame(owners, is_proved=True)
+
+
+def _share_of_bad_loads(load: Load, key: int, path: Path, defect: Defect) -> float:
+    """It is 1 also where nothing can be said: the sample is the same every time, or loads too slowly."""
+    first, bad, varies, deadline = Fields(), list[bool](), False, time.monotonic() + SECONDS
+    while len(bad) < MOST_LOADS and time.monotonic() < deadline:
+        fields = load(key)
+        if (field := fields.get(path)) is None or readable(field) is None:
+            return 1
+        first = first or fields
+        bad.append(_is_bad(field, defect))
+        if bad == [True] * CERTAIN_LOADS:
+            return 1
+        varies = varies or any(t.numel() and not same_values(t, first.get(at, t)) for at, t in fields.items())
+    return sum(bad) / len(bad) if varies and len(bad) >= FEWEST_LOADS else 1
+
+
+def _only_source(load: Load, batch: Batch, path: Path, defect: Defect) -> int | None:
+    """The one sample that has such a value at every load. None unless there is time to look at all."""
+    found, deadline = [], time.monotonic() + SECONDS
+
+    def holds(key: int) -> bool:
+        fields = load(key)
+        like = fields.get(path)
+        # A triplet's negative is another sample's anchor.
+        alike = [t for t in fields.values() if like is not None and (t.shape, t.dtype) == (like.shape, like.dtype)]
+        return any(_is_bad(tensor, defect) for tensor in alike)
+
+    for key in range(batch.origin.dataset.length or 0):
+        if time.monotonic() > deadline:
+            return None
+        found += [key] if all(holds(key) for _ in range(FEWEST_LOADS)) else []
+    return found[0] if len(found) == 1 else None
+
+
+def _is_bad(tensor: Tensor, defect: Defect) -> bool:
+    return (values := readable(tensor)) is not None and bool(defective(values, defect).any())

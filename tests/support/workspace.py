@@ -26,10 +26,12 @@ INTERNAL_ERROR = "stepwatch: internal error"
 
 
 def wait_for(condition, seconds=60):
-    deadline = time.monotonic() + seconds
+    deadline, pause = time.monotonic() + seconds, 0.02
     while not (found := condition()):
         assert time.monotonic() < deadline, f"still {found!r} after {seconds} s: {_source_of(condition)}"
-        time.sleep(0.02)
+        time.sleep(pause)
+        # Asking a daemon fifty times a second would take the processor from what is waited for.
+        pause = min(pause * 1.1, 0.2)
     return found
 
 

@@ -66,7 +66,6 @@ def counted_in_chart(client, run, rank):
     return sum(s.values["loss"].count for s in client.series(run.id, "curves", Window(rank=rank, most=9)).stretches)
 
 
-@pytest.mark.slow
 def test_repeated_kills_under_load_lose_nothing_and_repeat_nothing(workspace, senders):
     run, chance, is_over = a_run(), random.Random(0), threading.Event()
     workspace.client()
@@ -262,7 +261,6 @@ def test_ten_runs_that_race_to_start_the_daemon_share_one(workspace):
     assert workspace.home.service_file("daemon", "log").read_text().count("listens on") == 1
 
 
-@pytest.mark.slow
 def test_a_daemon_with_another_home_gets_a_run_that_ended_while_it_was_down(workspace, senders, monkeypatch, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as reserved:
         port = reserved.getsockname()[1]

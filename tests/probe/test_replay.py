@@ -113,7 +113,6 @@ def test_a_bad_label_is_reproduced_with_no_harm_done_then_scanned_for_and_fixed_
     assert "either the data is fixed" in fresh["reason"]
 
 
-@pytest.mark.slow
 def test_a_defect_that_only_running_shows_is_debugged_scanned_for_and_then_fixed(workspace):
     assert fail(workspace, "zeros").samples == [42, 43]
     typed = "p (hidden.abs().sum(1) == 0).nonzero().tolist()\nc\n"
@@ -166,7 +165,6 @@ def test_weights_random_state_and_changed_attributes_are_put_back(workspace):
     assert replay(workspace, "last")["reproduced"]
 
 
-@pytest.mark.slow
 def test_a_fault_that_hangs_on_the_scripts_own_variable_is_not_called_fixed_and_a_shell_script_stops(workspace):
     workspace.write(
         "train.py",

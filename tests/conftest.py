@@ -13,6 +13,9 @@ from support.workspace import Workspace
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # As in support/quick, for this process.
 gc.set_threshold(200_000)
+if sys.platform == "linux":
+    # Python 3.14 has another default, which would have to pickle the tests' local datasets.
+    multiprocessing.set_start_method("fork", force=True)
 
 
 def pytest_addoption(parser):

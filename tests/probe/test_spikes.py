@@ -218,3 +218,18 @@ def test_a_rare_task_with_larger_targets_is_no_spike(watch):
         regress(regressor(), (next(rare if step == 100 else usual) for step in range(104)))
 
     assert spikes(watch(train)) == []
+
+
+@pytest.mark.parametrize("seed", [1, 7])
+def test_rare_claims_with_a_heavy_tail_among_zeros_are_no_spikes(watch, seed):
+    def train():
+        torch.manual_seed(seed)
+        x, y = torch.randn(6000, 8), (torch.rand(6000, 1) < 0.03) * (torch.randn(6000, 1) * 1.3).exp()
+        model = nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 1))
+        optimizer = torch.optim.Adam(model.parameters(), 3e-3)
+        for inputs, targets in loader_of(x[:1600], y[:1600], batch_size=16):
+            optimizer.zero_grad()
+            nn.functional.mse_loss(model(inputs), targets).backward()
+            optimizer.step()
+
+    assert spikes(watch(train)) == []

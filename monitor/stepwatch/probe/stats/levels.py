@@ -35,6 +35,8 @@ class Level:
         """The size of the run's first values, the median of its latest, and its highest recent ordinary one."""
         self.bar = math.inf
         """A value above it is unusual."""
+        self._highest = 0.0
+        """Of the values that were let pass. In a heavy tail it says more than any quantile."""
         self._farthest = math.inf
         """No variation explains a value above it."""
 
@@ -49,7 +51,10 @@ class Level:
             self.start = statistics.median(map(abs, block))
         is_signed = window[0] < 0 or low == 0 or self.median == 0
         self.origin = min(low, self.median) - ((high - low) or window[-1] - low or self.start) if is_signed else 0.0
-        self._farthest = max(self.times(_quantile(window, 0.6), 1000), 10 * self.start) * self._patience
+        # The first block may hold spikes, since nothing could be judged before it.
+        self._highest = max(self._highest * DECAY, *block) if known else 0
+        usual = _quantile(window, 0.6)
+        self._farthest = max(self.times(usual, 1000), 10 * self.start, 30 * self._highest) * self._patience
         if is_signed:
             self._spread, highest = max(self._spread * DECAY, _SIGNED_SPREAD), math.inf
         else:

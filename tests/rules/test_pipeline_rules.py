@@ -10,6 +10,7 @@ import textwrap
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from torch import nn
@@ -487,6 +488,34 @@ def test_the_code_that_seeds_a_generator_works_as_pasted(watch, name):
     code, names = watch(MISTAKES[name][-1]).incidents[0].fix.splitlines()[1:-1], dict(globals())
     exec(textwrap.dedent("\n".join(code)), names)
     assert watch(lambda: augmented(draw, worker_init_fn=names["seed_worker"])).incidents == []
+
+
+def test_a_copied_generator_is_found_in_workers_that_are_spawned_as_on_windows(workspace):
+    script = workspace.write(
+        "train.py",
+        """
+        import random, torch
+
+        class Noisy(list):
+            def __getitem__(self, index):
+                return torch.full((6,), self.rng.random())
+
+        if __name__ == "__main__":
+            rows, model = Noisy(range(64)), torch.nn.Linear(6, 1)
+            rows.rng = random.Random(0)
+            for x in torch.utils.data.DataLoader(rows, 8, num_workers=2, multiprocessing_context="spawn"):
+                model(x).mean().backward()
+                model.zero_grad()
+        """,
+    )
+    assert "Noisy.rng" in workspace.stepwatch("run", script).stderr.partition("warning[repeated-data]")[2]
+
+
+def test_asking_the_workers_leaves_no_file_open(watch):
+    counts = []
+    loader = DataLoader(table(16), 8, num_workers=2)
+    watch(lambda: train(loader, epochs=16, before_epoch=lambda _: counts.append(psutil.Process().num_fds())))
+    assert min(counts[-3:]) <= max(counts[3:6])
 
 
 def test_a_leak_names_pairs_unless_nothing_may_be_captured(watch):

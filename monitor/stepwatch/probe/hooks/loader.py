@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable
+from multiprocessing.process import BaseProcess
 from typing import Any
 
 import torch
@@ -86,6 +87,7 @@ def hook_loaders(patches: Patches, threads: Threads, in_loader_worker: Callable[
     for owner, name in ((base, "__init__"), (torch_compat.WorkersIterator, torch_compat.RESET)):
         install(patches, owner, name, _beginning(getattr(owner, name), threads, is_new=owner is base))
     patches.before(DataLoader, "__init__", shared.setups.note_built)
+    patches.around(BaseProcess, "start", shared.setups.start_process)
     install(patches, base, torch_compat.NEXT_INDEX, next_index)
     install(patches, base, "__next__", __next__)
     install(patches, torch_compat.DatasetKind, "create_fetcher", fetcher)

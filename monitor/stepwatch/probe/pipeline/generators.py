@@ -1,6 +1,6 @@
-"""Which random generators a loader's forked workers draw from, and with which seeds.
+"""Which random generators a loader's workers draw from, and with which seeds.
 
-Each worker looks around its first two batches, and leaves a note in memory that it shares with the training process.
+Each worker looks around its first two batches, and sends a note to the training process.
 """
 
 from __future__ import annotations
@@ -9,15 +9,16 @@ import contextlib
 import functools
 import itertools
 import linecache
-import mmap
-import os
+import multiprocessing
 import random
 import re
 import zlib
 from collections import deque
 from collections.abc import Iterator
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
 from types import FunctionType, MethodType, ModuleType
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -34,7 +35,8 @@ WORKERS_COMPARED = 2
 MOST_OBJECTS = 400
 MOST_GENERATORS = 24
 _LONGEST_SEARCHED = 64
-_NOTE_BYTES = 2**14
+_MOST_BYTES = 4000
+"""Any pipe holds this much, so a worker never waits for its note to be read."""
 _OPAQUE = (str, bytes, int, float, type(None), type, ModuleType, np.ndarray, np.generic, torch.Tensor)
 _LINES_SEARCHED = 500
 
@@ -59,57 +61,54 @@ class _Note(NamedTuple):
 
 
 class WorkerNotes:
-    _awaited: ClassVar[WorkerNotes | None] = None
-    """Those that the workers which are forked next will write."""
+    """What the first workers of one pass over a loader have found."""
 
-    def __init__(self, dataset: object) -> None:
-        self._dataset, self._memory = id(dataset), mmap.mmap(-1, WORKERS_COMPARED * _NOTE_BYTES)
+    def __init__(self) -> None:
+        self._pipes: list[Connection] = []
 
-    @classmethod
-    def for_next_workers(cls, dataset: object) -> WorkerNotes:
-        cls._awaited = cls(dataset)
-        return cls._awaited
+    @contextlib.contextmanager
+    def asking(self, worker: BaseProcess) -> Iterator[None]:
+        """Around its start. The process object reaches the worker whether that is forked or spawned."""
+        with contextlib.ExitStack() as stack:
+            with contained("following a loader's worker"):
+                if len(self._pipes) < WORKERS_COMPARED and torch_compat.MapFetcher and "run" not in vars(worker):
+                    reader, writer = multiprocessing.Pipe(duplex=False)
+                    self._pipes.append(reader)
+                    vars(worker)["run"] = functools.partial(_run_observed, stack.enter_context(writer))
+                    stack.callback(vars(worker).pop, "run")
+            yield
 
     def read(self, epoch: int) -> list[Draws]:
+        """Only once."""
         draws = []
-        for worker in range(WORKERS_COMPARED):
-            start = worker * _NOTE_BYTES
-            if size := int.from_bytes(self._memory[start : start + 2], "big"):
-                for note in msgspec.msgpack.decode(self._memory[start + 2 : start + 2 + size], type=list[_Note]):
+        for worker, pipe in enumerate(self._pipes):
+            with contextlib.suppress(EOFError, OSError), pipe:
+                for note in msgspec.msgpack.decode(pipe.recv_bytes(), type=list[_Note]) if pipe.poll() else ():
                     draws.append(Draws(note.name, note.seeding, _site(note), worker, epoch, note.seeds, note.indices))
         return draws
 
-    @classmethod
-    def after_fork(cls) -> None:
-        notes, cls._awaited = cls._awaited, None
-        if notes and torch_compat.MapFetcher:
-            _Observer(notes)
 
-    def write(self, worker: int, notes: list[_Note]) -> None:
-        data, start = msgspec.msgpack.encode(notes), worker * _NOTE_BYTES
-        if len(data) <= _NOTE_BYTES - 2:
-            # The length comes last, so that a note is never read in part.
-            self._memory[start + 2 : start + 2 + len(data)] = data
-            self._memory[start : start + 2] = len(data).to_bytes(2, "big")
-
-    def are_about(self, dataset: object) -> bool:
-        return id(dataset) == self._dataset
+def _run_observed(pipe: Connection) -> None:
+    worker = multiprocessing.current_process()
+    del vars(worker)["run"]
+    with contained("looking for a worker's random generators"):
+        _Observer(pipe)
+    worker.run()
 
 
 class _Observer:
     """In a worker, until it has loaded two batches."""
 
-    def __init__(self, notes: WorkerNotes) -> None:
-        self._notes, self._patches = notes, Patches()
+    def __init__(self, pipe: Connection) -> None:
+        self._pipe, self._patches = pipe, Patches()
         self._found: list[_Found] = []
         self._states: list[list[tuple[int, int]]] = []
         self._indices = 0
         self._patches.around(torch_compat.MapFetcher, "fetch", self._fetch)
 
     def _fetch(self, fetch: Function, fetcher: Any, keys: object) -> Any:
-        worker = get_worker_info()
-        if worker is None or worker.id >= WORKERS_COMPARED or not self._notes.are_about(fetcher.dataset):
-            self._patches.remove()
+        # A dataset may read from a loader of its own.
+        if (worker := get_worker_info()) is None or fetcher.dataset is not worker.dataset:
             return fetch(fetcher, keys)
         with contained("looking for a worker's random generators"):
             if not self._states:
@@ -121,13 +120,20 @@ class _Observer:
             self._indices = zlib.crc32(ascii(keys).encode(), self._indices)
             if len(self._states) == 3:
                 self._patches.remove()
-                notes = [
-                    _Note(found.name, _seeding(found), found.file, found.line, (first[0], second[0]), self._indices)
-                    for found, before, first, second in zip(self._found, *self._states, strict=True)
-                    if before != first != second
-                ]
-                self._notes.write(worker.id, notes)
+                self._send_notes()
         return batch
+
+    def _send_notes(self) -> None:
+        notes = [
+            _Note(found.name, _seeding(found), found.file, found.line, (first[0], second[0]), self._indices)
+            for found, before, first, second in zip(self._found, *self._states, strict=True)
+            if before != first != second
+        ]
+        while len(message := msgspec.msgpack.encode(notes)) > _MOST_BYTES:
+            notes.pop()
+        # The training process may have no more use for it.
+        with contextlib.suppress(OSError), self._pipe:
+            self._pipe.send_bytes(message)
 
 
 def _generators(dataset: object, collate: object) -> Iterator[_Found]:
@@ -212,7 +218,3 @@ def _site(note: _Note) -> Site | None:
     assignment = re.compile(rf"\b{re.escape(note.name.rpartition('.')[2])}\b.*=.*(Random|rng|Generator)")
     lines = linecache.getlines(note.file)[note.line - 1 : note.line + _LINES_SEARCHED] if note.file else []
     return next((Site(note.file, at) for at, text in enumerate(lines, note.line) if assignment.search(text)), None)
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=WorkerNotes.after_fork)

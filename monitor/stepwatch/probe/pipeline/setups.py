@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 from collections.abc import Sequence, Sized
+from multiprocessing.process import BaseProcess
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,8 @@ from torch.utils import data
 from stepwatch.probe.capture import datasets
 from stepwatch.probe.pipeline.generators import WorkerNotes
 from stepwatch.probe.runtime import sites
+from stepwatch.probe.runtime.containment import contained
+from stepwatch.probe.runtime.patches import Function
 from stepwatch.probe.runtime.sites import Site
 from stepwatch.probe.runtime.torch_compat import is_cpu
 from stepwatch.rules.loop.pipeline_facts import Loader
@@ -37,7 +41,7 @@ class Setup:
         is_stream, sampler = isinstance(dataset, data.IterableDataset), _sampler_of(loader)
         is_distributed = isinstance(sampler, data.DistributedSampler)
         self._keys = None if is_stream else _keys_of(sampler, dataset, self.dataset.length)
-        self.notes = WorkerNotes.for_next_workers(dataset) if loader.num_workers and not is_stream else None
+        self.notes = WorkerNotes() if loader.num_workers and not is_stream else None
         random = data.RandomSampler | data.SubsetRandomSampler | data.WeightedRandomSampler
         self.facts = Loader(
             site=built_at or sites.here(),
@@ -100,7 +104,7 @@ class Setups:
         self._built_at[loader] = sites.here()
 
     def of(self, loader: Any, is_new: bool) -> Setup | None:
-        """A new iterator with workers begins twice, and forks them in between."""
+        """A new iterator with workers begins twice, and starts them in between."""
         if not hasattr(loader, "batch_sampler"):
             # A library may give torch's iterator a stand-in for a loader.
             return None
@@ -109,6 +113,15 @@ class Setups:
         if is_new and loader.num_workers:
             self._beginning[loader] = setup
         return setup
+
+    def start_process(self, start: Function, process: BaseProcess) -> Any:
+        """Any process. A loader's worker is known by the dataset among its arguments."""
+        notes = None
+        with contained("following a loader's worker"):
+            given = {*map(id, vars(process).get("_args", ()))}
+            notes = next((each.notes for loader, each in self._beginning.items() if id(loader.dataset) in given), None)
+        with notes.asking(process) if notes else contextlib.nullcontext():
+            return start(process)
 
 
 def _sampler_of(loader: Any) -> Any:

@@ -91,6 +91,19 @@ def test_a_nested_batch_comes_back_as_the_loader_gave_it(watch):
     assert batch.extras == {"files": ["甲.png", "b.png"], "ratio": float("inf"), "word": "nan", "odd": None}
 
 
+@pytest.mark.parametrize("dtype", ["uint16", "uint32", "uint64", "float8_e4m3fn", "float8_e5m2", "complex64", "bool"])
+def test_a_field_of_a_rare_dtype_is_saved(watch, dtype):
+    scans = (torch.arange(48.0).view(8, 6) % 5).to(getattr(torch, dtype))
+
+    def train():
+        batches = loader_of(scans, torch.tensor([0, 1, 2, 3, 0, 1, 9, 3]), batch_size=4)
+        fit(network(), ((x.real.float(), y) for x, y in batches))
+
+    (fault,) = watch(train, raises=IndexError).incidents
+    saved = stepwatch.load_snapshot().batch[0]
+    assert (fault.samples, saved.dtype, saved.tolist()) == ([6], scans.dtype, scans[4:].tolist())
+
+
 def test_a_large_batch_that_the_script_scales_in_place_is_saved_unscaled(watch):
     def train():
         batches = loader_of(torch.full((4, 2**18), 255.0), torch.tensor([0, 0, 0, 9]), batch_size=2)

@@ -13,19 +13,20 @@ from torch import Tensor
 from stepwatch.home.paths import private
 from stepwatch.probe.capture.budget import size_of
 from stepwatch.probe.runtime.torch_compat import is_nested
-from stepwatch.probe.stats.transfers import dtype_name, readable
+from stepwatch.probe.stats.transfers import dtype_name, values_of
 
 _PIECE_BYTES = 8 * 2**20
 _TYPES = {
     **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
     **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
-    **{"uint8": "U8", "bfloat16": "BF16", "bool": "BOOL", "complex64": "C64"},
+    **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
+    **{"bfloat16": "BF16", "float8_e4m3fn": "F8_E4M3", "float8_e5m2": "F8_E5M2", "bool": "BOOL", "complex64": "C64"},
 }
 
 
 def is_storable(tensor: Tensor) -> bool:
     is_dense = tensor.layout is torch.strided and not is_nested(tensor) and not tensor.is_meta
-    return is_dense and dtype_name(tensor.dtype) in _TYPES and (not tensor.numel() or readable(tensor) is not None)
+    return is_dense and dtype_name(tensor.dtype) in _TYPES and (not tensor.numel() or values_of(tensor) is not None)
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
@@ -62,4 +63,4 @@ def _pieces(tensor: Tensor) -> Iterator[Tensor]:
 def _as_bytes(piece: Tensor) -> memoryview:
     # A copy, because `numpy` would mark the user's storage as one that can never be resized.
     copy = piece.to("cpu", memory_format=torch.contiguous_format, copy=True).reshape(-1)
-    return (copy.view(torch.int16) if copy.dtype is torch.bfloat16 else copy).numpy().data
+    return copy.view(torch.uint8).numpy().data

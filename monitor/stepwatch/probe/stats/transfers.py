@@ -32,6 +32,14 @@ Values = NDArray[np.float64]
 
 
 def readable(tensor: Tensor) -> Tensor | None:
+    """Its values, if they are of a dtype that torch can reduce. It has few ops for uint16 or float8."""
+    values = values_of(tensor)
+    if values is None or values.dtype in _NUMERIC:
+        return values
+    return torch.view_as_real(values.resolve_conj()) if values.is_complex() else None
+
+
+def values_of(tensor: Tensor) -> Tensor | None:
     """The tensor's values as an ordinary detached tensor, or None where there are none that we can or may read."""
     if type(tensor) is not Tensor and type(tensor) is not torch.nn.Parameter:
         if torch.nn.parameter.is_lazy(tensor):
@@ -48,11 +56,7 @@ def readable(tensor: Tensor) -> Tensor | None:
             return None
     if is_nested(tensor) or tensor.is_meta or not tensor.numel() or (device.lost and not is_cpu(tensor)):
         return None
-    if _is_freed(tensor):
-        return None
-    if tensor.dtype not in _NUMERIC:
-        return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else None
-    return tensor
+    return None if _is_freed(tensor) else tensor
 
 
 def _is_freed(tensor: Tensor) -> bool:

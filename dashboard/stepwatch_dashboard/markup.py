@@ -11,13 +11,13 @@ import streamlit as st
 from stepwatch.home.paths import STATE_FILE
 from stepwatch.report import html, pictures, wording
 from stepwatch.text import differences
-from stepwatch.text.explanation import listed
+from stepwatch.text.explanation import duration, listed
 
 _FILES = resources.files("stepwatch_dashboard")
 _STYLE = html.style_sheet() + (_FILES / "templates" / "dashboard.css").read_text(encoding="utf-8")
 _SCRIPT = (_FILES / "templates" / "links.js").read_text(encoding="utf-8")
 _TEMPLATES = html.environment("stepwatch_dashboard")
-_TEMPLATES.filters.update(pace=wording.pace, duration=wording.duration, silence=wording.silence)
+_TEMPLATES.filters.update(pace=wording.pace, duration=duration, silence=wording.silence)
 _TEMPLATES.filters.update(time_left=wording.time_left, parting=wording.parting)
 _TEMPLATES.filters.update(setting=differences.value_text, source_text=differences.source_text)
 _TEMPLATES.globals.update(now=time.time, listed=listed, state_file=STATE_FILE)

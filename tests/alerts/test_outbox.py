@@ -249,12 +249,12 @@ def test_a_silence_that_a_bad_ending_explains_gets_no_all_clear(desk, receiver):
 
 def test_an_alert_that_comes_late_says_so(desk, receiver):
     configure(desk.home, chat={"url": f"{receiver.url}/chat", "service": "teams"}, json={"url": receiver.url})
-    for age in (3.5 * 3600, 0, -3600):
+    for age in (3 * 3600, 0, -3600):
         desk.fault(time=time.time() - age)
     desk.settle()
     lateness = [body["late_seconds"] for body in receiver.received if "id" in body]
-    assert lateness == [pytest.approx(3.5 * 3600, abs=300), None, None]
-    assert [text for text in texts(receiver.received) if "late:" in text] == ["late: this happened 3 hours ago"]
+    assert lateness == [pytest.approx(3 * 3600, abs=300), None, None]
+    assert [text for text in texts(receiver.received) if "late:" in text] == ["late: this happened 3 h ago"]
 
 
 def test_a_broken_file_loses_nothing(desk, receiver, caplog):

@@ -6,7 +6,7 @@ import time
 
 from stepwatch.schema.records import RunSummary
 from stepwatch.schema.summaries import Difference, Verdict
-from stepwatch.text.explanation import number
+from stepwatch.text.explanation import duration, number
 
 QUIET_SECONDS = 60
 NO_SAMPLES = (
@@ -27,13 +27,6 @@ def pace(steps_per_second: float | None) -> str:
     if steps_per_second < 1:
         return f"{1 / steps_per_second:,.1f} s/step"
     return f"{steps_per_second:,.{1 if steps_per_second < 10 else 0}f} steps/s"
-
-
-def duration(seconds: float) -> str:
-    for unit, length in (("days", 86400), ("h", 3600), ("min", 60)):
-        if seconds >= 2 * length:
-            return f"{seconds / length:.0f} {unit}"
-    return f"{max(seconds, 0):.0f} s"
 
 
 def silence(verdict: Verdict) -> str:

@@ -167,6 +167,13 @@ def size_text(size: float) -> str:
     return f"{rounded(size)} PB"
 
 
+def duration(seconds: float) -> str:
+    for unit, length in (("days", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:.0f} {unit}"
+    return f"{max(seconds, 0):.0f} s"
+
+
 def printable(text: str) -> str:
     """Users' text must not steer the terminal."""
     return _CONTROL.sub(lambda match: repr(match.group())[1:-1], text)

@@ -8,8 +8,8 @@ from stepwatch.rules.incidents import incident_id
 from stepwatch.rules.process import killed
 from stepwatch.schema.records import Incident
 from stepwatch.schema.vitals import Ending
-from stepwatch.text.explanation import listed, size_text
-from stepwatch.watchdog.process_report import ProcessReport, add_scene, doing, incident_about, ranks_of, span
+from stepwatch.text.explanation import duration, listed, size_text
+from stepwatch.watchdog.process_report import ProcessReport, add_scene, doing, incident_about, ranks_of
 
 FOLLOW_ON_SECONDS = 3600
 """How long after one rank has failed another may die of it. A collective's timeout can be half an hour."""
@@ -104,7 +104,7 @@ def _is_own_doing(ending: Ending) -> bool:
 def _explanation(report: ProcessReport, ending: Ending, reports: Sequence[ProcessReport]) -> tuple[str, str]:
     when = doing(report)
     if ending.silent_seconds:
-        silence = f"no heartbeat from {report.run.host} for {span(ending.silent_seconds)}"
+        silence = f"no heartbeat from {report.run.host} for {duration(ending.silent_seconds)}"
         return f"{silence}: the process or its machine has died, or the network is cut", killed.SILENCE
     if ending.out_of_memory:
         return f"memory ran out, and the kernel's OOM killer ended the process with SIGKILL{when}", killed.OUT_OF_MEMORY

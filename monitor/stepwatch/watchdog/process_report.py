@@ -90,11 +90,5 @@ def doing(report: ProcessReport) -> str:
     return " while loading a batch" if any(f.file.endswith("dataloader.py") for f in stacks[0].frames) else ""
 
 
-def span(seconds: float) -> str:
-    if seconds >= 120:
-        return f"{seconds / 3600:.1f} h" if seconds >= 7200 else f"{seconds / 60:.0f} min"
-    return f"{seconds:.0f} s"
-
-
 def ranks_of(reports: Sequence[ProcessReport]) -> list[int]:
     return sorted({report.rank for report in reports})

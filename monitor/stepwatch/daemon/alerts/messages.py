@@ -12,7 +12,16 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 
 from stepwatch.schema.records import Action, ActionKind, Incident, Run
-from stepwatch.text.explanation import action_text, facts, in_one_line, moment, op_and_module, printable, samples_text
+from stepwatch.text.explanation import (
+    action_text,
+    duration,
+    facts,
+    in_one_line,
+    moment,
+    op_and_module,
+    printable,
+    samples_text,
+)
 
 Event = Literal["incident.opened", "incident.resolved", "incident.rolled_back", "incident.gave_up", "test"]
 ACTION_EVENTS: dict[ActionKind, Event] = {"rolled back": "incident.rolled_back", "gave up": "incident.gave_up"}
@@ -125,7 +134,7 @@ def _lines(alert: Alert, room: Room) -> list[str]:
 
     if alert.event == "test":
         return [fitted(incident.summary)]
-    lines = [f"late: this happened {_duration(alert.late_seconds)} ago"] if alert.late_seconds else []
+    lines = [f"late: this happened {duration(alert.late_seconds)} ago"] if alert.late_seconds else []
     if alert.event == "incident.resolved":
         over = "the silence is over, and that alert is withdrawn" if incident.presumed else "that is over"
         lines.append(f"{fitted(incident.rule)} at {moment(incident)}; {over}")
@@ -174,9 +183,3 @@ def _one_line(text: str, most: int) -> str:
 
 def _clipped(text: str, most: int) -> str:
     return text if len(text) <= most else text[: most - 1] + "…"
-
-
-def _duration(seconds: int) -> str:
-    if seconds < 2 * 3600:
-        return f"{seconds // 60} minutes"
-    return f"{seconds // 3600} hours" if seconds < 48 * 3600 else f"{seconds // 86400:,} days"

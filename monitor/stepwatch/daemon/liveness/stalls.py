@@ -8,14 +8,13 @@ from stepwatch.rules.incidents import incident_id
 from stepwatch.rules.process import stalled
 from stepwatch.schema.records import Incident
 from stepwatch.schema.vitals import Checkup, Position
-from stepwatch.text.explanation import listed
+from stepwatch.text.explanation import duration, listed
 from stepwatch.watchdog.process_report import (
     ProcessReport,
     add_scene,
     doing,
     incident_about,
     ranks_of,
-    span,
     stack_text,
     stacks_of,
 )
@@ -96,7 +95,7 @@ def _progress(standing: Standing) -> tuple[bool, int, bool]:
 def _incident(behind: Standing, living: Sequence[Standing], team: Sequence[ProcessReport], now: float) -> Incident:
     report, position, checkup = behind
     quiet = max(other.quiet_seconds for *_, other in living)
-    summary = f"no progress for {span(quiet)}{doing(report)}"
+    summary = f"no progress for {duration(quiet)}{doing(report)}"
     ahead = [standing for standing in living if _progress(standing) > _progress(behind)]
     gone = ranks_of([other for other in team if other.outcome])
     fix = stalled.RULE.advice
@@ -111,7 +110,7 @@ def _incident(behind: Standing, living: Sequence[Standing], team: Sequence[Proce
     incident = incident_about(report, stalled.RULE, stall_id(report), now, summary)
     incident.fix = stalled.LOADER if _waits_for_a_worker(checkup) else fix
     incident.evidence = [f"it is process {report.vitals.pid} on {report.run.host}, and {_condition(checkup)}"]
-    incident.evidence.append(f"its longest pause until now was {span(max(checkup.longest_seconds, 1))} or less")
+    incident.evidence.append(f"its longest pause until now was {duration(max(checkup.longest_seconds, 1))} or less")
     add_scene(incident, report)
     if report.is_rank:
         incident.ranks = ranks_of([standing[0] for standing in living])

@@ -104,7 +104,7 @@ class Reporter:
                 recent.append(batch)
             if step.phase == "train" or batch.nbytes <= ALWAYS_COPIED_BYTES:
                 self._latest[step.phase] = batch
-        if self._sender.has_requests:
+        if self._sender.warnings.requests:
             self.answer_requests()
         if self._unsent and time.monotonic() - self._repeats_sent_at > REPEAT_SECONDS:
             self.flush()
@@ -209,7 +209,7 @@ class Reporter:
 
     def answer_requests(self) -> None:
         """Save a batch for each of the daemon's warnings: the latest of that phase, as a reply takes a moment."""
-        for warning in self._sender.take_requests():
+        for warning in self._sender.warnings.take_requests():
             self._on_incident(warning)
             # The daemon does not say which of several threads it means.
             batch = self._latest.get(warning.phase) if len(self._recent) == 1 else None
@@ -257,7 +257,7 @@ class Reporter:
             incident.weights = self._checkpoints.summary(in_snapshot=bool(saved and saved.keeps_unharmed_weights))
             self._harm = incident
         self._sender.add_incident(msgspec.structs.replace(incident))
-        incident.warned_by = self._sender.warnings() if incident.severity == "fault" else []
+        incident.warned_by = self._sender.warnings.ids() if incident.severity == "fault" else []
         if report.show:
             say(explain(incident, links.printed_link(self._home, incident.id)))
         if saved:

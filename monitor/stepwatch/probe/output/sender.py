@@ -9,29 +9,26 @@ import contextlib
 import itertools
 import threading
 import time
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 
 from msgspec.structs import replace
 
-from stepwatch.access import links
 from stepwatch.cleanup import tidying
 from stepwatch.client import Client
 from stepwatch.errors import StepwatchError
 from stepwatch.home import spool, stop_requests
 from stepwatch.home.paths import Home
+from stepwatch.probe.output.backlog import Backlog
+from stepwatch.probe.output.run_warnings import RunWarnings
 from stepwatch.probe.runtime.background import OwnThread
 from stepwatch.probe.runtime.containment import contained
 from stepwatch.schema.records import Envelope, Incident, Run, RunStatus, Setup, Step, Tuning, new_id
 from stepwatch.schema.vitals import Vitals
 from stepwatch.settings import load_limits
-from stepwatch.text.explanation import explain, say
+from stepwatch.text.explanation import say
 from stepwatch.transport import services
 from stepwatch.transport.delivery import DeliveryQueue, deliver_one
 
-MOST_QUEUED = 20_000
-FULL_ENVELOPE = 500
-"""In steps. A layer's statistics count for a tenth of one, and so do 800 bytes of indices or two keys."""
 PAUSE_SECONDS = 1
 """A round costs the run about a millisecond however little it carries. An incident never waits for one."""
 FIRST_PAUSE_SECONDS = 0.25
@@ -64,16 +61,9 @@ class Sender:
         in each round, once someone has asked for the run to stop.
         """
         self.run, self.rank, self.rules, self.process = replace(run), rank, dict(rules or {}), new_id()
-        self.has_requests = False
-        """Whether `take_requests` has something. An attribute, because every step looks at it."""
         self._home, self._collect, self._vitals, self._on_stop = home, collect, vitals, on_stop
-        self._queue = DeliveryQueue(home, ANSWER_SECONDS, lambda _, warnings: self._show(warnings), self.complain)
-        self._steps: deque[Step] = deque()
-        self._setups: deque[Callable[[], Setup]] = deque()
-        self._first_and_latest_setup: list[Callable[[], Setup]] = []
-        self._overflowed = 0
-        self._warnings: dict[str, None] = {}
-        self._requests: deque[Incident] = deque()
+        self.warnings, self._backlog = RunWarnings(home), Backlog()
+        self._queue = DeliveryQueue(home, ANSWER_SECONDS, lambda _, opened: self.warnings.show(opened), self.complain)
         self._snapshots: dict[str, str] = {}
         self._thread: OwnThread | None = None
         self._uploader: OwnThread | None = None
@@ -104,27 +94,22 @@ class Sender:
     def add_step(self, step: Step) -> None:
         if self._thread is None:
             self.start()
-        if len(self._steps) >= MOST_QUEUED:
-            with self._lock, contextlib.suppress(IndexError):
-                self._steps.popleft()
-                self._overflowed += 1
-        self._steps.append(step)
+        self._backlog.add_step(step)
 
     def add_setup(self, finish: Callable[[], Setup]) -> None:
         """`finish` is called when the setup is sent, mostly on the sender's thread."""
-        self._setups.append(finish)
-        self._first_and_latest_setup[1:] = [finish]
+        self._backlog.add_setup(finish)
 
     def add_incident(self, incident: Incident) -> None:
         """It is on disk when this returns. The caller must not change it afterwards."""
         # It overtakes the other envelopes, and its alert says which settings have changed.
-        setups = () if incident.revision else self._first_and_latest_setup
+        setups = [] if incident.revision else self._backlog.first_and_latest_setup()
         try:
             self._queue.add_urgent(incident.id, self._envelope([], [incident], setups))
         except OSError as error:
             self._cannot_write(error)
         if incident.severity == "warning" and incident.rank == self.rank:
-            self._warnings[incident.id] = None
+            self.warnings.add_own(incident)
         if incident.snapshot:
             self._queue.add_snapshot(incident.id)
         self.start()
@@ -142,17 +127,6 @@ class Sender:
         except OSError as error:
             self._cannot_write(error)
 
-    def warnings(self) -> list[str]:
-        """The ids of the warnings so far, this process's and the daemon's, oldest first."""
-        return list(self._warnings)
-
-    def take_requests(self) -> Iterator[Incident]:
-        """The daemon's warnings that still want a batch, which only a training thread may save."""
-        self.has_requests = False
-        with contextlib.suppress(IndexError):
-            while True:
-                yield self._requests.popleft()
-
     def close(self, status: RunStatus | None, answer_requests: Callable[[], None]) -> None:
         """Deliver what is left within a deadline, and spool the rest. With no status, a supervisor tells the end."""
         if self._thread is None or self._closing:
@@ -168,7 +142,7 @@ class Sender:
         if not self._last_round_done.wait(first_wait) and self._queue.is_answering:
             self._last_round_done.wait(deadline - time.monotonic())
         # The last steps may have opened warnings, whose batches make for one more delivery.
-        if self._requests:
+        if self.warnings.requests:
             answer_requests()
             self._end_is_delivered = False
         is_answering = self._queue.is_answering
@@ -230,13 +204,11 @@ class Sender:
                 return False
             snapshots = self._queue.waiting_snapshots()
             self._empty_queue()
-            is_due = (
-                is_last or bool(self._steps or self._setups) or time.monotonic() - self._sent_at > HEARTBEAT_SECONDS
-            )
+            is_due = is_last or not self._backlog.is_empty or time.monotonic() - self._sent_at > HEARTBEAT_SECONDS
             while is_due and not self._abandoned:
                 was_full = self._queue_steps()
                 self._empty_queue()
-                self._sent_at, is_due = time.monotonic(), bool(self._steps) and (is_last or was_full)
+                self._sent_at, is_due = time.monotonic(), bool(self._backlog.steps) and (is_last or was_full)
         except StepwatchError as error:
             # A local daemon that has gone is started again, which has a line of its own.
             with contextlib.suppress(StepwatchError):
@@ -252,7 +224,7 @@ class Sender:
     def _empty_queue(self) -> None:
         while not self._abandoned and self._queue.deliver_next():
             # Training goes on while a long backlog is delivered.
-            if self._queue.age and len(self._steps) > MOST_QUEUED / 2:
+            if self._queue.age and self._backlog.share_used > 0.5:
                 self._spool_steps()
 
     def _do_without_daemon(self) -> None:
@@ -260,7 +232,7 @@ class Sender:
         self._take_replies()
         # Fewer and larger files while nobody takes them.
         pause = min(max(SPOOL_SECONDS, self._queue.age / 20), LONGEST_SPOOL_SECONDS)
-        if time.monotonic() - self._sent_at >= pause or len(self._steps) > MOST_QUEUED / 4:
+        if time.monotonic() - self._sent_at >= pause or self._backlog.share_used > 0.25:
             self._spool_steps()
         if self._ask_for_daemon(unless_within=RESTART_SECONDS) and services.reports_locally(self._home):
             self.complain("the daemon is not running; starting it again")
@@ -272,29 +244,22 @@ class Sender:
         self._sent_at, self._has_spooled = time.monotonic(), True
         try:
             self._queue.save()
-            for _ in range(len(self._steps) + 1):
+            for _ in range(len(self._backlog.steps) + 1):
                 self._queue_steps()
                 self._queue.save()
-                if not self._steps:
+                if not self._backlog.steps:
                     break
             if self._abandoned and self._queue.dropped_steps:
                 # The count in the file before this one was taken before that file pushed others out.
-                spool.put(self._home, self._envelope([], []))
+                spool.put(self._home, self._envelope([], [], []))
         except OSError as error:
             self._cannot_write(error)
 
     def _queue_steps(self) -> bool:
         """One envelope of them. With no steps it is a heartbeat. Returns whether it is full."""
-        steps, weight = [], 0.0
-        # At exit two threads may be here, and neither may find steps missing from both queues.
-        with self._lock:
-            while self._steps and weight < FULL_ENVELOPE:
-                steps.append(self._steps.popleft())
-                last = steps[-1]
-                weight += 1 + (len(last.layers) + len(last.packed_samples) / 800 + len(last.samples) / 2) / 10
-            setups = [self._setups.popleft() for _ in range(len(self._setups))]
-            self._queue.add(self._envelope(steps, [], setups))
-        return weight >= FULL_ENVELOPE
+        with self._backlog.taking() as load:
+            self._queue.add(self._envelope(load.steps, [], load.setups))
+        return load.is_full
 
     def _start_uploads(self, snapshots: list[str]) -> None:
         """On a thread of their own, so that heartbeats go on."""
@@ -315,21 +280,9 @@ class Sender:
 
     def _take_replies(self) -> None:
         if self._has_spooled:
-            self._show(spool.take_replies(self._home, self.process))
+            self.warnings.show(spool.take_replies(self._home, self.process))
 
-    def _show(self, warnings: Iterable[Incident]) -> None:
-        for warning in warnings:
-            self._warnings[warning.id] = None
-            self._requests.append(warning)
-            self.has_requests = True
-            say(explain(warning, links.printed_link(self._home, warning.id)))
-
-    def _envelope(
-        self, steps: list[Step], incidents: list[Incident], setups: Iterable[Callable[[], Setup]] = ()
-    ) -> Envelope:
-        finished: list[Setup] = []
-        with contained("recording the settings"):
-            finished = [*{setup.id: setup for setup in (finish() for finish in setups)}.values()]
+    def _envelope(self, steps: list[Step], incidents: list[Incident], setups: list[Setup]) -> Envelope:
         return Envelope(
             run=replace(self.run, dropped_steps=self._dropped_steps()),
             process=self.process,
@@ -339,11 +292,11 @@ class Sender:
             rules=self.rules,
             snapshots=self._snapshots.copy(),
             vitals=self._vitals(),
-            setups=finished,
+            setups=setups,
         )
 
     def _dropped_steps(self) -> int:
-        return self._overflowed + self._queue.dropped_steps
+        return self._backlog.dropped_steps + self._queue.dropped_steps
 
     def _ask_for_daemon(self, unless_within: float = 0) -> bool:
         """Whether one has been started."""

@@ -102,6 +102,11 @@ def augmented(draw, workers=2, shuffle=True, **options):
     train(DataLoader(Noisy(draw), 8, shuffle, num_workers=workers, **options))
 
 
+def with_new_iterators(rows, **options):
+    loader = DataLoader(rows, 8, **options)
+    fit(network(), (next(iter(loader)) for _ in range(24)))
+
+
 def draw_by_index(dataset, index):
     dataset.rng.seed(index)
     return dataset.rng.random()
@@ -348,6 +353,13 @@ MISTAKES = {
         "DataLoader(",
         lambda: augmented(lambda dataset, index: np.random.rand(), worker_init_fn=np.random.seed),
     ),
+    "a new iterator for each step": (REPEATED, "first batch", "next(iter(", lambda: with_new_iterators(table())),
+    "a stream that each step starts again": (
+        REPEATED,
+        "first batch",
+        "next(iter(",
+        lambda: with_new_iterators(Stream(lambda worker: range(96))),
+    ),
     "a resume that starts over": (REPEATED, "after 20 updates", "DataLoader(", lambda: resumed(stop=20, skip=0)),
     "a resume with no count of updates": (
         REPEATED,
@@ -426,6 +438,10 @@ DELIBERATE = {
     "a generator that loading does not use": lambda: augmented(lambda dataset, index: np.random.rand()),
     "a seed for each index": lambda: augmented(draw_by_index, shuffle=False),
     "one persistent worker": lambda: augmented(lambda d, index: d.rng.random(), workers=1, persistent_workers=True),
+    "a new iterator that shuffles": lambda: with_new_iterators(table(), shuffle=True),
+    "a new iterator over one batch": lambda: with_new_iterators(table(8)),
+    "a new iterator over random draws": lambda: with_new_iterators(Noisy(lambda dataset, index: dataset.rng.random())),
+    "one batch that is fitted on purpose": lambda: fit(network(), [next(iter(DataLoader(table(), 8)))], epochs=24),
     "a resume that skips ahead": lambda: resumed(stop=20, skip=20),
     "a resume after a whole epoch": lambda: resumed(stop=40, skip=0),
     "a fresh start after a short trial": lambda: resumed(stop=20, skip=0, restores=False),

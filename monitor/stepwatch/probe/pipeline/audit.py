@@ -18,6 +18,7 @@ from stepwatch.probe.loop.passes import Pass
 from stepwatch.probe.pipeline.detached import DetachSearch
 from stepwatch.probe.pipeline.evaluations import EvalModeCalls, Evaluation
 from stepwatch.probe.pipeline.model_inputs import Input, Tokens, main_input
+from stepwatch.probe.pipeline.new_iterators import NewIterators
 from stepwatch.probe.pipeline.pass_log import PassLog
 from stepwatch.probe.pipeline.setups import Setup
 from stepwatch.probe.pipeline.training_data import TrainingData
@@ -68,6 +69,7 @@ class Audit:
         self._inputs: defaultdict[int, deque[Input]] = defaultdict(lambda: deque(maxlen=MOST_INPUTS_KEPT))
         self._trained: weakref.WeakSet[Model] = weakref.WeakSet()
         self._datasets: list[TrainingData] = []
+        self._new_iterators = NewIterators()
         self._passes: dict[Pass[Batch], TrainingData] = {}
         self._evaluations: list[Evaluation] = []
         self._evaluated: list[Setup | object] = []
@@ -149,6 +151,7 @@ class Audit:
         models = [model for model, call in self._calls_of(step) if call.grad_enabled] if is_new or not source else []
         self._trained.update(model for model in models if any(p.requires_grad for p in model.parameters))
         if source and is_new:
+            yield from self._new_iterators.pass_began(step, source.setup.facts)
             self._begin_pass(source, [model for model in models if model in self._trained])
         if source and source.setup and (data := self._passes.get(source)):
             yield from data.add(step)

@@ -34,6 +34,16 @@ class SecondEpoch:
 
 
 @dataclass(frozen=True)
+class FirstBatchAgain:
+    """This line makes a new iterator, and takes its first batch."""
+
+    loader: Loader
+    site: Site
+    steps: int
+    """How many in a row have got this same batch from it."""
+
+
+@dataclass(frozen=True)
 class Stream:
     """The start of the first pass over an IterableDataset that has several workers."""
 

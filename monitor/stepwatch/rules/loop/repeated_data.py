@@ -1,6 +1,7 @@
 """The training sees less variety than its data has: every epoch comes in the same shuffled order, each worker or rank
-reads the same samples, workers repeat each other's random augmentations, or a resumed run starts its data again. A
-fixed order with `shuffle=False`, and a sampler that draws with replacement, do not count."""
+reads the same samples, workers repeat each other's random augmentations, every step takes the loader's first batch, or
+a resumed run starts its data again. A fixed order with `shuffle=False`, and a sampler that draws with replacement, do
+not count."""
 
 from __future__ import annotations
 
@@ -10,7 +11,15 @@ from collections.abc import Iterator
 
 from stepwatch.rules import Rule
 from stepwatch.rules.loop.facts import LoopFacts, LoopWarning, needed
-from stepwatch.rules.loop.pipeline_facts import Draws, RankBatches, Restart, SecondEpoch, Stream, WorkerDraws
+from stepwatch.rules.loop.pipeline_facts import (
+    Draws,
+    FirstBatchAgain,
+    RankBatches,
+    Restart,
+    SecondEpoch,
+    Stream,
+    WorkerDraws,
+)
 
 RULE = Rule(
     "repeated-data",
@@ -23,6 +32,7 @@ LEAST_INDICES = 12
 """Different ones. Fewer might come in the same order by chance."""
 LEAST_SAMPLES = 16
 LEAST_UPDATES = 4
+LEAST_STEPS = 16
 
 _SPLIT_AMONG_WORKERS = """give each worker its own part, in the dataset's __iter__:
     worker = torch.utils.data.get_worker_info()
@@ -45,6 +55,8 @@ _SEED_OWN = """seed it in each worker from torch.initial_seed(), which differs f
     loader = DataLoader(..., worker_init_fn=seed_worker)"""
 _SEED_GLOBAL = """remove the fixed seed from worker_init_fn or the dataset; torch seeds each worker anew in each epoch:
     loader = DataLoader(..., worker_init_fn=None)"""
+_ONE_ITERATOR = """make the iterator once, before the loop, and call next(batches) in each step:
+    batches = (batch for _ in itertools.count() for batch in loader)"""
 _SKIP_AHEAD = """save the number of batches done with the checkpoint, and skip them when you resume:
     for batch in itertools.islice(loader, batches_done, None):"""
 
@@ -58,6 +70,8 @@ class RepeatedData:
         for fact in facts.pipeline:
             if isinstance(fact, SecondEpoch):
                 yield from self._same_order(fact)
+            elif isinstance(fact, FirstBatchAgain):
+                yield from self._same_batch(fact)
             elif isinstance(fact, Stream):
                 yield from self._in_each_worker(fact)
             elif isinstance(fact, RankBatches):
@@ -79,6 +93,16 @@ class RepeatedData:
                 site=loader.site,
                 evidence=[f"the first {count} indices of both epochs are equal"],
                 cause="order",
+            )
+
+    def _same_batch(self, again: FirstBatchAgain) -> Iterator[LoopWarning]:
+        if again.loader.batches != 1 and again.steps >= needed(LEAST_STEPS, self._patience):
+            yield LoopWarning(
+                "every step trains on the loader's first batch: iter() starts the loader again each time",
+                _ONE_ITERATOR,
+                site=again.site,
+                evidence=[f"the batches of the last {again.steps} steps are equal"],
+                cause="first batch",
             )
 
     def _in_each_worker(self, stream: Stream) -> Iterator[LoopWarning]:

@@ -39,6 +39,25 @@ def test_a_name_is_what_no_other_sample_has(watch, extra, names):
     assert watch(lambda: fit(network(), loader), raises=IndexError).fault.sample_names == names
 
 
+@pytest.mark.parametrize(
+    "held",
+    [lambda files: dict(enumerate(files)), lambda files: {"file": files, "site": ["a"] * len(files)}],
+    ids=["by index", "as columns"],
+)
+def test_files_that_a_dataset_holds_in_a_dict(watch, held):
+    class Scans(Dataset):
+        def __init__(self):
+            self.table = held([f"{number}.png" for number in range(8)])
+
+        def __len__(self):
+            return 8
+
+        def __getitem__(self, index):
+            return torch.rand(6), 4 * (index == 5)
+
+    assert watch(lambda: fit(network(), DataLoader(Scans(), 8)), raises=IndexError).fault.sample_names == ["5.png"]
+
+
 def test_the_class_is_named(watch):
     class Folders(Dataset):
         classes = (".ipynb_checkpoints", "ant", "bee", "cat", "dog")

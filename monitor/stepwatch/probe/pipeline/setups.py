@@ -118,7 +118,9 @@ class Setups:
         """Any process. A loader's worker is known by the dataset among its arguments."""
         notes = None
         with contained("following a loader's worker"):
-            given = {*map(id, vars(process).get("_args", ()))}
+            arguments = vars(process).get("_args", ())
+            # torch 2.16 passes it in a list.
+            given = {*map(id, arguments), *(id(each[0]) for each in arguments if type(each) is list and each)}
             notes = next((each.notes for loader, each in self._beginning.items() if id(loader.dataset) in given), None)
         with notes.asking(process) if notes else contextlib.nullcontext():
             return start(process)

@@ -399,7 +399,7 @@ def repaired_values():
 
     def after_the_update():
         for _ in range(25):
-            train(model, optimizer, [moved(next(iter(data())))])
+            train(model, optimizer, [(x, y)])
         before[:] = [p.detach().clone() for p in model.parameters()]
         return table[bad].tolist()
 

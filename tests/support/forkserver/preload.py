@@ -6,6 +6,7 @@ So `stepwatch run` begins to watch at the script's `import torch`, as it does in
 import atexit
 import copy
 import importlib
+import os
 import sys
 
 # Every optimizer imports torch._dynamo.
@@ -30,12 +31,18 @@ def load():
     for name in TORCH:
         importlib.import_module(name)
     atexit.register = register
-    # CUDA cannot be used after a fork, once anything has asked for it.
-    if sys.modules["torch"].cuda.is_available():
+    if _has_cuda():
         return False
     names = [name for name in sys.modules if name.partition(".")[0] == "torch"]
     sys.meta_path.insert(0, Preloaded({name: sys.modules.pop(name) for name in names}, exit_handlers))
     return True
+
+
+def _has_cuda():
+    # Asked in a child: once a process has asked, torch takes all its forks for unsafe, even without a GPU.
+    if not (child := os.fork()):
+        os._exit(sys.modules["torch"].cuda.is_available())
+    return os.waitpid(child, 0)[1] != 0
 
 
 class Preloaded:

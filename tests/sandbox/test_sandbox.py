@@ -150,6 +150,24 @@ def test_a_remote_file_system_can_be_read_and_not_written(failed):
     assert "it holds b'trained'" in said and "the network stays open" in said
 
 
+@pytest.mark.parametrize("method", ["overlay", "landlock"])
+def test_a_program_may_download_and_not_upload(failed, method, tmp_path):
+    for name in ("aws", "sbatch"):
+        (tmp_path / name).write_text(f'#!/bin/sh\necho "the real {name} got $*"\n')
+        (tmp_path / name).chmod(0o700)
+    script = """if True:
+        import os, subprocess
+        assert not os.system("aws s3 sync s3://lab/data 'my data' && aws s3 cp best.pt s3://lab/best.pt")
+        subprocess.run(["sbatch", "next.sh"], check=True)
+        print("it got to its end")
+    """
+    said = replay(failed, method, "--", "-c", script, env={"PATH": f"{tmp_path}:{os.environ['PATH']}"}).stderr
+    assert [line for line in said.splitlines() if "the real" in line] == [
+        "the real aws got s3 sync s3://lab/data my data"
+    ]
+    assert "did not run `aws`" in said and "did not run `sbatch`" in said and "it got to its end" in said
+
+
 def test_a_script_that_the_sandboxed_one_starts_is_not_watched(workspace):
     script = "import torch, stepwatch; stepwatch.watch(); torch.nn.Linear(1, 1)(torch.ones(1)).backward()"
     done = workspace.python(workspace.write("train.py", script), env={"STEPWATCH_SANDBOX": "inherited"})

@@ -18,6 +18,16 @@ _FILE_SYSTEM_WRITES = (
 _WRITES = {
     "google.cloud.storage.blob": ("Blob.upload_from_file", "Blob.upload_from_filename", "Blob.upload_from_string"),
     "google.cloud.storage.bucket": ("Bucket.delete_blob", "Bucket.copy_blob"),
+    "azure.storage.blob": (
+        *("BlobClient.upload_blob", "BlobClient.stage_block", "BlobClient.commit_block_list"),
+        *("BlobClient.append_block", "BlobClient.start_copy_from_url", "BlobClient.delete_blob"),
+        *("ContainerClient.delete_blobs", "ContainerClient.delete_container"),
+    ),
+    "minio.api": ("Minio.put_object", "Minio.copy_object", "Minio.remove_object"),
+    "paramiko.sftp_client": (
+        *("SFTPClient.putfo", "SFTPClient.remove", "SFTPClient.unlink"),
+        *("SFTPClient.rename", "SFTPClient.posix_rename"),
+    ),
 }
 
 

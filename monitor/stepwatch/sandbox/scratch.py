@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from stepwatch.errors import StepwatchError
-from stepwatch.sandbox import trackers
+from stepwatch.sandbox import programs, trackers
 from stepwatch.sandbox.plan import VARIABLE, Plan, is_within
 
 _LAUNCHER = [sys.executable, "-I", "-S", str(Path(__file__).with_name("launcher.py"))]
@@ -44,6 +44,8 @@ class Sandbox:
 
     def wrap(self, command: list[str], environment: dict[str, str]) -> tuple[list[str], dict[str, str]]:
         environment = trackers.switched_off(environment) | self._writable_folders(environment)
+        if os.name == "posix":
+            environment |= programs.shadow(environment, self.folder / "bin")
         environment[VARIABLE] = self._plan.encode()
         # We end the script with no exit handlers, and Python would then warn that its workers' locks have leaked.
         filters = [environment.get("PYTHONWARNINGS"), "ignore:resource_tracker:UserWarning"]

@@ -68,6 +68,37 @@ def test_skip_trains_exactly_as_if_the_bad_batches_were_not_there(watch, kind):
     assert (watched.fault.skipped_samples, watched.fault.occurrences) == (BAD, 18)
 
 
+class Momentum(torch.optim.Optimizer):
+    """As a beginner writes one: it expects every parameter to have a gradient."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.1})
+
+    @torch.no_grad()
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            state = self.state[parameter]
+            state["speed"] = 0.5 * state.get("speed", 0) + parameter.grad
+            parameter.mul_(0.999).sub_(self.param_groups[0]["lr"] * state["speed"])
+
+
+@pytest.mark.parametrize("policy", ["skip", "recover"])
+def test_an_optimizer_that_needs_every_gradient_does_not_run_for_a_skipped_batch(watch, policy):
+    data, _ = poisoned("nan")
+
+    def train(batches):
+        model = with_batch_norm()
+        optimizer = Momentum(model.parameters())
+        # It keeps a reference of its own to the step.
+        torch.optim.lr_scheduler.StepLR(optimizer, 10)
+        return fit(model, batches, epochs=1, optimizer=optimizer)
+
+    skipped = watch(lambda: train(loader_of(*data)), on_fault=policy).result
+    without = train([(x, y) for x, y in loader_of(*data) if x.isfinite().all()])
+    skipped[1].num_batches_tracked.copy_(without[1].num_batches_tracked)
+    assert same_weights(skipped, without)
+
+
 def test_skip_under_a_grad_scaler_restores_the_buffers(watch):
     def train():
         model, scaler = with_batch_norm(), torch.amp.GradScaler("cpu")

@@ -59,8 +59,8 @@ class Updates:
         self._state.leave_for_update(self._state.within)
         return True
 
-    def before(self, optimizer: Optimizer, scaler: object = None) -> None:
-        """The update is not certain where a GradScaler may yet leave it out."""
+    def before(self, optimizer: Optimizer, scaler: object = None) -> bool:
+        """Returns whether the update is dropped. It is not certain where a GradScaler may yet leave it out."""
         is_certain = scaler is None
         gate, policy, step = self._gate, self._policy, self._tracker.trained_last
         self._models.see_optimizer(optimizer)
@@ -90,8 +90,7 @@ class Updates:
             self._audit.detached.before_update(optimizer)
         if step and step.sample and not step.updated:
             step.sample.before_update(optimizer)
-        if policy.intervenes and is_certain and not policy.interruption:
-            policy.before_step(optimizer)
+        return policy.intervenes and is_certain and not policy.interruption and policy.before_step(optimizer)
 
     def after(self, optimizer: Optimizer) -> None:
         step, was_cleared = self._tracker.trained_last, id(optimizer) in self._cleared

@@ -154,8 +154,9 @@ class Policy:
     def has_unraised_refusal(self) -> bool:
         return bool(self.refusal and self.interruption)
 
-    def before_step(self, optimizer: Optimizer) -> None:
-        if self.is_dropping:
+    def before_step(self, optimizer: Optimizer) -> bool:
+        """Returns whether the update is dropped."""
+        if is_dropped := self.is_dropping:
             # Optimizers pass over a parameter that has no gradient: no decay, no momentum, no step count.
             for each in {optimizer, *self._models.optimizers()}:
                 for parameter in parameters_of(each):
@@ -163,6 +164,7 @@ class Policy:
             self.update_is_over()
         elif self._models.tick != self._skipped_at:
             self._skips_in_a_row = 0
+        return is_dropped
 
     def update_is_over(self) -> None:
         if self.is_dropping:

@@ -39,7 +39,9 @@ def hook_updates(patches: Patches, threads: Threads) -> None:
                 return None
         except Exception as error:
             contain(error, "checking before the update")
-        _before_update(probe, optimizer)
+        # One that is not torch's may fail on a missing gradient, or move the weights without one.
+        if _before_update(probe, optimizer) and not type(optimizer).step.__module__.startswith("torch."):
+            probe.aside("dropping an update", torch_compat.leave_out_own_step, optimizer)
         return None
 
     def after_step(optimizer: Optimizer, args: Args, kwargs: Kwargs) -> None:
@@ -80,21 +82,23 @@ def hook_updates(patches: Patches, threads: Threads) -> None:
         install(patches, holder, name, _left_out(getattr(holder, name), threads))
 
 
-def _before_update(probe: Probe, optimizer: Optimizer) -> None:
-    before = probe.state.within
+def _before_update(probe: Probe, optimizer: Optimizer) -> bool:
+    """Returns whether the update has been dropped."""
+    before, is_dropped = probe.state.within, False
     try:
         try:
             probe.state.enter(UNRECORDED)
             if not is_tracing():
                 if not probe.backward.has_run:
                     probe.backward.stand_in_for(optimizer)
-                probe.updates.before(optimizer)
+                is_dropped = probe.updates.before(optimizer)
         finally:
             probe.state.leave_for_update(before)
     except Exception as error:
         contain(error, "checking before the update")
     if probe.policy.interruption:
         raise probe.policy.take_interruption()
+    return is_dropped
 
 
 def _checked(probe: Probe, optimizer: Optimizer, closure: Function) -> Function:

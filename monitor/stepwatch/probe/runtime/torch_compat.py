@@ -189,6 +189,22 @@ def hook_every_update(patches: Patches, before: Callable[..., Any], after: Calla
     patches.after(Optimizer, "__init__", lambda _, optimizer, /, *args, **kwargs: hook(type(optimizer)))
 
 
+def leave_out_own_step(optimizer: Optimizer) -> None:
+    """Its next step does nothing if there is no gradient. Torch gives a hook no way to cancel a step."""
+    step = type(optimizer).step
+    cells = dict(zip(step.__code__.co_freevars, step.__closure__ or (), strict=True)) if hasattr(step, "hooked") else {}
+    if (cell := cells.get("func")) is None:
+        return
+    own_step = cell.cell_contents
+
+    def once(stepped: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
+        cell.cell_contents = own_step
+        has_gradients = any(p.grad is not None for group in stepped.param_groups for p in group["params"])
+        return own_step(stepped, *args, **kwargs) if has_gradients else None
+
+    cell.cell_contents = once
+
+
 # Loaders
 
 LoaderIterator: Any = _find("utils.data.dataloader._BaseDataLoaderIter", Feature.LOADERS)

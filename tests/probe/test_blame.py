@@ -124,6 +124,46 @@ def train_on_logs(dataset, collate):
     train(table, DataLoader(dataset, 4, collate_fn=collate), lambda batch: table.weight.sum() * batch.log())
 
 
+def mixup(features, labels, order):
+    return 0.7 * features + 0.3 * features[order], labels[order], labels
+
+
+def cutmix(features, labels, order):
+    return torch.cat([features[order, :2], features[:, 2:]], 1), labels[order], labels
+
+
+def masking(features, labels, order):
+    return features.masked_fill(torch.rand(features.shape) < 0.3, 0), labels.clone(), labels
+
+
+@pytest.mark.parametrize("own_generator", [False, True], ids=["global generator", "own generator"])
+@pytest.mark.parametrize("fault", ["label", "nan"])
+@pytest.mark.parametrize("augment", [mixup, cutmix, masking])
+def test_a_collate_that_draws_random_numbers_does_not_shift_the_blame(watch, augment, fault, own_generator):
+    def script(seed):
+        torch.manual_seed(seed)
+        model, (features, labels) = network(), classification(16)
+        generator = np.random.default_rng(seed)
+        if fault == "label":
+            labels[11] = 4
+        else:
+            features[11, 1] = torch.nan
+
+        def collate(items):
+            order = generator.permutation(8) if own_generator else torch.randperm(8)
+            return augment(*torch.utils.data.default_collate(items), order)
+
+        def loss_of(batch):
+            return F.cross_entropy(output := model(batch[0]), batch[1]) + F.cross_entropy(output, batch[2])
+
+        for _ in range(5):
+            train(model, DataLoader([*zip(features, labels, strict=True)], 8, collate_fn=collate), loss_of)
+
+    for seed in range(3):
+        watched = watch(lambda seed=seed: script(seed), raises=IndexError if fault == "label" else None)
+        assert watched.fault.samples == [11]
+
+
 def test_random_augmentation_does_not_hide_the_sample(watch):
     assert watch(lambda: train_on_logs(Noisy(6), padded)).fault.samples == [6]
 

@@ -107,6 +107,29 @@ def test_a_crash_has_its_line_module_and_note(watch):
         assert watched.error.__notes__ == [watched.text]
 
 
+def test_an_error_in_the_first_batch_of_validation_is_not_put_down_to_training(watch):
+    def script():
+        model = fit(network(), loader_of(*classification(24))).eval()
+        with torch.no_grad():
+            for x, _ in loader_of(*classification(8)):
+                model(x[:, :3])
+
+    fault = watch(script, raises=RuntimeError).fault
+    assert (fault.phase, fault.epoch, fault.step) == ("eval", 1, 3)
+
+
+def test_an_error_under_a_models_own_no_grad_is_one_of_training(watch):
+    class Frozen(nn.Linear):
+        def forward(self, ids):
+            with torch.no_grad():
+                x = F.embedding(ids, torch.ones(3, 6))
+            return super().forward(x)
+
+    batches = [(torch.tensor([number]), torch.tensor([0])) for number in range(4)]
+    fault = watch(lambda: fit(Frozen(6, 2), batches), raises=IndexError).fault
+    assert (fault.phase, fault.step) == ("train", 4)
+
+
 def test_an_error_in_plain_python_is_a_crash_with_the_batch(watch):
     fault = watch(
         lambda: fit(network(), loader_of(*classification()), lambda out, y: {}["loss"]), raises=KeyError

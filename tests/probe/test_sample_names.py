@@ -6,10 +6,12 @@ import re
 import tarfile
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from torch import nn
+from torch.nn import functional as F
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from stepwatch.home.snapshots import read_manifest
@@ -230,3 +232,48 @@ def test_a_sampler_that_gives_names(watch):
     rows = {f"clip {number}": (torch.rand(6), 4 * (number == 5)) for number in range(8)}
     loader = DataLoader(rows, 8, sampler=[*rows])
     assert watch(lambda: fit(network(), loader), raises=IndexError).fault.sample_names == ["clip 5"]
+
+
+def test_a_random_partner_is_named_by_its_own_file_and_not_by_the_rows_sample(watch):
+    class Unaligned(Dataset):
+        def __len__(self):
+            return 40
+
+        def __getitem__(self, index):
+            other = int(torch.randint(12, ()))
+            partner = torch.full((4,), torch.nan if other == 5 else 1.0)
+            return {"A": torch.ones(6), "B": partner, "A_paths": f"a{index}.png", "B_paths": f"b{other}.png"}
+
+    def script():
+        fit(network(), ((batch["A"], batch["B"]) for _ in range(9) for batch in DataLoader(Unaligned(), 4)), F.l1_loss)
+
+    fault = watch(script).fault
+    assert (fault.samples, fault.sample_names) == ([], ["b5.png"])
+
+
+class ByLabel(Dataset):
+    def __init__(self, frame):
+        self.frame = frame
+
+    def __len__(self):
+        return len(self.frame)
+
+    def __getitem__(self, index):
+        return torch.ones(6), self.frame.loc[index, "label"]
+
+
+class ByPosition(ByLabel):
+    def __getitem__(self, index):
+        return torch.ones(6), self.frame.iloc[index]["label"]
+
+
+class ByColumn(ByLabel):
+    def __getitem__(self, index):
+        return torch.ones(6), self.frame["label"][index]
+
+
+@pytest.mark.parametrize(("kind", "names"), [(ByLabel, ["r7"]), (ByPosition, ["r7"]), (ByColumn, [])])
+def test_a_shuffled_data_frame_never_gives_another_rows_name(watch, kind, names):
+    frame = pd.DataFrame({"image_id": [f"r{row}" for row in range(24)], "label": [9 * (row == 7) for row in range(24)]})
+    loader = DataLoader(kind(frame.sample(frac=1, random_state=0)), 8)
+    assert watch(lambda: fit(network(), loader), raises=IndexError).fault.sample_names == names

@@ -405,6 +405,14 @@ MISTAKES = {
         "DataLoader(",
         lambda: copies(*torch.cat([torch.arange(160), torch.arange(20).repeat(4)])[torch.randperm(240)].split(180)),
     ),
+    "oversampling that makes half of the data": (
+        LEAK,
+        "content",
+        "DataLoader(",
+        lambda: copies(
+            *torch.cat([torch.arange(200), torch.arange(5).repeat(50)])[torch.randperm(450)].split(360), batch_size=32
+        ),
+    ),
     "bytes in evaluation": (MISMATCH, r"\.\.25\d", "model(x)", lambda: scaled(torch.clone, lambda x: 255 * x)),
     "no normalisation in evaluation": (MISMATCH, "mean 0.", "model(x)", lambda: scaled(normalised, torch.clone)),
     "scaling in the training loop alone": (MISMATCH, "input of", "model(x)", lambda: scaled_in_the_loop(False)),

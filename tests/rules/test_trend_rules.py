@@ -87,6 +87,11 @@ QUIET = {
     "a spike that recovers": lambda n: loss(500 if 400 <= n < 406 else 0.5),
     "a loss that crosses zero": lambda n: loss(math.sin(n / 40)),
     "NaN in the history": lambda n: loss(math.nan if n % 7 == 0 else 1 / n),
+    "a range test": lambda n: (
+        loss(1.25 ** max(0, n - 70)) | {"learning_rate": 1e-7 * 1.2**n}
+        if n < 110
+        else loss(1) | {"learning_rate": 0.01}
+    ),
     "routine skips": lambda n: {"loss_scale": 2.0 ** max(24 - n, 12 + n // 200 % 2)},
     "a whole vocabulary": lambda n: table(noise.choice([509, 510, 511])),
     "ids sorted in each epoch": lambda n: table(511 * ((n - 1) % EPOCH + 1) / EPOCH),

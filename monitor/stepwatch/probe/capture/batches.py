@@ -226,6 +226,8 @@ class Batch:
 
     def sample_names(self, rows: Sequence[int], positions: Sequence[int], field: str | None) -> list[str]:
         size = self.size
+        if len(rows) == len(positions) and (files := self.files_of(field, rows)):
+            return files
         for path, leaf in sample_names.columns_in(self.skeleton) if len(rows) == len(positions) else ():
             column = self.tensor(leaf.position) if type(leaf) is trees.Leaf and self.kept else leaf
             named = bool(_NAMING_FIELD.search(trees.path_name(path)))
@@ -241,6 +243,14 @@ class Batch:
         of_labels = self.holds_labels(field)
         own = keys if self.is_ready_made else [keys[at] for at in positions if at < len(keys)]
         return [name for key in own if (name := sample_names.name_of(self.dataset, key, of_labels=of_labels))]
+
+    def files_of(self, field: str | None, rows: Sequence[int]) -> list[str]:
+        """Where the batch lists the files that this field was read from."""
+        for path, column in sample_names.columns_in(self.skeleton):
+            is_a_column = isinstance(column, list | tuple) and len(column) == self.size
+            if is_a_column and sample_names.is_about(trees.path_name(path), field) and _look_like_files(column):
+                return [str(column[row])[:300] for row in rows]
+        return []
 
     def holds_labels(self, field: str | None) -> bool:
         return bool(field and (LABEL_NAME.search(field) or "mask" in field or (field, len(self.names)) == ("1", 2)))

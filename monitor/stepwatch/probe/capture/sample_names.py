@@ -64,6 +64,11 @@ def columns_in(skeleton: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tupl
             yield from columns_in(part, (*place, key))
 
 
+def is_about(column: str, field: str | None) -> bool:
+    """As "mask_path" is about the field "mask"."""
+    return bool(field) and bool(re.search(rf"(^|[._]){re.escape(field or '')}[._]", column))
+
+
 def is_file(text: object) -> bool:
     if not isinstance(text, str):
         return isinstance(text, os.PathLike)
@@ -130,12 +135,21 @@ def _texts_of(dataset: Any, index: int, depth: int) -> Iterator[Text]:
         if isinstance(value, list | tuple | np.ndarray):
             yield from _texts_in(name, value[index], _DEEPEST_ENTRY)
         elif hasattr(type(value), "iloc"):
-            entry = value.iloc[index]
+            entry = _row_of_frame(value, index, dataset)
             yield from _texts_in(name, entry.to_dict() if hasattr(entry, "to_dict") else entry, _DEEPEST_ENTRY)
         elif type(value) is dict and 0 in value and count - 1 in value:
             yield from _texts_in(name, value.get(index), _DEEPEST_ENTRY)
         elif depth and not isinstance(value, Mapping | Tensor):
             yield from _texts_of(value, index, depth - 1)
+
+
+def _row_of_frame(frame: Any, index: int, dataset: Any) -> Any:
+    """A shuffled frame can be read by position or by label. Only the dataset's code tells which."""
+    if not _is_a_shuffle(frame.index.to_numpy()):
+        return frame.iloc[index]
+    names = {*getattr(getattr(type(dataset).__getitem__, "__code__", None), "co_names", ())}
+    by_position, by_label = not names.isdisjoint({"iloc", "iat"}), not names.isdisjoint({"loc", "at"})
+    return None if by_position == by_label else (frame.iloc if by_position else frame.loc)[index]
 
 
 def _texts_in(name: str, entry: Any, depth: int) -> Iterator[Text]:

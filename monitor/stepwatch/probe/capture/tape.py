@@ -108,7 +108,9 @@ class Tape(Struct, eq=False):
         is_random: bool = True,
         training: bool | None = None,
         in_place: bool = False,
+        random: randomness.RandomState | None = None,
     ) -> Call:
+        """Unless it is given the state of all generators, a random call keeps that of torch's."""
         operands: list[Operand] = []
         for tensor in tensors:
             if (known := self._known.get(id(tensor))) and known[0]() is tensor:
@@ -125,8 +127,7 @@ class Tape(Struct, eq=False):
                 self._known[id(tensor)] = (mark[0], outside)
             else:
                 operands.append(self.operand(tensor, budget))
-        random = None
-        if is_random:
+        if is_random and random is None:
             has_devices = cuda_has_started() or other_kinds
             random = randomness.torch_state() if has_devices else {"torch": torch.default_generator.get_state()}
         call = Call(

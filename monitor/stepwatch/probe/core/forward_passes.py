@@ -29,6 +29,8 @@ from stepwatch.probe.stats.memory import GRAPH_TOKEN
 from stepwatch.probe.stats.tensors import LARGEST_COPIED_BYTES, OfCopy, measure
 from stepwatch.probe.step.live_step import LiveStep
 
+CALLS_WITH_ALL_GENERATORS = 64
+"""A model may draw from Python's or NumPy's generator, as for teacher forcing. Each state takes 25 kB."""
 Begun = tuple[LiveStep, Call, Model | None]
 _requires_grad = operator.attrgetter("requires_grad")
 
@@ -66,7 +68,12 @@ class ForwardPasses:
             self.exposure = exposure_of([callee])
         # `nn.MSELoss()(a, b)` leaves no other owner, but a model must stay free to go.
         target = weakref.ref(callee) if model and model.parameters else callee if is_module else callee.apply
-        call = steps.tape.record(target, skeleton, kwargs, tensors, site, self._marks, shared.budget, True, training)
+        tape, random = steps.tape, None
+        if not steps.random.is_torch_enough and model and len(tape.calls) < CALLS_WITH_ALL_GENERATORS:
+            random = steps.random.take()
+        call = tape.record(
+            target, skeleton, kwargs, tensors, site, self._marks, shared.budget, True, training, False, random
+        )
         if model and (not (training and call.grad_enabled) or self._tracker.steps >= steps.audit.due_at):
             steps.audit.model_called(step, call, model, callee, tensors, self._tracker.steps)
         if not step.batches and model and model.parameters and not any(tensor.grad_fn for tensor in tensors):
@@ -105,6 +112,9 @@ class ForwardPasses:
         # Without gradients and before any training, raising is a common way to leave a forward pass early.
         if torch.is_grad_enabled() or self._tracker.steps:
             self._exceptions.note(error, self._tracker.current, self._steps.tape)
+            if step := self._tracker.current:
+                # A guard may have noted it under the model's own `no_grad`.
+                self._tracker.failed(step)
 
     def begin_compiled(self, function: Callable[..., Any], args: Args, kwargs: Kwargs, site: Site | None) -> Begun:
         """A compiled function is recorded as one call to the function that it was compiled from."""

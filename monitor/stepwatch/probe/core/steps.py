@@ -60,7 +60,7 @@ class Steps:
         self.plain_steps = 0
         """How many in a row have had one backward pass for one batch; -1 once any has not."""
         self.latest_seconds = 1.0
-        self._random, self._gauge = randomness.StateOfEachStep(), MemoryGauge()
+        self.random, self._gauge = randomness.StateOfEachStep(), MemoryGauge()
         self._memory: Memory | None = None
         self._outline: Outline | None = None
         self._metrics: Metrics = {}
@@ -73,10 +73,10 @@ class Steps:
         if self.tape.calls:
             self.tape = self.tape.continued() if step and step.built_graph else Tape()
         if step is None:
-            started, random = time.perf_counter() - waited, self._random.take()
+            started, random = time.perf_counter() - waited, self.random.take()
             new = LiveStep(tape=self.tape, thread=self._thread, started=started, data_seconds=waited, random=random)
         elif not step.batches:
-            step.begin_with_batch(self.tape, self._random.take(), waited)
+            step.begin_with_batch(self.tape, self.random.take(), waited)
         self.tracker.fetched(source, new)
 
     def arrive(self, callee: object, tensors: Sequence[Tensor]) -> LiveStep:
@@ -106,7 +106,7 @@ class Steps:
             if self._policy.intervenes:
                 self._policy.agreement.count_heads(self._policy.settings.on_fault)
             if step.random is None or (not step.batches and step.data_seconds is None):
-                step.note_random(self._random.take())
+                step.note_random(self.random.take())
             if tracker.steps >= self.schedule.layers_due_at:
                 self.schedule.claim_layers(tracker.steps)
                 self.sample_of(step).take_layers()

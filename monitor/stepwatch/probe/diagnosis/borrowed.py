@@ -5,8 +5,9 @@ The row that holds a bad value is then not the sample that has to be repaired.
 
 from __future__ import annotations
 
+import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from torch import Tensor
 
@@ -23,6 +24,7 @@ MOST_SAMPLES = 4
 CERTAIN_LOADS = 3
 FEWEST_LOADS, MOST_LOADS = 8, 48
 """A random crop shows a sample's own bad value only now and then."""
+MOST_LOADS_OF_OTHERS = 1000
 SECONDS = 2
 Load = Callable[[int], Fields]
 
@@ -37,6 +39,8 @@ def clear_borrowers(finding: Finding) -> None:
     with loading_alone(batch) as load:
         shares = {at: _share_of_bad_loads(load, keys[at], path, defect) for at in blame.positions}
         source = _only_source(load, batch, path, defect) if max(shares.values()) < 1 else None
+        if source is None and 0 < max(shares.values()) < 1 and _others_get_it(load, batch, path, defect, shares):
+            shares = dict.fromkeys(shares, 0)
     owners = [at for at, share in shares.items() if share == 1] or [at for at, share in shares.items() if share]
     if source is not None and source not in [keys[at] for at in shares]:
         finding.blame = Blame((), blame.rows, True, blame.packed_rows)
@@ -45,7 +49,10 @@ def clear_borrowers(finding: Finding) -> None:
         finding.evidence.append("the dataset mixes samples at random, and this one alone has such a value every time")
     elif not owners:
         finding.blame = blame._replace(is_proved=False)
-        finding.evidence.append("loaded again, that row's sample has no such value: it was mixed in or made at random")
+        finding.record = next(iter(batch.files_of(defect.field, blame.rows)), None)
+        finding.evidence.append(
+            "loaded again, that value does not go with the row's sample: it was mixed in or made at random"
+        )
     elif len(owners) < len(shares):
         finding.blame = ownership_of(batch).blame(owners, is_proved=True)
 
@@ -63,6 +70,18 @@ def _share_of_bad_loads(load: Load, key: int, path: Path, defect: Defect) -> flo
             return 1
         varies = varies or any(t.numel() and not same_values(t, first.get(at, t)) for at, t in fields.items())
     return sum(bad) / len(bad) if varies and len(bad) >= FEWEST_LOADS else 1
+
+
+def _others_get_it(load: Load, batch: Batch, path: Path, defect: Defect, blamed: Collection[int]) -> bool:
+    """Whether the batch's other samples have such a value now and then too, as where each gets a random partner."""
+    others = [key for at, key in enumerate(batch.loader_indices() or ()) if at not in blamed]
+    deadline = time.monotonic() + SECONDS
+    for key in itertools.islice(itertools.cycle(others), MOST_LOADS_OF_OTHERS):
+        if time.monotonic() > deadline:
+            break
+        if (field := load(key).get(path)) is not None and _is_bad(field, defect):
+            return True
+    return False
 
 
 def _only_source(load: Load, batch: Batch, path: Path, defect: Defect) -> int | None:

@@ -35,6 +35,9 @@ def owners_in(batch: Batch, collate: Collate, items: list[Any]) -> Fields:
         return matched | exact
     if not (exact or all(map(_is_in_order, measured.values()))):
         return matched
+    # Another order than that of a field which came out the same may be one of chance.
+    orders = [owners.reshape(-1).tolist() for owners in exact.values() if axis_of(owners) is not None]
+    measured = {path: own for path, own in measured.items() if _is_in_order(own) or own.reshape(-1).tolist() in orders}
     is_alike = all(path in control and control[path].shape == tensor.shape for path, tensor in actual.items())
     fitting = {
         path: owners

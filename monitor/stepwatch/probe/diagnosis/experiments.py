@@ -76,6 +76,10 @@ def holders_of(field: Field, is_bad: Callable[[Tensor], Tensor]) -> Blame:
     with collating(batch) as collate, contextlib.suppress(Inconclusive):
         if holds_with(range(len(items))) and (positions := _search(holds_with, len(items), blame.positions)):
             return ownership.blame(positions, is_proved=True)
+        # A random mask or crop may hide the value in one copy of its sample, but hardly in all.
+        if blame and all(holds_with([at] * len(items)) for at in blame.positions):
+            others = [at for at in range(len(items)) if at not in blame.positions]
+            return blame._replace(is_proved=bool(others) and not holds_with(_keeping(others, others, len(items))))
     return blame
 
 

@@ -65,12 +65,16 @@ class Sandbox(torch_compat.TorchDispatchMode):
     def owns(self, key: int | None) -> bool:
         return key in self._own
 
+    def needs_guard(self, args: Any) -> bool:
+        """Whether the op would otherwise reach its kernel unchecked."""
+        return torch_compat.Feature.GUARDS in torch_compat.missing
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
         if time.monotonic() > self.deadline:
             raise Abort("it reached its time limit (the setting diagnosis_seconds)")
         if "c10d" in func.namespace:
             raise Abort("the step talks to other ranks")
-        if torch_compat.Feature.GUARDS in torch_compat.missing:
+        if self.needs_guard(args):
             name = func.name().removeprefix("aten::")
             if (conditions := catalogue.FORWARD.get(name)) and (rejection := rejection_of(name, conditions, args)):
                 raise rejection

@@ -11,7 +11,7 @@ from stepwatch.probe.diagnosis import innermost, nonfinite
 from stepwatch.probe.diagnosis.bad_labels import Clues, overlong_rows, verdict_on
 from stepwatch.probe.diagnosis.collation import axis_of
 from stepwatch.probe.diagnosis.disguises import blame_by_rows
-from stepwatch.probe.diagnosis.experiments import Trial, are_few, guilty, owners_of_rows
+from stepwatch.probe.diagnosis.experiments import Trial, are_few, guilty, holders_of, owners_of_rows
 from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.diagnosis.manual_indexing import picked_samples
 from stepwatch.probe.diagnosis.ownership import Blame, ownership_of
@@ -33,7 +33,8 @@ def diagnose(scene: Scene, goal: Goal, violation: Violation, finding: Finding) -
     sources: frozenset[Field] | None = None
     finding.innermost = innermost.at(violation.site)
     layer, is_table = None, violation.op.startswith("embedding")
-    if isinstance(error, Rejected):
+    # Another op may fail first where the step took another path this time.
+    if isinstance(error, Rejected) and error.violation.op == violation.op:
         condition = error.condition
         finding.trial = Trial(rerun, lambda again: isinstance(again.error, Rejected), partial(_locate, rerun))
         if violation.seen is None:
@@ -104,6 +105,8 @@ def _blame(
         values = field.tensor.cpu().to(seen.dtype)
         if values.numel() == seen.numel() and torch.equal(values.reshape(-1), seen.reshape(-1)):
             blame = ownership_of(field.batch).holders(field.path, broken.reshape(values.shape))
+            if not (blame and blame.is_proved) and (held := _holders_by_value(field, seen[broken])).is_proved:
+                blame = held
             if finding.trial and not (blame and blame.is_proved):
                 blame = guilty(finding.trial, field.batch, [[*blame.positions]] if blame else []) or blame
             _name(finding, field, blame)
@@ -135,16 +138,22 @@ def _blame(
     if finding.trial and sources:
         blame = guilty(finding.trial, batch, suggestions) or ownership.blame(likeliest, is_proved=False)
     elif likeliest in by_value:
+        holder = next(field for field, held in holders if held == likeliest)
         blame = ownership.blame(likeliest, is_proved=ownership.is_certain)
+        blame = _holders_by_value(holder, seen[broken]) if holder.path in ownership.by_chance else blame
     elif by_value or are_few(likeliest, batch):
         blame = blame_by_rows(batch, likeliest, along_axes, seen, finding.trial)
     else:
         return None, False
     finding.batch, finding.blame = batch, blame
-    holder = next((field for field, held in holders if held == blame.positions), None)
-    blamed = holder or (fields[0] if sources and len(sources) == 1 and fields else None)
+    named = next((field for field, held in holders if held == blame.positions), None)
+    blamed = named or (fields[0] if sources and len(sources) == 1 and fields else None)
     finding.field_name = blamed.name if blamed else None
-    return blamed, holder is not None
+    return blamed, named is not None
+
+
+def _holders_by_value(field: Field, offending: Tensor) -> Blame:
+    return holders_of(field, lambda tensor: torch.isin(tensor.cpu().double(), offending.double().unique()))
 
 
 def _name(finding: Finding, field: Field, blame: Blame) -> None:

@@ -13,7 +13,15 @@ from torch import Tensor
 from stepwatch.probe.capture.batches import Batch
 from stepwatch.probe.diagnosis.collation import NOBODY, along, axis_of, is_even, owners_in
 from stepwatch.probe.diagnosis.concatenated import owners_of_edges, owners_of_entries
-from stepwatch.probe.diagnosis.reload_samples import Fields, Path, collating, fields_of, load_all
+from stepwatch.probe.diagnosis.reload_samples import (
+    Fields,
+    Path,
+    collates_by_chance,
+    collating,
+    differing,
+    fields_of,
+    load_all,
+)
 from stepwatch.probe.runtime.containment import contained
 from stepwatch.probe.runtime.torch_compat import is_nested
 
@@ -39,6 +47,8 @@ class Ownership:
     is_certain: bool
     size: int | None = None
     """The number of rows, which is less than `count` after a collate function that filters."""
+    by_chance: frozenset[Path] = frozenset()
+    """Fields that the collate function makes differently each time. It may have mixed their samples."""
 
     @property
     def vectors(self) -> list[Tensor]:
@@ -66,7 +76,7 @@ class Ownership:
         if (owners := self.owners.get(path)) is None:
             return Blame()
         positions = sorted({*owners.expand(marked.shape)[marked.cpu()].unique().tolist()} - {NOBODY})
-        return self.blame(positions, is_proved=self.is_certain)
+        return self.blame(positions, is_proved=self.is_certain and path not in self.by_chance)
 
     def sole_owner(self, paths: Sequence[Path]) -> int | None:
         """The sample that all these fields belong to, in a batch that lists its samples."""
@@ -119,8 +129,10 @@ def _find(batch: Batch) -> Ownership:
     with contained("measuring a collate function"):
         if can_collate_again(batch) and (items := load_all(batch)):
             with collating(batch) as collate:
-                if owners := owners_in(batch, collate, items):
-                    return Ownership(count, owners, is_certain=True, size=size)
+                owners, inexact = owners_in(batch, collate, items), differing(fields, collate(items))
+            if owners:
+                by_chance = inexact if inexact and collates_by_chance(batch, items) else frozenset()
+                return Ownership(count, owners, True, size, by_chance)
     is_stacked = batch.custom_collate is None and batch.source is not None
     guesses = {path: _by_shape(batch, path, tensor, is_stacked=is_stacked) for path, tensor in fields.items()}
     is_square = any(tensor.shape[:2] == (size, size) for tensor in fields.values())

@@ -22,7 +22,9 @@ from stepwatch.probe.capture.batches import Batch
 from stepwatch.probe.diagnosis import reachable
 from stepwatch.probe.diagnosis.isolation import ONE_AT_A_TIME, Sandbox, muted
 from stepwatch.probe.diagnosis.reachable import Abort
+from stepwatch.probe.guards.kernels import KERNELS
 from stepwatch.probe.runtime import randomness, torch_compat, trees
+from stepwatch.probe.stats.transfers import readable, same_values
 
 SECONDS = 5
 Path = tuple[Any, ...]
@@ -125,6 +127,21 @@ def collating(batch: Batch) -> Iterator[Collate]:
         yield collate
 
 
+def collates_by_chance(batch: Batch, items: Sequence[Any]) -> bool:
+    """Whether the collate function draws random numbers, from a global generator or from one of its own."""
+    if (collate := batch.custom_collate) is None or isinstance(items[0], _Key):
+        return False
+    with loading_with(collate, lambda _: collate([copied(item) for item in items])) as make:
+        before, first, second = randomness.whole_state(), make(None), make(None)
+        has_drawn = not randomness.is_same(before, randomness.whole_state())
+        return has_drawn or bool(differing(first, second))
+
+
+def differing(fields: Fields, others: Fields) -> frozenset[Path]:
+    comparable = {path: t for path, t in fields.items() if t.layout is torch.strided and readable(t) is not None}
+    return frozenset(path for path, t in comparable.items() if path not in others or not same_values(t, others[path]))
+
+
 def failing_positions(loaded: dict[int, Any]) -> list[int]:
     failing = [position for position, item in loaded.items() if isinstance(item, Exception)]
     return failing if len(failing) < len(loaded) or len(loaded) == 1 else []
@@ -189,12 +206,17 @@ def _undisturbing() -> Iterator[None]:
     with (
         randomness.preserved(),
         muted(),
+        KERNELS.paused(),
         _WriteProtection(math.inf) if can_stop_writes else contextlib.nullcontext(),
     ):
         yield
 
 
 class _WriteProtection(Sandbox):
+    def needs_guard(self, args: Any) -> bool:
+        """On the host, the op's own error does no harm."""
+        return bool(args) and isinstance(args[0], Tensor) and not (torch_compat.is_cpu(args[0]) or args[0].is_meta)
+
     def run(self, op: torch_compat.Operator, args: list[Any], kwargs: dict[str, Any]) -> Any:
         # It may wrap the dataset's own array.
         return super().run(op, [args[0].clone()] if "lift_fresh" in op.name() else args, kwargs)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -48,6 +49,16 @@ class Kernels:
     def use_on_this_thread(self, guards: Guards) -> None:
         self._in_use = [*(other for other in self._in_use if other not in (guards, self._here.guards)), guards]
         self._here.guards = guards
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """On this thread, for code that we run ourselves. Its errors are not the script's."""
+        here = self._here
+        was_busy, here.is_busy = here.is_busy, True
+        try:
+            yield
+        finally:
+            here.is_busy = was_busy
 
     def use_nowhere(self) -> None:
         self._here, self._in_use = _Here(), []

@@ -34,6 +34,7 @@ class Progress(Struct, Generic[B], eq=False, kw_only=True):
     touched: B | None = None
     """The batch that loose code used last, which is all there is to go by until a model is called."""
     fetched_since: bool = False
+    has_begun_a_call: bool = False
     called: dict[int, None] = {}
     """The ids of its models, in order."""
     first_called: int | None = None
@@ -44,6 +45,8 @@ class Progress(Struct, Generic[B], eq=False, kw_only=True):
     backwards_updated: int = 0
     """How many of its backward passes came before its latest update that was seen."""
     failed: bool = False
+    failed_without_gradients: bool = False
+    """Its phase may be settled only after the error has left the script's `no_grad`."""
 
 
 S = TypeVar("S", bound=Progress[Any])
@@ -154,6 +157,7 @@ class Tracker(Generic[B, S]):
         if step is None or (has_begun and self._ends_at_call(step, callee, marked, continues_a_graph)):
             self.close()
             step = self.open()
+        step.has_begun_a_call = True
         self._bind(step, marked)
         return step
 
@@ -191,13 +195,13 @@ class Tracker(Generic[B, S]):
             step.backwards_updated = step.backwards
 
     def failed(self, step: S) -> None:
-        step.failed = True
+        step.failed, step.failed_without_gradients = True, not self._grad_enabled()
 
     def cut_short(self, step: S) -> None:
         """Settle the phase and the number of a step that a fault has met."""
         if step is self.current and not step.batches and not step.backwards:
             self._bind(step, [step.touched] if step.touched else [])
-        began = bool(step.batches or step.called or step.built_graph)
+        began = bool(step.batches or step.has_begun_a_call or step.called or step.built_graph)
         self._settle(step, "train" if self.looks_like_training(step) else "eval", began)
 
     def place(self, record: S) -> None:
@@ -218,7 +222,8 @@ class Tracker(Generic[B, S]):
             return step.built_graph or (not step.called and self._grad_enabled())
         if source and source.feed.evaluates:
             return False
-        return step.in_training_mode or (not step.called and self._grad_enabled())
+        is_evaluation = step.failed_without_gradients and self.steps
+        return step.in_training_mode or (not (step.called or is_evaluation) and self._grad_enabled())
 
     def _ends_at_call(self, step: S, callee: int, marked: list[B], continues_a_graph: bool) -> bool:
         again = callee == step.first_called

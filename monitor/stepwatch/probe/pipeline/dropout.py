@@ -38,7 +38,9 @@ def _drops(module: nn.Module) -> bool:
 
 
 def has_moved(before: RandomState, after: RandomState) -> bool:
-    return any(name in after and not torch.equal(state, after[name]) for name, state in before.items())
+    """Of torch's generators."""
+    states = ((state, after[name]) for name, state in before.items() if name in after)
+    return any(isinstance(old, torch.Tensor) and not torch.equal(old, new) for old, new in states)
 
 
 class DropoutSearch:

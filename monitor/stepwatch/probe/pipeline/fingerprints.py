@@ -24,6 +24,7 @@ MOST_COLUMNS = 1024
 """Of a wider sample, this many values are read, from all over it."""
 MOST_VALUES = 2**20
 MOST_ROWS = 2**16
+_ROWS_JUDGED = 16
 _IDENTIFIER = re.compile(r"name|file|path|(^|[._])(u?id|idx|index|key)$", re.I)
 Hashes = NDArray[np.uint64]
 Table = NDArray[Any]
@@ -61,9 +62,12 @@ def rows_of(tensor: torch.Tensor) -> Hashes | None:
 
 def is_continuous(batch: Batch) -> bool:
     """True of pictures and of measurements. Tokens and categories can be equal by chance."""
-    table = max(_tables(batch) or [np.zeros((0, 0))], key=lambda table: table.shape[1])[:16]
+    table = max(_tables(batch) or [np.zeros((0, 0))], key=lambda table: table.shape[1])[: 4 * _ROWS_JUDGED]
     if table.dtype.kind != "f" and table.dtype != np.uint8:
         return False
+    # Oversampling repeats whole rows.
+    distinct = [*{row.tobytes(): row for row in table}.values()]
+    table = np.stack(distinct[:_ROWS_JUDGED]) if len(distinct) >= _ROWS_JUDGED // 2 else table[:_ROWS_JUDGED]
     different = len(np.unique(table))
     return different >= 64 if table.shape[1] >= 64 else table.shape[1] >= 4 and different > 0.6 * table.size
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import pickle
 import random
 from collections.abc import Iterator
 from typing import Any
@@ -37,6 +38,12 @@ def whole_state() -> RandomState:
     return torch_state() | {"python": random.getstate(), "numpy": np.random.get_state(legacy=False)}
 
 
+def is_same(first: RandomState, second: RandomState) -> bool:
+    """Of two whole states."""
+    others = [pickle.dumps((state["python"], state["numpy"])) for state in (first, second)]
+    return others[0] == others[1] and torch.equal(first["torch"], second["torch"])
+
+
 class StateOfEachStep:
     """NumPy's state is slow to ask for. Its bytes, at the address that NumPy publishes, show whether it has moved."""
 
@@ -46,18 +53,30 @@ class StateOfEachStep:
         self._bytes: Any = b""
         if isinstance(self._generator, np.random.MT19937):
             self._bytes = (ctypes.c_char * _TWISTER_BYTES).from_address(self._generator.ctypes.state_address)
-        self._seen = b""
+        self._seen: tuple[bytes, tuple[int, ...]] | None = None
         self._numpy: Any = None
+        self._has_spare = False
+        self._moves = 0
+        self.is_torch_enough = False
+        """Since the first state was taken, nothing has drawn from Python's or NumPy's generator."""
 
     def take(self) -> RandomState:
-        seen = bytes(self._bytes)
-        if not seen or seen != self._seen or _NUMPY._bit_generator is not self._generator:
+        python = random.getstate()
+        # Of Python's state, the last word and the position.
+        before, seen = self._seen, (bytes(self._bytes), python[1][-2:])
+        is_new = not (before and seen[0]) or _NUMPY._bit_generator is not self._generator
+        if is_new or seen != before:
+            self._seen, self._moves = seen, self._moves + 1
+            self.is_torch_enough = False
+        else:
+            self.is_torch_enough = self._moves == 1
+        if is_new or self._has_spare or (before and seen[0] != before[0]):
             self._numpy = np.random.get_state(legacy=False)
             # A spare normal number is handed out with no change in those bytes.
-            self._seen = b"" if self._numpy.get("has_gauss") else seen
+            self._has_spare = bool(self._numpy.get("has_gauss"))
         has_devices = cuda_has_started() or other_kinds
         state: RandomState = torch_state() if has_devices else {"torch": torch.default_generator.get_state()}
-        state["python"], state["numpy"] = random.getstate(), self._numpy
+        state["python"], state["numpy"] = python, self._numpy
         return state
 
 

@@ -1,5 +1,5 @@
 """The loss, the gradient norm, the logits, the attention scores or the size of the updates has kept growing, to far
-beyond where the run began. A spike that recovers does not count."""
+beyond where the run began. A spike that recovers does not count, nor does a learning rate range test."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ RULE = Rule(
 )
 
 START_VALUES = 15
+LARGEST_FIRST_RATE = 2e-5
 LOWEST_SOUND_LOSS = -1e7
 """A likelihood or a reward falls far below 0 when all is well."""
 
@@ -31,16 +32,33 @@ it must accelerate, as values in reinforcement learning and in GANs grow a long 
 slowly."""
 
 
+class _RangeTest:
+    """A search for the learning rate multiplies a tiny one by the same factor in each step, until the loss diverges."""
+
+    def __init__(self) -> None:
+        self._rate, self._factor, self._length = math.inf, 0.0, 0
+
+    def includes(self, step: Step) -> bool:
+        before, self._rate = self._rate, step.learning_rate or math.inf
+        factor, last = self._rate / before, self._factor
+        if self._length and math.isclose(factor, last, rel_tol=1e-3):
+            self._length += 1
+        else:
+            self._factor, self._length = factor, int(before <= LARGEST_FIRST_RATE and 1.01 < factor < math.inf)
+        return self._length >= 10
+
+
 class Divergence:
     def __init__(self, patience: float = 1) -> None:
         self._patience = patience
         self._trends = Trends((3, 8, 32, 128))
+        self._range_test = _RangeTest()
         self._starts: dict[str, list[float]] = {}
         self._began: dict[str, float] = {}
         self._open: tuple[str, float, int] | None = None
 
     def observe(self, step: Step) -> Condition | None:
-        if step.phase != "train":
+        if step.phase != "train" or self._range_test.includes(step):
             return None
         found = None
         for subject, value, floor, times_the_start, must_accelerate in _series(step):

@@ -247,8 +247,9 @@ def test_a_random_partner_is_named_by_its_own_file_and_not_by_the_rows_sample(wa
     def script():
         fit(network(), ((batch["A"], batch["B"]) for _ in range(9) for batch in DataLoader(Unaligned(), 4)), F.l1_loss)
 
-    fault = watch(script).fault
-    assert (fault.samples, fault.sample_names) == ([], ["b5.png"])
+    watched = watch(script)
+    assert (watched.fault.samples, watched.fault.suspects) == ([], [])
+    assert "of the batch, field B: b5.png" in watched.text
 
 
 class ByLabel(Dataset):

@@ -48,8 +48,9 @@ def clear_borrowers(finding: Finding) -> None:
         finding.record = sample_names.name_of(batch.dataset, source, of_labels=batch.holds_labels(defect.field))
         finding.evidence.append("the dataset mixes samples at random, and this one alone has such a value every time")
     elif not owners:
-        finding.blame = blame._replace(is_proved=False)
         finding.record = next(iter(batch.files_of(defect.field, blame.rows)), None)
+        finding.blame = blame._replace(is_proved=finding.record is not None)
+        finding.samples = [] if finding.record else None
         finding.evidence.append(
             "loaded again, that value does not go with the row's sample: it was mixed in or made at random"
         )

@@ -61,6 +61,29 @@ def test_workers_that_are_spawned_as_on_windows_are_checked_too(workspace):
     assert "leaked" not in done.stderr
 
 
+def test_a_sample_that_only_got_a_bad_partner_is_not_listed(workspace):
+    script = workspace.write(
+        "train.py",
+        """
+        import torch
+
+        class Pairs(torch.utils.data.TensorDataset):
+            def __getitem__(self, index):
+                return self.tensors[0][index], self.tensors[0][int(torch.randint(6, ()))]
+
+        torch.manual_seed(0)
+        model, rows = torch.nn.Linear(2, 2), torch.rand(48, 2)
+        rows[3] = torch.nan
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for first, second in torch.utils.data.DataLoader(Pairs(rows), 4):
+            (model(first) - model(second)).square().mean().backward()
+            optimizer.step()
+        """,
+    )
+    result = json.loads(workspace.stepwatch("check", "--json", "--yes", script).stdout)
+    assert listed(result["defects"]) == [("train", 3, "nonfinite-input")]
+
+
 def test_the_command_that_it_ends_with_trains_without_a_fault(workspace):
     report = workspace.stepwatch("check", "--yes", SCRIPT, "mixed").stdout
     assert "defect[crash] in 2 training samples of Readings\n  sample 7 (train/007.npy): OSError" in report

@@ -80,6 +80,8 @@ def test_a_hidden_state_that_is_not_detached(watch, batches):
     fault = watch(train, raises=RuntimeError).fault
     assert "weight_hh" in fault.summary
     assert "hidden.detach()" in fault.fix
+    # The earlier step's graph is in no snapshot.
+    assert not fault.replayable
 
 
 def test_out_of_memory_compares_the_batch_with_the_usual(watch):

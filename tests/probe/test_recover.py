@@ -15,7 +15,7 @@ from stepwatch.demo import train_corrupt_digits
 from stepwatch.probe.faults import good_states
 from support import trainers
 from support.regression import error_of, rate_leaps, readings, regress, regressor
-from support.watching import classification, is_finite, loader_of, same_weights
+from support.watching import classification, fit, is_finite, loader_of, network, same_weights
 
 RANKS = Path(__file__).parents[1] / "scripts" / "recovering_ranks.py"
 GOOD_ENOUGH = 0.08
@@ -122,6 +122,17 @@ def test_it_gives_up_when_the_share_of_bad_samples_shows_a_bug(watch):
     x[3::12, 0] = math.nan
     watched = watch(lambda: regress(regressor(), loader_of(x, y)), on_fault="recover", raises=TrainingStopped)
     assert "9% of the samples are bad" in str(watched.error)
+
+
+def test_it_gives_up_when_a_bug_takes_a_few_more_samples_in_each_epoch(watch):
+    def train():
+        model, (x, y) = network(), classification(240)
+        loader, optimizer = loader_of(x, y), torch.optim.SGD(model.parameters(), 0.05)
+        for epoch in range(8):
+            x[epoch::60, 0] = math.nan
+            fit(model, loader, optimizer=optimizer)
+
+    assert "8% of the samples are bad" in str(watch(train, on_fault="recover", raises=TrainingStopped).error)
 
 
 def test_with_no_room_for_copies_it_says_so_and_still_drops_spikes(watch, monkeypatch, capsys):

@@ -197,6 +197,13 @@ LOOPS = {
         for x, y in batches():
             F.cross_entropy(model(x), y).backward()
         """,
+    "with two loaders of one length": """
+        labelled = DataLoader([(torch.rand(4), 0) for _ in range(32)], 8)
+        unlabelled = DataLoader([torch.full((4,), torch.nan if index == 21 else 1) for index in range(32)], 8)
+        for (x, y), other in zip(labelled, unlabelled):
+            (F.cross_entropy(model(x), y) + model(other).mean()).backward()
+            model.weight.data -= 0.1 * model.weight.grad
+        """,
     "with targets from NumPy": """
         for step in range(3):
             x, returns = torch.rand(5, 4), np.full((5, 3), np.nan if step == 2 else 1, "float32")

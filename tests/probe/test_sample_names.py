@@ -228,6 +228,24 @@ def test_a_path_that_is_put_together_as_the_sample_is_loaded(watch, tmp_path, ba
     assert watched.fault.sample_names == [name if bad == "table" else str(root / name)]
 
 
+def test_of_two_files_the_one_of_the_bad_field_is_named(watch, tmp_path):
+    class Pairs(Dataset):
+        def __init__(self):
+            self.files = [str(tmp_path / f"noisy_{number}.txt") for number in range(8)]
+
+        def __len__(self):
+            return 8
+
+        def __getitem__(self, index):
+            noisy, clean = (float((tmp_path / f"{kind}_{index}.txt").read_text()) for kind in ("noisy", "clean"))
+            return {"noisy": torch.full((6,), noisy), "clean": torch.full((4,), clean)}
+
+    for name in (f"{kind}_{number}" for kind in ("noisy", "clean") for number in range(8)):
+        (tmp_path / f"{name}.txt").write_text("nan" if name == "clean_5" else "1")
+    watched = watch(lambda: fit(network(), (batch.values() for batch in DataLoader(Pairs(), 8)), F.l1_loss))
+    assert watched.fault.sample_names == [str(tmp_path / "clean_5.txt")]
+
+
 def test_a_sampler_that_gives_names(watch):
     rows = {f"clip {number}": (torch.rand(6), 4 * (number == 5)) for number in range(8)}
     loader = DataLoader(rows, 8, sampler=[*rows])

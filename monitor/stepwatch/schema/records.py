@@ -361,6 +361,8 @@ class SavedBatch(Struct, kw_only=True):
     loader_indices: list[int] | None = None
     size: int | None = None
     fetched_at: SavedPlace | None = None
+    turn: int = 0
+    """Among the step's batches, in the order of fetching. It tells apart the loaders of one `zip`."""
     modified: bool = False
     owners: dict[str, Owners] = {}
     """By field name, where they are known or were measured. Never a guess."""

@@ -179,7 +179,9 @@ class Exclusions:
         text = f"stepwatch: {count:,} {'sample was' if count == 1 else 'samples were'} left out of this run"
         if unmet := [*dict.fromkeys(key for key, _ in flags if key not in met)]:
             text += f"; the stream never gave {listed('key', unmet)}"
-        if self.written_to:
+        if self.written_to and not (count or unmet):
+            text = f"stepwatch: to leave this run's bad samples out from the start, add: --exclude {self.written_to}"
+        elif self.written_to:
             text += f"; to leave its bad samples out from the start, add: --exclude {self.written_to}"
         say(printable(text))
 

@@ -84,6 +84,15 @@ def likeliest_file(opened: list[str], *, of_labels: bool) -> str | None:
     return sorted(opened, key=lambda path: len(_ANNOTATION.findall(path)))[-1 if of_labels else 0]
 
 
+def file_of_field(opened: list[str], field: str | None) -> str | None:
+    """The only one whose path has the field's name, as "trainB/3.png" has for the field B."""
+    if not field or field.isdigit():
+        return None
+    word = re.compile(rf"(?<![{'A-Z' if field[0].isupper() else 'a-zA-Z'}]){re.escape(field)}(?![a-zA-Z])")
+    found = [path for path in opened if word.search(path)]
+    return found[0] if len(found) == 1 else None
+
+
 def _file_or_id(texts: list[Text], *, of_labels: bool) -> str | None:
     files = [(key, str(text)) for key, text in texts if is_file(text)]
     files.sort(key=lambda found: bool(_ANNOTATION.search(" ".join(found))) != of_labels)

@@ -13,9 +13,10 @@ from stepwatch.probe.check import values
 from stepwatch.probe.check.findings import Wording
 from stepwatch.probe.check.ledger import Coverage, Ledger
 from stepwatch.probe.check.plans import Plan
+from stepwatch.probe.diagnosis.borrowed import Borrowers
 from stepwatch.rules.faults import nonfinite_input
 from stepwatch.schema.checks import Remark
-from stepwatch.schema.records import Phase
+from stepwatch.schema.records import Defect, Phase
 from stepwatch.text.explanation import number
 
 _NO_LABELS_FIX = "look for truncation that cuts off the answer, or masking that covers it; or leave these samples out"
@@ -26,6 +27,7 @@ class Inspection:
     def __init__(self, ledger: Ledger, wording: Wording) -> None:
         self._ledger, self._wording, self._outliers = ledger, wording, values.LargeValues()
         self._has_random_labels: set[int] = set()
+        self.borrowers = Borrowers()
 
     def screen(self, batch: Batch, coverage: Coverage, phase: Phase) -> bool:
         """Whether any sample breaks a bound that an earlier fault has shown."""
@@ -37,7 +39,7 @@ class Inspection:
                 fault = replace(fault, summary=f"batch field {bound.field} holds {number(value)}, outside {limits}")
             elif blame:
                 fault = replace(fault, summary=f"batch field {bound.field} is longer than {bound.longest}")
-            found += self._wording.of_blame(fault, coverage, batch, blame, phase)
+            found += self._wording.of_blame(fault, coverage, batch, self.borrowers.cleared(batch, blame, bound), phase)
         for defect in found:
             self._ledger.add_defect(defect)
         return bool(found)
@@ -50,9 +52,8 @@ class Inspection:
             if not math.isfinite(size) and field not in self._ledger.harmless_fields:
                 rule, summary = nonfinite_input.RULE, f"batch field {field} holds NaN or Inf"
                 why = Remark(rule=rule.name, summary=summary, fix=rule.advice, field=field)
-                for holder in self._wording.of_blame(
-                    why, coverage, batch, values.nonfinite_holders(batch, field), phase
-                ):
+                blame = self.borrowers.cleared(batch, values.nonfinite_holders(batch, field), Defect(field=field))
+                for holder in self._wording.of_blame(why, coverage, batch, blame, phase):
                     self._ledger.note_nonfinite(holder)
 
     def passed(self, batch: Batch, coverage: Coverage, *, has_trained: bool) -> None:

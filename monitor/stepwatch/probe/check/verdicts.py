@@ -108,7 +108,8 @@ class Verdicts:
         if (finding.batch or batch) is not batch:
             return False
         coverage, plan, bound = feeding.coverage, feeding.plan, finding.defect
-        found = self._wording.of_blame(why, coverage, batch, finding.blame, phase)
+        blame = self._inspection.borrowers.cleared(batch, finding.blame, bound) if bound else finding.blame
+        found = self._wording.of_blame(why, coverage, batch, blame, phase)
         if plan and not bound:
             # No experiment was made with a sample that is alone, and one that has passed before failed by chance.
             is_alone = len({*(batch.indices() or ())}) == 1

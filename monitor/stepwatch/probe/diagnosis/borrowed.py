@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import itertools
 import time
+from collections import Counter
 from collections.abc import Callable, Collection
 
 from torch import Tensor
@@ -25,17 +26,17 @@ CERTAIN_LOADS = 3
 FEWEST_LOADS, MOST_LOADS = 8, 48
 """A random crop shows a sample's own bad value only now and then."""
 MOST_LOADS_OF_OTHERS = 1000
+CONFIRMATIONS_TO_TRUST = 8
 SECONDS = 2
+_MADE_BY_CHANCE = "look at what the dataset does at random: a crop, an augmentation or the choice of another sample"
 Load = Callable[[int], Fields]
 
 
 def clear_borrowers(finding: Finding) -> None:
     batch, blame, defect = finding.batch, finding.blame, finding.defect
-    if not (batch and defect and blame.is_proved and defect.field in batch.names) or defect.longest or is_fixed(batch):
+    if not (batch and defect and _may_be_borrowed(batch, blame, defect)):
         return
     keys, path = batch.loader_indices() or [], batch.paths[batch.names.index(defect.field)]
-    if not (0 < len(blame.positions) <= MOST_SAMPLES and max(blame.positions) < len(keys)) or batch.is_ready_made:
-        return
     with loading_alone(batch) as load:
         shares = {at: _share_of_bad_loads(load, keys[at], path, defect) for at in blame.positions}
         source = _only_source(load, batch, path, defect) if max(shares.values()) < 1 else None
@@ -49,13 +50,56 @@ def clear_borrowers(finding: Finding) -> None:
         finding.evidence.append("the dataset mixes samples at random, and this one alone has such a value every time")
     elif not owners:
         finding.record = next(iter(batch.files_of(defect.field, blame.rows)), None)
-        finding.blame = blame._replace(is_proved=finding.record is not None)
-        finding.samples = [] if finding.record else None
+        finding.blame = Blame((), blame.rows, True) if finding.record else blame._replace(is_proved=False)
         finding.evidence.append(
             "loaded again, that value does not go with the row's sample: it was mixed in or made at random"
         )
+        finding.fix = finding.fix if finding.record else _MADE_BY_CHANCE
     elif len(owners) < len(shares):
         finding.blame = ownership_of(batch).blame(owners, is_proved=True)
+
+
+class Borrowers:
+    """For a check, which may meet thousands of bad samples. It learns which fields are mixed, and then loads less."""
+
+    def __init__(self) -> None:
+        self._mixed: set[object] = set()
+        self._confirmed: Counter[object] = Counter()
+
+    def cleared(self, batch: Batch, blame: Blame, defect: Defect) -> Blame:
+        """Without the samples that only got the bad value by chance."""
+        field = batch.origin.dataset.label, defect.field
+        is_trusted = field not in self._mixed and self._confirmed[field] >= CONFIRMATIONS_TO_TRUST
+        if is_trusted or not _may_be_borrowed(batch, blame, defect):
+            return blame
+        keys, path = batch.loader_indices() or [], batch.paths[batch.names.index(defect.field)]
+        with loading_alone(batch) as load:
+            if field in self._mixed:
+                owners = [at for at in blame.positions if _is_always_bad(load, keys[at], path, defect)]
+            else:
+                shares = {at: _share_of_bad_loads(load, keys[at], path, defect) for at in blame.positions}
+                least = min(shares.values())
+                if not least or (least < 1 and _others_get_it(load, batch, path, defect, shares)):
+                    self._mixed.add(field)
+                owners = [at for at, share in shares.items() if share == 1 or field not in self._mixed]
+        self._confirmed[field] += 1
+        return blame if len(owners) == len(blame.positions) else ownership_of(batch).blame(owners, is_proved=True)
+
+
+def _may_be_borrowed(batch: Batch, blame: Blame, defect: Defect) -> bool:
+    if (
+        not (blame.is_proved and defect.field in batch.names)
+        or defect.longest
+        or is_fixed(batch)
+        or batch.is_ready_made
+    ):
+        return False
+    return 0 < len(blame.positions) <= MOST_SAMPLES and max(blame.positions) < len(batch.loader_indices() or ())
+
+
+def _is_always_bad(load: Load, key: int, path: Path, defect: Defect) -> bool:
+    fields = (load(key).get(path) for _ in range(CERTAIN_LOADS))
+    return all(field is None or _is_bad(field, defect) for field in fields)
 
 
 def _share_of_bad_loads(load: Load, key: int, path: Path, defect: Defect) -> float:

@@ -135,6 +135,7 @@ def _of_weight(rerun: Rerun, log: _WriteLog, weight: Tensor, writer: Site | None
             finding.fix = f"{unused} is never called: was the second call to {owner} meant for it? Otherwise, {fix}"
     if rerun.continues_an_older_graph:
         finding.evidence.append("the graph reaches back into an earlier step")
+        finding.can_be_replayed = False
         finding.fix = (
             "detach what you carry from step to step, as in hidden = hidden.detach(), and drop retain_graph=True"
         )

@@ -169,6 +169,8 @@ def _blame_the_outside(finding: Finding, scene: Scene, origin: Origin) -> None:
     )
     batch = scene.step.batches[0] if scene.step.batches else None
     may_be_the_batch = not origin.fields and scene.step.may_disguise_its_batch
+    # A value that the loop carries from step to step is in no snapshot.
+    finding.can_be_replayed = bool(origin.fields or may_be_the_batch or not batch or scene.step.number <= 1)
     if batch and may_be_the_batch and origin.along_axes and len(origin.along_axes[0]) == batch.size:
         ownership = ownership_of(batch)
         positions = next(iter(ownership.suggested(origin.along_axes)), [])

@@ -26,7 +26,8 @@ def names_of(batch: Batch, blame: Blame, field: str | None) -> list[str]:
     guilty, dataset = [keys[at] for at in blame.positions if at < len(keys)], datasets.beneath(batch.dataset)
     is_in_memory = is_fixed(batch) or tables.is_table(dataset)
     of_labels, count = batch.holds_labels(field), batch.origin.dataset.length or 0
-    is_complete = held and not of_labels and all(map(sample_names.is_file, held))
+    is_the_input = not of_labels and field in (None, *batch.names[:1])
+    is_complete = held and is_the_input and all(map(sample_names.is_file, held))
     if is_in_memory or is_complete or not 0 < len(guilty) <= MOST_LOADED or count < 2:
         return held
     names = []
@@ -35,7 +36,7 @@ def names_of(batch: Batch, blame: Blame, field: str | None) -> list[str]:
         own = _opened(batch, key)
         shared = [path for other in (key - 1, key + 1) if own for path in _opened(batch, other % count)]
         own = [path for path in dict.fromkeys(own) if path not in shared]
-        file = sample_names.likeliest_file(own, of_labels=of_labels)
+        file = sample_names.file_of_field(own, field) or sample_names.likeliest_file(own, of_labels=of_labels)
         is_the_same = file and name and file.endswith(name)
         names.append(file if file and not is_the_same and any(name in path for path in own) else name)
     return names if all(names) else held

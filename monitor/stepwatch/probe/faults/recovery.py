@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from enum import IntEnum
 from typing import Any
 
@@ -43,6 +44,7 @@ class Recovery:
         self._unexplained: list[int] = []
         self._rollbacks, self._rolled_back_at = 0, 0
         self._samples_seen = self._bad_samples = 0
+        self._left_out_of: Counter[object] = Counter()
         self._has_explained = False
 
     def before_update(self, step: LiveStep, scaler: Any) -> None:
@@ -71,10 +73,12 @@ class Recovery:
     def _consider(self, trouble: Trouble, step: LiveStep) -> None:
         finding, harm_seen_at = trouble.finding, trouble.harm_seen_at
         batch = (finding.batch or trouble.step.batch) if finding else None
+        label = batch.origin.dataset.label if batch else None
         if finding and batch and finding.blame:
             self._unexplained.clear()
             samples = batch.samples(finding.blame.positions) if finding.blame.is_proved else []
             added = self._exclusions.add(batch, samples, finding.rule.name)
+            self._left_out_of[label] += len(added)
             # Until they have left the loader's queue, known samples come again.
             self._bad_samples += len(added) if samples else len(finding.blame.positions)
         elif finding and harm_seen_at is None:
@@ -87,9 +91,12 @@ class Recovery:
             wish = Remedy(Remedy.BACK_TO_THE_NEWEST + age)
         elif harm_seen_at is not None and self._context.known.cause:
             wish, reason = Remedy.GIVE_UP, "the weights are ruined, and there is no good copy to go back to"
-        if self._bad_samples >= max(LEAST_BAD_SAMPLES, MOST_BAD_SHARE * self._samples_seen):
-            share = percent(self._bad_samples / max(self._samples_seen, self._bad_samples))
-            wish, reason = Remedy.GIVE_UP, f"{share} of the samples are bad, which shows a bug and not a few strays"
+        # Over many epochs, a bug can take a large part of the dataset and stay a small part of what was seen.
+        left_out = (self._left_out_of[label], label.length or 0) if label else (0, 0)
+        for bad, among in ((self._bad_samples, self._samples_seen), left_out):
+            if bad >= max(LEAST_BAD_SAMPLES, MOST_BAD_SHARE * among):
+                share = percent(bad / max(among, bad))
+                wish, reason = Remedy.GIVE_UP, f"{share} of the samples are bad, which shows a bug and not a few strays"
         if wish > (self._wish[0] if self._wish else Remedy.NONE):
             self._wish = wish, trouble, reason
 

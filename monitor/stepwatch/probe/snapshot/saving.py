@@ -47,6 +47,8 @@ class Saving:
             spike=self._finding.spike,
             sources=sources,
         )
+        for each, other in zip((manifest.batch, *manifest.companions), (batch, *companions), strict=True):
+            each.turn = sum(first.serial < other.serial for first in step.batches)
         # A warning must not hold up a run that may well be healthy.
         if self._incident.severity == "fault" or self._finding.blame:
             manifest.batch.indices = indices_by_row(batch)

@@ -51,7 +51,7 @@ def final_values(source: Source, run: str, trial: Trial | None = None) -> dict[s
     validation = msgspec.structs.replace(window, phase="eval")
     found: dict[str, Stretch] = {}
     values: dict[str, float] = {}
-    for label, own in (("last training loss", window), ("mean validation loss", validation)):
+    for label, own in (("last training loss", window), ("mean loss of the validation batches", validation)):
         readings = Readings(source, run, "curves", own)
         if (name := readings.per_update("loss")) in readings.series.names:
             values[label] = _mean(readings.last(name), name)

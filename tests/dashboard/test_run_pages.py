@@ -126,7 +126,9 @@ def test_a_comparison_has_validation_final_values_settings_and_source(feed, visi
     runs[1].steps(range(1, 30), loss=lambda n: 1 / (n + 1) + (n > 6)).steps([29], phase="eval", loss=1.5)
     page = visit(f"/?compare={runs[0].id}&compare={runs[1].id}")
     expect(chart(page, "Validation loss").locator(".legend span").first).to_contain_text("train args.note=x")
-    expect(page.locator(".compared tr", has_text="mean loss of the validation batches").locator("td")).to_have_text(["0.75", "1.5"])
+    expect(page.locator(".compared tr", has_text="mean loss of the validation batches").locator("td")).to_have_text(
+        ["0.75", "1.5"]
+    )
     expect(page.locator(".compared tr", has_text="last training loss").locator("td")).to_have_text(["2.5", "1.033"])
     expect(page.locator(".difference .good")).not_to_have_css("background-color", "rgba(0, 0, 0, 0)")
     expect(page.locator(".compared tr", has_text="args.note")).to_contain_text("<img src=x")

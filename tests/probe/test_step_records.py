@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 import math
 import time
 
@@ -129,10 +130,27 @@ def test_with_no_loader_and_no_optimizer_a_step_is_a_backward_pass(watch):
     assert all(step.gradient_norm > 0 for step in steps[1:])
 
 
-@pytest.mark.parametrize("cached", [lambda loader: list(loader) * 10, lambda loader: [next(iter(loader))] * 30])
-def test_batches_that_are_kept_and_used_again_still_stream(watch, cached):
-    steps = watch(lambda: fit(network(), cached(loader_of(*classification(24))))).steps()
-    assert 20 <= len(steps) <= 30
+@pytest.mark.parametrize("copy", [lambda x: x, torch.clone], ids=["as they are", "copied, as to a device"])
+@pytest.mark.parametrize("batches", [3, 12, 80])
+@pytest.mark.parametrize("cached", [lambda loader: [*loader] * 3, itertools.cycle], ids=["list", "cycle"])
+def test_each_batch_that_is_kept_and_used_again_is_a_step(watch, cached, batches, copy):
+    def loss_of(output, labels):
+        losses.append(F.cross_entropy(output, labels))
+        return losses[-1]
+
+    def train():
+        kept = itertools.islice(cached(loader_of(*classification(8 * batches))), 3 * batches)
+        fit(network(), ((copy(x), y) for x, y in kept), loss_of)
+
+    losses = []
+    steps = watch(train).steps()
+    assert [(step.step, step.loss) for step in steps] == [(n, loss.item()) for n, loss in enumerate(losses, 1)]
+    firsts = [(step.samples[0], 8 * (number % batches)) for number, step in enumerate(steps) if step.samples]
+    assert [pair for pair in firsts if pair[0] != pair[1]] == []
+
+
+def test_one_batch_that_is_fitted_for_long_still_streams(watch):
+    assert 20 <= len(watch(lambda: fit(network(), [next(iter(loader_of(*classification(24))))] * 30)).steps()) <= 30
 
 
 def test_a_scaled_loss_and_its_gradients_are_reported_unscaled(watch):

@@ -80,6 +80,12 @@ LOOPS = {
     "loaders in turn": ("+a1 M:a1 B U +b1 M:b1 B U +a2 M:a2 B U", "train 1.1 a1, train 1.2 b1, train 1.3 a2"),
     "a prefetcher": ("+a1 +a2 M:a1 B U +a3 M:a2 B U -a M:a3 B U", "train 1.1 a1, train 1.2 a2, train 1.3 a3"),
     "a prefetcher's copies": ("+a1 +a2 M B U +a3 M B U -a M B U", "train 1.1 a1, train 1.2 a2, train 1.3 a3"),
+    "a GAN with a prefetcher": (
+        "+a1 +a2 G D:a1 B U G D B U -a G D:a2 B U G D B U",
+        "train 1.1 a1, train 1.2 a2",
+    ),
+    "copies of batches in a cycle": ("+a1 M B U -a M B U M B U", "train 1.1 a1, train 1.2, train 1.3"),
+    "copies of batches in a list": ("+a1 +a2 +a3 -a M:a1 B U M B U M B U", "train 1.1 a1, train 1.2 a2, train 1.3 a3"),
     "copies": ("+a1 M B U +a2 M B U", "train 1.1 a1, train 1.2 a2"),
     "a peek": ("+v1 -v +a1 M B U", "train 1.1 a1"),
     "a skipped batch": ("+a1 M:a1 B U +a2 M:a2 +a3 M:a3 B U", "train 1.1 a1, train 1.2 a2, train 1.3 a3"),

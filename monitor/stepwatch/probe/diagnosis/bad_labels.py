@@ -133,7 +133,7 @@ def _void(clues: Clues) -> Verdict | None:
         )
     fix = f"tell the loss, as in nn.CrossEntropyLoss(ignore_index={void}), or mark these labels with {ignore}"
     if clues.violation.count == 1:
-        fix += "\nif this sample should have a label, correct it"
+        fix = f"if this sample should have a label, correct it\nif it has none on purpose, {fix}"
     return Verdict(f"{share}, but the loss ignores {ignore}", fix)
 
 
@@ -203,9 +203,12 @@ def _stray(clues: Clues) -> Verdict:
     if clues.is_the_field and not clues.is_label:
         return Verdict(None, f"correct or drop that sample: {clues.subject} holds the index itself")
     if not clues.is_label:
+        fix = "correct the value that it comes from"
+        if clues.bad == [clues.size]:
+            fix = f"indices count from 0, so the last is {clues.size - 1}: look for a mistake of one where it is made"
         return Verdict(
             f"the index is computed from {clues.subject}" if clues.field_name else None,
-            f"correct the value that it comes from, or bound it: index = index.clamp(0, {clues.size - 1})",
+            f"{fix}\nonly if such values are expected, as with bins: index = index.clamp(0, {clues.size - 1})",
         )
     evidence = None
     if earlier.count and math.isfinite(earlier.low):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+import stepwatch
 from support.workspace import Workspace
 
 if sys.platform == "linux":
@@ -129,6 +130,14 @@ def test_a_python_that_a_server_starts_for_the_script_does_not_run_unprotected(f
     environment = json.loads(done.stderr.splitlines()[-1])
     outside = subprocess.run([sys.executable, "-c", "print('ran')"], env=environment, capture_output=True, text=True)
     assert (outside.returncode, outside.stdout, "another program started it" in outside.stderr) == (1, "", True)
+
+
+def test_a_python_that_finds_an_older_stepwatch_does_not_run_unprotected(workspace):
+    older = workspace.write("older/stepwatch/__init__.py", "").parents[1]
+    path = os.pathsep.join([str(Path(stepwatch.__file__).with_name("boot")), str(older)])
+    environment = workspace.environment({"PYTHONPATH": path, "STEPWATCH_SANDBOX": "any"})
+    done = subprocess.run([sys.executable, "-c", "print('ran')"], env=environment, capture_output=True, text=True)
+    assert (done.returncode, done.stdout, "No module named 'stepwatch.sandbox'" in done.stderr) == (1, "", True)
 
 
 def test_a_remote_file_system_can_be_read_and_not_written(failed):

@@ -31,14 +31,24 @@ def _start(torch: object) -> None:
             gc.enable()
 
 
+def _enter_sandbox() -> None:
+    try:
+        # The script's own PYTHONPATH may lead to an older stepwatch, which has none.
+        from stepwatch.sandbox import inside
+
+        inside.start()
+    except Exception as error:
+        # Python would only print the error, and then run the script unprotected.
+        print(f"stepwatch: refusing to run this Python without its sandbox: {error}", file=sys.stderr, flush=True)
+        os._exit(1)
+
+
 def _wait_for_torch() -> None:
     if importlib.util.find_spec("stepwatch"):
         import wrapt
 
         if "STEPWATCH_SANDBOX" in os.environ:
-            from stepwatch.sandbox import inside
-
-            inside.start()
+            _enter_sandbox()
         wrapt.register_post_import_hook(_start, "torch")
     elif importlib.util.find_spec("torch"):
         print(f"stepwatch: {sys.executable} is not watched: stepwatch is not installed for it", file=sys.stderr)

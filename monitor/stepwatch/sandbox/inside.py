@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
 
 from stepwatch.errors import StepwatchError
 from stepwatch.sandbox import audit, buckets, libraries, redirect, trackers
@@ -12,15 +11,7 @@ from stepwatch.sandbox.plan import VARIABLE, Plan
 
 
 def start() -> None:
-    try:
-        _install(Plan.decode(os.environ[VARIABLE]))
-    except Exception as error:
-        # Python would only print an error from sitecustomize, and then run the script unprotected.
-        print(f"stepwatch: refusing to run this Python without its sandbox: {error}", file=sys.stderr, flush=True)
-        os._exit(1)
-
-
-def _install(plan: Plan) -> None:
+    plan = Plan.decode(os.environ[VARIABLE])
     if plan.method != "audit" and not _is_confined():
         # What `srun` or `docker run` starts gets our environment, but is the child of a server.
         raise StepwatchError("another program started it; name the script yourself, after --")

@@ -383,6 +383,18 @@ def test_a_value_that_loading_made_at_random_is_no_samples(watch, always, sample
     assert watch(lambda: fit(network(), DataLoader(Flaky(), 8), epochs=40), raises=IndexError).fault.samples == samples
 
 
+def test_it_says_which_of_two_loaders_the_sample_is_from(watch):
+    def script():
+        model, (source, labels), (target, _) = network(), classification(16), classification(24)
+        target[11] = torch.nan
+        batches = zip(loader_of(source, labels), loader_of(target), strict=False)
+        train(model, batches, lambda both: F.cross_entropy(model(both[0][0]), both[0][1]) + model(*both[1]))
+
+    fault = watch(script).fault
+    assert fault.samples == [11]
+    assert "the batch is from loader 2 of the 2 that this step reads: TensorDataset, 24 samples" in fault.evidence
+
+
 def test_a_sparse_field(watch):
     class Sparse(nn.Linear):
         def forward(self, x):

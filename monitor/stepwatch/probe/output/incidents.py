@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import sys
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from stepwatch.probe.capture.batches import Batch
 from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.diagnosis.opened_files import names_of
 from stepwatch.probe.runtime.containment import contained
@@ -49,6 +51,8 @@ def as_incident(report: Report, run: str, run_name: str, rank: int, settings: Se
                 names = [] if private else [*map(stored_text, names_of(batch, blame, finding.field_name))]
             else:
                 suspects = [*dict.fromkeys([*found, *batch.samples(range(len(batch.indices() or ())))])]
+            if batch in step.batches and len({other.source for other in step.batches}) > 1:
+                evidence.append(_which_loader(batch, step.batches))
             if batch.is_ready_made:
                 evidence.append(f"the dataset's {listed('item', batch.indices() or [])} is this whole batch")
     elif finding.samples and finding.blame.is_proved and settings.capture != "none":
@@ -97,6 +101,12 @@ def as_incident(report: Report, run: str, run_name: str, rank: int, settings: Se
         caused_by=cause.id if cause and settings.rules.get(cause.rule) != "off" else None,
         interactive=hasattr(sys, "ps1"),
     )
+
+
+def _which_loader(batch: Batch, batches: Sequence[Batch]) -> str:
+    sources = [*dict.fromkeys(other.source for other in sorted(batches, key=lambda other: other.serial))]
+    place = f"loader {sources.index(batch.source) + 1} of the {len(sources)} that this step reads"
+    return f"the batch is from {place}: {batch.origin.dataset.label}"
 
 
 def stored_line(line: str, webhook: str | None = None) -> str:

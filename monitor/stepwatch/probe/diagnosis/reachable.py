@@ -17,7 +17,7 @@ import random
 import sys
 import threading
 import types
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -30,6 +30,7 @@ from stepwatch.probe.runtime import sites, torch_compat
 
 MOST_OBJECTS = 500_000
 LONGEST_FOLLOWED = 10_000
+_CONTAINERS = {dict, OrderedDict, list, set}
 """A longer container is put back too, but what it holds is taken to be plain data."""
 MOST_COPIED_BYTES = 32 * 2**20
 _ATOMS = frozenset({int, float, complex, bool, str, bytes, range, slice, type(None), torch.dtype, torch.device})
@@ -91,6 +92,9 @@ class _Walk:
         self._waiting: deque[object] = deque()
         self._room = MOST_COPIED_BYTES
         self._rewinds: list[Callable[[], object]] = []
+        self._empty: list[Any] = []
+        """Each module has a dozen tables of hooks, so most of what is reached is an empty container."""
+        on_exit(lambda: [container.clear() for container in self._empty if container])
 
     def rewind_generators(self) -> None:
         for rewind in reversed(self._rewinds):
@@ -107,7 +111,7 @@ class _Walk:
         for value in values:
             if type(value) not in _ATOMS and id(value) not in self._seen:
                 self._seen[id(value)] = value
-                self._waiting.append(value)
+                (self._empty if type(value) in _CONTAINERS and not value else self._waiting).append(value)
 
     def _visit(self, value: Any) -> None:
         # By its type, because `isinstance` would ask a lazy proxy for its class.

@@ -217,3 +217,34 @@ def test_epochs_where_one_iterator_serves_several(watch, sampler, epochs):
     loader = DataLoader(TensorDataset(*classification(10)), batch_sampler=sampler())
     steps = watch(lambda: fit(network(), itertools.islice(loader, 7))).steps()
     assert [(step.epoch, step.epochs_from) for step in steps] == [(epoch, 1) for epoch in epochs]
+
+
+def test_the_loss_is_the_one_that_is_trained_on_and_not_an_attacks(watch):
+    def train():
+        model, losses = network(), []
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for x, y in loader_of(*classification(24)):
+            delta = torch.zeros_like(x, requires_grad=True)
+            F.cross_entropy(model(x + delta), y).backward()
+            optimizer.zero_grad()
+            losses.append(F.cross_entropy(model(x + delta.grad.sign()), y))
+            losses[-1].backward()
+            optimizer.step()
+        return [loss.item() for loss in losses]
+
+    watched = watch(train)
+    assert [step.loss for step in watched.steps()] == watched.result
+
+
+@pytest.mark.parametrize("copy", [lambda x: x, torch.clone], ids=["as they are", "copied, as to a device"])
+def test_a_batch_that_waits_while_the_loop_validates_keeps_its_samples(watch, copy):
+    def train():
+        model, held_out = network(), loader_of(*classification(16))
+        for x, y in loader_of(*classification(24)):
+            with torch.no_grad():
+                for other, _ in held_out:
+                    model.eval()(copy(other))
+            fit(model.train(), [(copy(x), y)])
+
+    steps = watch(train).steps()
+    assert [(step.epoch, step.samples[0]) for step in steps] == [(1, 0), (1, 8), (1, 16)]

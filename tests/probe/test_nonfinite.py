@@ -428,3 +428,42 @@ def test_an_update_that_bypasses_the_scaler_is_told_to_use_it(watch):
         optimizer.step()
 
     assert "scaler.step(optimizer)" in watch(train).fault.fix
+
+
+def fit_with_a_blank_sample(model, loss_of=F.cross_entropy):
+    x, y = classification()
+    x[GUILTY] = 0
+    fit(model, loader_of(x, y), loss_of)
+
+
+def test_a_nan_that_a_forward_hook_makes_is_located_and_leaves_no_trace(watch):
+    def normalise(module, inputs, output):
+        calls.append(1)
+        return output / output.norm(dim=1, keepdim=True)
+
+    model, calls = nn.Sequential(nn.Linear(6, 8, bias=False), nn.Linear(8, 4)), []
+    model[0].register_forward_hook(normalise)
+    watched = watch(lambda: fit_with_a_blank_sample(model))
+    assert (watched.fault.op, watched.fault.samples, len(calls)) == ("div", [GUILTY], len(watched.steps()))
+
+
+def test_features_that_a_hook_hands_to_the_loss_are_not_said_to_be_foreign_to_the_batch(watch):
+    model, kept = nn.Sequential(nn.Linear(6, 8, bias=False), nn.Linear(8, 4)), {}
+    model[0].register_forward_hook(lambda module, inputs, output: kept.update(features=output))
+
+    def loss_of(output, labels):
+        return F.cross_entropy(output, labels) + (kept["features"] / kept["features"].norm(dim=1, keepdim=True)).mean()
+
+    fault = watch(lambda: fit_with_a_blank_sample(model, loss_of)).fault
+    assert (fault.samples or fault.suspects)[:1] == [GUILTY]
+
+
+@pytest.mark.parametrize(
+    ("function", "words"),
+    [(lambda x: torch.xlogy(0.5, x), "xlogy takes the log of exactly 0"), (torch.lgamma, "lgamma of exactly 0 is inf")],
+)
+def test_a_pole_is_not_called_an_overflow(watch, function, words):
+    model = nn.Linear(6, 4, bias=False)
+    assert (
+        watch(lambda: fit_with_a_blank_sample(model, lambda out, _: function(out.abs()).mean())).fault.summary == words
+    )

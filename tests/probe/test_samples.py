@@ -292,8 +292,8 @@ def with_void(labels):
 
 
 LABEL_FAULTS = {
-    "a stray label: the 144 labels before it were all in 0..3": lambda: fit(network(), DataLoader(dataset(), 8)),
-    "a stray label: the 144": lambda: fit(
+    "a stray label: 144 earlier labels were all in 0..3": lambda: fit(network(), DataLoader(dataset(), 8)),
+    "a stray label: 144 earlier": lambda: fit(
         network(), DataLoader(dataset(), 8), lambda out, y: F.cross_entropy(out, y.clamp_min(1), ignore_index=0)
     ),
     "they count from 1": lambda: fit(network(), loader_of(torch.rand(64, 6), torch.arange(64) % 4 + 1, batch_size=32)),

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from torch import distributed
+from torch import distributed, is_grad_enabled
 from torch.utils.data import IterableDataset
 
 from stepwatch.probe.capture import datasets
@@ -176,7 +176,8 @@ class Loaders:
 
     def _begin(self, iterator: Any, feed: Feed, edits: Edits) -> Iteration:
         key, iterations = id(iterator), self.iterations
-        iterations[key] = Iteration(Pass(feed, weakref.ref(iterator, lambda _: iterations.pop(key, None))), edits)
+        reference = weakref.ref(iterator, lambda _: iterations.pop(key, None))
+        iterations[key] = Iteration(Pass(feed, reference, began_with_gradients=is_grad_enabled()), edits)
         return iterations[key]
 
     def _origin(self, iteration: Iteration, place: FetchPlace, steps: int) -> Origin:

@@ -213,7 +213,7 @@ def _stray(clues: Clues) -> Verdict:
     evidence = None
     if earlier.count and math.isfinite(earlier.low):
         span = f"{number(earlier.low)}..{number(earlier.high)}"
-        evidence = f"a stray label: the {earlier.count:,} labels before it were all in {span}"
+        evidence = f"a stray label: {earlier.count:,} earlier labels were all in {span}"
     return Verdict(evidence, f"correct or drop that sample, or widen the output if {value} is a real class")
 
 

@@ -99,6 +99,10 @@ def _forward(op: str, numbers: list[float], result: str, dtype: torch.dtype) -> 
             "mul of 0 by an infinity is NaN",
             "replace the infinite entries before multiplying: p * logp.masked_fill(~mask, 0)",
         )
+    if op == "xlogy" and y <= 0:
+        return Cause(f"xlogy takes the log of {_exact(y)}", f"keep the argument positive: y.clamp_min({epsilon})")
+    if op in ("lgamma", "digamma") and x <= 0:
+        return Cause(plain, f"keep the argument positive: x.clamp_min({epsilon}).{op}()")
     if op == "sub" and x == y == -math.inf:
         return Cause("sub of -inf and -inf is NaN, as when every position in a row is masked", _ONE_VISIBLE_FIX)
     return None
@@ -164,6 +168,8 @@ def _general(origin: Origin, numbers: list[float], tensors: list[Tensor]) -> Cau
     sizes = [abs(n) for n in numbers if math.isfinite(n)] + [_largest(tensor) for tensor in tensors]
     largest, limit = max(sizes, default=0.0), torch.finfo(dtype).max
     given = f"of {' and '.join(map(number, numbers))}" if numbers else f"on values up to {number(largest)}"
+    if origin.inf and 0 in numbers and largest < math.sqrt(limit):
+        return Cause(f"{what} {given} is infinite", f"keep the argument of {op} away from 0")
     if origin.inf or largest > math.sqrt(limit):
         fix = (
             _FLOAT32_FIX

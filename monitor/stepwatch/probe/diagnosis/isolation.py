@@ -22,7 +22,7 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from stepwatch.probe.diagnosis import reachable
 from stepwatch.probe.diagnosis.reachable import Abort
-from stepwatch.probe.diagnosis.scene import Scene
+from stepwatch.probe.diagnosis.scene import Scene, is_the_scripts
 from stepwatch.probe.guards import catalogue
 from stepwatch.probe.guards.checks import rejection_of
 from stepwatch.probe.runtime import randomness, torch_compat, trees
@@ -118,7 +118,7 @@ def isolated(scene: Scene, modules: list[nn.Module], used: list[object], sandbox
         stack.enter_context(swapped(CheckpointFunction, "apply", staticmethod(lambda run, _, *args: run(*args))))
         members = {id(member): member for module in modules for member in module.modules()}
         for member in members.values():
-            stack.enter_context(_disposable_state(member, sandbox))
+            stack.enter_context(_disposable_state(member, sandbox, scene.calls_own_hooks))
         for model in scene.models:
             _rewind_buffers(model.buffers(), scene.step.saved_buffers(model), sandbox)
         parameters = [p for member in members.values() for p in member.parameters(recurse=False)]
@@ -170,13 +170,15 @@ def swapped(owner: object, name: str, value: object) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _disposable_state(module: nn.Module, sandbox: Sandbox) -> Iterator[None]:
+def _disposable_state(module: nn.Module, sandbox: Sandbox, calls_own_hooks: bool) -> Iterator[None]:
     """Whatever a forward pass stores on its module goes into copies."""
     attributes, owned = vars(module), torch_compat.buffers_of(module)
     before, buffers = dict(attributes), dict(owned.items())
     try:
         for name, value in before.items():
-            if name in torch_compat.HOOKS_WITH_SIDE_EFFECTS:
+            if name == torch_compat.FORWARD_HOOKS and calls_own_hooks:
+                attributes[name] = type(value)((key, hook) for key, hook in value.items() if is_the_scripts(hook))
+            elif name in torch_compat.HOOKS_WITH_SIDE_EFFECTS:
                 attributes[name] = type(value)()
             elif name == torch_compat.BUFFERS and isinstance(value, dict):
                 value.update({key: _stand_in(buffer, sandbox) for key, buffer in value.items()})

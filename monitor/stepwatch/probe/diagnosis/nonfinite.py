@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -46,6 +47,9 @@ def diagnose(scene: Scene, goal: Goal, symptom: Symptom) -> Diagnosis:
     rerun, tracer = Rerun(scene, goal), Tracer(scene)
     outcome = rerun.run(tracer)
     origin = _origin(tracer, outcome)
+    if origin is None and not scene.calls_own_hooks and scene.has_own_hooks():
+        # A hook may replace its module's output.
+        return diagnose(replace(scene, calls_own_hooks=True), goal, symptom)
     if origin is None or (origin.kind == "outside" and not origin.place.op):
         return Diagnosis(_unlocated(scene, symptom, outcome))
     return _explain(rerun, origin, symptom, _still_fails)
@@ -189,7 +193,8 @@ def _blame_samples(finding: Finding, rerun: Rerun, origin: Origin, fails: Callab
     batch = next((b for b in scene.step.batches if any(f.batch is b for f in origin.fields)), scene.step.batch)
     if batch is None or not batch.size:
         return
-    is_disguised = any(each.was_exported for each in scene.step.batches)
+    # A hook may hand a layer's output to the loss, past the recorded calls.
+    is_disguised = any(each.was_exported for each in scene.step.batches) or scene.has_own_hooks()
     if rerun.fields and not origin.fields and scene.step.batches and not is_disguised:
         finding.evidence.append("this value is not computed from the batch's tensors")
         return

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Generic
 
 from stepwatch.probe.loop.passes import B, Fetcher, Pass
@@ -36,11 +37,14 @@ class BatchQueue(Generic[B]):
                 del waiting[: waiting.index(batch) + 1]
                 source.lookahead = max(len(waiting), source.lookahead or 0)
 
-    def guess(self, *, has_some: bool) -> list[B]:
-        """For a call whose inputs bear no mark: a batch from each loader that has been asked since the last step."""
+    def guess(self, *, has_some: bool, waiting: Collection[Pass[B]] = ()) -> list[B]:
+        """For a call whose inputs bear no mark: a batch from each loader that has been asked since the last step.
+
+        The batches of the passes in `waiting` are left for a later step.
+        """
         # A pass that was dropped half way was a peek, and one that ended with no lookahead was never meant for a model.
         sources = [s for s in self.fresh if s.waiting and (s.in_progress or (s.is_exhausted and s.lookahead))]
-        self.fresh = []
+        sources, self.fresh = [source for source in sources if source not in waiting], [*waiting]
         # Another thread may be fetching ahead for this one, or for a model of its own.
         own = [source for source in sources if source.fetcher is self._fetcher]
         return [_next_of(source) for source in own or sources if own or not (source.fetcher.trains or has_some)]

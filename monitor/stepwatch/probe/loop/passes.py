@@ -52,6 +52,7 @@ class Pass(Generic[B]):
     iterator: Callable[[], object]
     """A weak reference."""
     fetcher: Fetcher = field(default_factory=Fetcher)
+    began_with_gradients: bool = True
     is_exhausted: bool = False
     is_counted: bool = False
     lookahead: int | None = None

@@ -266,7 +266,7 @@ class Tracker(Generic[B, S]):
         for batch in new:
             queue.consume(batch)
         known = [*batches, *new]
-        guesses = queue.guess(has_some=bool(known)) if queue.fresh else []
+        guesses = queue.guess(has_some=bool(known), waiting=self._fetched_for_later(known)) if queue.fresh else []
         if guesses and known:
             guesses = [batch for batch in guesses if all(batch.source is not other.source for other in known)]
         elif not guesses and not known:
@@ -277,6 +277,14 @@ class Tracker(Generic[B, S]):
         step.guessed = not known or (step.guessed and not marked)
         if new or guesses:
             self._listener.batches_joined(step, new + guesses)
+
+    def _fetched_for_later(self, known: Sequence[B]) -> list[Pass[B]]:
+        """A loop may validate between fetching a training batch and training on it."""
+        if self._grad_enabled():
+            return []
+        sources = [*self._queue.fresh, *(batch.source for batch in known if batch.source)]
+        training = [s for s in sources if s.feed.training_passes or (s.began_with_gradients and not self.steps)]
+        return [s for s in self._queue.fresh if s in training and s.in_progress] if len(training) < len(sources) else []
 
     def _settle(self, step: S, phase: Phase, counts: bool) -> None:
         if step.phase:

@@ -130,7 +130,8 @@ DEPEND_ON_THE_MODE: tuple[type[nn.Module], ...] = (
     _find("nn.modules.batchnorm._BatchNorm", otherwise=nn.BatchNorm2d),
 )
 GradScaler: Any = _find("amp.GradScaler") or torch.cuda.amp.GradScaler
-HOOKS_WITH_SIDE_EFFECTS = ("_forward_hooks", "_backward_hooks", "_backward_pre_hooks")
+FORWARD_HOOKS = "_forward_hooks"
+HOOKS_WITH_SIDE_EFFECTS = (FORWARD_HOOKS, "_backward_hooks", "_backward_pre_hooks")
 BUFFERS, CALL_IMPL, COMPILED_MODULE = "_buffers", "_call_impl", "_orig_mod"
 children_of: Callable[[nn.Module], Any] = operator.attrgetter("_modules")
 buffers_of: Callable[[nn.Module], Any] = operator.attrgetter(BUFFERS)

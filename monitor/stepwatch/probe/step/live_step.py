@@ -66,6 +66,7 @@ class LiveStep(Progress[Batch], eq=False, kw_only=True):
     """For each update where optimizers take turns: the metric's name, and the range of `losses` that led to it."""
     unchecked_loss: Tensor | None = None
     """An evaluation's, where no loss module has made it. It is only recorded."""
+    were_gradients_discarded: bool = False
     has_computed_a_loss: bool = False
     target_weights: tuple[Tensor, ...] = ()
     """What each mean cross-entropy has divided by. It is 0 where every target is ignored."""
@@ -154,8 +155,14 @@ class LiveStep(Progress[Batch], eq=False, kw_only=True):
     def note_loss(self, loss: Reading | None, scale: Reading | None = None, call: Call | None = None) -> None:
         """One that is differentiated replaces one that was only computed."""
         self.loss_scale, self.loss_call = scale, call or self.loss_call
-        if loss and len(self.losses) < MOST_LOSSES:
+        if loss and self.were_gradients_discarded:
+            self.losses, self.were_gradients_discarded = (loss, *self.losses[: MOST_LOSSES - 1]), False
+        elif loss and len(self.losses) < MOST_LOSSES:
             self.losses = (*self.losses, loss) if self.backwards else (loss,)
+
+    def note_discarded_gradients(self) -> None:
+        """They were cleared before any update, as an attack's are. The next loss is the one that is trained on."""
+        self.were_gradients_discarded = True
 
     def note_unchecked_loss(self, loss: Tensor | None) -> None:
         self.unchecked_loss = loss

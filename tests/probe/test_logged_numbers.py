@@ -237,14 +237,44 @@ def test_the_loss_is_the_one_that_is_trained_on_and_not_an_attacks(watch):
 
 
 @pytest.mark.parametrize("copy", [lambda x: x, torch.clone], ids=["as they are", "copied, as to a device"])
-def test_a_batch_that_waits_while_the_loop_validates_keeps_its_samples(watch, copy):
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.enable_grad])
+def test_a_batch_that_waits_while_the_loop_validates_keeps_its_samples(watch, mode, copy):
     def train():
         model, held_out = network(), loader_of(*classification(16))
         for x, y in loader_of(*classification(24)):
-            with torch.no_grad():
+            with mode():
                 for other, _ in held_out:
                     model.eval()(copy(other))
             fit(model.train(), [(copy(x), y)])
 
     steps = watch(train).steps()
     assert [(step.epoch, step.samples[0]) for step in steps] == [(1, 0), (1, 8), (1, 16)]
+
+
+def test_a_teacher_that_goes_first_on_a_second_loader_is_part_of_the_step(watch):
+    def train():
+        model, teacher = network(), network().eval()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        labelled, unlabelled = loader_of(*classification(24)), loader_of(*classification(24))
+        for _ in range(2):
+            for (x, y), (other, _) in zip(labelled, unlabelled, strict=True):
+                with torch.no_grad():
+                    guessed = teacher(other).argmax(1)
+                (F.cross_entropy(model(x), y) + F.cross_entropy(model(other), guessed)).backward()
+                optimizer.step()
+
+    watched = watch(train)
+    assert ([step.epoch for step in watched.steps()], watched.steps("eval")) == ([1, 1, 1, 2, 2, 2], [])
+
+
+def test_an_attack_in_validation_is_evaluation(watch):
+    def train():
+        model, held_out = network(), loader_of(*classification(24))
+        for _ in range(2):
+            fit(model.train(), loader_of(*classification(16))).eval()
+            for x, y in held_out:
+                torch.autograd.grad(F.cross_entropy(model(moved := x.clone().requires_grad_()), y), moved)
+
+    watched = watch(train)
+    phases = [step.phase for _, steps in watched.client.all_steps(watched.run.id) for step in steps]
+    assert ([step.epoch for step in watched.steps()], phases.count("eval")) == ([1, 1, 2, 2], 6)

@@ -1,5 +1,6 @@
 """Where a NaN or Inf was born, and whose fault it is."""
 
+import os
 import random
 
 import pytest
@@ -467,3 +468,43 @@ def test_a_pole_is_not_called_an_overflow(watch, function, words):
     assert (
         watch(lambda: fit_with_a_blank_sample(model, lambda out, _: function(out.abs()).mean())).fault.summary == words
     )
+
+
+def test_a_hook_that_makes_a_value_safe_does_so_in_the_second_run_too(watch):
+    class Logs(nn.Sequential):
+        def forward(self, x):
+            return self[1](self[0](x).log()) / x[:, :1]
+
+    x, y = classification()
+    x, model = x.abs(), Logs(nn.Identity(), nn.Linear(6, 4))
+    x[GUILTY - 1, 1] = x[GUILTY, 0] = 0
+    model[0].register_forward_hook(lambda module, inputs, output: output.clamp_min(0.01))
+    fault = watch(lambda: fit(model, loader_of(x, y))).fault
+    assert (fault.op, fault.samples) == ("div", [GUILTY])
+
+
+def test_a_hook_that_only_watches_is_not_called_again(watch):
+    def send(module, inputs, output):
+        os.write(writing, b"x")
+
+    model, (reading, writing) = nn.Linear(6, 4, bias=False), os.pipe()
+    model.register_forward_hook(send)
+    watched = watch(lambda: fit_with_a_blank_sample(model, lambda output, _: output.abs().log().mean()))
+    os.close(writing)
+    with os.fdopen(reading) as sent:
+        assert (watched.fault.op, len(sent.read())) == ("log", len(watched.steps()))
+
+
+def test_gradients_from_torch_func_are_checked(watch):
+    def train():
+        model, (x, y) = network(), classification()
+        x[GUILTY] = torch.nan
+        optimizer, weights = torch.optim.SGD(model.parameters(), 0.1), dict(model.named_parameters())
+        gradients_of = torch.func.grad(lambda own, x, y: F.cross_entropy(torch.func.functional_call(model, own, x), y))
+        for batch in loader_of(x, y):
+            for name, gradient in gradients_of({name: w.detach() for name, w in weights.items()}, *batch).items():
+                weights[name].grad = gradient
+            optimizer.step()
+
+    fault = watch(train).fault
+    assert (fault.step, fault.samples) == (GUILTY // 8 + 1, [GUILTY])

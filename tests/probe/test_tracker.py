@@ -46,8 +46,8 @@ class Loop:
         if event[0] == "+":
             tracker.fetch_begins()
             feed = self.feeds.setdefault(event[1], Feed())
-            source = self.passes.setdefault(event[1], Pass(feed, lambda: self, self.fetcher))
-            source.waiting.append(self.batches.setdefault(event[1:], Batch(event[1:], source)))
+            source = self.passes.setdefault(event[1], Pass(feed, lambda: self, self.fetcher, tracker.fetches))
+            source.waiting.append(self.batches.setdefault(event[1:], Batch(event[1:], source, tracker.fetches)))
             tracker.fetched(source)
         elif event[0] == "-":
             tracker.fetch_begins()
@@ -81,6 +81,14 @@ LOOPS = {
     "a GAN": ("+a1 G D:a1 D B U D B U +a2 G D:a2 D B U D B U", "train 1.1 a1, train 1.2 a2"),
     "a teacher": ("+a1 t:a1 M:a1 B U +a2 t:a2 M:a2 B U", "train 1.1 a1, train 1.2 a2"),
     "two loaders": ("+a1 +b1 M:a1 M:b1 B U +a2 +b2 M:a2 M:b2 B U", "train 1.1 a1+b1, train 1.2 a2+b2"),
+    "a teacher on a second loader that starts again": (
+        "+a1 +b1 M:a1 M:b1 B U +a2 -b +b2 t:b2 M:a2 B U",
+        "train 1.1 a1+b1, train 1.2 b2+a2",
+    ),
+    "a callback's evaluation": (
+        "train@1 +a1 +v1 m:v1 +v2 m:v2 -v M:a1 B U",
+        "eval 1.0 v1, eval 1.0 v2, train 1.1 a1",
+    ),
     "loaders in turn": ("+a1 M:a1 B U +b1 M:b1 B U +a2 M:a2 B U", "train 1.1 a1, train 1.2 b1, train 1.3 a2"),
     "a prefetcher": ("+a1 +a2 M:a1 B U +a3 M:a2 B U -a M:a3 B U", "train 1.1 a1, train 1.2 a2, train 1.3 a3"),
     "a prefetcher's copies": ("+a1 +a2 M B U +a3 M B U -a M B U", "train 1.1 a1, train 1.2 a2, train 1.3 a3"),

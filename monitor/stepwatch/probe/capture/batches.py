@@ -33,7 +33,7 @@ _LABEL_BYTES = 2**12
 """Fields as small as this are copied even in a batch that is not."""
 _NAMING_FIELD = re.compile(r"name|file|path|(^|[._])u?ids?$|key$", re.I)
 _dtype_of = operator.attrgetter("dtype")
-_next_serial = itertools.count().__next__
+next_serial = itertools.count().__next__
 
 
 class FetchPlace(NamedTuple):
@@ -96,7 +96,7 @@ class Batch:
         batches_left: int | None = None,
     ) -> None:
         """With no `budget`, it holds its tensors as they are. `dataset` is given where it has to be held."""
-        self.serial, self.origin, self.source, self.keys = _next_serial(), origin, origin.source, keys
+        self.serial, self.origin, self.source, self.keys = next_serial(), origin, origin.source, keys
         self.batches_left, self._held_dataset = batches_left, dataset
         kind: type = type(value)
         given = [*value.values()] if kind is dict else value

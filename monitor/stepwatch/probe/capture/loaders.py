@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from torch import distributed, is_grad_enabled
+from torch import distributed
 from torch.utils.data import IterableDataset
 
 from stepwatch.probe.capture import datasets
-from stepwatch.probe.capture.batches import ALWAYS_COPIED_BYTES, Batch, Edits, FetchPlace, Marks, Origin
+from stepwatch.probe.capture.batches import ALWAYS_COPIED_BYTES, Batch, Edits, FetchPlace, Marks, Origin, next_serial
 from stepwatch.probe.capture.budget import Budget
 from stepwatch.probe.capture.feed_names import FeedNames
 from stepwatch.probe.capture.field_names import Naming
@@ -177,7 +177,7 @@ class Loaders:
     def _begin(self, iterator: Any, feed: Feed, edits: Edits) -> Iteration:
         key, iterations = id(iterator), self.iterations
         reference = weakref.ref(iterator, lambda _: iterations.pop(key, None))
-        iterations[key] = Iteration(Pass(feed, reference, began_with_gradients=is_grad_enabled()), edits)
+        iterations[key] = Iteration(Pass(feed, reference, serial=next_serial()), edits)
         return iterations[key]
 
     def _origin(self, iteration: Iteration, place: FetchPlace, steps: int) -> Origin:

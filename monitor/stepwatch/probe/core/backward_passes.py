@@ -146,7 +146,8 @@ class BackwardPasses:
     def stand_in_for(self, optimizer: Optimizer) -> None:
         """Before an update. A script that never calls backward may have set the gradients from `autograd.grad`."""
         step = self._tracker.current
-        if not (step and step.built_graph and not step.backwards):
+        # Under `torch.func`, not even the forward pass is seen.
+        if not (step and (step.built_graph or self._steps.queue.fresh) and not step.backwards):
             return
         if all(parameter.grad is None for parameter in parameters_of(optimizer)):
             return

@@ -56,9 +56,9 @@ class ForwardPasses:
         skeleton, tensors = (None, args) if is_flat else trees.split((args, kwargs))
         is_module = isinstance(callee, nn.Module)
         model = self._models.see(callee) if is_module else None
-        # A loss, a metric or a transform belongs to the step that is under way.
-        step = (None if model else self._tracker.current) or steps.arrive(callee, tensors)
         training = callee.training if is_module else None
+        # A loss, a metric or a transform belongs to the step that is under way.
+        step = (None if model else self._tracker.current) or steps.arrive(callee, tensors, training is False)
         if model:
             self.exposure = model.exposure
             is_plain = training and not (model.has_buffers or model.sliced_tables or step.sample)

@@ -79,7 +79,7 @@ class Steps:
             step.begin_with_batch(self.tape, self.random.take(), waited)
         self.tracker.fetched(source, new)
 
-    def arrive(self, callee: object, tensors: Sequence[Tensor]) -> LiveStep:
+    def arrive(self, callee: object, tensors: Sequence[Tensor], in_eval_mode: bool = False) -> LiveStep:
         """The step that a top-level call belongs to."""
         tracker, tape = self.tracker, self.tape
         # Forward passes with gradients on and no backward pass make one step that never ends.
@@ -87,9 +87,10 @@ class Steps:
             self.gate.settle()
         previous = tracker.current
         continues = bool(previous and previous.batches) and any(
-            tensor.requires_grad and tape.number_of(tensor) is not None for tensor in tensors
+            tensor.grad_fn and tape.number_of(tensor) is not None for tensor in tensors
         )
-        step = tracker.call_begins(id(callee), self._marks.of(tensors) or self._recognise(tensors), continues)
+        marked = self._marks.of(tensors) or self._recognise(tensors)
+        step = tracker.call_begins(id(callee), marked, continues, in_eval_mode)
         if tape.is_full:
             self.tape = Tape()
         elif (

@@ -21,8 +21,9 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import CheckpointFunction
 
 from stepwatch.probe.diagnosis import reachable
+from stepwatch.probe.diagnosis.forward_hooks import is_called_again
 from stepwatch.probe.diagnosis.reachable import Abort
-from stepwatch.probe.diagnosis.scene import Scene, is_the_scripts
+from stepwatch.probe.diagnosis.scene import Scene
 from stepwatch.probe.guards import catalogue
 from stepwatch.probe.guards.checks import rejection_of
 from stepwatch.probe.runtime import randomness, torch_compat, trees
@@ -176,9 +177,10 @@ def _disposable_state(module: nn.Module, sandbox: Sandbox, calls_own_hooks: bool
     before, buffers = dict(attributes), dict(owned.items())
     try:
         for name, value in before.items():
-            if name == torch_compat.FORWARD_HOOKS and calls_own_hooks:
-                attributes[name] = type(value)((key, hook) for key, hook in value.items() if is_the_scripts(hook))
-            elif name in torch_compat.HOOKS_WITH_SIDE_EFFECTS:
+            if name == torch_compat.FORWARD_HOOKS:
+                is_wanted = functools.partial(is_called_again, even_if_it_only_watches=calls_own_hooks)
+                attributes[name] = type(value)((key, hook) for key, hook in value.items() if is_wanted(hook))
+            elif name in torch_compat.BACKWARD_HOOKS:
                 attributes[name] = type(value)()
             elif name == torch_compat.BUFFERS and isinstance(value, dict):
                 value.update({key: _stand_in(buffer, sandbox) for key, buffer in value.items()})

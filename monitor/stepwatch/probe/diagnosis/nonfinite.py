@@ -48,7 +48,7 @@ def diagnose(scene: Scene, goal: Goal, symptom: Symptom) -> Diagnosis:
     outcome = rerun.run(tracer)
     origin = _origin(tracer, outcome)
     if origin is None and not scene.calls_own_hooks and scene.has_own_hooks():
-        # A hook may replace its module's output.
+        # A hook may change its module's output in place.
         return diagnose(replace(scene, calls_own_hooks=True), goal, symptom)
     if origin is None or (origin.kind == "outside" and not origin.place.op):
         return Diagnosis(_unlocated(scene, symptom, outcome))

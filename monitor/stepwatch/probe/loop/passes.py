@@ -25,6 +25,11 @@ class Feed:
 
     training_passes: int = 0
     evaluates: bool = False
+    accompanies_training: bool = False
+    """It has given a training step its second batch."""
+
+    def note_company(self) -> None:
+        self.accompanies_training = True
 
     def count_training_pass(self) -> None:
         self.training_passes += 1
@@ -52,7 +57,8 @@ class Pass(Generic[B]):
     iterator: Callable[[], object]
     """A weak reference."""
     fetcher: Fetcher = field(default_factory=Fetcher)
-    began_with_gradients: bool = True
+    serial: int = 0
+    """Between those of the batches that were fetched before and after it began."""
     is_exhausted: bool = False
     is_counted: bool = False
     lookahead: int | None = None

@@ -34,6 +34,8 @@ class Progress(Struct, Generic[B], eq=False, kw_only=True):
     touched: B | None = None
     """The batch that loose code used last, which is all there is to go by until a model is called."""
     fetched_since: bool = False
+    is_an_aside: bool = False
+    """It is an evaluation that runs while a training batch waits, whatever a framework has said."""
     has_begun_a_call: bool = False
     called: dict[int, None] = {}
     """The ids of its models, in order."""
@@ -153,7 +155,9 @@ class Tracker(Generic[B, S]):
         if step := self.current:
             step.touched = batch
 
-    def call_begins(self, callee: int, marked: list[B], continues_a_graph: bool = False) -> S:
+    def call_begins(
+        self, callee: int, marked: list[B], continues_a_graph: bool = False, in_eval_mode: bool = False
+    ) -> S:
         """A top-level call. `marked` are the batches that its inputs were made from."""
         step = self.current
         has_begun = step and (step.batches or step.called or step.backwards)
@@ -161,7 +165,7 @@ class Tracker(Generic[B, S]):
             self.close()
             step = self.open()
         step.has_begun_a_call = True
-        self._bind(step, marked)
+        self._bind(step, marked, in_eval_mode)
         return step
 
     def call_returned(self, step: S, model: int | None, has_graph: bool, training: bool) -> None:
@@ -218,6 +222,8 @@ class Tracker(Generic[B, S]):
         record.phase, record.number = phase, self.steps + (phase == "train")
 
     def looks_like_training(self, step: S) -> bool:
+        if step.is_an_aside and not step.phase:
+            return False
         if step.phase or self.told_phase:
             return (step.phase or self.told_phase) == "train"
         source = step.batches[0].source if step.batches else None
@@ -233,6 +239,8 @@ class Tracker(Generic[B, S]):
         if not step.batches:
             evaluates_again = callee in step.called and not step.built_graph and not self._grad_enabled()
             return bool(step.backwards) or evaluates_again
+        if step.is_an_aside and (source := step.batches[0].source) and not source.in_progress:
+            return True
         if step.updated and again and self._updates >= MOST_UPDATES_PER_BATCH:
             return True
         if continues_a_graph or any(batch in step.batches for batch in marked):
@@ -255,7 +263,7 @@ class Tracker(Generic[B, S]):
         finished = (step.backwards and not step.updated) or not step.built_graph
         return bool(again and finished and self._queue.guess_unfetched())
 
-    def _bind(self, step: S, marked: list[B]) -> None:
+    def _bind(self, step: S, marked: list[B], in_eval_mode: bool = False) -> None:
         queue, batches = self._queue, step.batches
         if batches and not step.fetched_since and all(map(batches.__contains__, marked)):
             step.guessed &= not marked
@@ -266,7 +274,10 @@ class Tracker(Generic[B, S]):
         for batch in new:
             queue.consume(batch)
         known = [*batches, *new]
-        guesses = queue.guess(has_some=bool(known), waiting=self._fetched_for_later(known)) if queue.fresh else []
+        guesses = []
+        if queue.fresh:
+            later = self._fetched_for_later(known) if in_eval_mode or not self._grad_enabled() else []
+            guesses, step.is_an_aside = queue.guess(has_some=bool(known), waiting=later), bool(later)
         if guesses and known:
             guesses = [batch for batch in guesses if all(batch.source is not other.source for other in known)]
         elif not guesses and not known:
@@ -279,12 +290,13 @@ class Tracker(Generic[B, S]):
             self._listener.batches_joined(step, new + guesses)
 
     def _fetched_for_later(self, known: Sequence[B]) -> list[Pass[B]]:
-        """A loop may validate between fetching a training batch and training on it."""
-        if self._grad_enabled():
+        """A loop may fetch a training batch, and then begin a pass of validation before it trains on that batch."""
+        fresh = self._queue.fresh
+        latest = known[-1].source if known else fresh[-1]
+        if latest is None or latest.feed.training_passes or latest.feed.accompanies_training:
             return []
-        sources = [*self._queue.fresh, *(batch.source for batch in known if batch.source)]
-        training = [s for s in sources if s.feed.training_passes or (s.began_with_gradients and not self.steps)]
-        return [s for s in self._queue.fresh if s in training and s.in_progress] if len(training) < len(sources) else []
+        earlier = (s for s in fresh if s.in_progress and s.waiting and s.waiting[-1].serial < latest.serial)
+        return [source for source in earlier if source.feed.training_passes or not self.steps]
 
     def _settle(self, step: S, phase: Phase, counts: bool) -> None:
         if step.phase:
@@ -293,6 +305,9 @@ class Tracker(Generic[B, S]):
         source = step.batches[0].source if step.batches else None
         if phase == "train" and counts:
             self.steps, step.is_counted = self.steps + 1, True
+            for other in step.batches[1:]:
+                if other.source:
+                    other.source.feed.note_company()
             if source and (not source.is_counted or (source.restarts and source.restarts[0] <= step.batches[0].serial)):
                 self._count_pass(source, step.batches[0])
         elif source and step.called and not source.feed.training_passes:

@@ -150,7 +150,8 @@ class Audit:
         yield from self._end_evaluations()
         models = [model for model, call in self._calls_of(step) if call.grad_enabled] if is_new or not source else []
         self._trained.update(model for model in models if any(p.requires_grad for p in model.parameters))
-        if source and is_new:
+        # It may have been taken for an evaluation's, which has just ended.
+        if source and is_new and source.setup:
             yield from self._new_iterators.pass_began(step, source.setup.facts)
             self._begin_pass(source, [model for model in models if model in self._trained])
         if source and source.setup and (data := self._passes.get(source)):

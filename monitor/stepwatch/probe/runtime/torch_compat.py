@@ -131,7 +131,7 @@ DEPEND_ON_THE_MODE: tuple[type[nn.Module], ...] = (
 )
 GradScaler: Any = _find("amp.GradScaler") or torch.cuda.amp.GradScaler
 FORWARD_HOOKS = "_forward_hooks"
-HOOKS_WITH_SIDE_EFFECTS = (FORWARD_HOOKS, "_backward_hooks", "_backward_pre_hooks")
+BACKWARD_HOOKS = ("_backward_hooks", "_backward_pre_hooks")
 BUFFERS, CALL_IMPL, COMPILED_MODULE = "_buffers", "_call_impl", "_orig_mod"
 children_of: Callable[[nn.Module], Any] = operator.attrgetter("_modules")
 buffers_of: Callable[[nn.Module], Any] = operator.attrgetter(BUFFERS)

@@ -117,11 +117,12 @@ def test_it_gives_up_with_good_weights_when_the_harm_keeps_coming_back(watch):
     assert error_of(model) < GOOD_ENOUGH
 
 
-def test_it_gives_up_when_the_share_of_bad_samples_shows_a_bug(watch):
+def test_it_gives_up_when_the_share_of_bad_samples_shows_a_bug(watch, capsys):
     x, y = readings()
     x[3::12, 0] = math.nan
     watched = watch(lambda: regress(regressor(), loader_of(x, y)), on_fault="recover", raises=TrainingStopped)
     assert "9% of the samples are bad" in str(watched.error)
+    assert "--exclude" not in capsys.readouterr().err
 
 
 def test_it_gives_up_when_a_bug_takes_a_few_more_samples_in_each_epoch(watch):

@@ -102,6 +102,10 @@ class Exclusions:
             self._write(self._list_file(), sample_list.heading(phase, label) + "".join(lines))
         return new
 
+    def withdraw_list(self) -> None:
+        """So many samples have failed that the cause is a bug. Leaving them out would hide it."""
+        self.written_to = self._list_file = None
+
     def begin_pass(self, iterator: Any) -> None:
         """It reads the other ranks' additions, since the next shuffle hands one rank's bad samples to another."""
         self._passes.pop(iterator, None)

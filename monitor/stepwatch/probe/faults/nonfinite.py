@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from stepwatch.probe.capture.models import parameters_of
 from stepwatch.probe.diagnosis import causes, nonfinite
 from stepwatch.probe.diagnosis.nonfinite import Diagnosis
+from stepwatch.probe.diagnosis.rerun import Goal
 from stepwatch.probe.faults.budget import DiagnosisBudget
 from stepwatch.probe.faults.check import Check
 from stepwatch.probe.faults.context import FaultContext
@@ -151,6 +152,8 @@ class NonfiniteDetector:
             or suspect.check.clearings != check.clearings
             or (not self._has_optimizer and (found.bad_loss or not suspect.bad_gradients))
         ):
+            if suspect and suspect.check.gradients is None and suspect.bad_loss:
+                found.note_earlier(suspect)
             self.suspect = suspect = found
         # Read late, a scaler's gradients have gone by the time of the next update.
         if found.ruined or (check.is_scaled and found.bad_loss and self._context.readings.may_lag):
@@ -196,7 +199,7 @@ class NonfiniteDetector:
         may_drop: bool = True,
         may_rerun: bool = True,
     ) -> Incident | None:
-        context, policy, step = self._context, self._policy, suspect.check.step
+        context, policy, step, tape = self._context, self._policy, suspect.check.step, suspect.check.tape
         self.suspect, self.is_alert = None, True
         may_be_harmless = not (suspect.bad_gradients or persistent or symptom)
         if may_be_harmless and suspect.has_no_targets():
@@ -214,6 +217,11 @@ class NonfiniteDetector:
         else:
             with suspect.weights.swapped_in() if suspect.weights else contextlib.nullcontext():
                 finding, is_harmless = self._diagnose(suspect) if may_rerun else suspect.undiagnosed()
+                if may_rerun and suspect.earlier and not (finding.op or finding.blame):
+                    # The script adds up the losses of several batches, and an earlier one has spoilt the sum.
+                    earlier = self._diagnose(suspect.earlier, Goal(calls=suspect.earlier.check.tape.calls)).finding
+                    if earlier.op:
+                        finding, step, tape = earlier, suspect.earlier.check.step, suspect.earlier.check.tape
                 # Compiled code passes no guard, so only there does it take a diagnosis to tell.
                 if is_harmless and may_be_harmless:
                     self._note_harmless(finding.summary, step)
@@ -227,7 +235,7 @@ class NonfiniteDetector:
                     finding.evidence.append(f"it has gone on for {steps} steps, so nothing is being learnt")
                 incident = context.explained_elsewhere(finding, step, has_bad_loss=suspect.bad_loss)
                 if incident is None:
-                    state = context.state(step, suspect.check.tape)
+                    state = context.state(step, tape)
                     incident = context.reports.fault(Report(finding, step, state, symptom, skipped=skipped, show=show))
         self._streak = 0
         self._known.note(incident, lasts=not skipped)
@@ -239,7 +247,7 @@ class NonfiniteDetector:
             policy.apply(incident, step, finding, has_update=has_update)
         return incident
 
-    def _diagnose(self, suspect: Suspect) -> Diagnosis:
+    def _diagnose(self, suspect: Suspect, goal: Goal | None = None) -> Diagnosis:
         check, diagnosis = suspect.check, suspect.undiagnosed()
         with self._budget.spending(), contained("diagnosing a NaN"), self._context.reports.claims.board.busy():
             scene = self._context.scene(check.step, check.tape)
@@ -248,7 +256,7 @@ class NonfiniteDetector:
                 why = "the weights exceed batch_memory_mb" if is_uncopied else "sync is off"
                 diagnosis = nonfinite.diagnose_late(scene, suspect.symptom(), why)
             else:
-                diagnosis = nonfinite.diagnose(scene, check.goal, suspect.symptom())
+                diagnosis = nonfinite.diagnose(scene, goal or check.goal, suspect.symptom())
         return diagnosis
 
     def _note_harmless(self, what: str, step: LiveStep) -> None:

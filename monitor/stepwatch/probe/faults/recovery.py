@@ -97,6 +97,7 @@ class Recovery:
             if bad >= max(LEAST_BAD_SAMPLES, MOST_BAD_SHARE * among):
                 share = percent(bad / max(among, bad))
                 wish, reason = Remedy.GIVE_UP, f"{share} of the samples are bad, which shows a bug and not a few strays"
+                self._exclusions.withdraw_list()
         if wish > (self._wish[0] if self._wish else Remedy.NONE):
             self._wish = wish, trouble, reason
 

@@ -77,6 +77,10 @@ LOOPS = {
         "+a1 M B U +a2 +v1 m +v2 m -v M B U",
         "train 1.1 a1, eval 1.1 v1, eval 1.1 v2, train 1.2 a2",
     ),
+    "one batch of validation between a fetch and its step": (
+        "+a1 M B U +a2 +v1 m M B U",
+        "train 1.1 a1, eval 1.1 v1, train 1.2 a2",
+    ),
     "accumulation": ("+a1 M:a1 B +a2 M:a2 B U", "train 1.1 a1, train 1.2 a2"),
     "a GAN": ("+a1 G D:a1 D B U D B U +a2 G D:a2 D B U D B U", "train 1.1 a1, train 1.2 a2"),
     "a teacher": ("+a1 t:a1 M:a1 B U +a2 t:a2 M:a2 B U", "train 1.1 a1, train 1.2 a2"),

@@ -87,12 +87,8 @@ class Borrowers:
 
 
 def _may_be_borrowed(batch: Batch, blame: Blame, defect: Defect) -> bool:
-    if (
-        not (blame.is_proved and defect.field in batch.names)
-        or defect.longest
-        or is_fixed(batch)
-        or batch.is_ready_made
-    ):
+    is_read_off = blame.is_proved and defect.field in batch.names and not defect.longest
+    if not is_read_off or is_fixed(batch) or batch.is_ready_made:
         return False
     return 0 < len(blame.positions) <= MOST_SAMPLES and max(blame.positions) < len(batch.loader_indices() or ())
 

@@ -161,7 +161,8 @@ class Tracker(Generic[B, S]):
         """A top-level call. `marked` are the batches that its inputs were made from."""
         step = self.current
         has_begun = step and (step.batches or step.called or step.backwards)
-        if step is None or (has_begun and self._ends_at_call(step, callee, marked, continues_a_graph)):
+        trains_again = step and step.is_an_aside and not in_eval_mode and self._grad_enabled()
+        if step is None or trains_again or (has_begun and self._ends_at_call(step, callee, marked, continues_a_graph)):
             self.close()
             step = self.open()
         step.has_begun_a_call = True

@@ -539,7 +539,8 @@ def test_asking_the_workers_leaves_no_file_open(watch):
     counts = []
     loader = DataLoader(table(16), 8, num_workers=2)
     watch(lambda: train(loader, epochs=16, before_epoch=lambda _: counts.append(psutil.Process().num_fds())))
-    assert min(counts[-3:]) <= max(counts[3:6])
+    # Other threads open a few files meanwhile. A leak would add at least one in each of the ten epochs between.
+    assert min(counts[-3:]) - max(counts[3:6]) < 8
 
 
 def test_a_leak_names_pairs_unless_nothing_may_be_captured(watch):

@@ -448,6 +448,16 @@ def test_a_nan_that_a_forward_hook_makes_is_located_and_leaves_no_trace(watch):
     assert (watched.fault.op, watched.fault.samples, len(calls)) == ("div", [GUILTY], len(watched.steps()))
 
 
+def test_a_nan_that_a_hook_makes_in_place_is_located(watch):
+    def normalise(module, inputs, output):
+        output /= output.detach().norm(dim=1, keepdim=True)
+
+    model = nn.Sequential(nn.Linear(6, 8, bias=False), nn.Linear(8, 4))
+    model[0].register_forward_hook(normalise)
+    fault = watch(lambda: fit_with_a_blank_sample(model)).fault
+    assert (fault.op, fault.samples) == ("div", [GUILTY])
+
+
 def test_features_that_a_hook_hands_to_the_loss_are_not_said_to_be_foreign_to_the_batch(watch):
     model, kept = nn.Sequential(nn.Linear(6, 8, bias=False), nn.Linear(8, 4)), {}
     model[0].register_forward_hook(lambda module, inputs, output: kept.update(features=output))

@@ -66,7 +66,7 @@ def columns_in(skeleton: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tupl
 
 def is_about(column: str, field: str | None) -> bool:
     """As "mask_path" is about the field "mask"."""
-    return bool(field) and bool(re.search(rf"(^|[._]){re.escape(field or '')}[._]", column))
+    return bool(field and re.search(rf"(^|[._]){re.escape(field)}[._]", column))
 
 
 def is_file(text: object) -> bool:
@@ -154,7 +154,10 @@ def _texts_of(dataset: Any, index: int, depth: int) -> Iterator[Text]:
 
 def _row_of_frame(frame: Any, index: int, dataset: Any) -> Any:
     """A shuffled frame can be read by position or by label. Only the dataset's code tells which."""
-    if not _is_a_shuffle(frame.index.to_numpy()):
+    # Not `_is_a_shuffle`, which sorts all the labels in Python. This runs for each sample that is named.
+    labels = frame.index
+    may_be_shuffled = labels.inferred_type == "integer" and labels.is_unique and not labels.is_monotonic_increasing
+    if not (may_be_shuffled and (labels.min(), labels.max()) == (0, len(labels) - 1)):
         return frame.iloc[index]
     names = {*getattr(getattr(type(dataset).__getitem__, "__code__", None), "co_names", ())}
     by_position, by_label = not names.isdisjoint({"iloc", "iat"}), not names.isdisjoint({"loc", "at"})

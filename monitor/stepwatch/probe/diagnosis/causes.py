@@ -65,7 +65,7 @@ def _forward(op: str, numbers: list[float], result: str, dtype: torch.dtype) -> 
     if op in _LOGS and math.isfinite(x):
         floor = f"x.clamp_min({epsilon}).{op}()"
         return Cause(plain, f"keep the argument positive: {floor}\nor use F.log_softmax or F.logsigmoid on the logits")
-    if op in ("sqrt", "rsqrt", "reciprocal") and math.isfinite(x):
+    if (op in ("sqrt", "rsqrt", "reciprocal") and math.isfinite(x)) or (op in ("lgamma", "digamma") and x <= 0):
         return Cause(plain, f"keep the argument positive: x.clamp_min({epsilon}).{op}()")
     if op == "div" and y == 0:
         return Cause(
@@ -101,8 +101,6 @@ def _forward(op: str, numbers: list[float], result: str, dtype: torch.dtype) -> 
         )
     if op == "xlogy" and y <= 0:
         return Cause(f"xlogy takes the log of {_exact(y)}", f"keep the argument positive: y.clamp_min({epsilon})")
-    if op in ("lgamma", "digamma") and x <= 0:
-        return Cause(plain, f"keep the argument positive: x.clamp_min({epsilon}).{op}()")
     if op == "sub" and x == y == -math.inf:
         return Cause("sub of -inf and -inf is NaN, as when every position in a row is masked", _ONE_VISIBLE_FIX)
     return None

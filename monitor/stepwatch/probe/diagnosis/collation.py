@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from stepwatch.probe.capture.batches import Batch
-from stepwatch.probe.diagnosis.reload_samples import SECONDS, Collate, Fields, copied, fields_of
-from stepwatch.probe.stats.transfers import readable, same_values
+from stepwatch.probe.diagnosis.reload_samples import SECONDS, Collate, Fields, comparable, copied, fields_of
+from stepwatch.probe.stats.transfers import same_values
 
 NOBODY = -1
 _EXACT_IN_EVERY_FLOAT = 256
@@ -183,5 +183,4 @@ def _differs(first: Tensor, second: Tensor) -> Tensor:
 
 
 def _dense(fields: Fields) -> Fields:
-    plain = {path: t for path, t in fields.items() if t.layout is torch.strided and readable(t) is not None}
-    return {path: tensor.detach().as_subclass(Tensor).cpu() for path, tensor in plain.items()}
+    return {path: tensor.detach().as_subclass(Tensor).cpu() for path, tensor in comparable(fields).items()}

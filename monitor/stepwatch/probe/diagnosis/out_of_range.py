@@ -153,7 +153,8 @@ def _blame(
 
 
 def _holders_by_value(field: Field, offending: Tensor) -> Blame:
-    return holders_of(field, lambda tensor: torch.isin(tensor.cpu().double(), offending.double().unique()))
+    values = offending.double().unique()
+    return holders_of(field, lambda tensor: torch.isin(tensor.cpu().double(), values))
 
 
 def _name(finding: Finding, field: Field, blame: Blame) -> None:

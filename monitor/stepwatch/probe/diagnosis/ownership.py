@@ -129,7 +129,8 @@ def _find(batch: Batch) -> Ownership:
     with contained("measuring a collate function"):
         if can_collate_again(batch) and (items := load_all(batch)):
             with collating(batch) as collate:
-                owners, inexact = owners_in(batch, collate, items), differing(fields, collate(items))
+                owners = owners_in(batch, collate, items)
+                inexact = differing(fields, collate(items)) if owners else frozenset()
             if owners:
                 by_chance = inexact if inexact and collates_by_chance(batch, items) else frozenset()
                 return Ownership(count, owners, True, size, by_chance)

@@ -30,9 +30,9 @@ from stepwatch.probe.runtime import sites, torch_compat
 
 MOST_OBJECTS = 500_000
 LONGEST_FOLLOWED = 10_000
-_CONTAINERS = {dict, OrderedDict, list, set}
 """A longer container is put back too, but what it holds is taken to be plain data."""
 MOST_COPIED_BYTES = 32 * 2**20
+_CONTAINERS = {dict, OrderedDict, list, set}
 _ATOMS = frozenset({int, float, complex, bool, str, bytes, range, slice, type(None), torch.dtype, torch.device})
 _LOCKS = (type(threading.Lock()), type(threading.RLock()), threading.Condition, threading.Event, threading.Thread)
 _MISSING = object()
@@ -94,7 +94,11 @@ class _Walk:
         self._rewinds: list[Callable[[], object]] = []
         self._empty: list[Any] = []
         """Each module has a dozen tables of hooks, so most of what is reached is an empty container."""
-        on_exit(lambda: [container.clear() for container in self._empty if container])
+        on_exit(self._empty_again)
+
+    def _empty_again(self) -> None:
+        for container in filter(None, self._empty):
+            container.clear()
 
     def rewind_generators(self) -> None:
         for rewind in reversed(self._rewinds):

@@ -137,9 +137,13 @@ def collates_by_chance(batch: Batch, items: Sequence[Any]) -> bool:
         return has_drawn or bool(differing(first, second))
 
 
+def comparable(fields: Fields) -> Fields:
+    return {path: t for path, t in fields.items() if t.layout is torch.strided and readable(t) is not None}
+
+
 def differing(fields: Fields, others: Fields) -> frozenset[Path]:
-    comparable = {path: t for path, t in fields.items() if t.layout is torch.strided and readable(t) is not None}
-    return frozenset(path for path, t in comparable.items() if path not in others or not same_values(t, others[path]))
+    own = comparable(fields)
+    return frozenset(path for path, t in own.items() if path not in others or not same_values(t, others[path]))
 
 
 def failing_positions(loaded: dict[int, Any]) -> list[int]:

@@ -28,8 +28,8 @@ class SavedBatches:
         here = place.record(datasets.Reference(Loading.of(iterator).dataset).length)
         taken = [id(saved) for other, saved in self._assigned.items() if other is not iterator]
         fitting = [s for s in self._saved if s.fetched_at and _is_same_place(s.fetched_at, here, place)]
-        fitting.sort(key=lambda s: (id(s) in taken, s.turn))
-        fitting.sort(key=lambda s: s.fetched_at is None or s.fetched_at.dataset_size != here.dataset_size)
+        size = here.dataset_size
+        fitting.sort(key=lambda s: (s.fetched_at is None or s.fetched_at.dataset_size != size, id(s) in taken, s.turn))
         if not fitting:
             return None
         self._assigned[iterator] = fitting[0]

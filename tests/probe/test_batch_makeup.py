@@ -1,6 +1,5 @@
 """Faults that come from how a batch is made up: its size, its dtype, or which samples meet in it."""
 
-import functools
 import itertools
 
 import numpy as np
@@ -255,11 +254,13 @@ def test_an_id_that_the_model_has_predicted_is_no_reason_to_enlarge_the_table(wa
 
 
 def test_a_run_that_survives_loads_no_sample_before_its_time(watch):
-    note_loaded = functools.cache(int)
+    # A list would be put back.
+    loaded = bytearray()
 
     class Logged(TensorDataset):
         def __getitem__(self, index):
-            return super().__getitem__(note_loaded(index))
+            loaded.append(index)
+            return super().__getitem__(index)
 
     def loss_of(output, mask):
         return (output * mask).sum() / mask.sum().item()
@@ -268,7 +269,7 @@ def test_a_run_that_survives_loads_no_sample_before_its_time(watch):
     masks[13] = 0
     batches = itertools.islice(DataLoader(Logged(torch.rand(32, 6), masks)), 16)
     assert watch(lambda: fit(network(), batches, loss_of)).fault.samples == [13]
-    assert note_loaded.cache_info().currsize == 16
+    assert max(loaded) == 15
 
 
 def test_a_sentinel_in_a_column_of_small_values_is_not_sound(watch):

@@ -1,6 +1,5 @@
 """The guilty sample is described so that a person can find it."""
 
-import functools
 import io
 import json
 import re
@@ -358,17 +357,19 @@ def test_a_length_that_is_too_large_is_pointed_out(watch):
 
 
 def test_naming_a_samples_file_loads_no_other_sample_early(watch, tmp_path):
-    note_loaded = functools.cache(int)
+    # A list would be put back.
+    loaded = bytearray()
 
     class Numbered(Dataset):
         def __len__(self):
             return 16
 
         def __getitem__(self, index):
-            return torch.full((6,), float((tmp_path / f"{note_loaded(index)}.txt").read_text())), 0
+            loaded.append(index)
+            return torch.full((6,), float((tmp_path / f"{index}.txt").read_text())), 0
 
     for number in range(16):
         (tmp_path / f"{number}.txt").write_text("nan" if number == 7 else "1")
     loader = DataLoader(Numbered(), 8, sampler=range(8))
     fault = watch(lambda: fit(network(), loader)).fault
-    assert (fault.sample_names, note_loaded.cache_info().currsize) == ([str(tmp_path / "7.txt")], 8)
+    assert (fault.sample_names, max(loaded)) == ([str(tmp_path / "7.txt")], 7)

@@ -1,10 +1,16 @@
 """Running a step again, or loading a sample again, leaves everything of the script's as it was."""
 
 import collections
+import functools
 import itertools
 import logging
+import multiprocessing
+import os
+import pickle
 import random
+import tempfile
 import types
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -165,3 +171,96 @@ def test_loading_samples_again_leaves_the_dataset_and_its_transforms_as_they_wer
     bare, watched = train(), watch(train)
     assert watched.fault.samples == [20]
     assert same_weights(watched.result, bare)
+
+
+def in_memory(make, folder):
+    return functools.lru_cache(maxsize=24)(make)
+
+
+def in_another_process(make, folder):
+    cache = multiprocessing.get_context("spawn").Manager().dict()
+    return lambda index: torch.tensor(cache[index] if index in cache else cache.setdefault(index, make(index).tolist()))
+
+
+def saved_by_torch(make, folder):
+    def load(index):
+        if not (folder / str(index)).exists():
+            (folder / str(index)).mkdir()
+            torch.save(sample := make(index), folder / str(index) / "sample.pt")
+            return sample
+        return torch.load(folder / str(index) / "sample.pt")
+
+    return load
+
+
+def moved_into_place(make, folder):
+    def load(index):
+        if not (path := folder / f"{index}.pickle").exists():
+            descriptor, draft = tempfile.mkstemp(dir=folder)
+            os.close(descriptor)
+            Path(draft).write_bytes(pickle.dumps(make(index)))
+            Path(draft).replace(path)
+        return pickle.loads(path.read_bytes())
+
+    return load
+
+
+@pytest.mark.parametrize("cached", [in_memory, in_another_process, saved_by_torch, moved_into_place])
+def test_a_search_of_the_dataset_fills_no_cache(watch, tmp_path, cached):
+    class Mixed(Dataset):
+        def __init__(self, folder):
+            self.load = cached(lambda index: torch.rand(6) * (torch.nan if index == 5 else 1), folder)
+
+        def __len__(self):
+            return 32
+
+        def __getitem__(self, index):
+            own, other = self.load(index), self.load(random.randrange(8))
+            return (own + other + torch.rand(6)) / 3, index % 4
+
+    def evaluate():
+        torch.manual_seed(0)
+        random.seed(3)
+        folder, model, files = Path(tempfile.mkdtemp(dir=tmp_path)), network(), []
+        fit(model, loader_of(*classification()))
+        with torch.no_grad():
+            for x, y in DataLoader(Mixed(folder), 4):
+                nn.CrossEntropyLoss()(model(x), y)
+                files.append(sorted(path.name for path in folder.iterdir()))
+        return files, torch.rand(()).item()
+
+    bare, watched = evaluate(), watch(evaluate)
+    assert watched.fault.rule == "nonfinite-input"
+    assert watched.result == bare
+
+
+def test_a_dataset_that_decodes_through_temporary_files_is_still_loaded_again(watch, tmp_path):
+    class Decoded(Dataset):
+        def __len__(self):
+            return 16
+
+        def __getitem__(self, index):
+            with tempfile.TemporaryDirectory(dir=tmp_path) as folder, tempfile.TemporaryFile(dir=tmp_path) as file:
+                Path(folder, "sample").write_text("bad" if index == 11 else "1")
+                file.write(Path(folder, "sample").read_bytes())
+                file.seek(0)
+                return torch.full((6,), float(file.read())), 0
+
+    assert watch(lambda: fit(network(), DataLoader(Decoded(), 8)), raises=ValueError).fault.samples == [11]
+
+
+def test_a_second_run_deletes_and_overwrites_no_file(watch, tmp_path):
+    class Dumping(nn.Linear):
+        calls = bytearray()
+
+        def forward(self, x):
+            self.calls.append(1)
+            torch.save(len(self.calls), tmp_path / "latest.pt")
+            (tmp_path / f"{len(self.calls)}.txt").unlink()
+            return super().forward(x.log())
+
+    for number in range(1, 10):
+        (tmp_path / f"{number}.txt").touch()
+    watched = watch(lambda: fit(Dumping(6, 4), loader_of(-torch.ones(8, 6), torch.arange(8) % 4)))
+    assert (torch.load(tmp_path / "latest.pt"), len([*tmp_path.glob("*.txt")])) == (1, 8)
+    assert "the op was not located: it moves or deletes files" in watched.text

@@ -2,19 +2,13 @@
 
 from __future__ import annotations
 
-import builtins
 import contextlib
 import functools
-import io
-import logging
-import os
-import sys
 import threading
 import time
-import warnings
 from collections import deque
-from collections.abc import Callable, Iterator
-from typing import Any, TextIO
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +16,7 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from stepwatch.probe.diagnosis import reachable
 from stepwatch.probe.diagnosis.forward_hooks import is_called_again
+from stepwatch.probe.diagnosis.muting import muted, swapped
 from stepwatch.probe.diagnosis.reachable import Abort
 from stepwatch.probe.diagnosis.scene import Scene
 from stepwatch.probe.guards import catalogue
@@ -132,45 +127,6 @@ def isolated(scene: Scene, modules: list[nn.Module], used: list[object], sandbox
 
 
 @contextlib.contextmanager
-def muted() -> Iterator[None]:
-    with (
-        warnings.catch_warnings(),
-        swapped(sys, "stdout", _MutedHere(sys.stdout)),
-        swapped(sys, "stderr", _MutedHere(sys.stderr)),
-        swapped(builtins, "open", discarding := functools.partial(_open, io.open, threading.get_ident())),
-        swapped(io, "open", discarding),
-        swapped(logging.Logger, "handle", _unless_on(threading.get_ident(), logging.Logger.handle)),
-    ):
-        warnings.simplefilter("ignore")
-        yield
-
-
-def _open(original: Callable[..., Any], thread: int, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-    """What the code writes, it has written once already."""
-    if threading.get_ident() == thread and not isinstance(file, int) and set(mode) & set("wax"):
-        file, mode = os.devnull, mode.replace("x", "w")
-    return original(file, mode, *args, **kwargs)
-
-
-def _unless_on(thread: int, function: Callable[..., None]) -> Callable[..., None]:
-    return lambda *args: None if threading.get_ident() == thread else function(*args)
-
-
-@contextlib.contextmanager
-def swapped(owner: object, name: str, value: object) -> Iterator[None]:
-    missing = object()
-    before = vars(owner).get(name, missing)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        if before is missing:
-            delattr(owner, name)
-        else:
-            setattr(owner, name, before)
-
-
-@contextlib.contextmanager
 def _disposable_state(module: nn.Module, sandbox: Sandbox, calls_own_hooks: bool) -> Iterator[None]:
     """Whatever a forward pass stores on its module goes into copies."""
     attributes, owned = vars(module), torch_compat.buffers_of(module)
@@ -210,16 +166,3 @@ def _rewind_buffers(buffers: dict[str, Tensor], before: dict[str, Tensor], sandb
     for path, buffer in buffers.items():
         if path in before and before[path].shape == buffer.shape and sandbox.owns(key_of(buffer)):
             buffer.copy_(before[path])
-
-
-class _MutedHere:
-    """Drops what the re-run prints, and lets other threads through."""
-
-    def __init__(self, stream: TextIO) -> None:
-        self._stream, self._thread = stream, threading.get_ident()
-
-    def write(self, text: str) -> int:
-        return len(text) if threading.get_ident() == self._thread else self._stream.write(text)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._stream, name)

@@ -5,13 +5,13 @@ from __future__ import annotations
 import builtins
 import io
 import os
-import threading
 from pathlib import PurePath
 from typing import Any
 
 from stepwatch.probe.capture import datasets, sample_names, tables
 from stepwatch.probe.capture.batches import Batch
-from stepwatch.probe.diagnosis.isolation import ONE_AT_A_TIME, swapped
+from stepwatch.probe.diagnosis.isolation import ONE_AT_A_TIME
+from stepwatch.probe.diagnosis.muting import Function, swapped_here
 from stepwatch.probe.diagnosis.ownership import Blame
 from stepwatch.probe.diagnosis.reload_samples import is_fixed, loading_alone
 
@@ -52,16 +52,18 @@ def names_of(batch: Batch, blame: Blame, field: str | None) -> list[str]:
 
 def _opened(batch: Batch, key: int) -> list[str]:
     paths: list[str] = []
-    thread = threading.get_ident()
 
-    def noting(file: Any, *args: Any, **kwargs: Any) -> Any:
-        stream = original(file, *args, **kwargs)
-        if threading.get_ident() == thread and isinstance(file, str | os.PathLike) and not stream.writable():
+    def noting(real: Function, file: Any, *args: Any, **kwargs: Any) -> Any:
+        stream = real(file, *args, **kwargs)
+        if isinstance(file, str | os.PathLike) and not stream.writable():
             paths.append(os.fsdecode(file))
         return stream
 
-    with ONE_AT_A_TIME:
-        original = io.open
-        with swapped(builtins, "open", noting), swapped(io, "open", noting), loading_alone(batch) as load:
-            load(key)
+    with (
+        ONE_AT_A_TIME,
+        swapped_here(builtins, "open", noting),
+        swapped_here(io, "open", noting),
+        loading_alone(batch) as load,
+    ):
+        load(key)
     return paths

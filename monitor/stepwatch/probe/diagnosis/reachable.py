@@ -1,7 +1,7 @@
 """Puts back whatever the user's code can reach, after we have run that code once more.
 
 That is attributes, containers, random generators, closures, and the globals and classes of the user's own files.
-What cannot be put back, such as an iterator or a log file, is replaced by a stand-in meanwhile.
+What cannot be put back, such as an iterator, a log file or a cache, is replaced by a stand-in meanwhile.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ import random
 import sys
 import threading
 import types
-from collections import OrderedDict, deque
+from collections import ChainMap, OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -35,6 +35,7 @@ MOST_COPIED_BYTES = 32 * 2**20
 _CONTAINERS = {dict, OrderedDict, list, set}
 _ATOMS = frozenset({int, float, complex, bool, str, bytes, range, slice, type(None), torch.dtype, torch.device})
 _LOCKS = (type(threading.Lock()), type(threading.RLock()), threading.Condition, threading.Event, threading.Thread)
+_CACHED = type(functools.cache(int))
 _MISSING = object()
 _NO_ATTRIBUTES: dict[str, Any] = {}
 
@@ -67,17 +68,17 @@ class _Sink(io.RawIOBase):
 def preserved(roots: Iterable[object], *, with_datasets: bool = False) -> Iterator[Callable[[], None]]:
     """Gives a function that winds back just the random generators meanwhile."""
     with contextlib.ExitStack() as undo:
-        walk = _Walk(undo.callback, () if with_datasets else (Dataset,))
+        walk = _Walk(undo.callback, with_datasets)
         undo.callback(walk.rewind_generators)
         walk.visit_all(roots)
         yield walk.rewind_generators
 
 
 class _Walk:
-    def __init__(self, on_exit: Callable[..., object], passed_over: tuple[type, ...]) -> None:
-        self._on_exit = on_exit
-        self._passed_over = (
-            *passed_over,
+    def __init__(self, on_exit: Callable[..., object], with_datasets: bool) -> None:
+        self._on_exit, self._with_datasets = on_exit, with_datasets
+        self._passed_over: tuple[type, ...] = (
+            *(() if with_datasets else (Dataset,)),
             DataLoader,
             logging.Logger,
             BaseException,
@@ -155,7 +156,7 @@ class _Walk:
         return bool(array.flags.writeable and array.nbytes <= self._room and not isinstance(array, np.memmap))
 
     def _save_function(self, function: types.FunctionType) -> None:
-        self._follow([vars(function).get("__wrapped__")])
+        self._follow(map(vars(function).get, ("__wrapped__", "cache")))
         if not sites.is_users(function.__code__.co_filename):
             return
         names = _global_names(function.__code__)
@@ -267,7 +268,17 @@ class _Walk:
             return types.SimpleNamespace(writerow=id, writerows=id)
         if kind.__module__ in ("builtins", "itertools") and hasattr(kind, "__next__"):
             return _copy_of_iterator(value)
-        return value
+        if kind is _CACHED and self._with_datasets and not _holds_one_shared_value(value):
+            self._follow([value.__wrapped__])
+            return functools.lru_cache(**value.cache_parameters())(value.__wrapped__)
+        # A cache that a loader's workers share lives in another process.
+        return ChainMap({}, value) if kind.__name__ == "DictProxy" else value
+
+
+def _holds_one_shared_value(cached: Any) -> bool:
+    """Such as a tokenizer or a whole table, which would take long to load again."""
+    info = cached.cache_info()
+    return bool(info.misses == 1 and info.hits)
 
 
 def _copy_of_iterator(iterator: Any) -> object:

@@ -298,3 +298,27 @@ def test_a_sample_that_is_odd_to_no_effect_is_not_named_with_the_guilty_one(watc
     samples[18], samples[21] = harmless, {"x": harmful}
     batches = ((batch["x"], torch.zeros(8).long()) for batch in DataLoader(samples, 8))
     assert watch(lambda: fit(network(), batches), raises=RuntimeError).fault.samples == [21]
+
+
+def test_a_memory_bank_that_is_sized_for_a_split_is_no_samples_fault(watch):
+    def train():
+        data, model = TensorDataset(torch.randn(100, 6), torch.arange(100)), network()
+        bank = torch.zeros(90, 4)
+        fit(model, DataLoader(torch.utils.data.Subset(data, range(10, 100)), 8), lambda out, at: (out - bank[at]).sum())
+
+    watched = watch(train, raises=IndexError)
+    assert (watched.fault.samples, watched.fault.suspects) == ([], [])
+    assert "index in the whole dataset, which has 100 samples, and only 90 have an entry" in watched.text
+
+
+def test_a_token_that_a_beam_search_has_made_is_not_the_prompts_fault(watch):
+    def evaluate():
+        model = nn.Sequential(nn.Embedding(30, 8), nn.Linear(8, 30))
+        fit(model, loader_of(torch.randint(30, (32,)), torch.randint(30, (32,))))
+        with torch.no_grad():
+            for (prompt,) in loader_of(torch.randint(30, (4,)), batch_size=1):
+                scores = model.eval()(prompt.repeat(3))
+                model(scores.view(-1).topk(3).indices)
+
+    fault = watch(evaluate, raises=IndexError).fault
+    assert (fault.rule, fault.samples) == ("index-out-of-range", [])

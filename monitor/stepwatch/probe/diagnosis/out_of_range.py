@@ -18,7 +18,7 @@ from stepwatch.probe.diagnosis.ownership import Blame, ownership_of
 from stepwatch.probe.diagnosis.rerun import Field, Goal, Observed, Rerun, Substitute
 from stepwatch.probe.diagnosis.scene import Scene
 from stepwatch.probe.diagnosis.tracer import Tracer
-from stepwatch.probe.diagnosis.wrong_bounds import verdict_on_the_bound
+from stepwatch.probe.diagnosis.wrong_bounds import verdict_on_sample_indices, verdict_on_the_bound
 from stepwatch.probe.guards.checks import Rejected
 from stepwatch.probe.guards.violations import Violation, fill_in
 from stepwatch.probe.stats.baseline import Span
@@ -62,13 +62,20 @@ def diagnose(scene: Scene, goal: Goal, violation: Violation, finding: Finding) -
         return finding
     field, is_the_field = _blame(finding, scene, violation, sources)
     batch = finding.batch or scene.step.batch
+    verdict = None
     if batch and of_the_batch is not None and violation.is_range:
         # Lengths would have failed in the first batch already.
         own = field.tensor if field and is_the_field and not scene.usual().batches else None
-        if verdict := verdict_on_the_bound(violation, of_the_batch, batch, own):
-            finding.blame, finding.fix = Blame(), verdict.fix
-            finding.evidence += filter(None, [verdict.evidence])
-            return finding
+        verdict = verdict_on_the_bound(violation, of_the_batch, batch, own)
+    elif field and is_the_field and violation.is_index and violation.is_range and field.tensor.dim() == 1:
+        verdict = verdict_on_sample_indices(violation, field.batch, field.name, field.tensor)
+    if verdict:
+        finding.blame, finding.fix = Blame(), verdict.fix
+        finding.evidence += filter(None, [verdict.evidence])
+        return finding
+    if is_table and not is_the_field and (is_predicted or sources is None) and _is_called_again(scene):
+        # Generated tokens are the model's own, whichever sample it was given.
+        finding.blame = finding.blame._replace(is_proved=False)
     if finding.blame and not scene.step.batches:
         finding.samples = picked_samples(scene, finding.blame.rows)
     if field and is_the_field and violation.is_range:
@@ -174,6 +181,12 @@ def _blame(
     blamed = named or (fields[0] if sources and len(sources) == 1 and fields else None)
     finding.field_name = blamed.name if blamed else None
     return blamed, named is not None
+
+
+def _is_called_again(scene: Scene) -> bool:
+    """Whether the model that failed has returned once already for this batch."""
+    callees = [call.callee() for call in scene.tape.calls if call.training is not None]
+    return bool(scene.step.batches and callees) and any(callee is callees[-1] for callee in callees[:-1])
 
 
 def _holders_by_value(field: Field, offending: Tensor) -> Blame:

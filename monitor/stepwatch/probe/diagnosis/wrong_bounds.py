@@ -1,4 +1,4 @@
-"""An index that fails because its bound is a size of the batch. That is the script's mistake, and no sample's."""
+"""An index that fails because its bound is a size of the batch or of a part of the data. No sample is to blame."""
 
 from __future__ import annotations
 
@@ -28,3 +28,15 @@ def verdict_on_the_bound(violation: Violation, indexed: Tensor, batch: Batch, fi
             "positions count from 0, so the last one is at lengths - 1",
         )
     return None
+
+
+def verdict_on_sample_indices(violation: Violation, batch: Batch, name: str, field: Tensor) -> Verdict | None:
+    """For a table with a row for each sample, such as a memory bank."""
+    indices, label, size = batch.indices() or [], batch.origin.dataset.label, int(violation.high) + 1
+    if violation.for_classes or len(indices) < 2 or field.tolist() != indices or not (label and label.length):
+        return None
+    return Verdict(
+        f"no sample is to blame: field {name} holds each sample's index in the whole dataset, which has "
+        f"{label.length:,} samples, and only {size:,} have an entry",
+        f"make the table as long as the whole dataset, and not as a Subset or a split of it: {label.length} rows",
+    )

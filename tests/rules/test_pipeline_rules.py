@@ -343,6 +343,12 @@ MISTAKES = {
         "DataLoader(",
         lambda: train(DataLoader(table(), 8, shuffle=True), before_epoch=lambda epoch: torch.manual_seed(1)),
     ),
+    "a seed after each epoch": (
+        REPEATED,
+        "the third epoch has the same order as the second",
+        "DataLoader(",
+        lambda: train(DataLoader(table(), 8, shuffle=True), epochs=3, switch=lambda model: torch.manual_seed(1)),
+    ),
     "a stream in each worker": (REPEATED, "2 workers", "Stream(", lambda: streamed(lambda worker: range(96))),
     "a shuffled stream in each worker": (
         REPEATED,

@@ -1,4 +1,4 @@
-"""The first two passes of a model over its training data, and what repeats in them."""
+"""The first three passes of a model over its training data, and what repeats in them."""
 
 from __future__ import annotations
 
@@ -17,9 +17,11 @@ from stepwatch.probe.pipeline.restarts import Beginning, count_of_updates, was_l
 from stepwatch.probe.pipeline.setups import Setup
 from stepwatch.probe.runtime import torch_compat
 from stepwatch.probe.step.live_step import LiveStep
-from stepwatch.rules.loop.pipeline_facts import Draws, RankBatches, Restart, SecondEpoch, Stream, WorkerDraws
+from stepwatch.rules.loop.pipeline_facts import Draws, NextEpoch, RankBatches, Restart, Stream, WorkerDraws
 
 OPENING_BATCHES = 4
+MOST_PASSES = 3
+"""A seed that is set after each epoch, as for an evaluation, repeats an order only in the third."""
 MOST_QUESTIONS = 8
 """To the store, for another rank's first batches."""
 
@@ -31,6 +33,7 @@ class TrainingData:
         self.first = self._latest = PassLog(setup)
         self.trained: weakref.WeakSet[Model] = weakref.WeakSet()
         self._passes, self._began_at = 1, 0
+        self._order_before: list[int] = []
         self._ran_through = self._had_a_trial = False
         self._draws: list[Draws] = []
         self._beginning: Beginning | None = None
@@ -45,9 +48,10 @@ class TrainingData:
             self._had_a_trial = True
             self.first = self._latest = PassLog(setup)
             self._passes = 1
-        elif self._passes == 2:
+        elif self._passes <= MOST_PASSES:
+            self._order_before = self._latest.order if self._latest.batches > 1 else []
             self._latest = PassLog(setup, FIRST_BATCHES)
-        return self._passes <= 2
+        return self._passes <= MOST_PASSES
 
     @property
     def wants_more(self) -> bool:
@@ -80,9 +84,9 @@ class TrainingData:
             yield from self._ask_other_rank()
 
     def _about_the_start(self, log: PassLog) -> Iterator[object]:
-        if log is not self.first and min(log.batches, self.first.batches) > 1:
-            yield SecondEpoch(log.setup.facts, self.first.order, log.order)
-        if log.setup.notes:
+        if log is not self.first and log.batches > 1:
+            yield NextEpoch(log.setup.facts, self._passes, self._order_before, log.order)
+        if log.setup.notes and self._passes <= 2:
             kept = [] if log is self.first else self._draws
             self._draws = kept + log.setup.notes.read(self._passes - 1)
             yield WorkerDraws(log.setup.facts, self._draws)

@@ -25,10 +25,11 @@ class Loader:
 
 
 @dataclass(frozen=True)
-class SecondEpoch:
-    """The first indices of one model's first two passes over a dataset."""
+class NextEpoch:
+    """The first indices of one model's second or third pass over a dataset, and of the pass before it."""
 
     loader: Loader
+    number: int
     before: Sequence[int]
     now: Sequence[int]
 

@@ -14,9 +14,9 @@ from stepwatch.rules.loop.facts import LoopFacts, LoopWarning, needed
 from stepwatch.rules.loop.pipeline_facts import (
     Draws,
     FirstBatchAgain,
+    NextEpoch,
     RankBatches,
     Restart,
-    SecondEpoch,
     Stream,
     WorkerDraws,
 )
@@ -68,7 +68,7 @@ class RepeatedData:
 
     def observe(self, facts: LoopFacts) -> Iterator[LoopWarning]:
         for fact in facts.pipeline:
-            if isinstance(fact, SecondEpoch):
+            if isinstance(fact, NextEpoch):
                 yield from self._same_order(fact)
             elif isinstance(fact, FirstBatchAgain):
                 yield from self._same_batch(fact)
@@ -81,14 +81,15 @@ class RepeatedData:
             elif isinstance(fact, Restart):
                 yield from self._after_a_resume(fact)
 
-    def _same_order(self, epochs: SecondEpoch) -> Iterator[LoopWarning]:
+    def _same_order(self, epochs: NextEpoch) -> Iterator[LoopWarning]:
         loader, count = epochs.loader, min(len(epochs.before), len(epochs.now))
         is_long = len({*epochs.now[:count]}) >= needed(LEAST_INDICES, self._patience)
         if loader.shuffles and is_long and epochs.before[:count] == epochs.now[:count]:
             self._has_one_order = not loader.has_set_epoch
             why = "set_epoch has not given it a new epoch" if loader.has_set_epoch else "it gets the same seed again"
+            now, before = ("second", "first") if epochs.number == 2 else ("third", "second")
             yield LoopWarning(
-                f"the second epoch has the same order as the first: {loader.sampler} shuffles, but {why}",
+                f"the {now} epoch has the same order as the {before}: {loader.sampler} shuffles, but {why}",
                 _SET_EPOCH if loader.has_set_epoch else _SEED_ONCE,
                 site=loader.site,
                 evidence=[f"the first {count} indices of both epochs are equal"],

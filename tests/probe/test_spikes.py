@@ -299,3 +299,13 @@ def test_a_first_reward_is_learnt_from_and_a_sentinel_is_not(watch, reward, coun
             optimizer.step()
 
     assert len(spikes(watch(train))) == count
+
+
+def test_a_long_document_under_a_summed_loss_is_no_spike(watch):
+    def train():
+        documents = [torch.randint(20, (3000 if number == 700 else 5 + number % 11,)) for number in range(800)]
+        batches = DataLoader(documents, 4, collate_fn=lambda part: (torch.cat(part)[:-1], torch.cat(part)[1:]))
+        model = nn.Sequential(nn.Embedding(20, 8), nn.Linear(8, 20))
+        fit(model, batches, nn.CrossEntropyLoss(reduction="sum"), optimizer=torch.optim.Adam(model.parameters()))
+
+    assert watch(train).incidents == []

@@ -97,6 +97,11 @@ def test_it_fires_in_time_with_its_evidence_unless_it_is_silenced(name):
 QUIET = {
     "a spike that recovers": lambda n: loss(500 if 400 <= n < 406 else 0.5),
     "a term that is added to the loss": lambda n: classifier(0.5 if n <= 300 else 40, 3 + n / 100),
+    "a task with larger targets": lambda n: (
+        loss(0.1) | {"gradient_norm": 0.25}
+        if n <= 300
+        else loss(2600) | {"gradient_norm": 150 * 1.2 ** min(n - 300, 16)}
+    ),
     "a loss that crosses zero": lambda n: loss(math.sin(n / 40)),
     "NaN in the history": lambda n: loss(math.nan if n % 7 == 0 else 1 / n),
     "a range test": lambda n: (

@@ -141,6 +141,8 @@ class SpikeDetector:
         is_first = len(episode.heights) == 1
         if leap is None or not (outlier or is_calm or (is_first and self._known_in(step.batch))):
             return False
+        if not outlier and self._is_only_a_longer_sum(check, leap):
+            return False
         finding = Finding(RULE, str(leap), _MEND_THE_DATA, site=check.site, spike=leap.record)
         if not self._blame(finding, check, leap, outlier):
             return False
@@ -159,6 +161,14 @@ class SpikeDetector:
         policy.note_trouble(Trouble(incident, step, finding, is_a_spike=True))
         self._context.reports.claims.board.put("spike", str(step.number).encode())
         return True
+
+    def _is_only_a_longer_sum(self, check: Check, leap: Leap) -> bool:
+        """A cross-entropy that is summed over its targets grows with the batch. A mean begins near log(classes)."""
+        labels, batch, usual = check.step.labels, check.step.batch, self._reference and self._reference.batch
+        if not (labels and labels.classes and batch and usual and batch.nbytes > usual.nbytes):
+            return False
+        is_summed = self._loss.start > 3 * math.log(labels.classes) and not check.step.target_weights
+        return is_summed and leap.value * usual.nbytes / batch.nbytes <= leap.level.bar
 
     def _blame(self, finding: Finding, check: Check, leap: Leap, outlier: Outlier | None) -> bool:
         """Whether the data is the cause."""

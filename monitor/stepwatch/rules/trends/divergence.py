@@ -25,7 +25,7 @@ START_VALUES = 15
 LARGEST_FIRST_RATE = 2e-5
 LOWEST_SOUND_LOSS = -1e7
 """A likelihood or a reward falls far below 0 when all is well."""
-_LOSS = "the loss"
+_LOSS, _NORM = "the loss", "the gradient norm"
 
 
 _Series = tuple[str, float, float, float, bool]
@@ -60,7 +60,7 @@ class Divergence:
         self._open: tuple[str, float, int] | None = None
         self._sound_logits = 0.0
         """The largest logit when the loss was last no higher than at the start."""
-        self._latest_loss, self._leapt_to = math.inf, 0.0
+        self._latest_loss, self._leapt_to, self._norm_at_the_leap = math.inf, 0.0, 0.0
 
     def observe(self, step: Step) -> Condition | None:
         if step.phase != "train" or self._range_test.includes(step):
@@ -72,6 +72,9 @@ class Divergence:
             began = self._began.get(subject) or self._note_start(subject, value)
             if subject == _LOSS:
                 self._follow_the_loss(value, began, step)
+            # A new task with larger targets has larger gradients too.
+            is_rescaled = subject == _NORM and self._latest_loss <= 2 * self._leapt_to and not self._open
+            began = max(began, self._norm_at_the_leap) if is_rescaled else began
             bar = math.log(max(floor, times_the_start * began) * self._patience)
             is_open = self._open is not None and self._open[0] == subject
             for window in self._trends.add(subject, step.step, math.log(value), -math.inf if is_open else bar):
@@ -97,7 +100,7 @@ class Divergence:
             self._leapt_to = 0.0
             self._sound_logits = step.output.magnitude if step.output else self._sound_logits
         elif self._latest_loss <= began and loss > 10 * self._latest_loss:
-            self._leapt_to = loss
+            self._leapt_to, self._norm_at_the_leap = loss, step.gradient_norm or 0.0
         self._latest_loss = loss
 
     def _has_only_leapt(self, window: Window, step: Step) -> bool:
@@ -137,7 +140,7 @@ def _series(step: Step) -> Iterator[_Series]:
             size = -step.loss if step.loss < LOWEST_SOUND_LOSS else step.loss
             yield _LOSS, size, 10 if step.epoch else 1000, 50, True
     if step.gradient_norm is not None:
-        yield "the gradient norm", step.gradient_norm, 1000, 1000, True
+        yield _NORM, step.gradient_norm, 1000, 1000, True
     if classes and step.output:
         yield "the largest logit", step.output.magnitude, 300, 100, True
     if step.attention_score is not None:

@@ -143,3 +143,35 @@ def test_bad_data_is_not_put_down_to_an_earlier_nan(watch, error):
     first, second = watch(lambda: fit(network(), DataLoader(Files(features, labels), 8)), raises=error).incidents
     assert (first.samples, second.samples, second.caused_by) == ([10], [50], None)
     assert "earlier" not in second.fix
+
+
+def test_clients_that_each_load_the_weights_have_their_own_baselines(watch):
+    def train():
+        model = network()
+        optimizer, start = torch.optim.SGD(model.parameters(), 0.05), copy.deepcopy(model.state_dict())
+        for client in range(4):
+            model.load_state_dict(start)
+            features, labels = torch.randn(320, 6), torch.arange(320) % 2 + client % 2 * 2
+            for _ in range(5):
+                fit(model, loader_of(features, labels, batch_size=16), optimizer=optimizer)
+
+    watched = watch(train)
+    assert watched.incidents == []
+    assert len({step.feed for step in watched.steps()}) == 4
+
+
+def test_infinite_weights_with_a_finite_loss_are_not_a_second_fault(watch):
+    def train():
+        model, (features, labels) = network(), classification()
+
+        def with_an_infinite_gradient(_, inputs, output):
+            if inputs[0][0, 0] == features[16, 0]:
+                return output + (model[0].bias[0] - model[0].bias[0].detach()).sqrt()
+            return None
+
+        model[0].register_forward_hook(with_an_infinite_gradient)
+        return fit(model, loader_of(features, labels))
+
+    watched = watch(train)
+    assert watched.result[0].bias.isinf().any() and watched.steps()[-1].loss < 10
+    assert [incident.rule for incident in watched.incidents] == ["nonfinite-gradient"]

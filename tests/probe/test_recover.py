@@ -204,3 +204,38 @@ def test_a_nan_that_the_steps_are_given_rolls_no_weights_back(watch):
 
     watched = watch(train, on_fault="recover")
     assert (watched.fault.rule, actions(watched), is_finite(watched.result)) == ("nonfinite-input", [], True)
+
+
+def test_a_rollback_does_not_undo_the_scripts_own_loading_of_weights(watch):
+    def sweep():
+        model = regressor()
+        start = copy.deepcopy(model.state_dict())
+
+        def before_step(step, optimizer):
+            if step == 120:
+                model.load_state_dict(start)
+            if step == 122:
+                optimizer.state[model[0].weight]["exp_avg"][0] = math.nan
+
+        regress(model, loader_of(*readings()), before_step=before_step)
+
+    (rollback,) = (action for each in watch(sweep, on_fault="recover").incidents for action in each.actions[-1:])
+    assert rollback.text.endswith("back to the beginning of step 120")
+
+
+def test_a_bad_sample_does_not_take_its_namesake_in_another_dataset_with_it(watch):
+    (x, y), seen = classification(), []
+    spoilt = x.clone()
+    spoilt[20] = math.nan
+
+    def train():
+        model, source, target = network(), loader_of(spoilt, y), loader_of(x, y)
+        for _ in range(2):
+            fit(model, source)
+            seen.clear()
+            for batch in target:
+                fit(model, [batch])
+                seen.append(batch[0])
+
+    assert watch(train, on_fault="recover").fault.occurrences == 1
+    assert torch.equal(torch.cat(seen), x)

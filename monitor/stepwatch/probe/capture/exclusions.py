@@ -39,6 +39,9 @@ class _Dataset:
     """One for each section of the list."""
     feeds: deque[Feed] = field(default_factory=lambda: deque(maxlen=8))
     has_trained: bool = False
+    found: set[int] = field(default_factory=set)
+    """The samples that were added because they failed in this very dataset."""
+    get: Callable[[], object] = lambda: None
 
     @property
     def trains(self) -> bool:
@@ -88,13 +91,15 @@ class Exclusions:
         """
         if (label := batch.origin.dataset.label) is None or label.length is None:
             return []
-        known = self._added.get((phase, label), set())
+        known, base = self._added.get((phase, label), set()), datasets.beneath(batch.dataset)
+        samples = [*samples]
+        if base is not None and phase == "train":
+            own = self._dataset(base, label)
+            own.found.update(samples)
+            own.has_trained = True
         if not (new := [sample for sample in dict.fromkeys(samples) if sample not in known]):
             return []
         self._added[phase, label], self.is_active = known | {*new}, True
-        base = datasets.beneath(batch.dataset)
-        if base is not None and phase == "train":
-            self._dataset(base, label).has_trained = True
         if self._list_file and self._capture != "none":
             is_named = self._capture == "full" and base is not None
             names = [sample_names.name_of(base, sample, of_labels=False) if is_named else None for sample in new]
@@ -141,7 +146,7 @@ class Exclusions:
         groups = [each.indices for each in self._applicable(dataset, iteration, seems_to_evaluate)]
         for (phase, label), added in [*self._added.items()]:
             if label == dataset.label and self._applies(phase, True, dataset, iteration, seems_to_evaluate):
-                groups.append(added)
+                groups.append(added - self._found_in_twins(dataset))
         self._has_odd_keys |= any(groups) and datasets.whole_numbers(keys) is None
 
         def is_out(key: int) -> bool:
@@ -204,8 +209,14 @@ class Exclusions:
         if key not in self._datasets:
             if len(self._datasets) >= _MOST_DATASETS:
                 del self._datasets[next(iter(self._datasets))]
-            self._datasets[key] = _Dataset(label, [resolve(section, base, label) for section in self._sections])
+            resolved = [resolve(section, base, label) for section in self._sections]
+            self._datasets[key] = _Dataset(label, resolved, get=datasets.Reference(base).get)
         return self._datasets[key]
+
+    def _found_in_twins(self, dataset: _Dataset) -> set[int]:
+        """Another dataset may have its class and length. One that the script has dropped may have been built anew."""
+        alike = [each for each in [*self._datasets.values()] if each.label == dataset.label and dataset.trains]
+        return {sample for each in alike if each.get() is not None for sample in each.found} - dataset.found
 
     def _applicable(self, dataset: _Dataset, iteration: Iteration, seems_to_evaluate: bool) -> list[Resolved]:
         return [

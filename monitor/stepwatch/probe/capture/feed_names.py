@@ -25,6 +25,7 @@ class _Turn(NamedTuple):
     loader: Owner
     whole: int | None
     """The id of the dataset that it reads a Subset of."""
+    loads: int
 
 
 @dataclass
@@ -42,6 +43,11 @@ class FeedNames:
         self._turn_of: dict[int, _Turn] = {}
         self._evaluated: dict[object, list[_Evaluated]] = {}
         self._numbers = itertools.count(1)
+        self._loads = 0
+
+    def note_weights_loaded(self) -> None:
+        """A new loader after that is another client's, fold's or stage's."""
+        self._loads += 1
 
     def of(self, feed: Feed, dataset: Any, place: FetchPlace, loader: Owner | None, steps: int) -> tuple[str, str]:
         """Its names in training and in evaluation. Both are steady across loaders that are built for each epoch."""
@@ -60,8 +66,10 @@ class FeedNames:
         whole = id(dataset.dataset) if isinstance(dataset, Subset) else None
         # A client's loader may be gone by the time of the next one. One that is built for each epoch has had one pass.
         follows_a_client = turns and whole and turns[-1].whole == whole and turns[-1].feed.training_passes > 1
-        if turns and (turns[-1].number >= _MOST_COMPARED or follows_a_client):
+        if turns and (turns[-1].number >= _MOST_COMPARED or follows_a_client or turns[-1].loads != self._loads):
             number = turns[-1].number + 1
+        elif turns and self._loads and turns[-1].loader() is None:
+            number = turns[-1].number
         else:
             for gone in [turn for turn in turns if turn.loader() is None]:
                 turns.remove(gone)
@@ -73,7 +81,7 @@ class FeedNames:
             )
             taken = {other.number for other in others} if take_turns else ()
             number = next(number for number in itertools.count() if number not in taken)
-        turns.append(turn := _Turn(number, feed, loader, whole))
+        turns.append(turn := _Turn(number, feed, loader, whole, self._loads))
         self._turn_of[id(feed)] = turn
         return number
 

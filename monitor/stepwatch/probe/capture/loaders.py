@@ -67,6 +67,9 @@ class Loaders:
     def name_fields(self, naming: Naming | None) -> None:
         self._naming = naming
 
+    def note_weights_loaded(self) -> None:
+        self._names.note_weights_loaded()
+
     def inputs_as_batch(self, value: object) -> Batch:
         return Batch(value, budget=self._budget, naming=self._naming)
 

@@ -82,6 +82,9 @@ class GoodStates:
         apart = self._copy_seconds / (TIME_BUDGET * max(update_seconds, 1e-6)) if then else 0
         return max(LEAST_UPDATES_APART, math.ceil(apart))
 
+    def clear(self) -> None:
+        self._copies = []
+
     def age_of_best(self, harm_seen_at: int) -> int | None:
         """How many newer copies there are than the best one to go back to. None if there is none."""
         steps = [each.step for each in reversed(self._copies)] if self._job == self._models.job else []

@@ -241,6 +241,7 @@ class NonfiniteDetector:
         self._known.note(incident, lasts=not skipped)
         if not skipped:
             suspect.note_ruined(self._known)
+            suspect.note_applied(self._known)
         elif not has_update:
             step.restore_buffers()
         if not ending:

@@ -9,7 +9,7 @@ from typing import Any
 from stepwatch.probe.capture.exclusions import Exclusions
 from stepwatch.probe.distributed.ballots import Ballots
 from stepwatch.probe.faults.context import FaultContext
-from stepwatch.probe.faults.good_states import GoodStates
+from stepwatch.probe.faults.good_states import LEAST_UPDATES_APART, GoodStates
 from stepwatch.probe.faults.on_fault import Trouble
 from stepwatch.probe.faults.spikes import SpikeDetector
 from stepwatch.probe.step.live_step import LiveStep
@@ -40,6 +40,7 @@ class Recovery:
         self._context, self._policy, self._spikes, self._exclusions = context, context.policy, spikes, exclusions
         self._states, self._ballots = GoodStates(context.models), Ballots(context.reports.claims.board)
         self._tick, self._updates, self._copy_due_at = -1, 0, 0
+        self._loads, self._loaded_at = 0, -LEAST_UPDATES_APART
         self._wish: tuple[Remedy, Trouble, str] | None = None
         """With the reason, if it is to give up. Among ranks it waits for a vote."""
         self._unexplained: list[int] = []
@@ -56,6 +57,7 @@ class Recovery:
         backwards, self._tick = min(tick - self._tick, tick), tick
         self._updates += 1
         self._samples_seen += backwards * _size(step)
+        is_new_start = self._context.models.loads != self._loads and self._follow_a_load()
         if not policy.troubles:
             self._unexplained.clear()
         for trouble in policy.take_troubles():
@@ -65,11 +67,20 @@ class Recovery:
             remedy, is_settled = self._vote(remedy, step), self._ballots.is_settled
         if remedy:
             self._take(remedy, step, scaler)
-        elif self._updates >= self._copy_due_at and is_settled and not policy.is_dropping:
+        elif (is_new_start or (self._updates >= self._copy_due_at and is_settled)) and not policy.is_dropping:
             self._copy(step, scaler)
         # The update that it was about has been made.
         if self._wish and self._wish[0] is Remedy.DROP:
             self._wish = None
+
+    def _follow_a_load(self) -> bool:
+        """Whether the copies are void: a rollback must not undo the script's own loading of weights, as in a sweep."""
+        # Loads in quick succession are part of the method, as in meta-learning. Among ranks, only one may load.
+        is_new_start = self._updates - self._loaded_at >= LEAST_UPDATES_APART and not self._policy.agreement.has_ranks
+        self._loads, self._loaded_at = self._context.models.loads, self._updates
+        if is_new_start:
+            self._states.clear()
+        return is_new_start
 
     def _consider(self, trouble: Trouble, step: LiveStep) -> None:
         finding, harm_seen_at = trouble.finding, trouble.harm_seen_at

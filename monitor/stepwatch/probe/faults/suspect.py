@@ -57,6 +57,11 @@ class Suspect:
         for model, path in self.ruined:
             known.add_ruined_buffer(model, path)
 
+    def note_applied(self, known: KnownFaults) -> None:
+        """An infinite weight can leave the next loss finite. No scan should then take it for news."""
+        for position in self.check.gradients.suspicious() if self.check.gradients and self.bad_gradients else ():
+            known.add_ruined(f"parameter {id(self.check.parameters[position])}", self.check.parameters[position])
+
     def undiagnosed(self) -> Diagnosis:
         symptom = self.symptom()
         return Diagnosis(Finding(symptom.rule, symptom.text, site=symptom.site))

@@ -29,9 +29,14 @@ def hook_saving(patches: Patches, threads: Threads, on_saved: OnSaved) -> None:
     def by_safetensors(_: None, /, tensors: object, filename: object, *args: object, **kwargs: object) -> None:
         threads.aside("noting a checkpoint", note, tensors, filename)
 
+    def loaded(_: object, module: torch.nn.Module, /, *args: object, **kwargs: object) -> None:
+        if (probe := threads.here.probe) and not probe.state.rerunning and probe.models.note_loaded(module):
+            threads.shared.loaders.note_weights_loaded()
+
     def hook_safetensors(module: ModuleType) -> None:
         patches.after(module, "save_file", by_safetensors)
 
     patches.after(torch, "save", by_torch)
+    patches.after(torch.nn.Module, "load_state_dict", loaded)
     patches.after(torch.optim.Optimizer, "load_state_dict", lambda _, optimizer, /, *a, **k: note_loaded(optimizer))
     patches.once_imported("safetensors.torch", hook_safetensors)

@@ -322,3 +322,17 @@ def test_a_token_that_a_beam_search_has_made_is_not_the_prompts_fault(watch):
 
     fault = watch(evaluate, raises=IndexError).fault
     assert (fault.rule, fault.samples) == ("index-out-of-range", [])
+
+
+@pytest.mark.parametrize("rows_of", [lambda boxes: (boxes[n] for n in range(len(boxes))), iter])
+def test_the_row_that_a_hand_written_loop_has_come_to_is_a_suspect(watch, rows_of):
+    def loss_of(output, boxes):
+        grid = torch.zeros_like(output)
+        for n, box in enumerate(rows_of(boxes.float())):
+            grid[n, int(box[0] * 4)] = 1
+        return F.mse_loss(output, grid)
+
+    boxes = torch.rand(32, 2) * 0.99
+    boxes[23, 0] = 1
+    fault = watch(lambda: fit(network(), loader_of(torch.randn(32, 6), boxes), loss_of), raises=IndexError).fault
+    assert (fault.samples, fault.suspects[:1]) == ([], [23])

@@ -231,7 +231,8 @@ def _stray(clues: Clues) -> Verdict:
     if earlier.count and math.isfinite(earlier.low) and earlier.high < clues.size:
         span = f"{number(earlier.low)}..{number(earlier.high)}"
         evidence = f"it looks like a stray label: {earlier.count:,} earlier labels were all in {span}"
-    return Verdict(evidence, f"correct or drop that sample, or widen the output if {value} is a real class")
+    sample = "that sample" if clues.field_name else "the sample with this label"
+    return Verdict(evidence, f"correct or drop {sample}, or widen the output if {value} is a real class")
 
 
 def overlong_rows(tokens: Tensor, limit: int) -> list[int]:

@@ -19,13 +19,14 @@ from stepwatch.probe.diagnosis.experiments import (
     owners_of_rows,
 )
 from stepwatch.probe.diagnosis.finding import Finding
-from stepwatch.probe.diagnosis.manual_indexing import picked_samples
+from stepwatch.probe.diagnosis.manual_indexing import picked_samples, row_in_turn
 from stepwatch.probe.diagnosis.odd_batches import (
     blame_a_missing_field,
     blame_the_dtype,
     blame_the_only_sample,
     blame_the_size,
 )
+from stepwatch.probe.diagnosis.ownership import ownership_of
 from stepwatch.probe.diagnosis.rerun import Field, Goal, Observed, Outcome, Rerun
 from stepwatch.probe.diagnosis.scene import Scene
 from stepwatch.probe.diagnosis.soundness import clear_sound_samples
@@ -49,6 +50,8 @@ def blame_samples(finding: Finding, scene: Scene, goal: Goal) -> None:
         blame_a_missing_field(finding, scene.step.batches[0])
     if not finding.blame:
         _suspect_the_nonfinite(finding, scene)
+    if not finding.blame and scene.step.batches and goal.calls and goal.calls[-1].training is None:
+        _suspect_the_row_in_turn(finding, scene, scene.step.batches[0])
     if not finding.blame and scene.step.batches and scene.step.phase != "train":
         _suspect_new_labels(finding, scene.step.batches[0], scene.usual_in_training())
     if not (finding.blame or goal.calls or scene.step.batches) and scene.step.phase != "train":
@@ -112,6 +115,18 @@ def _suspect_the_nonfinite(finding: Finding, scene: Scene) -> None:
     if holders and are_few(holders.positions, field.batch):
         finding.batch, finding.field_name, finding.blame = field.batch, field.name, holders._replace(is_proved=False)
         finding.evidence.append(f"batch field {field.name} holds NaN or Inf, which may have caused this error")
+
+
+def _suspect_the_row_in_turn(finding: Finding, scene: Scene, batch: Batch) -> None:
+    """Numbers that the script takes out of its tensors cannot be followed, so no experiment can prove it."""
+    row, lines = row_in_turn(scene, batch), [call.site for call in scene.tape.calls if call.results is not None]
+    # The line must have worked for other samples, and be inside the loop.
+    if finding.fix or not row or lines.count(finding.site) < row:
+        return
+    ownership = ownership_of(batch)
+    if ownership.rows is not None and len(ownership.rows) == batch.size:
+        finding.batch, finding.blame = batch, ownership.blame([int(ownership.rows[row])], is_proved=False)
+        finding.evidence.append(f"a loop over the batch's rows had come to row {row}")
 
 
 def _suspect_new_labels(finding: Finding, batch: Batch, trained: Usual) -> None:

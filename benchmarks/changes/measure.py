@@ -20,7 +20,9 @@ from stepwatch.cli.commands import app
 from stepwatch.client import Client
 from stepwatch.home.paths import Home
 
-UNCHANGED = Change("none", "nothing", "settings: the same\n\nsource: no recorded file differs\n\nthe runs agree")
+UNCHANGED = Change(
+    "none", "nothing", "settings: no recorded setting differs\n\nsource: no recorded file differs\n\nthe runs agree"
+)
 
 
 def write(folder, files, change):

@@ -255,7 +255,12 @@ def test_any_settings_become_a_flat_table_of_plain_values():
     values.stages, values.marks = [{"epochs": 1}], collections.Counter([30, 60])
     assert flatten("a", values) == {
         **{"a.nested.paths": "[a, b]", "a.nested.mode": "FAST", "a.big": "int", "a.limit": "inf", "a.rate": 0.5},
-        **{"a.many": "99 items", "a.thing": "Touchy", "a.loop._target_": "Linear", "a.stages.0.epochs": 1},
+        **{
+            "a.many": "99 items (checksum ad8a)",
+            "a.thing": "Touchy",
+            "a.loop._target_": "Linear",
+            "a.stages.0.epochs": 1,
+        },
         "a.marks": "[30, 60]",
     }
     loop["loop"] = loop
@@ -282,3 +287,40 @@ def test_arguments_are_read_where_no_parser_was_seen():
 )
 def test_a_runs_length_is_known_only_from_settings_that_agree(config, steps):
     assert planned_steps(config) == steps
+
+
+EDITING = """
+import os, pathlib, sys, torch, typer
+import net
+
+def main(config: str, rate: float = 0.1, password: str = typer.Option("", "--password", "-p")):
+    with open("fixed.yaml") as file, open("written.yaml", "w") as written:
+        written.write(file.read() + str(os.getpid()))
+    for name in ("net.py", "fixed.yaml", config):
+        pathlib.Path(name).write_text(pathlib.Path(name).read_text() + "# edited while the data loads\\n")
+    os.chdir("configs")
+    model = net.build()
+    for _ in range(3):
+        model(torch.ones(4)).sum().backward()
+
+typer.run(main)
+"""
+
+
+@pytest.mark.fresh_python
+def test_files_are_recorded_as_the_script_read_them_and_a_command_with_its_defaults(project):
+    project.write("train.py", EDITING)
+    project.write("fixed.yaml", "depth: 2\n")
+    project.write("configs/base.json", "{}\n")
+    for _ in range(2):
+        project.stepwatch("run", "train.py", "configs/base.json", "-p", "hunter2-short")
+    found = command(project, "diff", "--json")
+    changes = {each["path"]: [line for line in each["lines"] if "edited" in line] for each in found["sources"]}
+    assert changes == {n: ["+# edited while the data loads"] for n in ("configs/base.json", "fixed.yaml", "net.py")}
+    assert found["first"]["run"]["config"]["args.rate"] == 0.1
+    assert "hunter2" not in json.dumps(project.runs())
+
+
+def test_a_change_in_a_long_list_shows():
+    weights = [1.0] * 20
+    assert flatten("weights", weights) == flatten("weights", [*weights]) != flatten("weights", [*weights[1:], 2.0])

@@ -109,6 +109,18 @@ def test_a_message_loses_its_secrets(message, shown):
         'os.environ.get("DB_PASSWORD", "hunter2-x")',
         'os.getenv("WANDB_API_KEY") or "hunter2-x"',
         "# password: hunter2-x",
+        'HF_TOKEN_WRITE = "hunter2-x"',
+        'DB_PASSWORD_PROD = "hunter2"',
+        'API_KEYS = [\n    "hunter2Ab3dE9fGh1jKlMn0pQ",\n]',
+        'TEAM_TOKEN_BOB = "hunter2abcdefghijklmnop"',
+        'os.system("wandb login hunter2a03b4c5d6e7f8091a2b3c4d5e6f708192")',
+        'connect("host=db user=me password=hunter2-x dbname=x")',
+        'Client("AccountName=me;AccountKey=hunter2x==;EndpointSuffix=core")',
+        'requests.get(url, auth=("me", "hunter2-x"))',
+        'smtp.login("me@example.org", "hunter2-x")',
+        'USER, PASSWORD = "me", "hunter2-x"',
+        'url = "postgresql://me:hunter2/x@db/x"',
+        'url = "https://api.telegram.org/bot123456789:AAhunter2aaaaaaaaaaaaaaaaaaaaaaaaaa/sendMessage"',
         'login("known-hunter2")',
         "pem = '''-----BEGIN PRIVATE KEY-----\nMIIEvQhunter2IBADANBgkq\n-----END PRIVATE KEY-----'''",
     ],
@@ -118,16 +130,45 @@ def test_a_secret_is_taken_out_of_a_whole_file_which_keeps_its_lines(code):
     assert "hunter2" not in masked and masked.count("\n") == code.count("\n")
 
 
+@pytest.mark.parametrize(
+    "entry",
+    [
+        "password = ab;hunter2",
+        "passphrase: correct hunter2 battery",
+        "api_key: >-\n  hunter2",
+        "credentials:\n  mlflow: hunter2\n\n  more:\n    - hunter2",
+        '"auth": {\n  "me": "hunter2"\n},',
+        '"password":\n  "hunter2",',
+        '[credentials]\nmlflow = "hunter2"\n[training]',
+    ],
+)
+def test_a_configuration_file_loses_whole_values_and_sections(entry):
+    masked = redaction.mask_file(f"rate: 0.1\n{entry}\nepochs: 3\n", [], is_code=False)
+    assert "hunter2" not in masked and masked.count("\n") == entry.count("\n") + 3
+    assert masked.startswith("rate: 0.1\n") and masked.endswith("\nepochs: 3\n")
+
+
+@pytest.mark.parametrize("words", [["-p", "hunter2"], ["-phunter2"], ["-p=hunter2"]])
+def test_the_script_shows_which_short_option_is_a_secret(words):
+    source = 'option("--password", "-p")\noption("-n", "--name")'
+    secrets = redaction.behind_short_options(words := [*words, "-n", "baseline"], [source])
+    assert redaction.without_words(words, secrets) == [word.replace("hunter2", "REDACTED") for word in words]
+
+
 def test_ordinary_code_and_settings_are_left_whole():
     code = (
         'token = tokens[0]\npad_token = "<pad>"\nkey = "image"\nadd_argument("--token", "--access-token", help="yours")'
     )
+    code += '\nWav2Vec2ForSequenceClassification(token_type="bert", password_file="pw")\nf"password={password}"'
+    code += '\nload("http://host:8080/models/a@v1", "cache/a03b4c5d6e7f8091a2b3c4d5e6f708192a/w.pt")'
     assert redaction.mask_file(code, [], is_code=True) == code
+    config = "tokenizer:\n  pad_token: PAD\n  max_tokens: 512\nuse_auth: true # if private\n[token_mixer]\ndepth = 2"
+    assert redaction.mask_file(config, [], is_code=False) == config
     settings = {"args.max_tokens": 512, "args.key": "image", "trainer.hub_token": None, "args.use_auth": True}
-    assert redaction.mask_settings(settings, None)[0] == settings
+    assert redaction.mask_settings(settings, [])[0] == settings
 
 
 def test_a_secret_setting_is_hidden_wherever_else_it_stands():
     settings = {"hydra.credentials.value": "hunter2-x", "hydra.note": "use hunter2-x", "args.db": "pg://a:pw@host"}
-    masked = redaction.mask_settings(settings, None)[0]
+    masked = redaction.mask_settings(settings, [])[0]
     assert [*masked.values()] == ["REDACTED", "use REDACTED", "pg://a:REDACTED@host"]

@@ -67,7 +67,7 @@ def _lines(found: Difference, finals: Sequence[dict[str, float]]) -> Iterator[st
     if unknown := [side.run.id[:8] for side in (found.first, found.second) if not side.run.config]:
         yield f"\nsettings and source: none are recorded for {' or '.join(unknown)}"
     else:
-        yield "\nsettings:" + " the same" * (not found.settings)
+        yield "\nsettings:" + " no recorded setting differs" * (not found.settings)
         yield from (f"  {differences.setting_text(change)}" for change in found.settings)
         yield "\nsource:" + " no recorded file differs" * (not found.sources)
     for change in found.sources:

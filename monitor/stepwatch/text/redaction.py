@@ -1,4 +1,4 @@
-"""Finds the secrets in a script's arguments, environment, source and messages, so that they are never stored.
+"""Takes the secrets out of a script's arguments, environment, source and messages, so that they are never stored.
 
 An argument that is hidden by mistake changes what a replay runs, so `--max-tokens 512` and `--key image` must stay.
 A replay has an environment of its own, so a variable is kept only if its value is known to be harmless.
@@ -6,48 +6,26 @@ A replay has an environment of its own, so a variable is kept only if its value 
 
 from __future__ import annotations
 
-import functools
 import itertools
+import math
 import os
 import re
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-PLACEHOLDER = "REDACTED"
-SHORTEST_SCRUBBED = 6
-"""A shorter secret would match ordinary words and numbers."""
+from stepwatch.text.secret_patterns import (
+    RANDOM_LOOKING,
+    SHAPES,
+    SHORTEST_SCRUBBED,
+    beginnings_of,
+    find_spans,
+    is_secret,
+    names_a_secret,
+)
 
-_PASSWORD = re.compile(r"(passw(or)?d|passphrase|passcode|(^|_|ssh|db|pg|smtp|sudo|store|key)(pass|pwd|pw))$")
-_SECRET = re.compile(
-    r"(token|secret|(^|_)(credentials?|auth|authorization|bearer|cookie|dsn|pat)|webhook(_url)?"
-    r"|(api|access|secret|private|license|account|auth|app|wandb|comet|openai|hf|sas)_?key(_id)?)$"
-)
-_TOKEN_OF_A_VOCABULARY = re.compile(
-    r"(^|_)(pad|padding|eos|bos|eot|unk|mask|sep|cls|start|end|stop|special|class|image|placeholder|initializer"
-    r"|instance|modifier|blank|think|max|min|num|n|per|next|first|last|new)_?token$"
-)
-_NO_SECRET = re.compile(r"|true|false|none|null|yes|no|\$\{?[\w.:]+\}?", re.I)
-_FILE = re.compile(r".*\.(json|ya?ml|toml|txt|pem|env|py)")
-_RANDOM_LOOKING = re.compile(r"(?=.*\d)(?=.*[a-zA-Z])[\w+=-]{20,}")
-_SHAPES = re.compile(
-    r"(?<![\w/-])(?P<key>hf_[A-Za-z0-9]{16,}|sk-(?=[\w-]*[A-Z0-9]{2})[\w-]{20,}|gh[pousr]_\w{20,}|github_pat_\w{20,}"
-    r"|glpat-[\w-]{16,}|xox[a-z]-[\w-]{10,}|A[KS]IA[A-Z0-9]{16}|AIza[\w-]{30,}|whsec_[\w+/=]{16,}|wandb_v1_\w{20,}"
-    r"|eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]+)"
-    r"|://[^\s/:@]*:(?P<password>[^\s/]+)@"
-    r"|https?://(?P<user>[^\s/:@]{16,})@"
-    r"|://[^\s/]*(?:hooks\.slack\.com|/api/webhooks|/bot/v2/hook|/hooks?|/webhooks?(?:b2)?)/(?P<path>[^\s'\"]+)"
-    r"|://[^\s/]*/open-apis/bot/v2/hook/(?P<bot>[^\s'\"]+)"
-    r"|[?&](?i:[\w-]*(?:key|sig|sign|signature|token|secret|password|credential))=(?P<query>[^\s&'\"]+)"
-    r"|(?i:bearer) +(?P<bearer>[\w.+/=~-]{8,})"
-    r"|(?i:authorization['\"]?[:=] *['\"]?[a-z]+) +(?P<credentials>[\w.+/=~-]{8,})"
-)
+PLACEHOLDER = "REDACTED"
 _ASSIGNMENT = re.compile(r"([-+]{0,2}[A-Za-z_][\w.-]*)=(.*)", re.S)
-# Within a shell's command, JSON or code.
-_EMBEDDED = re.compile(
-    r"""(?<![\w.-])(?=(?:(--[\w.-]+)\s+(?!-)|([\w.-]+)["']?\]?\s*[=:]\s*)(?:"([^"]*)"|'([^']*)'|"""
-    r"""(?P<bare>[^\s"',;&)}]+)))"""
-)
 # A quoted value that its name does not stand right before: a default, or one after an annotation or a line break.
 _FURTHER_ON = re.compile(
     r"""(?:\(\s*(?:["']-\w["'],\s*)?["']([\w.-]{2,80})["']\s*(?:,|\)\s*or|,[^()]{,200}?default\s*=)"""
@@ -55,8 +33,11 @@ _FURTHER_ON = re.compile(
     r"""\s*[rbf]?(?:\"\"\"([^"]+)|"(?!-)([^"\n]+)"|'(?!-)([^'\n]+)')"""
 )
 _MAY_NAME_A_SECRET = re.compile(r"pass|pw|token|secret|cred|auth|bearer|cookie|dsn|pat(?![a-z])|hook|key|sig", re.I)
+# Letters and digits in turns, as in a key. One in a path is a hash.
+_KEY_LIKE = re.compile(r"(?<![\w/\\.])(?=(?:[A-Za-z]*\d+[A-Za-z]){3})[A-Za-z0-9]{24,}(?![\w/\\(])")
+_ENTRY = re.compile(r"""(\s*)(?:\[+([\w. -]+)\]+|(?:- +)?(?:["']?([\w.-]+)["']?\s*[=:]\s*)?(.*?))\s*""")
+_OPTION_WITH_A_LETTER = re.compile(r"""["'](-\w|--[\w-]+)["'],\s*["'](-\w|--[\w-]+)["']""")
 _PRIVATE_KEY = re.compile(r"-----BEGIN [A-Z ]*PRIVATE KEY-----(.*?)-----END", re.S)
-_WORD = re.compile(r"[a-z]{,12}")
 _URL = re.compile(r"https?://[^\s'\"]+")
 
 # Too weak to hide an argument, but enough to distrust a number.
@@ -83,66 +64,108 @@ def redact(words: Sequence[str], environment: Mapping[str, str] | None = None) -
     result, known = Redacted([], []), _secret_values(environment or {})
     for before, word in zip(("", *words), words, strict=False):
         assignment = _ASSIGNMENT.fullmatch(word)
-        if before.startswith("-") and "=" not in before and not word.startswith("--") and _is_secret(before, word):
+        if before.startswith("-") and "=" not in before and not word.startswith("--") and is_secret(before, word):
             spans = [(0, len(word))]
-        elif assignment and _is_secret(*assignment.groups()):
+        elif assignment and is_secret(*assignment.groups()):
             spans = [assignment.span(2)]
         else:
-            spans = _spans(word, () if _is_absolute_path(word) else known)
+            spans = find_spans(word, () if _is_absolute_path(word) else known)
         result.secrets.extend(word[start:end] for start, end in spans)
         result.words.append(_without(word, spans))
     return result
 
 
+def behind_short_options(words: Sequence[str], sources: Iterable[str]) -> list[str]:
+    """The secrets in a command that only the script shows to be such, as `-p VALUE` after `"-p", "--password"`."""
+    pairs = (sorted(pair, key=len) for text in sources for pair in _OPTION_WITH_A_LETTER.findall(text))
+    return [
+        value
+        for short, long in pairs
+        for word, following in zip(words, [*words[1:], ""], strict=False)
+        if len(short) == 2 and word.startswith(short) and is_secret(long, value := word[2:].lstrip("=") or following)
+    ]
+
+
 def without_words(words: Sequence[str], secrets: Sequence[str]) -> list[str]:
     """A command without the `secrets` that are the values of its options, as in `-p VALUE` or `--db=VALUE`."""
-    parts = [word.partition("=") if word.startswith("-") and "=" in word else ("", "", word) for word in words]
-    return [name + sign + (PLACEHOLDER if value in secrets else value) for name, sign, value in parts]
+    parts = [(word, re.fullmatch(r"(--[^=]*=|-\w=?)(.+)", word)) for word in words]
+    return [
+        PLACEHOLDER if word in secrets else match[1] + PLACEHOLDER if match and match[2] in secrets else word
+        for word, match in parts
+    ]
 
 
 def mask_source(line: str, webhook: str | None) -> str:
     """A line of code without the run's webhook, or any other secret that is written out in it."""
     line = line.replace(webhook, PLACEHOLDER) if webhook else line
     line = _URL.sub(PLACEHOLDER, line) if "hook" in line.lower() else line
-    return _without(line, _spans(line, _own_secrets(), only_quoted=True))
+    return _KEY_LIKE.sub(PLACEHOLDER, _without(line, find_spans(line, _own_secrets(), only_quoted=True)))
 
 
 def mask_file(text: str, secrets: Sequence[str], *, is_code: bool) -> str:
-    """A whole file without `secrets` or any other that is written out in it. In code, only a quoted value is one."""
+    """Nothing reads a stored file but people, so it also loses whatever only looks like a key."""
+    text = text if is_code else "\n".join(_without_secret_entries(text.split("\n")))
+    return _KEY_LIKE.sub(PLACEHOLDER, mask_text(text, secrets, is_code=is_code))
+
+
+def _without_secret_entries(lines: Sequence[str]) -> Iterator[str]:
+    """Of INI, TOML, YAML or JSON. A value goes on to its line's end, and a section or a block may be all secrets."""
+    in_a_section, depth = False, math.inf
+    for line in lines:
+        entry = _ENTRY.fullmatch(line)
+        assert entry
+        indent, section, name, value = entry.groups()
+        depth = depth if len(indent) > depth or not line.strip() or line.startswith("- ", len(indent)) else math.inf
+        if section:
+            in_a_section = is_secret(section, PLACEHOLDER)
+        elif name and re.fullmatch(r"[>|][-+]?|[\[{]?", value) and is_secret(name, PLACEHOLDER):
+            depth = min(depth, len(indent))
+        elif re.search(r"\w", value) and (in_a_section or depth < math.inf or _is_a_bare_secret(name, value)):
+            line = line[: entry.start(4)] + PLACEHOLDER
+        yield line
+
+
+def _is_a_bare_secret(name: str | None, value: str) -> bool:
+    return bool(name and not value.startswith(("'", '"')) and is_secret(name, value.partition(" #")[0].rstrip(" ,")))
+
+
+def mask_text(text: str, secrets: Sequence[str], *, is_code: bool) -> str:
+    """Without `secrets` or any other that is written out in it. In code, only a quoted value is one."""
     known = [secret for secret in secrets if len(secret) >= SHORTEST_SCRUBBED and secret in text]
     known += [line.strip(" \"'") for key in _PRIVATE_KEY.findall(text) for line in key.split("\n") if len(line) > 16]
     for match in reversed([*_FURTHER_ON.finditer(text)]):
         name, (start, end) = match[1] or match[2], match.span(match.lastindex or 0)
-        if _is_secret(name, value := text[start:end]):
+        if is_secret(name, value := text[start:end]):
             text = text[:start] + re.sub(r"\S.*", PLACEHOLDER, value) + text[end:]
     lines = text.split("\n")
     for number, line in enumerate(lines):
         # Searching every line in full would take a second for each megabyte.
-        if _MAY_NAME_A_SECRET.search(line) or _SHAPES.search(line) or any(secret in line for secret in known):
+        if _MAY_NAME_A_SECRET.search(line) or SHAPES.search(line) or any(secret in line for secret in known):
             line = _URL.sub(PLACEHOLDER, line) if "hook" in line.lower() else line
             lines[number] = _without(
-                line, _spans(line, known, only_quoted=is_code and not line.lstrip().startswith("#"))
+                line, find_spans(line, known, only_quoted=is_code and not line.lstrip().startswith("#"))
             )
     return "\n".join(lines)
 
 
-def mask_settings(settings: Mapping[str, Any], webhook: str | None) -> tuple[dict[str, Any], list[str]]:
+def mask_settings(settings: Mapping[str, Any], known: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
     """Settings with dotted names, without their secrets. With them come all the secrets known to this process."""
     hidden = {
         name: str(value)
         for name, value in settings.items()
         # Everything inside a section such as `credentials` is one.
-        if any(_is_secret(part, str(value)) for part in itertools.accumulate(name.split("."), "{}.{}".format))
+        if any(is_secret(part, str(value)) for part in itertools.accumulate(name.split("."), "{}.{}".format))
+        or str(value) in known
     }
-    secrets = [*hidden.values(), *_own_secrets(), *filter(None, [webhook])]
-    masked = {n: mask_file(v, secrets, is_code=False) for n, v in settings.items() if isinstance(v, str)}
+    secrets = [*hidden.values(), *_own_secrets(), *known]
+    masked = {n: mask_text(v, secrets, is_code=False) for n, v in settings.items() if isinstance(v, str)}
     return {**settings, **masked, **dict.fromkeys(hidden, PLACEHOLDER)}, secrets
 
 
 def scrub(text: str) -> str:
     """Without the secrets that an error's message may quote: this process's own, and any that has a secret's shape."""
     # As in "unknown token: 'x'".
-    return _without(text, _spans(text, _own_secrets(), only_quoted=True, ordinary_words=("token", "pass")))
+    return _without(text, find_spans(text, _own_secrets(), only_quoted=True, ordinary_words=("token", "pass")))
 
 
 def harmless_variables(environment: Mapping[str, str], folder: str, secrets: Iterable[str]) -> dict[str, str]:
@@ -151,21 +174,20 @@ def harmless_variables(environment: Mapping[str, str], folder: str, secrets: Ite
     return {
         name: value
         for name, value in environment.items()
-        if _is_harmless(name, value, folder) and not _spans(value, known)
+        if _is_harmless(name, value, folder) and not find_spans(value, known)
     }
 
 
 def _is_harmless(name: str, value: str, folder: str) -> bool:
-    if _is_secret(name, value) and not _is_absolute_path(value):
+    if is_secret(name, value) and not _is_absolute_path(value):
         return False
     if _SWITCH.fullmatch(value) or _is_absolute_path(value):
         return True
     # The telling word need not be the last, as in DB_PASS_PROD or PIN2.
-    beginnings = itertools.accumulate(re.findall("[a-z]+", _snake_case(name)), "{}_{}".format)
-    if any(pattern.search(words) for words in beginnings for pattern in (_PASSWORD, _SECRET, _MAY_BE_SECRET)):
+    if any(names_a_secret(words) or _MAY_BE_SECRET.search(words) for words in beginnings_of(name)):
         return False
     if _LIBRARY_SETTING.fullmatch(name):
-        return bool(_GPU_IDS.fullmatch(value)) or not _RANDOM_LOOKING.fullmatch(value)
+        return bool(_GPU_IDS.fullmatch(value)) or not RANDOM_LOOKING.fullmatch(value)
     if all(map(_NUMBER.fullmatch, value.split(","))):
         return True
     return all(_exists(os.path.join(folder, path)) for path in value.split(os.pathsep))  # noqa: PTH118
@@ -185,10 +207,7 @@ def _secret_values(environment: Mapping[str, str]) -> list[str]:
     return [
         value
         for name, value in environment.items()
-        if len(value) >= SHORTEST_SCRUBBED
-        and name != "PWD"
-        and _is_secret(name, value)
-        and not _is_absolute_path(value)
+        if len(value) >= SHORTEST_SCRUBBED and name != "PWD" and is_secret(name, value) and not _is_absolute_path(value)
     ]
 
 
@@ -198,47 +217,7 @@ def _own_secrets() -> list[str]:
     return [*arguments, *_secret_values(os.environ.copy())]
 
 
-def _snake_case(name: str) -> str:
-    return re.sub(r"\W+|(?<=[a-z])(?=[A-Z])", "_", name).strip("_").lower()
-
-
-@functools.lru_cache(maxsize=1024)
-def _is_secret(option: str, value: str) -> bool:
-    name = _snake_case(option)
-    if _NO_SECRET.fullmatch(value) or _FILE.fullmatch(value):
-        return False
-    if name.endswith("key") and _RANDOM_LOOKING.fullmatch(value):
-        return True
-    if value.isdecimal() and len(value) < SHORTEST_SCRUBBED and not name.endswith(("password", "passwd")):
-        return False
-    if name.endswith("token") and (_TOKEN_OF_A_VOCABULARY.search(name) or value.startswith(("<", "["))):
-        return False
-    return bool(_PASSWORD.search(name) or _SECRET.search(name))
-
-
 def _without(text: str, spans: Sequence[tuple[int, int]]) -> str:
     for start, end in reversed(spans):
         text = text[:start] + PLACEHOLDER + text[end:]
     return text
-
-
-def _spans(
-    text: str, known: Iterable[str], only_quoted: bool = False, ordinary_words: Sequence[str] = ()
-) -> list[tuple[int, int]]:
-    """In order, and none overlapping another."""
-    found = [match.span(match.lastgroup or 0) for match in _SHAPES.finditer(text)]
-    for secret in known:
-        # A password such as "pytorch" is also part of harmless paths and names.
-        pattern = rf"(?<![\w/\\.-]){secret}(?![\w/\\-]|\.\w)" if _WORD.fullmatch(secret) else re.escape(secret)
-        found += [match.span() for match in re.finditer(pattern, text)]
-    for match in _EMBEDDED.finditer(text):
-        if (only_quoted and match["bare"]) or match[2] in ordinary_words:
-            continue
-        if match.lastindex and _is_secret(match[1] or match[2], match[match.lastindex]):
-            found.append(match.span(match.lastindex))
-    spans: list[tuple[int, int]] = []
-    for start, end in sorted(found):
-        if spans and start <= spans[-1][1]:
-            start, end = spans[-1][0], max(end, spans.pop()[1])
-        spans.append((start, end))
-    return spans

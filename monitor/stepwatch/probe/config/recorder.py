@@ -67,7 +67,7 @@ class Recorder:
     def __init__(self, hide_arguments: Callable[[Run, list[str]], None]) -> None:
         """`hide_arguments` gets the secrets that only the script's parser has shown to be such, as in `-p VALUE`."""
         self._hide_arguments = hide_arguments
-        self.script, self._schedulers = ScriptSettings(), training.Schedulers()
+        self.script, self._schedulers, self._sources = ScriptSettings(), training.Schedulers(), sources.Sources()
         self._lock = threading.RLock()
         self._run: tuple[str, int] | None = None
         self._trials: dict[int, _Trial] = {}
@@ -81,6 +81,7 @@ class Recorder:
     def follow(self, patches: Patches) -> None:
         self.script.follow(patches)
         self._schedulers.follow(patches)
+        self._sources.follow(patches)
 
     def describe(self, seen: Seen, outlet: Outlet, settings: Settings, source_files: Sequence[str]) -> None:
         """Rank 0 speaks for the run."""
@@ -142,8 +143,9 @@ class Recorder:
             config |= training.of_loader(seen.loader)
 
     def _begin_run(self, first: _Trial, script: str | None, source_files: Sequence[str]) -> None:
-        others = sources.config_files(first.setup.config)
-        self._first, self._files = first, functools.cache(lambda: sources.read(script, source_files, others))
+        named = [value for name, value in first.setup.config.items() if name.startswith("args.")]
+        others = sources.config_files(named)
+        self._first, self._files = first, functools.cache(lambda: self._sources.read(script, source_files, others))
         folder = Path(script).parent if script and "-packages" not in script else Path()
         if environment.is_in_git(folder := folder.absolute()):
             self._git = OwnThread(self._ask_git, folder)
@@ -175,11 +177,12 @@ def _finished(
     hide_arguments: Callable[[list[str]], None],
 ) -> Setup:
     config = setup.config | environment.variables(files().values()) | environment.versions()
-    config, secrets = redaction.mask_settings(config, settings.webhook)
+    known = [*redaction.behind_short_options(arguments, files().values()), *filter(None, [settings.webhook])]
+    config, secrets = redaction.mask_settings(config, known)
     screened = redaction.redact(arguments).words
     if (words := redaction.without_words(screened, secrets)) != screened:
         hide_arguments(secrets)
-    config = {"arguments": redaction.mask_file(shlex.join(words), secrets, is_code=True)[:4000], **config}
+    config = {"arguments": redaction.mask_text(shlex.join(words), secrets, is_code=True)[:4000], **config}
     if settings.capture != "full":
         config = {name: _private(name, value) for name, value in config.items()}
     found = sources.as_records(files(), secrets, with_text=settings.capture == "full") if with_files else {}

@@ -44,7 +44,7 @@ class ScriptSettings:
 
     def read(self, arguments: Sequence[str]) -> Config:
         groups = self._groups | self._own.groups
-        config = {} if groups.keys() & {"args", "hydra"} else flatten("args", _options(arguments))
+        config = {} if groups.keys() & {"args", "hydra"} else flatten("args", _of_click() or _options(arguments))
         for values in groups.values():
             config |= values
         return config | _globals(config)
@@ -53,6 +53,16 @@ class ScriptSettings:
         values = members(result[0])
         if values and "hydra_help" not in values:
             self._groups["args"] = self._groups.get("args", {}) | flatten("args", values)
+
+
+def _of_click() -> dict[str, object]:
+    """The parameters of the command that is running, with those of its groups. Typer has a copy of click."""
+    modules = filter(None, map(sys.modules.get, ("click.globals", "typer._click.globals")))
+    context = next(filter(None, (module.get_current_context(silent=True) for module in modules)), None)
+    parameters: dict[str, object] = {}
+    while context:
+        parameters, context = context.params | parameters, context.parent
+    return parameters
 
 
 def _options(arguments: Sequence[str]) -> dict[str, Setting]:

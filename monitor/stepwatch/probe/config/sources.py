@@ -1,4 +1,4 @@
-"""The user's own source files and configuration files, as they were when the training began."""
+"""The user's own source files and configuration files, as they were when the script read them."""
 
 from __future__ import annotations
 
@@ -8,11 +8,14 @@ import hashlib
 import linecache
 import os
 import re
+import sys
 from collections.abc import Iterable, Sequence
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 
 from stepwatch.probe.runtime import sites
-from stepwatch.schema.records import Config, SourceFile
+from stepwatch.probe.runtime.patches import Patches
+from stepwatch.schema.records import SourceFile
 from stepwatch.text import redaction
 
 MOST_FILES = 1000
@@ -21,29 +24,57 @@ LARGEST_TOTAL = 1_000_000
 """Characters. Files beyond these limits get only a digest, which still shows that they have changed."""
 _OUR_PACKAGE = str(Path(__file__).parents[2]) + os.sep
 # A JSON file is as likely to be the data.
-_CONFIG_FILE = re.compile(r".*\.(ya?ml|toml|ini|cfg|gin)|.*(config|cfg|param|setting)[^/\\]*\.json", re.I)
+_CONFIG_FILE = re.compile(
+    r".*\.(ya?ml|toml|ini|cfg|gin)|.*((config|cfg|param|setting)|\b(conf|configs?|cfgs?)[/\\])[^/\\]*\.json", re.I
+)
+_FILE_THAT_IS_READ = re.compile(r"""(?:open|load|read|from_?file)\(\s*["']([\w./-]+)["'](?!,\s*(?:mode=)?["'][wax])""")
 _FILE_OF_SECRETS = re.compile(r"secret|credential|password|(^|[_.-])(keys?|tokens?|auth)[_.]", re.I)
 
 
-def config_files(config: Config) -> list[Path]:
-    """Those that the script's arguments name."""
-    texts = (value for name, value in config.items() if name.startswith("args.") and isinstance(value, str))
-    return [Path(text).absolute() for text in texts if _CONFIG_FILE.fullmatch(text)]
+class Sources:
+    """A script may load its data for minutes before the first step, while its files are edited for the next run."""
+
+    def __init__(self) -> None:
+        self._modules: dict[Path, str] = {}
+        self._configs: dict[Path, str] = {}
+
+    def follow(self, patches: Patches) -> None:
+        for path in sites.source_files():
+            self._imported(None, path)
+        self._configs |= _read_configs(config_files(word.rpartition("=")[2] for word in map(str, sys.argv[1:])))
+        patches.before(SourceFileLoader, "path_stats", self._imported)
+
+    def read(self, script: str | None, loaded: Iterable[str], others: Iterable[Path]) -> dict[str, str]:
+        """By their paths from the script's folder, nearest first."""
+        modules = [Path(path) for path in loaded if not path.startswith(_OUR_PACKAGE)]
+        main = [Path(script)] if script and sites.is_users(script) else []
+        folder = main[0].parent if main else Path.cwd()
+        texts = {path: self._text_of(path) for path in main} | _read_configs(others) | self._configs
+        for path in sorted(modules, key=lambda path: (not path.is_relative_to(folder), len(path.parts)))[:MOST_FILES]:
+            texts[path] = self._text_of(path)
+        return {_name(path, folder): text for path, text in texts.items() if text}
+
+    def _imported(self, _: object, file: str) -> None:
+        if (path := sites.users_source(file)) and not path.startswith(_OUR_PACKAGE) and len(self._modules) < MOST_FILES:
+            linecache.checkcache(path)
+            text = self._modules[Path(path)] = "".join(linecache.getlines(path))
+            self._configs |= _read_configs(config_files(_FILE_THAT_IS_READ.findall(text)))
+
+    def _text_of(self, path: Path) -> str:
+        return self._modules.get(path) or "".join(linecache.getlines(str(path)))
 
 
-def read(script: str | None, loaded: Iterable[str], others: Iterable[Path]) -> dict[str, str]:
-    """By their paths from the script's folder, nearest first."""
-    modules = [Path(path) for path in loaded if not path.startswith(_OUR_PACKAGE)]
-    main = [Path(script)] if script and sites.is_users(script) else []
-    folder = main[0].parent if main else Path.cwd()
-    texts = {path: "".join(linecache.getlines(str(path))) for path in main}
-    for path in others:
+def config_files(words: Iterable[object]) -> list[Path]:
+    return [Path(word).absolute() for word in words if isinstance(word, str) and _CONFIG_FILE.fullmatch(word)]
+
+
+def _read_configs(paths: Iterable[Path]) -> dict[Path, str]:
+    texts = {}
+    for path in paths:
         with contextlib.suppress(OSError, ValueError):
             if path.is_file() and path.stat().st_size <= LARGEST_FILE:
                 texts[path] = path.read_text("utf-8-sig", "replace")
-    for path in sorted(modules, key=lambda path: (not path.is_relative_to(folder), len(path.parts)))[:MOST_FILES]:
-        texts[path] = "".join(linecache.getlines(str(path)))
-    return {_name(path, folder): text for path, text in texts.items() if text}
+    return texts
 
 
 def as_records(texts: dict[str, str], secrets: Sequence[str], *, with_text: bool) -> dict[str, SourceFile]:

@@ -9,6 +9,7 @@ import functools
 import itertools
 import math
 import sys
+import zlib
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import PurePath
@@ -21,9 +22,10 @@ import torch
 from stepwatch.schema.records import Config, Setting
 
 MOST_OF_A_GROUP = 400
-MOST_LISTED = 16
+MOST_LISTED, MOST_HASHED = 16, 10_000
 DEEPEST = 6
 LONGEST_TEXT = 2000
+_ATOMS = {int, float, bool, str}
 _NAMED = (type, FunctionType, BuiltinFunctionType, MethodType)
 
 
@@ -80,6 +82,8 @@ def _plain(value: Any, depth: int) -> Setting:
     if kind is float or issubclass(kind, str | PurePath | torch.dtype | torch.device):
         return str(value)[:LONGEST_TEXT]
     if issubclass(kind, list | tuple | set | frozenset):
+        if issubclass(kind, list | tuple) and MOST_LISTED < len(value) <= MOST_HASHED and {*map(type, value)} <= _ATOMS:
+            return f"{len(value)} items (checksum {zlib.crc32(ascii([*value]).encode()) % 2**16:04x})"
         if len(value) > MOST_LISTED or not depth:
             return f"{len(value)} items"
         items = [str(_plain(item, depth - 1)) for item in value]

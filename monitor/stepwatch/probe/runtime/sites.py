@@ -176,9 +176,9 @@ def source_files() -> list[str]:
     modules = sys.modules.copy()
     # A framework loads thousands of modules, which need no look once their package is known to be another's.
     tops = {name: _file_of(modules[name]) for name in modules if "." not in name}
-    foreign = {name for name, file in tops.items() if file and not _users_source(file)}
+    foreign = {name for name, file in tops.items() if file and not users_source(file)}
     files = {_file_of(module) for name, module in modules.items() if name.partition(".")[0] not in foreign}
-    paths = sorted(path for file in files if file and (path := _users_source(file)))
+    paths = sorted(path for file in files if file and (path := users_source(file)))
     for path in paths:
         # Cached now, so that an incident quotes the code that ran and not a later edit.
         linecache.getlines(path)
@@ -191,7 +191,7 @@ def source_digests() -> dict[str, str]:
 
 
 @functools.cache
-def _users_source(file: str) -> str | None:
+def users_source(file: str) -> str | None:
     path = str(_STARTING_FOLDER / file)
     return path if file.endswith(".py") and is_users(path) else None
 

@@ -117,7 +117,7 @@ def undelivered(home: Home) -> list[Path]:
 
 def unwatched_environment() -> dict[str, str]:
     """This process's environment, less what `stepwatch run` added to watch its children."""
-    environment = {name: value for name, value in os.environ.items() if name != "STEPWATCH_RUN"}
+    environment = {name: value for name, value in os.environ.items() if name not in ("STEPWATCH_RUN", "STEPWATCH_BOOT")}
     paths = [path for path in environment.pop("PYTHONPATH", "").split(os.pathsep) if path and path != BOOT_FOLDER]
     if paths:
         environment["PYTHONPATH"] = os.pathsep.join(str(Path(path).absolute()) for path in paths)

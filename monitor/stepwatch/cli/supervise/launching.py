@@ -63,7 +63,8 @@ def parse_target(words: Sequence[str], is_command: bool = False) -> Target:
 
 
 def with_boot(environment: dict[str, str]) -> dict[str, str]:
-    return environment | {"PYTHONPATH": os.pathsep.join(filter(None, [BOOT_FOLDER, environment.get("PYTHONPATH")]))}
+    path = os.pathsep.join(filter(None, [BOOT_FOLDER, environment.get("PYTHONPATH")]))
+    return environment | {"PYTHONPATH": path, "STEPWATCH_BOOT": BOOT_FOLDER}
 
 
 def run_child(

@@ -9,7 +9,7 @@ import codecs
 import json
 import operator
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
 from urllib.parse import urlsplit
@@ -208,6 +208,8 @@ def _checked_exclusions(value: object, where: str) -> tuple[str, ...]:
 def _checked_table(key: str, value: object, where: str) -> dict[str, Any]:
     """A table in the file; NAME=VALUE,NAME=VALUE in a flag or a variable."""
     form = "field=low..high" if key == "valid" else "rule=off, or rule=N (0.1 to 1000), where 2 is half as sensitive"
+    if key == "valid" and isinstance(value, Mapping):
+        value = dict(_ranges(value, where))
     try:
         if isinstance(value, str):
             pairs = (entry.rsplit("=", 1) for entry in value.split(",") if entry)
@@ -228,6 +230,19 @@ def _checked_table(key: str, value: object, where: str) -> dict[str, Any]:
         if unknown := [name for name in table if name not in names]:
             raise StepwatchError(f"{where}: {unknown[0]} is not a rule; {suggestion(unknown[0], names)}")
     return table
+
+
+def _ranges(table: Mapping[str, object], where: str, prefix: str = "") -> Iterator[tuple[str, object]]:
+    """TOML reads `targets.boxes = [0, 1]` as a table in a table."""
+    for name, bounds in table.items():
+        if isinstance(bounds, Mapping):
+            yield from _ranges(bounds, where, f"{prefix}{name}.")
+        elif isinstance(bounds, list | tuple) and len(bounds) == 2:
+            yield f"{prefix}{name}", bounds
+        elif name in _TYPES:
+            raise StepwatchError(f"{where} holds the setting {name}; move that line above [valid]")
+        else:
+            raise StepwatchError(f"{where}: write the range of {prefix}{name} as two numbers, such as [0, 1]")
 
 
 def read_toml(path: Path) -> dict[str, object]:

@@ -104,6 +104,7 @@ def test_a_stream_is_filtered_by_key(watch, tmp_path, capsys, batch_size, worker
         "17\n4\n",
         "\ufeffindex\r\n17 \r\n\r\n4,\r\n",
         "17, 4",
+        "1.700000000000000000e+01\n4.000000000000000000e+00\n",
         "Bad photos\n;index;why\n0;17;blurred\n1;4;dark\n",
         "id,index\n18,17\n5,4\n",
         "[17,\n 4]",

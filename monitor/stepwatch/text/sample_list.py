@@ -8,6 +8,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from decimal import Decimal
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,7 +23,8 @@ _COLUMN_TITLE = re.compile(r"((bad|sample|file)[ _]?)?(index|indices|idx|id|key|
 _INDEX_TITLE = re.compile(r"(index|indices|idx)$", re.I)
 _MOST_TITLE_LINES = 5
 _COMMENT = re.compile(r"(?:^|\s)#(?:\s|$)|^#")
-_INDEX = re.compile(r"(0|[1-9][0-9]*)(\.0+)?")
+# The last form is that of `np.savetxt`.
+_INDEX = re.compile(r"(0|[1-9][0-9]*)(\.0+)?|[0-9]\.[0-9]{18}e\+[01][0-9]")
 _BETWEEN_INDICES = re.compile(r"[\s,;\[\]]+")
 
 
@@ -137,8 +139,9 @@ def _lines(text: str) -> Iterator[tuple[int, str, str]]:
 
 
 def _indices_in(text: str) -> list[int] | None:
-    found = [_INDEX.fullmatch(word) for word in _BETWEEN_INDICES.split(text) if word]
-    return [int(each[1]) for each in found if each] if all(found) else None
+    words = [*filter(None, _BETWEEN_INDICES.split(text))]
+    are_whole = all(_INDEX.fullmatch(word) and Decimal(word) == int(Decimal(word)) for word in words)
+    return [int(Decimal(word)) for word in words] if are_whole else None
 
 
 def _quoted(text: str) -> str:

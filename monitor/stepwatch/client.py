@@ -178,9 +178,10 @@ class Client:
             if response.length:
                 raise http.client.IncompleteRead(b"", response.length)
 
-    def all_steps(self, run: str) -> Iterator[tuple[int, list[Step]]]:
-        """Every stored step with its rank, some hundreds at a time."""
-        return ((block.rank, block.steps) for block in self._lines(f"/runs/{run}/export", _Exported))
+    def all_steps(self, run: str, wanted: StepsWanted | None = None) -> Iterator[tuple[int, list[Step]]]:
+        """Stored steps with their rank, some hundreds at a time."""
+        path = f"/runs/{run}/export?{_query(wanted) if wanted else ''}"
+        return ((block.rank, block.steps) for block in self._lines(path, _Exported))
 
     def samples(self, run: str, wanted: StepsWanted) -> Iterator[StepSamples]:
         return self._lines(f"/runs/{run}/samples?{_query(wanted)}", StepSamples)

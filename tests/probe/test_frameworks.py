@@ -171,6 +171,21 @@ def test_the_trainers_count_over_a_round_of_accumulation_does_not_join_its_batch
     assert own == pytest.approx([*metric(watched, "loss").values()], abs=1e-3)
 
 
+def test_lightnings_short_last_round_of_accumulation_has_its_mean_loss(job, watched):
+    job.accumulation = 4
+    train(FRAMEWORKS["lightning"], "plain", job, watched)
+    *_, fifth, sixth = watched.steps()
+    assert sixth.update_loss == pytest.approx((4 * fifth.loss + 4 * sixth.loss) / 2)
+
+
+def test_the_trainers_count_after_a_resume_allows_for_a_short_last_round(job, watched):
+    job.epochs, job.accumulation = 1, 4
+    FRAMEWORKS["transformers"].train(job)
+    job.epochs, job.resume = 2, True
+    train(FRAMEWORKS["transformers"], "callback", job, watched)
+    assert [step.step for step in watched.steps()] == list(range(7, 13))
+
+
 def test_a_batch_that_lightning_passes_over_keeps_its_epoch(job, watched):
     class PassesOverTheLast(type(trainers.lightning_module(lightning.pytorch, job))):
         def training_step(self, batch, index):

@@ -6,6 +6,7 @@ import dataclasses
 import enum
 import json
 import subprocess
+import sys
 import threading
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from stepwatch.cli.commands import app
 from stepwatch.daemon.time_left import planned_steps
 from stepwatch.probe.config import environment, script
 from stepwatch.probe.config.values import flatten
+from stepwatch.report.final_values import final_values
 from support import trainers
 from support.watching import classification, fit, loader_of, network
 from support.workspace import wait_for
@@ -283,6 +285,9 @@ def test_arguments_are_read_where_no_parser_was_seen():
         ({"trainer.max_epochs": -1, "trainer.max_steps": -1, "args.epochs": 3, "loader.batches": 10}, None),
         ({"hydra.a.epochs": 3, "hydra.b.epochs": 5, "loader.batches": 10}, None),
         ({"args.epochs": 3}, None),
+        ({"args.epochs": 100, "args.start_epoch": 94, "args.resume": "last.pt", "loader.batches": 10}, 60),
+        ({"args.epochs": 100, "args.start_epoch": 0, "args.resume": "last.pt", "loader.batches": 10}, None),
+        ({"args.epochs": 3, "args.start_epoch": 1, "args.resume": "", "loader.batches": 10}, 30),
     ],
 )
 def test_a_runs_length_is_known_only_from_settings_that_agree(config, steps):
@@ -324,3 +329,25 @@ def test_files_are_recorded_as_the_script_read_them_and_a_command_with_its_defau
 def test_a_change_in_a_long_list_shows():
     weights = [1.0] * 20
     assert flatten("weights", weights) == flatten("weights", [*weights]) != flatten("weights", [*weights[1:], 2.0])
+
+
+def test_the_final_validation_loss_leaves_out_a_test_and_an_earlier_pass(watch):
+    def train():
+        model, validation, test = network(), loader_of(*classification(24)), loader_of(*classification(32))
+        fit(model, loader_of(*classification()))
+        means = []
+        with torch.no_grad():
+            for loader in (validation, validation, test):
+                model[2].weight *= 3
+                means.append(sum(nn.CrossEntropyLoss()(model.eval()(x), y).item() for x, y in loader) / len(loader))
+        return means
+
+    watched = watch(train)
+    final = final_values(watched.client, watched.run.id)
+    assert final["mean loss of the validation batches"] == pytest.approx(watched.result[1])
+
+
+@pytest.mark.fresh_python
+def test_a_job_script_that_sets_pythonpath_is_still_watched(project, program):
+    project.stepwatch("run", "--", program("env"), "PYTHONPATH=.", sys.executable, "train.py")
+    assert [run["step"] for run in project.runs()] == [4]

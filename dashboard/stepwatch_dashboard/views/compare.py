@@ -8,7 +8,8 @@ import msgspec
 import streamlit as st
 
 from stepwatch.client import Client
-from stepwatch.report.readings import Readings, final_values
+from stepwatch.report.final_values import final_values
+from stepwatch.report.readings import Readings
 from stepwatch.schema.records import RunSummary
 from stepwatch.schema.summaries import Difference, Topic, Window
 from stepwatch.text import differences

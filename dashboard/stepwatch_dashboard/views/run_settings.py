@@ -5,7 +5,7 @@ from __future__ import annotations
 import streamlit as st
 
 from stepwatch.client import Client
-from stepwatch.report.readings import final_values
+from stepwatch.report.final_values import final_values
 from stepwatch.schema.summaries import Trial
 from stepwatch.text import differences
 from stepwatch_dashboard import markup

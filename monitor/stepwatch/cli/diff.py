@@ -12,7 +12,7 @@ import typer
 from stepwatch.cli.shared import RUN_HELP, AsJson, RunOrLast, named, print_json, reader
 from stepwatch.errors import StepwatchError
 from stepwatch.report import wording
-from stepwatch.report.readings import final_values
+from stepwatch.report.final_values import final_values
 from stepwatch.schema.records import RunSummary
 from stepwatch.schema.summaries import Difference, Side
 from stepwatch.text import differences

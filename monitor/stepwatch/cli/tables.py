@@ -10,6 +10,7 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from stepwatch.report.wording import latest_loss
 from stepwatch.schema.records import Config, Incident, RunSummary
 from stepwatch.schema.summaries import Trial
 from stepwatch.text import differences
@@ -29,7 +30,7 @@ def print_runs(runs: Sequence[RunSummary]) -> None:
             r.status,
             r.epoch,
             r.step,
-            None if r.loss is None else number(r.loss),
+            latest_loss(r) or None,
             r.faults,
             r.warnings,
             r.name + (f" ({r.trials} trials)" if r.trials > 1 else ""),

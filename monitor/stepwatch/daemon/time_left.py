@@ -9,6 +9,8 @@ from stepwatch.schema.records import Config, Setup
 _EPOCHS = re.compile(r"((n|num|number|max|total)_?)?(train_)?epochs")
 _UPDATES = re.compile(r"(max|num|total|n)_?(train(ing)?_)?(steps|iters|iterations|updates)")
 _ACCUMULATION = re.compile(r"(grad(ient)?_)?accum\w*")
+_FIRST_EPOCH = re.compile(r"(start|first|initial|begin)_?epoch")
+_RESUME = re.compile(r"resume(_(from|path|checkpoint|ckpt|training))*")
 _CHOSEN = ("args.", "hydra.", "hparams.", "script.")
 FEWEST_STEPS = 10
 
@@ -25,6 +27,12 @@ def planned_steps(config: Config) -> float | None:
     """A trainer's own settings are certain. Of the script's, only one value with a usual name is trusted."""
     groups = ("trainer.",) if any(name.startswith("trainer.") for name in config) else _CHOSEN
     epochs, updates = _only(config, groups, _EPOCHS), _only(config, groups, _UPDATES)
+    if epochs and groups is _CHOSEN:
+        first = _only(config, groups, _FIRST_EPOCH)
+        # A loop that resumes by itself takes its first epoch from the checkpoint.
+        if first is None and any(config[name] for name in _named(config, groups, _RESUME)):
+            return None
+        epochs -= first if first and 1 < first < epochs else 0
     batches = _positive(config.get("trainer.batches_per_epoch")) or _positive(config.get("loader.batches"))
     by_epochs = epochs * batches if epochs and batches else None
     by_updates = updates * (_only(config, groups, _ACCUMULATION) or 1) if updates else None
@@ -35,9 +43,12 @@ def planned_steps(config: Config) -> float | None:
 
 
 def _only(config: Config, groups: tuple[str, ...], pattern: re.Pattern[str]) -> float | None:
-    named = (v for n, v in config.items() if n.startswith(groups) and pattern.fullmatch(n.rpartition(".")[2].lower()))
-    values = {*filter(None, map(_positive, named))}
+    values = {*filter(None, (_positive(config[name]) for name in _named(config, groups, pattern)))}
     return values.pop() if len(values) == 1 else None
+
+
+def _named(config: Config, groups: tuple[str, ...], pattern: re.Pattern[str]) -> list[str]:
+    return [name for name in config if name.startswith(groups) and pattern.fullmatch(name.rpartition(".")[2].lower())]
 
 
 def _positive(value: object) -> float | None:

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import math
 from typing import Protocol
 
 import msgspec
 
-from stepwatch.schema.summaries import Series, Stretch, Topic, Trial, Window
-
-MOST_METRICS = 12
+from stepwatch.schema.summaries import Series, Stretch, Topic, Window
 
 
 class Source(Protocol):
@@ -43,29 +40,6 @@ class Readings:
         if window not in self._closer:
             self._closer[window] = self._client.series(self._run, self._topic, window)
         return self._closer[window]
-
-
-def final_values(source: Source, run: str, trial: Trial | None = None) -> dict[str, float]:
-    """The last update's loss, the mean loss of the last validation pass, and each metric's last value."""
-    window = Window(first=trial.first_step, last=trial.last_step, most=64) if trial else Window(most=64)
-    validation = msgspec.structs.replace(window, phase="eval")
-    found: dict[str, Stretch] = {}
-    values: dict[str, float] = {}
-    for label, own in (("last training loss", window), ("mean loss of the validation batches", validation)):
-        readings = Readings(source, run, "curves", own)
-        if (name := readings.per_update("loss")) in readings.series.names:
-            values[label] = _mean(readings.last(name), name)
-    for own in (window, validation):
-        readings = Readings(source, run, "metrics", own)
-        for name in readings.series.names[:MOST_METRICS]:
-            if (last := readings.last(name)).last >= found.setdefault(name, last).last:
-                values[name] = _mean(last, name)
-    return values
-
-
-def _mean(stretch: Stretch, name: str) -> float:
-    spread = stretch.values[name]
-    return math.nan if spread.nan else math.inf if spread.inf else spread.mean
 
 
 def _last(series: Series, name: str) -> Stretch | None:

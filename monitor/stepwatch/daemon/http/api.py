@@ -115,7 +115,8 @@ def create_app(
         return _json(queries.run_detail(store, known_run(request)))
 
     def export(request: Request) -> Response:
-        blocks = store.all_steps(known_run(request))
+        wanted = _parameters(request, StepsWanted) if request.query_params else None
+        blocks = store.all_steps(known_run(request), wanted)
         lines = (to_json({"rank": rank, "steps": steps}) + b"\n" for rank, steps in blocks)
         return StreamingResponse(lines, media_type="application/x-ndjson")
 

@@ -31,6 +31,9 @@ class Training(Protocol):
     def set_updates(self, updates: int) -> None:
         """The trainer's global step: how many updates it has made so far."""
 
+    def set_loss_divisor(self, divisor: int) -> None:
+        """What it divides each batch's loss by under accumulation, however many batches an update then gets."""
+
     def set_learning_rate(self, rate: SupportsFloat | None) -> None:
         """That of the update just made, by an optimizer that is not torch's."""
 

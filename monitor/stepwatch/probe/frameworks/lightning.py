@@ -93,6 +93,7 @@ class LightningAdapter:
                 self._training.set_phase("train", trainer.current_epoch)
             case "on_train_epoch_start":
                 self._training.set_phase("train", trainer.current_epoch)
+                self._training.set_loss_divisor(trainer.accumulate_grad_batches)
             case "on_validation_start" | "on_test_start" | "on_predict_start":
                 self._in_sanity_check = trainer.sanity_checking
                 self._log_to(trainer)

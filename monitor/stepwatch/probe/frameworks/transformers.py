@@ -69,7 +69,10 @@ class TransformersAdapter:
         if isinstance(optimizer := getattr(handler.optimizer, "optimizer", None), Optimizer):
             self._training.register(optimizer)
         if state.global_step and (call := _training_call()):
-            batches = state.global_step * args.gradient_accumulation_steps
+            # An epoch's last update may have fewer batches than the others.
+            is_sized = state.epoch and sys.modules["transformers.trainer_utils"].has_length(handler.train_dataloader)
+            by_updates = state.global_step * args.gradient_accumulation_steps
+            batches = round(state.epoch * len(handler.train_dataloader)) if is_sized else by_updates
             self._checkpoints.resumed(call.f_locals["resume_from_checkpoint"], state.global_step, batches)
         # Not Trainer.log: that would print the finding to stdout, and store it in each later checkpoint.
         loggers = [each for each in handler.callbacks if type(each).__module__.startswith("transformers.integrations")]

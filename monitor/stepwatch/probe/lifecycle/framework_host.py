@@ -47,6 +47,9 @@ class _Training:
     def set_updates(self, updates: int) -> None:
         self._run.probe.set_updates(updates)
 
+    def set_loss_divisor(self, divisor: int) -> None:
+        self._run.probe.set_loss_divisor(divisor)
+
     def set_learning_rate(self, rate: SupportsFloat | None) -> None:
         self._run.probe.set_learning_rate(rate)
 
@@ -67,6 +70,7 @@ class _Training:
 
     def ended(self, trainer: object) -> None:
         self.set_phase(None, None)
+        self.set_loss_divisor(1)
         if self._owner.is_trainer(trainer):
             self._owner.end_run()
 

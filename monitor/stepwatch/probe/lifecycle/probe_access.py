@@ -58,6 +58,10 @@ class ProbeAccess:
         if probe := self._own:
             probe.tracker.told_updates(updates)
 
+    def set_loss_divisor(self, divisor: int) -> None:
+        if probe := self._own:
+            probe.aside("following the trainer", probe.steps.context.reports.buffer.note_divisor, probe.thread, divisor)
+
     def set_learning_rate(self, rate: SupportsFloat | None) -> None:
         if probe := self._own:
             probe.aside("following the trainer", probe.updates.told_rate, rate)

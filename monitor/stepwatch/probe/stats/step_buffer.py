@@ -83,6 +83,11 @@ class StepBuffer:
         self.catch_up()
         return self._histories.setdefault(thread, History()).of(phase)
 
+    def note_divisor(self, thread: int, divisor: int) -> None:
+        with self._lock:
+            self.catch_up()
+            self._accumulations[thread].note_divisor(divisor)
+
     def forget(self, thread: int) -> None:
         """That thread begins a new job."""
         self.catch_up()

@@ -336,3 +336,41 @@ def test_the_row_that_a_hand_written_loop_has_come_to_is_a_suspect(watch, rows_o
     boxes[23, 0] = 1
     fault = watch(lambda: fit(network(), loader_of(torch.randn(32, 6), boxes), loss_of), raises=IndexError).fault
     assert (fault.samples, fault.suspects[:1]) == ([], [23])
+
+
+@pytest.mark.parametrize("join", [list, torch.stack])
+def test_a_label_that_the_collate_function_leaves_in_a_list_names_its_sample(watch, join):
+    def collate(samples):
+        features, labels = zip(*reversed(samples), strict=True)
+        return join(features), [*labels]
+
+    def train():
+        samples = [(torch.randn(6), 7 if number == 29 else number % 4) for number in range(32)]
+        batches = ((torch.stack([*x]), torch.tensor(y)) for x, y in DataLoader(samples, 8, collate_fn=collate))
+        fit(network(), batches)
+
+    assert watch(train, raises=IndexError).fault.samples == [29]
+
+
+def test_a_nan_behind_an_output_that_was_replaced_is_suspected(watch):
+    class Forgiving(nn.Linear):
+        def forward(self, x):
+            output = super().forward(x)
+            return output if output.isfinite().all() else torch.zeros_like(output)
+
+    features = torch.randn(32, 6)
+    features[21] = torch.inf
+    fault = watch(lambda: fit(Forgiving(6, 4), loader_of(features, torch.arange(32) % 4)), raises=RuntimeError).fault
+    assert fault.suspects[:1] == [21]
+
+
+def test_a_sample_that_fails_a_solver_is_said_to_hold_a_nan(watch):
+    class Solver(nn.Linear):
+        def forward(self, x):
+            assert x.sum() < 1e9, "underflow in dt"
+            return super().forward(x)
+
+    features = torch.randn(32, 6)
+    features[21, 2] = torch.nan
+    watched = watch(lambda: fit(Solver(6, 4), loader_of(features, torch.arange(32) % 4)), raises=AssertionError)
+    assert watched.fault.samples == [21] and "in no other sample, batch field 0 holds NaN" in watched.text

@@ -175,3 +175,36 @@ def test_infinite_weights_with_a_finite_loss_are_not_a_second_fault(watch):
     watched = watch(train)
     assert watched.result[0].bias.isinf().any() and watched.steps()[-1].loss < 10
     assert [incident.rule for incident in watched.incidents] == ["nonfinite-gradient"]
+
+
+def test_an_error_after_a_target_networks_call_is_in_training(watch):
+    def train():
+        model, target = network(), network()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for step in range(1, 9):
+            states = torch.randn(8, 6)
+            with torch.no_grad():
+                values = target(states)
+            chosen = F.one_hot(torch.full((8,), 4 if step == 6 else 0), 4)
+            (chosen * (model(states) - values)).square().mean().backward()
+            optimizer.step()
+
+    fault = watch(train, raises=RuntimeError).fault
+    assert (fault.phase, fault.step) == ("train", 6)
+
+
+def test_a_state_that_this_step_has_spoilt_is_not_said_to_have_been_bad_before(watch):
+    class Leaky(nn.Linear):
+        def forward(self, x):
+            self.charge = self.charge.detach() / 2 + super().forward(x).repeat(1, 4096)
+            return self.charge[:, :4]
+
+    def train():
+        model = Leaky(6, 4)
+        model.register_buffer("charge", torch.zeros(8, 4 * 4096))
+        features = torch.rand(32, 6)
+        features[20] = torch.nan
+        fit(model, loader_of(features, torch.arange(32) % 4))
+
+    fault = watch(train).fault
+    assert (fault.rule, fault.samples) == ("nonfinite-input", [20])

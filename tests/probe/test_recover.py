@@ -239,3 +239,22 @@ def test_a_bad_sample_does_not_take_its_namesake_in_another_dataset_with_it(watc
 
     assert watch(train, on_fault="recover").fault.occurrences == 1
     assert torch.equal(torch.cat(seen), x)
+
+
+def test_a_bad_label_is_survived_after_a_part_of_the_model_has_prepared_the_batch(watch):
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.prepare, self.body = torch.nn.Flatten(), network()
+
+        def forward(self, x, labels):
+            return F.cross_entropy(self.body(x), labels)
+
+    def train():
+        model, (features, labels) = Model(), classification()
+        optimizer, labels[50] = torch.optim.SGD(model.parameters(), 0.1), 9
+        for x, y in loader_of(features, labels):
+            model(model.prepare(x), y).backward()
+            optimizer.step()
+
+    assert watch(train, on_fault="recover").fault.samples == [50]

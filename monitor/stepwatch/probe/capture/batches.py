@@ -236,7 +236,8 @@ class Batch:
             return files
         for path, leaf in sample_names.columns_in(self.skeleton) if len(rows) == len(positions) else ():
             column = self.tensor(leaf.position) if type(leaf) is trees.Leaf and self.kept else leaf
-            named = bool(_NAMING_FIELD.search(trees.path_name(path)))
+            is_blank = isinstance(column, list | tuple) and not any(map(str, column))
+            named = bool(_NAMING_FIELD.search(trees.path_name(path))) and not is_blank
             if path[-1:] == ("__key__",) and (records := self._records(path[:-1], rows)):
                 return records
             if isinstance(column, Tensor):

@@ -41,7 +41,9 @@ class GuardedOps:
         step = self._tracker.current
         if not self.policy.outlasts_a_bad_index or self._state.in_update:
             return False
-        return self._state.within is BACKWARD or (step is not None and self._tracker.looks_like_training(step))
+        calls = self._steps.tape.calls if self._state.within is FORWARD else ()
+        is_learning = bool(calls and calls[-1].training and calls[-1].grad_enabled)
+        return self._state.within is BACKWARD or bool(step and self._tracker.looks_like_training(step, is_learning))
 
     def timing_on_device(self) -> Timing:
         """A value is repaired only where the flag is sure to be read before an update, and before the script reads."""

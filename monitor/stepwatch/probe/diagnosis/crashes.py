@@ -48,8 +48,7 @@ def blame_samples(finding: Finding, scene: Scene, goal: Goal) -> None:
         _blame_by_trial(finding, scene, goal)
     if not finding.blame and scene.step.batches:
         blame_a_missing_field(finding, scene.step.batches[0])
-    if not finding.blame:
-        _suspect_the_nonfinite(finding, scene)
+    note_the_nonfinite(finding, scene)
     if not finding.blame and scene.step.batches and goal.calls and goal.calls[-1].training is None:
         _suspect_the_row_in_turn(finding, scene, scene.step.batches[0])
     if not finding.blame and scene.step.batches and scene.step.phase != "train":
@@ -106,13 +105,20 @@ def _blame_by_trial(finding: Finding, scene: Scene, goal: Goal) -> None:
             blame_the_size(finding, rerun, batch)
 
 
-def _suspect_the_nonfinite(finding: Finding, scene: Scene) -> None:
+def note_the_nonfinite(finding: Finding, scene: Scene) -> None:
     """Code that cannot be run again, such as a solver's, may have failed on a NaN without saying so."""
     fields = (Field(batch, name) for batch in scene.step.batches for name in batch.fields)
     if (field := next((field for field in fields if has_nonfinite(field.tensor)), None)) is None:
         return
     holders = holders_of(field, lambda tensor: ~tensor.isfinite())
-    if holders and are_few(holders.positions, field.batch):
+    if finding.blame:
+        if finding.batch is field.batch and {*holders.positions} == {*finding.blame.positions}:
+            finding.evidence.append(f"there, and in no other sample, batch field {field.name} holds NaN or Inf")
+            finding.field_name, finding.fix = (
+                field.name,
+                finding.fix or "repair that sample, or take it out of the data",
+            )
+    elif holders and are_few(holders.positions, field.batch):
         finding.batch, finding.field_name, finding.blame = field.batch, field.name, holders._replace(is_proved=False)
         finding.evidence.append(f"batch field {field.name} holds NaN or Inf, which may have caused this error")
 

@@ -100,6 +100,9 @@ def _explain(rerun: Rerun, origin: Origin, symptom: Symptom, fails: Callable[[Ou
     scene, place = rerun.scene, origin.place
     finding = Finding(symptom.rule, "", op=place.op or None, module=place.module, site=place.site or symptom.site)
     harmless = False
+    if origin.kind == "state" and not origin.began_so and _is_an_unkept_buffer(scene, origin.name):
+        reason = f"{origin.name} holds {_amount(origin)}, and no copy of it was kept from before this step"
+        return Diagnosis(_unlocated(scene, symptom, Outcome(error=Abort(reason))))
     if origin.kind == "state":
         finding.rule, finding.weights = nonfinite_state.RULE, "as-found"
         finding.summary = f"{origin.name} already held {_amount(origin)} when this step began"
@@ -144,6 +147,15 @@ def _explain(rerun: Rerun, origin: Origin, symptom: Symptom, fails: Callable[[Ou
     if symptom.text:
         finding.evidence.append(f"as a result, {symptom.text}")
     return Diagnosis(finding, harmless)
+
+
+def _is_an_unkept_buffer(scene: Scene, name: str | None) -> bool:
+    """This very step may have spoilt it, as it does the state of a recurrent layer."""
+    return any(
+        model.label(path) == name and path not in scene.step.saved_buffers(model) and buffer.grad_fn is not None
+        for model in scene.models
+        for path, buffer in model.state().items()
+    )
 
 
 def _precedes_the_batch(scene: Scene, site: Site | None) -> bool:

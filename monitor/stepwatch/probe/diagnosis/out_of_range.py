@@ -7,6 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from stepwatch.probe.capture.batches import Batch
 from stepwatch.probe.diagnosis import innermost, nonfinite
 from stepwatch.probe.diagnosis.bad_labels import Clues, overlong_rows, verdict_on
 from stepwatch.probe.diagnosis.collation import axis_of
@@ -15,6 +16,7 @@ from stepwatch.probe.diagnosis.experiments import Trial, are_few, guilty, holder
 from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.diagnosis.manual_indexing import picked_samples
 from stepwatch.probe.diagnosis.ownership import Blame, ownership_of
+from stepwatch.probe.diagnosis.reload_samples import lists_of
 from stepwatch.probe.diagnosis.rerun import Field, Goal, Observed, Rerun, Substitute
 from stepwatch.probe.diagnosis.scene import Scene
 from stepwatch.probe.diagnosis.tracer import Tracer
@@ -138,6 +140,9 @@ def _blame(
             return field, True
     if not batches or not batches[0].size:
         return None, False
+    if not sources and (listed := _holders_in_a_list(batches[0], seen, broken)):
+        finding.batch, finding.blame = batches[0], listed
+        return None, False
     if (sources is not None and not sources and step.batches) or _is_range(seen):
         # Positions made by arange depend on no field, but on the longest sample.
         for field in everything:
@@ -181,6 +186,23 @@ def _blame(
     blamed = named or (fields[0] if sources and len(sources) == 1 and fields else None)
     finding.field_name = blamed.name if blamed else None
     return blamed, named is not None
+
+
+def _holders_in_a_list(batch: Batch, seen: Tensor, broken: Tensor) -> Blame:
+    """A collate function may leave the labels in a list, for the script to make a tensor of."""
+    ownership, values = ownership_of(batch), seen.reshape(-1).tolist()
+    lists = (each for each in lists_of(batch).values() if {*map(type, each)} <= {int, float})
+    if len(values) != ownership.count or (ownership.rows is not None and len(ownership.rows) != len(values)):
+        return Blame()
+    if not any([*each] == values for each in lists):
+        return Blame()
+    rows = broken.reshape(-1).nonzero().flatten().tolist()
+    if ownership.rows is not None:
+        return ownership.blame(ownership.rows[rows].tolist(), is_proved=ownership.is_certain)
+    # The function may have sorted the samples, whose other fields are then listed in the same order.
+    owners = [ownership.sole_owner([path for path in batch.paths if path[-1:] == (row,)]) for row in rows]
+    known = [owner for owner in owners if owner is not None]
+    return Blame(known, rows, ownership.is_certain) if known == owners else Blame()
 
 
 def _is_called_again(scene: Scene) -> bool:

@@ -203,7 +203,10 @@ class ExceptionDetector:
             speaks_of_nan = _SPEAKS_OF_NAN.search(failure.message)
             if speaks_of_nan and (born := diagnose_error(scene, failure.goal, failure.site)):
                 return born
-            if not plain.fix and not failure.goal.backward:
+            if failure.goal.backward:
+                # A library may have replaced a NaN loss by a constant.
+                crashes.note_the_nonfinite(plain, scene)
+            elif not plain.fix:
                 crashes.blame_samples(plain, scene, failure.goal)
         plain.fix = plain.fix or crash.advice_for(failure.message)
         if self._context.policy.recovers and plain.blame.is_bad and not failure.is_of_a_loader:

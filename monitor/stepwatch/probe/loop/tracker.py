@@ -222,18 +222,26 @@ class Tracker(Generic[B, S]):
         self.place(record)
         record.phase, record.number = phase, self.steps + (phase == "train")
 
-    def looks_like_training(self, step: S) -> bool:
+    def looks_like_training(self, step: S, is_learning: bool = False) -> bool:
+        """With `is_learning`, a module is being called in training mode and with gradients."""
         if step.is_an_aside and not step.phase:
             return False
         if step.phase or self.told_phase:
             return (step.phase or self.told_phase) == "train"
         source = step.batches[0].source if step.batches else None
         if source and source.feed.training_passes:
-            return step.built_graph or (not step.called and self._grad_enabled())
+            return step.built_graph or is_learning or (not step.called and self._grad_enabled())
         if source and source.feed.evaluates:
             return False
+        if step.failed and not (source or step.failed_without_gradients) and self._began_like_the_last(step):
+            return True
         is_evaluation = step.failed_without_gradients and self.steps
-        return step.in_training_mode or (not (step.called or is_evaluation) and self._grad_enabled())
+        return step.in_training_mode or is_learning or (not (step.called or is_evaluation) and self._grad_enabled())
+
+    def _began_like_the_last(self, step: S) -> bool:
+        """It has called the first of the last training step's models, such as a target network, but not yet all."""
+        own, last = [*step.called], [*self.trained_last.called] if self.trained_last else []
+        return 0 < len(own) < len(last) and own == last[: len(own)]
 
     def _ends_at_call(self, step: S, callee: int, marked: list[B], continues_a_graph: bool) -> bool:
         again = callee == step.first_called

@@ -258,3 +258,20 @@ def test_a_bad_label_is_survived_after_a_part_of_the_model_has_prepared_the_batc
             optimizer.step()
 
     assert watch(train, on_fault="recover").fault.samples == [50]
+
+
+def test_weights_that_are_swapped_out_and_back_leave_a_rollback_possible(watch):
+    def train():
+        model = regressor()
+
+        def before_step(step, optimizer):
+            if step == 100:
+                model[0].weight.mul_(30)
+            if step == 103:
+                own = copy.deepcopy(model.state_dict())
+                model.load_state_dict({name: value / 2 for name, value in own.items()})
+                model.load_state_dict(own)
+
+        return regress(model, loader_of(*readings()), epochs=2, before_step=before_step)
+
+    assert [kind for _, kind in actions(watch(train, on_fault="recover"))] == ["rolled back"]

@@ -298,9 +298,11 @@ EDITING = """
 import os, pathlib, sys, torch, typer
 import net
 
-def main(config: str, rate: float = 0.1, password: str = typer.Option("", "--password", "-p")):
+def main(config: str, rate: float = 0.1, password: str = typer.Option("", "--password", "-p"),
+         login: str = typer.Option("", envvar="LOGIN")):
     with open("fixed.yaml") as file, open("written.yaml", "w") as written:
         written.write(file.read() + str(os.getpid()))
+    open("written.yaml").close()
     for name in ("net.py", "fixed.yaml", config):
         pathlib.Path(name).write_text(pathlib.Path(name).read_text() + "# edited while the data loads\\n")
     os.chdir("configs")
@@ -318,10 +320,14 @@ def test_files_are_recorded_as_the_script_read_them_and_a_command_with_its_defau
     project.write("fixed.yaml", "depth: 2\n")
     project.write("configs/base.json", "{}\n")
     for _ in range(2):
-        project.stepwatch("run", "train.py", "configs/base.json", "-p", "hunter2-short")
+        project.stepwatch("run", "train.py", "configs/base.json", "-p", "hunter2-short", env={"LOGIN": "hunter2"})
     found = command(project, "diff", "--json")
     changes = {each["path"]: [line for line in each["lines"] if "edited" in line] for each in found["sources"]}
-    assert changes == {n: ["+# edited while the data loads"] for n in ("configs/base.json", "fixed.yaml", "net.py")}
+    assert changes == {
+        "configs/base.json": [edit := "+# edited while the data loads"],
+        "fixed.yaml": [],
+        "net.py": [edit],
+    }
     assert found["first"]["run"]["config"]["args.rate"] == 0.1
     assert "hunter2" not in json.dumps(project.runs())
 

@@ -7,6 +7,7 @@ import logging
 import multiprocessing
 import os
 import pickle
+import queue
 import random
 import tempfile
 import types
@@ -234,33 +235,52 @@ def test_a_search_of_the_dataset_fills_no_cache(watch, tmp_path, cached):
     assert watched.result == bare
 
 
-def test_a_dataset_that_decodes_through_temporary_files_is_still_loaded_again(watch, tmp_path):
+@pytest.mark.parametrize("value", ["nan", "bad"])
+def test_a_dataset_that_decodes_through_temporary_files_is_diagnosed_and_loses_no_file(watch, tmp_path, value):
     class Decoded(Dataset):
         def __len__(self):
             return 16
 
         def __getitem__(self, index):
-            with tempfile.TemporaryDirectory(dir=tmp_path) as folder, tempfile.TemporaryFile(dir=tmp_path) as file:
-                Path(folder, "sample").write_text("bad" if index == 11 else "1")
-                file.write(Path(folder, "sample").read_bytes())
+            with tempfile.TemporaryFile(dir=folder) as file:
+                torch.save(value if index == 11 else "1", folder / "scratch.pt")
+                file.write(torch.load(folder / "scratch.pt").encode())
+                (folder / "scratch.pt").unlink()
                 file.seek(0)
                 return torch.full((6,), float(file.read())), 0
 
-    assert watch(lambda: fit(network(), DataLoader(Decoded(), 8)), raises=ValueError).fault.samples == [11]
+    (folder := tmp_path / "data").mkdir()
+    (folder / "precious").touch()
+    watched = watch(lambda: fit(network(), DataLoader(Decoded(), 8)), raises=ValueError if value == "bad" else None)
+    assert (watched.fault.samples, [path.name for path in folder.iterdir()]) == ([11], ["precious"])
 
 
-def test_a_second_run_deletes_and_overwrites_no_file(watch, tmp_path):
+@pytest.mark.parametrize("save", [torch.save, lambda sample, path: path.write_bytes(pickle.dumps(sample))])
+def test_samples_that_are_not_in_a_disk_cache_yet_are_not_blamed(watch, tmp_path, save):
+    class Cached(Dataset):
+        def __len__(self):
+            return 16
+
+        def __getitem__(self, index):
+            if not (path := tmp_path / f"{index}.pt").exists():
+                save(float("bad" if index == 10 else "1"), path)
+            return torch.full((6,), float(len(path.read_bytes()))), 0
+
+    assert watch(lambda: fit(network(), DataLoader(Cached(), 8)), raises=ValueError).fault.samples == [10]
+
+
+def test_a_models_dump_is_kept_and_a_function_that_it_took_meanwhile_works_afterwards(watch, tmp_path):
+    # Neither is put back after a second run.
+    calls, taken = bytearray(), queue.LifoQueue()
+
     class Dumping(nn.Linear):
-        calls = bytearray()
-
         def forward(self, x):
-            self.calls.append(1)
-            torch.save(len(self.calls), tmp_path / "latest.pt")
-            (tmp_path / f"{len(self.calls)}.txt").unlink()
+            calls.append(1)
+            torch.save(len(calls), tmp_path / "dump.pt")
+            taken.put(torch.save)
             return super().forward(x.log())
 
-    for number in range(1, 10):
-        (tmp_path / f"{number}.txt").touch()
-    watched = watch(lambda: fit(Dumping(6, 4), loader_of(-torch.ones(8, 6), torch.arange(8) % 4)))
-    assert (torch.load(tmp_path / "latest.pt"), len([*tmp_path.glob("*.txt")])) == (1, 8)
-    assert "the op was not located: it moves or deletes files" in watched.text
+    watch(lambda: fit(Dumping(6, 4), loader_of(-torch.ones(8, 6), torch.arange(8) % 4)))
+    taken.get()("later", tmp_path / "checkpoint.pt")
+    assert len(calls) > 1
+    assert [torch.load(tmp_path / name) for name in ("dump.pt", "checkpoint.pt")] == [1, "later"]

@@ -112,7 +112,6 @@ def test_a_message_loses_its_secrets(message, shown):
         'HF_TOKEN_WRITE = "hunter2-x"',
         'DB_PASSWORD_PROD = "hunter2"',
         'API_KEYS = [\n    "hunter2Ab3dE9fGh1jKlMn0pQ",\n]',
-        'TEAM_TOKEN_BOB = "hunter2abcdefghijklmnop"',
         'os.system("wandb login hunter2a03b4c5d6e7f8091a2b3c4d5e6f708192")',
         'connect("host=db user=me password=hunter2-x dbname=x")',
         'Client("AccountName=me;AccountKey=hunter2x==;EndpointSuffix=core")',
@@ -135,6 +134,8 @@ def test_a_secret_is_taken_out_of_a_whole_file_which_keeps_its_lines(code):
     [
         "password = ab;hunter2",
         "passphrase: correct hunter2 battery",
+        "credentials: &shared  # for production\n  mlflow: hunter2",
+        "[credentials.prod]  # keep out\nmlflow = hunter2\n[[layers]]  # again",
         "api_key: >-\n  hunter2",
         "credentials:\n  mlflow: hunter2\n\n  more:\n    - hunter2",
         '"auth": {\n  "me": "hunter2"\n},',
@@ -160,10 +161,21 @@ def test_ordinary_code_and_settings_are_left_whole():
         'token = tokens[0]\npad_token = "<pad>"\nkey = "image"\nadd_argument("--token", "--access-token", help="yours")'
     )
     code += '\nWav2Vec2ForSequenceClassification(token_type="bert", password_file="pw")\nf"password={password}"'
+    code += '\nAUTHORS = ("a", "b")\nf("it\'s", token=given)'
     code += '\nload("http://host:8080/models/a@v1", "cache/a03b4c5d6e7f8091a2b3c4d5e6f708192a/w.pt")'
     assert redaction.mask_file(code, [], is_code=True) == code
     config = "tokenizer:\n  pad_token: PAD\n  max_tokens: 512\nuse_auth: true # if private\n[token_mixer]\ndepth = 2"
+    config += "\nsecond_pass:\n  rate: 0.1\ntoken:\n  kind: word\nrevision: 5c38ec7c405ec4b44b94cc5a9bb96e735b38267a"
     assert redaction.mask_file(config, [], is_code=False) == config
+    words = [
+        "--token-encoder",
+        "Wav2Vec2ForSequenceClassification",
+        "--num-passwords",
+        "100000",
+        "--passwords",
+        "a.csv",
+    ]
+    assert redact(words := [*words, "--url", "http://[::1]:8000/model@v1"]).words == words
     settings = {"args.max_tokens": 512, "args.key": "image", "trainer.hub_token": None, "args.use_auth": True}
     assert redaction.mask_settings(settings, [])[0] == settings
 

@@ -18,10 +18,10 @@ from stepwatch.text.secret_patterns import (
     RANDOM_LOOKING,
     SHAPES,
     SHORTEST_SCRUBBED,
-    beginnings_of,
     find_spans,
     is_secret,
     names_a_secret,
+    snake_case,
 )
 
 PLACEHOLDER = "REDACTED"
@@ -35,7 +35,12 @@ _FURTHER_ON = re.compile(
 _MAY_NAME_A_SECRET = re.compile(r"pass|pw|token|secret|cred|auth|bearer|cookie|dsn|pat(?![a-z])|hook|key|sig", re.I)
 # Letters and digits in turns, as in a key. One in a path is a hash.
 _KEY_LIKE = re.compile(r"(?<![\w/\\.])(?=(?:[A-Za-z]*\d+[A-Za-z]){3})[A-Za-z0-9]{24,}(?![\w/\\(])")
-_ENTRY = re.compile(r"""(\s*)(?:\[+([\w. -]+)\]+|(?:- +)?(?:["']?([\w.-]+)["']?\s*[=:]\s*)?(.*?))\s*""")
+_NAMES_A_HASH = re.compile(r"""(revision|commit|sha\d*|md5|hash|checksum)["']? *[=:]""", re.I)
+_ENTRY = re.compile(r"""(\s*)(?:\[+([\w. -]+)\]+\s*(?:[#;].*)?|(?:- +)?(?:["']?([\w.-]+)["']?\s*[=:]\s*)?(.*))""")
+_OPENS_A_BLOCK = re.compile(r"""(?:&\S+)?\s*(?:[>|][-+]?|[\[{]|\"\"\")?\s*(?:#.*)?""")
+_HOLDS_SECRETS = re.compile(
+    r"(^|[._])(credentials?|secrets?|auth|passw(or)?ds?|(api|access)_?(key|token)s?)($|\.)", re.I
+)
 _OPTION_WITH_A_LETTER = re.compile(r"""["'](-\w|--[\w-]+)["'],\s*["'](-\w|--[\w-]+)["']""")
 _PRIVATE_KEY = re.compile(r"-----BEGIN [A-Z ]*PRIVATE KEY-----(.*?)-----END", re.S)
 _URL = re.compile(r"https?://[^\s'\"]+")
@@ -99,30 +104,38 @@ def mask_source(line: str, webhook: str | None) -> str:
     """A line of code without the run's webhook, or any other secret that is written out in it."""
     line = line.replace(webhook, PLACEHOLDER) if webhook else line
     line = _URL.sub(PLACEHOLDER, line) if "hook" in line.lower() else line
-    return _KEY_LIKE.sub(PLACEHOLDER, _without(line, find_spans(line, _own_secrets(), only_quoted=True)))
+    return _without_keys(_without(line, find_spans(line, _own_secrets(), only_quoted=True)))
 
 
 def mask_file(text: str, secrets: Sequence[str], *, is_code: bool) -> str:
     """Nothing reads a stored file but people, so it also loses whatever only looks like a key."""
     text = text if is_code else "\n".join(_without_secret_entries(text.split("\n")))
-    return _KEY_LIKE.sub(PLACEHOLDER, mask_text(text, secrets, is_code=is_code))
+    return "\n".join(map(_without_keys, mask_text(text, secrets, is_code=is_code).split("\n")))
+
+
+def _without_keys(line: str) -> str:
+    return line if _NAMES_A_HASH.search(line) else _KEY_LIKE.sub(PLACEHOLDER, line)
 
 
 def _without_secret_entries(lines: Sequence[str]) -> Iterator[str]:
     """Of INI, TOML, YAML or JSON. A value goes on to its line's end, and a section or a block may be all secrets."""
     in_a_section, depth = False, math.inf
     for line in lines:
-        entry = _ENTRY.fullmatch(line)
+        entry = _ENTRY.fullmatch(line.rstrip())
         assert entry
         indent, section, name, value = entry.groups()
         depth = depth if len(indent) > depth or not line.strip() or line.startswith("- ", len(indent)) else math.inf
         if section:
-            in_a_section = is_secret(section, PLACEHOLDER)
-        elif name and re.fullmatch(r"[>|][-+]?|[\[{]?", value) and is_secret(name, PLACEHOLDER):
-            depth = min(depth, len(indent))
-        elif re.search(r"\w", value) and (in_a_section or depth < math.inf or _is_a_bare_secret(name, value)):
+            in_a_section = bool(_HOLDS_SECRETS.search(section))
+        elif _OPENS_A_BLOCK.fullmatch(value):
+            depth = min(depth, len(indent)) if _HOLDS_SECRETS.search(name or "") else depth
+        elif _is_a_bare_secret(name, value) or ((in_a_section or depth < math.inf) and _may_be_secret(value)):
             line = line[: entry.start(4)] + PLACEHOLDER
         yield line
+
+
+def _may_be_secret(value: str) -> bool:
+    return bool(re.search(r"\w", value)) and not _SWITCH.fullmatch(value.rstrip(","))
 
 
 def _is_a_bare_secret(name: str | None, value: str) -> bool:
@@ -184,7 +197,8 @@ def _is_harmless(name: str, value: str, folder: str) -> bool:
     if _SWITCH.fullmatch(value) or _is_absolute_path(value):
         return True
     # The telling word need not be the last, as in DB_PASS_PROD or PIN2.
-    if any(names_a_secret(words) or _MAY_BE_SECRET.search(words) for words in beginnings_of(name)):
+    beginnings = itertools.accumulate(re.findall("[a-z]+", snake_case(name)), "{}_{}".format)
+    if any(names_a_secret(words) or _MAY_BE_SECRET.search(words) for words in beginnings):
         return False
     if _LIBRARY_SETTING.fullmatch(name):
         return bool(_GPU_IDS.fullmatch(value)) or not RANDOM_LOOKING.fullmatch(value)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import re
 from collections.abc import Iterable, Sequence
 
@@ -21,9 +20,8 @@ _TOKEN_OF_A_VOCABULARY = re.compile(
 )
 _QUALIFIED = re.compile(
     r"(passw(or)?d|secret|(api|access)_?key|(hf|hub|api|access|auth|github)_?token)"
-    r"(s|_?\d+|_(prod(uction)?|dev|test|staging|read|write|old|new|backup|admin|root))$"
+    r"(_?\d+|_(prod(uction)?|dev|staging|read|write|old|new|backup|admin|root))$"
 )
-_LONG_RUN = re.compile(r"(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z0-9]{20,}")
 _NO_SECRET = re.compile(r"|true|false|none|null|yes|no|\$\{?[\w.:]+\}?", re.I)
 _FILE = re.compile(r".*\.(json|ya?ml|toml|txt|pem|env|py)")
 RANDOM_LOOKING = re.compile(r"(?=.*\d)(?=.*[a-zA-Z])[\w+=-]{20,}")
@@ -31,10 +29,10 @@ SHAPES = re.compile(
     r"(?<![\w/-])(?P<key>hf_[A-Za-z0-9]{16,}|sk-(?=[\w-]*[A-Z0-9]{2})[\w-]{20,}|gh[pousr]_\w{20,}|github_pat_\w{20,}"
     r"|glpat-[\w-]{16,}|xox[a-z]-[\w-]{10,}|A[KS]IA[A-Z0-9]{16}|AIza[\w-]{30,}|whsec_[\w+/=]{16,}|wandb_v1_\w{20,}"
     r"|eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]+)"
-    r"|://[^\s/:@]*:(?P<password>[^\s/]+|(?![\d{$]+/?)[^\s'\"@]+)@"
+    r"|://[^\s/:@]*:(?P<password>[^\s/]+|(?![\d{$:])[^\s'\"@]{1,64}(?=@[\w.-]+[:/]))@"
     r"|(?<!\d)\d{8,10}:(?P<telegram>AA[\w-]{30,})"
     # The second of a user's name and a password.
-    r"|(?i:auth\w* *=? *\(|login\(|passw(?:or)?d *=) *[\w.@'\"+-]+, *['\"](?P<second>[^'\"]+)"
+    r"|(?i:auth *=? *\(|login\(|passw(?:or)?d *=) *[\w.@'\"+-]+, *['\"](?P<second>[^'\"]+)"
     r"|https?://(?P<user>[^\s/:@]{16,})@"
     r"|://[^\s/]*(?:hooks\.slack\.com|/api/webhooks|/bot/v2/hook|/hooks?|/webhooks?(?:b2)?)/(?P<path>[^\s'\"]+)"
     r"|://[^\s/]*/open-apis/bot/v2/hook/(?P<bot>[^\s'\"]+)"
@@ -65,21 +63,11 @@ def is_secret(option: str, value: str) -> bool:
         return False
     if name.endswith("token") and (_TOKEN_OF_A_VOCABULARY.search(name) or value.startswith(("<", "["))):
         return False
-    if names_a_secret(name):
-        return True
-    # The telling word need not be the last, but then it often only describes one, as in `token_type`.
-    if _LONG_RUN.search(value) and "/" not in value:
-        return any(names_a_secret(words.removesuffix("s")) for words in beginnings_of(name))
-    return bool(_QUALIFIED.search(name))
+    return names_a_secret(name) or bool(_QUALIFIED.search(name) and "/" not in value)
 
 
 def names_a_secret(words: str) -> bool:
     return bool(_PASSWORD.search(words) or _SECRET.search(words))
-
-
-def beginnings_of(name: str) -> Iterable[str]:
-    """`db` and `db_pass` for DB_PASS2."""
-    return itertools.accumulate(re.findall("[a-z]+", snake_case(name)), "{}_{}".format)
 
 
 def find_spans(
@@ -108,4 +96,4 @@ def _is_in_a_literal(text: str, match: re.Match[str]) -> bool:
     """As in "host=db password=abc". A placeholder of a format is no secret."""
     before = text[max(0, match.start() - 500) : match.start()]
     is_plain = text[match.start("bare") - 1] == "=" and not match["bare"].startswith(("{", "%"))
-    return is_plain and (before.count('"') % 2 == 1 or before.count("'") % 2 == 1)
+    return is_plain and bool(re.search(r"[\"']", re.sub(r"\"[^\"]*\"|'[^']*'", "", before)))

@@ -12,6 +12,7 @@ from torch.utils.data import Subset
 
 from stepwatch.probe.capture import datasets
 from stepwatch.probe.capture.batches import FetchPlace
+from stepwatch.probe.capture.weight_loads import WeightLoads
 from stepwatch.probe.loop.passes import Feed
 
 _MOST_COMPARED = 64
@@ -38,16 +39,12 @@ class _Evaluated:
 
 
 class FeedNames:
-    def __init__(self) -> None:
+    def __init__(self, weight_loads: WeightLoads) -> None:
         self._turns: dict[FetchPlace, list[_Turn]] = {}
         self._turn_of: dict[int, _Turn] = {}
         self._evaluated: dict[object, list[_Evaluated]] = {}
         self._numbers = itertools.count(1)
-        self._loads = 0
-
-    def note_weights_loaded(self) -> None:
-        """A new loader after that is another client's, fold's or stage's."""
-        self._loads += 1
+        self._weight_loads = weight_loads
 
     def of(self, feed: Feed, dataset: Any, place: FetchPlace, loader: Owner | None, steps: int) -> tuple[str, str]:
         """Its names in training and in evaluation. Both are steady across loaders that are built for each epoch."""
@@ -66,9 +63,11 @@ class FeedNames:
         whole = id(dataset.dataset) if isinstance(dataset, Subset) else None
         # A client's loader may be gone by the time of the next one. One that is built for each epoch has had one pass.
         follows_a_client = turns and whole and turns[-1].whole == whole and turns[-1].feed.training_passes > 1
-        if turns and (turns[-1].number >= _MOST_COMPARED or follows_a_client or turns[-1].loads != self._loads):
+        # After other weights have been loaded, a new loader is another client's, fold's or stage's.
+        loads = self._weight_loads.count
+        if turns and (turns[-1].number >= _MOST_COMPARED or follows_a_client or turns[-1].loads != loads):
             number = turns[-1].number + 1
-        elif turns and self._loads and turns[-1].loader() is None:
+        elif turns and loads and turns[-1].loader() is None:
             number = turns[-1].number
         else:
             for gone in [turn for turn in turns if turn.loader() is None]:
@@ -81,7 +80,7 @@ class FeedNames:
             )
             taken = {other.number for other in others} if take_turns else ()
             number = next(number for number in itertools.count() if number not in taken)
-        turns.append(turn := _Turn(number, feed, loader, whole, self._loads))
+        turns.append(turn := _Turn(number, feed, loader, whole, loads))
         self._turn_of[id(feed)] = turn
         return number
 

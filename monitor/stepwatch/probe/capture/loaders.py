@@ -18,6 +18,7 @@ from stepwatch.probe.capture.batches import ALWAYS_COPIED_BYTES, Batch, Edits, F
 from stepwatch.probe.capture.budget import Budget
 from stepwatch.probe.capture.feed_names import FeedNames
 from stepwatch.probe.capture.field_names import Naming
+from stepwatch.probe.capture.weight_loads import WeightLoads
 from stepwatch.probe.loop.batch_queue import DEEPEST_PREFETCH
 from stepwatch.probe.loop.passes import Feed, Fetcher, Pass
 from stepwatch.probe.runtime import torch_compat
@@ -56,19 +57,16 @@ class _ThisThread(threading.local):
 class Loaders:
     """All threads share it, since one may fetch for another."""
 
-    def __init__(self, budget: Budget) -> None:
+    def __init__(self, budget: Budget, weight_loads: WeightLoads) -> None:
         self.marks, self.this_thread = Marks(), _ThisThread()
         self.iterations: dict[int, Iteration] = {}
         self.in_shared_memory: list[weakref.ref[Batch]] = []
-        self._budget, self._names = budget, FeedNames()
+        self._budget, self._names = budget, FeedNames(weight_loads)
         self._naming: Naming | None = None
         self._feeds: weakref.WeakKeyDictionary[Any, tuple[Feed, Edits]] = weakref.WeakKeyDictionary()
 
     def name_fields(self, naming: Naming | None) -> None:
         self._naming = naming
-
-    def note_weights_loaded(self) -> None:
-        self._names.note_weights_loaded()
 
     def inputs_as_batch(self, value: object) -> Batch:
         return Batch(value, budget=self._budget, naming=self._naming)

@@ -201,8 +201,6 @@ class Models:
         self.newcomer_at: int | None = -1
         """The tick at which a model or an optimizer was first seen whose settings have not been recorded."""
         self._types_trained: set[tuple[type, int]] = set()
-        self.loads = 0
-        """How often the script has loaded other weights into a model that it trains."""
         self.tick = 0
         """Counts backward passes. What has not been used for a few of them is not part of the training now."""
 
@@ -251,13 +249,6 @@ class Models:
         self._disown(model)
         model.refresh()
         self._owners.update(dict.fromkeys(model.paths, model))
-
-    def note_loaded(self, module: nn.Module) -> bool:
-        """False for one that no optimizer updates, such as a target network."""
-        own = {*map(id, module.parameters())}
-        is_trained = any(not own.isdisjoint(map(id, parameters_of(each))) for each in self.optimizers())
-        self.loads += is_trained
-        return is_trained
 
     def forget_newcomers(self) -> None:
         self.newcomer_at = None

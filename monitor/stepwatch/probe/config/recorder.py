@@ -1,6 +1,6 @@
 """Tells a run's trials apart, and sends each one's settings. It works only on a step that has a new model or optimizer.
 
-The training thread reads the live objects. Files, git and the search for secrets are left to other threads.
+The training thread reads the live objects. Git and the search for secrets are left to other threads.
 """
 
 from __future__ import annotations
@@ -74,7 +74,7 @@ class Recorder:
         self._descriptions = 0
         self._commit: Config = {}
         self._git: OwnThread | None = None
-        self._files: Callable[[], dict[str, str]] = dict
+        self._files: Callable[[], sources.Files] = lambda: sources.Files({}, {})
         self._first: _Trial | None = None
         self._send: Callable[[_Trial], None] = lambda trial: None
 
@@ -171,13 +171,13 @@ class Recorder:
 def _finished(
     setup: Setup,
     arguments: Sequence[str],
-    files: Callable[[], dict[str, str]],
+    files: Callable[[], sources.Files],
     with_files: bool,
     settings: Settings,
     hide_arguments: Callable[[list[str]], None],
 ) -> Setup:
-    config = setup.config | environment.variables(files().values()) | environment.versions()
-    known = [*redaction.behind_short_options(arguments, files().values()), *filter(None, [settings.webhook])]
+    config = setup.config | environment.variables(files().texts.values()) | environment.versions()
+    known = [*redaction.behind_short_options(arguments, files().texts.values()), *filter(None, [settings.webhook])]
     config, secrets = redaction.mask_settings(config, known)
     screened = redaction.redact(arguments).words
     if (words := redaction.without_words(screened, secrets)) != screened:

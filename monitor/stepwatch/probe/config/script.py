@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import Sequence
+from typing import Any
 
 from stepwatch.probe.config.values import flatten, members
 from stepwatch.probe.runtime.patches import Patches
@@ -61,8 +62,15 @@ def _of_click() -> dict[str, object]:
     context = next(filter(None, (module.get_current_context(silent=True) for module in modules)), None)
     parameters: dict[str, object] = {}
     while context:
-        parameters, context = context.params | parameters, context.parent
+        own = {name: value for name, value in context.params.items() if _is_in_plain_sight(context, name)}
+        parameters, context = own | parameters, context.parent
     return parameters
+
+
+def _is_in_plain_sight(context: Any, name: str) -> bool:
+    """A text from a prompt or a variable may be a secret, whatever its name. Click 7 does not say where one is from."""
+    source = context.get_parameter_source(name) if hasattr(context, "get_parameter_source") else None
+    return getattr(source, "name", None) in ("COMMANDLINE", "DEFAULT") or type(context.params[name]) in (bool, float)
 
 
 def _options(arguments: Sequence[str]) -> dict[str, Setting]:

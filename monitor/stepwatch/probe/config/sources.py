@@ -12,6 +12,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
+from typing import NamedTuple
 
 from stepwatch.probe.runtime import sites
 from stepwatch.probe.runtime.patches import Patches
@@ -27,8 +28,16 @@ _OUR_PACKAGE = str(Path(__file__).parents[2]) + os.sep
 _CONFIG_FILE = re.compile(
     r".*\.(ya?ml|toml|ini|cfg|gin)|.*((config|cfg|param|setting)|\b(conf|configs?|cfgs?)[/\\])[^/\\]*\.json", re.I
 )
-_FILE_THAT_IS_READ = re.compile(r"""(?:open|load|read|from_?file)\(\s*["']([\w./-]+)["'](?!,\s*(?:mode=)?["'][wax])""")
-_FILE_OF_SECRETS = re.compile(r"secret|credential|password|(^|[_.-])(keys?|tokens?|auth)[_.]", re.I)
+_OPENED_BY_NAME = re.compile(r"""#.*|(?:open|load|read|from_?file)\(\s*["']([\w./-]+)["'](,\s*(?:mode=)?["'][wax])?""")
+_FILE_OF_SECRETS = re.compile(r"secret|credential|password|(^|[_./-])(keys?|tokens?|auth)[_.]", re.I)
+
+
+class Files(NamedTuple):
+    """By their paths from the script's folder, nearest first."""
+
+    texts: dict[str, str]
+    opened: dict[str, str]
+    """Those that only the code names get no more than a digest, since people keep their passwords in such files."""
 
 
 class Sources:
@@ -37,6 +46,7 @@ class Sources:
     def __init__(self) -> None:
         self._modules: dict[Path, str] = {}
         self._configs: dict[Path, str] = {}
+        self._opened: dict[Path, str] = {}
 
     def follow(self, patches: Patches) -> None:
         for path in sites.source_files():
@@ -44,21 +54,23 @@ class Sources:
         self._configs |= _read_configs(config_files(word.rpartition("=")[2] for word in map(str, sys.argv[1:])))
         patches.before(SourceFileLoader, "path_stats", self._imported)
 
-    def read(self, script: str | None, loaded: Iterable[str], others: Iterable[Path]) -> dict[str, str]:
-        """By their paths from the script's folder, nearest first."""
+    def read(self, script: str | None, loaded: Iterable[str], others: Iterable[Path]) -> Files:
         modules = [Path(path) for path in loaded if not path.startswith(_OUR_PACKAGE)]
         main = [Path(script)] if script and sites.is_users(script) else []
         folder = main[0].parent if main else Path.cwd()
         texts = {path: self._text_of(path) for path in main} | _read_configs(others) | self._configs
         for path in sorted(modules, key=lambda path: (not path.is_relative_to(folder), len(path.parts)))[:MOST_FILES]:
             texts[path] = self._text_of(path)
-        return {_name(path, folder): text for path, text in texts.items() if text}
+        opened = {_name(path, folder): text for path, text in self._opened.items() if path not in texts}
+        return Files({_name(path, folder): text for path, text in texts.items() if text}, opened)
 
     def _imported(self, _: object, file: str) -> None:
         if (path := sites.users_source(file)) and not path.startswith(_OUR_PACKAGE) and len(self._modules) < MOST_FILES:
             linecache.checkcache(path)
             text = self._modules[Path(path)] = "".join(linecache.getlines(path))
-            self._configs |= _read_configs(config_files(_FILE_THAT_IS_READ.findall(text)))
+            opened = _OPENED_BY_NAME.findall(text)
+            inputs = {name for name, _ in opened} - {name for name, is_written in opened if is_written}
+            self._opened |= _read_configs(config_files(sorted(inputs)))
 
     def _text_of(self, path: Path) -> str:
         return self._modules.get(path) or "".join(linecache.getlines(str(path)))
@@ -77,11 +89,12 @@ def _read_configs(paths: Iterable[Path]) -> dict[Path, str]:
     return texts
 
 
-def as_records(texts: dict[str, str], secrets: Sequence[str], *, with_text: bool) -> dict[str, SourceFile]:
-    records, room = {}, LARGEST_TOTAL if with_text else 0
-    for name, text in texts.items():
+def as_records(files: Files, secrets: Sequence[str], *, with_text: bool) -> dict[str, SourceFile]:
+    records = {name: SourceFile(_digest(text)) for name, text in files.opened.items()}
+    room = LARGEST_TOTAL if with_text else 0
+    for name, text in files.texts.items():
         record = records[name] = SourceFile(_digest(text))
-        if len(text) <= min(room, LARGEST_FILE) and not _FILE_OF_SECRETS.search(Path(name).name):
+        if len(text) <= min(room, LARGEST_FILE) and not _FILE_OF_SECRETS.search(name):
             present = tuple(secret for secret in secrets if secret in text)
             record.text, room = _masked(text, present, is_code=name.endswith(".py")), room - len(text)
     return records

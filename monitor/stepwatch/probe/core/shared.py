@@ -14,6 +14,7 @@ from stepwatch.probe.capture.exclusions import Exclusions
 from stepwatch.probe.capture.field_names import Naming
 from stepwatch.probe.capture.loaders import Loaders
 from stepwatch.probe.capture.models import Model, Models
+from stepwatch.probe.capture.weight_loads import WeightLoads
 from stepwatch.probe.heartbeat.progress import ProgressMarker
 from stepwatch.probe.output.reporter import Reports
 from stepwatch.probe.pipeline.setups import Setups
@@ -49,7 +50,8 @@ class Shared:
         self.exclusions = exclusions or Exclusions(settings)
         self.reports, self.injector, self.describe = reports, injector, describe
         self.budget = Budget(settings.batch_memory_mb * 1e6)
-        self.loaders, self.progress = Loaders(self.budget), ProgressMarker()
+        self.weight_loads = WeightLoads()
+        self.loaders, self.progress = Loaders(self.budget, self.weight_loads), ProgressMarker()
         self.setups = Setups()
         self.named_models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         """Those that the script has handed to `watch`."""

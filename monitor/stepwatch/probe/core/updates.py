@@ -26,7 +26,7 @@ class Updates:
         self._models, self._readings = context.models, context.readings
         self._policy, self._agreement = context.policy, context.policy.agreement
         self._watch, self._replicas, self._state = watch, replicas, context.call_state
-        self._recovery = Recovery(context, steps.gate.spikes, shared.exclusions)
+        self._recovery = Recovery(context, steps.gate.spikes, shared.exclusions, shared.weight_loads)
         self.stop_request = StopRequest(shared.reports.claims.board)
         self._audit = steps.audit
         self._cleared: set[int] = set()

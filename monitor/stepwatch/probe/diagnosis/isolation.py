@@ -16,7 +16,7 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from stepwatch.probe.diagnosis import reachable
 from stepwatch.probe.diagnosis.forward_hooks import is_called_again
-from stepwatch.probe.diagnosis.muting import muted, swapped
+from stepwatch.probe.diagnosis.muting import muted, swapped, without_saving
 from stepwatch.probe.diagnosis.reachable import Abort
 from stepwatch.probe.diagnosis.scene import Scene
 from stepwatch.probe.guards import catalogue
@@ -110,6 +110,7 @@ def isolated(scene: Scene, modules: list[nn.Module], used: list[object], sandbox
         stack.enter_context(randomness.preserved())
         stack.enter_context(torch_compat.running_eagerly())
         stack.enter_context(muted())
+        stack.enter_context(without_saving())
         # A reentrant checkpoint differentiates with backward(), which would add to the real gradients.
         stack.enter_context(swapped(CheckpointFunction, "apply", staticmethod(lambda run, _, *args: run(*args))))
         members = {id(member): member for module in modules for member in module.modules()}

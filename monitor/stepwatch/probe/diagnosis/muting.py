@@ -8,20 +8,19 @@ import functools
 import io
 import logging
 import os
-import shutil
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, NoReturn, TextIO
 
 from stepwatch.probe.diagnosis.reachable import Abort
 
 Function = Callable[..., Any]
+Replacement = tuple[object, str, Function]
+"""Its owner, its name, and what is called in its place with the original as the first argument."""
 _WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
-_TEMPORARY_FOLDERS_MODE = 0o700
-_CHANGES = ("rename", "replace", "link", "symlink", "remove", "unlink", "rmdir", "truncate")
 _WRITERS_IN_C = (("torch", "save", 1), ("cv2", "imwrite", 0), ("safetensors.torch", "save_file", 1))
 """The module, the function and the position of its path."""
 
@@ -40,96 +39,101 @@ def swapped(owner: object, name: str, value: object) -> Iterator[None]:
             setattr(owner, name, before)
 
 
-def swapped_here(owner: object, name: str, replacement: Function) -> contextlib.AbstractContextManager[None]:
-    """For this thread. `replacement` gets the original as its first argument."""
-    original, thread = getattr(owner, name), threading.get_ident()
+@contextlib.contextmanager
+def swapped_here(replacements: Sequence[Replacement]) -> Iterator[None]:
+    """For this thread, and only meanwhile: a module that is imported now may keep a function for good."""
+    thread: int | None = threading.get_ident()
 
-    def either(*args: Any, **kwargs: Any) -> Any:
-        return replacement(original, *args, **kwargs) if threading.get_ident() == thread else original(*args, **kwargs)
+    def choice(original: Function, replacement: Function) -> Function:
+        def either(*args: Any, **kwargs: Any) -> Any:
+            is_here = threading.get_ident() == thread
+            return replacement(original, *args, **kwargs) if is_here else original(*args, **kwargs)
 
-    return swapped(owner, name, either)
+        return either
+
+    with contextlib.ExitStack() as stack:
+        for owner, name, replacement in replacements:
+            stack.enter_context(swapped(owner, name, choice(getattr(owner, name), replacement)))
+        try:
+            yield
+        finally:
+            thread = None
+
+
+def in_place_of_open(replacement: Function) -> list[Replacement]:
+    return [(builtins, "open", replacement), (io, "open", replacement)]
 
 
 @contextlib.contextmanager
-def muted() -> Iterator[None]:
-    files = _Files()
-    replacements: list[tuple[object, str, Function]] = [
-        (logging.Logger, "handle", lambda *_: None),
-        (builtins, "open", files.open_stream),
-        (io, "open", files.open_stream),
-        (os, "open", files.open),
-        (os, "mkdir", files.mkdir),
-        (shutil, "rmtree", files.change),
-        *((os, name, files.change) for name in _CHANGES),
-    ]
-    for module, name, position in _WRITERS_IN_C:
-        if name in getattr(sys.modules.get(module), "__dict__", ()):
-            replacements.append((sys.modules[module], name, functools.partial(files.write, position)))
-    with contextlib.ExitStack() as stack:
-        stack.callback(files.remove_temporary)
-        stack.enter_context(warnings.catch_warnings())
+def muted() -> Iterator[list[str]]:
+    """Gives the names of the files whose writing has been discarded."""
+    discarded: list[str] = []
+    openers = in_place_of_open(functools.partial(_open_to_discard, discarded))
+    # A draft that is moved into place would be empty, since what was written to it has been discarded.
+    moves = [(os, name, _refuse) for name in ("rename", "replace", "link")]
+    with (
+        warnings.catch_warnings(),
+        swapped(sys, "stdout", _MutedHere(sys.stdout)),
+        swapped(sys, "stderr", _MutedHere(sys.stderr)),
+        swapped_here([(logging.Logger, "handle", lambda *_: None), *openers, *moves]),
+    ):
         warnings.simplefilter("ignore")
-        for name in ("stdout", "stderr"):
-            stack.enter_context(swapped(sys, name, _MutedHere(getattr(sys, name))))
-        for replacement in replacements:
-            stack.enter_context(swapped_here(*replacement))
-        yield
+        yield discarded
 
 
-class _Files:
-    """Only temporary files are real. A cache on disk that was filled early would change the script's random numbers.
-
-    Each method takes the real function, and then that function's arguments.
-    """
-
-    def __init__(self) -> None:
-        self._temporary: list[Path] = []
-
-    def open_stream(self, real: Function, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-        # An opener goes through `os.open`. "r+" is how `np.memmap` opens a file to read it.
-        if set(mode) & set("wax") and not kwargs.get("opener") and self._is_the_users(file):
-            file, mode = os.devnull, mode.replace("x", "w")
-        return real(file, mode, *args, **kwargs)
-
-    def open(self, real: Function, path: Any, flags: int, *args: Any, **kwargs: Any) -> Any:
-        if not (flags & _WRITE_FLAGS and self._is_the_users(path)):
-            return real(path, flags, *args, **kwargs)
-        # That is how `tempfile` makes one. `Path.touch` and a lock file are opened for writing only.
-        if not (flags & os.O_EXCL and flags & os.O_RDWR):
-            return real(os.devnull, os.O_RDWR)
-        descriptor = real(path, flags, *args, **kwargs)
-        self._temporary.append(_absolute(path))
-        return descriptor
-
-    def mkdir(self, real: Function, path: Any, mode: int = 0o777, **kwargs: Any) -> None:
-        is_new = self._is_the_users(path) and not _absolute(path).exists()
-        if not is_new or mode == _TEMPORARY_FOLDERS_MODE:
-            real(path, mode, **kwargs)
-            self._temporary += [_absolute(path)] if is_new else []
-
-    def change(self, real: Function, *args: Any, **kwargs: Any) -> Any:
-        # With a descriptor it comes from `shutil.rmtree`, whose folder has been looked at.
-        if kwargs.get("dir_fd") is None and any(map(self._is_the_users, (*args, *kwargs.values()))):
-            raise Abort("it moves or deletes files")
-        return real(*args, **kwargs)
-
-    def write(self, position: int, real: Function, *args: Any, **kwargs: Any) -> Any:
-        paths = args[position : position + 1] or kwargs.values()
-        return any(map(self._is_the_users, paths)) or real(*args, **kwargs)
-
-    def remove_temporary(self) -> None:
-        for path in self._temporary:
-            shutil.rmtree(path, ignore_errors=True)
-            with contextlib.suppress(OSError):
-                path.unlink()
-
-    def _is_the_users(self, value: object) -> bool:
-        is_a_path = isinstance(value, str | bytes | os.PathLike)
-        return is_a_path and not any(map(_absolute(value).is_relative_to, self._temporary))
+def without_saving() -> contextlib.AbstractContextManager[None]:
+    """A model may save the batch that gave it a NaN. An experiment's batch must not take that file's place."""
+    return swapped_here(_writers_in_c(lambda: True))
 
 
-def _absolute(path: Any) -> Path:
-    return Path(os.fsdecode(path)).absolute()
+def refusing_writes() -> contextlib.AbstractContextManager[None]:
+    """For a sample that the script has not come to. A cache that was filled early would change its random numbers."""
+    changes = [(os, name, _refuse) for name in ("remove", "unlink", "rmdir", "symlink", "truncate")]
+    openers = [*in_place_of_open(_open_to_read), (os, "open", _descriptor_to_read), (os, "mkdir", _mkdir_if_there)]
+    return swapped_here([*changes, *openers, *_writers_in_c(_refuse)])
+
+
+def _refuse(*_: object, **__: object) -> NoReturn:
+    raise Abort("it changes files")
+
+
+def _open_to_discard(names: list[str], real: Function, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+    """What the code writes, it has written once already."""
+    if _writes(file, mode):
+        # With an opener, as from `tempfile`, the file is real.
+        names += [] if kwargs.get("opener") else [Path(os.fsdecode(file)).name]
+        file, mode = os.devnull, mode.replace("x", "w")
+    return real(file, mode, *args, **kwargs)
+
+
+def _open_to_read(real: Function, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+    return _refuse() if _writes(file, mode) else real(file, mode, *args, **kwargs)
+
+
+def _writes(file: object, mode: str) -> bool:
+    """Not "r+", which is how `np.memmap` opens a file to read it."""
+    return not isinstance(file, int) and bool(set(mode) & set("wax"))
+
+
+def _descriptor_to_read(real: Function, path: Any, flags: int, *args: Any, **kwargs: Any) -> Any:
+    return _refuse() if flags & _WRITE_FLAGS else real(path, flags, *args, **kwargs)
+
+
+def _mkdir_if_there(real: Function, path: Any, *args: Any, **kwargs: Any) -> Any:
+    """Then it only raises the error that `exist_ok` expects."""
+    return real(path, *args, **kwargs) if os.path.isdir(path) else _refuse()  # noqa: PTH112
+
+
+def _writers_in_c(instead: Callable[[], object]) -> list[Replacement]:
+    def write(position: int, real: Function, *args: Any, **kwargs: Any) -> Any:
+        targets = args[position : position + 1] or kwargs.values()
+        return instead() if any(isinstance(each, str | os.PathLike) for each in targets) else real(*args, **kwargs)
+
+    return [
+        (sys.modules[module], name, functools.partial(write, position))
+        for module, name, position in _WRITERS_IN_C
+        if name in getattr(sys.modules.get(module), "__dict__", ())
+    ]
 
 
 class _MutedHere:

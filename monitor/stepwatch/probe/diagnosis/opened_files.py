@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import builtins
-import io
 import os
 from pathlib import PurePath
 from typing import Any
@@ -11,7 +9,7 @@ from typing import Any
 from stepwatch.probe.capture import datasets, sample_names, tables
 from stepwatch.probe.capture.batches import Batch
 from stepwatch.probe.diagnosis.isolation import ONE_AT_A_TIME
-from stepwatch.probe.diagnosis.muting import Function, swapped_here
+from stepwatch.probe.diagnosis.muting import Function, in_place_of_open, swapped_here
 from stepwatch.probe.diagnosis.ownership import Blame
 from stepwatch.probe.diagnosis.reload_samples import is_fixed, loading_alone
 
@@ -40,7 +38,7 @@ def names_of(batch: Batch, blame: Blame, field: str | None) -> list[str]:
         if is_complete and not is_refuted:
             names.append(name)
             continue
-        # What a neighbour opens too is no sample's own, such as a shard. Loading one early may fill a cache.
+        # What a neighbour opens too is no sample's own, such as a shard.
         is_plain = all(PurePath(path).stem in (str(key), PurePath(name).stem) for path in own)
         shared = [path for other in (key - 1, key + 1) if not is_plain for path in _opened(batch, other % count)]
         own = [path for path in dict.fromkeys(own) if path not in shared]
@@ -61,8 +59,7 @@ def _opened(batch: Batch, key: int) -> list[str]:
 
     with (
         ONE_AT_A_TIME,
-        swapped_here(builtins, "open", noting),
-        swapped_here(io, "open", noting),
+        swapped_here(in_place_of_open(noting)),
         loading_alone(batch) as load,
     ):
         load(key)

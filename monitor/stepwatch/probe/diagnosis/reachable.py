@@ -35,6 +35,7 @@ MOST_COPIED_BYTES = 32 * 2**20
 _CONTAINERS = {dict, OrderedDict, list, set}
 _ATOMS = frozenset({int, float, complex, bool, str, bytes, range, slice, type(None), torch.dtype, torch.device})
 _LOCKS = (type(threading.Lock()), type(threading.RLock()), threading.Condition, threading.Event, threading.Thread)
+_MOST_SHARED_VALUES = 4
 _CACHED = type(functools.cache(int))
 _MISSING = object()
 _NO_ATTRIBUTES: dict[str, Any] = {}
@@ -65,18 +66,23 @@ class _Sink(io.RawIOBase):
 
 
 @contextlib.contextmanager
-def preserved(roots: Iterable[object], *, with_datasets: bool = False) -> Iterator[Callable[[], None]]:
-    """Gives a function that winds back just the random generators meanwhile."""
+def preserved(
+    roots: Iterable[object], *, with_datasets: bool = False, spares_caches: bool = False
+) -> Iterator[Callable[[], None]]:
+    """Gives a function that winds back just the random generators meanwhile.
+
+    With `spares_caches`, a cache that cannot be put back gets a stand-in, although filling that may be slow.
+    """
     with contextlib.ExitStack() as undo:
-        walk = _Walk(undo.callback, with_datasets)
+        walk = _Walk(undo.callback, with_datasets, spares_caches)
         undo.callback(walk.rewind_generators)
         walk.visit_all(roots)
         yield walk.rewind_generators
 
 
 class _Walk:
-    def __init__(self, on_exit: Callable[..., object], with_datasets: bool) -> None:
-        self._on_exit, self._with_datasets = on_exit, with_datasets
+    def __init__(self, on_exit: Callable[..., object], with_datasets: bool, spares_caches: bool) -> None:
+        self._on_exit, self._with_datasets, self._spares_caches = on_exit, with_datasets, spares_caches
         self._passed_over: tuple[type, ...] = (
             *(() if with_datasets else (Dataset,)),
             DataLoader,
@@ -268,17 +274,16 @@ class _Walk:
             return types.SimpleNamespace(writerow=id, writerows=id)
         if kind.__module__ in ("builtins", "itertools") and hasattr(kind, "__next__"):
             return _copy_of_iterator(value)
-        if kind is _CACHED and self._with_datasets and not _holds_one_shared_value(value):
+        if kind is _CACHED and self._with_datasets and self._is_spared(value):
             self._follow([value.__wrapped__])
             return functools.lru_cache(**value.cache_parameters())(value.__wrapped__)
         # A cache that a loader's workers share lives in another process.
-        return ChainMap({}, value) if kind.__name__ == "DictProxy" else value
+        return ChainMap({}, value) if self._spares_caches and kind.__name__ == "DictProxy" else value
 
-
-def _holds_one_shared_value(cached: Any) -> bool:
-    """Such as a tokenizer or a whole table, which would take long to load again."""
-    info = cached.cache_info()
-    return bool(info.misses == 1 and info.hits)
+    def _is_spared(self, cached: Any) -> bool:
+        """An unused one is copied into each new worker. One with a few much-used values holds tables, not samples."""
+        info = cached.cache_info()
+        return not info.misses or (self._spares_caches and not info.misses <= min(info.hits, _MOST_SHARED_VALUES))
 
 
 def _copy_of_iterator(iterator: Any) -> object:

@@ -20,7 +20,7 @@ from stepwatch.probe.capture import datasets
 from stepwatch.probe.capture.batches import Batch
 from stepwatch.probe.diagnosis import reachable
 from stepwatch.probe.diagnosis.isolation import ONE_AT_A_TIME, Sandbox
-from stepwatch.probe.diagnosis.muting import muted
+from stepwatch.probe.diagnosis.muting import muted, refusing_writes
 from stepwatch.probe.diagnosis.reachable import Abort
 from stepwatch.probe.guards.kernels import KERNELS
 from stepwatch.probe.runtime import randomness, torch_compat, trees
@@ -61,8 +61,8 @@ def fields_of(batch: Batch) -> Fields:
 def load(batch: Batch) -> dict[int, Any]:
     """What the dataset gives or raises, by position among the batch's indices, for as many as time allows."""
     if batch.dataset is not None:
-        with contextlib.suppress(Abort), ONE_AT_A_TIME, _put_back(batch.dataset), _undisturbing():
-            return dict(_items(batch))
+        with contextlib.suppress(Abort), ONE_AT_A_TIME, _put_back(batch.dataset), _undisturbing() as discarded:
+            return dict(_items(batch, discarded))
     return {}
 
 
@@ -71,10 +71,12 @@ def is_fixed(batch: Batch) -> bool:
     return type(datasets.beneath(batch.dataset)) in (list, TensorDataset, Tensor, type(None))
 
 
-def loading_alone(batch: Batch) -> contextlib.AbstractContextManager[Callable[[int], Fields]]:
-    """Makes a batch of one sample."""
-    collate = batch.custom_collate or default_collate
-    return loading_with([batch.dataset, batch.custom_collate], lambda key: collate([batch.dataset[key]]))
+@contextlib.contextmanager
+def loading_alone(batch: Batch) -> Iterator[Callable[[int], Fields]]:
+    """Makes a batch of any one sample. The script may not have come to it yet, so no cache is filled."""
+    collate, code = batch.custom_collate or default_collate, [batch.dataset, batch.custom_collate]
+    with loading_with(code, lambda key: collate([batch.dataset[key]]), is_early=True) as load, refusing_writes():
+        yield load
 
 
 def filled_up(batch: Batch) -> Fields:
@@ -88,7 +90,9 @@ def filled_up(batch: Batch) -> Fields:
 
 
 @contextlib.contextmanager
-def loading_with(code: object, make: Callable[[Any], object]) -> Iterator[Callable[[Any], Fields]]:
+def loading_with(
+    code: object, make: Callable[[Any], object], *, is_early: bool = False
+) -> Iterator[Callable[[Any], Fields]]:
     """`make` runs `code`, with new random numbers each time. It gives nothing where that raises."""
 
     def load(keys: object) -> Fields:
@@ -100,7 +104,7 @@ def loading_with(code: object, make: Callable[[Any], object]) -> Iterator[Callab
         stack.enter_context(ONE_AT_A_TIME)
         is_protected = False
         with contextlib.suppress(Abort):
-            stack.enter_context(_put_back(code))
+            stack.enter_context(_put_back(code, is_early=is_early))
             stack.enter_context(_undisturbing())
             is_protected = True
         yield load if is_protected else lambda keys: {}
@@ -196,21 +200,21 @@ def _data_in(value: Any, depth: int) -> Iterator[Any]:
             yield from _data_in(child, depth - 1)
 
 
-def _put_back(code: object) -> contextlib.AbstractContextManager[Callable[[], None]]:
+def _put_back(code: object, *, is_early: bool = False) -> contextlib.AbstractContextManager[Callable[[], None]]:
     """What it changes, such as a counter, a transform's generator or the data itself, is as before afterwards."""
-    return reachable.preserved([code], with_datasets=True)
+    return reachable.preserved([code], with_datasets=True, spares_caches=is_early)
 
 
 @contextlib.contextmanager
-def _undisturbing() -> Iterator[None]:
+def _undisturbing() -> Iterator[list[str]]:
     can_stop_writes = torch_compat.Feature.RERUNS not in torch_compat.missing
     with (
         randomness.preserved(),
-        muted(),
+        muted() as discarded,
         KERNELS.paused(),
         _WriteProtection(math.inf) if can_stop_writes else contextlib.nullcontext(),
     ):
-        yield
+        yield discarded
 
 
 class _WriteProtection(Sandbox):
@@ -228,7 +232,7 @@ def _loads_several(batch: Batch) -> bool:
     return not isinstance(batch.keys, int) and callable(getattr(type(dataset), "__getitems__", None))
 
 
-def _items(batch: Batch) -> Iterator[tuple[int, Any]]:
+def _items(batch: Batch, discarded: Sequence[str]) -> Iterator[tuple[int, Any]]:
     deadline, loads_several = time.monotonic() + SECONDS, _loads_several(batch)
     for position, key in enumerate(batch.loader_indices() or ()):
         if time.monotonic() > deadline:
@@ -238,7 +242,8 @@ def _items(batch: Batch) -> Iterator[tuple[int, Any]]:
             items = batch.dataset.__getitems__([key]) if loads_several else [dataset[index]]
             yield position, items[0] if type(items) is list and len(items) == 1 else _Key(key)
         except Exception as error:
-            if isinstance(error, Abort) or "read-only" in str(error):
+            is_unwritten = isinstance(error, FileNotFoundError) and any(name in str(error) for name in discarded)
+            if isinstance(error, Abort) or "read-only" in str(error) or is_unwritten:
                 # It met a protection of ours, which says nothing about the sample.
                 return
             yield position, error

@@ -7,6 +7,7 @@ from enum import IntEnum
 from typing import Any
 
 from stepwatch.probe.capture.exclusions import Exclusions
+from stepwatch.probe.capture.weight_loads import WeightLoads
 from stepwatch.probe.distributed.ballots import Ballots
 from stepwatch.probe.faults.context import FaultContext
 from stepwatch.probe.faults.good_states import LEAST_UPDATES_APART, GoodStates
@@ -36,11 +37,13 @@ class Remedy(IntEnum):
 
 
 class Recovery:
-    def __init__(self, context: FaultContext, spikes: SpikeDetector, exclusions: Exclusions) -> None:
+    def __init__(
+        self, context: FaultContext, spikes: SpikeDetector, exclusions: Exclusions, weight_loads: WeightLoads
+    ) -> None:
         self._context, self._policy, self._spikes, self._exclusions = context, context.policy, spikes, exclusions
         self._states, self._ballots = GoodStates(context.models), Ballots(context.reports.claims.board)
         self._tick, self._updates, self._copy_due_at = -1, 0, 0
-        self._loads, self._loaded_at = 0, -LEAST_UPDATES_APART
+        self._weight_loads, self._loads, self._loaded_at = weight_loads, 0, -LEAST_UPDATES_APART
         self._wish: tuple[Remedy, Trouble, str] | None = None
         """With the reason, if it is to give up. Among ranks it waits for a vote."""
         self._unexplained: list[int] = []
@@ -57,7 +60,7 @@ class Recovery:
         backwards, self._tick = min(tick - self._tick, tick), tick
         self._updates += 1
         self._samples_seen += backwards * _size(step)
-        is_new_start = self._context.models.loads != self._loads and self._follow_a_load()
+        is_new_start = self._weight_loads.count != self._loads and self._follow_a_load()
         if not policy.troubles:
             self._unexplained.clear()
         for trouble in policy.take_troubles():
@@ -77,7 +80,7 @@ class Recovery:
         """Whether the copies are void: a rollback must not undo the script's own loading of weights, as in a sweep."""
         # Loads in quick succession are part of the method, as in meta-learning. Among ranks, only one may load.
         is_new_start = self._updates - self._loaded_at >= LEAST_UPDATES_APART and not self._policy.agreement.has_ranks
-        self._loads, self._loaded_at = self._context.models.loads, self._updates
+        self._loads, self._loaded_at = self._weight_loads.count, self._updates
         if is_new_start:
             self._states.clear()
         return is_new_start

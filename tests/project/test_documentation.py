@@ -80,7 +80,7 @@ def test_every_variable_is_documented_or_is_between_our_own_processes():
     settings = {f"STEPWATCH_{name.upper()}" for name in Settings.__struct_fields__}
     undocumented = {name for name in used - settings if name not in page("configuration.md")}
     assert undocumented == {
-        f"STEPWATCH_{name}" for name in ("RUN", "SUPERVISOR", "CHOICES", "REPLAY", "CHECK", "SANDBOX")
+        f"STEPWATCH_{name}" for name in ("RUN", "BOOT", "SUPERVISOR", "CHOICES", "REPLAY", "CHECK", "SANDBOX")
     }
 
 

@@ -156,6 +156,12 @@ def test_the_script_shows_which_short_option_is_a_secret(words):
     assert redaction.without_words(words, secrets) == [word.replace("hunter2", "REDACTED") for word in words]
 
 
+@pytest.mark.parametrize("option", ["-db=", "--db=", "-d=", "-d"])
+def test_a_known_secret_is_taken_out_of_any_form_of_option(option):
+    words = [f"{option}hunter=2", "--hunter=2"]
+    assert redaction.without_words(words, ["hunter=2"]) == [f"{option}REDACTED", "--hunter=2"]
+
+
 def test_ordinary_code_and_settings_are_left_whole():
     code = (
         'token = tokens[0]\npad_token = "<pad>"\nkey = "image"\nadd_argument("--token", "--access-token", help="yours")'

@@ -93,11 +93,12 @@ def behind_short_options(words: Sequence[str], sources: Iterable[str]) -> list[s
 
 def without_words(words: Sequence[str], secrets: Sequence[str]) -> list[str]:
     """A command without the `secrets` that are the values of its options, as in `-p VALUE` or `--db=VALUE`."""
-    parts = [(word, re.fullmatch(r"(--[^=]*=|-\w=?)(.+)", word)) for word in words]
-    return [
-        PLACEHOLDER if word in secrets else match[1] + PLACEHOLDER if match and match[2] in secrets else word
-        for word, match in parts
-    ]
+    return [_without_value(word, secrets) for word in words]
+
+
+def _without_value(word: str, secrets: Sequence[str]) -> str:
+    options = (re.match(pattern, word) for pattern in ("", r"-[^=]*=", r"-\w"))
+    return next((option[0] + PLACEHOLDER for option in options if option and word[option.end() :] in secrets), word)
 
 
 def mask_source(line: str, webhook: str | None) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Protocol
@@ -26,10 +27,13 @@ def final_values(source: Source, run: str, trial: Trial | None = None) -> dict[s
     validation = msgspec.structs.replace(window, phase="eval")
     found: dict[str, Stretch] = {}
     values: dict[str, float] = {}
+    # Most metrics end at the same step.
+    passes_at = functools.cache(functools.partial(_passes, source, run))
     for label, own in (("last training loss", window), ("mean loss of the validation batches", validation)):
         curves = Readings(source, run, "curves", own)
         if (name := curves.per_update("loss")) in curves.series.names:
-            passes = _passes(source, run, own, last := curves.last(name), name)
+            last = curves.last(name)
+            passes = passes_at(own, last.last) if _has_several_values(last, name) else []
             feed = next((step.feed for each in passes for step in each if step.loss is not None), None)
             losses = [[getattr(step, name) for step in each] for each in passes if each[0].feed == feed]
             values[label] = _mean_of_the_last(losses, last, name)
@@ -37,16 +41,20 @@ def final_values(source: Source, run: str, trial: Trial | None = None) -> dict[s
         metrics = Readings(source, run, "metrics", own)
         for name in metrics.series.names[:MOST_METRICS]:
             if (last := metrics.last(name)).last >= found.setdefault(name, last).last:
-                logged = [[step.metrics.get(name) for step in each] for each in _passes(source, run, own, last, name)]
+                passes = passes_at(own, last.last) if _has_several_values(last, name) else []
+                logged = [[step.metrics.get(name) for step in each] for each in passes]
                 values[name] = _mean_of_the_last(logged, last, name)
     return values
 
 
-def _passes(source: Source, run: str, window: Window, last: Stretch, name: str) -> list[list[Step]]:
+def _has_several_values(last: Stretch, name: str) -> bool:
+    """At one step, which has not been thinned."""
+    return last.first == last.last and last.values[name].min != last.values[name].max
+
+
+def _passes(source: Source, run: str, window: Window, number: int) -> list[list[Step]]:
     """One step number may have several: a resumed run repeats it, and a test often follows the last validation."""
-    if last.first < last.last or last.values[name].min == last.values[name].max:
-        return []
-    wanted = StepsWanted(first=last.last, last=last.last, rank=window.rank, phase=window.phase)
+    wanted = StepsWanted(first=number, last=number, rank=window.rank, phase=window.phase)
     passes: list[list[Step]] = []
     for step in sorted((each for _, block in source.all_steps(run, wanted) for each in block), key=lambda s: s.time):
         if passes and _continues(passes[-1][-1], step):

@@ -215,7 +215,9 @@ class Exclusions:
 
     def _found_in_twins(self, dataset: _Dataset) -> set[int]:
         """Another dataset may have its class and length. One that the script has dropped may have been built anew."""
-        alike = [each for each in [*self._datasets.values()] if each.label == dataset.label and dataset.trains]
+        if not dataset.trains:
+            return set()
+        alike = [each for each in [*self._datasets.values()] if each.label == dataset.label]
         return {sample for each in alike if each.get() is not None for sample in each.found} - dataset.found
 
     def _applicable(self, dataset: _Dataset, iteration: Iteration, seems_to_evaluate: bool) -> list[Resolved]:

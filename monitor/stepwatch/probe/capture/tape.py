@@ -76,6 +76,11 @@ class Call(Struct, eq=False):
         found: Callable[..., Any] | None = self.target() if type(self.target) is weakref.ref else self.target
         return found
 
+    @property
+    def name(self) -> str:
+        """Of a function. A module has none."""
+        return str(getattr(self.callee(), "__name__", ""))
+
     def arguments(self, tensors: list[Tensor]) -> tuple[Sequence[Any], dict[str, Any]]:
         joined: tuple[Any, Any] = (tensors, self.kwargs) if self.args is None else trees.join(self.args, tensors)
         return joined

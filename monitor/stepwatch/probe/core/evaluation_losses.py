@@ -64,7 +64,7 @@ def _loss_function(tape: Tape) -> str | None:
     made: object = tape.last_scalar and tape.last_scalar[0]
     for call in reversed(tape.calls):
         if made in (call.results or ()):
-            name = str(getattr(call.callee(), "__name__", ""))
+            name = call.name
             if name.strip("_") not in _SCALINGS:
                 return name
             made = call.operands[0]

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from stepwatch.probe.capture.batches import Batch
-from stepwatch.probe.capture.tape import Call, Operand, Outside
+from stepwatch.probe.capture.tape import Operand, Outside
 from stepwatch.probe.diagnosis.rerun import Goal, Observed, Rerun
 from stepwatch.probe.diagnosis.scene import Scene
 from stepwatch.probe.runtime import trees
@@ -22,12 +22,11 @@ def picked_samples(scene: Scene, rows: Sequence[int]) -> list[int]:
     makers = {number: call for call in scene.tape.all_calls() for number in call.results or ()}
     operand = inputs.operands[0] if inputs and inputs.operands else None
     while isinstance(operand, int) and (call := makers.get(operand)):
-        name = _name(call)
-        if name in _KEEP_THE_ROWS:
+        if call.name in _KEEP_THE_ROWS:
             operand = call.operands[0]
             continue
         data = call.operands[0].get() if call.operands and isinstance(call.operands[0], Outside) else None
-        if name != "__getitem__" or data is None:
+        if call.name != "__getitem__" or data is None:
             break
         index_tensors = Rerun(scene, Goal(call.operands[1:])).run(Observed(scene)).values if call.operands[1:] else []
         if len(index_tensors) != len(call.operands) - 1:
@@ -54,18 +53,14 @@ def row_in_turn(scene: Scene, batch: Batch) -> int | None:
         read.update({rows[each]: number for each in call.operands if each in rows})
         if not (call.operands and call.operands[0] in fields):
             continue
-        if _name(call) in _KEEP_THE_ROWS:
+        if call.name in _KEEP_THE_ROWS:
             fields.update(call.results or ())
-        elif _name(call) in ("unbind", "__iter__") and len(call.results or ()) == size:
+        elif call.name in ("unbind", "__iter__") and len(call.results or ()) == size:
             rows.update({result: row for row, result in enumerate(call.results or ())})
-        elif _name(call) == "__getitem__" and call.args:
+        elif call.name == "__getitem__" and call.args:
             _, key, *_ = (leaf for _, leaf in trees.leaves(call.args))
             if type(row := key[0] if type(key) is tuple and key else key) is int:
                 read[row] = number
     last = max(read, key=read.__getitem__, default=None)
     is_recent = last is not None and read[last] >= len(scene.tape.calls) - _CALLS_IN_A_LOOPS_BODY
     return last if is_recent and [*read] == [*range(len(read))] and last == len(read) - 1 else None
-
-
-def _name(call: Call) -> str:
-    return str(getattr(call.callee(), "__name__", ""))

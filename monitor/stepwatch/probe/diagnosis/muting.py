@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import Any, NoReturn, TextIO
 
 from stepwatch.probe.diagnosis.reachable import Abort
+from stepwatch.probe.runtime.patches import Function
 
-Function = Callable[..., Any]
 Replacement = tuple[object, str, Function]
 """Its owner, its name, and what is called in its place with the original as the first argument."""
 _WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC

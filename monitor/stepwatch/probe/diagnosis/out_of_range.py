@@ -190,11 +190,12 @@ def _blame(
 
 def _holders_in_a_list(batch: Batch, seen: Tensor, broken: Tensor) -> Blame:
     """A collate function may leave the labels in a list, for the script to make a tensor of."""
-    ownership, values = ownership_of(batch), seen.reshape(-1).tolist()
-    lists = (each for each in lists_of(batch).values() if {*map(type, each)} <= {int, float})
-    if len(values) != ownership.count or (ownership.rows is not None and len(ownership.rows) != len(values)):
+    count = seen.numel()
+    lists = (each for each in lists_of(batch).values() if len(each) == count and {*map(type, each)} <= {int, float})
+    if not any([*each] == seen.reshape(-1).tolist() for each in lists):
         return Blame()
-    if not any([*each] == values for each in lists):
+    ownership = ownership_of(batch)
+    if count != ownership.count or (ownership.rows is not None and len(ownership.rows) != count):
         return Blame()
     rows = broken.reshape(-1).nonzero().flatten().tolist()
     if ownership.rows is not None:

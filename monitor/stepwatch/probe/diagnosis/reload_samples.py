@@ -71,12 +71,10 @@ def is_fixed(batch: Batch) -> bool:
     return type(datasets.beneath(batch.dataset)) in (list, TensorDataset, Tensor, type(None))
 
 
-@contextlib.contextmanager
-def loading_alone(batch: Batch) -> Iterator[Callable[[int], Fields]]:
-    """Makes a batch of any one sample. The script may not have come to it yet, so no cache is filled."""
+def loading_alone(batch: Batch) -> contextlib.AbstractContextManager[Callable[[int], Fields]]:
+    """Makes a batch of any one sample. The script may not have come to it yet."""
     collate, code = batch.custom_collate or default_collate, [batch.dataset, batch.custom_collate]
-    with loading_with(code, lambda key: collate([batch.dataset[key]]), is_early=True) as load, refusing_writes():
-        yield load
+    return loading_with(code, lambda key: collate([batch.dataset[key]]), is_early=True)
 
 
 def filled_up(batch: Batch) -> Fields:
@@ -93,7 +91,10 @@ def filled_up(batch: Batch) -> Fields:
 def loading_with(
     code: object, make: Callable[[Any], object], *, is_early: bool = False
 ) -> Iterator[Callable[[Any], Fields]]:
-    """`make` runs `code`, with new random numbers each time. It gives nothing where that raises."""
+    """`make` runs `code`, with new random numbers each time. It gives nothing where that raises.
+
+    With `is_early`, no cache is filled, in memory or on disk.
+    """
 
     def load(keys: object) -> Fields:
         with contextlib.suppress(Exception):
@@ -106,6 +107,8 @@ def loading_with(
         with contextlib.suppress(Abort):
             stack.enter_context(_put_back(code, is_early=is_early))
             stack.enter_context(_undisturbing())
+            if is_early:
+                stack.enter_context(refusing_writes())
             is_protected = True
         yield load if is_protected else lambda keys: {}
 

@@ -54,7 +54,7 @@ class _Code(NamedTuple):
     @classmethod
     def of(cls, check: Check) -> _Code:
         calls = [call for call in check.tape.calls if call.grad_enabled]
-        products = (call for call in calls if "mul" in getattr(call.callee(), "__name__", ""))
+        products = (call for call in calls if "mul" in call.name)
         arguments = (leaf for call in products for _, leaf in trees.leaves(call.args))
         return cls([call.site for call in calls], [abs(each) for each in arguments if type(each) in (int, float)])
 

@@ -10,12 +10,12 @@ class Accumulation:
 
     def __init__(self) -> None:
         self._update: int | None = 0
-        self._loss, self._batches, self._divisor = 0.0, 0, 1
+        self._loss, self._batches, self.divisor = 0.0, 0, 1
         self._accumulates = False
 
     def note_divisor(self, divisor: int) -> None:
         """The trainer divides each loss by it, also where an epoch ends before that many batches have come."""
-        self._divisor = divisor
+        self.divisor = divisor
 
     def add(self, record: Step, updated: bool) -> None:
         if record.gradient_norm is None or record.loss is None:
@@ -25,7 +25,7 @@ class Accumulation:
         self._update, self._loss = record.update, self._loss + record.loss if goes_on else record.loss
         self._batches = self._batches + 1 if goes_on else 1
         if updated and record.update and (self._accumulates or goes_on):
-            self._loss *= max(1, self._divisor / self._batches)
+            self._loss *= max(1, self.divisor / self._batches)
             self._accumulates = True
             if name := next((name for name in record.metrics if name.startswith(OPTIMIZERS_LOSS)), None):
                 record.metrics[name] += self._loss - record.loss

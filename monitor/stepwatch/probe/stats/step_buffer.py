@@ -85,8 +85,10 @@ class StepBuffer:
 
     def note_divisor(self, thread: int, divisor: int) -> None:
         with self._lock:
-            self.catch_up()
-            self._accumulations[thread].note_divisor(divisor)
+            if divisor != self._accumulations[thread].divisor:
+                # The steps that are waiting were divided by the old one.
+                self.catch_up()
+                self._accumulations[thread].note_divisor(divisor)
 
     def forget(self, thread: int) -> None:
         """That thread begins a new job."""

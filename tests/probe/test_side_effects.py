@@ -12,6 +12,7 @@ import random
 import shutil
 import tempfile
 import types
+from os import remove as remove_file
 from pathlib import Path
 
 import numpy as np
@@ -269,7 +270,7 @@ def test_a_dataset_that_empties_a_scratch_folder_is_diagnosed(watch, tmp_path):
     assert watch(lambda: fit(network(), DataLoader(Unpacked(), 4)), raises=ValueError).fault.samples == [11]
 
 
-@pytest.mark.parametrize("delete", ["file", "folder", "until gone"])
+@pytest.mark.parametrize("delete", ["file", "folder", "until gone", "by an imported name"])
 @pytest.mark.parametrize("by", ["model", "dataset"])
 def test_code_that_drops_its_oldest_file_drops_no_more_when_it_is_run_again(watch, tmp_path, by, delete):
     def train():
@@ -284,6 +285,8 @@ def test_code_that_drops_its_oldest_file_drops_no_more_when_it_is_run_again(watc
             oldest = min(folder.glob("*/part"))
             if delete == "folder":
                 shutil.rmtree(oldest.parent)
+            elif delete == "by an imported name":
+                remove_file(oldest)  # noqa: PTH107
             elif delete == "until gone":
                 while oldest.exists():
                     oldest.unlink()

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from stepwatch.probe.runtime import sites
 from stepwatch.probe.runtime.patches import Function
 
 Replacement = tuple[object, str, Function]
@@ -39,10 +40,24 @@ def swapped_here(replacements: Sequence[Replacement]) -> Iterator[None]:
 
         return either
 
+    imports = _imported_by_name({id(getattr(owner, name)) for owner, name, _ in replacements})
     with contextlib.ExitStack() as stack:
         for owner, name, replacement in replacements:
-            stack.enter_context(swapped(owner, name, choice(getattr(owner, name), replacement)))
+            original = getattr(owner, name)
+            either = choice(original, replacement)
+            for holder, alias in [(owner, name), *imports.get(id(original), ())]:
+                stack.enter_context(swapped(holder, alias, either))
         try:
             yield
         finally:
             thread = None
+
+
+def _imported_by_name(functions: set[int]) -> dict[int, list[tuple[object, str]]]:
+    """Where the user's modules hold them, as after `from os import remove`."""
+    found: dict[int, list[tuple[object, str]]] = {}
+    for module in sites.users_modules():
+        for name, value in vars(module).copy().items():
+            if id(value) in functions:
+                found.setdefault(id(value), []).append((module, name))
+    return found

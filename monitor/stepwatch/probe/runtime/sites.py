@@ -13,7 +13,7 @@ import sysconfig
 import traceback
 from collections.abc import Callable, Container, Iterator
 from pathlib import Path
-from types import CodeType, FrameType, FunctionType, TracebackType
+from types import CodeType, FrameType, FunctionType, ModuleType, TracebackType
 from typing import Any, NamedTuple
 
 import torch
@@ -171,14 +171,19 @@ def hide_our_frames(error: BaseException) -> None:
         outer.tb_next = inner
 
 
-def source_files() -> list[str]:
-    """The user's that have been loaded."""
+def users_modules() -> list[ModuleType]:
     modules = sys.modules.copy()
     # A framework loads thousands of modules, which need no look once their package is known to be another's.
     tops = {name: _file_of(modules[name]) for name in modules if "." not in name}
     foreign = {name for name, file in tops.items() if file and not users_source(file)}
-    files = {_file_of(module) for name, module in modules.items() if name.partition(".")[0] not in foreign}
-    paths = sorted(path for file in files if file and (path := users_source(file)))
+    files = {name: _file_of(module) for name, module in modules.items() if name.partition(".")[0] not in foreign}
+    # In a notebook, `__main__` has no file.
+    return [modules[name] for name, file in files.items() if name == "__main__" or (file and users_source(file))]
+
+
+def source_files() -> list[str]:
+    """The user's that have been loaded."""
+    paths = sorted({path for module in users_modules() if (file := _file_of(module)) and (path := users_source(file))})
     for path in paths:
         # Cached now, so that an incident quotes the code that ran and not a later edit.
         linecache.getlines(path)

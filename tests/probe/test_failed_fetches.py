@@ -1,4 +1,7 @@
-"""`recover` passes over a sample whose loading or collating raises."""
+"""A sample whose loading or collating raises: under `recover`, and in a thread that fetches ahead."""
+
+import queue
+import threading
 
 import pytest
 import torch
@@ -67,3 +70,49 @@ def test_it_gives_up_where_many_samples_fail(watch):
 def test_the_error_is_left_alone_where_no_sample_loads_or_recover_is_off(watch, on_fault, bad):
     watched = watch(lambda: train(Files(bad), batch_size=8), on_fault=on_fault, raises=OSError)
     assert watched.fault.actions == []
+
+
+def in_the_background(loader, *, hands_errors_on):
+    batches = queue.Queue(2)
+
+    def fetch():
+        try:
+            for batch in loader:
+                batches.put(batch)
+        except OSError as error:
+            if not hands_errors_on:
+                raise
+            batches.put(error)
+        finally:
+            batches.put(None)
+
+    (thread := threading.Thread(target=fetch)).start()
+    while (batch := batches.get()) is not None:
+        if isinstance(batch, OSError):
+            thread.join()
+            raise batch
+        yield batch[0], batch[1] % 4
+    thread.join()
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_an_error_that_a_prefetching_thread_hands_on_names_its_sample(watch, workers):
+    loader = DataLoader(Files(unreadable=[29]), 8, num_workers=workers)
+    fault = watch(lambda: fit(network(), in_the_background(loader, hands_errors_on=True)), raises=OSError).fault
+    assert (fault.samples, fault.step, fault.source) == ([29], 4, 'raise OSError("cut short")')
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_an_error_that_ends_a_prefetching_thread_is_reported_with_its_batch(watch, monkeypatch, workers):
+    def train():
+        torch.manual_seed(0)
+        model = fit(network(), in_the_background(loader, hands_errors_on=False))
+        return model[0].weight.tolist(), torch.rand(()).item()
+
+    loader, printed = DataLoader(Files(unreadable=[29]), 8, num_workers=workers), []
+    monkeypatch.setattr(threading, "excepthook", lambda failure: printed.append(failure.exc_type))
+    bare, watched = train(), watch(train)
+    assert (watched.result, printed) == (bare, [OSError, OSError])
+    assert (watched.fault.samples, watched.fault.source) == ([], 'raise OSError("cut short")')
+    assert "ended the thread that fetches" in watched.text
+    assert "a batch of samples 24, 25, 26, 27, 28, 29, 30, 31" in watched.text

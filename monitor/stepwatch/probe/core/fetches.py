@@ -12,7 +12,7 @@ from stepwatch.probe.capture.tape import Tape
 from stepwatch.probe.core.shared import Shared
 from stepwatch.probe.core.steps import Steps
 from stepwatch.probe.faults.exceptions import ExceptionDetector
-from stepwatch.probe.runtime import torch_compat
+from stepwatch.probe.runtime import sites, torch_compat
 from stepwatch.probe.runtime.sites import Site
 from stepwatch.probe.step.live_step import LiveStep
 from stepwatch.watchdog.progress_format import BETWEEN_PASSES, LOADING
@@ -59,7 +59,13 @@ class Fetches:
     def exhausted(self) -> None:
         self._shared.progress.note(BETWEEN_PASSES, self._tracker)
 
-    def failed(self, error: Exception, iterator: Any, site: Site | None) -> None:
+    def failed(self, error: Exception, iterator: Any, site: Site | None, *, in_a_prefetcher: bool) -> None:
+        if in_a_prefetcher and isinstance(iterator, torch_compat.WorkersIterator) and not sites.worker_traceback(error):
+            # The workers have been ended under it, as at exit or by Ctrl-C.
+            return
         batch = self._loaders.undelivered(iterator, FetchPlace(site, torch.is_grad_enabled()), self._tracker.steps)
         step = LiveStep(tape=Tape(), thread=self._thread, batches=[batch])
-        self._exceptions.note(error, step, step.tape)
+        if in_a_prefetcher:
+            self._exceptions.note_in_a_prefetcher(error, step)
+        else:
+            self._exceptions.note(error, step, step.tape)

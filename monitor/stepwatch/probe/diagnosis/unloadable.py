@@ -57,5 +57,7 @@ def _failure(loading: Loading, keys: list[int]) -> Finding | None:
     try:
         loading.load(keys)
     except Exception as error:
-        return finding_of(error)
+        finding = finding_of(error)
+        finding.fix = finding.fix or crash.FOR_AN_UNLOADABLE_SAMPLE
+        return finding
     return None

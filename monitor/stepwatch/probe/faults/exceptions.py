@@ -6,12 +6,14 @@ if something swallows it. So an error is noted where it happens, and reported wh
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from torch import Tensor, nn
 
+from stepwatch.probe.capture.batches import Batch
 from stepwatch.probe.capture.tape import Tape
 from stepwatch.probe.diagnosis import allocation, crashes, in_place, innermost, loader_errors, streamed
 from stepwatch.probe.diagnosis.error_text import message_of
@@ -28,6 +30,7 @@ from stepwatch.probe.output.incidents import Report
 from stepwatch.probe.runtime import sites, torch_compat
 from stepwatch.probe.runtime.containment import contained, device, note_if_fatal
 from stepwatch.probe.runtime.sites import Site
+from stepwatch.probe.snapshot.writing import State
 from stepwatch.probe.step.live_step import LiveStep
 from stepwatch.rules.faults import crash
 from stepwatch.schema.records import Incident
@@ -55,7 +58,7 @@ class Failure:
     goal: Goal
     in_training: bool
     is_out_of_memory: bool
-    fetches: int
+    fetches: float
     """The tracker's count. If it has grown, the loop went on."""
     violation: Violation | None = None
     graph: in_place.FailedGraph = field(default_factory=in_place.FailedGraph)
@@ -75,6 +78,7 @@ class ExceptionDetector:
         """The latest, until training resumes or it is reported."""
         self.ended_the_run = False
         self._survived: set[Site | None] = set()
+        self._of_a_prefetcher: Failure | None = None
 
     def note(self, error: BaseException, step: LiveStep | None, tape: Tape, violation: Violation | None = None) -> None:
         """Called at each of our hooks that the error passes on its way out."""
@@ -111,6 +115,27 @@ class ExceptionDetector:
             record=streamed.record_in(error) if step.batch and step.batch.skeleton is None else None,
         )
 
+    def note_in_a_prefetcher(self, error: BaseException, step: LiveStep) -> None:
+        """On a thread that only fetches. The training goes on with the batches before this one."""
+        step.hold_datasets()
+        message, site, inner = message_of(error), sites.site_of(error), innermost.of_error(error)
+        failure = Failure(id(error), message, site, inner, None, step, step.tape, Goal(), True, False, math.inf)
+        failure.record, self._of_a_prefetcher = streamed.record_in(error), failure
+
+    def ended_a_thread(self, error: BaseException) -> None:
+        """On that thread. No sample is loaded again, which would draw from the training's random numbers."""
+        failure, context = self._of_a_prefetcher, self._context
+        if failure is None or failure is not self.known(error) or (batch := failure.step.batch) is None:
+            return
+        self._of_a_prefetcher = None
+        finding = Finding(crash.RULE, failure.message, site=failure.site, innermost=failure.innermost)
+        finding.record, finding.fix = failure.record, "`stepwatch check` names each sample that cannot be loaded"
+        finding.evidence.append("this error ended the thread that fetches the batches, so the rest of them never come")
+        self._note_batch_in_the_making(finding, batch)
+        evaluates = batch.source and batch.source.feed.evaluates
+        context.tracker.place_next(failure.step, "eval" if evaluates else "train")
+        context.reports.fault(Report(finding, failure.step, State(left_out="another thread has them"), failure.message))
+
     def note_backward(self, error: BaseException, goal: Goal, roots: list[Tensor]) -> None:
         if (failure := self._known(error)) and not failure.is_out_of_memory:
             failure.goal = goal
@@ -140,10 +165,11 @@ class ExceptionDetector:
         return failure.fetches < self._context.tracker.fetches
 
     def _known(self, error: BaseException) -> Failure | None:
-        failure = self.failure
-        # Built-in exceptions take no weak reference, and an id is reused once its owner is gone.
-        is_same = failure and failure.error_id == id(error) and failure.message == message_of(error)
-        return failure if failure and is_same and not self._loop_went_on(failure) else None
+        for failure in (self.failure, self._of_a_prefetcher):
+            # Built-in exceptions take no weak reference, and an id is reused once its owner is gone.
+            if failure and failure.error_id == id(error) and failure.message == message_of(error):
+                return None if self._loop_went_on(failure) else failure
+        return None
 
     def _report(self, failure: Failure, show: bool) -> Incident:
         context, step = self._context, failure.step
@@ -193,10 +219,10 @@ class ExceptionDetector:
             )
         batch = failure.step.batch
         plain.record = failure.record
-        if batch and failure.is_of_a_loader and (indices := batch.indices()):
+        if batch and failure.is_of_a_loader and batch.indices():
             loader_errors.blame_loading(plain, batch)
-            if not plain.blame and self._context.policy.settings.capture != "none":
-                plain.evidence.append(f"the loader was making a batch of {listed('sample', indices)}")
+            if not plain.blame:
+                self._note_batch_in_the_making(plain, batch)
         if device.lost:
             plain.evidence.append(
                 "a kernel with no guard ruined the device's context, so the cause may be an earlier line"
@@ -216,10 +242,14 @@ class ExceptionDetector:
             # The graph is an earlier step's, which no snapshot holds.
             plain.can_be_replayed = False
         if failure.is_of_a_loader and (plain.blame or plain.record):
-            plain.fix = plain.fix or "if that sample is damaged, repair it or take it out of the data"
+            plain.fix = plain.fix or crash.FOR_AN_UNLOADABLE_SAMPLE
         if explained:
             plain.fix = FOLLOWS_FROM_EARLIER
         return plain
+
+    def _note_batch_in_the_making(self, finding: Finding, batch: Batch) -> None:
+        if (indices := batch.indices()) and self._context.policy.settings.capture != "none":
+            finding.evidence.append(f"the loader was making a batch of {listed('sample', indices)}")
 
     def _module_in(self, error: BaseException) -> str | None:
         for frame, _ in sites.frames_of(error):

@@ -188,11 +188,12 @@ def _fetch_unseen(threads: Threads, probe: Probe | None, take: Function, iterato
 
 def _note_failure(threads: Threads, probe: Probe | None, error: Exception, iterator: Any, site: Site | None) -> None:
     with contained("noting a loader's error"):
+        consumer = probe or threads.consumer()
         if not isinstance(error, StopIteration):
-            if probe:
-                probe.fetches.failed(error, iterator, site)
+            if consumer:
+                consumer.fetches.failed(error, iterator, site, in_a_prefetcher=probe is None)
             return
-        source, consumer = threads.shared.loaders.follow(iterator).source, probe or threads.consumer()
+        source = threads.shared.loaders.follow(iterator).source
         source.end()
         if consumer and source.waiting and (probe or not source.fetcher.trains):
             consumer.steps.queue.note_fetch(source)

@@ -33,6 +33,13 @@ def install(patches: Patches, run: WatchedRun, close: Callable[[], None]) -> Non
                 run.note_will_be_printed()
         previous(kind, error, trace)
 
+    def thread_excepthook(original: Function, failure: threading.ExceptHookArgs, /) -> None:
+        if error := failure.exc_value:
+            sites.hide_our_frames(error)
+        original(failure)
+        if error:
+            run.ended_a_thread(error)
+
     def at_exit() -> None:
         # Someone else's excepthook may have replaced ours. At a prompt, an old error did not end anything.
         error = getattr(sys, "last_value", None)
@@ -41,6 +48,7 @@ def install(patches: Patches, run: WatchedRun, close: Callable[[], None]) -> Non
         close()
 
     patches.replace(sys, "excepthook", excepthook)
+    patches.around(threading, "excepthook", thread_excepthook)
     atexit.register(at_exit)
     patches.on_removal(lambda: atexit.unregister(at_exit))
     if multiprocessing.parent_process() is not None:

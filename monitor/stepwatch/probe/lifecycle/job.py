@@ -120,6 +120,11 @@ class Job:
                 probe = self.threads.that_met(error) or self.threads.main()
                 self.threads.work_with(probe, "reporting an error", lambda: self._explain(probe, error, as_note))
 
+    def ended_a_thread(self, error: BaseException) -> None:
+        with contained("reporting an error"):
+            if probe := self.threads.that_met(error):
+                probe.exceptions.ended_a_thread(error)
+
     def checkpoint_saved(self, path: object) -> None:
         self._reporter.checkpoint_saved(path, self.threads.steps)
 

@@ -135,6 +135,10 @@ class WatchedRun:
                     self._job.show_explanation()
                     sites.hide_our_frames(error)
 
+    def ended_a_thread(self, error: BaseException) -> None:
+        if self.is_watched:
+            self._job.ended_a_thread(error)
+
     def next_job(self) -> None:
         """The run goes on with a new model and new data, of which nothing learnt so far holds."""
         if self._job.threads.others_train():

@@ -2,7 +2,8 @@
 
 from stepwatch.rules import Rule
 
-RULE = Rule("crash", "fault", "read the error at this line", recognised_by="line-and-error")
+RULE = Rule("crash", "fault", "read the error's message and its traceback", recognised_by="line-and-error")
+FOR_AN_UNLOADABLE_SAMPLE = "if that sample is damaged, repair it or take it out of the data"
 
 _UNEQUAL_SAMPLES = "the samples differ in shape: resize or pad them, or give the DataLoader a collate_fn that does"
 _OTHER_DTYPE = "give the input the dtype and device of the weights; NumPy makes float64, so: x = x.float()"

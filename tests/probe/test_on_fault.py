@@ -51,6 +51,40 @@ def test_stop_comes_before_a_hand_written_update(watch):
     assert is_finite(model)
 
 
+@pytest.mark.parametrize("row", [2, 29])
+def test_an_optimizer_that_only_clears_the_gradients_does_not_hide_the_cause(watch, row):
+    def train():
+        optimizer = torch.optim.SGD((model := network()).parameters())
+        for x, y in loader_of(features, labels):
+            optimizer.zero_grad()
+            F.cross_entropy(model(x.log()), y).backward()
+            for parameter in model.parameters():
+                parameter.data -= 0.1 * parameter.grad
+
+    features, labels = torch.ones(64, 6), torch.arange(64) % 4
+    features[row] = -1
+    fault = watch(train).fault
+    assert (fault.rule, fault.op, fault.samples) == ("nonfinite-forward", "log", [row])
+
+
+@pytest.mark.parametrize("kind", ["nan", "label"])
+def test_the_very_first_batch_is_skipped_before_the_optimizer_has_been_called(watch, kind):
+    data, clean = poisoned(kind)
+
+    def train(batches):
+        torch.manual_seed(1)
+        optimizer = torch.optim.AdamW((model := network()).parameters(), 0.02)
+        for x, y in batches:
+            F.cross_entropy(model(x), y).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return model
+
+    watched = watch(lambda: train(loader_of(*(field[8:64] for field in data))), on_fault="skip")
+    assert same_weights(watched.result, train(loader_of(*(field[16:64] for field in clean))))
+    assert (watched.fault.step, watched.fault.samples) == (1, [5])
+
+
 @pytest.mark.parametrize("kind", ["nan", "label"])
 def test_skip_trains_exactly_as_if_the_bad_batches_were_not_there(watch, kind):
     data, (features, labels) = poisoned(kind)

@@ -19,6 +19,7 @@ from torch.optim import Optimizer
 
 from stepwatch.probe.capture.host_reads import Exposure, exposure_of
 from stepwatch.probe.runtime import torch_compat
+from stepwatch.probe.runtime.instances import instances
 from stepwatch.probe.stats.transfers import Norms, Readings, readable
 
 LARGEST_FOLLOWED_BUFFER = 2**16
@@ -200,6 +201,7 @@ class Models:
         self.job = job
         self.newcomer_at: int | None = -1
         """The tick at which a model or an optimizer was first seen whose settings have not been recorded."""
+        self._has_new_model = False
         self._types_trained: set[tuple[type, int]] = set()
         self.tick = 0
         """Counts backward passes. What has not been used for a few of them is not part of the training now."""
@@ -239,7 +241,7 @@ class Models:
             taken.add(number)
             is_first = not any(model.parameters for model in models.values())
             model = models[key] = self._recent[key] = Model(module, number, is_first, self._readings)
-            model.last_used = self.tick
+            model.last_used, self._has_new_model = self.tick, True
             self._note_newcomer()
             self._owners.update(dict.fromkeys(model.paths, model))
             weakref.finalize(module, _remove_from, weakref.ref(self), key).atexit = False
@@ -280,6 +282,16 @@ class Models:
             self.newest = known[key].get
             self._note_newcomer()
         known[key].last_used, self._recent_optimizers[key] = self.tick, known[key]
+
+    def look_for_optimizers(self) -> None:
+        """A new model's, which no hook is shown until the script clears the gradients or updates."""
+        if self._has_new_model and not self._optimizers:
+            own = {id(parameter) for model in self.in_use() for parameter in model.parameters}
+            for found in instances(lambda names: "add_param_group" in names):
+                is_complete = isinstance(found, Optimizer) and "param_groups" in vars(found)
+                if is_complete and not own.isdisjoint(map(id, parameters_of(found))):
+                    self.see_optimizer(found)
+        self._has_new_model = False
 
     def optimizers(self) -> list[Optimizer]:
         return [found for known in [*self._optimizers.values()] if (found := known.get()) is not None]

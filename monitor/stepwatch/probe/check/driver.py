@@ -100,7 +100,9 @@ class DataCheck(StandInReporter):
         self._patience.note_step(is_news=self._verdicts.step_ended(step))
         if self._is_ending:
             return
-        if step.backwards and not probe.policy.skips and not device.lost:
+        # The first step does not show whether the script uses the optimizer that it has made.
+        is_safe = probe.policy.skips and (probe.policy.sees_updates or step.number > 1)
+        if step.backwards and not is_safe and not device.lost:
             self._frozen.undo_update(probe.models.trainable(step.tape.all_loose_parameters()))
         elif step.backwards:
             self._frozen.release()

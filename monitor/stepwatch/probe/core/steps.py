@@ -110,6 +110,7 @@ class Steps:
         if not step.built_graph and torch.is_grad_enabled():
             if self._policy.intervenes:
                 self._policy.agreement.count_heads(self._policy.settings.on_fault)
+                self._models.look_for_optimizers()
             if step.random is None or (not step.batches and step.data_seconds is None):
                 step.note_random(self.random.take())
             if tracker.steps >= self.schedule.layers_due_at:

@@ -164,10 +164,10 @@ class NonfiniteDetector:
             self._confirm(found)
         elif self._streak >= LONGEST_BAD_STREAK or has_lasted:
             self._confirm(suspect, persistent=True)
-        elif suspect is found and check.gradients and not self._has_optimizer:
-            if self._policy.stops or not found.bad_gradients:
+        elif suspect is found and check.gradients and not (self._has_optimizer and self._policy.sees_updates):
+            if not self._has_optimizer and (self._policy.stops or not found.bad_gradients):
                 self._confirm(found)
-            else:
+            elif found.bad_gradients:
                 # The update may come at any moment, and would destroy the evidence. The script may also leave it out.
                 found.copy_weights(self._policy.settings.batch_memory_mb * 1e6)
 

@@ -320,3 +320,41 @@ def test_one_of_several_terms_is_not_given_as_the_validation_loss(watch, trains_
     watched = watch(train)
     losses = [step.loss for step in watched.steps("eval")]
     assert losses == ([None] if trains_on_both else pytest.approx(watched.result))
+
+
+@pytest.mark.parametrize("loss_of", [F.cross_entropy, nn.CrossEntropyLoss()])
+def test_a_validation_loss_with_no_loader_is_recorded_where_its_line_names_the_data(watch, loss_of):
+    def train():
+        (x, y), (x_test, y_test), losses = classification(), classification(), []
+        optimizer = torch.optim.SGD((model := network()).parameters(), 0.1)
+        for _ in range(4):
+            optimizer.zero_grad()
+            loss_of(model.train()(x), y).backward()
+            optimizer.step()
+            with torch.inference_mode():
+                loss_of(model.eval()(x), y)
+                scores = model(x_test)
+                losses.append(loss_of(scores, y_test).item())
+        return losses
+
+    watched = watch(train)
+    assert [step.step for step in watched.steps()] == [step.step for step in watched.steps("eval")] == [1, 2, 3, 4]
+    assert [step.loss for step in watched.steps("eval")] == pytest.approx(watched.result)
+
+
+def test_the_points_of_a_line_search_are_not_added_up_as_if_they_were_accumulated(watch):
+    def train():
+        def closure():
+            optimizer.zero_grad()
+            (loss := F.cross_entropy(model(x), y)).backward()
+            losses.append(loss.item())
+            return loss
+
+        (x, y), losses = classification(), []
+        optimizer = torch.optim.LBFGS((model := network()).parameters(), max_iter=5)
+        for _ in range(2):
+            optimizer.step(closure)
+        return losses
+
+    watched = watch(train)
+    assert [(step.loss, step.update_loss) for step in watched.steps()] == [(loss, None) for loss in watched.result]

@@ -271,3 +271,26 @@ def test_a_fault_in_validation_is_reached_where_the_training_cycles_its_loader(w
     workspace.stepwatch("run", "train.py")
     assert [fault["phase"] for fault in workspace.incidents() if fault["severity"] == "fault"] == ["eval"]
     assert replay(workspace, "last")["reproduced"]
+
+
+def test_a_loop_that_serves_training_and_validation_is_replayed_with_the_right_loader(workspace):
+    script = """
+        import torch
+        from torch.utils.data import DataLoader
+
+        class Files(list):
+            def __getitem__(self, index):
+                return torch.full((4,), float(super().__getitem__(index)))
+
+        model = torch.nn.Linear(4, 1)
+        loaders = {"train": DataLoader(Files("1" * 16), 4), "val": DataLoader(Files("11111x11"), 4)}
+        for phase in ("train", "val"):
+            for x in loaders[phase]:
+                with torch.set_grad_enabled(phase == "train"):
+                    loss = model(x).mean()
+                    if phase == "train":
+                        loss.backward()
+    """
+    workspace.write("train.py", script)
+    workspace.stepwatch("run", "train.py")
+    assert replay(workspace, "last")["verdict"] == "reproduced"

@@ -31,6 +31,7 @@ from stepwatch.probe.stats.labels import LabelSample
 from stepwatch.probe.stats.memory import MemoryGauge
 from stepwatch.probe.stats.transfers import Reading, Readings, same_values
 from stepwatch.probe.step.live_step import MOST_METRICS, LiveStep, Metrics, prefix_at
+from stepwatch.rules.loop.data_leak import says_held_out
 from stepwatch.schema.records import Memory
 
 STEPS_TO_LEARN_A_LOOP = 20
@@ -87,6 +88,8 @@ class Steps:
         if len(self._readings.waiting) > MOST_UNREAD:
             self.gate.settle()
         previous = tracker.current
+        if previous and previous.called and not (previous.built_graph or previous.batches) and _validates(previous):
+            tracker.close()
         continues = bool(previous and previous.batches) and any(
             tensor.grad_fn and tape.number_of(tensor) is not None for tensor in tensors
         )
@@ -178,7 +181,7 @@ class Steps:
                 self._read_unchecked_loss(step)
         if self.audit.is_listening or (batches and (source := batches[0].source) and source.setup):
             self.audit.step_ended(step)
-        if (batches or step.backwards) and (step.is_counted or step.phase != "train"):
+        if (batches or step.backwards or _validates(step)) and (step.is_counted or step.phase != "train"):
             if step.labels is None and batches and (target := batches[0].labels()) is not None:
                 step.note_labels(LabelSample.of(target, self._readings))
             if self._metrics:
@@ -240,3 +243,9 @@ class Steps:
             self.gate.add_check(
                 step, tape, Goal(calls=calls), lambda: calls[-1].site, step.unpin(), loss, output=step.output
             )
+
+
+def _validates(step: LiveStep) -> bool:
+    """With no loader, only its line tells a validation from a rollout or from a look at the training data."""
+    site = step.output_call.site if step.output_call and (step.losses or step.unchecked_loss is not None) else None
+    return site is not None and not step.built_graph and says_held_out(site.text)

@@ -62,7 +62,8 @@ class SnapshotInjector:
         return batch is not None and any(batch.keys is keys for keys in self._served_keys)
 
     def source_of_batches(self, next_batch: NextBatch, iterator: Any) -> NextBatch:
-        batches, saved = self.batches, self.batches.saved_for(iterator)
+        batches = self.batches
+        saved = batches.saved_for(iterator, self._replay.threads.shared.setups.dataset_sizes())
         if saved is None:
             return (lambda _: next(iter(()))) if self._cuts_short(iterator) else next_batch
         if batches.must_load(saved) and not batches.can_load(iterator, saved):

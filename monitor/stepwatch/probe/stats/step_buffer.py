@@ -45,6 +45,8 @@ class Row(Struct, gc=False):
     """What the sampler gave for its batch, or a stream's keys."""
     subsets: Sequence[Any] | None = None
     """The indices of the Subsets that the keys lead through. None for a stream."""
+    was_discarded: bool = False
+    """Its gradients were cleared before any update."""
 
 
 class StepBuffer:
@@ -103,7 +105,7 @@ class StepBuffer:
             record.checksums = {name: zlib.crc32(m.data) for name, m in row.fields.items() if type(m) is OfCopy}
         record.output = row.output.stats() if row.output else None
         record.labels = row.labels.histogram() if row.labels else None
-        self._accumulations[record.thread].add(record, row.updated)
+        self._accumulations[record.thread].add(record, row.updated, row.was_discarded)
         if row.sample:
             row.sample.fill_in(record)
         if not row.failed:

@@ -274,6 +274,7 @@ class LiveStep(Progress[Batch], eq=False, kw_only=True):
             self.backwards_updated > 0,
             keys,
             subsets,
+            self.were_gradients_discarded,
         )
 
     def _more_losses(self) -> Metrics:

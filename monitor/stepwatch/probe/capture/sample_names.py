@@ -142,12 +142,17 @@ def _beneath(dataset: Any, index: int) -> tuple[Any, int]:
     return _beneath(dataset.datasets[part], index - [0, *dataset.cumulative_sizes][part])
 
 
+def _is_a_plain_list(value: object) -> bool:
+    """A subclass may load a sample when it is indexed."""
+    return getattr(type(value), "__getitem__", None) in (list.__getitem__, tuple.__getitem__)
+
+
 def _texts_of(dataset: Any, index: int, depth: int) -> Iterator[Text]:
     dataset, index = _beneath(dataset, index)
     if (count := datasets.length(dataset)) is None:
         return
-    if isinstance(dataset, list | tuple) or tables.is_table(dataset):
-        entry = dataset[index] if isinstance(dataset, list | tuple) else tables.row_of(dataset, index)
+    if _is_a_plain_list(dataset) or tables.is_table(dataset):
+        entry = dataset[index] if _is_a_plain_list(dataset) else tables.row_of(dataset, index)
         yield from _texts_in("", entry, _DEEPEST_ENTRY)
         return
     attributes = getattr(dataset, "__dict__", {})
@@ -158,7 +163,7 @@ def _texts_of(dataset: Any, index: int, depth: int) -> Iterator[Text]:
     if any(map(_is_a_shuffle, held.values())):
         return
     for name, value in held.items():
-        if isinstance(value, list | tuple | np.ndarray):
+        if _is_a_plain_list(value) or isinstance(value, np.ndarray):
             yield from _texts_in(name, value[index], _DEEPEST_ENTRY)
         elif hasattr(type(value), "iloc"):
             entry = _row_of_frame(name, value, index, dataset)

@@ -162,7 +162,7 @@ def _too_narrow(clues: Clues) -> Verdict | None:
         return None
     needed, layer = int(max(clues.bad)) + 1, clues.layer or "the last layer"
     width = f"{layer} has only {clues.size} outputs" if clues.layer else f"the model scores only {clues.size} classes"
-    widen = f"give {layer} an output for every class, at least {needed}: nn.Linear(in_features, num_classes)"
+    widen = f"give {layer} an output for every class, which takes num_classes of at least {needed}"
     if clues.violation.count == 1 or clues.is_in_one_sample:
         return Verdict(
             f"labels run up to {needed - 1}, but {width}: either this label is wrong or the head is too narrow",

@@ -30,6 +30,9 @@ def snapshot_of(home: Home, wanted: str, incidents: Callable[[], Sequence[Incide
             incident = pick(candidates, wanted, "incident")
         except NotFound:
             return find_snapshot(home, wanted)
+        if wanted == "last":
+            # A later run may have had none, and the user may think of that one.
+            say(printable(f"stepwatch: the last incident is {incident.id[:8]}, {incident.rule} in {incident.run_name}"))
         wanted = incident.caused_by or incident.id
         if incident.caused_by:
             say(f"stepwatch: replaying {wanted[:8]}, the fault that caused {incident.id[:8]}")

@@ -374,3 +374,15 @@ def test_a_sample_that_fails_a_solver_is_said_to_hold_a_nan(watch):
     features[21, 2] = torch.nan
     watched = watch(lambda: fit(Solver(6, 4), loader_of(features, torch.arange(32) % 4)), raises=AssertionError)
     assert watched.fault.samples == [21] and "in no other sample, batch field 0 holds NaN" in watched.text
+
+
+def test_the_only_text_with_a_word_that_the_vocabulary_lacks_is_a_suspect(watch):
+    samples = [(torch.randn(6), "cat dgo" if number == 21 else "cat dog") for number in range(32)]
+
+    def train():
+        ids = {"cat": 0, "dog": 1}
+        batches = DataLoader(samples, 8)
+        fit(network(), ((x, torch.tensor([ids[text.split()[-1]] for text in texts])) for x, texts in batches))
+
+    fault = watch(train, raises=KeyError).fault
+    assert (fault.samples, fault.suspects[:1]) == ([], [21])

@@ -358,3 +358,36 @@ def test_the_points_of_a_line_search_are_not_added_up_as_if_they_were_accumulate
 
     watched = watch(train)
     assert [(step.loss, step.update_loss) for step in watched.steps()] == [(loss, None) for loss in watched.result]
+
+
+@pytest.mark.parametrize("divisor", [None, 8])
+def test_a_summed_validation_loss_is_not_drawn_beside_a_training_loss_that_was_divided(watch, divisor):
+    def train():
+        model, loss_of = network(), nn.CrossEntropyLoss(reduction="sum")
+        fit(model, loader_of(*classification(8)), lambda *args: loss_of(*args) / divisor if divisor else loss_of(*args))
+        with torch.no_grad():
+            return [loss_of(model.eval()(x), y).item() for x, y in loader_of(*classification(8))]
+
+    watched = watch(train)
+    assert [step.loss for step in watched.steps("eval")] == ([None] if divisor else pytest.approx(watched.result))
+
+
+def test_weights_that_a_module_holds_as_plain_tensors_have_a_gradient_norm(watch):
+    class FromScratch(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.randn(6, 4, requires_grad=True)
+
+        def forward(self, x):
+            return x @ self.weight
+
+    def train():
+        model, norms = FromScratch(), []
+        for x, y in loader_of(*classification(24)):
+            F.cross_entropy(model(x), y).backward()
+            norms.append(model.weight.grad.norm().item())
+            model.weight.grad = None
+        return norms
+
+    watched = watch(train)
+    assert [step.gradient_norm for step in watched.steps()] == pytest.approx(watched.result)

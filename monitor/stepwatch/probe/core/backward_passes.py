@@ -15,7 +15,7 @@ from stepwatch.probe.capture.models import parameters_of, unwrapped
 from stepwatch.probe.capture.tape import Tape
 from stepwatch.probe.core.shared import Args, Kwargs, Shared
 from stepwatch.probe.core.steps import STEPS_TO_LEARN_A_LOOP, Steps
-from stepwatch.probe.diagnosis.rerun import Goal
+from stepwatch.probe.diagnosis.rerun import Goal, graph_leaves
 from stepwatch.probe.distributed.agreement import spoil_gradients
 from stepwatch.probe.distributed.kv_store import has_group
 from stepwatch.probe.distributed.replicas import Replicas
@@ -42,6 +42,7 @@ class BackwardPasses:
         self._exceptions, self._watch, self._replicas = exceptions, watch, replicas
         self._scaled: tuple[Reading | None, Reading | None] | None = None
         self.has_run = self.in_line_search = False
+        self._may_lack_weights = True
 
     def scaling(self, scaler: object, loss: object) -> None:
         scale = torch_compat.loss_scale(scaler)
@@ -74,6 +75,8 @@ class BackwardPasses:
             goal = Goal(numbers, (), True)
         else:
             goal = Goal(numbers, [tape.operand(s, shared.budget) for s in trees.tensors_in(seeds)], True)
+        if self._may_lack_weights:
+            self._look_for_weights(tape, roots)
         scaled, self._scaled = self._scaled, None
         loss, scale = scaled or (self._readings.scalar(roots[0]) if roots else None, None)
         step.note_loss(loss, scale)
@@ -163,6 +166,12 @@ class BackwardPasses:
         self._state.record_loose_code(self.end((step, tape, goal, loss, is_scaled)))
         # The script may have left that loss out, so only bad gradients count as harm.
         self._tracker.gradients_cleared()
+
+    def _look_for_weights(self, tape: Tape, roots: list[Tensor]) -> None:
+        """A module may hold its weights as plain tensors, which only the graph shows."""
+        self._may_lack_weights = not self._models.trainable(tape.all_loose_parameters())
+        for leaf in graph_leaves(roots) if self._may_lack_weights else ():
+            tape.operand(leaf, self._shared.budget)
 
     def _begin_among_ranks(self, step: LiveStep, roots: list[Tensor]) -> None:
         if self._agreement.has_ranks and (comparison := self._replicas.before_backward()):

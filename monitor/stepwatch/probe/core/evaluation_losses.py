@@ -52,6 +52,14 @@ class EvaluationLosses:
         calls = trained.tape.calls if (trained := self._tracker.trained_last) else ()
         return sum(call.grad_enabled and is_a_loss_module(call.callee()) for call in calls) > 1
 
+    def is_on_another_scale(self, module: object) -> bool:
+        """It adds up, and the training divides its result, as by the batch's size. The evaluation may do so too."""
+        tape = trained.tape if (trained := self._tracker.trained_last) else None
+        if not (tape and tape.last_scalar and getattr(module, "reduction", None) == "sum"):
+            return False
+        call, _ = _loss_call(tape)
+        return call is not None and call.callee() is module and tape.last_scalar[0] not in (call.results or ())
+
     def saw_elementwise_loss(self, name: str, args: Sequence[Any], result: Tensor) -> None:
         step, at = self._tracker.current, ELEMENTWISE_LOSSES[name]
         if step and name == self._trained_with and self.evaluates(step):

@@ -106,8 +106,10 @@ class ForwardPasses:
         if may_be_the_loss and results[0].dim() == 0 and is_a_loss_module(callee):
             if not step.losses:
                 step.note_loss(self._readings.scalar(results[0]), call=call)
+                if self._losses.in_evaluation.is_on_another_scale(callee):
+                    step.note_loss_is_not_the_scripts()
             elif self._losses.in_evaluation.trains_on_several_modules:
-                step.note_loss_is_one_term()
+                step.note_loss_is_not_the_scripts()
         if step.built_graph:
             if state.records_loose_code == self._steps.tape.is_full:
                 state.record_loose_code(not self._steps.tape.is_full)

@@ -152,7 +152,10 @@ def _one_based(clues: Clues) -> Verdict | None:
         return Verdict(
             f"0 is missing from all {count:,} labels so far, and {clues.size} occurs: they count from 1", fix
         )
-    return Verdict(f"0 is not among the {count:,} labels so far, so they may count from 1", f"if so: {fix}")
+    return Verdict(
+        f"0 is not among the {count:,} labels that stepwatch has seen, so they may count from 1, or this one is wrong",
+        f"if no label in your data is 0: {fix}\nif some are, correct or drop this sample",
+    )
 
 
 def _too_narrow(clues: Clues) -> Verdict | None:

@@ -26,7 +26,8 @@ from stepwatch.probe.diagnosis.odd_batches import (
     blame_the_only_sample,
     blame_the_size,
 )
-from stepwatch.probe.diagnosis.ownership import ownership_of
+from stepwatch.probe.diagnosis.ownership import Blame, ownership_of
+from stepwatch.probe.diagnosis.reload_samples import lists_of
 from stepwatch.probe.diagnosis.rerun import Field, Goal, Observed, Outcome, Rerun
 from stepwatch.probe.diagnosis.scene import Scene
 from stepwatch.probe.diagnosis.soundness import clear_sound_samples
@@ -39,6 +40,7 @@ from stepwatch.text.explanation import number
 
 MOST_LINES_FROM_CHECK_TO_RAISE = 3
 FEWEST_TRAINED_BATCHES = 4
+_MISSING_TEXT = re.compile(r"""KeyError: (["'])(.+)\1""")
 _TWO_SIZES = re.compile(r"\((\d+)\) must match the [a-z ]+\((\d+)\)")
 
 
@@ -48,6 +50,8 @@ def blame_samples(finding: Finding, scene: Scene, goal: Goal) -> None:
         _blame_by_trial(finding, scene, goal)
     if not finding.blame and scene.step.batches:
         blame_a_missing_field(finding, scene.step.batches[0])
+    if not finding.blame and scene.step.batches:
+        _suspect_the_holder_of_a_key(finding, scene.step.batches[0])
     note_the_nonfinite(finding, scene)
     if not finding.blame and scene.step.batches and goal.calls and goal.calls[-1].training is None:
         _suspect_the_row_in_turn(finding, scene, scene.step.batches[0])
@@ -133,6 +137,18 @@ def _suspect_the_row_in_turn(finding: Finding, scene: Scene, batch: Batch) -> No
     if ownership.rows is not None and len(ownership.rows) == batch.size:
         finding.batch, finding.blame = batch, ownership.blame([int(ownership.rows[row])], is_proved=False)
         finding.evidence.append(f"a loop over the batch's rows had come to row {row}")
+
+
+def _suspect_the_holder_of_a_key(finding: Finding, batch: Batch) -> None:
+    """The loop may look a text's words or characters up in a vocabulary. No experiment can follow it there."""
+    key = _MISSING_TEXT.fullmatch(finding.summary)
+    for texts in lists_of(batch).values() if key and batch.size and batch.size > 1 else ():
+        rows = [row for row, text in enumerate(texts) if key and isinstance(text, str) and key[2] in text]
+        if len(rows) == 1 and len(texts) == len(batch.indices() or ()):
+            finding.batch, finding.blame = batch, Blame(rows, rows)
+            finding.evidence.append(f"of the batch's texts, only that of row {rows[0]} has the missing key in it")
+            finding.fix = "correct that text, or map what is unknown to one id: vocabulary.get(token, unknown_id)"
+            return
 
 
 def _suspect_new_labels(finding: Finding, batch: Batch, trained: Usual) -> None:

@@ -155,7 +155,9 @@ class SpikeDetector:
         if policy.recovers and policy.skips:
             among_ranks = " if it stands out in the ranks' average" if policy.agreement.has_ranks else ""
             finding.evidence.append(f"recover drops this update{among_ranks}")
-        elif not policy.recovers:
+        elif policy.recovers:
+            finding.evidence.append("recover cannot drop it: that needs a torch optimizer whose step is not compiled")
+        else:
             finding.fix = f"{finding.fix}\n--on-fault recover drops such updates as they come"
         episode.explain(incident := self._report(finding, check, "data"))
         policy.note_trouble(Trouble(incident, step, finding, is_a_spike=True))

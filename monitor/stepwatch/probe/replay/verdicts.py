@@ -42,7 +42,8 @@ class Verdicts:
         if rule.recognised_by == "field":
             # The op is only the first to touch the field, and a trainer may count its labels before the model runs.
             same_op = True
-            same_line = finding.field_name == incident.field if incident.field and finding.field_name else same_line
+            if bool(incident.field) == bool(finding.field_name):
+                same_line = finding.field_name == incident.field
         same_error = rule.recognised_by != "line-and-error" or (symptom or "").partition(":")[0] == self._error_type
         if finding.rule.name == incident.rule and same_line and same_op and same_error:
             return ReplayResult(reproduced=True, verdict="reproduced", reason=what)

@@ -68,8 +68,8 @@ class LiveStep(Progress[Batch], eq=False, kw_only=True):
     """For each update where optimizers take turns: the metric's name, and the range of `losses` that led to it."""
     unchecked_loss: Tensor | None = None
     """An evaluation's, where no loss module has made it. It is only recorded."""
-    loss_is_one_term: bool = False
-    """It is checked, but not recorded as the step's loss."""
+    loss_is_not_the_scripts: bool = False
+    """It is one term, or on another scale. So it is checked, but not recorded as the step's loss."""
     were_gradients_discarded: bool = False
     has_computed_a_loss: bool = False
     target_weights: tuple[Tensor, ...] = ()
@@ -164,8 +164,8 @@ class LiveStep(Progress[Batch], eq=False, kw_only=True):
         elif loss and len(self.losses) < MOST_LOSSES:
             self.losses = (*self.losses, loss) if self.backwards else (loss,)
 
-    def note_loss_is_one_term(self) -> None:
-        self.loss_is_one_term = True
+    def note_loss_is_not_the_scripts(self) -> None:
+        self.loss_is_not_the_scripts = True
 
     def note_discarded_gradients(self) -> None:
         """They were cleared before any update, as an attack's are. The next loss is the one that is trained on."""
@@ -249,7 +249,7 @@ class LiveStep(Progress[Batch], eq=False, kw_only=True):
             job=job,
             thread=self.thread,
         )
-        if self.loss_is_one_term and not self.backwards:
+        if self.loss_is_not_the_scripts and not self.backwards:
             record.loss = None
         keys = subsets = None
         if self.batches:

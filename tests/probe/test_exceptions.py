@@ -3,6 +3,7 @@
 import contextlib
 import sys
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -401,3 +402,26 @@ def test_no_replay_is_offered_for_a_graph_that_is_carried_from_step_to_step(watc
     carried = [0]
     fault = watch(lambda: fit(network(), loader_of(*classification()), loss_of), raises=RuntimeError).fault
     assert ("a second time" in fault.summary, fault.replayable) == (True, False)
+
+
+def test_an_optimizer_state_that_was_saved_for_another_head_is_named(watch):
+    def train():
+        old = torch.optim.Adam((first := network(classes=4)).parameters())
+        fit(first, loader_of(*classification(16)), optimizer=old)
+        new = torch.optim.Adam((second := network(classes=6)).parameters())
+        new.load_state_dict(old.state_dict())
+        fit(second, loader_of(*classification(16)), optimizer=new)
+
+    assert "has shape [6, 16], but the optimizer's state for it has [4, 16]" in watch(train, raises=RuntimeError).text
+
+
+def test_a_matching_that_refuses_a_nan_cost_leads_to_the_op(watch):
+    def loss_of(output, widths):
+        if not np.isfinite((cost := (output[:, 0] - widths.log()).abs()).detach().numpy()).all():
+            raise ValueError("matrix contains invalid numeric entries")
+        return cost.mean()
+
+    widths = torch.ones(32)
+    widths[21] = -1
+    fault = watch(lambda: fit(network(), loader_of(torch.randn(32, 6), widths), loss_of), raises=ValueError).fault
+    assert (fault.rule, fault.op, fault.samples) == ("nonfinite-forward", "log", [21])

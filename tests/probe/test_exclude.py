@@ -162,3 +162,25 @@ def test_samples_that_are_added_stay_out_and_are_listed_for_the_next_run(watch):
     assert {number for batch in seen for number in batch} == {*range(10, 40)} - {12, 30}
     (section,) = sample_list.read([str(listing)])
     assert section.indices == {12: "/data/photos/0/p012.png", 30: "/data/photos/0/p030.png"}
+
+
+class Fold(Numbered):
+    def __init__(self, numbers):
+        self.numbers = [*numbers]
+        self.files = [f"p{number:03d}.png" for number in numbers]
+
+    def __getitem__(self, index):
+        return torch.tensor([index / 40]), self.numbers[index]
+
+
+@pytest.mark.parametrize("text", ["p003.png", '# training dataset: Fold, 32 samples\n3  # "p003.png" cut short'])
+def test_a_name_is_left_out_of_every_fold_even_if_the_first_holds_it_out(watch, tmp_path, text):
+    def train_fold(held_out):
+        validation = DataLoader(Fold(held_out), 4)
+        seen = train(DataLoader(Fold([n for n in range(40) if n not in held_out]), 4), epochs=1)
+        return {*range(40)} - {*validation.dataset.numbers} - {n for batch in seen for n in batch}
+
+    (tmp_path / "bad.txt").write_text(text)
+    folds = [range(start, start + 8) for start in range(0, 40, 8)] + [range(start, 40, 5) for start in range(3)]
+    watched = watch(lambda: [*map(train_fold, folds)], exclude=tmp_path / "bad.txt")
+    assert watched.result == [set()] + [{3}] * 7

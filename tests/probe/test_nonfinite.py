@@ -2,6 +2,7 @@
 
 import os
 import random
+import sys
 
 import pytest
 import torch
@@ -556,3 +557,31 @@ def test_no_replay_is_offered_for_a_nan_that_is_made_before_the_models_call_with
 
     watched = watch(train)
     assert watched.fault.op == "div" and "stepwatch replay" not in watched.text
+
+
+@pytest.mark.parametrize("row", [3, 29])
+def test_an_op_in_a_prefetcher_is_located_though_it_ran_a_step_earlier(watch, row):
+    def standardised_ahead(loader):
+        ready = None
+        for x, y in loader:
+            following = x / x.std(1, keepdim=True), y
+            if ready:
+                yield ready
+            ready = following
+        yield ready
+
+    features, labels = torch.randn(48, 6), torch.arange(48) % 4
+    features[row] = 0
+    fault = watch(lambda: fit(network(), standardised_ahead(loader_of(features, labels)))).fault
+    assert (fault.rule, fault.op, fault.samples) == ("nonfinite-forward", "div", [row])
+
+
+def test_a_script_that_exits_on_a_nan_loss_is_told_why_it_was_not_recovered(watch):
+    def loss_of(output, labels):
+        return loss if (loss := F.cross_entropy(output, labels)).isfinite() else sys.exit(1)
+
+    features, labels = torch.randn(48, 6), torch.arange(48) % 4
+    features[29] = torch.nan
+    watched = watch(lambda: fit(network(), loader_of(features, labels), loss_of), on_fault="recover", raises=SystemExit)
+    assert watched.fault.samples == [29]
+    assert "ended before the update could be skipped" in watched.text

@@ -297,6 +297,9 @@ LABEL_FAULTS = {
         network(), DataLoader(dataset(), 8), lambda out, y: F.cross_entropy(out, y.clamp_min(1), ignore_index=0)
     ),
     "they count from 1": lambda: fit(network(), loader_of(torch.rand(64, 6), torch.arange(64) % 4 + 1, batch_size=32)),
+    "may count from 1, or this one is wrong": lambda: fit(
+        network(), loader_of(torch.rand(65, 6), torch.cat([torch.arange(64) % 3 + 1, torch.tensor([4])]), batch_size=5)
+    ),
     "labels run up to 9, but layer 2 has only 4 outputs": lambda: fit(
         network(), loader_of(torch.rand(40, 6), torch.arange(40) % 10, batch_size=20)
     ),
@@ -364,3 +367,13 @@ def test_one_early_bad_choice_is_not_put_down_to_a_head_with_one_output(watch):
 
     verdict = "the model scores only 4 classes: either this label is wrong or the head is too narrow"
     assert verdict in watch(train, raises=IndexError).text
+
+
+def test_normalised_pictures_as_the_targets_of_bce_are_not_said_to_need_a_division(watch):
+    pictures = (torch.rand(16, 6) - 0.13) / 0.31
+
+    def loss_of(output, target):
+        return F.binary_cross_entropy(output.sigmoid(), target)
+
+    fault = watch(lambda: fit(network(6), loader_of(pictures, pictures), loss_of), raises=RuntimeError).fault
+    assert "take Normalize out" in fault.fix

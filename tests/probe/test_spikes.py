@@ -322,3 +322,19 @@ def test_a_sentinel_in_a_series_is_found_among_the_inputs_and_the_targets_of_its
     (spike,) = watch(lambda: fit(model, loader, F.mse_loss, optimizer=optimizer), on_fault=on_fault).incidents
     # A window whose value meets a weight near 0 does little harm.
     assert (spike.rule, spike.step) == ("loss-spike", 63) and {496} < {*spike.samples} <= {496, 497, 498, 499, 500}
+
+
+def test_the_rates_of_optimizers_that_take_turns_are_not_taken_for_a_leap(watch):
+    def train():
+        model, log_weight = regressor(), torch.zeros(1, requires_grad=True)
+        optimizers = torch.optim.Adam(model.parameters(), 0.003), torch.optim.Adam([log_weight], 0.15)
+        for x, y in loader_of(*readings()):
+            size = (output := model(x).view_as(y)).square().mean()
+            losses = F.mse_loss(output, y) + log_weight.exp().detach() * size, -log_weight * (size.detach() + 10)
+            for optimizer, loss in zip(optimizers, losses, strict=True):
+                optimizer.zero_grad()
+                loss.backward()
+                optimizer.step()
+
+    (spike,) = spikes(watch(train))
+    assert "learning rate rose" not in explain(spike)

@@ -282,6 +282,9 @@ SILENT = {
     "loss-broadcast of the target, inside": lambda: loss_inside(lambda out, y: F.huber_loss(out[:, 0], y[:, None])),
     "double-softmax with no log": lambda: fit(nn.Sequential(network(), nn.Softmax(1)), data(), F.nll_loss),
     "double-softmax": lambda: fit(nn.Sequential(network(), nn.Softmax(1)), data()),
+    "double-softmax of a clamped sigmoid": lambda: regression(
+        lambda out, y: F.binary_cross_entropy_with_logits(out.sigmoid().clamp(1e-4, 1 - 1e-4).view(-1), y.sigmoid())
+    ),
     "double-softmax of a sigmoid": lambda: regression(
         lambda out, y: F.binary_cross_entropy_with_logits(out.sigmoid().view(-1), y.sigmoid())
     ),

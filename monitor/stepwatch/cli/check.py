@@ -143,7 +143,7 @@ def describe(result: CheckResult, words: list[str]) -> str:
     if not result.datasets:
         lines.append(f"The script used no DataLoader, so only its first {result.batches:,} steps were checked.")
     count, checked = len(result.defects), sum(dataset.checked + dataset.only_loaded for dataset in result.datasets)
-    unexplained = ", but the script has a fault; see above" if result.faults and not count else ""
+    unexplained = ", but there is a fault in the data or the script; see above" if result.faults and not count else ""
     lines.append(f"{count or 'No'} bad sample{'' if count == 1 else 's'} found{unexplained}.")
     if count > _SHOWN and checked and count > _SHARE_OF_A_BUG * checked:
         lines.append(f"That is {percent(count / checked)} of the data, so look for a bug before you leave them out.")

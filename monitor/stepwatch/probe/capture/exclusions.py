@@ -158,8 +158,11 @@ class Exclusions:
 
         return stand_ins.replace(keys, is_out, draw)
 
-    def refusal(self) -> StepwatchError | None:
-        """Before the first update, when the training's loaders are known: why the list does not fit them."""
+    def refusal(self, others: list[Any]) -> StepwatchError | None:
+        """Before the first update, when the training's loaders are known: why the list does not fit them.
+
+        `others` are the datasets of all the script's loaders.
+        """
         if self._is_confirmed or not self._sources:
             return None
         self._is_confirmed, met = True, [*self._datasets.values()]
@@ -172,7 +175,8 @@ class Exclusions:
         if self._has_odd_keys:
             return StepwatchError("samples cannot be excluded here: the loader's sampler does not give plain indices")
         met = [dataset for dataset in met if dataset.trains] or met
-        misfits = [[dataset.resolved[at].misfit for dataset in met] for at in range(len(self._sections))]
+        resolved = [[dataset.resolved[at] for dataset in met] for at in range(len(self._sections))]
+        misfits = [[None if each.fits_with(others) else each.misfit for each in row] for row in resolved]
         of_training = [(s.dataset, why) for s, why in zip(self._sections, misfits, strict=True) if s.phase == "train"]
         # A list may cover several datasets, of which the training has come to only the first.
         labelled = [why for label, why in of_training if label]
@@ -205,12 +209,13 @@ class Exclusions:
         return known
 
     def _dataset(self, base: Any, label: DatasetLabel) -> _Dataset:
-        key = id(base), label
-        if key not in self._datasets:
+        key, reference = (id(base), label), datasets.Reference(base)
+        # The next fold's dataset may have the id of one that has been freed.
+        if key not in self._datasets or self._datasets[key].get() is not reference.get():
             if len(self._datasets) >= _MOST_DATASETS:
                 del self._datasets[next(iter(self._datasets))]
             resolved = [resolve(section, base, label) for section in self._sections]
-            self._datasets[key] = _Dataset(label, resolved, get=datasets.Reference(base).get)
+            self._datasets[key] = _Dataset(label, resolved, get=reference.get)
         return self._datasets[key]
 
     def _found_in_twins(self, dataset: _Dataset) -> set[int]:

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from stepwatch.probe.capture import sample_names
+from stepwatch.probe.capture import datasets, sample_names
 from stepwatch.text.explanation import listed
 from stepwatch.text.sample_list import DatasetLabel, Section
 
@@ -21,6 +21,15 @@ class Resolved(NamedTuple):
     is_identified: bool = False
     """The list is known to be about this very dataset. Bare indices fit any that is long enough."""
     misfit: str | None = None
+    missing: Sequence[str] = ()
+    """The names that it lacks, if that is all that is wrong."""
+
+    def fits_with(self, others: Sequence[Any]) -> bool:
+        """In cross-validation, a sample of the list may be held out in this fold."""
+        names = {*self.missing}
+        for dataset in map(datasets.beneath, others if names else ()):
+            names -= _find_either(dataset, datasets.length(dataset) or 0, [*names]).keys()
+        return not self.misfit or bool(self.missing and not names)
 
 
 def resolve(section: Section, dataset: Any, label: DatasetLabel) -> Resolved:
@@ -34,9 +43,8 @@ def resolve(section: Section, dataset: Any, label: DatasetLabel) -> Resolved:
     for index, then in [pair for pair in section.indices.items() if pair[1]][:_NAMES_COMPARED]:
         now = sample_names.name_of(dataset, index, of_labels=False)
         if now and then and _parts(now)[-1] != _parts(then)[-1]:
-            return Resolved(set(), misfit=f"sample {index} was {then}, and is now {now}")
-    found, misfit = _find(dataset, label.length, section.names, of_labels=False), None
-    found |= _find(dataset, label.length, [name for name in section.names if name not in found], of_labels=True)
+            return _by_names(section, dataset, label, misfit=f"sample {index} was {then}, and is now {now}")
+    found, misfit = _find_either(dataset, label.length, section.names), None
     if missing := [name for name in section.names if name not in found]:
         misfit = f"{label.kind} has no sample with the {listed('name', missing)}; indices work with every dataset"
     elif vague := next((name for name, texts in found.items() if len(texts) > 1), None):
@@ -44,7 +52,21 @@ def resolve(section: Section, dataset: Any, label: DatasetLabel) -> Resolved:
     # Names may be spread over the training's dataset and the evaluation's.
     indices = {index for texts in found.values() for each in texts.values() for index in each}
     is_identified = bool(section.dataset or (section.names and not section.indices))
-    return Resolved(indices | {*section.indices}, is_identified=is_identified, misfit=misfit)
+    return Resolved(indices | {*section.indices}, is_identified=is_identified, misfit=misfit, missing=missing)
+
+
+def _by_names(section: Section, dataset: Any, label: DatasetLabel, misfit: str) -> Resolved:
+    """For a dataset in another order, or another fold."""
+    if len(names := [*filter(None, section.indices.values())]) < len(section.indices):
+        return Resolved(set(), misfit=misfit)
+    resolved = resolve(Section(section.phase, label, names=[*section.names, *names]), dataset, label)
+    return resolved._replace(misfit=resolved.misfit and misfit)
+
+
+def _find_either(dataset: Any, length: int, names: list[str]) -> dict[str, dict[str, list[int]]]:
+    """By the name of a sample's input, or else of its labels."""
+    found = _find(dataset, length, names, of_labels=False)
+    return found | _find(dataset, length, [name for name in names if name not in found], of_labels=True)
 
 
 def _find(dataset: Any, length: int, names: list[str], *, of_labels: bool) -> dict[str, dict[str, list[int]]]:

@@ -130,6 +130,9 @@ class Tape(Struct, eq=False):
                 if outside.requires_grad and tensor.is_leaf:
                     self.parameters.append(outside)
                 self._known[id(tensor)] = (mark[0], outside)
+            elif mark and self.earlier and (number := self.earlier.number_of(tensor)) is not None:
+                # A prefetcher has made it from the batch during the step before.
+                operands.append(number)
             else:
                 operands.append(self.operand(tensor, budget))
         if is_random and random is None:

@@ -25,6 +25,7 @@ from stepwatch.probe.check.updates import FrozenWeights, disable_own_step
 from stepwatch.probe.check.verdicts import Verdicts
 from stepwatch.probe.core.probe import Probe
 from stepwatch.probe.core.shared import Shared
+from stepwatch.probe.diagnosis.streamed import name_records_in_workers
 from stepwatch.probe.hooks.threads import Threads
 from stepwatch.probe.output.incidents import Report
 from stepwatch.probe.replay.single_rank import run_as_the_only_rank
@@ -63,6 +64,7 @@ def start_check(order: str) -> DataCheck:
     run_as_the_only_rank()
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=patches.remove)
+        os.register_at_fork(after_in_child=name_records_in_workers)
     return check
 
 
@@ -157,6 +159,8 @@ class DataCheck(StandInReporter):
         # It may only have prepared the data, for a program that the same shell script starts next.
         if self._pid == os.getpid() and (self._ledger.datasets or probe.tracker.steps):
             has_died = probe.exceptions.failure is not None
+            if not (probe.tracker.steps or has_died or self._ledger.starts > 1):
+                self._ledger.note("no training was seen; any in a multiprocessing.Process was not checked")
             self.threads.work_with(probe, "judging the last step", lambda: self._finish(probe))
             self._conclude(may_start_again=True, has_died=has_died)
 

@@ -17,7 +17,7 @@ from stepwatch.probe.check.identities import MOST_ALIKE, Identities
 from stepwatch.probe.check.inspection import Inspection, as_batch
 from stepwatch.probe.check.ledger import EVALUATED, LOADED, TRAINED, UNRESOLVED, Coverage, Ledger
 from stepwatch.probe.check.plans import Plan, draw_all
-from stepwatch.probe.diagnosis.unloadable import finding_of, unloadable
+from stepwatch.probe.diagnosis.unloadable import unloadable
 from stepwatch.probe.loop.passes import Pass
 from stepwatch.probe.runtime import sites, torch_compat
 from stepwatch.probe.runtime.containment import contained
@@ -158,7 +158,7 @@ class Feeder:
                     if count >= self._most_batches:
                         break
             except Exception as error:
-                self._ledger.add_fault(self._wording.remark(finding_of(error), is_an_error=True))
+                self._ledger.add_fault(self._wording.of_a_failed_load(error))
 
     def _of_plan(self, plan: Plan, made: tuple[Any] | None, failure: Exception | None) -> tuple[Any] | None:
         samples = plan.answered() if made or failure else plan.extra()
@@ -192,7 +192,7 @@ class Feeder:
             self._ledger.add_defect(self._wording.of_sample(why, coverage, plan.loading.dataset, sample, plan.phase))
         if guilty:
             return None
-        self._ledger.add_fault(self._wording.remark(finding_of(error), is_an_error=True))
+        self._ledger.add_fault(self._wording.of_a_failed_load(error))
         try:
             return (plan.load(samples),)
         except Exception:
@@ -204,7 +204,7 @@ class Feeder:
     ) -> tuple[Any] | None:
         coverage = feeding.coverage
         if failure:
-            self._ledger.add_fault(self._wording.remark(finding_of(failure), is_an_error=True))
+            self._ledger.add_fault(self._wording.of_a_failed_load(failure))
             self._ledger.note(f"{coverage.kind} raised an error, and a stream may have lost what comes after one")
             return None
         if made is None or (feeding.is_idle and feeding.given):

@@ -11,6 +11,7 @@ from stepwatch.probe.check.ledger import Coverage
 from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.diagnosis.opened_files import names_of
 from stepwatch.probe.diagnosis.ownership import Blame
+from stepwatch.probe.diagnosis.unloadable import finding_of
 from stepwatch.probe.output.incidents import Report, as_incident
 from stepwatch.probe.runtime.containment import contained
 from stepwatch.probe.snapshot.writing import State
@@ -38,6 +39,13 @@ class Wording:
     def remark(self, finding: Finding, *, is_an_error: bool = False) -> Remark:
         symptom = finding.summary if is_an_error else None
         return remark_of(self.incident(Report(finding, LiveStep(tape=Tape()), State.for_a_warning(), symptom)))
+
+    def of_a_failed_load(self, error: Exception) -> Remark:
+        """No index explains it, as where the dataset picks a file at random."""
+        remark = self.remark(finding := finding_of(error), is_an_error=True)
+        if finding.record and finding.record not in remark.summary and self._settings.capture == "full":
+            remark.summary += f", while reading {redaction.scrub(finding.record)}"
+        return remark
 
     def of_sample(
         self, why: Remark, coverage: Coverage, dataset: object, sample: int, phase: Phase, *, of_labels: bool = False

@@ -73,7 +73,8 @@ class Steps:
     def fetched(self, source: Pass[Batch], waited: float) -> None:
         step, new = self.tracker.current, None
         if self.tape.calls:
-            self.tape = self.tape.continued() if step and step.built_graph else Tape()
+            is_ahead = source.lookahead or len(source.waiting) > 1
+            self.tape = self.tape.continued() if is_ahead or (step and step.built_graph) else Tape()
         if step is None:
             started, random = time.perf_counter() - waited, self.random.take()
             new = LiveStep(tape=self.tape, thread=self._thread, started=started, data_seconds=waited, random=random)

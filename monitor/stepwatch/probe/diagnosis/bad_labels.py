@@ -148,13 +148,16 @@ def _one_based(clues: Clues) -> Verdict | None:
         return None
     fix = "classes count from 0, so subtract one in the dataset: label = label - 1"
     # If classes were equally common, how likely is it that 0 has simply not come up yet?
-    if (1 - 1 / (clues.size + 1)) ** count < 0.05:
+    miss = 1 - 1 / (clues.size + 1)
+    # In a vocabulary, 0 may never be used. The last class would then have come up before.
+    is_a_stray = (clues.violation.count == 1 or clues.is_in_one_sample) and miss**clues.earlier.count < 0.05
+    if miss**count < 0.05 and not is_a_stray:
         return Verdict(
             f"0 is missing from all {count:,} labels so far, and {clues.size} occurs: they count from 1", fix
         )
     return Verdict(
         f"0 is not among the {count:,} labels that stepwatch has seen, so they may count from 1, or this one is wrong",
-        f"if no label in your data is 0: {fix}\nif some are, correct or drop this sample",
+        f"if {clues.size} is no real class, correct or drop this sample\nif it is: {fix}",
     )
 
 

@@ -143,7 +143,7 @@ def _of_whole_tensors(op: str, tensors: list[Tensor], origin: Origin) -> Cause |
     if op in ("std", "var", "std_mean", "var_mean") and first.numel() <= results:
         return Cause(
             f"{op} of {'a single element' if first.numel() else 'no elements'} is NaN, whatever epsilon comes after",
-            f"skip batches of one (drop_last=True), or use x.{op}(correction=0)",
+            f"use x.{op}(correction=0); if it is taken over a batch of one, skip that batch with drop_last=True",
         )
     if not first.numel():
         return Cause(

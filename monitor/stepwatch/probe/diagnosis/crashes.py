@@ -41,7 +41,22 @@ from stepwatch.text.explanation import number
 MOST_LINES_FROM_CHECK_TO_RAISE = 3
 FEWEST_TRAINED_BATCHES = 4
 _MISSING_TEXT = re.compile(r"""KeyError: (["'])(.+)\1""")
+_SPEAKS_OF_SHAPES = re.compile(r"must match the size of tensor|match the broadcast shape|must have the same size")
 _TWO_SIZES = re.compile(r"\((\d+)\) must match the [a-z ]+\((\d+)\)")
+
+
+def blame_optimizer_state(finding: Finding, scene: Scene) -> None:
+    """Loading a checkpoint into an optimizer compares no shapes, so the next update is the first to fail."""
+    if not (scene.step.backwards and _SPEAKS_OF_SHAPES.search(finding.summary)):
+        return
+    names = {id(tensor): name for name, tensor in scene.models.named_state().items()}
+    for parameter, state in (pair for each in scene.models.optimizers() for pair in each.state.items()):
+        moment = state.get("exp_avg", state.get("momentum_buffer")) if isinstance(state, dict) else None
+        if isinstance(moment, torch.Tensor) and id(parameter) in names and moment.shape != parameter.shape:
+            shapes = f"has shape {list(parameter.shape)}, but the optimizer's state for it has {list(moment.shape)}"
+            finding.evidence.append(f"{names[id(parameter)]} {shapes}")
+            finding.fix = "if you have changed that layer, make a new optimizer, and do not load the old one's state"
+            return
 
 
 def blame_samples(finding: Finding, scene: Scene, goal: Goal) -> None:

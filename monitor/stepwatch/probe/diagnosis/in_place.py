@@ -145,7 +145,9 @@ def _of_activation(saved: _Saved, writer: Place | None, site: Site | None) -> Fi
     what = saved.name or (f"the result of {saved.made.op}" if saved.made else "a tensor")
     where = [saved.made.module, str(saved.made.site or "")] if saved.made and not saved.name else []
     what += f" ({', '.join(filter(None, where))})" if any(where) else ""
-    summary = f"{what}, of shape {list(saved.tensor.shape)}, was changed in place, but backward needs it as it was"
+    # Backward may have saved a view of a weight or buffer.
+    what += "" if saved.name else f", of shape {list(saved.tensor.shape)},"
+    summary = f"{what} was changed in place, but backward needs it as it was"
     if writer is None:
         return Finding(inplace_modification.RULE, summary, site=site)
     if writer.op in _OUT_OF_PLACE and writer.site and re.search(rf"[-+*/]=|\.{writer.op}_\(", writer.site.text):

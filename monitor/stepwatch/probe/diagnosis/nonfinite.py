@@ -106,7 +106,9 @@ def _explain(rerun: Rerun, origin: Origin, symptom: Symptom, fails: Callable[[Ou
     if origin.kind == "state":
         finding.rule, finding.weights = nonfinite_state.RULE, "as-found"
         finding.summary = f"{origin.name} already held {_amount(origin)} when this step began"
-        finding.evidence.append("this batch is not to blame: the harm was done before it")
+        finding.evidence.append(
+            f"this batch is not to blame{'' if origin.began_so else ': the harm was done before it'}"
+        )
         finding.can_be_replayed = origin.began_so
         if origin.began_so:
             finding.summary = f"{origin.name} holds {_amount(origin)}, and was not finite before training either"

@@ -275,6 +275,8 @@ def _probability_fix(violation: Violation) -> str | None:
     if violation.op == "binary_cross_entropy" and violation.role == "input":
         return "pass logits to F.binary_cross_entropy_with_logits(logits, target), or apply a sigmoid first"
     if violation.op == "binary_cross_entropy":
+        if min(violation.values) < 0 and any(value % 1 for value in violation.values):
+            return "targets must lie in 0..1: if they are pictures, take Normalize out of their transform, or use MSE"
         if max(violation.values) == 255 or (len(violation.values) > 2 and 2 < max(violation.values) < 255):
             return "scale the mask or image into 0..1 in the dataset: target = target / 255"
         return (

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from stepwatch.probe.diagnosis import streamed
 from stepwatch.probe.diagnosis.error_text import message_of
 from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.runtime import sites
@@ -38,7 +39,8 @@ def unloadable(loading: Loading, keys: Any, numbers: Sequence[int], spares: Sequ
 
 def finding_of(error: Exception) -> Finding:
     message = message_of(error)
-    return Finding(crash.RULE, message, advice_on(error) or crash.advice_for(message), site=sites.site_of(error))
+    fix = advice_on(error) or crash.advice_for(message)
+    return Finding(crash.RULE, message, fix, site=sites.site_of(error), record=streamed.record_in(error))
 
 
 def advice_on(error: Exception) -> str | None:

@@ -36,7 +36,12 @@ from stepwatch.rules.faults import crash
 from stepwatch.schema.records import Incident
 from stepwatch.text.explanation import listed
 
-_SPEAKS_OF_NAN = re.compile(r"\bnans?\b|\binf\b|non-?finite|not finite|satisfy the constraint|within the support", re.I)
+_SPEAKS_OF_NAN = re.compile(
+    r"\bnans?\b|\binf\b|non-?finite|not finite|satisfy the constraint|within the support"
+    # SciPy's matching, as in DETR.
+    r"|invalid numeric entries|cost matrix is infeasible",
+    re.I,
+)
 _SPEAKS_OF_A_RANGE = re.compile(r"out of (bounds|range)|between 0 and 1")
 _SPEAKS_OF_A_FREED_GRAPH = "through the graph a second time"
 _SPEAKS_OF_A_LOST_RANK = re.compile(
@@ -232,6 +237,7 @@ class ExceptionDetector:
             speaks_of_nan = _SPEAKS_OF_NAN.search(failure.message)
             if speaks_of_nan and (born := diagnose_error(scene, failure.goal, failure.site)):
                 return born
+            crashes.blame_optimizer_state(plain, scene)
             if failure.goal.backward:
                 # A library may have replaced a NaN loss by a constant.
                 crashes.note_the_nonfinite(plain, scene)

@@ -31,6 +31,7 @@ from stepwatch.text.explanation import listed, say
 LONGEST_BAD_STREAK = 20
 LONGEST_SCALER_STREAK = 40
 """By then the scaler has divided its scale by 10**12, so the scale is not the problem."""
+_ENDED_FIRST = "the script ended before the update could be skipped; remove its own test of the loss, or use --exclude"
 
 
 class NonfiniteDetector:
@@ -236,6 +237,8 @@ class NonfiniteDetector:
                 if suspect.ruined and (suspect.bad_loss or suspect.check.output) and not skipped:
                     buffers = listed("buffer", suspect.ruined_names)
                     finding.evidence.append(f"it also ruined {buffers}, which no skipped update undoes")
+                if ending and policy.skips and suspect.check.gradients is None and finding.blame.is_bad:
+                    finding.evidence.append(_ENDED_FIRST)
                 if persistent:
                     steps = max(self._streak, self._scaler_streak)
                     finding.evidence.append(f"it has gone on for {steps} steps, so nothing is being learnt")

@@ -43,7 +43,7 @@ FIRST_BLOCK, BLOCK = 8, 32
 LOSS_MARGIN, NORM_MARGIN = 1.5, 3
 STEPS_BETWEEN_REFERENCES = 256
 DOUBTFUL_STEPS = 500
-_MEND_THE_DATA = "mend or remove the data that stands out, or leave its samples out with --exclude"
+_MEND_THE_DATA = "mend or remove the data that stands out"
 
 
 class SpikeDetector:
@@ -96,7 +96,7 @@ class SpikeDetector:
         self._loss.learn([float(loss) for loss in losses if not math.isnan(loss)])
         self._norm.learn(norms)
         self.loss_bar, self.norm_bar, self._block = self._loss.bar, self._norm.bar, min(2 * self._block, BLOCK)
-        if (rate := _rate(check)) is not None:
+        if (rate := self._rate(check)) is not None:
             self._rates.append(rate)
 
     def _take_reference(self, check: Check, height: Height) -> None:
@@ -109,7 +109,7 @@ class SpikeDetector:
         episode = self.episode = self.episode or Episode(step.number, min(self._rates, default=None))
         was_calm = step.number >= self._calm_from and episode.is_calm
         bar = raised(self._loss) if episode.rate_has_jumped or episode.is_explained else self.loss_bar
-        episode.add(height, _rate(check), is_high=height.loss > bar or self._norm.exceeds(height.norm, 20))
+        episode.add(height, self._rate(check), is_high=height.loss > bar or self._norm.exceeds(height.norm, 20))
         if is_unusual and self._judge(check, height, episode, was_calm and not episode.rate_has_jumped):
             # It says nothing of what is usual.
             episode.heights.pop()
@@ -143,7 +143,8 @@ class SpikeDetector:
             return False
         if not outlier and self._is_only_a_longer_sum(check, leap):
             return False
-        finding = Finding(RULE, str(leap), _MEND_THE_DATA, site=check.site, spike=leap.record)
+        fix = f"{_MEND_THE_DATA}, or leave its samples out with --exclude" if step.batches else _MEND_THE_DATA
+        finding = Finding(RULE, str(leap), fix, site=check.site, spike=leap.record)
         if not self._blame(finding, check, leap, outlier):
             return False
         if outlier:
@@ -232,6 +233,11 @@ class SpikeDetector:
         with self._budget.spending(), context.reports.claims.board.busy():
             yield Experiments(context.scene(check.step, check.tape), check.goal, leap, _scale(check))
 
+    def _rate(self, check: Check) -> float | None:
+        """Where optimizers take turns, the step's rate is another one's after its first update."""
+        rate = None if check.step.updated and not self._context.readings.may_lag else check.step.learning_rate
+        return rate.first if isinstance(rate, Reading) else rate
+
     def _is_late(self, check: Check) -> bool:
         """With `sync` off, a device's step is read some updates later."""
         has_gone_on = check.step.updated or self._context.tracker.trained_last is not check.step
@@ -254,8 +260,3 @@ def _is_of_another_loader(outlier: Outlier, batch: Batch, ordinary: Batch) -> bo
 
 def _scale(check: Check) -> float:
     return (check.is_scaled and check.step.loss_scale and check.step.loss_scale.first) or 1.0
-
-
-def _rate(check: Check) -> float | None:
-    rate = check.step.learning_rate
-    return rate.first if isinstance(rate, Reading) else rate

@@ -103,9 +103,9 @@ class Setups:
     def note_built(self, loader: Any, /, *args: object, **kwargs: object) -> None:
         self._built_at[loader] = sites.here()
 
-    def dataset_sizes(self) -> set[int | None]:
+    def datasets(self) -> list[Any]:
         """Of all the loaders that the script has now."""
-        return {datasets.Reference(vars(loader).get("dataset")).length for loader in [*self._built_at]}
+        return [vars(loader).get("dataset") for loader in [*self._built_at]]
 
     def of(self, loader: Any, is_new: bool) -> Setup | None:
         """A new iterator with workers begins twice, and starts them in between."""

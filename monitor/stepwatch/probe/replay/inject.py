@@ -63,7 +63,7 @@ class SnapshotInjector:
 
     def source_of_batches(self, next_batch: NextBatch, iterator: Any) -> NextBatch:
         batches = self.batches
-        saved = batches.saved_for(iterator, self._replay.threads.shared.setups.dataset_sizes())
+        saved = batches.saved_for(iterator, self._replay.threads.shared.setups.datasets())
         if saved is None:
             return (lambda _: next(iter(()))) if self._cuts_short(iterator) else next_batch
         if batches.must_load(saved) and not batches.can_load(iterator, saved):

@@ -22,16 +22,16 @@ class SavedBatches:
         self._saved = [manifest.batch, *manifest.companions] if manifest.from_loader else []
         self._assigned: weakref.WeakKeyDictionary[Any, SavedBatch] = weakref.WeakKeyDictionary()
 
-    def saved_for(self, iterator: Any, sizes: set[int | None]) -> SavedBatch | None:
+    def saved_for(self, iterator: Any, others: list[Any]) -> SavedBatch | None:
         """Only the loop that failed is served: a pass that computes the data's mean must see the real data.
 
-        One line may serve for training and validation. The `sizes` of the script's datasets tell those apart.
+        One line may serve for training and validation. The sizes of the script's datasets, `others`, tell those apart.
         """
         place = FetchPlace.here()
         here = place.record(datasets.Reference(Loading.of(iterator).dataset).length)
         taken = [id(saved) for other, saved in self._assigned.items() if other is not iterator]
         fitting = [s for s in self._saved if s.fetched_at and _is_same_place(s.fetched_at, here, place)]
-        size = here.dataset_size
+        size, sizes = here.dataset_size, {datasets.Reference(dataset).length for dataset in others}
         fitting = [s for s in fitting if s.fetched_at and s.fetched_at.dataset_size not in sizes - {size}]
         fitting.sort(key=lambda s: (s.fetched_at is None or s.fetched_at.dataset_size != size, id(s) in taken, s.turn))
         if not fitting:

@@ -141,7 +141,7 @@ def _place(node: Any, tape: Tape) -> str:
 
 def _link(node: Any, depth: int) -> Link:
     source = direct = node.next_functions[0][0]
-    while source is not None and type(source).__name__.startswith((*_VIEWS, "Upsample")):
+    while source is not None and type(source).__name__.startswith((*_VIEWS, "Upsample", "Clamp")):
         source = source.next_functions[0][0]
     op, source_op = type(node).__name__, type(source).__name__
     result = _saved(source, "result") if source is direct and "Softmax" in op and "Softmax" in source_op else None

@@ -1,6 +1,7 @@
 """Calls of a model that no loader feeds: an agent's moves, and dry runs."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader
 
+from support.hot_path import traced
 from support.watching import classification, fit, loader_of, network
 
 
@@ -131,3 +133,25 @@ def test_a_short_last_minibatch_replays(workspace):
     workspace.stepwatch("run", script)
     done = workspace.stepwatch("replay", "last", "--yes")
     assert "reproduced: nonfinite-forward" in done.stdout + done.stderr
+
+
+def test_a_nan_in_a_replay_buffer_is_traced_to_the_join_whose_pieces_cost_nothing_each(watch):
+    def train():
+        rewards, states = [torch.ones(1) for _ in range(256)], [torch.randn(6) for _ in range(256)]
+        optimizer, calls = torch.optim.SGD((model := network(1)).parameters(), 0.1), []
+        rewards[200] = torch.tensor([torch.nan])
+
+        def step(count):
+            optimizer.zero_grad()
+            F.mse_loss(model(torch.stack(states[:count]))[:, 0], torch.cat(rewards[:count])).backward()
+            optimizer.step()
+
+        for count in [32, 128] * 8:
+            calls.append([])
+            traced(functools.partial(step, count), calls[-1].append)
+        step(256)
+        return min(map(len, calls[::2])), min(map(len, calls[1::2]))
+
+    watched = watch(train)
+    assert (watched.fault.rule, watched.fault.op) == ("nonfinite-input", "cat")
+    assert watched.result[1] < watched.result[0] + 96

@@ -28,6 +28,12 @@ def head(replaced):
     fit(model, data(), epochs=4, optimizer=optimizer)
 
 
+def in_groups(is_chosen):
+    model = nn.Sequential(nn.Linear(6, 16), nn.LayerNorm(16), nn.Linear(16, 4))
+    optimizer = torch.optim.SGD([p for name, p in model.named_parameters() if is_chosen(name, p)], 0.1)
+    fit(model, data(), epochs=4, optimizer=optimizer)
+
+
 def head_updated_by_hand():
     model = network()
     optimizer = torch.optim.SGD(model[0].parameters(), 0.1)
@@ -268,6 +274,8 @@ SILENT = {
     "wrong-loss-input of one score": lambda: one_score(F.cross_entropy),
     "frozen-parameter in a warm-up that is never stepped": lambda: warming_up(steps_each_time=False),
     "frozen-parameter": lambda: head(replaced=True),
+    "frozen-parameter in no group": lambda: in_groups(lambda name, p: p.dim() > 1),
+    "frozen-parameter of a norm": lambda: in_groups(lambda name, p: name != "1.weight"),
     "frozen-parameter that was unfrozen": lambda: unfreezing(added=False),
     "frozen-parameter with no step": lambda: updating(lambda optimizer: None),
     "frozen-parameter cleared too late": lambda: updating(lambda optimizer: (optimizer.zero_grad(), optimizer.step())),
@@ -311,6 +319,8 @@ DELIBERATE = {
     ),
     "a warm-up by epochs": lambda: warming_up(steps_each_time=True),
     "a backbone left out of the optimizer": lambda: head(replaced=False),
+    "a norm left out of the optimizer": lambda: in_groups(lambda name, p: not name.startswith("1.")),
+    "only the biases and the head": lambda: in_groups(lambda name, p: name.endswith("bias") or name.startswith("2.")),
     "a head updated by hand": head_updated_by_hand,
     "a backbone that is unfrozen and added": lambda: unfreezing(added=True),
     "gradients zeroed in place by the model": lambda: clearing(lambda model: model.zero_grad(set_to_none=False)),

@@ -274,6 +274,16 @@ def dropping(drop=None, **options):
     return train(DataLoader(table(), 8), DataLoader(table(), 16), model, **options)
 
 
+def normalising(*switches, is_named=True):
+    val_loader = DataLoader(table(), 16)
+    calibration = DataLoader(table(), 16)
+    model = nn.Sequential(nn.BatchNorm1d(6), network())
+    for _ in range(2):
+        fit(model, DataLoader(table(), 8))
+        for switch in switches:
+            evaluate(model, val_loader if is_named else calibration, switch=switch)
+
+
 def forgets_the_mode(module, x):
     return F.dropout(x, 0.2)
 
@@ -439,6 +449,7 @@ MISTAKES = {
     "scaling in the training loop alone": (MISMATCH, "input of", "model(x)", lambda: scaled_in_the_loop(False)),
     "another scale, with no loader": (MISMATCH, "input of", "model(x)", scaled_without_a_loader),
     "no call to eval": (MISMATCH, "training mode", "model(x)", lambda: dropping(switch=nn.Module.train)),
+    "no call to eval, with BatchNorm": (MISMATCH, "BatchNorm", "model(x)", lambda: normalising(nn.Module.train)),
     "F.dropout without the mode": (MISMATCH, "F.dropout", "F.dropout(x, 0.2)", lambda: dropping(forgets_the_mode)),
     "a dropout layer made in forward": (
         MISMATCH,
@@ -491,6 +502,8 @@ DELIBERATE = {
     "a fresh start with no count": lambda: resumed(stop=20, skip=0, restores=False, kind=with_momentum),
     "two folders that number their files alike": lambda: files("b"),
     "some rows for a plot": lambda: with_no_loader(130, calls_eval=False, is_held_out=False),
+    "BatchNorm adapted to the test data": lambda: normalising(nn.Module.train, nn.Module.eval),
+    "BatchNorm calibrated on other data": lambda: normalising(nn.Module.train, is_named=False),
     "Monte Carlo dropout with no loader": lambda: with_no_loader(calls_eval=False, passes=3),
     "shifted once, sequence first": lambda: sequence_first(1),
     "a clean split": lambda: split_by_samplers(150),

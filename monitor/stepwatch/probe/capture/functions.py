@@ -47,6 +47,7 @@ class Nature(NamedTuple):
     subtracts: bool
     exports: bool
     may_warn: bool
+    joins: bool
 
 
 @functools.lru_cache(maxsize=4096)
@@ -67,4 +68,5 @@ def nature_of(function: Callable[..., Any]) -> Nature:
         subtracts=name in ("sub", "__sub__", "__rsub__"),
         exports=name in ("numpy", "tolist", "__array__"),
         may_warn=name not in _QUIET or attribute == "grad",
+        joins=name in ("cat", "concat", "concatenate", "stack", "vstack", "hstack"),
     )

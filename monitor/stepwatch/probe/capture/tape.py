@@ -186,6 +186,10 @@ class Tape(Struct, eq=False):
             return known[1]
         return self.earlier.number_of(tensor) if self.earlier and tensor.requires_grad else None
 
+    def count_known(self, ids: set[int]) -> int:
+        """At most so many of the tensors with these ids have been seen."""
+        return len(self._known.keys() & ids)
+
     def forget(self, tensor: Tensor) -> None:
         self._known.pop(id(tensor), None)
 

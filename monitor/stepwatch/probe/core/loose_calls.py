@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,6 +22,9 @@ from stepwatch.probe.runtime.sites import Site
 from stepwatch.probe.runtime.torch_compat import is_tracing
 
 Begun = tuple[Call, Sequence[Tensor]]
+MANY_PIECES = 16
+_JOIN_OF_ONE = trees.split((([torch.empty(0, device="cpu")],), {}))[0]
+_requires_grad = operator.attrgetter("requires_grad")
 
 
 class LooseCalls:
@@ -64,6 +68,21 @@ class LooseCalls:
             function, skeleton, kwargs, tensors, site, self._marks, shared.budget, nature.random, None, in_place
         )
         return call, tensors
+
+    def joins_stored_data(self, args: Args, kwargs: Kwargs) -> bool:
+        """As a sample from a replay buffer is made. Keeping each piece would take longer than the step."""
+        pieces, tape = args[0] if args and "out" not in kwargs else (), self._steps.tape
+        if type(pieces) not in (list, tuple) or len(pieces) < MANY_PIECES or {*map(type, pieces)} != {Tensor}:
+            return False
+        ids = {*map(id, pieces)}
+        is_of_the_step = not self._marks.by_id.keys().isdisjoint(ids) or 8 * tape.count_known(ids) > len(ids)
+        return not (is_of_the_step or tape.is_full or any(map(_requires_grad, pieces)) or is_tracing())
+
+    def joined(self, result: Tensor, site: Site | None) -> None:
+        """It is recorded as the join of one piece, a copy of the result."""
+        tape, shared = self._steps.tape, self._shared
+        call = tape.record(torch.cat, _JOIN_OF_ONE, {}, [result.clone()], site, self._marks, shared.budget, False)
+        tape.returned(call, result)
 
     def end(self, begun: Begun, nature: Nature, args: Args, result: object) -> None:
         (call, inputs), tape = begun, self._steps.tape

@@ -34,6 +34,7 @@ from stepwatch.text.explanation import listed
 IGNORED_LABEL = -100
 FEWEST_OF_ALL = 8
 """In a smaller batch, every sample may be bad by chance."""
+_BETWEEN_STEPS = "look too at what changes the gradients or weights after backward, such as a division by their norm"
 
 
 class Symptom(NamedTuple):
@@ -110,7 +111,9 @@ def _explain(rerun: Rerun, origin: Origin, symptom: Symptom, fails: Callable[[Ou
             f"this batch is not to blame{'' if origin.began_so else ': the harm was done before it'}"
         )
         finding.can_be_replayed = origin.began_so
-        if origin.began_so:
+        if origin.nan and not origin.began_so:
+            finding.fix = f"{nonfinite_state.RULE.advice}\n{_BETWEEN_STEPS}"
+        elif origin.began_so:
             finding.summary = f"{origin.name} holds {_amount(origin)}, and was not finite before training either"
             finding.fix = (
                 "look at how it is made or loaded: a division by a count of 0, torch.empty or a bad checkpoint"

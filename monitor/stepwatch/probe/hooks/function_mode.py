@@ -29,12 +29,13 @@ class FunctionMode(CallState):
             self._before_a_read(func, args, kwargs)
         if not (nature.recorded or nature.may_warn):
             return func(*args, **kwargs)
-        site = begun = None
+        site = begun = is_a_join = None
         try:
             try:
                 self.within = UNRECORDED
                 site = sites.here(1)
-                begun = probe.loose.begin(func, nature, args, kwargs, site)
+                if not (is_a_join := nature.joins and probe.loose.joins_stored_data(args, kwargs)):
+                    begun = probe.loose.begin(func, nature, args, kwargs, site)
             except Exception as error:
                 contain(error, "recording the loss code")
             try:
@@ -47,6 +48,8 @@ class FunctionMode(CallState):
             try:
                 if begun:
                     probe.loose.end(begun, nature, args, result)
+                elif is_a_join:
+                    probe.loose.joined(result, site)
             except Exception as error:
                 contain(error, "recording the loss code")
             return result

@@ -266,7 +266,7 @@ class Audit:
             if evaluation.copy_of is not None and all(model.key != evaluation.copy_of for model in trained_next):
                 continue
             yield from evaluation.scales(self._inputs)
-            yield from evaluation.dropout()
+            yield from evaluation.modes()
             yield from filter(None, evaluation.leaks())
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -18,11 +18,12 @@ from stepwatch.probe.pipeline.model_inputs import Input, scales_of
 from stepwatch.probe.pipeline.overlap import overlap_of, overlap_of_indices, overlap_of_inputs
 from stepwatch.probe.pipeline.pass_log import PassLog
 from stepwatch.probe.pipeline.setups import Setup
+from stepwatch.probe.runtime import torch_compat
 from stepwatch.probe.runtime.call_state import CallState
 from stepwatch.probe.runtime.randomness import RandomState
 from stepwatch.probe.runtime.sites import Site
 from stepwatch.probe.step.live_step import LiveStep
-from stepwatch.rules.loop.pipeline_facts import ActiveDropout, InputScales, Overlap
+from stepwatch.rules.loop.pipeline_facts import ActiveBatchNorm, ActiveDropout, InputScales, Overlap
 
 MOST_INPUTS = 8
 LEAST_ROWS_WITHOUT_A_LOADER = 16
@@ -55,6 +56,7 @@ class Evaluation:
     rows: Hashes | None = None
     """Of the first input, where there is no loader."""
     _by_index: Overlap | None = None
+    _in_training_mode: Callable[[], Model | None] = lambda: None
 
     def __post_init__(self) -> None:
         if self.training and self.log:
@@ -81,6 +83,7 @@ class Evaluation:
         if calls[0].training:
             self.layers = self.layers if self.steps_in_training_mode else dropout.layers_in_training_mode(model)
             self.steps_in_training_mode += 1
+            self._in_training_mode = weakref.ref(model)
         if self.log and not self.log.is_full:
             self.log.add(step.batches[0])
 
@@ -121,18 +124,28 @@ class Evaluation:
             )
             yield InputScales(self.model, self.site, bool(self.log), first.width, trained, own)
 
-    def dropout(self) -> Iterator[ActiveDropout]:
+    def modes(self) -> Iterator[ActiveDropout | ActiveBatchNorm]:
         # A few batches between training steps may be part of the training, as where they get pseudo-labels.
         is_long = not self.log or self.log.is_whole or self.steps >= LEAST_BATCHES_OF_A_PART
         # Batch norm's statistics are refreshed by a pass over the training data in training mode.
         is_own = bool(self.setup and self.training and self.setup.reads_the_same(self.training.setup))
-        if self.layers and is_long and not is_own and self.steps_in_training_mode == self.steps:
+        is_in_training_mode = is_long and not is_own and self.steps_in_training_mode == self.steps
+        if self.layers and is_in_training_mode:
             names = (
                 f"{self.model} {self.site.function} {'' if self.log else self.site.text}" if self.site else self.model
             )
             yield ActiveDropout("training mode", self.model, self.layers, self.site, names, self.was_repeated)
+        elif is_in_training_mode and self.setup and (norms := _norms_never_switched(self._in_training_mode())):
+            yield ActiveBatchNorm(self.model, norms, self.site, self.setup.facts)
         if self.in_eval_mode:
             yield from self.in_eval_mode.end(self.model, self.was_repeated)
+
+
+def _norms_never_switched(model: Model | None) -> list[str]:
+    if model is None or model.evaluations or (module := model.module()) is None:
+        return []
+    norms = ((path, member) for path, member in module.named_modules() if isinstance(member, torch_compat.BatchNorm))
+    return [model.label(path) for path, norm in norms if norm.training and norm.track_running_stats]
 
 
 class EvalModeCalls:

@@ -125,9 +125,10 @@ def gradient_hooks(parameter: Tensor) -> dict[int, Any] | None:
 
 Loss: type[nn.Module] = _find("nn.modules.loss._Loss", otherwise=nn.CrossEntropyLoss)
 Dropout: type[nn.Module] = _find("nn.modules.dropout._DropoutNd", otherwise=nn.Dropout)
+BatchNorm: type[nn.Module] = _find("nn.modules.batchnorm._BatchNorm", otherwise=nn.BatchNorm2d)
 DEPEND_ON_THE_MODE: tuple[type[nn.Module], ...] = (
     Dropout,
-    _find("nn.modules.batchnorm._BatchNorm", otherwise=nn.BatchNorm2d),
+    BatchNorm,
 )
 GradScaler: Any = _find("amp.GradScaler") or torch.cuda.amp.GradScaler
 FORWARD_HOOKS = "_forward_hooks"

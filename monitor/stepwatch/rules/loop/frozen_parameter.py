@@ -133,12 +133,27 @@ def _left_out_by_mistake(inventory: Inventory) -> list[Parameter]:
         own, updated = [*filter(_is_left_out, parameters)], sum(p.is_held for p in parameters)
         is_its_head = bool(own) and own[-1] is parameters[-1] and len(own) <= updated
         is_a_loss = all(_OF_A_LOSS.fullmatch(p.name or "") for p in parameters)
-        if is_its_head or is_a_loss or (has_orphans and (updated or holds_no_model)):
+        if (
+            is_its_head
+            or is_a_loss
+            or _fell_between_groups(own, parameters)
+            or (has_orphans and (updated or holds_no_model))
+        ):
             suspects += own
         elif updated:
             # No one unfreezes a layer only to leave it out.
             suspects += [p for p in own if p.began_frozen]
     return suspects
+
+
+def _fell_between_groups(left_out: list[Parameter], parameters: list[Parameter]) -> bool:
+    """Biases or a norm's weights, where parameters are sorted by weight decay. Freezing would take a whole layer."""
+    updated = {_layer_of(p) for p in parameters if p.is_held}
+    return all(len(p.shape) == 1 for p in left_out) and any(_layer_of(p) in updated for p in left_out)
+
+
+def _layer_of(parameter: Parameter) -> str:
+    return (parameter.name or "").rpartition(".")[0]
 
 
 def _is_left_out(parameter: Parameter) -> bool:
@@ -150,6 +165,8 @@ def _about(suspects: list[Parameter]) -> LoopWarning:
     what = listed("parameter", names) if names else f"unregistered parameters of {listed('shape', shapes)}"
     module = (suspects[0].name or "").rpartition(".")[0]
     fix = _ADD_A_GROUP if all(p.began_frozen for p in suspects) else None
+    if not fix and names and all(len(p.shape) == 1 for p in suspects):
+        fix = "give every parameter to the optimizer, in one of its groups; named_parameters() can be read only once"
     if all(_OF_A_LOSS.fullmatch(p.name or "") for p in suspects):
         fix = "give the optimizer the loss's parameters too: [*model.parameters(), *criterion.parameters()]"
     return LoopWarning(f"gradients reach {what}, which no optimizer updates", fix, module or None, cause="left out")

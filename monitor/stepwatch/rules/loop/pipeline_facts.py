@@ -153,6 +153,16 @@ class ActiveDropout:
 
 
 @dataclass(frozen=True)
+class ActiveBatchNorm:
+    """A model that has never been evaluated in eval mode has made a pass over another loader in training mode."""
+
+    model: str
+    layers: Sequence[str]
+    site: Site
+    loader: Loader
+
+
+@dataclass(frozen=True)
 class TokenTargets:
     """The targets of a step's only class loss, against the token ids that the model was called with."""
 

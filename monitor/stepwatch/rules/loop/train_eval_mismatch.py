@@ -1,5 +1,5 @@
 """The model is evaluated differently from how it is trained: its input has another scale, as when one transform lacks
-the normalisation, or dropout is still on. Augmentation and Monte Carlo dropout do not count."""
+the normalisation, or dropout or BatchNorm is in training mode. Augmentation and Monte Carlo dropout do not count."""
 
 from __future__ import annotations
 
@@ -9,8 +9,9 @@ import statistics
 from collections.abc import Iterator, Sequence
 
 from stepwatch.rules import Rule
+from stepwatch.rules.loop.data_leak import says_held_out
 from stepwatch.rules.loop.facts import LoopFacts, LoopWarning
-from stepwatch.rules.loop.pipeline_facts import ActiveDropout, InputScales, Scale
+from stepwatch.rules.loop.pipeline_facts import ActiveBatchNorm, ActiveDropout, InputScales, Scale
 from stepwatch.text.explanation import listed, rounded
 
 RULE = Rule(
@@ -31,10 +32,11 @@ FAR = 20
 _UNCERTAINTY = re.compile(r"(?<![A-Za-z])(mc(?![a-z])|MC)|(?i:monte|bayes|uncertain|always|stochastic)")
 _SAME_SCALING = """scale the evaluation data with the same code and the same numbers as the training data, such as:
     x_eval = (x_eval - train_mean) / train_std"""
+_SWITCH_MODES = "switch modes around the evaluation:\n    model.eval()\n    ...\n    model.train()"
 _DROPOUT = {
     "training mode": (
         "{model} is evaluated in training mode, so dropout is on in {layers}",
-        "switch modes around the evaluation:\n    model.eval()\n    ...\n    model.train()",
+        _SWITCH_MODES,
     ),
     "default argument": (
         "dropout stays on in eval mode, because F.dropout is called without `training`",
@@ -69,6 +71,14 @@ class TrainEvalMismatch:
                 summary = summary.format(model=dropout.model, layers=listed("layer", dropout.layers))
                 module = next(iter(dropout.layers), None)
                 yield LoopWarning(summary, fix, module, dropout.site, cause="dropout")
+        for norm in facts.of_pipeline(ActiveBatchNorm):
+            # A pass over other data may be meant to refresh the statistics, as after pruning.
+            if says_held_out(norm.loader.source):
+                summary = (
+                    f"{norm.model} is evaluated in training mode, so BatchNorm in {listed('layer', norm.layers)} "
+                    "uses each batch's own statistics, and mixes them into its running ones"
+                )
+                yield LoopWarning(summary, _SWITCH_MODES, norm.layers[0], norm.site, cause="batch norm")
 
     def _differ(self, scales: InputScales) -> bool:
         training, evaluation = scales.training, scales.evaluation

@@ -89,6 +89,13 @@ def no_contained_errors(own_environment):
 
 
 @pytest.fixture(autouse=True)
+def distributions_check_their_arguments():
+    """The first `torch.compile` switches that off for the whole process."""
+    if distributions := sys.modules.get("torch.distributions"):
+        distributions.Distribution.set_default_validate_args(True)
+
+
+@pytest.fixture(autouse=True)
 def no_leftover_workers():
     """When the garbage collector finds a loader that an error has cut short, it waits 5 seconds for each worker."""
     yield

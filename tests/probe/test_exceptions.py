@@ -222,10 +222,8 @@ REFUSALS = {
     "in a module": Checked(),
     "pack": lambda out, given: pack_padded_sequence(out, given, batch_first=True, enforce_sorted=False).data,
     "repeat": lambda out, given: out.repeat_interleave(given - 1, dim=0),
-    "scale": lambda out, given: torch.distributions.Normal(out, given[:, None] * 1.0, validate_args=True).mean,
-    "support": lambda out, given: torch.distributions.LogNormal(out, 1, validate_args=True).log_prob(
-        given[:, None] * 1.0
-    ),
+    "scale": lambda out, given: torch.distributions.Normal(out, given[:, None] * 1.0).mean,
+    "support": lambda out, given: torch.distributions.LogNormal(out, 1).log_prob(given[:, None] * 1.0),
     "cholesky": lambda out, given: out * torch.linalg.cholesky(given[:, None, None] * 1.0)[:, 0],
 }
 
@@ -368,7 +366,7 @@ def test_no_replay_is_offered_for_an_error_between_an_agents_calls(watch):
 
 def test_the_memory_that_dropout_draws_into_is_not_blamed(watch):
     def counts_of(out, counts):
-        return -torch.distributions.Poisson(out[:, 0].exp(), validate_args=True).log_prob(counts).mean()
+        return -torch.distributions.Poisson(out[:, 0].exp()).log_prob(counts).mean()
 
     counts = torch.ones(96)
     counts[29] = -1
@@ -386,7 +384,7 @@ def test_the_infinities_that_a_kernel_keeps_for_its_backward_pass_are_not_blamed
     def loss_of(out, counts):
         scores, labels = out.log_softmax(1).expand(5, -1, -1), torch.ones(len(out), 1, dtype=torch.long)
         rates = F.ctc_loss(scores, labels, [5] * len(out), [1] * len(out), reduction="none")
-        return -torch.distributions.Poisson(rates, validate_args=True).log_prob(counts * (rates > 0)).mean()
+        return -torch.distributions.Poisson(rates).log_prob(counts * (rates > 0)).mean()
 
     counts = torch.ones(96)
     counts[29] = -1

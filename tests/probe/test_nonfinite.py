@@ -258,7 +258,7 @@ def test_a_script_that_skips_every_batch_is_told(watch):
     [
         (lambda p: F.binary_cross_entropy(p.sigmoid(), torch.ones_like(p)), RuntimeError),
         (lambda p: p.gather(1, torch.multinomial(p.softmax(1), 1)).mean(), RuntimeError),
-        (lambda p: torch.distributions.Normal(p, 1, validate_args=True).log_prob(torch.zeros(())).mean(), ValueError),
+        (lambda p: torch.distributions.Normal(p, 1).log_prob(torch.zeros(())).mean(), ValueError),
     ],
 )
 def test_an_op_that_rejects_a_nan_is_only_the_symptom(watch, rejects, error):

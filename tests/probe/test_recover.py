@@ -279,7 +279,7 @@ def test_weights_that_are_swapped_out_and_back_leave_a_rollback_possible(watch):
 
 def test_it_says_that_it_cannot_go_on_where_a_library_raises_on_a_nan(watch):
     def loss_of(output, labels):
-        return -torch.distributions.Categorical(logits=output, validate_args=True).log_prob(labels).mean()
+        return -torch.distributions.Categorical(logits=output).log_prob(labels).mean()
 
     features, labels = classification()
     features[13, 0] = torch.nan

@@ -6,6 +6,7 @@ A replay has an environment of its own, so a variable is kept only if its value 
 
 from __future__ import annotations
 
+import functools
 import itertools
 import os
 import re
@@ -41,6 +42,8 @@ _FURTHER_ON = re.compile(
 _KEY_LIKE = re.compile(r"(?<![\w/\\.])(?=(?:[A-Za-z]*\d+[A-Za-z]){3})[A-Za-z0-9]{24,}(?![\w/\\(])")
 _NAMES_A_HASH = re.compile(r"""(revision|commit|sha\d*|md5|hash|checksum)["']? *[=:]""", re.I)
 _OPTION_WITH_A_LETTER = re.compile(r"""["'](-\w|--[\w-]+)["'],\s*["'](-\w|--[\w-]+)["']""")
+# Each trial of a sweep asks about the same files.
+_options_with_a_letter = functools.lru_cache(maxsize=1024)(_OPTION_WITH_A_LETTER.findall)
 _PRIVATE_KEY = re.compile(r"-----BEGIN [A-Z ]*PRIVATE KEY-----(.*?)-----END", re.S)
 _URL = re.compile(r"https?://[^\s'\"]+")
 
@@ -80,7 +83,7 @@ def redact(words: Sequence[str], environment: Mapping[str, str] | None = None) -
 
 def behind_short_options(words: Sequence[str], sources: Iterable[str]) -> list[str]:
     """The secrets in a command that only the script shows to be such, as `-p VALUE` after `"-p", "--password"`."""
-    pairs = (sorted(pair, key=len) for text in sources for pair in _OPTION_WITH_A_LETTER.findall(text))
+    pairs = (sorted(pair, key=len) for text in sources for pair in _options_with_a_letter(text))
     return [
         value
         for short, long in pairs

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import platform
 import re
@@ -35,10 +36,14 @@ def versions() -> Config:
 
 def variables(sources: Iterable[str]) -> Config:
     """Only values that are known to be harmless, such as numbers and switches."""
-    readers = (text for text in sources if "environ" in text or "getenv" in text)
-    names = {name for text in readers for name in _READ_VARIABLE.findall(text) if not _OF_ONE_LAUNCH.fullmatch(name)}
+    names = {name for text in sources for name in _variables_read(text) if not _OF_ONE_LAUNCH.fullmatch(name)}
     values = {name: value for name in sorted(names) if (value := os.environ.get(name)) is not None}
     return {f"env.{name}": value for name, value in redaction.harmless_variables(values, "", ()).items()}
+
+
+@functools.lru_cache(maxsize=1024)
+def _variables_read(source: str) -> list[str]:
+    return _READ_VARIABLE.findall(source) if "environ" in source or "getenv" in source else []
 
 
 def is_in_git(folder: Path) -> bool:

@@ -68,9 +68,7 @@ class Sources:
         if (path := sites.users_source(file)) and not path.startswith(_OUR_PACKAGE) and len(self._modules) < MOST_FILES:
             linecache.checkcache(path)
             text = self._modules[Path(path)] = "".join(linecache.getlines(path))
-            opened = _OPENED_BY_NAME.findall(text)
-            inputs = {name for name, _ in opened} - {name for name, is_written in opened if is_written}
-            self._opened |= _read_configs(config_files(sorted(inputs)))
+            self._opened |= _read_configs(config_files(_read_by_name(text)))
 
     def _text_of(self, path: Path) -> str:
         return self._modules.get(path) or "".join(linecache.getlines(str(path)))
@@ -78,6 +76,12 @@ class Sources:
 
 def config_files(words: Iterable[object]) -> list[Path]:
     return [Path(word).absolute() for word in words if isinstance(word, str) and _CONFIG_FILE.fullmatch(word)]
+
+
+@functools.lru_cache(maxsize=MOST_FILES)
+def _read_by_name(source: str) -> list[str]:
+    opened = _OPENED_BY_NAME.findall(source)
+    return sorted({name for name, _ in opened} - {name for name, is_written in opened if is_written})
 
 
 def _read_configs(paths: Iterable[Path]) -> dict[Path, str]:

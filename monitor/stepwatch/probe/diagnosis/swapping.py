@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import sys
 import threading
 from collections.abc import Iterator, Sequence
+from types import ModuleType
 from typing import Any
 
 from stepwatch.probe.runtime import sites
@@ -56,8 +59,14 @@ def swapped_here(replacements: Sequence[Replacement]) -> Iterator[None]:
 def _imported_by_name(functions: set[int]) -> dict[int, list[tuple[object, str]]]:
     """Where the user's modules hold them, as after `from os import remove`."""
     found: dict[int, list[tuple[object, str]]] = {}
-    for module in sites.users_modules():
+    for module in _users_modules(len(sys.modules)):
         for name, value in vars(module).copy().items():
             if id(value) in functions:
                 found.setdefault(id(value), []).append((module, name))
     return found
+
+
+@functools.lru_cache(maxsize=1)
+def _users_modules(loaded: int) -> list[ModuleType]:
+    """They are looked for again only after an import, since a diagnosis asks hundreds of times."""
+    return sites.users_modules()

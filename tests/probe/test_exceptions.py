@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pack_padded_sequence
+from torch.utils.data import DataLoader
 
 from support.watching import classification, fit, loader_of, network
 
@@ -423,3 +424,21 @@ def test_a_matching_that_refuses_a_nan_cost_leads_to_the_op(watch):
     widths[21] = -1
     fault = watch(lambda: fit(network(), loader_of(torch.randn(32, 6), widths), loss_of), raises=ValueError).fault
     assert (fault.rule, fault.op, fault.samples) == ("nonfinite-forward", "log", [21])
+
+
+@pytest.mark.parametrize("fails", ["in the loop", "after a break"])
+def test_an_assert_that_comes_before_any_op_has_its_batch(watch, fails):
+    samples = [(torch.ones(7 if number == 9 else 6), 0) for number in range(16)]
+
+    def train():
+        model = network()
+        for x, y in DataLoader(samples, 1):
+            if fails == "after a break" and x.shape[1] != 6:
+                break
+            assert x.shape[1] == 6
+            fit(model, [(x, y)])
+        raise AssertionError
+
+    watched = watch(train, raises=AssertionError)
+    assert (watched.fault.samples, watched.fault.suspects) == ([], [9] if fails == "in the loop" else [])
+    assert ("has shape (7,), where other samples have (6,)" in watched.text) == (fails == "in the loop")

@@ -22,6 +22,7 @@ from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.distributed.agreement import Agreement
 from stepwatch.probe.distributed.replicas import Replicas
 from stepwatch.probe.faults.exceptions import ExceptionDetector
+from stepwatch.probe.faults.loop_body import arose_in_the_loop_over
 from stepwatch.probe.faults.on_fault import Policy
 from stepwatch.probe.guards.checks import Guards
 from stepwatch.probe.guards.kernels import KERNELS
@@ -81,7 +82,10 @@ class Probe:
             self.policy.interrupt(StoppedOnRequest())
 
     def note_error(self, error: BaseException) -> None:
-        self.exceptions.note(error, self.tracker.current, self.steps.tape)
+        step, batch = self.tracker.current, self.steps.queue.in_hand()
+        if step and not (step.batches or step.touched) and batch and arose_in_the_loop_over(batch, error):
+            self.tracker.touched(batch)
+        self.exceptions.note(error, step, self.steps.tape)
 
     def log(self, name: str, value: SupportsFloat) -> bool:
         """False if it is not a single number."""

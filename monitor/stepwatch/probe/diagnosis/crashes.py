@@ -25,6 +25,7 @@ from stepwatch.probe.diagnosis.odd_batches import (
     blame_the_dtype,
     blame_the_only_sample,
     blame_the_size,
+    suspect_the_only_sample,
 )
 from stepwatch.probe.diagnosis.ownership import Blame, ownership_of
 from stepwatch.probe.diagnosis.reload_samples import lists_of
@@ -66,7 +67,9 @@ def blame_samples(finding: Finding, scene: Scene, goal: Goal) -> None:
     if not finding.blame and scene.step.batches:
         blame_a_missing_field(finding, scene.step.batches[0])
     if not finding.blame and scene.step.batches:
-        _suspect_the_holder_of_a_key(finding, scene.step.batches[0])
+        _suspect_the_holder_of_a_key(finding, batch := scene.step.batches[0])
+        if not (finding.blame or scene.step.called) and len(batch.loader_indices() or ()) == 1:
+            suspect_the_only_sample(finding, batch)
     note_the_nonfinite(finding, scene)
     if not finding.blame and scene.step.batches and goal.calls and goal.calls[-1].training is None:
         _suspect_the_row_in_turn(finding, scene, scene.step.batches[0])

@@ -49,6 +49,10 @@ class BatchQueue(Generic[B]):
         own = [source for source in sources if source.fetcher is self._fetcher]
         return [_next_of(source) for source in own or sources if own or not (source.fetcher.trains or has_some)]
 
+    def in_hand(self) -> B | None:
+        """The one that the script has just been given, if no model has seen it."""
+        return _next_of(self.fresh[-1]) if self.fresh and self.fresh[-1].waiting else None
+
     def guess_unfetched(self) -> list[B]:
         """The next batch, in a loop that fetches several at once."""
         return [self._latest.waiting[0]] if self._latest and self._latest.waiting and self._latest.lookahead else []

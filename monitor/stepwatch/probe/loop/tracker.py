@@ -228,6 +228,7 @@ class Tracker(Generic[B, S]):
         """For one that stands for the step that is about to begin."""
         self.place(record)
         record.phase, record.number = phase, self.steps + (phase == "train")
+        record.update = self.updates + (phase == "train") if self.sees_updates else None
 
     def looks_like_training(self, step: S, is_learning: bool = False) -> bool:
         """With `is_learning`, a module is being called in training mode and with gradients."""

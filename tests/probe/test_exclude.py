@@ -184,3 +184,11 @@ def test_a_name_is_left_out_of_every_fold_even_if_the_first_holds_it_out(watch, 
     folds = [range(start, start + 8) for start in range(0, 40, 8)] + [range(start, 40, 5) for start in range(3)]
     watched = watch(lambda: [*map(train_fold, folds)], exclude=tmp_path / "bad.txt")
     assert watched.result == [set()] + [{3}] * 7
+
+
+def test_a_name_that_several_samples_share_does_not_stand_in_for_an_index(watch, tmp_path):
+    (tmp_path / "bad.txt").write_text('# training dataset: Fold, 32 samples\n3  # "p003.png" cut short')
+    loader = DataLoader(Fold([number // 4 for number in range(32)]), 4)
+    assert "sample 3 was" in str(
+        watch(lambda: train(loader), exclude=tmp_path / "bad.txt", raises=StepwatchError).error
+    )

@@ -342,6 +342,18 @@ def test_a_validation_loss_with_no_loader_is_recorded_where_its_line_names_the_d
     assert [step.loss for step in watched.steps("eval")] == pytest.approx(watched.result)
 
 
+def test_a_loss_that_may_be_of_an_earlier_call_is_not_given_as_the_validation_loss(watch):
+    def train():
+        (x, y), (x_test, y_test), loss_of = classification(), classification(), nn.CrossEntropyLoss()
+        model = fit(network(), [(x, y)] * 2, loss_of).eval()
+        with torch.no_grad():
+            scores = model(x)
+            others = model(x_test)
+            return loss_of(scores, y), loss_of(others, y_test)
+
+    assert watch(train).steps("eval") == []
+
+
 def test_the_points_of_a_line_search_are_not_added_up_as_if_they_were_accumulated(watch):
     def train():
         def closure():
@@ -370,6 +382,18 @@ def test_a_summed_validation_loss_is_not_drawn_beside_a_training_loss_that_was_d
 
     watched = watch(train)
     assert [step.loss for step in watched.steps("eval")] == ([None] if divisor else pytest.approx(watched.result))
+
+
+def test_a_scaler_does_not_put_a_summed_loss_on_another_scale(watch):
+    def train():
+        model, loss_of, scaler = network(), nn.CrossEntropyLoss(reduction="sum"), torch.amp.GradScaler("cpu")
+        for x, y in loader_of(*classification(8)):
+            scaler.scale(loss_of(model(x), y)).backward()
+        with torch.no_grad():
+            return [loss_of(model.eval()(x), y).item() for x, y in loader_of(*classification(8))]
+
+    watched = watch(train)
+    assert [step.loss for step in watched.steps("eval")] == pytest.approx(watched.result)
 
 
 def test_weights_that_a_module_holds_as_plain_tensors_have_a_gradient_norm(watch):

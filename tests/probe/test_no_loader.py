@@ -155,3 +155,16 @@ def test_a_nan_in_a_replay_buffer_is_traced_to_the_join_whose_pieces_cost_nothin
     watched = watch(train)
     assert (watched.fault.rule, watched.fault.op) == ("nonfinite-input", "cat")
     assert watched.result[1] < watched.result[0] + 96
+
+
+def test_a_join_that_is_too_large_to_hold_twice_can_still_be_run_again(watch):
+    frames = [torch.ones(2**19) for _ in range(20)]
+    frames[7] = -frames[7]
+
+    def train():
+        optimizer = torch.optim.SGD((model := network()).parameters())
+        for _ in range(2):
+            fit(model, [classification(8)], optimizer=optimizer)
+        fit(model, [(torch.stack(frames)[:, :6].sqrt(), torch.zeros(20).long())], optimizer=optimizer)
+
+    assert watch(train).fault.op == "sqrt"

@@ -585,3 +585,20 @@ def test_a_script_that_exits_on_a_nan_loss_is_told_why_it_was_not_recovered(watc
     watched = watch(lambda: fit(network(), loader_of(features, labels), loss_of), on_fault="recover", raises=SystemExit)
     assert watched.fault.samples == [29]
     assert "ended before the update could be skipped" in watched.text
+
+
+def test_a_prefetcher_with_a_running_mean_does_not_hide_a_later_op(watch):
+    def centred_ahead(loader):
+        ready, mean = None, torch.zeros(6)
+        for x, y in loader:
+            mean = 0.9 * mean + 0.001 * x.mean(0)
+            following = x - mean, y
+            if ready:
+                yield ready
+            ready = following
+
+    features, labels = torch.rand(96, 6) + 1, torch.arange(96) % 4
+    for row in (45, 53):
+        bad = features.index_fill(0, torch.tensor(row), -1)
+        batches = ((x.log(), y) for x, y in centred_ahead(loader_of(bad, labels)))
+        assert watch(lambda batches=batches: fit(network(), batches)).fault.op == "log"

@@ -284,6 +284,12 @@ def normalising(*switches, is_named=True):
             evaluate(model, val_loader if is_named else calibration, switch=switch)
 
 
+def refreshing_on_the_test_data():
+    test_loader = DataLoader(table(), 16)
+    model = fit(nn.Sequential(nn.BatchNorm1d(6), network()), DataLoader(table(), 8))
+    torch.optim.swa_utils.update_bn(test_loader, model)
+
+
 def forgets_the_mode(module, x):
     return F.dropout(x, 0.2)
 
@@ -503,6 +509,7 @@ DELIBERATE = {
     "two folders that number their files alike": lambda: files("b"),
     "some rows for a plot": lambda: with_no_loader(130, calls_eval=False, is_held_out=False),
     "BatchNorm adapted to the test data": lambda: normalising(nn.Module.train, nn.Module.eval),
+    "BatchNorm refreshed by update_bn": refreshing_on_the_test_data,
     "BatchNorm calibrated on other data": lambda: normalising(nn.Module.train, is_named=False),
     "Monte Carlo dropout with no loader": lambda: with_no_loader(calls_eval=False, passes=3),
     "shifted once, sequence first": lambda: sequence_first(1),

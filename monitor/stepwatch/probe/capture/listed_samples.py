@@ -45,10 +45,10 @@ def resolve(section: Section, dataset: Any, label: DatasetLabel) -> Resolved:
         if now and then and _parts(now)[-1] != _parts(then)[-1]:
             return _by_names(section, dataset, label, misfit=f"sample {index} was {then}, and is now {now}")
     found, misfit = _find_either(dataset, label.length, section.names), None
+    if vague := next((name for name, texts in found.items() if len(texts) > 1), None):
+        return Resolved(set(), misfit=f"{vague} fits {listed('file', [*found[vague]])}; write more of its path")
     if missing := [name for name in section.names if name not in found]:
         misfit = f"{label.kind} has no sample with the {listed('name', missing)}; indices work with every dataset"
-    elif vague := next((name for name, texts in found.items() if len(texts) > 1), None):
-        misfit = f"{vague} fits {listed('file', [*found[vague]])}; write more of its path"
     # Names may be spread over the training's dataset and the evaluation's.
     indices = {index for texts in found.values() for each in texts.values() for index in each}
     is_identified = bool(section.dataset or (section.names and not section.indices))
@@ -60,6 +60,9 @@ def _by_names(section: Section, dataset: Any, label: DatasetLabel, misfit: str) 
     if len(names := [*filter(None, section.indices.values())]) < len(section.indices):
         return Resolved(set(), misfit=misfit)
     resolved = resolve(Section(section.phase, label, names=[*section.names, *names]), dataset, label)
+    if len(resolved.indices) > len({*section.names, *names} - {*resolved.missing}):
+        # Several samples come from one file, and the name does not say which is meant.
+        return Resolved(set(), misfit=misfit)
     return resolved._replace(misfit=resolved.misfit and misfit)
 
 

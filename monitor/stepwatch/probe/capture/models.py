@@ -29,6 +29,8 @@ _WRAPPERS = {
     "DataParallel": "module",
 }
 _SHARDING = {"FSDPModule", "FullyShardedDataParallel", "DeepSpeedEngine"}
+_FRUITLESS_SEARCHES = 3
+"""For an optimizer. Each goes through all of Python's objects."""
 _CALLERS_SEARCHED = 10
 _POSITION_TABLE = re.compile(r"(^|[._])(pos\w*|w?pe)(\.weight)?$")
 _last_used = operator.attrgetter("last_used")
@@ -201,7 +203,7 @@ class Models:
         self.job = job
         self.newcomer_at: int | None = -1
         """The tick at which a model or an optimizer was first seen whose settings have not been recorded."""
-        self._has_new_model = False
+        self._has_new_model, self._searches_left = False, _FRUITLESS_SEARCHES
         self._types_trained: set[tuple[type, int]] = set()
         self.tick = 0
         """Counts backward passes. What has not been used for a few of them is not part of the training now."""
@@ -285,12 +287,13 @@ class Models:
 
     def look_for_optimizers(self) -> None:
         """A new model's, which no hook is shown until the script clears the gradients or updates."""
-        if self._has_new_model and not self._optimizers:
+        if self._has_new_model and not self._optimizers and self._searches_left:
             own = {id(parameter) for model in self.in_use() for parameter in model.parameters}
             for found in instances(lambda names: "add_param_group" in names):
                 is_complete = isinstance(found, Optimizer) and "param_groups" in vars(found)
                 if is_complete and not own.isdisjoint(map(id, parameters_of(found))):
                     self.see_optimizer(found)
+            self._searches_left -= not self._optimizers
         self._has_new_model = False
 
     def optimizers(self) -> list[Optimizer]:

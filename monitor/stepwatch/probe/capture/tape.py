@@ -97,6 +97,11 @@ class Tape(Struct, eq=False):
     _known: dict[int, tuple[Callable[[], Tensor | None], Operand]] = field(default_factory=dict)
     _held_bytes: int = 0
 
+    @property
+    def room(self) -> int:
+        """For tensors that it holds, in bytes."""
+        return MOST_HELD_BYTES - self._held_bytes
+
     def continued(self) -> Tape:
         self.earlier = None
         return Tape(self)
@@ -130,7 +135,7 @@ class Tape(Struct, eq=False):
                 if outside.requires_grad and tensor.is_leaf:
                     self.parameters.append(outside)
                 self._known[id(tensor)] = (mark[0], outside)
-            elif mark and self.earlier and (number := self.earlier.number_of(tensor)) is not None:
+            elif mark and self.earlier and (number := self.earlier.number_to_remake(tensor)) is not None:
                 # A prefetcher has made it from the batch during the step before.
                 operands.append(number)
             else:
@@ -186,6 +191,17 @@ class Tape(Struct, eq=False):
             return known[1]
         return self.earlier.number_of(tensor) if self.earlier and tensor.requires_grad else None
 
+    def number_to_remake(self, tensor: Tensor) -> int | None:
+        """Only if this tape's calls are enough to compute it, which they are not after a running mean."""
+        if (number := self.number_of(tensor)) is None:
+            return None
+        wanted = {number}
+        for call in reversed(self.calls):
+            if call.results and not wanted.isdisjoint(call.results):
+                wanted.difference_update(call.results)
+                wanted.update(operand for operand in call.operands if isinstance(operand, int))
+        return None if wanted else number
+
     def count_known(self, ids: set[int]) -> int:
         """At most so many of the tensors with these ids have been seen."""
         return len(self._known.keys() & ids)
@@ -204,7 +220,7 @@ class Tape(Struct, eq=False):
         return self.loose_parameters() + (self.earlier.loose_parameters() if self.earlier else [])
 
     def _keep(self, tensor: Tensor, budget: Budget) -> Outside:
-        room = MOST_HELD_BYTES - self._held_bytes
+        room = self.room
         if isinstance(tensor, Parameter) or (tensor.is_leaf and is_tiny(tensor)):
             size = 0 if torch.nn.parameter.is_lazy(tensor) else size_of(tensor)
             # A held tensor gets no weak reference, with which torch would refuse to swap a parameter.

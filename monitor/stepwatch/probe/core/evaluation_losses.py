@@ -34,7 +34,7 @@ class EvaluationLosses:
     def evaluation_begins(self) -> None:
         """Watching a kernel costs time in training too, so it waits until the script shows that it evaluates."""
         trained = self._tracker.trained_last
-        call, place = _loss_call(trained.tape) if trained else (None, 0)
+        call, place, _ = _loss_call(trained.tape) if trained else (None, 0, 0)
         self._trained_with = call.name if call else None
         is_of_a_module = call and call.training is not None
         self._returned_loss = (id(call.callee()), len(call.results or ()), place) if call and is_of_a_module else None
@@ -54,11 +54,11 @@ class EvaluationLosses:
 
     def is_on_another_scale(self, module: object) -> bool:
         """It adds up, and the training divides its result, as by the batch's size. The evaluation may do so too."""
-        tape = trained.tape if (trained := self._tracker.trained_last) else None
-        if not (tape and tape.last_scalar and getattr(module, "reduction", None) == "sum"):
+        if (trained := self._tracker.trained_last) is None or getattr(module, "reduction", None) != "sum":
             return False
-        call, _ = _loss_call(tape)
-        return call is not None and call.callee() is module and tape.last_scalar[0] not in (call.results or ())
+        call, _, scalings = _loss_call(trained.tape)
+        # One of them is a GradScaler's.
+        return call is not None and call.callee() is module and scalings > bool(trained.loss_scale)
 
     def saw_elementwise_loss(self, name: str, args: Sequence[Any], result: Tensor) -> None:
         step, at = self._tracker.current, ELEMENTWISE_LOSSES[name]
@@ -87,15 +87,16 @@ def is_a_loss_module(callee: object) -> bool:
     return "loss" in type(callee).__name__.lower()
 
 
-def _loss_call(tape: Tape) -> tuple[Call | None, int]:
-    """The call whose result, perhaps scaled, was the whole loss, and that result's place among the call's."""
+def _loss_call(tape: Tape) -> tuple[Call | None, int, int]:
+    """The call whose result was the whole loss, that result's place among the call's, and how often it was scaled."""
     made: Any = tape.last_scalar and tape.last_scalar[0]
+    scalings = 0
     for call in reversed(tape.calls):
         if call.results and made in call.results:
             if call.name.strip("_") not in _SCALINGS:
-                return call, call.results.index(made)
-            made = call.operands[0]
-    return None, 0
+                return call, call.results.index(made), scalings
+            made, scalings = call.operands[0], scalings + (call.name != "mean")
+    return None, 0, 0
 
 
 def _label_smoothing() -> float:

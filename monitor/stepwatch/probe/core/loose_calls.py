@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from stepwatch.probe.capture.batches import as_one_value
+from stepwatch.probe.capture.budget import size_of
 from stepwatch.probe.capture.functions import Nature
 from stepwatch.probe.capture.tape import Call, Outside
 from stepwatch.probe.core.losses import Losses
@@ -22,7 +23,7 @@ from stepwatch.probe.runtime.sites import Site
 from stepwatch.probe.runtime.torch_compat import is_tracing
 
 Begun = tuple[Call, Sequence[Tensor]]
-MANY_PIECES = 16
+MANY_PIECES, LARGEST_COPIED_JOIN = 16, 4 * 2**20
 _JOIN_OF_ONE = trees.split((([torch.empty(0, device="cpu")],), {}))[0]
 _requires_grad = operator.attrgetter("requires_grad")
 
@@ -71,8 +72,11 @@ class LooseCalls:
 
     def joins_stored_data(self, args: Args, kwargs: Kwargs) -> bool:
         """As a sample from a replay buffer is made. Keeping each piece would take longer than the step."""
-        pieces, tape = args[0] if args and "out" not in kwargs else (), self._steps.tape
+        pieces: Sequence[Tensor] = args[0] if args and "out" not in kwargs else ()
+        tape = self._steps.tape
         if type(pieces) not in (list, tuple) or len(pieces) < MANY_PIECES or {*map(type, pieces)} != {Tensor}:
+            return False
+        if size_of(pieces[0]) * len(pieces) > min(LARGEST_COPIED_JOIN, tape.room):
             return False
         ids = {*map(id, pieces)}
         is_of_the_step = not self._marks.by_id.keys().isdisjoint(ids) or 8 * tape.count_known(ids) > len(ids)
@@ -81,8 +85,10 @@ class LooseCalls:
     def joined(self, result: Tensor, site: Site | None) -> None:
         """It is recorded as the join of one piece, a copy of the result."""
         tape, shared = self._steps.tape, self._shared
-        call = tape.record(torch.cat, _JOIN_OF_ONE, {}, [result.clone()], site, self._marks, shared.budget, False)
-        tape.returned(call, result)
+        # The first piece may have been much smaller than the others.
+        if size_of(result) <= tape.room:
+            call = tape.record(torch.cat, _JOIN_OF_ONE, {}, [result.clone()], site, self._marks, shared.budget, False)
+            tape.returned(call, result)
 
     def end(self, begun: Begun, nature: Nature, args: Args, result: object) -> None:
         (call, inputs), tape = begun, self._steps.tape

@@ -66,6 +66,8 @@ class Steps:
         self._outline: Outline | None = None
         self._metrics: Metrics = {}
         self._job = models.job
+        self._unscored_at = -1
+        """The count of steps when a call last ended with no loader and no loss. A later loss may be of its result."""
 
     def new_step(self) -> LiveStep:
         return LiveStep(tape=self.tape, thread=self._thread, started=time.perf_counter())
@@ -89,7 +91,8 @@ class Steps:
         if len(self._readings.waiting) > MOST_UNREAD:
             self.gate.settle()
         previous = tracker.current
-        if previous and previous.called and not (previous.built_graph or previous.batches) and _validates(previous):
+        is_evaluating = previous and previous.called and not (previous.built_graph or previous.batches)
+        if previous and is_evaluating and self._validates(previous):
             tracker.close()
         continues = bool(previous and previous.batches) and any(
             tensor.grad_fn and tape.number_of(tensor) is not None for tensor in tensors
@@ -180,9 +183,11 @@ class Steps:
             self._check_without_backward(step)
             if step.unchecked_loss is not None:
                 self._read_unchecked_loss(step)
+            elif not (batches or step.losses):
+                self._unscored_at = self.tracker.steps
         if self.audit.is_listening or (batches and (source := batches[0].source) and source.setup):
             self.audit.step_ended(step)
-        if (batches or step.backwards or _validates(step)) and (step.is_counted or step.phase != "train"):
+        if (batches or step.backwards or self._validates(step)) and (step.is_counted or step.phase != "train"):
             if step.labels is None and batches and (target := batches[0].labels()) is not None:
                 step.note_labels(LabelSample.of(target, self._readings))
             if self._metrics:
@@ -216,6 +221,12 @@ class Steps:
                 if each.holds_more_than_copies:
                     each.retire()
 
+    def _validates(self, step: LiveStep) -> bool:
+        """With no loader, only its line tells a validation from a rollout or from a look at the training data."""
+        has_a_loss = step.losses or step.unchecked_loss is not None
+        site = step.output_call.site if step.output_call and has_a_loss and not step.built_graph else None
+        return site is not None and self._unscored_at != self.tracker.steps and says_held_out(site.text)
+
     def _recognise(self, tensors: Sequence[Tensor]) -> list[Batch]:
         """By value, where several batches are waiting and a copy has lost its mark. Only on the host is that free."""
         waiting = self.queue.ambiguous() if tensors and is_cpu(tensors[0]) else []
@@ -244,9 +255,3 @@ class Steps:
             self.gate.add_check(
                 step, tape, Goal(calls=calls), lambda: calls[-1].site, step.unpin(), loss, output=step.output
             )
-
-
-def _validates(step: LiveStep) -> bool:
-    """With no loader, only its line tells a validation from a rollout or from a look at the training data."""
-    site = step.output_call.site if step.output_call and (step.losses or step.unchecked_loss is not None) else None
-    return site is not None and not step.built_graph and says_held_out(site.text)

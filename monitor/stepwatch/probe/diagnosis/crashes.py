@@ -160,12 +160,14 @@ def _suspect_the_row_in_turn(finding: Finding, scene: Scene, batch: Batch) -> No
 def _suspect_the_holder_of_a_key(finding: Finding, batch: Batch) -> None:
     """The loop may look a text's words or characters up in a vocabulary. No experiment can follow it there."""
     key = _MISSING_TEXT.fullmatch(finding.summary)
-    for texts in lists_of(batch).values() if key and batch.size and batch.size > 1 else ():
-        rows = [row for row, text in enumerate(texts) if key and isinstance(text, str) and key[2] in text]
-        if len(rows) == 1 and len(texts) == len(batch.indices() or ()):
+    if key is None or finding.site is None or re.search(rf"[\"']{re.escape(key[2])}[\"']", finding.site.text):
+        return
+    for texts in lists_of(batch).values():
+        rows = [row for row, text in enumerate(texts) if isinstance(text, str) and key[2] in text]
+        if len(rows) == 1 < len(texts) == len(batch.indices() or ()):
             finding.batch, finding.blame = batch, Blame(rows, rows)
             finding.evidence.append(f"of the batch's texts, only that of row {rows[0]} has the missing key in it")
-            finding.fix = "correct that text, or map what is unknown to one id: vocabulary.get(token, unknown_id)"
+            finding.fix = "if this line looks tokens up, correct that text, or use vocabulary.get(token, unknown_id)"
             return
 
 

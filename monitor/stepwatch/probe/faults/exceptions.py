@@ -122,7 +122,9 @@ class ExceptionDetector:
 
     def note_in_a_prefetcher(self, error: BaseException, step: LiveStep) -> None:
         """On a thread that only fetches. The training goes on with the batches before this one."""
-        step.hold_datasets()
+        for batch in step.batches:
+            # The thread may catch the error. If it does not, the traceback keeps the dataset alive.
+            batch.retire()
         message, site, inner = message_of(error), sites.site_of(error), innermost.of_error(error)
         failure = Failure(id(error), message, site, inner, None, step, step.tape, Goal(), True, False, math.inf)
         failure.record, self._of_a_prefetcher = streamed.record_in(error), failure
@@ -132,7 +134,6 @@ class ExceptionDetector:
         failure, context = self._of_a_prefetcher, self._context
         if failure is None or failure is not self.known(error) or (batch := failure.step.batch) is None:
             return
-        self._of_a_prefetcher = None
         finding = Finding(crash.RULE, failure.message, site=failure.site, innermost=failure.innermost)
         finding.record, finding.fix = failure.record, "`stepwatch check` names each sample that cannot be loaded"
         finding.evidence.append("this error ended the thread that fetches the batches, so the rest of them never come")

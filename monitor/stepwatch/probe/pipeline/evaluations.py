@@ -136,7 +136,8 @@ class Evaluation:
             )
             yield ActiveDropout("training mode", self.model, self.layers, self.site, names, self.was_repeated)
         elif is_in_training_mode and self.setup and (norms := _norms_never_switched(self._in_training_mode())):
-            yield ActiveBatchNorm(self.model, norms, self.site, self.setup.facts)
+            names = f"{self.site.function} {self.site.text}" if self.site else ""
+            yield ActiveBatchNorm(self.model, norms, self.site, self.setup.facts, names)
         if self.in_eval_mode:
             yield from self.in_eval_mode.end(self.model, self.was_repeated)
 

@@ -148,12 +148,14 @@ def _left_out_by_mistake(inventory: Inventory) -> list[Parameter]:
 
 def _fell_between_groups(left_out: list[Parameter], parameters: list[Parameter]) -> bool:
     """Biases or a norm's weights, where parameters are sorted by weight decay. Freezing would take a whole layer."""
-    updated = {_layer_of(p) for p in parameters if p.is_held}
+    updated = {_layer_of(p) for p in parameters if p.is_held} - {None}
     return all(len(p.shape) == 1 for p in left_out) and any(_layer_of(p) in updated for p in left_out)
 
 
-def _layer_of(parameter: Parameter) -> str:
-    return (parameter.name or "").rpartition(".")[0]
+def _layer_of(parameter: Parameter) -> str | None:
+    """Of a weight or a bias."""
+    layer, _, name = (parameter.name or "").rpartition(".")
+    return layer if name in ("weight", "bias") else None
 
 
 def _is_left_out(parameter: Parameter) -> bool:
@@ -165,7 +167,7 @@ def _about(suspects: list[Parameter]) -> LoopWarning:
     what = listed("parameter", names) if names else f"unregistered parameters of {listed('shape', shapes)}"
     module = (suspects[0].name or "").rpartition(".")[0]
     fix = _ADD_A_GROUP if all(p.began_frozen for p in suspects) else None
-    if not fix and names and all(len(p.shape) == 1 for p in suspects):
+    if not fix and all(len(p.shape) == 1 and _layer_of(p) for p in suspects):
         fix = "give every parameter to the optimizer, in one of its groups; named_parameters() can be read only once"
     if all(_OF_A_LOSS.fullmatch(p.name or "") for p in suspects):
         fix = "give the optimizer the loss's parameters too: [*model.parameters(), *criterion.parameters()]"

@@ -160,6 +160,8 @@ class ActiveBatchNorm:
     layers: Sequence[str]
     site: Site
     loader: Loader
+    names: str
+    """The function and the line that call the model."""
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,7 @@ SAME_REACH = 1.25
 FAR = 20
 """For a few numbers that no loader gave, which may be a grid for a plot."""
 _UNCERTAINTY = re.compile(r"(?<![A-Za-z])(mc(?![a-z])|MC)|(?i:monte|bayes|uncertain|always|stochastic)")
+_REFRESHING = re.compile(r"(?<![a-z])bn(?![a-z])|batch_?norm|calibrat|adapt|stat(s|istics)", re.I)
 _SAME_SCALING = """scale the evaluation data with the same code and the same numbers as the training data, such as:
     x_eval = (x_eval - train_mean) / train_std"""
 _SWITCH_MODES = "switch modes around the evaluation:\n    model.eval()\n    ...\n    model.train()"
@@ -72,8 +73,8 @@ class TrainEvalMismatch:
                 module = next(iter(dropout.layers), None)
                 yield LoopWarning(summary, fix, module, dropout.site, cause="dropout")
         for norm in facts.of_pipeline(ActiveBatchNorm):
-            # A pass over other data may be meant to refresh the statistics, as after pruning.
-            if says_held_out(norm.loader.source):
+            # A pass may be meant to refresh the statistics, as after pruning.
+            if says_held_out(norm.loader.source) and not _REFRESHING.search(norm.names):
                 summary = (
                     f"{norm.model} is evaluated in training mode, so BatchNorm in {listed('layer', norm.layers)} "
                     "uses each batch's own statistics, and mixes them into its running ones"

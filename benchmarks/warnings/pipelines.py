@@ -14,9 +14,10 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 MISTAKES = {
     "repeated-data": ("no_set_epoch", "one_seed", "stream_in_each_worker", "copied_generator", "resume_from_the_start"),
     "data-leak": ("two_shuffles", "oversampled_before_the_split"),
-    "train-eval-mismatch": ("not_normalised", "no_eval_mode", "functional_dropout"),
+    "train-eval-mismatch": ("not_normalised", "no_eval_mode", "functional_dropout", "batch_norm_left_training"),
     "labels-misaligned": ("shifted_twice",),
-    "frozen-parameter": ("stray_detach",),
+    "frozen-parameter": ("stray_detach", "biases_in_no_group"),
+    "wrong-loss-input": ("raw_scores_for_nll",),
 }
 LOOK_ALIKES = ("augmented", "monte_carlo", "scores_its_training_set", "oversampled", "restarts", "split_stream")
 LOOK_ALIKES += ("resumed", "heavy_tails", "diffusion", "language", "policy_gradient")
@@ -70,7 +71,7 @@ class Pipeline:
         self.criterion, self.switch, self.new_epoch = F.cross_entropy, nn.Module.eval, lambda epoch: None
         self.stop_at, self.skips, self.shifts = None, False, False
         self.split(self.x, self.y)
-        self.model = None
+        self.model, self.is_updated = None, lambda parameter: True
         getattr(self, variant)()
         self.model = self.model or Network(self.inputs, self.outputs, self.between)
 
@@ -133,6 +134,17 @@ class Pipeline:
     def functional_dropout(self):
         self.between = lambda hidden: F.dropout(hidden, 0.1)
 
+    def batch_norm_left_training(self):
+        val_loader = DataLoader(self.evaluated[0].dataset, 64)
+        self.evaluated, self.switch = [val_loader], nn.Module.train
+        self.model = nn.Sequential(nn.Linear(self.inputs, 24), nn.BatchNorm1d(24), nn.Linear(24, self.outputs))
+
+    def biases_in_no_group(self):
+        self.is_updated = lambda parameter: parameter.dim() > 1
+
+    def raw_scores_for_nll(self):
+        self.criterion = F.nll_loss
+
     def monte_carlo(self):
         self.switch, self.passes = nn.Module.train, 2
 
@@ -164,7 +176,8 @@ class Pipeline:
         self.language(shifts=True)
 
     def run(self, steps):
-        optimizer, batches = torch.optim.Adam(self.model.parameters(), 3e-3, fused=True), self.loader
+        optimizer = torch.optim.Adam(filter(self.is_updated, self.model.parameters()), 3e-3, fused=True)
+        batches = self.loader
         if self.stop_at:
             self.fit(itertools.islice(batches, self.stop_at), optimizer, 0)
             model, state = Network(self.inputs, self.outputs, None), optimizer.state_dict()

@@ -1,6 +1,7 @@
 """Mistakes in the data pipeline, beside the deliberate things that look like them."""
 
 import contextlib
+import copy
 import itertools
 import random
 import re
@@ -216,6 +217,17 @@ def copies(training, evaluation, rows=None, batch_size=8):
 def categories():
     x = torch.randint(2, (300, 6)).float()
     copies(torch.arange(240), torch.arange(240, 300), (x, x[:, :2].sum(1).long()))
+
+
+def folds_with_one_model(weights=None, epochs=4):
+    rows, model = table(480), network()
+    initial = copy.deepcopy(model.state_dict())
+    for fold in range(3):
+        if weights:
+            model.load_state_dict(initial if weights == "initial" else network().state_dict())
+        val_loader = DataLoader(Subset(rows, range(fold, 480, 3)), 32)
+        training = DataLoader(Subset(rows, [n for n in range(480) if n % 3 != fold]), 16, shuffle=True)
+        evaluate(fit(model, training, epochs=epochs, optimizer=torch.optim.Adam(model.parameters(), 0.003)), val_loader)
 
 
 def folds():
@@ -454,6 +466,7 @@ MISTAKES = {
     "no normalisation in evaluation": (MISMATCH, "mean 0.", "model(x)", lambda: scaled(normalised, torch.clone)),
     "scaling in the training loop alone": (MISMATCH, "input of", "model(x)", lambda: scaled_in_the_loop(False)),
     "another scale, with no loader": (MISMATCH, "input of", "model(x)", scaled_without_a_loader),
+    "one model for all folds": ("data-leak", "160 of 160.*earlier", "val_loader", folds_with_one_model),
     "no call to eval": (MISMATCH, "training mode", "model(x)", lambda: dropping(switch=nn.Module.train)),
     "no call to eval, with BatchNorm": (MISMATCH, "BatchNorm", "model(x)", lambda: normalising(nn.Module.train)),
     "F.dropout without the mode": (MISMATCH, "F.dropout", "F.dropout(x, 0.2)", lambda: dropping(forgets_the_mode)),
@@ -523,6 +536,9 @@ DELIBERATE = {
     "a copied part of a long training set": lambda: copies(torch.arange(400), torch.randperm(400)[:200], batch_size=2),
     "rows that are equal by chance": categories,
     "folds": folds,
+    "folds with one model that is reset": lambda: folds_with_one_model("new"),
+    "folds with one model that is restored": lambda: folds_with_one_model("initial"),
+    "short folds with one model that is restored": lambda: folds_with_one_model("initial", epochs=1),
     "active learning": active_learning,
     "Monte Carlo dropout over a loader that is built for each pass": sampling_with_new_loaders,
     "noise in training": lambda: scaled(lambda x: x + 0.6 * torch.randn(6), torch.clone),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
@@ -56,6 +56,7 @@ class Evaluation:
     rows: Hashes | None = None
     """Of the first input, where there is no loader."""
     _by_index: Overlap | None = None
+    _of_an_earlier_split: Overlap | None = None
     _in_training_mode: Callable[[], Model | None] = lambda: None
 
     def __post_init__(self) -> None:
@@ -95,7 +96,15 @@ class Evaluation:
             if call.training:
                 self.layers, self.steps_in_training_mode = dropout.layers_in_training_mode(model), 1
 
+    def note_splits(self, earlier: Setup, present: Setup) -> None:
+        """One model has gone on from one part of a dataset to another, as through the folds of a cross-validation."""
+        if (own := self.setup) and own.has_the_indices_of(earlier) and own.has_the_indices_of(present):
+            then, now = (overlap_of_indices(each, own, self.most_pairs) for each in (earlier, present))
+            if then and now and not now.shared:
+                self._of_an_earlier_split = replace(then, by="earlier split")
+
     def leaks(self) -> Iterator[Overlap | None]:
+        yield self._of_an_earlier_split
         if self.training and self.log:
             yield overlap_of(self.training, self.log, self._by_index, self.most_pairs)
         elif self.training and self.site and self.rows is not None:

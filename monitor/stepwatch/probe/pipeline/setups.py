@@ -59,6 +59,11 @@ class Setup:
         """How many different samples it can give."""
         return None if self._keys is None else len(self._keys)
 
+    @property
+    def is_a_part(self) -> bool:
+        """Of the dataset beneath."""
+        return (self.size or 0) < (self.base.length or 0)
+
     def indices(self) -> NDArray[np.int64] | None:
         """All that it can give, in the dataset beneath any Subsets."""
         if self._keys is None or max(map(len, [self._keys, *self.dataset.subsets])) > MOST_INDICES:

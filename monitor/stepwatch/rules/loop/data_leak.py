@@ -26,6 +26,7 @@ LEAST_SHARE = 0.02
 _HELD_OUT = re.compile(r"(?<![a-z])(val|valid|validation|test|dev|held|holdout)(?![a-z])|(val|test)(loader|set)")
 _SPLIT_ONCE = """cut both parts from one shuffle:
     train_set, val_set = torch.utils.data.random_split(dataset, [0.8, 0.2])"""
+_NEW_MODEL = "make a new model and optimizer for each fold, or split the data only once, before the first epoch"
 _SPLIT_THE_FILES = """cut both lists of files from one shuffle:
     files = random.Random(0).sample(sorted(set(files)), len(set(files)))
     train_files, val_files = files[len(files) // 5 :], files[: len(files) // 5]"""
@@ -66,14 +67,21 @@ def _is_on_purpose(overlap: Overlap) -> bool:
         expected = whole * overlap.coverage
         return overlap.shared >= 0.98 * expected - 4 * math.sqrt(expected * (1 - overlap.coverage))
 
+    if overlap.by == "earlier split":
+        # A script may measure how much the model has forgotten.
+        return not _HELD_OUT.search(source) or is_nearly(overlap.trained)
     # A part of the training set is a leak only where the script says that it is held out.
     return is_nearly(overlap.trained) or (is_nearly(overlap.evaluated) and not says_held_out(source))
 
 
 def _about(overlap: Overlap) -> LoopWarning:
     count = f"{overlap.shared:,} of {overlap.evaluated:,} evaluation samples"
+    evidence = [f"such as {listed('sample', [index for index, _ in overlap.pairs])}"] if overlap.pairs else []
+    if overlap.by == "earlier split":
+        evidence.append("the model kept its weights when the split changed")
+        summary = f"{count} were trained on under an earlier split of the dataset"
+        return LoopWarning(summary, _NEW_MODEL, site=overlap.loader.site, evidence=evidence)
     if overlap.by == "index":
-        evidence = [f"such as {listed('sample', [index for index, _ in overlap.pairs])}"] if overlap.pairs else []
         return LoopWarning(f"{count} are also trained on", _SPLIT_ONCE, site=overlap.loader.site, evidence=evidence)
     if overlap.by == "file":
         evidence = [f"evaluation sample {own} is training sample {other}" for own, other in overlap.pairs]

@@ -102,7 +102,7 @@ class Overlap:
     """An evaluation's samples, against those that the model is trained on."""
 
     loader: Loader
-    by: Literal["index", "file", "content"]
+    by: Literal["index", "file", "content", "earlier split"]
     shared: int
     evaluated: int
     trained: int

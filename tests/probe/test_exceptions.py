@@ -442,3 +442,18 @@ def test_an_assert_that_comes_before_any_op_has_its_batch(watch, fails):
     watched = watch(train, raises=AssertionError)
     assert (watched.fault.samples, watched.fault.suspects) == ([], [9] if fails == "in the loop" else [])
     assert ("has shape (7,), where other samples have (6,)" in watched.text) == (fails == "in the loop")
+
+
+@pytest.mark.parametrize("doubt", ["two loaders", "batches passed over"])
+def test_such_an_assert_is_tied_to_no_batch_where_it_may_be_one_of_several(watch, doubt):
+    odd = [(torch.ones(7 if number in (0, 9) else 6), 0) for number in range(16)]
+
+    def train():
+        model, others = network(), DataLoader(odd[::-1], 1) if doubt == "two loaders" else range(16)
+        for number, ((x, y), _) in enumerate(zip(DataLoader(odd, 1), others, strict=True)):
+            if number >= 1:
+                assert x.shape[1] == 6 and doubt == "two loaders" and number != 6
+                fit(model, [(x, y)])
+
+    fault = watch(train, raises=AssertionError).fault
+    assert (fault.samples, fault.suspects) == ([], [])

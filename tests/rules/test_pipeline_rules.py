@@ -220,11 +220,12 @@ def categories():
 
 
 def folds_with_one_model(weights=None, epochs=4):
-    rows, model = table(480), network()
+    rows, model = table(560), network()
+    fit(model, DataLoader(Subset(rows, range(480, 560)), 8), epochs=4 * (weights == "pretrained"))
     initial = copy.deepcopy(model.state_dict())
     for fold in range(3):
         if weights:
-            model.load_state_dict(initial if weights == "initial" else network().state_dict())
+            model.load_state_dict(network().state_dict() if weights == "new" else initial)
         val_loader = DataLoader(Subset(rows, range(fold, 480, 3)), 32)
         training = DataLoader(Subset(rows, [n for n in range(480) if n % 3 != fold]), 16, shuffle=True)
         evaluate(fit(model, training, epochs=epochs, optimizer=torch.optim.Adam(model.parameters(), 0.003)), val_loader)
@@ -538,6 +539,7 @@ DELIBERATE = {
     "folds": folds,
     "folds with one model that is reset": lambda: folds_with_one_model("new"),
     "folds with one model that is restored": lambda: folds_with_one_model("initial"),
+    "folds that each begin from pretrained weights": lambda: folds_with_one_model("pretrained"),
     "short folds with one model that is restored": lambda: folds_with_one_model("initial", epochs=1),
     "active learning": active_learning,
     "Monte Carlo dropout over a loader that is built for each pass": sampling_with_new_loaders,

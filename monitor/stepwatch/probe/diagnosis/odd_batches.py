@@ -21,7 +21,7 @@ _SPEAKS_OF_A_DTYPE = re.compile(r"dtype|scalar type|type \(|not implemented for|
 _SPEAKS_OF_NO_TENSOR = re.compile(
     r"^(Type|Attribute)Error.*(not (tuple|list)\b|'(tuple|list)' object has no attribute)"
 )
-_SPEAKS_OF_A_CHECK = re.compile("AssertionError|ValueError")
+_SPEAKS_OF_A_CHECK = re.compile(r"(Assertion|Value)Error.*(shape|size|dim|channel|length)", re.I | re.S)
 _MEND_EITHER = "compare that sample's shapes with the others'; resize, pad or drop it, or let the model accept it"
 _FIT_ANY_SIZE = (
     "take the batch size from the data, as in x.size(0), and give squeeze a dimension, as in squeeze(1)\n"
@@ -76,7 +76,8 @@ def blame_the_only_sample(finding: Finding, rerun: Rerun, batch: Batch) -> None:
 
 def suspect_the_only_sample(finding: Finding, batch: Batch) -> None:
     """The script's own check of a shape cannot be run again with another sample."""
-    own, others = loaded_alone(batch) if _SPEAKS_OF_A_CHECK.match(finding.summary) else ([], [])
+    words = f"{finding.summary} {finding.site.text if finding.site else ''}"
+    own, others = loaded_alone(batch) if _SPEAKS_OF_A_CHECK.match(words) else ([], [])
     for name, path in zip(batch.names, batch.paths, strict=False) if own else ():
         shape, *shapes = (tuple(each[path].shape[1:]) if path in each else None for each in (*own, *others))
         is_odd, usual = odd_ones({0: shape}, shapes)

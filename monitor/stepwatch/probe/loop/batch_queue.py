@@ -50,8 +50,10 @@ class BatchQueue(Generic[B]):
         return [_next_of(source) for source in own or sources if own or not (source.fetcher.trains or has_some)]
 
     def in_hand(self) -> B | None:
-        """The one that the script has just been given, if no model has seen it."""
-        return _next_of(self.fresh[-1]) if self.fresh and self.fresh[-1].waiting else None
+        """The one that the script has just been given, if no model has seen it. None if that may be one of several."""
+        source = self.fresh[0] if len(self.fresh) == 1 else None
+        is_clear = source and source.waiting and (source.lookahead is not None or len(source.waiting) == 1)
+        return _next_of(source) if source and is_clear else None
 
     def guess_unfetched(self) -> list[B]:
         """The next batch, in a loop that fetches several at once."""

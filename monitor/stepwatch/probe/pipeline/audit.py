@@ -15,7 +15,7 @@ from stepwatch.probe.capture.models import Model, Models, unwrapped
 from stepwatch.probe.capture.tape import Call
 from stepwatch.probe.distributed.kv_store import Board
 from stepwatch.probe.loop.passes import Pass
-from stepwatch.probe.pipeline.continuity import Courses
+from stepwatch.probe.pipeline.continuity import Continuity
 from stepwatch.probe.pipeline.detached import DetachSearch
 from stepwatch.probe.pipeline.evaluations import EvalModeCalls, Evaluation
 from stepwatch.probe.pipeline.model_inputs import Input, Tokens, main_input
@@ -71,7 +71,7 @@ class Audit:
         self._inputs: defaultdict[int, deque[Input]] = defaultdict(lambda: deque(maxlen=MOST_INPUTS_KEPT))
         self._trained: weakref.WeakSet[Model] = weakref.WeakSet()
         self._datasets: list[TrainingData] = []
-        self._new_iterators, self._courses = NewIterators(), Courses(readings)
+        self._new_iterators, self._continuity = NewIterators(), Continuity(readings)
         self._passes: dict[Pass[Batch], TrainingData] = {}
         self._evaluations: list[Evaluation] = []
         self._evaluated: list[Setup | object] = []
@@ -167,14 +167,14 @@ class Audit:
         setup: Setup = source.setup
         own = [data for data in self._datasets if any(model in data.trained for model in models)]
         data = next((data for data in own if data.first.setup.reads_the_same(setup)), None)
-        has_room = len(self._datasets) < MOST_DATASETS
-        course = self._courses.pass_began(models[0]) if models and has_room and setup.is_a_part else None
-        if data is None and has_room:
+        is_new = data is None and len(self._datasets) < MOST_DATASETS
+        if is_new:
             may_store = not own and self._policy.settings.capture != "none"
-            data = TrainingData(setup, len(self._datasets), self._models, self._board, may_store, course)
+            data = TrainingData(setup, len(self._datasets), self._models, self._board, may_store)
             self._datasets.append(data)
             data.trained.update(models)
-        elif data is None or data in self._passes.values() or not data.begin_pass(setup):
+        self._continuity.pass_began(models, data if setup.is_a_part else None)
+        if data is None or not (is_new or (data not in self._passes.values() and data.begin_pass(setup))):
             source.note_setup(None)
             return
         self._passes[source] = data
@@ -237,6 +237,7 @@ class Audit:
     ) -> Evaluation | None:
         source = batch.source if batch else None
         setup: Setup | None = source.setup if source else None
+        self._continuity.evaluation_began(model)
         again = [e for e in self._evaluations if batch and setup and e.is_repeated_by(setup, batch)]
         for earlier in again:
             earlier.note_repeat()
@@ -256,7 +257,7 @@ class Audit:
         copy_of = None if original is None or original is model else original.key
         calls, most_pairs = self._in_eval_mode.get(model), 0 if self._policy.settings.capture == "none" else PAIRS_SHOWN
         evaluation = Evaluation(model.name, call.site, source, log, training, calls, most_pairs, copy_of)
-        if len(own) > 1 and own[-1].course and own[-1].course.is_unbroken:
+        if len(own) > 1 and self._continuity.went_on(*own[-2:]):
             evaluation.note_splits(own[-2].first.setup, own[-1].first.setup)
         self._evaluations.append(evaluation)
         return evaluation

@@ -12,7 +12,6 @@ from torch.nn.parallel import DistributedDataParallel
 
 from stepwatch.probe.capture.models import Model, Models
 from stepwatch.probe.distributed.kv_store import Board
-from stepwatch.probe.pipeline.continuity import Course
 from stepwatch.probe.pipeline.pass_log import FIRST_BATCHES, PassLog
 from stepwatch.probe.pipeline.restarts import Beginning, count_of_updates, was_loaded
 from stepwatch.probe.pipeline.setups import Setup
@@ -28,11 +27,8 @@ MOST_QUESTIONS = 8
 
 
 class TrainingData:
-    def __init__(
-        self, setup: Setup, number: int, models: Models, board: Board, may_store: bool, course: Course | None
-    ) -> None:
-        """`number` tells it from the data that this process trained on before. `course` led the model to it."""
-        self.course = course
+    def __init__(self, setup: Setup, number: int, models: Models, board: Board, may_store: bool) -> None:
+        """`number` tells it from the data that this process trained on before."""
         self._number, self._models, self._board, self._may_store = number, models, board, may_store
         self.first = self._latest = PassLog(setup)
         self.trained: weakref.WeakSet[Model] = weakref.WeakSet()

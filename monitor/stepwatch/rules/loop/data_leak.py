@@ -69,7 +69,7 @@ def _is_on_purpose(overlap: Overlap) -> bool:
 
     if overlap.by == "earlier split":
         # A script may measure how much the model has forgotten.
-        return not _HELD_OUT.search(source) or is_nearly(overlap.trained)
+        return not _HELD_OUT.search(variable) or is_nearly(overlap.trained)
     # A part of the training set is a leak only where the script says that it is held out.
     return is_nearly(overlap.trained) or (is_nearly(overlap.evaluated) and not says_held_out(source))
 

@@ -289,9 +289,8 @@ class Models:
         """A new model's, which no hook is shown until the script clears the gradients or updates."""
         if self._has_new_model and not self._optimizers and self._searches_left:
             own = {id(parameter) for model in self.in_use() for parameter in model.parameters}
-            for found in instances(lambda names: "add_param_group" in names):
-                is_complete = isinstance(found, Optimizer) and "param_groups" in vars(found)
-                if is_complete and not own.isdisjoint(map(id, parameters_of(found))):
+            for found in all_optimizers():
+                if not own.isdisjoint(map(id, parameters_of(found))):
                     self.see_optimizer(found)
             self._searches_left -= not self._optimizers
         self._has_new_model = False
@@ -355,6 +354,12 @@ class Models:
 def _remove_from(reference: weakref.ref[Models], key: int) -> None:
     if (models := reference()) is not None:
         models._remove(key)
+
+
+def all_optimizers() -> list[Optimizer]:
+    """Also those that no hook has been shown. It takes a moment."""
+    found = instances(lambda names: "add_param_group" in names)
+    return [each for each in found if issubclass(type(each), Optimizer) and "param_groups" in vars(each)]
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:

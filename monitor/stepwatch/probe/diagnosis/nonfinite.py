@@ -107,13 +107,12 @@ def _explain(rerun: Rerun, origin: Origin, symptom: Symptom, fails: Callable[[Ou
     if origin.kind == "state":
         finding.rule, finding.weights = nonfinite_state.RULE, "as-found"
         finding.summary = f"{origin.name} already held {_amount(origin)} when this step began"
-        finding.evidence.append(
-            f"this batch is not to blame{'' if origin.began_so else ': the harm was done before it'}"
-        )
         finding.can_be_replayed = origin.began_so
-        if origin.nan and not origin.began_so:
-            finding.fix = f"{nonfinite_state.RULE.advice}\n{_BETWEEN_STEPS}"
-        elif origin.began_so:
+        if not origin.began_so:
+            finding.evidence.append("this batch is not to blame: the harm was done before it")
+            finding.fix = f"{nonfinite_state.RULE.advice}\n{_BETWEEN_STEPS}" if origin.nan else None
+        else:
+            finding.evidence.append("this batch is not to blame")
             finding.summary = f"{origin.name} holds {_amount(origin)}, and was not finite before training either"
             finding.fix = (
                 "look at how it is made or loaded: a division by a count of 0, torch.empty or a bad checkpoint"

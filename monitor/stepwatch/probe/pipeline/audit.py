@@ -167,17 +167,18 @@ class Audit:
         setup: Setup = source.setup
         own = [data for data in self._datasets if any(model in data.trained for model in models)]
         data = next((data for data in own if data.first.setup.reads_the_same(setup)), None)
-        is_new = data is None and len(self._datasets) < MOST_DATASETS
-        if is_new:
+        is_followed = data is not None and data not in self._passes.values() and data.begin_pass(setup)
+        if data is None and len(self._datasets) < MOST_DATASETS:
             may_store = not own and self._policy.settings.capture != "none"
             data = TrainingData(setup, len(self._datasets), self._models, self._board, may_store)
             self._datasets.append(data)
             data.trained.update(models)
+            is_followed = True
         self._continuity.pass_began(models, data if setup.is_a_part else None)
-        if data is None or not (is_new or (data not in self._passes.values() and data.begin_pass(setup))):
+        if data and is_followed:
+            self._passes[source] = data
+        else:
             source.note_setup(None)
-            return
-        self._passes[source] = data
 
     def _end_passes(self, last_step: int, even_if_alive: bool = False) -> Iterator[object]:
         for source, data in [*self._passes.items()]:

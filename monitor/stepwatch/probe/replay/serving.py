@@ -31,8 +31,9 @@ class SavedBatches:
         here = place.record(datasets.Reference(Loading.of(iterator).dataset).length)
         taken = [id(saved) for other, saved in self._assigned.items() if other is not iterator]
         fitting = [s for s in self._saved if s.fetched_at and _is_same_place(s.fetched_at, here, place)]
-        size, sizes = here.dataset_size, {datasets.Reference(dataset).length for dataset in others}
-        fitting = [s for s in fitting if s.fetched_at and s.fetched_at.dataset_size not in sizes - {size}]
+        size = here.dataset_size
+        other_sizes = {datasets.Reference(dataset).length for dataset in others} - {size} if fitting else set()
+        fitting = [s for s in fitting if s.fetched_at and s.fetched_at.dataset_size not in other_sizes]
         fitting.sort(key=lambda s: (s.fetched_at is None or s.fetched_at.dataset_size != size, id(s) in taken, s.turn))
         if not fitting:
             return None

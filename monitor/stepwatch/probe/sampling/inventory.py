@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import functools
-import gc
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor, nn
 
-from stepwatch.probe.capture.models import Model, Models, parameters_of
+from stepwatch.probe.capture.models import Model, Models, all_optimizers, parameters_of
 from stepwatch.probe.runtime import torch_compat
 from stepwatch.probe.stats.transfers import Readings
 from stepwatch.rules.loop.facts import Inventory, ModelInEvalMode, Parameter
@@ -69,5 +67,4 @@ def in_eval_mode(model: Model, models: Models) -> ModelInEvalMode:
 
 def _is_held_by_any_optimizer(parameter: Tensor) -> bool:
     """One that has been built for a later stage has not been seen yet."""
-    optimizers = (found for found in gc.get_objects() if issubclass(type(found), torch.optim.Optimizer))
-    return any(p is parameter for each in optimizers if "param_groups" in vars(each) for p in parameters_of(each))
+    return any(p is parameter for each in all_optimizers() for p in parameters_of(each))

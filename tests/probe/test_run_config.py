@@ -122,15 +122,33 @@ def test_the_commit_is_read_without_touching_the_repository(tmp_path, program):
         return subprocess.check_output([program("git"), *identity, *words], cwd=tmp_path, text=True).strip()
 
     git("init", "-q")
-    assert environment.commit(tmp_path) == {}
+    assert environment.ask_for_commit(tmp_path)() == {}
     (tmp_path / "a.py").write_text("1")
     git("add", ".")
     git("commit", "-qm", "a")
     (tmp_path / "untracked.log").touch()
-    assert environment.commit(tmp_path) == {"git.commit": git("rev-parse", "HEAD"), "git.dirty": False}
+    assert environment.ask_for_commit(tmp_path)() == {"git.commit": git("rev-parse", "HEAD"), "git.dirty": False}
     (tmp_path / "a.py").write_text("22")
     index = (tmp_path / ".git" / "index").read_bytes()
-    assert environment.commit(tmp_path)["git.dirty"] and (tmp_path / ".git" / "index").read_bytes() == index
+    assert environment.ask_for_commit(tmp_path)()["git.dirty"] and (tmp_path / ".git" / "index").read_bytes() == index
+
+
+def test_git_is_not_started_while_the_script_may_be_opening_a_locked_file(workspace, program):
+    path = workspace.write(
+        "train.py",
+        """
+        import sys, threading, torch
+
+        def note(event, details):
+            if event == "subprocess.Popen" and "status" in details[1]:
+                print(threading.get_ident() == threading.main_thread().ident)
+
+        sys.addaudithook(note)
+        torch.nn.Linear(1, 1)(torch.ones(1)).backward()
+        """,
+    )
+    subprocess.run([program("git"), "init", "-q"], cwd=workspace.folder, check=True)
+    assert workspace.stepwatch("run", path).stdout.split() == ["True"]
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import platform
@@ -10,9 +11,10 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from types import ModuleType
+from typing import IO
 
 from stepwatch.schema.records import Config
 from stepwatch.text import redaction
@@ -50,28 +52,41 @@ def is_in_git(folder: Path) -> bool:
     return any(os.path.exists(each / ".git") for each in (folder, *folder.parents))  # noqa: PTH110
 
 
-def commit(folder: Path) -> Config:
-    """Nothing where git is missing, fails or is too slow. Untracked files do not make a tree dirty."""
+def ask_for_commit(folder: Path) -> Callable[[], Config]:
+    """Starts git, and returns what waits for its answer. That is empty where git is missing, fails or is too slow.
+
+    Call it on the training thread. A new process holds the script's file locks for a moment, and HDF5 would fail if the
+    script closed a file and opened it again meanwhile.
+    """
     if not (git := shutil.which("git")):
-        return {}
+        return dict
     # Left to itself, `git status` writes the index and may start a monitor of the file system.
     command = [git, "--no-optional-locks", "-c", "core.fsmonitor=", "status", "--porcelain=v2", "--branch", "-uno"]
-    try:
+    with contextlib.suppress(OSError, RuntimeError), contextlib.ExitStack() as on_failure:
         # Not a pipe, which a loader's worker that is forked meanwhile would hold open.
-        with tempfile.TemporaryFile() as output:
-            subprocess.run(
-                command,
-                cwd=folder,
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=subprocess.DEVNULL,
-                timeout=GIT_SECONDS,
-                check=True,
-                creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
-            )
-            output.seek(0)
-            status = output.read()
-    except (OSError, RuntimeError, subprocess.SubprocessError):
-        return {}
+        output = on_failure.enter_context(tempfile.TemporaryFile())
+        process = subprocess.Popen(
+            command,
+            cwd=folder,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=subprocess.DEVNULL,
+            creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
+        )
+        on_failure.pop_all()
+        return functools.partial(_answer_of, process, output)
+    return dict
+
+
+def _answer_of(git: subprocess.Popen[bytes], output: IO[bytes]) -> Config:
+    """Untracked files do not make a tree dirty."""
+    with output, git:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            git.wait(GIT_SECONDS)
+        if git.returncode != 0:
+            git.kill()
+            return {}
+        output.seek(0)
+        status = output.read()
     head = re.search(rb"^# branch\.oid ([0-9a-f]+)$", status, re.M)
     return {"git.commit": head[1].decode(), "git.dirty": bool(re.search(rb"^[12u] ", status, re.M))} if head else {}

@@ -148,12 +148,12 @@ class Recorder:
         self._first, self._files = first, functools.cache(lambda: self._sources.read(script, source_files, others))
         folder = Path(script).parent if script and "-packages" not in script else Path()
         if environment.is_in_git(folder := folder.absolute()):
-            self._git = OwnThread(self._ask_git, folder)
+            self._git = OwnThread(self._await_git, environment.ask_for_commit(folder))
             self._git.start()
 
-    def _ask_git(self, folder: Path) -> None:
+    def _await_git(self, answer: Callable[[], Config]) -> None:
         with contained("reading the commit"):
-            commit = environment.commit(folder)
+            commit = answer()
             with self._lock:
                 if commit != self._commit:
                     self._commit = commit

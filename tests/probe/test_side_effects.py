@@ -4,6 +4,7 @@ import collections
 import functools
 import itertools
 import logging
+import math
 import multiprocessing
 import os
 import pickle
@@ -15,6 +16,7 @@ import types
 from os import remove as remove_file
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
 import torch
@@ -345,3 +347,100 @@ def test_a_models_dump_is_kept_and_a_function_that_it_took_meanwhile_works_after
     taken.get()("later", tmp_path / "checkpoint.pt")
     assert len(calls) > 1
     assert [torch.load(tmp_path / name) for name in ("dump.pt", "checkpoint.pt")] == [1, "later"]
+
+
+def count_in(file):
+    file.seek(0)
+    count = int(file.read())
+    file.seek(0)
+    file.write(str(count + 1))
+    file.flush()
+
+
+def count_in_a_new_handle(path):
+    with path.open("r+") as file:
+        count_in(file)
+
+
+def count_in_a_map(path):
+    np.memmap(path)[0] += 1
+
+
+def count_in_hdf5(path):
+    with h5py.File(path.with_suffix(".h5"), "a") as file:
+        file["count"][0] += 1
+
+
+@pytest.mark.parametrize("how", ["r+", "open r+", "memmap", "h5py", "open h5py", "new h5py"])
+@pytest.mark.parametrize("by", ["model", "dataset"])
+def test_a_file_that_is_changed_in_place_is_not_changed_again(watch, tmp_path, by, how):
+    def train():
+        path, (x, y), calls = Path(tempfile.mkdtemp(dir=tmp_path), "count"), classification(), bytearray()
+        path.write_text("0")
+        with h5py.File(path.with_suffix(".h5"), "w") as made:
+            made["count"] = [0]
+
+        def change():
+            if how == "new h5py":
+                calls.append(1)
+                with h5py.File(path.with_suffix(".new"), "w") as new:
+                    new["calls"] = len(calls)
+            elif how == "open h5py":
+                table["count"][0] += 1
+            elif how == "open r+":
+                count_in(handle)
+            else:
+                {"r+": count_in_a_new_handle, "memmap": count_in_a_map, "h5py": count_in_hdf5}[how](path)
+
+        class Counting(nn.Module):
+            def forward(self, x):
+                if by == "model":
+                    change()
+                return x.log()
+
+        class Counted(Dataset):
+            def __len__(self):
+                return 16
+
+            def __getitem__(self, index):
+                if by == "dataset":
+                    change()
+                return x[index].abs() * (-1 if index == 11 else 1), y[index]
+
+        with path.open("r+") as handle, h5py.File(path.with_suffix(".h5"), "a") as table:
+            loader = DataLoader(Counted(), 8, collate_fn=functools.partial(default_collate))
+            fit(nn.Sequential(Counting(), network()), loader)
+            in_table = table["count"][0]
+        with h5py.File(path.with_suffix(".new"), "a") as new:
+            return path.read_bytes(), in_table, [each[()] for each in new.values()]
+
+    bare, watched = train(), watch(train)
+    assert watched.fault.rule == "nonfinite-forward"
+    assert watched.result == bare != (b"0", 0, [])
+
+
+@pytest.mark.parametrize("through", ["handle", "memmap", "h5py"])
+def test_a_file_that_could_be_written_and_is_only_read_is_loaded_again(watch, tmp_path, through):
+    values = np.ones((16, 6), "float32")
+    values[11] = -1
+    values.tofile(path := tmp_path / "values")
+    with h5py.File(tmp_path / "values.h5", "w") as file:
+        file["values"] = values
+
+    class Stored(Dataset):
+        def __len__(self):
+            return 16
+
+        def __getitem__(self, index):
+            if through == "h5py":
+                with h5py.File(tmp_path / "values.h5", "r+") as file:
+                    row = file["values"][index]
+            elif through == "memmap":
+                row = np.memmap(path, "float32").reshape(16, 6)[index]
+            else:
+                handle.seek(index * 24)
+                row = np.fromfile(handle, "float32", 6)
+            return torch.tensor([math.sqrt(value) for value in row]), 0
+
+    with path.open("r+b") as handle:
+        assert watch(lambda: fit(network(), DataLoader(Stored(), 8)), raises=ValueError).fault.samples == [11]

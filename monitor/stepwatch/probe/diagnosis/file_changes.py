@@ -13,13 +13,20 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from stepwatch.probe.diagnosis.reachable import Abort
+import numpy as np
+
+from stepwatch.probe.diagnosis.reachable import Abort, Unwritable
 from stepwatch.probe.diagnosis.swapping import Replacement, swapped_here
 from stepwatch.probe.runtime.patches import Function
 
 _WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _WRITERS_IN_C = (("torch", "save", 1), ("cv2", "imwrite", 0), ("safetensors.torch", "save_file", 1))
 """The module, the function and the position of its path."""
+_WRITERS_OF_H5PY = {
+    "Dataset": ("__setitem__", "resize", "write_direct"),
+    "Group": ("create_dataset", "create_group", "__setitem__", "__delitem__", "copy", "move"),
+    "AttributeManager": ("create", "modify", "__delitem__"),
+}
 
 
 def in_place_of_open(replacement: Function) -> list[Replacement]:
@@ -33,7 +40,8 @@ def discarding_writes() -> Iterator[list[str]]:
     openers = in_place_of_open(functools.partial(_open_to_discard, discarded))
     # A draft that is moved into place would be empty, since what was written to it has been discarded.
     moves = [(os, name, _refuse) for name in ("rename", "replace", "link")]
-    with swapped_here([*openers, *moves, *_Deletions(discarded).replacements()]):
+    in_place = [(np.memmap, "__new__", _map_privately), *_refusals_for_h5py()]
+    with swapped_here([*openers, *moves, *in_place, *_Deletions(discarded).replacements()]):
         yield discarded
 
 
@@ -59,7 +67,28 @@ def _open_to_discard(names: list[str], real: Function, file: Any, mode: str = "r
         # With an opener, as from `tempfile`, the file is real.
         names += [] if kwargs.get("opener") else [Path(os.fsdecode(file)).name]
         file, mode = os.devnull, mode.replace("x", "w")
+    elif "+" in mode and not isinstance(file, int):
+        return Unwritable(real(file, mode, *args, **kwargs))
     return real(file, mode, *args, **kwargs)
+
+
+def _map_privately(
+    real: Function, kind: type, file: Any, dtype: Any = np.uint8, mode: str = "r+", *a: Any, **k: Any
+) -> Any:
+    return real(kind, file, dtype, "c" if mode in ("r+", "readwrite") else mode, *a, **k)
+
+
+def _refusals_for_h5py() -> list[Replacement]:
+    def open_file(real: Function, own: object, name: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        is_a_path = isinstance(name, str | bytes | os.PathLike)
+        makes_it = is_a_path and (mode in ("w", "w-", "x") or (mode == "a" and not os.path.lexists(name)))
+        return _refuse() if makes_it else real(own, name, mode, *args, **kwargs)
+
+    h5py: Any = sys.modules.get("h5py")
+    if not hasattr(h5py, "File"):
+        return []
+    writers = [(getattr(h5py, kind), name, _refuse) for kind, names in _WRITERS_OF_H5PY.items() for name in names]
+    return [(h5py.File, "__init__", open_file), *writers]
 
 
 def _open_to_read(real: Function, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
@@ -67,7 +96,7 @@ def _open_to_read(real: Function, file: Any, mode: str = "r", *args: Any, **kwar
 
 
 def _writes(file: object, mode: str) -> bool:
-    """Not "r+", which is how `np.memmap` opens a file to read it."""
+    """Not "r+", which may be only for reading."""
     return not isinstance(file, int) and bool(set(mode) & set("wax"))
 
 

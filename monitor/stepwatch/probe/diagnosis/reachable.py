@@ -19,7 +19,7 @@ import threading
 import types
 from collections import ChainMap, OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -63,6 +63,33 @@ class _Sink(io.RawIOBase):
 
     def write(self, data: Any) -> int:
         return len(data)
+
+
+class Unwritable:
+    """Stands for a file that is open for both. What is written to that may be read back, so it cannot be discarded."""
+
+    def __init__(self, file: Any) -> None:
+        self._file = file
+
+    def write(self, *_: object) -> NoReturn:
+        raise Abort("it changes files")
+
+    writelines = truncate = write
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._file, name)
+
+    def __iter__(self) -> Any:
+        return self
+
+    def __next__(self) -> Any:
+        return next(self._file)
+
+    def __enter__(self) -> Unwritable:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._file.close()
 
 
 @contextlib.contextmanager
@@ -268,8 +295,13 @@ class _Walk:
             view = value.view()
             view.flags.writeable = False
             return view
-        if issubclass(kind, io.IOBase):
-            return _Sink() if not value.closed and value.writable() and not value.readable() else value
+        if issubclass(kind, io.IOBase) and not value.closed and value.writable():
+            if not value.readable():
+                return _Sink()
+            if type(getattr(value, "buffer", value)) in (io.FileIO, io.BufferedRandom):
+                with contextlib.suppress(OSError):
+                    self._on_exit(_seek, value, value.tell())
+                return Unwritable(value)
         if kind.__module__ == "_csv" and hasattr(kind, "writerow"):
             return types.SimpleNamespace(writerow=id, writerows=id)
         if kind.__module__ in ("builtins", "itertools") and hasattr(kind, "__next__"):

@@ -150,6 +150,22 @@ def test_a_new_task_and_a_layer_that_is_reset_are_no_spikes(watch):
     assert spikes(watch(train)) == []
 
 
+def test_a_new_loader_with_larger_targets_is_no_spike(watch):
+    def train():
+        model, (x, y) = regressor(), readings(2000)
+        for scale in (1, 30):
+            regress(model, loader_of(x, y * scale, batch_size=16))
+
+    assert spikes(watch(train)) == []
+
+
+@pytest.mark.parametrize(("value", "count"), [(80, 0), (-99_999, 1)])
+def test_a_target_that_is_mostly_zero_is_learnt_from_and_a_sentinel_is_not(watch, value, count):
+    x, y = readings(3200)
+    y.zero_()[2500] = value
+    assert len(spikes(watch(lambda: regress(regressor(), loader_of(x, y, batch_size=32))))) == count
+
+
 def test_the_rule_can_be_switched_off(watch, monkeypatch):
     monkeypatch.setenv("STEPWATCH_RULES", "loss-spike=off")
     assert spikes(watch(lambda: regress(regressor(), loader_of(*with_sentinels(803))))) == []

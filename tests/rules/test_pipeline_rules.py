@@ -331,6 +331,17 @@ def language(ahead, shifts, text=None):
         optimizer.zero_grad()
 
 
+def two_ahead_through_a_librarys_collator():
+    from transformers import default_data_collator
+
+    rows = [{"ids": row[:12], "targets": row[2:]} for row in torch.randint(30, (64, 14))]
+    optimizer = torch.optim.SGD((model := LanguageModel()).parameters(), 0.1)
+    for batch in DataLoader(rows, 8, collate_fn=default_data_collator):
+        model(*batch.values(), False).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
 class TwoParts(nn.Module):
     def __init__(self, join):
         super().__init__()
@@ -558,6 +569,7 @@ DELIBERATE = {
     "labels that the data shifts": lambda: language(ahead=1, shifts=False),
     "labels that the model shifts": lambda: language(ahead=0, shifts=True),
     "a dataset that looks two ahead": lambda: language(ahead=2, shifts=False),
+    "the same, through a library's collator": two_ahead_through_a_librarys_collator,
     "text of one repeated token": lambda: language(0, True, torch.randint(30, (64, 1)).repeat(1, 14)),
 }
 

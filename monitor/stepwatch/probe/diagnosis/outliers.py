@@ -31,8 +31,8 @@ class Outlier(NamedTuple):
         """A few batches show little of a heavy tail."""
         return self.distance > OUTLYING_WIDTHS * max(1.0, 100 / self.span.count)
 
-    def marks(self, tensor: Tensor) -> Tensor:
-        marked: Tensor = self.span.distance(tensor.cpu().double()) > OUTLYING_WIDTHS
+    def marks(self, tensor: Tensor, widths: float = OUTLYING_WIDTHS) -> Tensor:
+        marked: Tensor = self.span.distance(tensor.cpu().double()) > widths
         return marked
 
     def __str__(self) -> str:

@@ -20,6 +20,7 @@ from stepwatch.probe.diagnosis.ownership import Blame, ownership_of
 from stepwatch.probe.diagnosis.reload_samples import fields_of
 from stepwatch.probe.diagnosis.rerun import Field, Goal, Observed, Outcome, Rerun, Substitute, in_place_of
 from stepwatch.probe.diagnosis.scene import Scene
+from stepwatch.probe.stats.baseline import OUTLYING_WIDTHS
 from stepwatch.probe.stats.levels import Level
 from stepwatch.probe.stats.transfers import readable
 from stepwatch.schema.records import Spike
@@ -178,7 +179,7 @@ def _trainable(scene: Scene) -> set[int]:
 
 
 def is_of_a_rare_class(finding: Finding) -> bool:
-    """Nearly all other samples have one class, and these have another. Such a surprise is what there is to learn."""
+    """Nearly all other samples have one class or value, and these another. That surprise is what there is to learn."""
     labels, rows = finding.batch.labels() if finding.batch else None, finding.blame.rows
     if labels is None or not labels.dim() or not rows or max(rows) >= len(labels):
         return False
@@ -186,7 +187,7 @@ def is_of_a_rare_class(finding: Finding) -> bool:
         return _have_a_label_of_their_own(labels.cpu(), [*rows])
     values = labels.reshape(-1).tolist()
     others = [value for row, value in enumerate(values) if row not in rows]
-    if len(others) < FEWEST_OF_A_MAJORITY or (labels.is_floating_point() and not {*values} <= {0, 1}):
+    if len(others) < FEWEST_OF_A_MAJORITY:
         return False
     usual = statistics.mode(others)
     return others.count(usual) >= 0.9 * len(others) and all(values[row] != usual for row in rows)
@@ -206,9 +207,10 @@ def name_samples(finding: Finding, scene: Scene, batch: Batch, blame: Blame) -> 
         finding.samples = picked_samples(scene, blame.rows)
 
 
-def holders_read_off(outlier: Outlier) -> Blame:
-    """Nobody, where the field could not be kept."""
-    return Blame() if outlier.field.tensor.is_meta else holders_of(outlier.field, outlier.marks)
+def holders_read_off(outlier: Outlier, widths: float = OUTLYING_WIDTHS) -> Blame:
+    """Those that lie so many widths outside the usual range. Nobody, where the field could not be kept."""
+    field = outlier.field
+    return Blame() if field.tensor.is_meta else holders_of(field, lambda tensor: outlier.marks(tensor, widths))
 
 
 def _holders_in_any_field(outlier: Outlier) -> list[int]:

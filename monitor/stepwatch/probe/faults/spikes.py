@@ -254,7 +254,7 @@ def _is_of_another_loader(outlier: Outlier, batch: Batch, ordinary: Batch) -> bo
     """Whether a new loader has another scale throughout. Its dataset may have the class and the length of the last."""
     if not (batch.source and ordinary.source) or batch.source.feed is ordinary.source.feed:
         return False
-    holders = holders_read_off(outlier).positions
+    holders = holders_read_off(outlier, widths=0).positions
     return len(holders) > 1 and not are_few(holders, batch)
 
 

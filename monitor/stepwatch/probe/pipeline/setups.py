@@ -35,8 +35,10 @@ class Setup:
         self.dataset, self.base = datasets.Reference(dataset), datasets.Reference(base)
         self._identity = (id(dataset), type(dataset), self.dataset.length)
         self._base_identity = (id(base), type(base), self.base.length)
-        self.has_plain_collate = loader.collate_fn is data.default_collate
-        self.is_fixed = type(base) is data.TensorDataset and self.has_plain_collate
+        is_default, home = loader.collate_fn is data.default_collate, getattr(loader.collate_fn, "__module__", "")
+        self.has_plain_collate = is_default or str(home).startswith("transformers.")
+        """It does not move a sample's tokens."""
+        self.is_fixed = type(base) is data.TensorDataset and is_default
         """A sample is the same whenever it is loaded."""
         is_stream, sampler = isinstance(dataset, data.IterableDataset), _sampler_of(loader)
         is_distributed = isinstance(sampler, data.DistributedSampler)

@@ -12,7 +12,7 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from torch import nn
 from torch.nn import functional as F
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
 
 from stepwatch.home.snapshots import read_manifest
 from support.watching import classification, fit, network
@@ -373,3 +373,25 @@ def test_naming_a_samples_file_loads_no_other_sample_early(watch, tmp_path):
     loader = DataLoader(Numbered(), 8, sampler=range(8))
     fault = watch(lambda: fit(network(), loader)).fault
     assert (fault.sample_names, max(loaded)) == ([str(tmp_path / "7.txt")], 7)
+
+
+@pytest.mark.parametrize("order", [range(30), range(29, -1, -1)])
+def test_a_sample_of_a_wrapped_subset_is_given_with_its_original_index(watch, order):
+    class Transformed(Dataset):
+        def __init__(self, subset):
+            self.subset = subset
+
+        def __len__(self):
+            return len(self.subset)
+
+        def __getitem__(self, index):
+            return self.subset[order[index]]
+
+    x, y = classification()
+    y[50] = 4
+    dataset = Transformed(Subset(Subset(TensorDataset(x, y), range(10, 96)), range(35, 65)))
+    fault = watch(lambda: fit(network(), DataLoader(dataset, 8)), raises=IndexError).fault
+    assert fault.samples == [order.index(5)]
+    assert (
+        f"sample {order.index(5)} of Transformed is sample 50 of the TensorDataset beneath its Subset" in fault.evidence
+    )

@@ -23,6 +23,7 @@ from stepwatch.probe.capture.tape import Tape
 from stepwatch.probe.diagnosis.borrowed import clear_borrowers
 from stepwatch.probe.diagnosis.drawn_indices import look_up_samples
 from stepwatch.probe.diagnosis.finding import Finding
+from stepwatch.probe.diagnosis.wrapped_subsets import note_original_indices
 from stepwatch.probe.distributed.dedupe import Claims
 from stepwatch.probe.distributed.kv_store import Board
 from stepwatch.probe.output.checkpoints import Checkpoints
@@ -119,6 +120,7 @@ class Reporter:
             if self.settings.capture != "none":
                 clear_borrowers(finding)
                 look_up_samples(finding, report.step.number)
+                note_original_indices(finding)
         new = as_incident(report, sender.run.id, sender.run.name, sender.rank, self.settings)
         if self.settings.rules.get(new.rule) == "off":
             return new

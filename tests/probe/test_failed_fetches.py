@@ -72,7 +72,7 @@ def test_the_error_is_left_alone_where_no_sample_loads_or_recover_is_off(watch, 
     assert watched.fault.actions == []
 
 
-def in_the_background(loader, *, hands_errors_on):
+def in_the_background(loader, *, hands_errors_on, dies=False):
     batches = queue.Queue(2)
 
     def fetch():
@@ -83,6 +83,8 @@ def in_the_background(loader, *, hands_errors_on):
             if not hands_errors_on:
                 raise
             batches.put(error)
+            if dies:
+                raise
         finally:
             batches.put(None)
 
@@ -100,6 +102,12 @@ def test_an_error_that_a_prefetching_thread_hands_on_names_its_sample(watch, wor
     loader = DataLoader(Files(unreadable=[29]), 8, num_workers=workers)
     fault = watch(lambda: fit(network(), in_the_background(loader, hands_errors_on=True)), raises=OSError).fault
     assert (fault.samples, fault.step, fault.source) == ([29], 4, 'raise OSError("cut short")')
+
+
+def test_an_error_that_a_thread_hands_on_and_dies_of_is_counted_once(watch, monkeypatch):
+    monkeypatch.setattr(threading, "excepthook", id)
+    batches = in_the_background(DataLoader(Files(unreadable=[29]), 8), hands_errors_on=True, dies=True)
+    assert watch(lambda: fit(network(), batches), raises=OSError).fault.occurrences == 1
 
 
 @pytest.mark.parametrize("workers", [0, 1])

@@ -152,9 +152,9 @@ def test_a_new_task_and_a_layer_that_is_reset_are_no_spikes(watch):
 
 def test_a_new_loader_with_larger_targets_is_no_spike(watch):
     def train():
-        model, (x, y) = regressor(), readings(2000)
-        for scale in (1, 30):
-            regress(model, loader_of(x, y * scale, batch_size=16))
+        model, (x, y) = regressor(), readings(3200)
+        for scale in (1, 70):
+            regress(model, loader_of(x, y * scale, batch_size=32))
 
     assert spikes(watch(train)) == []
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import operator
 import re
 import weakref
 from collections import Counter
@@ -22,7 +21,7 @@ from stepwatch.probe.loop.passes import Pass
 from stepwatch.probe.runtime import sites, trees
 from stepwatch.probe.runtime.copies import bytes_of, tensor_from
 from stepwatch.probe.runtime.sites import Site
-from stepwatch.probe.runtime.torch_compat import is_cpu, is_nested
+from stepwatch.probe.runtime.torch_compat import dtype_of, is_cpu, is_nested
 from stepwatch.probe.stats.labels import LABEL_NAME
 from stepwatch.probe.stats.tensors import OfCopy
 from stepwatch.probe.stats.transfers import readable
@@ -32,7 +31,6 @@ ALWAYS_COPIED_BYTES = 2**20
 _LABEL_BYTES = 2**12
 """Fields as small as this are copied even in a batch that is not."""
 _NAMING_FIELD = re.compile(r"name|file|path|(^|[._])u?ids?$|key$", re.I)
-_dtype_of = operator.attrgetter("dtype")
 next_serial = itertools.count().__next__
 
 
@@ -112,7 +110,7 @@ class Batch:
         self.kept: list[OfCopy | Kept | Tensor] = []
         self.shapes: list[Any] = []
         self._large: list[Kept] = []
-        self._dtypes = [*map(_dtype_of, given)]
+        self._dtypes = [*map(dtype_of, given)]
         copied = others = 0
         for tensor in given:
             if budget and (data := bytes_of(tensor, max(ALWAYS_COPIED_BYTES - copied, _LABEL_BYTES))):

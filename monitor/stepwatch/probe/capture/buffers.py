@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import operator
-
 from torch import Tensor
 
 from stepwatch.probe.runtime import torch_compat
-
-_dtype_of = operator.attrgetter("dtype")
+from stepwatch.probe.runtime.torch_compat import dtype_of
 
 
 class BufferCopy:
     def __init__(self, buffers: dict[str, Tensor]) -> None:
         groups, tensors = [buffers], buffers.values()
-        if len({*map(_dtype_of, tensors)}) > 1 or len({*map(Tensor.get_device, tensors)}) > 1:
+        if len({*map(dtype_of, tensors)}) > 1 or len({*map(Tensor.get_device, tensors)}) > 1:
             kinds = {(buffer.device, buffer.dtype) for buffer in tensors}
             groups = [{path: b for path, b in buffers.items() if (b.device, b.dtype) == kind} for kind in kinds]
         self._groups = []

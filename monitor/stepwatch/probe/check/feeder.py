@@ -130,8 +130,7 @@ class Feeder:
             except StopIteration:
                 pass
             except Exception as error:
-                # With workers, any other error is about them and not about a batch.
-                if torch_compat.Loading.of(iterator).workers and not sites.worker_traceback(error):
+                if sites.is_of_the_workers(error, torch_compat.Loading.of(iterator).workers):
                     raise
                 failure = error
             if plan := feeding.plan:

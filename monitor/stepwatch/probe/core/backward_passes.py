@@ -21,14 +21,13 @@ from stepwatch.probe.distributed.kv_store import has_group
 from stepwatch.probe.distributed.replicas import Replicas
 from stepwatch.probe.faults.exceptions import ExceptionDetector
 from stepwatch.probe.runtime import sites, torch_compat, trees
-from stepwatch.probe.runtime.torch_compat import COMPILED_MODULE
+from stepwatch.probe.runtime.torch_compat import COMPILED_MODULE, gradient_of
 from stepwatch.probe.sampling.updates import UpdateWatch
 from stepwatch.probe.stats.transfers import Reading
 from stepwatch.probe.step.live_step import LiveStep
 
 Begun = tuple[LiveStep, Tape, Goal, Reading | None, bool]
 """With the loss, and whether a scaler has multiplied it."""
-_gradient_of = operator.attrgetter("grad")
 
 
 class BackwardPasses:
@@ -111,7 +110,7 @@ class BackwardPasses:
         parameters = models.trainable(
             tape.all_loose_parameters() if tape.parameters or tape.earlier else (), is_after_backward=True
         )
-        gradients = [*map(_gradient_of, parameters)]
+        gradients = [*map(gradient_of, parameters)]
         if type(None) in map(type, gradients):
             exist = [*map(operator.is_not, gradients, itertools.repeat(None))]
             parameters, gradients = [*itertools.compress(parameters, exist)], [*itertools.compress(gradients, exist)]

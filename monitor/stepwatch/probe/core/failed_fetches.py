@@ -47,7 +47,7 @@ class FailedFetches:
         loaders = self._shared.loaders
         iteration, keys = loaders.follow(iterator), loaders.failed_keys(iterator)
         loading, numbers = iteration.loading, None if keys is None else datasets.whole_numbers(keys)
-        if not (loading and numbers) or (loading.workers and not sites.worker_traceback(error)):
+        if not (loading and numbers) or sites.is_of_the_workers(error, loading.workers):
             return None
         count = datasets.length(loading.dataset) or 0
         controls = [*range(0, count, count // _CONTROLS + 1)]

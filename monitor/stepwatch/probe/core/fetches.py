@@ -60,8 +60,8 @@ class Fetches:
         self._shared.progress.note(BETWEEN_PASSES, self._tracker)
 
     def failed(self, error: Exception, iterator: Any, site: Site | None, *, in_a_prefetcher: bool) -> None:
-        if in_a_prefetcher and isinstance(iterator, torch_compat.WorkersIterator) and not sites.worker_traceback(error):
-            # The workers have been ended under it, as at exit or by Ctrl-C.
+        if in_a_prefetcher and sites.is_of_the_workers(error, torch_compat.Loading.of(iterator).workers):
+            # They have been ended under it, as at exit or by Ctrl-C.
             return
         batch = self._loaders.undelivered(iterator, FetchPlace(site, torch.is_grad_enabled()), self._tracker.steps)
         step = LiveStep(tape=Tape(), thread=self._thread, batches=[batch])

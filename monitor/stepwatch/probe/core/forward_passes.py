@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -24,7 +23,7 @@ from stepwatch.probe.faults.exceptions import ExceptionDetector
 from stepwatch.probe.runtime import torch_compat, trees
 from stepwatch.probe.runtime.copies import bytes_of
 from stepwatch.probe.runtime.sites import Site
-from stepwatch.probe.runtime.torch_compat import is_tracing
+from stepwatch.probe.runtime.torch_compat import is_tracing, requires_grad
 from stepwatch.probe.sampling import inventory
 from stepwatch.probe.sampling.sample import STEPS_BETWEEN_TABLE_LOOKS
 from stepwatch.probe.stats.memory import GRAPH_TOKEN
@@ -34,7 +33,6 @@ from stepwatch.probe.step.live_step import LiveStep
 CALLS_WITH_ALL_GENERATORS = 64
 """A model may draw from Python's or NumPy's generator, as for teacher forcing. Each state takes 25 kB."""
 Begun = tuple[LiveStep, Call, Model | None]
-_requires_grad = operator.attrgetter("requires_grad")
 
 
 class ForwardPasses:
@@ -92,7 +90,7 @@ class ForwardPasses:
     def end(self, begun: Begun, callee: Any, args: Args, result: object) -> None:
         (step, call, model), state = begun, self._state
         results = self._steps.tape.returned(call, result)
-        has_graph = call.grad_enabled and any(map(_requires_grad, results))
+        has_graph = call.grad_enabled and any(map(requires_grad, results))
         if model and (model.parameters or not step.called):
             self._model_returned(step, call, model, callee, results, has_graph)
         else:
@@ -145,7 +143,7 @@ class ForwardPasses:
 
     def end_compiled(self, begun: Begun, result: object) -> None:
         step, call, _ = begun
-        has_graph = any(map(_requires_grad, self._steps.tape.returned(call, result))) or step.built_graph
+        has_graph = any(map(requires_grad, self._steps.tape.returned(call, result))) or step.built_graph
         self._tracker.call_returned(step, None if step.called else id(call.callee()), has_graph, True)
 
     def switched_to_evaluation(self, module: nn.Module) -> None:
@@ -192,7 +190,7 @@ class ForwardPasses:
                 model.note_learning()
             elif model.was_left_in_eval_mode and (is_new or not had_graph):
                 step.note_oddity(inventory.in_eval_mode(model, self._models))
-            if (node := next(filter(_requires_grad, results)).grad_fn) is not None:
+            if (node := next(filter(requires_grad, results)).grad_fn) is not None:
                 node.metadata["stepwatch"] = GRAPH_TOKEN  # type: ignore[index]
             if step.sample and step.sample.layers and not torch_compat.children_of(module):
                 step.sample.layers.note_output(module, results)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,12 +19,11 @@ from stepwatch.probe.core.steps import Steps
 from stepwatch.probe.faults.exceptions import ExceptionDetector
 from stepwatch.probe.runtime import trees
 from stepwatch.probe.runtime.sites import Site
-from stepwatch.probe.runtime.torch_compat import is_tracing
+from stepwatch.probe.runtime.torch_compat import is_tracing, requires_grad
 
 Begun = tuple[Call, Sequence[Tensor]]
 MANY_PIECES, LARGEST_COPIED_JOIN = 16, 4 * 2**20
 _JOIN_OF_ONE = trees.split((([torch.empty(0, device="cpu")],), {}))[0]
-_requires_grad = operator.attrgetter("requires_grad")
 
 
 class LooseCalls:
@@ -80,7 +78,7 @@ class LooseCalls:
             return False
         ids = {*map(id, pieces)}
         is_of_the_step = not self._marks.by_id.keys().isdisjoint(ids) or 8 * tape.count_known(ids) > len(ids)
-        return not (is_of_the_step or tape.is_full or any(map(_requires_grad, pieces)) or is_tracing())
+        return not (is_of_the_step or tape.is_full or any(map(requires_grad, pieces)) or is_tracing())
 
     def joined(self, result: Tensor, site: Site | None) -> None:
         """It is recorded as the join of one piece, a copy of the result."""

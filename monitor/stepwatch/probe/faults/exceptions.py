@@ -70,6 +70,8 @@ class Failure:
     pinned: list[object] = field(default_factory=list)
     is_repeat: bool = False
     record: str | None = None
+    incident: Incident | None = None
+    """Set where it has ended a prefetching thread, which may have handed it on as well."""
 
     @property
     def is_of_a_loader(self) -> bool:
@@ -140,7 +142,8 @@ class ExceptionDetector:
         self._note_batch_in_the_making(finding, batch)
         evaluates = batch.source and batch.source.feed.evaluates
         context.tracker.place_next(failure.step, "eval" if evaluates else "train")
-        context.reports.fault(Report(finding, failure.step, State(left_out="another thread has them"), failure.message))
+        state = State(left_out="another thread has them")
+        failure.incident = context.reports.fault(Report(finding, failure.step, state, failure.message))
 
     def note_backward(self, error: BaseException, goal: Goal, roots: list[Tensor]) -> None:
         if (failure := self._known(error)) and not failure.is_out_of_memory:
@@ -180,6 +183,8 @@ class ExceptionDetector:
     def _report(self, failure: Failure, show: bool) -> Incident:
         context, step = self._context, failure.step
         self.failure, self.ended_the_run = None, True
+        if failure.incident:
+            return failure.incident
         context.tracker.cut_short(step)
         lost_a_rank = context.reports.claims.board.has_company and bool(_SPEAKS_OF_A_LOST_RANK.search(failure.message))
         if lost_a_rank and (incident := context.reports.fault_of_another_rank()):

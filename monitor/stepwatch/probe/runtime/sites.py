@@ -145,6 +145,11 @@ def worker_traceback(error: BaseException) -> str:
     return str(error).partition("Original Traceback")[2]
 
 
+def is_of_the_workers(error: BaseException, workers: int) -> bool:
+    """And not of a batch, as when they have been killed or shut down."""
+    return workers > 0 and not worker_traceback(error)
+
+
 def site_of(
     error: BaseException, counts: Callable[[str], bool] = is_users, skipped: Container[str] = ()
 ) -> Site | None:

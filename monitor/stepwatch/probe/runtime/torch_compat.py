@@ -66,6 +66,8 @@ def _attribute(name: str, otherwise: Callable[[Tensor], bool]) -> Callable[[Tens
 
 is_cpu = _attribute("is_cpu", lambda tensor: tensor.device.type == "cpu")
 is_nested = _attribute("is_nested", lambda tensor: False)
+# Mapped over many tensors, these make no Python call.
+dtype_of, gradient_of, requires_grad = map(operator.attrgetter, ("dtype", "grad", "requires_grad"))
 storage_of: Callable[[Tensor], Any] = _find("Tensor.untyped_storage", otherwise=Tensor.storage)
 is_resizable: Callable[[Any], bool] = _find("UntypedStorage.resizable", otherwise=lambda storage: False)
 """False of memory that torch did not allocate."""

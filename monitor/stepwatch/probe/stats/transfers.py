@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import operator
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -18,12 +17,11 @@ from torch import Tensor
 from stepwatch.probe.runtime import accelerators, torch_compat, trees
 from stepwatch.probe.runtime.containment import device, kills_the_device
 from stepwatch.probe.runtime.copies import NUMPY_TYPES, bytes_of
-from stepwatch.probe.runtime.torch_compat import foreach_norm, is_cpu, is_nested
+from stepwatch.probe.runtime.torch_compat import dtype_of, foreach_norm, is_cpu, is_nested
 from stepwatch.probe.stats.small_norms import LEAST_TENSORS, SmallNorms
 
 MOST_TRANSFERS_IN_FLIGHT = 32
 _LARGEST_TAKEN_BYTES = 2**20
-_dtype_of, _device_of = operator.attrgetter("dtype"), Tensor.get_device
 _PLAIN = {Tensor}
 _HALF = (torch.float16, torch.bfloat16)
 _FLOATS = frozenset({*_HALF, torch.float32, torch.float64})
@@ -273,7 +271,7 @@ class Readings:
 
         Where the total is finite, it may be all that is known.
         """
-        if {*map(type, tensors)} != _PLAIN or len({*map(_dtype_of, tensors)}) > 1 or device.lost:
+        if {*map(type, tensors)} != _PLAIN or len({*map(dtype_of, tensors)}) > 1 or device.lost:
             return self.norms(tensors)
         first, count = tensors[0], len(tensors)
         try:
@@ -283,7 +281,7 @@ class Readings:
                     return Norms((), 0, total)
                 norms = [*map(Tensor.item, foreach_norm(tensors))]
                 return Norms(((range(count), Reading(norms)),), count, math.hypot(*norms))
-            if len({*map(_device_of, tensors)}) == 1 and not first.is_meta:
+            if len({*map(Tensor.get_device, tensors)}) == 1 and not first.is_meta:
                 return Norms([(range(count), self._norms(tensors))], count)
         except RuntimeError as error:
             # A sparse gradient, or a dtype that has no norm.

@@ -44,6 +44,25 @@ def head_updated_by_hand():
             parameter.data -= 0.1 * parameter.grad
 
 
+def with_no_optimizer(clear, period=1, is_a_module=True):
+    model, weights = network(), torch.zeros(6, 4, requires_grad=True)
+    for step, (x, y) in enumerate([*data()] * 2, 1):
+        F.cross_entropy(model(x) if is_a_module else x @ weights, y).backward()
+        for parameter in () if step % period else model.parameters() if is_a_module else [weights]:
+            parameter.data -= 0.01 * parameter.grad
+            clear(parameter)
+
+
+def two_models_by_hand():
+    first, second = nn.Linear(6, 6), network()
+    for x, y in data():
+        for model in (second, first):
+            model.zero_grad()
+            F.cross_entropy(second(first(x)), y).backward()
+            for parameter in model.parameters():
+                parameter.data -= 0.01 * parameter.grad
+
+
 def unfreezing(added):
     model = network()
     model[0].requires_grad_(False)
@@ -283,6 +302,9 @@ SILENT = {
     "gradients-not-cleared": lambda: clearing(lambda model: None),
     "gradients-not-cleared in the head": lambda: clearing(lambda model: model[0].zero_grad()),
     "gradients-not-cleared but once in a short epoch": lambda: clearing_when(lambda step: step % 4 == 0),
+    "gradients-not-cleared by hand": lambda: with_no_optimizer(id),
+    "gradients-not-cleared by hand, with no module": lambda: with_no_optimizer(id, is_a_module=False),
+    "gradients-not-cleared by hand, under accumulation": lambda: with_no_optimizer(id, 3),
     "loss-broadcast": lambda: regression(F.mse_loss),
     "loss-broadcast in a module": lambda: regression(nn.L1Loss()),
     "loss-broadcast by hand": lambda: regression(lambda out, y: ((y - out) ** 2).mean()),
@@ -304,6 +326,13 @@ SILENT = {
     "dead-units": lambda: units(offset=20),
 }
 DELIBERATE = {
+    "updates by hand": lambda: with_no_optimizer(lambda parameter: parameter.grad.zero_()),
+    "updates by hand, under accumulation": lambda: with_no_optimizer(
+        lambda parameter: setattr(parameter, "grad", None), 3
+    ),
+    "momentum by hand": lambda: with_no_optimizer(lambda parameter: parameter.grad.mul_(0.9)),
+    "backward passes with no update": lambda: with_no_optimizer(id, 1000),
+    "two models that are updated by hand in turn": two_models_by_hand,
     "a mask that resizing has left a little outside 0..1": lambda: binary(lambda targets: 1.2 * targets - 0.1),
     "targets that may be masked afterwards": lambda: binary(lambda targets: 2 * targets - 1, reduction="none"),
     "targets that a weight may mask": lambda: binary(lambda targets: 2 * targets - 1, weight=torch.ones(4)),

@@ -22,6 +22,7 @@ from stepwatch.probe.distributed.replicas import Replicas
 from stepwatch.probe.faults.exceptions import ExceptionDetector
 from stepwatch.probe.runtime import sites, torch_compat, trees
 from stepwatch.probe.runtime.torch_compat import COMPILED_MODULE, gradient_of
+from stepwatch.probe.sampling.hand_written_updates import HandWrittenUpdates
 from stepwatch.probe.sampling.updates import UpdateWatch
 from stepwatch.probe.stats.transfers import Reading
 from stepwatch.probe.step.live_step import LiveStep
@@ -39,6 +40,7 @@ class BackwardPasses:
         self._models, self._state, self._readings = context.models, context.call_state, context.readings
         self._policy, self._agreement = context.policy, context.policy.agreement
         self._exceptions, self._watch, self._replicas = exceptions, watch, replicas
+        self._by_hand = HandWrittenUpdates(self._readings)
         self._scaled: tuple[Reading | None, Reading | None] | None = None
         self.has_run = self.in_line_search = False
         self._may_lack_weights = True
@@ -81,6 +83,8 @@ class BackwardPasses:
         step.note_loss(loss, scale)
         if self._watch.leftovers:
             self._watch.before_backward()
+        if self._by_hand.is_watching:
+            self._by_hand.before_backward(self._models.trainable(tape.all_loose_parameters()))
         if step.number > steps.schedule.graph_due_at and not step.backwards:
             graph = steps.sample_of(step).inspect(roots, tape, steps.schedule, step.batch.shapes if step.batch else ())
             steps.schedule.note_graph(step.number, steps.latest_seconds, graph)
@@ -132,6 +136,8 @@ class BackwardPasses:
         # In a plain loop, what follows is no part of any loss.
         is_plain = steps.plain_steps >= STEPS_TO_LEARN_A_LOOP and step.backwards == 1 and not layers
         if optimizer is None:
+            if stale := self._by_hand.after_backward(parameters):
+                step.note_oddity(stale)
             # The update may follow at any moment.
             gate.settle()
             gate.nonfinite.before_update(None)

@@ -14,6 +14,8 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 T = TypeVar("T")
 Site = Any
 """A line of the script. A rule only passes it on."""
+BY_HAND = "the script's own code"
+"""In place of an optimizer's name."""
 
 
 class Values(Protocol):

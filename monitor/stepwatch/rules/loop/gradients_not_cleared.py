@@ -1,4 +1,5 @@
-"""Most of the latest updates used gradients that still include earlier ones. Gradient accumulation does not count."""
+"""Most of the latest updates used gradients that still include earlier ones. Gradient accumulation does not count.
+With no optimizer, only the first 100 backward passes are checked."""
 
 from __future__ import annotations
 
@@ -6,9 +7,10 @@ from collections import defaultdict, deque
 from collections.abc import Iterator
 
 from stepwatch.rules import Rule
-from stepwatch.rules.loop.facts import LoopFacts, LoopWarning, needed
+from stepwatch.rules.loop.facts import BY_HAND, LoopFacts, LoopWarning, needed
 
 RULE = Rule("gradients-not-cleared", "warning", "call optimizer.zero_grad() after each optimizer.step()")
+FOR_UPDATES_BY_HAND = "after each update, call model.zero_grad(), or p.grad.zero_() for each parameter"
 
 UPDATES = 10
 LEAST_SHARE = 2 / 3
@@ -28,7 +30,8 @@ class GradientsNotCleared:
             count, among = len(latest), latest[-1] - latest[0] + 1
             if count == self._needed and count >= LEAST_SHARE * among:
                 which = f"{'each' if count == among else count} of the last {among} updates by {update.optimizer}"
-                yield LoopWarning(f"{which} used the gradients of the update before it again", site=update.site)
+                fix = FOR_UPDATES_BY_HAND if update.optimizer == BY_HAND else None
+                yield LoopWarning(f"{which} used the gradients of the update before it again", fix, site=update.site)
 
 
 DETECTOR = GradientsNotCleared

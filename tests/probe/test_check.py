@@ -206,3 +206,26 @@ def test_a_loader_that_never_ends_is_not_ended_and_a_bad_mask_is_named_by_its_ow
     (defect,) = result["defects"]
     assert (defect["sample"], defect["name"], result["faults"]) == (7, "mask7.npy", [])
     assert defect["fix"].startswith("if 4 is no real class")
+
+
+@pytest.mark.parametrize(("change", "unusual"), [("held[10] = -9999", range(3, 11)), ("held *= 255", [])])
+def test_a_value_in_most_validation_windows_is_unusual_and_another_scale_is_not(workspace, change, unusual):
+    script = workspace.write(
+        "train.py",
+        f"""
+        import torch
+        from torch.utils.data import DataLoader, TensorDataset
+
+        series, held, model = torch.rand(40) + 1, torch.rand(19) + 1, torch.nn.Linear(8, 1)
+        {change}
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        for (x,) in DataLoader(TensorDataset(series.unfold(0, 8, 1)), 2):
+            model(x).sum().backward()
+            optimizer.step()
+        with torch.no_grad():
+            for (x,) in DataLoader(TensorDataset(held.unfold(0, 8, 1)), 4):
+                model.eval()(x)
+        """,
+    )
+    done = workspace.stepwatch("check", "--json", "--yes", script)
+    assert sorted(listed(json.loads(done.stdout)["outliers"])) == [("eval", sample, "outlier") for sample in unusual]

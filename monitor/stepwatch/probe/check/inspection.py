@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+from collections.abc import Iterator
 
 import torch
 from msgspec.structs import replace
@@ -91,14 +92,21 @@ class Inspection:
 
     def list_outliers(self) -> None:
         outliers, self._outliers = self._outliers, values.LargeValues()
-        for plan, samples, field, usual in outliers.batches():
-            if (batch := _loaded(plan, samples)) is None:
-                continue
-            for blame, value in values.outlying(batch, field, usual):
-                summary = f"batch field {field} holds {number(value)}; most batches stay within ±{number(usual)}"
-                why = Remark(rule="outlier", summary=summary, field=field)
-                for outlier in self._wording.of_blame(why, plan.coverage, batch, blame, plan.phase):
+        for large in outliers.by_field():
+            found = [each for plan, samples in large.batches for each in self._outliers_in(plan, samples, large)]
+            # Another scale throughout is no outlier.
+            if not large.is_in_every_batch or len(found) < sum(len(samples) for _, samples in large.batches):
+                for outlier in found:
                     self._ledger.add_outlier(outlier)
+
+    def _outliers_in(self, plan: Plan, samples: list[int], large: values.Large) -> Iterator[BadSample]:
+        if (batch := _loaded(plan, samples)) is None:
+            return
+        field, usual = large.field, large.usual
+        for blame, value in values.outlying(batch, field, usual):
+            summary = f"batch field {field} holds {number(value)}; most batches stay within ±{number(usual)}"
+            why = Remark(rule="outlier", summary=summary, field=field)
+            yield from self._wording.of_blame(why, plan.coverage, batch, blame, plan.phase)
 
     @staticmethod
     def _repeats_labels(plan: Plan, samples: list[int], batch: Batch, field: str) -> bool:

@@ -6,6 +6,7 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -90,6 +91,15 @@ def unlabelled(batch: Batch, ignore: int | None) -> tuple[str, Blame] | None:
     return None
 
 
+class Large(NamedTuple):
+    """The batches of one dataset that hold outlying values in one field."""
+
+    field: str
+    usual: float
+    batches: list[tuple[Plan, list[int]]]
+    is_in_every_batch: bool
+
+
 class LargeValues:
     """Values far above the largest of a usual batch. That is known only at the end."""
 
@@ -101,15 +111,27 @@ class LargeValues:
             if math.isfinite(size):
                 self._seen[plan.coverage.number, field].append((size, plan, samples))
 
-    def batches(self) -> Iterator[tuple[Plan, list[int], str, float]]:
-        """Each batch that holds one, with the field and its usual largest value."""
+    def by_field(self) -> Iterator[Large]:
         for (_, field), seen in self._seen.items():
-            usual = statistics.median_low(size for size, _, _ in seen)
-            if len(seen) >= _FEWEST_BATCHES and usual > 0:
-                largest = sorted(seen, key=lambda each: -each[0])[:_MOST_OUTLYING_BATCHES]
-                yield from (
-                    (p, samples, field, usual) for size, p, samples in largest if size > TIMES_THE_USUAL * usual
-                )
+            usual, first = _usual_in(seen), seen[0][1]
+            # One value may stand in most windows of a short validation series.
+            trained = self._usual_in_training(first, field) if first.phase == "eval" else math.inf
+            usual = trained if usual > TIMES_THE_USUAL * trained else usual
+            large = sorted((each for each in seen if each[0] > TIMES_THE_USUAL * usual), key=lambda each: -each[0])
+            batches = [(plan, samples) for _, plan, samples in large[:_MOST_OUTLYING_BATCHES]]
+            yield Large(field, usual, batches, len(large) == len(seen))
+
+    def _usual_in_training(self, plan: Plan, field: str) -> float:
+        alike = (seen for (_, name), seen in self._seen.items() if name == field and seen[0][1].phase == "train")
+        return max(
+            (_usual_in(seen) for seen in alike if seen[0][1].coverage.kind == plan.coverage.kind), default=math.inf
+        )
+
+
+def _usual_in(seen: list[tuple[float, Plan, list[int]]]) -> float:
+    """Infinite where it is not known."""
+    usual = statistics.median_low(size for size, _, _ in seen)
+    return usual if usual > 0 and len(seen) >= _FEWEST_BATCHES else math.inf
 
 
 def outlying(batch: Batch, field: str, usual: float) -> Iterator[tuple[Blame, float]]:

@@ -30,3 +30,28 @@ def test_a_service_is_no_child_of_the_script(workspace):
     """
     assert workspace.python("-c", code).stdout == "[]\n"
     wait_for(lambda: "up" in workspace.home.service_file("test", "log").read_text())
+
+
+def test_the_training_stands_still_while_its_watchdog_is_started(workspace):
+    script = workspace.write(
+        "train.py",
+        """
+        import sys, threading, traceback, torch, stepwatch
+        from stepwatch.probe.runtime import background
+
+        background.SECONDS_TO_A_PAUSE = background.LONGEST_PAUSE = 60
+        main, places = threading.get_ident(), []
+
+        def note(event, details):
+            if event == "subprocess.Popen" and "stepwatch.watchdog" in details[1]:
+                places.append([frame.name for frame in traceback.extract_stack(sys._current_frames()[main])])
+
+        sys.addaudithook(note)
+        with stepwatch.watch():
+            model = torch.nn.Linear(1, 1)
+            while not places:
+                model(torch.ones(1)).backward()
+        print("pause" in places[0])
+        """,
+    )
+    assert workspace.python(script, env={"STEPWATCH_SPOOL_ONLY": "1"}).stdout == "True\n"

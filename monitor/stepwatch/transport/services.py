@@ -10,7 +10,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import msgspec
@@ -25,6 +25,8 @@ LOOPBACK = "127.0.0.1"
 LOOPBACK_OF_WILDCARD = {"0.0.0.0": LOOPBACK, "::": "::1"}
 BOOT_FOLDER = str(Path(__file__).parents[1] / "boot")
 _SHELL = "/bin/sh"
+During = Callable[[], contextlib.AbstractContextManager[None]]
+"""Encloses the moment in which a process is started."""
 
 # Kept so that Python does not warn about a child that outlives its Popen object.
 _started: list[subprocess.Popen[bytes]] = []
@@ -129,7 +131,7 @@ def service_environment(home: Home) -> dict[str, str]:
     return unwatched_environment() | {"STEPWATCH_HOME": str(home.root), "PYTHONSAFEPATH": "1"}
 
 
-def start_daemon(home: Home) -> bool:
+def start_daemon(home: Home, during: During = contextlib.nullcontext) -> bool:
     """Start whatever will empty the spool, unless it is up, and say whether it was started. Of racers, one stays.
 
     That is the home's daemon, or for STEPWATCH_URL the forwarder.
@@ -140,11 +142,11 @@ def start_daemon(home: Home) -> bool:
         service, module, is_needed = "daemon", "stepwatch.daemon", reports_locally(home)
     if not is_needed or find(home, service):
         return False
-    start_detached(home, service, ["-m", module])
+    start_detached(home, service, ["-m", module], during)
     return True
 
 
-def start_detached(home: Home, service: str, arguments: list[str]) -> None:
+def start_detached(home: Home, service: str, arguments: list[str], during: During = contextlib.nullcontext) -> None:
     """Start Python, unwatched, so that it outlives this process.
 
     It is no child of this one, where a script's `os.wait()` would hang on it, or its clean-up kill it.
@@ -155,7 +157,7 @@ def start_detached(home: Home, service: str, arguments: list[str]) -> None:
         flags = subprocess.CREATE_NO_WINDOW | subprocess.CREATE_NEW_PROCESS_GROUP
     else:
         flags = 0
-    with open(home.service_file(service, "log"), "ab", opener=private) as log:
+    with open(home.service_file(service, "log"), "ab", opener=private) as log, during():
         process = subprocess.Popen(
             [*orphaning, sys.executable, *arguments],
             # Not the user's folder: their modules would shadow ours, and Windows could not delete it.

@@ -9,6 +9,6 @@ from stepwatch.transport import services
 from stepwatch.watchdog.status_dir import StatusDir
 
 
-def start_watchdog(home: Home, directory: StatusDir) -> None:
+def start_watchdog(home: Home, directory: StatusDir, during: services.During = contextlib.nullcontext) -> None:
     with contextlib.suppress(OSError):
-        services.start_detached(home, "witness", ["-m", "stepwatch.watchdog", str(directory.folder)])
+        services.start_detached(home, "witness", ["-m", "stepwatch.watchdog", str(directory.folder)], during)

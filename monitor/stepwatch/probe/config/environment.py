@@ -55,8 +55,7 @@ def is_in_git(folder: Path) -> bool:
 def ask_for_commit(folder: Path) -> Callable[[], Config]:
     """Starts git, and returns what waits for its answer. That is empty where git is missing, fails or is too slow.
 
-    Call it on the training thread. A new process holds the script's file locks for a moment, and HDF5 would fail if the
-    script closed a file and opened it again meanwhile.
+    Call it on the training thread, for the reason that `background.training_paused` gives.
     """
     if not (git := shutil.which("git")):
         return dict

@@ -16,7 +16,7 @@ from stepwatch.probe.heartbeat import stacks
 from stepwatch.probe.heartbeat.progress import ProgressMarker
 from stepwatch.probe.heartbeat.signal_log import SignalLog
 from stepwatch.probe.output.sender import Sender
-from stepwatch.probe.runtime.background import OwnThread
+from stepwatch.probe.runtime.background import OwnThread, training_paused
 from stepwatch.probe.runtime.containment import contained
 from stepwatch.probe.runtime.patches import Patches
 from stepwatch.probe.stats import memory
@@ -198,7 +198,7 @@ class _Writer:
                     # The home's daemon may move to another host.
                     status.has_own_watchdog |= not services.reports_locally(self._home)
                     if has_watchdog := status.has_own_watchdog:
-                        start_watchdog(self._home, self.directory)
+                        start_watchdog(self._home, self.directory, training_paused)
 
     def _beat(self) -> None:
         status, position = self._status, progress_format.unpack(self._progress.mark)

@@ -29,7 +29,7 @@ from stepwatch.probe.distributed.kv_store import Board
 from stepwatch.probe.output.checkpoints import Checkpoints
 from stepwatch.probe.output.incidents import LONGEST_TEXT, Report, as_incident, stored_text
 from stepwatch.probe.output.sender import Sender
-from stepwatch.probe.runtime import sites
+from stepwatch.probe.runtime import background, sites
 from stepwatch.probe.runtime.containment import contained
 from stepwatch.probe.snapshot.saving import Saving
 from stepwatch.probe.snapshot.writing import State
@@ -105,6 +105,8 @@ class Reporter:
                 recent.append(batch)
             if step.phase == "train" or batch.nbytes <= ALWAYS_COPIED_BYTES:
                 self._latest[step.phase] = batch
+        if background.wanted_pauses:
+            background.pause()
         if self._sender.warnings.requests:
             self.answer_requests()
         if self._unsent and time.monotonic() - self._repeats_sent_at > REPEAT_SECONDS:

@@ -20,7 +20,7 @@ from stepwatch.home import spool, stop_requests
 from stepwatch.home.paths import Home
 from stepwatch.probe.output.backlog import Backlog
 from stepwatch.probe.output.run_warnings import RunWarnings
-from stepwatch.probe.runtime.background import OwnThread
+from stepwatch.probe.runtime.background import OwnThread, training_paused
 from stepwatch.probe.runtime.containment import contained
 from stepwatch.schema.records import Envelope, Incident, Run, RunStatus, Setup, Step, Tuning, new_id
 from stepwatch.schema.vitals import Vitals
@@ -234,7 +234,7 @@ class Sender:
         pause = min(max(SPOOL_SECONDS, self._queue.age / 20), LONGEST_SPOOL_SECONDS)
         if time.monotonic() - self._sent_at >= pause or self._backlog.share_used > 0.25:
             self._spool_steps()
-        if self._ask_for_daemon(unless_within=RESTART_SECONDS) and services.reports_locally(self._home):
+        if self._ask_for_daemon(RESTART_SECONDS, training_paused) and services.reports_locally(self._home):
             self.complain("the daemon is not running; starting it again")
         elif self._queue.age > 2 * LONGEST_SPOOL_SECONDS:
             self.complain(f"no daemon is following {self._home.spool}, so nobody is alerted; start `stepwatch daemon`")
@@ -298,13 +298,13 @@ class Sender:
     def _dropped_steps(self) -> int:
         return self._backlog.dropped_steps + self._queue.dropped_steps
 
-    def _ask_for_daemon(self, unless_within: float = 0) -> bool:
+    def _ask_for_daemon(self, unless_within: float = 0, during: services.During = contextlib.nullcontext) -> bool:
         """Whether one has been started."""
         if time.monotonic() - self._daemon_asked_at < unless_within:
             return False
         self._daemon_asked_at = time.monotonic()
         try:
-            return services.start_daemon(self._home)
+            return services.start_daemon(self._home, during)
         except OSError as error:
             self.complain(f"cannot start the daemon ({error.strerror})")
             return False

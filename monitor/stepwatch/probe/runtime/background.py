@@ -3,12 +3,36 @@
 from __future__ import annotations
 
 import _thread
+import contextlib
 import sys
 import threading
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
 
 running: set[int] = set()
 """Their identifiers, by which they are left out of the stacks of a stall."""
+wanted_pauses: deque[tuple[threading.Event, threading.Event]] = deque(maxlen=8)
+"""For each, that it has begun and that it is over."""
+SECONDS_TO_A_PAUSE, LONGEST_PAUSE = 1, 0.1
+
+
+@contextlib.contextmanager
+def training_paused() -> Iterator[None]:
+    """A new process holds the script's file locks for a moment, and HDF5 fails on a file that is locked."""
+    wanted_pauses.append((begun := threading.Event(), over := threading.Event()))
+    begun.wait(SECONDS_TO_A_PAUSE)
+    try:
+        yield
+    finally:
+        over.set()
+
+
+def pause() -> None:
+    """On a training thread, between two steps."""
+    with contextlib.suppress(IndexError):
+        begun, over = wanted_pauses.popleft()
+        begun.set()
+        over.wait(LONGEST_PAUSE)
 
 
 class OwnThread:

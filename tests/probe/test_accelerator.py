@@ -181,6 +181,12 @@ def test_a_bad_label_that_would_kill_the_context_gives_a_full_incident(workspace
     assert json.loads(workspace.stepwatch("replay", "last", "--json").stdout)["reproduced"]
 
 
+def test_a_validation_loss_that_is_read_with_the_next_wait_is_checked(workspace, device):
+    workspace.stepwatch("run", SCRIPT, device, "nan_target_in_validation")
+    (fault,) = workspace.incidents()
+    assert (fault["phase"], fault["step"], fault["samples"], fault["occurrences"]) == ("eval", 3, [20], 2)
+
+
 def test_validation_is_guarded_too(workspace, device):
     assert workspace.stepwatch("run", SCRIPT, device, "bad_label_in_validation").returncode == 1
     (fault,) = workspace.incidents()

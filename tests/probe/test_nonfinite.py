@@ -602,3 +602,60 @@ def test_a_prefetcher_with_a_running_mean_does_not_hide_a_later_op(watch):
         bad = features.index_fill(0, torch.tensor(row), -1)
         batches = ((x.log(), y) for x, y in centred_ahead(loader_of(bad, labels)))
         assert watch(lambda batches=batches: fit(network(), batches)).fault.op == "log"
+
+
+class WithItsLoss(nn.Linear):
+    def forward(self, x, y):
+        return {"scores": (scores := super().forward(x)), "loss": (scores - y).pow(2).mean()}
+
+
+def validated(loss_of, model, held_x, held_y):
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    for x, y in loader_of(torch.rand(24, 6), torch.rand(24, 1)):
+        loss_of(model, x, y).backward()
+        optimizer.step()
+    with torch.no_grad():
+        return [loss_of(model.eval(), x, y).item() for x, y in loader_of(held_x, held_y)]
+
+
+@pytest.mark.parametrize("field", ["0", "1"])
+@pytest.mark.parametrize("maker", ["function", "model"])
+def test_a_nan_validation_loss_that_no_loss_module_made_is_one_fault(watch, maker, field):
+    held = [torch.rand(24, 6), torch.rand(24, 1)]
+    held[int(field)][13, 0] = torch.nan
+    if maker == "function":
+        fault = watch(lambda: validated(lambda m, x, y: F.mse_loss(m(x), y), nn.Linear(6, 1), *held)).fault
+    else:
+        fault = watch(lambda: validated(lambda m, x, y: m(x, y)["loss"], WithItsLoss(6, 1), *held)).fault
+    assert (fault.phase, fault.samples, fault.field, fault.occurrences) == ("eval", [13], field, 1)
+
+
+@pytest.mark.parametrize("missing", [torch.nan, -1])
+def test_a_validation_batch_whose_targets_are_all_masked_out_is_no_fault(watch, missing):
+    held = [torch.rand(24, 6), torch.rand(24, 1)]
+    held[1][8:16] = missing
+    watched = watch(lambda: validated(lambda m, x, y: F.mse_loss(m(x)[y >= 0], y[y >= 0]), nn.Linear(6, 1), *held))
+    assert (watched.incidents, torch.tensor(watched.result).isnan().tolist()) == ([], [False, True, False])
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+def test_a_validation_batch_whose_labels_are_all_ignored_is_no_fault(watch, reduction):
+    def train():
+        model, (x, y) = fit(network(), loader_of(*classification())).eval(), classification(24)
+        y[8:16] = -100
+        with torch.no_grad():
+            for inputs, labels in loader_of(x, y):
+                F.cross_entropy(model(inputs), labels, reduction=reduction)
+
+    assert watch(train).incidents == []
+
+
+def test_an_infinite_input_that_was_made_the_largest_number_is_mentioned(watch):
+    class Cleaning(nn.Module):
+        def forward(self, x):
+            return 10 * x.nan_to_num()
+
+    x, y = classification()
+    x[29, 2] = torch.inf
+    watched = watch(lambda: fit(nn.Sequential(Cleaning(), nn.Linear(6, 4)), loader_of(x, y)))
+    assert watched.fault.samples == [29] and "batch field 0 holds" in watched.text

@@ -348,6 +348,20 @@ def bad_label_in_validation():
     evaluate(model, data(bad_label=77))
 
 
+def nan_target_in_validation():
+    model, (x, y) = nn.Linear(6, 1).to(DEVICE), (torch.rand(24, 6), torch.rand(24, 1))
+    optimizer = torch.optim.SGD(model.parameters(), 0.05)
+    held = y.index_fill(0, torch.tensor(20), torch.nan)
+    for _ in range(2):
+        for inputs, targets in map(moved, DataLoader(TensorDataset(x, y), 8)):
+            optimizer.zero_grad()
+            F.mse_loss(model.train()(inputs), targets).backward()
+            optimizer.step()
+        with torch.no_grad():
+            for inputs, targets in map(moved, DataLoader(TensorDataset(1 - x, held), 8)):
+                F.mse_loss(model.eval()(inputs), targets)
+
+
 def nan_input():
     model, optimizer = network()
     train(model, optimizer, prefetched(data(bad_input=203)), accumulate=4)

@@ -44,7 +44,7 @@ class EvaluationLosses:
     def model_returned(self, step: LiveStep, model: object, results: Sequence[Tensor]) -> None:
         """Without a graph."""
         if (known := self._returned_loss) and known[:2] == (id(model), len(results)) and not results[known[2]].dim():
-            step.note_unchecked_loss(results[known[2]].detach().clone())
+            step.note_late_loss(results[known[2]].detach().clone())
 
     @property
     def trains_on_several_modules(self) -> bool:
@@ -62,7 +62,7 @@ class EvaluationLosses:
 
     def saw_elementwise_loss(self, name: str, args: Sequence[Any], result: Tensor) -> None:
         step, at = self._tracker.current, ELEMENTWISE_LOSSES[name]
-        if step and name == self._trained_with and self.evaluates(step):
+        if step and name == self._trained_with and self.evaluates(step) and args[0].numel():
             # A sum would not be on the scale of the training's mean, if that is one.
             step.note_computed_loss(result.detach().clone() if len(args) <= at or args[at] == MEAN else None)
 

@@ -100,7 +100,7 @@ class Gate:
             return
         self._ended.append((readings.ticket, step, ending))
         # A training step's readings wait for the next update, as under accumulation.
-        may_wait = step.backwards or step.unchecked_loss is not None
+        may_wait = step.backwards or step.late_loss is not None
         if not may_wait or not self._readings.waiting or len(self._ended) > MOST_UNSETTLED_STEPS:
             self.settle()
 

@@ -67,7 +67,7 @@ class Losses:
             for name, term in dict.items(part) if isinstance(part, dict) else ():
                 if isinstance(name, str) and isinstance(term, Tensor) and not term.dim() and term.is_floating_point():
                     if name == "loss" and is_evaluation:
-                        step.note_unchecked_loss(term.detach().clone())
+                        step.note_late_loss(term.detach().clone())
                     elif name != "loss" and (reading := self._readings.scalar(term)):
                         step.note_metric(name, reading)
 

@@ -181,8 +181,8 @@ class Steps:
             self.plain_steps = self.plain_steps + 1 if step.backwards == 1 and batches and self.plain_steps >= 0 else -1
         else:
             self._check_without_backward(step)
-            if step.unchecked_loss is not None:
-                self._read_unchecked_loss(step)
+            if step.late_loss is not None:
+                self._read_late_loss(step)
             elif not (batches or step.losses):
                 self._unscored_at = self.tracker.steps
         if self.audit.is_listening or (batches and (source := batches[0].source) and source.setup):
@@ -223,7 +223,7 @@ class Steps:
 
     def _validates(self, step: LiveStep) -> bool:
         """With no loader, only its line tells a validation from a rollout or from a look at the training data."""
-        has_a_loss = step.losses or step.unchecked_loss is not None
+        has_a_loss = step.losses or step.late_loss is not None
         site = step.output_call.site if step.output_call and has_a_loss and not step.built_graph else None
         return site is not None and self._unscored_at != self.tracker.steps and says_held_out(site.text)
 
@@ -232,13 +232,15 @@ class Steps:
         waiting = self.queue.ambiguous() if tensors and is_cpu(tensors[0]) else []
         return [b for b in waiting if any(is_cpu(t) and same_values(tensors[0], t) for t in b.tensors)][:1]
 
-    def _read_unchecked_loss(self, step: LiveStep) -> None:
+    def _read_late_loss(self, step: LiveStep) -> None:
         """The step is judged first. On a device its loss then comes along with the next step's wait."""
         if step.losses:
-            step.note_unchecked_loss(None)
+            step.note_late_loss(None)
         else:
             self.gate.settle()
-            step.note_loss(self._readings.scalar(step.unchecked_loss))
+            step.note_loss(loss := self._readings.scalar(step.late_loss))
+            if loss and not (loss.ready and loss.finite) and (call := step.output_call):
+                self.gate.add_check(step, step.tape, Goal(calls=[call]), lambda: call.site, (), loss)
 
     def _check_without_backward(self, step: LiveStep) -> None:
         """An evaluation, or a batch that the script has chosen to skip."""

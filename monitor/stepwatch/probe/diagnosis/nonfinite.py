@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from stepwatch.probe.diagnosis.causes import cause_of
+from stepwatch.probe.diagnosis.crashes import note_the_nonfinite
 from stepwatch.probe.diagnosis.disguises import blame_by_rows
 from stepwatch.probe.diagnosis.experiments import Trial, are_few, guilty, holders_of
 from stepwatch.probe.diagnosis.finding import Finding
@@ -141,6 +142,9 @@ def _explain(rerun: Rerun, origin: Origin, symptom: Symptom, fails: Callable[[Ou
             finding.evidence.append("no sample stands out: the denominator is tiny across the batch")
         else:
             _blame_samples(finding, rerun, origin, fails)
+        if finding.blame.is_bad and cause.is_overflow:
+            # `nan_to_num` turns Inf into the largest number.
+            note_the_nonfinite(finding, scene)
         if finding.blame.is_bad and scene.step.batches and not (harmless or origin.backward):
             finding.fix += "\nlook at the sample first: if it is damaged, repair or drop it instead"
         if place.op in ("div", "cross_entropy", "mean") and not origin.backward:

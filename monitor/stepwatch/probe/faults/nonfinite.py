@@ -60,6 +60,9 @@ class NonfiniteDetector:
         if check.step.phase == "train":
             self.is_alert = True
             self._examine_training(check)
+        elif _is_of_a_late_loss(check):
+            if Suspect.has_bad_loss(check) and not (check.step.output and check.step.output.has_nan):
+                self._examine_evaluation(check)
         elif not (Suspect.has_bad_loss(check) or (check.output and check.output.has_nan)):
             self._dry_runs.note_passed(check.step)
         elif Suspect.has_bad_loss(check) or not self._is_expected(check):
@@ -229,6 +232,8 @@ class NonfiniteDetector:
                     earlier = self._diagnose(suspect.earlier, Goal(calls=suspect.earlier.check.tape.calls)).finding
                     if earlier.op:
                         finding, step, tape = earlier, suspect.earlier.check.step, suspect.earlier.check.tape
+                # With no cause found, such a loss may be a metric that has nothing to measure in this batch.
+                is_harmless |= _is_of_a_late_loss(suspect.check) and not (finding.op or finding.defect)
                 # Compiled code passes no guard, so only there does it take a diagnosis to tell.
                 if is_harmless and may_be_harmless:
                     self._note_harmless(finding.summary, step)
@@ -277,3 +282,8 @@ class NonfiniteDetector:
     @property
     def _has_optimizer(self) -> bool:
         return self._context.models.newest_optimizer() is not None
+
+
+def _is_of_a_late_loss(check: Check) -> bool:
+    """The step's output has had a check of its own."""
+    return check.step.phase != "train" and check.step.late_loss is not None and check.loss is not None

@@ -66,8 +66,8 @@ class LiveStep(Progress[Batch], eq=False, kw_only=True):
     loss_call: Call | None = None
     curves: tuple[tuple[str, int, int], ...] = ()
     """For each update where optimizers take turns: the metric's name, and the range of `losses` that led to it."""
-    unchecked_loss: Tensor | None = None
-    """An evaluation's, where no loss module has made it. It is only recorded."""
+    late_loss: Tensor | None = None
+    """An evaluation's, where no loss module has made it. It is read and checked after the rest of the step."""
     loss_is_not_the_scripts: bool = False
     """It is one term, or on another scale. So it is checked, but not recorded as the step's loss."""
     were_gradients_discarded: bool = False
@@ -171,12 +171,12 @@ class LiveStep(Progress[Batch], eq=False, kw_only=True):
         """They were cleared before any update, as an attack's are. The next loss is the one that is trained on."""
         self.were_gradients_discarded = True
 
-    def note_unchecked_loss(self, loss: Tensor | None) -> None:
-        self.unchecked_loss = loss
+    def note_late_loss(self, loss: Tensor | None) -> None:
+        self.late_loss = loss
 
     def note_computed_loss(self, loss: Tensor | None) -> None:
         """Of two, neither is known to be the script's loss."""
-        self.unchecked_loss, self.has_computed_a_loss = None if self.has_computed_a_loss else loss, True
+        self.late_loss, self.has_computed_a_loss = None if self.has_computed_a_loss else loss, True
 
     def note_curve(self, optimizer: str, first: int, end: int) -> None:
         self.curves += ((OPTIMIZERS_LOSS + optimizer, first, end),)

@@ -294,3 +294,29 @@ def test_a_loop_that_serves_training_and_validation_is_replayed_with_the_right_l
     workspace.write("train.py", script)
     workspace.stepwatch("run", "train.py")
     assert replay(workspace, "last")["verdict"] == "reproduced"
+
+
+def test_a_library_that_looks_at_a_batch_before_it_trains_sees_its_own(workspace):
+    library = """
+        import torch
+        from torch.utils.data import DataLoader
+
+        def look_at(rows):
+            assert len(next(iter(DataLoader(rows, 2)))) == 2
+
+        def fit(model, rows):
+            look_at(rows)
+            for ids in DataLoader(rows, 8):
+                model(ids).sum().backward()
+    """
+    (workspace.folder / "site-packages").mkdir()
+    workspace.write("site-packages/trainer.py", library)
+    script = """
+        import os, sys, torch
+        sys.path.insert(0, os.path.abspath("site-packages"))
+        import trainer
+        trainer.fit(torch.nn.Embedding(20, 2), torch.arange(24))
+    """
+    workspace.write("train.py", script)
+    workspace.stepwatch("run", "train.py")
+    assert replay(workspace, "last")["verdict"] == "reproduced"

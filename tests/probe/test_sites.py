@@ -14,3 +14,8 @@ def test_no_file_of_ours_is_the_users_but_the_trainings_that_we_ship():
     package = Path(stepwatch.__file__).parent
     folders = {path.relative_to(package).parts[0] for path in package.rglob("*.py") if sites.is_users(str(path))}
     assert folders == {"demo", "doctor"}
+
+
+def test_a_file_that_a_library_generates_is_not_the_users(tmp_path):
+    assert not sites.is_users(str(tmp_path / "pytest.nn.conv_propagate_3k29.py"))
+    assert sites.is_users(str(tmp_path / "pytest.v2.py")) and sites.is_users(str(tmp_path / "train.v1.2.py"))

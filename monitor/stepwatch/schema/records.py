@@ -336,6 +336,8 @@ class SavedPlace(Struct):
     source: str
     grad_enabled: bool
     dataset_size: int | None = None
+    library_function: str = ""
+    """Where a library did so for the script, the function that asked first in that pass."""
 
 
 class Owners(Struct):

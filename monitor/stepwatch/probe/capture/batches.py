@@ -45,8 +45,10 @@ class FetchPlace(NamedTuple):
         return cls(sites.here(), torch.is_grad_enabled())
 
     def record(self, dataset_size: int | None) -> SavedPlace:
-        site = self.site
-        return SavedPlace(site.function if site else "", site.text if site else "", self.grad_enabled, dataset_size)
+        if (site := self.site) is None:
+            return SavedPlace("", "", self.grad_enabled, dataset_size)
+        library_function = site.in_library.function if site.in_library else ""
+        return SavedPlace(site.function, site.text, self.grad_enabled, dataset_size, library_function)
 
 
 class Edits:
@@ -371,7 +373,11 @@ def _layout(skeleton: Any) -> tuple[Any, list[tuple[Any, ...]], list[str]]:
 
 def _unique_names(paths: list[tuple[Any, ...]]) -> list[str]:
     names = [valid_text(trees.path_name(path)) for path in paths]
-    firsts = {name: position for position, name in reversed([*enumerate(names)])}
+    if len({*names}) == len(names):
+        return names
+    # A graph keeps its data right in a private store, and its notes on how that was joined further down in another.
+    depths = [next((at for at, key in enumerate(path[::-1]) if str(key).startswith("_")), 0) for path in paths]
+    firsts = {names[at]: at for at in sorted(range(len(names)), key=lambda at: (-depths[at], -at))}
     return [name if firsts[name] == position else f"{name}#{position}" for position, name in enumerate(names)]
 
 

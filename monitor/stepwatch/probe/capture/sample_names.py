@@ -113,7 +113,8 @@ def _mentions_of_labels(path: str) -> int:
 def _file_or_id(texts: list[Text], *, of_labels: bool) -> str | None:
     files = [(key, str(text)) for key, text in texts if is_file(text)]
     files.sort(key=lambda found: _mentions_of_labels(" ".join(found)), reverse=of_labels)
-    ids = (text for key, text in texts if isinstance(text, str) and _ID.search(key))
+    # A graph's "_key" is the type of its nodes.
+    ids = (text for key, text in texts if isinstance(text, str) and _ID.search(key) and key != "_key")
     return next((text for _, text in files), None) or next(ids, None)
 
 

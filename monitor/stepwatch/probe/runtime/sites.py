@@ -97,7 +97,10 @@ def is_users(filename: str) -> bool:
 
 @functools.cache
 def is_installed(filename: str) -> bool:
-    """Whether it is of a package other than torch and stepwatch."""
+    """Whether it is of a package other than torch and stepwatch. A file that one generates may bear its name."""
+    package, _, rest = Path(filename).stem.partition(".")
+    if "." in rest and (home := _file_of(sys.modules.get(package))):
+        filename = home
     return "-packages" + os.sep in filename and not filename.startswith((_PYTHON_AND_TORCH[1], _OURS))
 
 

@@ -152,8 +152,12 @@ def build(kind: Any, keys: Sequence[Any], children: Sequence[Any]) -> Any:
     attributes = dict(zip(keys, children, strict=True))
     if issubclass(kind, UserDict):
         attributes = {"data": attributes}
-    for name, child in attributes.items():
-        object.__setattr__(instance, name, child)
+    if kind.__dictoffset__:
+        # A property may have the name of an attribute.
+        object.__getattribute__(instance, "__dict__").update(attributes)
+    else:
+        for name, child in attributes.items():
+            object.__setattr__(instance, name, child)
     return instance
 
 

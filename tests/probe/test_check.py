@@ -115,6 +115,11 @@ def test_only_what_is_proved_is_listed(workspace, flaw, defects, faults):
     assert ("No bad samples found." in text) == (not (defects or faults))
 
 
+def test_a_check_in_which_no_sample_reached_the_model_does_not_call_the_data_good():
+    result = msgspec.convert({"datasets": [{"kind": "Prompts", "length": 40, "only_loaded": 18}]}, CheckResult)
+    assert "cannot tell" in describe(result, ["train.py"]).splitlines()[-1]
+
+
 def test_an_endless_stream_is_checked_for_some_batches_and_listed_by_key(workspace):
     _, result = check(workspace, "stream", options=["--batches", "15", "--output", "bad.txt"])
     assert [(each["sample"], each["name"]) for each in result["defects"]] == [(None, "row-20"), (None, "row-110")]

@@ -457,3 +457,72 @@ def test_such_an_assert_is_tied_to_no_batch_where_it_may_be_one_of_several(watch
 
     fault = watch(train, raises=AssertionError).fault
     assert (fault.samples, fault.suspects) == ([], [])
+
+
+def test_an_error_in_the_first_batch_of_a_validation_with_gradients_on_is_in_evaluation(watch):
+    def train():
+        model = fit(nn.Sequential(nn.Embedding(5, 6), network()), loader_of(torch.arange(24) % 5, torch.arange(24) % 4))
+        for (ids,) in loader_of(torch.arange(8) % 6):
+            model.eval()(ids)
+
+    fault = watch(train, raises=IndexError).fault
+    assert (fault.phase, fault.step, fault.samples) == ("eval", 3, [5])
+
+
+def test_a_bad_index_whose_error_is_put_in_other_words_keeps_its_explanation(watch):
+    class Explaining(nn.Embedding):
+        def forward(self, ids):
+            try:
+                return super().forward(ids)
+            except IndexError as error:
+                raise ValueError("please check the ids") from error
+
+    batches = loader_of(torch.arange(24) // 23 * 9, torch.arange(24) % 4)
+    fault = watch(lambda: fit(Explaining(5, 4), batches), raises=ValueError).fault
+    assert (fault.rule, fault.samples) == ("index-out-of-range", [23])
+
+
+def test_an_empty_sequence_that_a_model_refuses_is_named(watch):
+    class Strict(nn.Embedding):
+        def forward(self, given):
+            ids, mask = given
+            if not mask[:, 0].all():
+                raise ValueError("the first position is padding")
+            return super().forward(ids).transpose(1, 2)
+
+    def collate(rows):
+        ids = nn.utils.rnn.pad_sequence(rows, batch_first=True)
+        return (ids, ids != 0), ids % 4
+
+    rows = [torch.ones(0 if index == 13 else 2 + index % 3, dtype=torch.long) for index in range(24)]
+    watched = watch(lambda: fit(Strict(5, 4), DataLoader(rows, 8, collate_fn=collate)), raises=ValueError)
+    assert watched.fault.samples == [13]
+
+
+@pytest.mark.parametrize(("label", "advice"), [(-100, "masked_fill(~keep"), (4, "make transitions large enough")])
+def test_a_parameter_that_is_indexed_gets_no_advice_about_embeddings(watch, label, advice):
+    class Tagger(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.transitions = nn.Parameter(torch.rand(4, 4))
+
+        def forward(self, tags):
+            return self.transitions[tags]
+
+    tags = torch.arange(24) % 4
+    tags[13] = label
+    assert advice in watch(lambda: fit(Tagger(), loader_of(tags, tags * 0)), raises=IndexError).fault.fix
+
+
+def test_an_id_from_a_list_is_not_taken_for_the_freed_tensor_whose_place_it_has(watch):
+    class Prompted(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body, self.table = network(), nn.Embedding(5, 4)
+
+        def forward(self, x):
+            scores = [self.body(x).detach() for _ in range(256)]
+            del scores
+            return self.table(torch.cat([torch.tensor([9]) for _ in range(256)]))
+
+    assert "needs 10" in watch(lambda: fit(Prompted(), loader_of(*classification())), raises=IndexError).text

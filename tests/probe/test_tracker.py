@@ -83,6 +83,7 @@ LOOPS = {
     ),
     "accumulation": ("+a1 M:a1 B +a2 M:a2 B U", "train 1.1 a1, train 1.2 a2"),
     "a GAN": ("+a1 G D:a1 D B U D B U +a2 G D:a2 D B U D B U", "train 1.1 a1, train 1.2 a2"),
+    "a memory of the batch before": ("+a1 M:a1 B U +a2 M:a2 N:a1 B U", "train 1.1 a1, train 1.2 a2"),
     "a teacher": ("+a1 t:a1 M:a1 B U +a2 t:a2 M:a2 B U", "train 1.1 a1, train 1.2 a2"),
     "two loaders": ("+a1 +b1 M:a1 M:b1 B U +a2 +b2 M:a2 M:b2 B U", "train 1.1 a1+b1, train 1.2 a2+b2"),
     "a teacher on a second loader that starts again": (

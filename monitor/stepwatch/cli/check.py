@@ -141,10 +141,14 @@ def describe(result: CheckResult, words: list[str]) -> str:
         lines += [f"warning[{warning.rule}]: {warning.summary}", *_place_and_fix(warning), ""]
     lines += [*map(_coverage, result.datasets), *(f"note: {note}" for note in result.notes)]
     if not result.datasets:
-        lines.append(f"The script used no DataLoader, so only its first {result.batches:,} steps were checked.")
+        extent = f"only its first {result.batches:,} steps were" if result.batches else "no whole step was"
+        lines.append(f"The script used no DataLoader, and {extent} checked.")
     count, checked = len(result.defects), sum(dataset.checked + dataset.only_loaded for dataset in result.datasets)
     unexplained = ", but there is a fault in the data or the script; see above" if result.faults and not count else ""
-    lines.append(f"{count or 'No'} bad sample{'' if count == 1 else 's'} found{unexplained}.")
+    if result.datasets and not (count or unexplained or any(dataset.checked for dataset in result.datasets)):
+        lines.append("No sample was seen to reach the model, so this check cannot tell whether the data is good.")
+    else:
+        lines.append(f"{count or 'No'} bad sample{'' if count == 1 else 's'} found{unexplained}.")
     if count > _SHOWN and checked and count > _SHARE_OF_A_BUG * checked:
         lines.append(f"That is {percent(count / checked)} of the data, so look for a bug before you leave them out.")
     if result.exclude_file and count:

@@ -60,6 +60,10 @@ class Clues:
         return f"field {self.field_name}" if self.field_name else "the target"
 
     @property
+    def is_embedding(self) -> bool:
+        return self.violation.op.startswith("embedding")
+
+    @property
     def is_label(self) -> bool:
         named = bool(self.field_name and LABEL_NAME.search(self.field_name))
         return self.violation.for_classes or (not self.is_table and self.is_the_field and (named or bool(self.layer)))
@@ -196,7 +200,7 @@ def _too_long(clues: Clues) -> Verdict | None:
 
 
 def _padding(clues: Clues) -> Verdict | None:
-    if not clues.is_table:
+    if not clues.is_embedding:
         return _void(clues) if clues.is_the_field else None
     if max(clues.bad) >= 0:
         return None
@@ -216,6 +220,9 @@ def _table(clues: Clues) -> Verdict | None:
             "see that the output is no wider than the table; after a topk over several beams, use index % vocabulary",
         )
     needed, table = int(max(clues.bad)) + 1, clues.layer or "the table"
+    if not clues.is_embedding:
+        fix = f"correct the index, or make {table} large enough for it"
+        return Verdict(f"{table} has {clues.size} entries along that dimension", fix)
     return Verdict(
         f"{table} has {clues.size} rows, and this id needs {needed}",
         f"correct the id, or size the table for the largest one: nn.Embedding({needed}, width)\n"

@@ -166,10 +166,10 @@ def failing_alone(trial: Trial, batch: Batch) -> Blame:
     used = [field for field in trial.rerun.fields if field.batch is batch and field.tensor.dim()]
     with _arrangements(batch) as arrangements:
         for arrangement in arrangements:
-            experiment, count = _Experiment(trial, batch, arrangement), arrangement.count
+            experiment = _Experiment(trial, batch, arrangement)
             with contextlib.suppress(Inconclusive):
                 found = experiment.by_replacing([]) if all(map(arrangement.moves, used)) else []
-                if found and are_few(found, batch) and all(experiment.fails_with([at] * count) for at in found):
+                if found and are_few(found, batch) and all(experiment.fails_by_itself(at, found) for at in found):
                     return ownership_of(batch).blame(found, is_proved=arrangement.is_certain)
     return Blame()
 
@@ -327,6 +327,14 @@ class _Experiment:
             # The change broke the step in another way, which says nothing about the fault.
             raise Inconclusive
         return self._trial.fails(outcome)
+
+    def fails_by_itself(self, position: int, suspects: Collection[int]) -> bool:
+        """Copies of an empty sample make a batch of length 0, which fails in another way than a padded one."""
+        outcome = self._run([position] * self._count)
+        if type(outcome.error) in self._errors:
+            return self._trial.fails(outcome)
+        other = next((at for at in range(self._count) if at not in suspects), None)
+        return other is not None and not self.fails_with([other] * self._count)
 
     def _hurry(self) -> None:
         self._deadline = min(self._deadline, time.monotonic() + SEARCH_SECONDS)

@@ -157,7 +157,8 @@ class Tracer(Observed):
         name = op_name(op)
         if op.is_view or name in _UNINITIALISED:
             result = super().run(op, args, kwargs)
-            if name.startswith(("empty", "new_empty")):
+            if name.startswith(("empty", "new_empty", "lift_fresh")):
+                # Its memory may have been another tensor's.
                 self._traces.pop(_trace_key(result), None)
             return result
         given = [*args, *kwargs.values()]

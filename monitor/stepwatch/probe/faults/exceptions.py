@@ -95,6 +95,9 @@ class ExceptionDetector:
         if failure := self._known(error):
             failure.module, failure.violation = failure.module or self._module_in(error), violation or failure.violation
             return
+        if error.__cause__ and (cause := self._known(error.__cause__)):
+            # A library has put it in its own words.
+            violation = violation or cause.violation
         step = step or LiveStep(tape=tape)
         tracker.failed(step)
         step.unpin()

@@ -38,6 +38,7 @@ class Progress(Struct, Generic[B], eq=False, kw_only=True):
     is_an_aside: bool = False
     """It is an evaluation that runs while a training batch waits, whatever a framework has said."""
     has_begun_a_call: bool = False
+    began_in_eval_mode: bool = False
     called: dict[int, None] = {}
     """The ids of its models, in order."""
     first_called: int | None = None
@@ -167,12 +168,17 @@ class Tracker(Generic[B, S]):
     ) -> S:
         """A top-level call. `marked` are the batches that its inputs were made from."""
         step = self.current
+        if marked and step and step.built_graph and step.batches and not (step.backwards or step.guessed):
+            # A model's memory may hold tensors of the batches before this one.
+            own = step.batches[0]
+            marked = [batch for batch in marked if batch.source is not own.source or batch.serial >= own.serial]
         has_begun = step and (step.batches or step.called or step.backwards)
         trains_again = step and step.is_an_aside and not in_eval_mode and self._grad_enabled()
         if step is None or trains_again or (has_begun and self._ends_at_call(step, callee, marked, continues_a_graph)):
             self.close()
             step = self.open()
-        step.has_begun_a_call = True
+        if not step.has_begun_a_call:
+            step.has_begun_a_call, step.began_in_eval_mode = True, in_eval_mode
         self._bind(step, marked, in_eval_mode)
         return step
 
@@ -243,7 +249,8 @@ class Tracker(Generic[B, S]):
             return False
         if step.failed and not (source or step.failed_without_gradients) and self._began_like_the_last(step):
             return True
-        is_evaluation = step.failed_without_gradients and self.steps
+        has_switched = source and step.began_in_eval_mode and not (self.trained_last or step).began_in_eval_mode
+        is_evaluation = (step.failed_without_gradients and self.steps) or has_switched
         return step.in_training_mode or is_learning or (not (step.called or is_evaluation) and self._grad_enabled())
 
     def _began_like_the_last(self, step: S) -> bool:

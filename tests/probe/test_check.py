@@ -234,3 +234,32 @@ def test_a_value_in_most_validation_windows_is_unusual_and_another_scale_is_not(
     )
     done = workspace.stepwatch("check", "--json", "--yes", script)
     assert sorted(listed(json.loads(done.stdout)["outliers"])) == [("eval", sample, "outlier") for sample in unusual]
+
+
+@pytest.mark.parametrize(
+    ("loader", "after_the_step"),
+    [
+        ("4, drop_last=True", "schedule.step()"),
+        ("batch_sampler=[[0, 1, 2, 3], [4, 5, 6, 7]]", "assert len(x.unique()) == 4"),
+    ],
+    ids=["a batch more than the schedule has", "a batch without the sampler's pattern"],
+)
+def test_an_error_that_only_the_checks_own_batch_has_caused_is_no_fault(workspace, loader, after_the_step):
+    script = workspace.write(
+        "train.py",
+        f"""
+        import torch
+
+        rows, model = torch.arange(10.0)[:, None], torch.nn.Linear(1, 1)
+        rows[5] = torch.nan
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=2)
+        for x in torch.utils.data.DataLoader(rows, {loader}):
+            model(x).sum().backward()
+            optimizer.step()
+            {after_the_step}
+        """,
+    )
+    result = json.loads(workspace.stepwatch("check", "--json", "--yes", script).stdout)
+    assert (listed(result["defects"]), result["faults"]) == ([("train", 5, "nonfinite-input")], [])
+    assert "only the check has made" in "".join(result["notes"])

@@ -51,7 +51,9 @@ class Plan:
         self._is_as_drawn = all(map(self._is_wanted, self._keys))
         self.repeats = not self._is_as_drawn
         """Whether it has given, or will give, a sample that the script has had before."""
-        self._planned = deque(self._batches_of([[*map(self.reference.index_of, batch)] for batch in drawn]))
+        batches = [[*map(self.reference.index_of, batch)] for batch in drawn]
+        self._as_drawn = set() if self._size else {*map(tuple, batches)}
+        self._planned = deque(self._batches_of(batches))
         self._gives_all, self.done = False, self.size - self.missing()
         self._is_idle = not (self._planned or self._groups())
         self._asked: deque[list[int]] = deque()
@@ -135,8 +137,12 @@ class Plan:
         self.repeats |= len(kept) < size
         if not self._size and kept:
             # The script's own sampler may have grouped them by their shape.
-            return [*itertools.islice(itertools.cycle(kept), size)]
+            return [*itertools.islice(itertools.cycle(_with_neighbours(samples, kept)), size)]
         return self._filled(kept, size)
+
+    def is_rearranged(self, samples: list[int]) -> bool:
+        """Whether the script's own sampler, which may keep a pattern, has not made it. A test has its own control."""
+        return not (self._size or (*samples,) in self._as_drawn or (*samples,) in self._handed)
 
     def test_of(self, samples: list[int]) -> tuple[Group | None, bool]:
         """The group that this batch has put to the test, and whether it was only the control."""
@@ -189,6 +195,11 @@ class Plan:
     def _next_spare(self) -> int:
         self._spares.rotate(-1)
         return self._spares[-1]
+
+
+def _with_neighbours(samples: list[int], kept: list[int]) -> list[int]:
+    """One that is not kept is replaced by the one before it, which is the likeliest to be of its group."""
+    return [*itertools.accumulate(samples, lambda before, own: own if own in kept else before, initial=kept[0])][1:]
 
 
 def draw_all(iterator: Any, first: object, draw: Callable[[], object]) -> list[list[int]] | None:

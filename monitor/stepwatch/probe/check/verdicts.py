@@ -8,15 +8,16 @@ from collections.abc import Sequence
 
 from msgspec.structs import asdict
 
+from stepwatch.probe.capture import datasets
 from stepwatch.probe.capture.batches import Batch
 from stepwatch.probe.check.feeder import Feeder, Feeding
 from stepwatch.probe.check.findings import Wording, remark_of
 from stepwatch.probe.check.inspection import Inspection
-from stepwatch.probe.check.ledger import UNRESOLVED, Ledger, is_same_cause
+from stepwatch.probe.check.ledger import EVALUATED, TRAINED, UNRESOLVED, Ledger, is_same_cause
 from stepwatch.probe.check.plans import Plan
 from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.step.live_step import LiveStep
-from stepwatch.rules.faults import nonfinite_forward
+from stepwatch.rules.faults import crash, nonfinite_forward
 from stepwatch.schema.checks import BadSample, Remark
 from stepwatch.schema.records import Incident, Phase
 
@@ -75,7 +76,11 @@ class Verdicts:
             is_explained = any(look(batch, each.coverage, phase, ignore, each.plan) for batch, each in feedings)
         self.was_cut_short = is_explained
         for batch, feeding in feedings:
-            if feeding.plan:
+            if feeding.plan and not is_explained and finding.rule is crash.RULE and _is_our_doing(step, batch, feeding):
+                self._ledger.note(f"the script failed on a batch that only the check has made: {why.summary}")
+                feeding.coverage.raise_to(TRAINED if step.backwards else UNRESOLVED, _untried(batch, feeding))
+                self.was_cut_short = True
+            elif feeding.plan:
                 feeding.coverage.note_batch(phase)
                 samples = batch.indices() or []
                 may_search = len(feedings) == 1 and not finding.blame.is_sound
@@ -147,3 +152,13 @@ class Verdicts:
             for sample in coverage.suspect(suspects, group.fault if group else why, group):
                 self._ledger.add_defect(self._wording.of_sample(why, coverage, plan.loading.dataset, sample, phase))
                 self._ledger.explain_fault(group.fault if group else why)
+
+
+def _is_our_doing(step: LiveStep, batch: Batch, feeding: Feeding) -> bool:
+    """A schedule may end with the loader's last batch, and a loss may count on a sampler's pattern."""
+    is_one_too_many = step.backwards > 0 and feeding.given > (datasets.length(feeding.loader) or math.inf)
+    return is_one_too_many or bool(feeding.plan and feeding.plan.is_rearranged(batch.indices() or []))
+
+
+def _untried(batch: Batch, feeding: Feeding) -> list[int]:
+    return [sample for sample in batch.indices() or () if feeding.coverage.states[sample] < EVALUATED]

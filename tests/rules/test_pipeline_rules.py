@@ -214,6 +214,25 @@ def copies(training, evaluation, rows=None, batch_size=8):
     train(loader_of(x[training], y[training], batch_size=batch_size, shuffle=True), held, epochs=1)
 
 
+class Rows(data.Dataset):
+    def __init__(self, x, y, count, gives_the_index):
+        self.x, self.y, self.count, self.gives_the_index = x, y, count, gives_the_index
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, index):
+        return (self.x[index], self.y[index], index)[: 2 + self.gives_the_index]
+
+
+def own_datasets(offset, gives_the_index=False):
+    x, y = classification(200)
+    training = DataLoader(Rows(x, y, 160, gives_the_index), 8, shuffle=True)
+    val_loader = DataLoader(Rows(x[offset:], y[offset:], 40, gives_the_index), 8)
+    model = fit(network(), (batch[:2] for batch in training))
+    evaluate(model, (batch[:2] for batch in val_loader))
+
+
 def categories():
     x = torch.randint(2, (300, 6)).float()
     copies(torch.arange(240), torch.arange(240, 300), (x, x[:, :2].sum(1).long()))
@@ -444,6 +463,8 @@ MISTAKES = {
         lambda: two_parts(lambda body, x: torch.tensor(body(x).tolist())),
     ),
     "shifted twice, sequence first": ("labels-misaligned", "twice", "cross_entropy", lambda: sequence_first(2)),
+    "copies in datasets that give the index": (LEAK, "^20 of 40", "val_loader", lambda: own_datasets(140, True)),
+    "a validation dataset with no offset": (LEAK, "^40 of 40", "val_loader", lambda: own_datasets(0)),
     "subsets that overlap": (LEAK, "^20 of 70", "Subset(", lambda: split(range(150), range(130, 200))),
     "samplers that overlap": (LEAK, "^10 of 60", "DataLoader(", lambda: split_by_samplers(140)),
     "training on everything": (LEAK, "^40 of 40", "val_loader =", whole_dataset_and_its_validation_part),
@@ -598,6 +619,13 @@ def test_the_code_that_seeds_a_generator_works_as_pasted(watch, name):
     code, names = watch(MISTAKES[name][-1]).incidents[0].fix.splitlines()[1:-1], dict(globals())
     exec(textwrap.dedent("\n".join(code)), names)
     assert watch(lambda: augmented(draw, worker_init_fn=names["seed_worker"])).incidents == []
+
+
+def test_a_loader_whose_own_generator_is_seeded_again_is_told_to_seed_that(watch):
+    generator = torch.Generator()
+    loader = DataLoader(table(), 8, shuffle=True, generator=generator)
+    (warning,) = watch(lambda: train(loader, before_epoch=lambda epoch: generator.manual_seed(0))).incidents
+    assert "torch.Generator().manual_seed(seed + epoch)" in warning.fix
 
 
 def test_a_copied_generator_is_found_in_workers_that_are_spawned_as_on_windows(workspace):

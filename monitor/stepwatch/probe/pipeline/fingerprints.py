@@ -82,12 +82,20 @@ def _tables(batch: Batch) -> list[Table] | None:
         if shape and shape.numel() and not (len(shape) == 1 and _IDENTIFIER.search(name)):
             if (table := _table(batch, position, shape)) is None:
                 return None
-            tables.append(table)
+            if table.shape[1] > 1 or table.dtype != np.int64 or not _holds_the_indices(table, batch):
+                tables.append(table)
     for path, texts in trees.leaves(batch.skeleton):
         is_text = isinstance(texts, list | tuple) and texts and all(type(text) is str for text in texts)
         if is_text and len(tables) < MOST_FIELDS and not (tables and _IDENTIFIER.search(trees.path_name(path))):
             tables.append(np.array([[zlib.crc32(text.encode(errors="replace"))] for text in texts]))
     return tables
+
+
+def _holds_the_indices(column: Table, batch: Batch) -> bool:
+    """As from a dataset that returns `x, y, index`."""
+    return (
+        len(batch.names) > 1 and len(column) > 1 and column[:, 0].tolist() in (batch.loader_indices(), batch.indices())
+    )
 
 
 def _table(batch: Batch, position: int, shape: torch.Size) -> Table | None:

@@ -54,6 +54,7 @@ class Setup:
             is_stream=is_stream,
             workers=loader.num_workers,
             batches=None if is_stream else datasets.length(loader),
+            has_own_generator=getattr(sampler, "generator", None) is not None,
         )
 
     @property

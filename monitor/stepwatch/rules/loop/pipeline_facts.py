@@ -22,6 +22,7 @@ class Loader:
     is_stream: bool
     workers: int
     batches: int | None
+    has_own_generator: bool = False
 
 
 @dataclass(frozen=True)

@@ -47,6 +47,8 @@ _SET_EPOCH = """tell the sampler the epoch, before each pass over the loader:
     loader.sampler.set_epoch(epoch)"""
 _SEED_ONCE = """set the seed once, before the loop over the epochs, or make it depend on the epoch:
     torch.manual_seed(seed + epoch)"""
+_SEED_THE_LOADER = """make the loader's generator once, before the loop over the epochs, or seed it by the epoch:
+    generator = torch.Generator().manual_seed(seed + epoch)"""
 _SEED_OWN = """seed it in each worker from torch.initial_seed(), which differs for each worker and epoch:
     def seed_worker(worker_id):
         dataset = torch.utils.data.get_worker_info().dataset
@@ -90,7 +92,7 @@ class RepeatedData:
             now, before = ("second", "first") if epochs.number == 2 else ("third", "second")
             yield LoopWarning(
                 f"the {now} epoch has the same order as the {before}: {loader.sampler} shuffles, but {why}",
-                _SET_EPOCH if loader.has_set_epoch else _SEED_ONCE,
+                _SET_EPOCH if loader.has_set_epoch else _SEED_THE_LOADER if loader.has_own_generator else _SEED_ONCE,
                 site=loader.site,
                 evidence=[f"the first {count} indices of both epochs are equal"],
                 cause="order",

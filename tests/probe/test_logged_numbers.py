@@ -415,3 +415,26 @@ def test_weights_that_a_module_holds_as_plain_tensors_have_a_gradient_norm(watch
 
     watched = watch(train)
     assert [step.gradient_norm for step in watched.steps()] == pytest.approx(watched.result)
+
+
+@pytest.mark.parametrize("validation", ["shared", "a sum of its own", "without the penalty"])
+@pytest.mark.parametrize("criterion", [F.cross_entropy, nn.CrossEntropyLoss()])
+def test_a_term_beside_a_hand_written_one_is_not_given_as_the_validation_loss(watch, criterion, validation):
+    def loss_of(output, y):
+        loss = criterion(output, y)
+        return loss + output.pow(2).mean()
+
+    def train():
+        model = fit(network(), loader_of(*classification(8)), loss_of)
+        with torch.no_grad():
+            x, y = next(iter(loader_of(*classification(8))))
+            if validation == "shared":
+                loss_of(model(x), y)
+            elif validation == "a sum of its own":
+                criterion(output := model(x), y) + output.pow(2).mean()
+            else:
+                return pytest.approx(criterion(model(x), y).item())
+        return None
+
+    watched = watch(train)
+    assert [step.loss for step in watched.steps("eval")] == [watched.result]

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import itertools
+import re
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,11 +16,15 @@ from stepwatch.probe.capture.tape import Call, Tape
 from stepwatch.probe.core.steps import Steps
 from stepwatch.probe.guards.catalogue import ELEMENTWISE_LOSSES
 from stepwatch.probe.guards.kernels import KERNELS
+from stepwatch.probe.runtime import sites
+from stepwatch.probe.runtime.sites import Site
 from stepwatch.probe.step.live_step import LiveStep
 
 NONE, MEAN = 0, 1
 """Reductions, as a kernel is given them."""
 _SCALINGS = {"mul", "rmul", "div", "truediv", "itruediv", "mean"}
+_SUMS = {"add", "add_", "sub", "sub_", "__radd__", "__rsub__"}
+_ADDS_TO_A_CALL = re.compile(r"\) *[-+] *[\w(.]")
 _SEARCHED_CALLERS = 10
 _CROSS_ENTROPY = torch.nn.functional.cross_entropy.__code__
 
@@ -52,6 +57,13 @@ class EvaluationLosses:
         calls = trained.tape.calls if (trained := self._tracker.trained_last) else ()
         return sum(call.grad_enabled and is_a_loss_module(call.callee()) for call in calls) > 1
 
+    def is_one_term(self, locate: Callable[[], Site | None]) -> bool:
+        """Where the training's loss is a sum, a validation that shares its code, or adds on this line, has one too."""
+        whole = _loss_call(trained.tape)[0] if (trained := self._tracker.trained_last) else None
+        if not (trained and whole and whole.name in _SUMS and (site := locate())):
+            return False
+        return any(call.site == site for call in trained.tape.calls) or bool(_ADDS_TO_A_CALL.search(site.text))
+
     def is_on_another_scale(self, module: object) -> bool:
         """It adds up, and the training divides its result, as by the batch's size. The evaluation may do so too."""
         if (trained := self._tracker.trained_last) is None or getattr(module, "reduction", None) != "sum":
@@ -68,7 +80,7 @@ class EvaluationLosses:
 
     def saw_class_loss(self, step: LiveStep, args: Sequence[Any], loss: Tensor, total_weight: Tensor) -> None:
         reduction, trained = args[3], self._tracker.trained_last
-        if reduction == NONE:
+        if reduction == NONE or self.is_one_term(sites.here):
             step.note_computed_loss(None)
             return
         loss = loss.detach().clone()

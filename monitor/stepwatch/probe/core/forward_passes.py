@@ -104,7 +104,8 @@ class ForwardPasses:
         if may_be_the_loss and results[0].dim() == 0 and is_a_loss_module(callee):
             if not step.losses:
                 step.note_loss(self._readings.scalar(results[0]), call=call)
-                if self._losses.in_evaluation.is_on_another_scale(callee):
+                evaluation = self._losses.in_evaluation
+                if evaluation.is_on_another_scale(callee) or evaluation.is_one_term(lambda: call.site):
                     step.note_loss_is_not_the_scripts()
             elif self._losses.in_evaluation.trains_on_several_modules:
                 step.note_loss_is_not_the_scripts()

@@ -1,5 +1,6 @@
 """A sample whose loading or collating raises: under `recover`, and in a thread that fetches ahead."""
 
+import gc
 import queue
 import threading
 
@@ -124,3 +125,15 @@ def test_an_error_that_ends_a_prefetching_thread_is_reported_with_its_batch(watc
     assert (watched.fault.samples, watched.fault.source) == ([], 'raise OSError("cut short")')
     assert "ended the thread that fetches" in watched.text
     assert "a batch of samples 24, 25, 26, 27, 28, 29, 30, 31" in watched.text
+
+
+def test_a_bad_sample_stays_out_of_a_dataset_that_each_epoch_builds_anew(watch, request):
+    gc.disable()
+    request.addfinalizer(gc.enable)
+
+    def epochs():
+        optimizer = torch.optim.SGD((model := network()).parameters(), 0.1)
+        for _ in range(3):
+            fit(model, DataLoader(Files([44]), 8, num_workers=1), lambda out, y: out.mean(), optimizer=optimizer)
+
+    assert len(watch(epochs, on_fault="recover").fault.actions) == 1

@@ -163,6 +163,9 @@ def _go_on(
         raise consumer.policy.take_interruption() from error
     if made is None:
         _note_failure(threads, probe, error, iterator, site)
+    else:
+        # A worker's error is in a cycle with its frames, which would keep the iterator and the dataset alive.
+        error.__traceback__ = None
     return made if isinstance(made, tuple) else None
 
 

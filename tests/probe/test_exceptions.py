@@ -494,7 +494,7 @@ def test_an_empty_sequence_that_a_model_refuses_is_named(watch):
         ids = nn.utils.rnn.pad_sequence(rows, batch_first=True)
         return (ids, ids != 0), ids % 4
 
-    rows = [torch.ones(0 if index == 13 else 2 + index % 3, dtype=torch.long) for index in range(24)]
+    rows = [torch.randint(1, 5, (0 if index == 13 else 2 + index % 3,)) for index in range(24)]
     watched = watch(lambda: fit(Strict(5, 4), DataLoader(rows, 8, collate_fn=collate)), raises=ValueError)
     assert watched.fault.samples == [13]
 

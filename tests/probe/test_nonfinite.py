@@ -659,3 +659,32 @@ def test_an_infinite_input_that_was_made_the_largest_number_is_mentioned(watch):
     x[29, 2] = torch.inf
     watched = watch(lambda: fit(nn.Sequential(Cleaning(), nn.Linear(6, 4)), loader_of(x, y)))
     assert watched.fault.samples == [29] and "batch field 0 holds" in watched.text
+
+
+def test_a_bad_sample_is_named_although_sam_has_moved_the_weights_by_its_gradients(watch):
+    def train():
+        model, (x, y) = network(), classification()
+        x[45, 1], optimizer = torch.nan, torch.optim.SGD(model.parameters(), 0.1)
+        for inputs, labels in loader_of(x, y):
+            F.cross_entropy(model(inputs), labels).backward()
+            moves = [0.05 * parameter.grad for parameter in model.parameters()]
+            torch._foreach_add_([parameter.data for parameter in model.parameters()], moves)
+            optimizer.zero_grad()
+            F.cross_entropy(model(inputs), labels).backward()
+            torch._foreach_sub_([parameter.data for parameter in model.parameters()], moves)
+            optimizer.step()
+            optimizer.zero_grad()
+
+    fault = watch(train).fault
+    assert (fault.rule, fault.samples) == ("nonfinite-input", [45])
+
+
+def test_a_padding_mask_that_hides_a_whole_row_gets_a_word_on_its_meaning(watch):
+    class Attending(nn.MultiheadAttention):
+        def forward(self, x):
+            return super().forward(x, x, x, key_padding_mask=x[..., 0] != 0)[0].mean(1)
+
+    x = torch.rand(8, 3, 4)
+    x[1:, 2] = 0
+    fault = watch(lambda: fit(Attending(4, 1, batch_first=True), loader_of(x, torch.arange(8) % 4))).fault
+    assert "hide what is True" in fault.fix

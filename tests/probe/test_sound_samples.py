@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, Dataset
 
-from support.watching import fit, network
+from support.watching import fit, loader_of, network
 
 
 class Cropped(Dataset):
@@ -85,3 +85,13 @@ def test_a_sentinel_that_few_crops_show_is_still_bad(watch):
     dataset = Series(lambda index: 0)
     watch(lambda: fit(network(), DataLoader(dataset, 8), lambda o, y: F.mse_loss(o, y.log()), 2), on_fault="recover")
     assert dataset.loads.count(21) == 1
+
+
+@pytest.mark.parametrize(
+    "loss_of", [lambda out, y: F.mse_loss(out.log(), y), F.binary_cross_entropy], ids=["log", "no sigmoid"]
+)
+def test_a_sample_for_which_an_untrained_models_output_is_negative_is_sound(watch, loss_of):
+    x, model = torch.linspace(0, 1, 8)[:, None], nn.Linear(1, 1)
+    nn.init.constant_(model.weight, 0.9), nn.init.constant_(model.bias, -0.1)
+    batches, error = loader_of(x, torch.ones(8, 1)), RuntimeError if loss_of is F.binary_cross_entropy else None
+    assert "it depends on the weights" in watch(lambda: fit(model, batches, loss_of), raises=error).text

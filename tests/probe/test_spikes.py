@@ -45,7 +45,7 @@ def test_repeats_are_one_incident_and_the_samples_of_a_batch_are_ranked(watch):
     y[645] = -30_000
     (spike,) = spikes(watch(lambda: regress(regressor(), loader_of(x, y))))
     assert (spike.samples, spike.occurrences) == ([645, 643, 1100], 2)
-    assert "their shares of the excess loss, largest cause first: 90%, 10%" in spike.evidence
+    assert "their shares of the excess loss, in that order: 90%, 10%" in spike.evidence
 
 
 def test_a_spike_that_shows_only_in_the_gradient(watch):

@@ -24,6 +24,7 @@ _ONE_VISIBLE_FIX = (
     "leave each row one visible position, or mask with a finite value:\n"
     "  scores.masked_fill(mask, torch.finfo(scores.dtype).min)"
 )
+_TRUE_HIDES = "torch's padding masks hide what is True, so pass ids == pad_id, or attention_mask == 0; if you do:"
 _MASKED_TOO_LATE = "a mask applied afterwards does not help, because 0 times inf is NaN"
 
 
@@ -139,7 +140,9 @@ def _of_whole_tensors(op: str, tensors: list[Tensor], origin: Origin) -> Cause |
         return None
     first, results = tensors[0], math.prod(len(axis) for axis in origin.along_axes)
     if op in ("softmax", "log_softmax", "attention") and any(bool(t.isneginf().any()) for t in tensors):
-        return Cause(f"{op} of a row that is all -inf is NaN: every position in it is masked", _ONE_VISIBLE_FIX)
+        may_be_inverted = origin.place.site and "padding_mask" in origin.place.site.text
+        fix = f"{_TRUE_HIDES}\n{_ONE_VISIBLE_FIX}" if may_be_inverted else _ONE_VISIBLE_FIX
+        return Cause(f"{op} of a row that is all -inf is NaN: every position in it is masked", fix)
     if op in ("std", "var", "std_mean", "var_mean") and first.numel() <= results:
         return Cause(
             f"{op} of {'a single element' if first.numel() else 'no elements'} is NaN, whatever epsilon comes after",

@@ -19,6 +19,7 @@ from stepwatch.probe.diagnosis.ownership import Blame, ownership_of
 from stepwatch.probe.diagnosis.reload_samples import comparable, lists_of
 from stepwatch.probe.diagnosis.rerun import Field, Goal, Observed, Rerun, Substitute
 from stepwatch.probe.diagnosis.scene import Scene
+from stepwatch.probe.diagnosis.soundness import clear_sound_samples
 from stepwatch.probe.diagnosis.tracer import Tracer
 from stepwatch.probe.diagnosis.wrong_bounds import verdict_on_sample_indices, verdict_on_the_bound
 from stepwatch.probe.guards.checks import Rejected
@@ -91,6 +92,8 @@ def diagnose(scene: Scene, goal: Goal, violation: Violation, finding: Finding) -
         )
     if not violation.is_index:
         finding.fix = _probability_fix(violation)
+        if is_predicted and finding.trial and scene.step.batches:
+            clear_sound_samples(finding, finding.trial)
     elif violation.is_range:
         is_of_the_labels = violation.for_classes or bool(batch and batch.holds_labels(finding.field_name))
         earlier = scene.usual().labels if is_of_the_labels else Span()

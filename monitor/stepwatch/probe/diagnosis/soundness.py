@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor
@@ -36,9 +37,9 @@ LOADS, SECONDS = 16, 2
 class _WithOtherWeights(Observed):
     """Each op is given a copy, so the weights stay as they are."""
 
-    def __init__(self, scene: Scene, frequency: float) -> None:
+    def __init__(self, scene: Scene, change: Callable[[Tensor], Tensor]) -> None:
         super().__init__(scene)
-        self._frequency = frequency
+        self._change = change
         self._weights = {key_of(weight) for weight in scene.models.trainable([])} - {None}
 
     def run(self, op: torch_compat.Operator, args: list[Any], kwargs: dict[str, Any]) -> Any:
@@ -50,8 +51,25 @@ class _WithOtherWeights(Observed):
             return [*map(self._shrunk, value)]
         if not (isinstance(value, Tensor) and value.is_floating_point() and key_of(value) in self._weights):
             return value
-        # Unevenly, since a normalisation undoes a common factor, and by value, so that all its views agree.
-        return value.clamp(-1, 1).mul_(self._frequency).sin_().div_(4).add_(0.5).mul_(value)
+        return self._change(value)
+
+
+def _unevenly_smaller(frequency: float, weight: Tensor) -> Tensor:
+    """A normalisation would undo a common factor. It goes by value, so that all views of a weight agree."""
+    return weight.clamp(-1, 1).mul_(frequency).sin_().div_(4).add_(0.5).mul_(weight)
+
+
+def _for_a_positive_output(weight: Tensor) -> Tensor:
+    """The output is then about the last bias, which a `log` or a cross-entropy can take."""
+    return weight.abs().clamp_(0.1, 0.9) if weight.dim() < 2 else weight / 100
+
+
+# Several, since other weights may take another sample over the same edge.
+_CHANGES: tuple[Callable[[Tensor], Tensor], ...] = (
+    functools.partial(_unevenly_smaller, 1000),
+    functools.partial(_unevenly_smaller, 700),
+    _for_a_positive_output,
+)
 
 
 def clear_sound_samples(finding: Finding, trial: Trial) -> None:
@@ -62,9 +80,7 @@ def clear_sound_samples(finding: Finding, trial: Trial) -> None:
     if _passes_when_loaded_again(trial, batch, blame):
         why = "loaded again, the sample nearly always passes: the dataset made this one at random, as with a crop"
     elif _passes_with_other_weights(trial):
-        why = (
-            "it depends on the weights: with smaller ones the sample passes, and none of its values is unusually large"
-        )
+        why = "it depends on the weights: with others the sample passes, and none of its values is unusually large"
     elif passes_in_pairs(trial, batch, blame.positions):
         why = "the step works if the batch holds such a sample twice: no other one here is like it"
     else:
@@ -115,8 +131,7 @@ def _with_new_draws(batch: Batch, blame: Blame) -> Iterator[Fields]:
 
 
 def _passes_with_other_weights(trial: Trial) -> bool:
-    # Twice, since other weights may take another sample over the same edge.
-    outcomes = (trial.rerun.run(_WithOtherWeights(trial.rerun.scene, frequency)) for frequency in (1000, 700))
+    outcomes = (trial.rerun.run(_WithOtherWeights(trial.rerun.scene, change)) for change in _CHANGES)
     return any(outcome.error is None and not trial.fails(outcome) for outcome in outcomes)
 
 

@@ -157,7 +157,7 @@ class Experiments:
                 excess = [max(alone[at][index] - rest[index], 0) for at in positions]
                 if 0 < sum(excess) < math.inf:
                     shares = ", ".join(percent(each / sum(excess)) for each in excess)
-                    finding.evidence.append(f"their shares of the excess {what}, largest cause first: {shares}")
+                    finding.evidence.append(f"their shares of the excess {what}, in that order: {shares}")
         return True
 
     def _height(self, outcome: Outcome) -> Height:

@@ -174,6 +174,9 @@ class NonfiniteDetector:
             elif found.bad_gradients:
                 # The update may come at any moment, and would destroy the evidence. The script may also leave it out.
                 found.copy_weights(self._policy.settings.batch_memory_mb * 1e6)
+        elif suspect is found and found.bad_gradients and self._context.tracker.backwards_before > 1:
+            # SAM moves the weights by these gradients before its second pass.
+            found.copy_weights(self._policy.settings.batch_memory_mb * 1e6)
 
     def _examine_evaluation(self, check: Check) -> None:
         self.confirm_if_harmful()

@@ -159,6 +159,10 @@ def _explain_update(finding: Finding, scan: _Scan, parameter: Tensor) -> None:
         finding.evidence.append("the gradients were finite after backward, and are not now")
         finding.fix = "look at what changes the gradients before the update, such as a division by their norm"
         return
+    if not all(loss.finite for loss in scan.step.losses):
+        finding.evidence.append("this step's loss was not finite, and its gradients have reached the weights")
+        finding.fix = "where your own code moves the weights, as SAM does, first test loss.isfinite()"
+        return
     finding.evidence.append("the loss and the gradients were finite, so the update did it")
     rate, epsilon = scan.step.learning_rate, scan.optimizer.param_groups[0].get("eps") if scan.optimizer else None
     if isinstance(rate, float) and not math.isfinite(rate):

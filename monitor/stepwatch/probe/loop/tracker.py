@@ -85,7 +85,7 @@ class Tracker(Generic[B, S]):
         self._epoch_pass: Pass[B] | None = None
         self._updated_batch: B | None = None
         self._updates = 0
-        self._backwards_before = 0
+        self.backwards_before = 0
         """Of the latest training step that has ended."""
 
     def open(self) -> S:
@@ -102,7 +102,7 @@ class Tracker(Generic[B, S]):
             source = step.batches[0].source if step.batches else None
             counts = bool(source and source.feed.training_passes) or self.told_phase == "train"
             self._settle(step, "train" if self.looks_like_training(step) else "eval", counts)
-        self._backwards_before = step.backwards or self._backwards_before
+        self.backwards_before = step.backwards or self.backwards_before
         self._listener.step_ended(step)
 
     def resume(self, steps: int, updates: int | None = None) -> None:
@@ -281,7 +281,7 @@ class Tracker(Generic[B, S]):
             source = step.batches[0].source
             return not step.built_graph or source is None or not source.in_progress or source in self._queue.fresh
         # The script has kept the loader's batches, as `list` and `cycle` do, and none of them is fetched again.
-        is_kept = (source := step.batches[0].source) and source.is_exhausted and self._backwards_before <= 1
+        is_kept = (source := step.batches[0].source) and source.is_exhausted and self.backwards_before <= 1
         if is_kept and again and step.backwards and self._grad_enabled():
             return True
         finished = (step.backwards and not step.updated) or not step.built_graph

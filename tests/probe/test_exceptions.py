@@ -499,7 +499,7 @@ def test_an_empty_sequence_that_a_model_refuses_is_named(watch):
     assert watched.fault.samples == [13]
 
 
-@pytest.mark.parametrize(("label", "advice"), [(-100, "masked_fill(~keep"), (4, "make transitions large enough")])
+@pytest.mark.parametrize(("label", "advice"), [(-100, "masked_fill(~keep"), (4, "transitions needs 5 entries")])
 def test_a_parameter_that_is_indexed_gets_no_advice_about_embeddings(watch, label, advice):
     class Tagger(nn.Module):
         def __init__(self):

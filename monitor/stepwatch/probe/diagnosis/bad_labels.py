@@ -221,7 +221,7 @@ def _table(clues: Clues) -> Verdict | None:
         )
     needed, table = int(max(clues.bad)) + 1, clues.layer or "the table"
     if not clues.is_embedding:
-        fix = f"correct the index, or make {table} large enough for it"
+        fix = f"correct the index, or size the table for the largest one: {table} needs {needed} entries"
         return Verdict(f"{table} has {clues.size} entries along that dimension", fix)
     return Verdict(
         f"{table} has {clues.size} rows, and this id needs {needed}",

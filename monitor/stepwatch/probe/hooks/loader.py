@@ -165,7 +165,7 @@ def _go_on(
         _note_failure(threads, probe, error, iterator, site)
     else:
         # A worker's error is in a cycle with its frames, which would keep the iterator and the dataset alive.
-        error.__traceback__ = None
+        error.with_traceback(None)
     return made if isinstance(made, tuple) else None
 
 

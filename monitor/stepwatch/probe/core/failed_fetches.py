@@ -20,6 +20,7 @@ from stepwatch.probe.core.shared import Shared
 from stepwatch.probe.diagnosis import reachable
 from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.diagnosis.ownership import Blame
+from stepwatch.probe.diagnosis.stand_ins import Abort
 from stepwatch.probe.diagnosis.unloadable import finding_of, unloadable
 from stepwatch.probe.faults.recovery import LEAST_BAD_SAMPLES, MOST_BAD_SHARE
 from stepwatch.probe.output.incidents import Report
@@ -114,6 +115,6 @@ def _as_in_a_worker(loading: Loading) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if loading.workers:
             stack.enter_context(randomness.preserved())
-            with contextlib.suppress(reachable.Abort):
+            with contextlib.suppress(Abort):
                 stack.enter_context(reachable.preserved([loading.dataset], with_datasets=True))
         yield

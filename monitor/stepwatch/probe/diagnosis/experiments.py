@@ -17,9 +17,9 @@ from stepwatch.probe.capture.batches import Batch
 from stepwatch.probe.diagnosis.collation import axis_of, is_even, measure
 from stepwatch.probe.diagnosis.concatenated import owners_when_joined
 from stepwatch.probe.diagnosis.ownership import Blame, Ownership, can_collate_again, ownership_of
-from stepwatch.probe.diagnosis.reachable import Abort
 from stepwatch.probe.diagnosis.reload_samples import Collate, Collated, Path, collating, fields_of, lists_of, load_all
 from stepwatch.probe.diagnosis.rerun import Field, Observed, Outcome, Rerun, Substitute, WithLists
+from stepwatch.probe.diagnosis.stand_ins import Abort
 from stepwatch.probe.runtime import trees
 from stepwatch.probe.stats.transfers import has_nonfinite
 from stepwatch.schema.records import Defect

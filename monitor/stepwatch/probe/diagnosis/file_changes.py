@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from stepwatch.probe.diagnosis.reachable import Abort, Unwritable
+from stepwatch.probe.diagnosis.stand_ins import Abort, Unwritable
 from stepwatch.probe.diagnosis.swapping import Replacement, swapped_here
 from stepwatch.probe.runtime.patches import Function
 

@@ -18,8 +18,8 @@ from stepwatch.probe.diagnosis import reachable
 from stepwatch.probe.diagnosis.file_changes import without_saving
 from stepwatch.probe.diagnosis.forward_hooks import is_called_again
 from stepwatch.probe.diagnosis.muting import muted
-from stepwatch.probe.diagnosis.reachable import Abort
 from stepwatch.probe.diagnosis.scene import Scene
+from stepwatch.probe.diagnosis.stand_ins import Abort
 from stepwatch.probe.diagnosis.swapping import swapped
 from stepwatch.probe.guards import catalogue
 from stepwatch.probe.guards.checks import rejection_of

@@ -18,11 +18,11 @@ from stepwatch.probe.diagnosis.experiments import Trial, are_few, guilty, holder
 from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.diagnosis.manual_indexing import picked_samples
 from stepwatch.probe.diagnosis.ownership import Blame, ownership_of
-from stepwatch.probe.diagnosis.reachable import Abort
 from stepwatch.probe.diagnosis.reload_samples import filled_up
 from stepwatch.probe.diagnosis.rerun import Field, Goal, Outcome, Rerun, Substitute, in_place_of
 from stepwatch.probe.diagnosis.scene import Scene
 from stepwatch.probe.diagnosis.soundness import clear_sound_samples
+from stepwatch.probe.diagnosis.stand_ins import Abort
 from stepwatch.probe.diagnosis.tracer import Origin, Tracer
 from stepwatch.probe.guards.checks import Rejected
 from stepwatch.probe.runtime.sites import Site

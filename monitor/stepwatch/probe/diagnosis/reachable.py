@@ -7,10 +7,8 @@ What cannot be put back, such as an iterator, a log file or a cache, is replaced
 from __future__ import annotations
 
 import contextlib
-import copy
 import functools
 import io
-import itertools
 import logging
 import operator
 import random
@@ -19,13 +17,14 @@ import threading
 import types
 from collections import ChainMap, OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
+from stepwatch.probe.diagnosis.stand_ins import Abort, Sink, Unwritable, copy_of_iterator
 from stepwatch.probe.runtime import sites, torch_compat
 
 MOST_OBJECTS = 500_000
@@ -39,57 +38,6 @@ _MOST_SHARED_VALUES = 4
 _CACHED = type(functools.cache(int))
 _MISSING = object()
 _NO_ATTRIBUTES: dict[str, Any] = {}
-
-
-class Abort(Exception):
-    """The user's code cannot be run again here. The message says why."""
-
-
-class _Spent:
-    """Stands for an iterator that cannot be copied."""
-
-    def __iter__(self) -> _Spent:
-        return self
-
-    def __next__(self) -> Any:
-        raise Abort("it draws from an iterator, which could not be wound back")
-
-
-class _Sink(io.RawIOBase):
-    """Stands for a file that is open for writing."""
-
-    def writable(self) -> bool:
-        return True
-
-    def write(self, data: Any) -> int:
-        return len(data)
-
-
-class Unwritable:
-    """Stands for a file that is open for both. What is written to that may be read back, so it cannot be discarded."""
-
-    def __init__(self, file: Any) -> None:
-        self._file = file
-
-    def write(self, *_: object) -> NoReturn:
-        raise Abort("it changes files")
-
-    writelines = truncate = write
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._file, name)
-
-    def __iter__(self) -> Any:
-        return self
-
-    def __next__(self) -> Any:
-        return next(self._file)
-
-    def __enter__(self) -> Unwritable:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._file.close()
 
 
 @contextlib.contextmanager
@@ -297,7 +245,7 @@ class _Walk:
             return view
         if issubclass(kind, io.IOBase) and not value.closed and value.writable():
             if not value.readable():
-                return _Sink()
+                return Sink()
             if type(getattr(value, "buffer", value)) in (io.FileIO, io.BufferedRandom):
                 with contextlib.suppress(OSError):
                     self._on_exit(_seek, value, value.tell())
@@ -305,7 +253,7 @@ class _Walk:
         if kind.__module__ == "_csv" and hasattr(kind, "writerow"):
             return types.SimpleNamespace(writerow=id, writerows=id)
         if kind.__module__ in ("builtins", "itertools") and hasattr(kind, "__next__"):
-            return _copy_of_iterator(value)
+            return copy_of_iterator(value)
         if kind is _CACHED and self._with_datasets and self._is_spared(value):
             self._follow([value.__wrapped__])
             return functools.lru_cache(**value.cache_parameters())(value.__wrapped__)
@@ -316,15 +264,6 @@ class _Walk:
         """An unused one is copied into each new worker. One with a few much-used values holds tables, not samples."""
         info = cached.cache_info()
         return not info.misses or (self._spares_caches and not info.misses <= min(info.hits, _MOST_SHARED_VALUES))
-
-
-def _copy_of_iterator(iterator: Any) -> object:
-    if isinstance(iterator, itertools.count):
-        # Its text is all that it tells without moving, in every version of Python.
-        numbers = repr(iterator).partition("(")[2].rstrip(")").split(",")
-        with contextlib.suppress(ValueError):
-            return itertools.count(*(float(n) if "." in n or "e" in n else int(n) for n in numbers))
-    return copy.copy(iterator) if type(iterator).__name__.endswith("_iterator") else _Spent()
 
 
 def _attributes(value: object) -> dict[str, Any]:

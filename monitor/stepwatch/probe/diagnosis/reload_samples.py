@@ -22,7 +22,7 @@ from stepwatch.probe.diagnosis import reachable
 from stepwatch.probe.diagnosis.file_changes import refusing_writes
 from stepwatch.probe.diagnosis.isolation import ONE_AT_A_TIME, Sandbox
 from stepwatch.probe.diagnosis.muting import muted
-from stepwatch.probe.diagnosis.reachable import Abort
+from stepwatch.probe.diagnosis.stand_ins import Abort
 from stepwatch.probe.guards.kernels import KERNELS
 from stepwatch.probe.runtime import randomness, torch_compat, trees
 from stepwatch.probe.stats.transfers import readable, same_values

@@ -17,8 +17,8 @@ from stepwatch.probe.capture.batches import Batch
 from stepwatch.probe.capture.models import is_sharded, unwrapped
 from stepwatch.probe.capture.tape import Call, Operand, Outside
 from stepwatch.probe.diagnosis.isolation import Sandbox, isolated
-from stepwatch.probe.diagnosis.reachable import Abort
 from stepwatch.probe.diagnosis.scene import Scene
+from stepwatch.probe.diagnosis.stand_ins import Abort
 from stepwatch.probe.runtime import randomness, sites, torch_compat, trees
 from stepwatch.probe.runtime.containment import device
 from stepwatch.probe.runtime.sites import Site

@@ -1,0 +1,69 @@
+"""What takes the place of a file or an iterator while the user's code is run again."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import io
+import itertools
+from typing import Any, NoReturn
+
+
+class Abort(Exception):
+    """The user's code cannot be run again here. The message says why."""
+
+
+class _Spent:
+    """Stands for an iterator that cannot be copied."""
+
+    def __iter__(self) -> _Spent:
+        return self
+
+    def __next__(self) -> Any:
+        raise Abort("it draws from an iterator, which could not be wound back")
+
+
+class Sink(io.RawIOBase):
+    """Stands for a file that is open for writing."""
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        return len(data)
+
+
+class Unwritable:
+    """Stands for a file that is open for both. What is written to that may be read back, so it cannot be discarded."""
+
+    def __init__(self, file: Any) -> None:
+        self._file = file
+
+    def write(self, *_: object) -> NoReturn:
+        raise Abort("it changes files")
+
+    writelines = truncate = write
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._file, name)
+
+    def __iter__(self) -> Any:
+        return self
+
+    def __next__(self) -> Any:
+        return next(self._file)
+
+    def __enter__(self) -> Unwritable:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._file.close()
+
+
+def copy_of_iterator(iterator: Any) -> object:
+    if isinstance(iterator, itertools.count):
+        # Its text is all that it tells without moving, in every version of Python.
+        numbers = repr(iterator).partition("(")[2].rstrip(")").split(",")
+        with contextlib.suppress(ValueError):
+            return itertools.count(*(float(n) if "." in n or "e" in n else int(n) for n in numbers))
+    return copy.copy(iterator) if type(iterator).__name__.endswith("_iterator") else _Spent()

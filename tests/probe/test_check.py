@@ -213,7 +213,9 @@ def test_a_loader_that_never_ends_is_not_ended_and_a_bad_mask_is_named_by_its_ow
     assert defect["fix"].startswith("if 4 is no real class")
 
 
-@pytest.mark.parametrize(("change", "unusual"), [("held[10] = -9999", range(3, 11)), ("held *= 255", [])])
+@pytest.mark.parametrize(
+    ("change", "unusual"), [("held[10] = -9999", range(3, 11)), ("held *= 255", []), ("held[8:] *= 9000", [])]
+)
 def test_a_value_in_most_validation_windows_is_unusual_and_another_scale_is_not(workspace, change, unusual):
     script = workspace.write(
         "train.py",
@@ -262,4 +264,4 @@ def test_an_error_that_only_the_checks_own_batch_has_caused_is_no_fault(workspac
     )
     result = json.loads(workspace.stepwatch("check", "--json", "--yes", script).stdout)
     assert (listed(result["defects"]), result["faults"]) == ([("train", 5, "nonfinite-input")], [])
-    assert "only the check has made" in "".join(result["notes"])
+    assert "the check had added or changed" in "".join(result["notes"])

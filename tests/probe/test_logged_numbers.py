@@ -417,11 +417,13 @@ def test_weights_that_a_module_holds_as_plain_tensors_have_a_gradient_norm(watch
     assert [step.gradient_norm for step in watched.steps()] == pytest.approx(watched.result)
 
 
-@pytest.mark.parametrize("validation", ["shared", "a sum of its own", "without the penalty"])
+@pytest.mark.parametrize("validation", ["shared", "a sum of its own", "without the penalty", "shared up to an if"])
 @pytest.mark.parametrize("criterion", [F.cross_entropy, nn.CrossEntropyLoss()])
 def test_a_term_beside_a_hand_written_one_is_not_given_as_the_validation_loss(watch, criterion, validation):
     def loss_of(output, y):
         loss = criterion(output, y)
+        if validation == "shared up to an if":
+            return loss + output.pow(2).mean() if output.requires_grad else loss
         return loss + output.pow(2).mean()
 
     def train():
@@ -432,6 +434,8 @@ def test_a_term_beside_a_hand_written_one_is_not_given_as_the_validation_loss(wa
                 loss_of(model(x), y)
             elif validation == "a sum of its own":
                 criterion(output := model(x), y) + output.pow(2).mean()
+            elif validation == "shared up to an if":
+                return pytest.approx(loss_of(model(x), y).item())
             else:
                 return pytest.approx(criterion(model(x), y).item())
         return None

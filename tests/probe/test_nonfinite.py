@@ -638,6 +638,24 @@ def test_a_validation_batch_whose_targets_are_all_masked_out_is_no_fault(watch, 
     assert (watched.incidents, torch.tensor(watched.result).isnan().tolist()) == ([], [False, True, False])
 
 
+@pytest.mark.parametrize(("missing", "incidents"), [([13], 1), ([8, 11, 14, 17], 0)])
+def test_a_validation_loss_that_the_script_may_not_use_stops_no_run(watch, missing, incidents):
+    held = [torch.rand(24, 6), torch.rand(24, 1)]
+    held[1][missing] = torch.nan
+    watched = watch(lambda: validated(lambda m, x, y: m(x, y)["loss"], WithItsLoss(6, 1), *held), on_fault="stop")
+    assert (len(watched.result), len(watched.incidents)) == (3, incidents)
+
+
+def test_a_models_masked_mean_over_no_validation_target_is_no_fault(watch):
+    class Masked(nn.Linear):
+        def forward(self, x, y):
+            return {"scores": (scores := super().forward(x)), "loss": (scores * (y >= 0)).sum() / (y >= 0).sum()}
+
+    held = [torch.rand(24, 6), torch.rand(24, 1)]
+    held[1][16:] = -1
+    assert watch(lambda: validated(lambda m, x, y: m(x, y)["loss"], Masked(6, 1), *held)).incidents == []
+
+
 @pytest.mark.parametrize("reduction", ["mean", "sum"])
 def test_a_validation_batch_whose_labels_are_all_ignored_is_no_fault(watch, reduction):
     def train():

@@ -78,7 +78,8 @@ class Stateful(nn.Module):
         return self.body(x.log())
 
 
-def test_a_diagnosis_leaves_whatever_the_model_can_reach_as_it_was(watch, tmp_path, caplog):
+@pytest.mark.parametrize("mode", ["w", "w+"])
+def test_a_diagnosis_leaves_whatever_the_model_can_reach_as_it_was(watch, tmp_path, caplog, mode):
     def train():
         global CALLS
         CALLS = Stateful.instances_called = 0
@@ -88,7 +89,7 @@ def test_a_diagnosis_leaves_whatever_the_model_can_reach_as_it_was(watch, tmp_pa
         torch.manual_seed(0)
         features, labels = torch.rand(48, 6) + 0.1, torch.arange(48) % 4
         features[19, 0] = -1
-        with (tmp_path / "log").open("w") as log:
+        with (tmp_path / "log").open(mode) as log:
             fit(Stateful(log), loader_of(features, labels))
         return (tmp_path / "log").read_text(), (tmp_path / "log.more").read_text(), len(caplog.records)
 
@@ -436,7 +437,7 @@ def test_a_file_that_could_be_written_and_is_only_read_is_loaded_again(watch, tm
                 with h5py.File(tmp_path / "values.h5", "r+") as file:
                     row = file["values"][index]
             elif through == "memmap":
-                row = np.memmap(path, "float32").reshape(16, 6)[index]
+                row = np.memmap(filename=path, dtype="float32").reshape(16, 6)[index]
             else:
                 handle.seek(index * 24)
                 row = np.fromfile(handle, "float32", 6)

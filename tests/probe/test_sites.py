@@ -1,3 +1,4 @@
+import tempfile
 import time
 from pathlib import Path
 
@@ -17,5 +18,5 @@ def test_no_file_of_ours_is_the_users_but_the_trainings_that_we_ship():
 
 
 def test_a_file_that_a_library_generates_is_not_the_users(tmp_path):
-    assert not sites.is_users(str(tmp_path / "pytest.nn.conv_propagate_3k29.py"))
-    assert sites.is_users(str(tmp_path / "pytest.v2.py")) and sites.is_users(str(tmp_path / "train.v1.2.py"))
+    assert not sites.is_users(str(Path(tempfile.gettempdir(), "pytest.nn.conv_propagate_3k29.py")))
+    assert sites.is_users(str(tmp_path / "pytest.baseline.v2.py"))

@@ -53,6 +53,16 @@ def with_no_optimizer(clear, period=1, is_a_module=True):
             clear(parameter)
 
 
+def teacher_that_is_not_detached():
+    teacher, student = network(), network()
+    for x, y in data():
+        (F.mse_loss(teacher(x), output := student(x)) + F.cross_entropy(output, y)).backward()
+        for average, parameter in zip(teacher.parameters(), student.parameters(), strict=True):
+            parameter.data -= 0.01 * parameter.grad
+            average.data.lerp_(parameter.data, 0.01)
+        student.zero_grad()
+
+
 def two_models_by_hand():
     first, second = nn.Linear(6, 6), network()
     for x, y in data():
@@ -332,6 +342,7 @@ DELIBERATE = {
     ),
     "momentum by hand": lambda: with_no_optimizer(lambda parameter: parameter.grad.mul_(0.9)),
     "backward passes with no update": lambda: with_no_optimizer(id, 1000),
+    "a teacher whose gradients nobody uses": teacher_that_is_not_detached,
     "two models that are updated by hand in turn": two_models_by_hand,
     "a mask that resizing has left a little outside 0..1": lambda: binary(lambda targets: 1.2 * targets - 0.1),
     "targets that may be masked afterwards": lambda: binary(lambda targets: 2 * targets - 1, reduction="none"),

@@ -214,22 +214,11 @@ def copies(training, evaluation, rows=None, batch_size=8):
     train(loader_of(x[training], y[training], batch_size=batch_size, shuffle=True), held, epochs=1)
 
 
-class Rows(data.Dataset):
-    def __init__(self, x, y, count, gives_the_index):
-        self.x, self.y, self.count, self.gives_the_index = x, y, count, gives_the_index
-
-    def __len__(self):
-        return self.count
-
-    def __getitem__(self, index):
-        return (self.x[index], self.y[index], index)[: 2 + self.gives_the_index]
-
-
-def own_datasets(offset, gives_the_index=False):
-    x, y = classification(200)
-    training = DataLoader(Rows(x, y, 160, gives_the_index), 8, shuffle=True)
-    val_loader = DataLoader(Rows(x[offset:], y[offset:], 40, gives_the_index), 8)
-    model = fit(network(), (batch[:2] for batch in training))
+def copies_with_their_indices():
+    rows = [*zip(*classification(200), strict=True)]
+    training, held = ([(*row, index) for index, row in enumerate(part)] for part in (rows[:160], rows[140:180]))
+    model = fit(network(), (batch[:2] for batch in DataLoader(training, 8, shuffle=True)))
+    val_loader = DataLoader(held, 8)
     evaluate(model, (batch[:2] for batch in val_loader))
 
 
@@ -463,8 +452,7 @@ MISTAKES = {
         lambda: two_parts(lambda body, x: torch.tensor(body(x).tolist())),
     ),
     "shifted twice, sequence first": ("labels-misaligned", "twice", "cross_entropy", lambda: sequence_first(2)),
-    "copies in datasets that give the index": (LEAK, "^20 of 40", "val_loader", lambda: own_datasets(140, True)),
-    "a validation dataset with no offset": (LEAK, "^40 of 40", "val_loader", lambda: own_datasets(0)),
+    "copies in datasets that give the index": (LEAK, "^20 of 40", "val_loader", copies_with_their_indices),
     "subsets that overlap": (LEAK, "^20 of 70", "Subset(", lambda: split(range(150), range(130, 200))),
     "samplers that overlap": (LEAK, "^10 of 60", "DataLoader(", lambda: split_by_samplers(140)),
     "training on everything": (LEAK, "^40 of 40", "val_loader =", whole_dataset_and_its_validation_part),

@@ -23,6 +23,7 @@ from stepwatch.text.explanation import number
 
 _NO_LABELS_FIX = "look for truncation that cuts off the answer, or masking that covers it; or leave these samples out"
 _RELOADS = 3
+_MOST_SENTINELS = 3
 
 
 class Inspection:
@@ -94,8 +95,10 @@ class Inspection:
         outliers, self._outliers = self._outliers, values.LargeValues()
         for large in outliers.by_field():
             found = [each for plan, samples in large.batches for each in self._outliers_in(plan, samples, large)]
-            # Another scale throughout is no outlier.
-            if not large.is_in_every_batch or len(found) < sum(len(samples) for _, samples in large.batches):
+            # Many different values, or nearly all samples, show another scale and no outlier.
+            is_a_sentinel = len({each.summary for each in found}) <= _MOST_SENTINELS
+            is_everywhere = len(found) > 0.9 * sum(len(samples) for _, samples in large.batches)
+            if not large.is_by_the_trainings_scale or (is_a_sentinel and not is_everywhere):
                 for outlier in found:
                     self._ledger.add_outlier(outlier)
 

@@ -169,6 +169,7 @@ class Ledger(Struct):
 
     def explain_fault(self, fault: Remark) -> None:
         """A sample has turned out to be its cause."""
+        self.result.notes = [note for note in self.result.notes if not note.endswith(f": {fault.summary}")]
         for known in [known for known in self.result.faults if is_same_cause(known, fault)]:
             known.count -= 1
             if not known.count:

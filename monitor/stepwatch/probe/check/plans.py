@@ -141,8 +141,11 @@ class Plan:
         return self._filled(kept, size)
 
     def is_rearranged(self, samples: list[int]) -> bool:
-        """Whether the script's own sampler, which may keep a pattern, has not made it. A test has its own control."""
-        return not (self._size or (*samples,) in self._as_drawn or (*samples,) in self._handed)
+        """Whether the script's own sampler, which may keep a pattern, has not made this batch."""
+        return not (self._size or (*samples,) in self._as_drawn)
+
+    def is_a_test(self, samples: list[int]) -> bool:
+        return self._handed.get((*samples,), (None,))[0] in self.coverage.groups
 
     def test_of(self, samples: list[int]) -> tuple[Group | None, bool]:
         """The group that this batch has put to the test, and whether it was only the control."""

@@ -97,7 +97,7 @@ class Large(NamedTuple):
     field: str
     usual: float
     batches: list[tuple[Plan, list[int]]]
-    is_in_every_batch: bool
+    is_by_the_trainings_scale: bool
 
 
 class LargeValues:
@@ -119,7 +119,7 @@ class LargeValues:
             usual = trained if usual > TIMES_THE_USUAL * trained else usual
             large = sorted((each for each in seen if each[0] > TIMES_THE_USUAL * usual), key=lambda each: -each[0])
             batches = [(plan, samples) for _, plan, samples in large[:_MOST_OUTLYING_BATCHES]]
-            yield Large(field, usual, batches, len(large) == len(seen))
+            yield Large(field, usual, batches, usual == trained)
 
     def _usual_in_training(self, plan: Plan, field: str) -> float:
         alike = (seen for (_, name), seen in self._seen.items() if name == field and seen[0][1].phase == "train")

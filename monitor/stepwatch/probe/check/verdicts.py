@@ -13,7 +13,7 @@ from stepwatch.probe.capture.batches import Batch
 from stepwatch.probe.check.feeder import Feeder, Feeding
 from stepwatch.probe.check.findings import Wording, remark_of
 from stepwatch.probe.check.inspection import Inspection
-from stepwatch.probe.check.ledger import EVALUATED, TRAINED, UNRESOLVED, Ledger, is_same_cause
+from stepwatch.probe.check.ledger import UNRESOLVED, Ledger, is_same_cause
 from stepwatch.probe.check.plans import Plan
 from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.step.live_step import LiveStep
@@ -76,14 +76,12 @@ class Verdicts:
             is_explained = any(look(batch, each.coverage, phase, ignore, each.plan) for batch, each in feedings)
         self.was_cut_short = is_explained
         for batch, feeding in feedings:
-            if feeding.plan and not is_explained and finding.rule is crash.RULE and _is_our_doing(step, batch, feeding):
-                self._ledger.note(f"the script failed on a batch that only the check has made: {why.summary}")
-                feeding.coverage.raise_to(TRAINED if step.backwards else UNRESOLVED, _untried(batch, feeding))
-                self.was_cut_short = True
-            elif feeding.plan:
+            if feeding.plan:
                 feeding.coverage.note_batch(phase)
                 samples = batch.indices() or []
                 may_search = len(feedings) == 1 and not finding.blame.is_sound
+                if not (is_explained or feeding.plan.is_a_test(samples)):
+                    self._note_unexplained(why, finding.rule is crash.RULE and _may_be_our_doing(step, batch, feeding))
                 self._suspect(feeding.plan, samples, why, phase, is_explained=is_explained, may_search=may_search)
                 feeding.plan.failed(samples, in_training=phase == "train")
             elif not feeding.is_idle:
@@ -131,6 +129,12 @@ class Verdicts:
             coverage.add_bound(bound, why)
         return bool(found)
 
+    def _note_unexplained(self, why: Remark, may_be_our_doing: bool) -> None:
+        if may_be_our_doing:
+            self._ledger.note(f"the script failed on a batch that the check had added or changed: {why.summary}")
+        else:
+            self._ledger.add_fault(why)
+
     def _suspect(
         self, plan: Plan, samples: list[int], why: Remark, phase: Phase, *, is_explained: bool, may_search: bool
     ) -> None:
@@ -143,8 +147,6 @@ class Verdicts:
             if group:
                 self._ledger.explain_fault(group.fault)
             return
-        if not group:
-            self._ledger.add_fault(why)
         if is_control or not may_search:
             coverage.drop(group)
             coverage.raise_to(UNRESOLVED, suspects)
@@ -154,11 +156,7 @@ class Verdicts:
                 self._ledger.explain_fault(group.fault if group else why)
 
 
-def _is_our_doing(step: LiveStep, batch: Batch, feeding: Feeding) -> bool:
+def _may_be_our_doing(step: LiveStep, batch: Batch, feeding: Feeding) -> bool:
     """A schedule may end with the loader's last batch, and a loss may count on a sampler's pattern."""
     is_one_too_many = step.backwards > 0 and feeding.given > (datasets.length(feeding.loader) or math.inf)
     return is_one_too_many or bool(feeding.plan and feeding.plan.is_rearranged(batch.indices() or []))
-
-
-def _untried(batch: Batch, feeding: Feeding) -> list[int]:
-    return [sample for sample in batch.indices() or () if feeding.coverage.states[sample] < EVALUATED]

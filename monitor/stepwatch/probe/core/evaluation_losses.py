@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ast
+import functools
 import itertools
 import re
 import sys
@@ -16,6 +18,7 @@ from stepwatch.probe.capture.tape import Call, Tape
 from stepwatch.probe.core.steps import Steps
 from stepwatch.probe.guards.catalogue import ELEMENTWISE_LOSSES
 from stepwatch.probe.guards.kernels import KERNELS
+from stepwatch.probe.pipeline import call_search
 from stepwatch.probe.runtime import sites
 from stepwatch.probe.runtime.sites import Site
 from stepwatch.probe.step.live_step import LiveStep
@@ -62,7 +65,11 @@ class EvaluationLosses:
         whole = _loss_call(trained.tape)[0] if (trained := self._tracker.trained_last) else None
         if not (trained and whole and whole.name in _SUMS and (site := locate())):
             return False
-        return any(call.site == site for call in trained.tape.calls) or bool(_ADDS_TO_A_CALL.search(site.text))
+        if _ADDS_TO_A_CALL.search(site.text):
+            return True
+        # A sum under `if training:` is not shared.
+        is_shared = any(call.site == site for call in trained.tape.calls)
+        return is_shared and _conditions_around(whole.site or site) <= _conditions_around(site)
 
     def is_on_another_scale(self, module: object) -> bool:
         """It adds up, and the training divides its result, as by the batch's size. The evaluation may do so too."""
@@ -97,6 +104,11 @@ class EvaluationLosses:
 
 def is_a_loss_module(callee: object) -> bool:
     return "loss" in type(callee).__name__.lower()
+
+
+@functools.lru_cache(maxsize=64)
+def _conditions_around(site: Site) -> int:
+    return sum(isinstance(node, ast.If | ast.IfExp) for node in call_search.nodes_around(site))
 
 
 def _loss_call(tape: Tape) -> tuple[Call | None, int, int]:

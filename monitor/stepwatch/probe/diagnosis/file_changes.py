@@ -11,11 +11,11 @@ import shutil
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
-from stepwatch.probe.diagnosis.stand_ins import Abort, Unwritable
+from stepwatch.probe.diagnosis.stand_ins import Unwritable, refuse_to_write
 from stepwatch.probe.diagnosis.swapping import Replacement, swapped_here
 from stepwatch.probe.runtime.patches import Function
 
@@ -39,7 +39,7 @@ def discarding_writes() -> Iterator[list[str]]:
     discarded: list[str] = []
     openers = in_place_of_open(functools.partial(_open_to_discard, discarded))
     # A draft that is moved into place would be empty, since what was written to it has been discarded.
-    moves = [(os, name, _refuse) for name in ("rename", "replace", "link")]
+    moves = [(os, name, refuse_to_write) for name in ("rename", "replace", "link")]
     in_place = [(np.memmap, "__new__", _map_privately), *_refusals_for_h5py()]
     with swapped_here([*openers, *moves, *in_place, *_Deletions(discarded).replacements()]):
         yield discarded
@@ -52,13 +52,9 @@ def without_saving() -> contextlib.AbstractContextManager[None]:
 
 def refusing_writes() -> contextlib.AbstractContextManager[None]:
     """For a sample that the script has not come to. A cache that was filled early would change its random numbers."""
-    changes = [(os, name, _refuse) for name in ("remove", "unlink", "rmdir", "symlink", "truncate")]
+    changes = [(os, name, refuse_to_write) for name in ("remove", "unlink", "rmdir", "symlink", "truncate")]
     openers = [*in_place_of_open(_open_to_read), (os, "open", _descriptor_to_read), (os, "mkdir", _mkdir_if_there)]
-    return swapped_here([*changes, *openers, *_writers_in_c(_refuse)])
-
-
-def _refuse(*_: object, **__: object) -> NoReturn:
-    raise Abort("it changes files")
+    return swapped_here([*changes, *openers, *_writers_in_c(refuse_to_write)])
 
 
 def _open_to_discard(names: list[str], real: Function, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
@@ -73,26 +69,28 @@ def _open_to_discard(names: list[str], real: Function, file: Any, mode: str = "r
 
 
 def _map_privately(
-    real: Function, kind: type, file: Any, dtype: Any = np.uint8, mode: str = "r+", *a: Any, **k: Any
+    real: Function, kind: type, filename: Any, dtype: Any = np.uint8, mode: str = "r+", *args: Any, **kwargs: Any
 ) -> Any:
-    return real(kind, file, dtype, "c" if mode in ("r+", "readwrite") else mode, *a, **k)
+    return real(kind, filename, dtype, "c" if mode in ("r+", "readwrite") else mode, *args, **kwargs)
 
 
 def _refusals_for_h5py() -> list[Replacement]:
     def open_file(real: Function, own: object, name: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         is_a_path = isinstance(name, str | bytes | os.PathLike)
         makes_it = is_a_path and (mode in ("w", "w-", "x") or (mode == "a" and not os.path.lexists(name)))
-        return _refuse() if makes_it else real(own, name, mode, *args, **kwargs)
+        return refuse_to_write() if makes_it else real(own, name, mode, *args, **kwargs)
 
     h5py: Any = sys.modules.get("h5py")
     if not hasattr(h5py, "File"):
         return []
-    writers = [(getattr(h5py, kind), name, _refuse) for kind, names in _WRITERS_OF_H5PY.items() for name in names]
+    writers = [
+        (getattr(h5py, kind), name, refuse_to_write) for kind, names in _WRITERS_OF_H5PY.items() for name in names
+    ]
     return [(h5py.File, "__init__", open_file), *writers]
 
 
 def _open_to_read(real: Function, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-    return _refuse() if _writes(file, mode) else real(file, mode, *args, **kwargs)
+    return refuse_to_write() if _writes(file, mode) else real(file, mode, *args, **kwargs)
 
 
 def _writes(file: object, mode: str) -> bool:
@@ -101,12 +99,12 @@ def _writes(file: object, mode: str) -> bool:
 
 
 def _descriptor_to_read(real: Function, path: Any, flags: int, *args: Any, **kwargs: Any) -> Any:
-    return _refuse() if flags & _WRITE_FLAGS else real(path, flags, *args, **kwargs)
+    return refuse_to_write() if flags & _WRITE_FLAGS else real(path, flags, *args, **kwargs)
 
 
 def _mkdir_if_there(real: Function, path: Any, *args: Any, **kwargs: Any) -> Any:
     """Then it only raises the error that `exist_ok` expects."""
-    return real(path, *args, **kwargs) if os.path.isdir(path) else _refuse()  # noqa: PTH112
+    return real(path, *args, **kwargs) if os.path.isdir(path) else refuse_to_write()  # noqa: PTH112
 
 
 def _writers_in_c(instead: Callable[[], object]) -> list[Replacement]:
@@ -172,7 +170,7 @@ class _Deletions:
                 self._in_own_folder = False
         # A loop that deletes until the file is gone would never end.
         if path in self._spared:
-            _refuse()
+            refuse_to_write()
         self._spared.add(path)
         self._discarded.append(path.name)
         return None

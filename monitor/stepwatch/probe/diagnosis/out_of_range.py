@@ -92,7 +92,7 @@ def diagnose(scene: Scene, goal: Goal, violation: Violation, finding: Finding) -
         )
     if not violation.is_index:
         finding.fix = _probability_fix(violation)
-        if is_predicted and finding.trial and scene.step.batches:
+        if is_predicted and min(violation.values, default=0) < 0 and finding.trial and scene.step.batches:
             clear_sound_samples(finding, finding.trial)
     elif violation.is_range:
         is_of_the_labels = violation.for_classes or bool(batch and batch.holds_labels(finding.field_name))

@@ -60,8 +60,8 @@ def _unevenly_smaller(frequency: float, weight: Tensor) -> Tensor:
 
 
 def _for_a_positive_output(weight: Tensor) -> Tensor:
-    """The output is then about the last bias, which a `log` or a cross-entropy can take."""
-    return weight.abs().clamp_(0.1, 0.9) if weight.dim() < 2 else weight / 100
+    """Each layer then gives about the size of its bias, which a `log` can take. A bias of 0 stays 0."""
+    return weight.abs() if weight.dim() < 2 else weight / 1000
 
 
 # Several, since other weights may take another sample over the same edge.

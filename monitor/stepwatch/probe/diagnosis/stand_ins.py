@@ -6,11 +6,16 @@ import contextlib
 import copy
 import io
 import itertools
+from collections.abc import Iterable
 from typing import Any, NoReturn
 
 
 class Abort(Exception):
     """The user's code cannot be run again here. The message says why."""
+
+
+def refuse_to_write(*_: object, **__: object) -> NoReturn:
+    raise Abort("it changes files")
 
 
 class _Spent:
@@ -34,15 +39,19 @@ class Sink(io.RawIOBase):
 
 
 class Unwritable:
-    """Stands for a file that is open for both. What is written to that may be read back, so it cannot be discarded."""
+    """Stands for a file that is open for both. Text is taken for a log, but other data may be read back."""
 
     def __init__(self, file: Any) -> None:
         self._file = file
 
-    def write(self, *_: object) -> NoReturn:
-        raise Abort("it changes files")
+    def write(self, data: Any) -> int:
+        return len(data) if isinstance(data, str) else refuse_to_write()
 
-    writelines = truncate = write
+    def writelines(self, lines: Iterable[Any]) -> None:
+        for line in lines:
+            self.write(line)
+
+    truncate = refuse_to_write
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._file, name)

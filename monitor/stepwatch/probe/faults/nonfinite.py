@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from stepwatch.probe.capture.models import parameters_of
 from stepwatch.probe.diagnosis import causes, nonfinite
+from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.diagnosis.nonfinite import Diagnosis
 from stepwatch.probe.diagnosis.rerun import Goal
 from stepwatch.probe.faults.budget import DiagnosisBudget
@@ -31,6 +32,7 @@ from stepwatch.text.explanation import listed, say
 LONGEST_BAD_STREAK = 20
 LONGEST_SCALER_STREAK = 40
 """By then the scaler has divided its scale by 10**12, so the scale is not the problem."""
+MOST_STRAYS = 2
 _ENDED_FIRST = "the script ended before the update could be skipped; remove its own test of the loss, or use --exclude"
 
 
@@ -44,7 +46,7 @@ class NonfiniteDetector:
         """Among ranks, the latest backward pass until its update."""
         self._streak = self._scaler_streak = self._dismissed = 0
         self._budget = DiagnosisBudget(share=0.05)
-        self._has_noted_harmless = False
+        self._has_noted_harmless = self._has_missing_targets = False
         self._dry_runs = DryRuns(context)
 
     def passed(self, check: Check) -> None:
@@ -213,7 +215,7 @@ class NonfiniteDetector:
         may_rerun: bool = True,
     ) -> Incident | None:
         context, policy, step, tape = self._context, self._policy, suspect.check.step, suspect.check.tape
-        self.suspect, self.is_alert = None, True
+        self.suspect, self.is_alert, is_late = None, True, _is_of_a_late_loss(suspect.check)
         may_be_harmless = not (suspect.bad_gradients or persistent or symptom)
         if may_be_harmless and suspect.has_no_targets():
             self._note_harmless(causes.NO_TARGETS, step)
@@ -235,8 +237,7 @@ class NonfiniteDetector:
                     earlier = self._diagnose(suspect.earlier, Goal(calls=suspect.earlier.check.tape.calls)).finding
                     if earlier.op:
                         finding, step, tape = earlier, suspect.earlier.check.step, suspect.earlier.check.tape
-                # With no cause found, such a loss may be a metric that has nothing to measure in this batch.
-                is_harmless |= _is_of_a_late_loss(suspect.check) and not (finding.op or finding.defect)
+                is_harmless |= is_late and self._may_be_meant(finding)
                 # Compiled code passes no guard, so only there does it take a diagnosis to tell.
                 if is_harmless and may_be_harmless:
                     self._note_harmless(finding.summary, step)
@@ -261,7 +262,8 @@ class NonfiniteDetector:
             suspect.note_applied(self._known)
         elif not has_update:
             step.restore_buffers()
-        if not ending:
+        # The script may make no use of a late loss.
+        if not (ending or is_late):
             policy.apply(incident, step, finding, has_update=has_update)
         return incident
 
@@ -276,6 +278,11 @@ class NonfiniteDetector:
             else:
                 diagnosis = nonfinite.diagnose(scene, goal or check.goal, suspect.symptom())
         return diagnosis
+
+    def _may_be_meant(self, finding: Finding) -> bool:
+        """Of a late loss. A masked mean may have nothing to measure, and many NaN targets stand for missing ones."""
+        self._has_missing_targets |= bool(finding.defect) and not 0 < len(finding.blame.positions) <= MOST_STRAYS
+        return self._has_missing_targets if finding.defect else finding.op in (None, "div", "mean")
 
     def _note_harmless(self, what: str, step: LiveStep) -> None:
         if not self._has_noted_harmless:

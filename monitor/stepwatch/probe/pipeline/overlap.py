@@ -84,10 +84,7 @@ def _by_content(
     index_of = {content: index for index, content in trained.items()}
     pairs = [(index, index_of[content]) for index, content in evaluated.items() if content in index_of]
     is_aligned = sum(trained.get(index) == evaluated[index] for index, _ in pairs) > 0.9 * len(pairs)
-    # A validation dataset that forgets its offset is the training's first part.
-    is_a_part = by_index is None and len(pairs) == len(evaluated) and evaluation.setup.base.length != setup.base.length
-    may_differ = not (is_a_part or (setup.is_fixed and evaluation.setup.is_fixed))
-    if is_aligned and may_differ and (by_index or not setup.facts.is_stream):
+    if is_aligned and not (setup.is_fixed and evaluation.setup.is_fixed) and (by_index or not setup.facts.is_stream):
         # The same data under another transform, which leaves only some samples as they are.
         return by_index
     counts = np.unique(np.array([*trained.values()], np.uint64), return_counts=True)[1]

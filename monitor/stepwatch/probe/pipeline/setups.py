@@ -37,7 +37,7 @@ class Setup:
         self._base_identity = (id(base), type(base), self.base.length)
         is_default, home = loader.collate_fn is data.default_collate, getattr(loader.collate_fn, "__module__", "")
         self.has_plain_collate = is_default or str(home).startswith("transformers.")
-        """It does not move a sample's tokens."""
+        """It does not shift a sample's labels against its tokens."""
         self.is_fixed = type(base) is data.TensorDataset and is_default
         """A sample is the same whenever it is loaded."""
         is_stream, sampler = isinstance(dataset, data.IterableDataset), _sampler_of(loader)

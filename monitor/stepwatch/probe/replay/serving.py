@@ -31,7 +31,7 @@ class SavedBatches:
         here = place.record(datasets.Reference(Loading.of(iterator).dataset).length)
         taken = [id(saved) for other, saved in self._assigned.items() if other is not iterator]
         fitting = [s for s in self._saved if s.fetched_at and _is_same_place(s.fetched_at, here, place)]
-        if iterator not in self._assigned:
+        if here.library_function and iterator not in self._assigned:
             # A trainer may look at a batch before it trains, under the same line of the script.
             fitting = [
                 s for s in fitting if s.fetched_at and s.fetched_at.library_function in ("", here.library_function)

@@ -10,6 +10,7 @@ import os
 import re
 import sys
 import sysconfig
+import tempfile
 import traceback
 from collections.abc import Callable, Container, Iterator
 from pathlib import Path
@@ -99,7 +100,11 @@ def is_users(filename: str) -> bool:
 def is_installed(filename: str) -> bool:
     """Whether it is of a package other than torch and stepwatch. A file that one generates may bear its name."""
     package, _, rest = Path(filename).stem.partition(".")
-    if "." in rest and (home := _file_of(sys.modules.get(package))):
+    if (
+        "." in rest
+        and Path(filename).parent == Path(tempfile.gettempdir())
+        and (home := _file_of(sys.modules.get(package)))
+    ):
         filename = home
     return "-packages" + os.sep in filename and not filename.startswith((_PYTHON_AND_TORCH[1], _OURS))
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import operator
 from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -15,6 +17,7 @@ from stepwatch.rules.loop.facts import BY_HAND, Update
 WATCHED_PASSES = 100
 """A loop that forgets to clear its gradients does so from the start."""
 _SAMPLED_VALUES = 64
+_LEAST_COSINE = 0.99
 
 
 class _Pass(NamedTuple):
@@ -45,14 +48,14 @@ class HandWrittenUpdates:
         if self._seen > WATCHED_PASSES or not parameters:
             return None
         if (parameter := self._watched(parameters)) is None:
-            parameter, self._is_stale = parameters[-1], False
+            parameter, self._is_stale = max(parameters, key=Tensor.numel), False
             self._passes.clear()
         self._key, self.is_watching, passes = id(parameter), True, self._passes
         passes.append(_Pass(self._sample(parameter), self._before, self._sample(parameter.grad)))
         if len(passes) < 2 or not all(reading.ready for reading in passes[1] if reading):
             return None
         earlier, later = passes.popleft(), passes[0]
-        was_updated, was_stale = _values(earlier.weights) != _values(later.weights), self._is_stale
+        was_updated, was_stale = _has_followed_its_gradient(earlier, later), self._is_stale
         left = _values(later.gradient_before)
         self._is_stale = (was_stale or was_updated) and any(left) and left == _values(earlier.gradient_after)
         self._updates += was_updated
@@ -75,6 +78,15 @@ class HandWrittenUpdates:
 
     def _sample(self, tensor: Tensor | None) -> Reading | None:
         return None if tensor is None else self._readings.sample(tensor, _SAMPLED_VALUES)
+
+
+def _has_followed_its_gradient(earlier: _Pass, later: _Pass) -> bool:
+    """A teacher's weights change too, as a moving average, and its gradients need no clearing."""
+    before, after, gradient = map(_values, (earlier.weights, later.weights, earlier.gradient_after))
+    if not len(before) == len(after) == len(gradient):
+        return False
+    fall = [*map(operator.sub, before, after)]
+    return sum(map(operator.mul, fall, gradient)) > _LEAST_COSINE * math.hypot(*fall) * math.hypot(*gradient)
 
 
 def _values(reading: Reading | None) -> list[float]:

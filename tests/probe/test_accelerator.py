@@ -187,6 +187,13 @@ def test_a_validation_loss_that_is_read_with_the_next_wait_is_checked(workspace,
     assert (fault["phase"], fault["step"], fault["samples"], fault["occurrences"]) == ("eval", 3, [20], 2)
 
 
+@pytest.mark.parametrize("place", ["host", "device"])
+def test_a_nan_in_later_calls_of_an_evaluation_batch_is_one_fault(workspace, device, place):
+    workspace.stepwatch("run", SCRIPT, device if place == "device" else "cpu", "nan_in_a_later_window")
+    (fault,) = workspace.incidents()
+    assert (fault["phase"], fault["samples"], fault["occurrences"]) == ("eval", [11], 1)
+
+
 def test_validation_is_guarded_too(workspace, device):
     assert workspace.stepwatch("run", SCRIPT, device, "bad_label_in_validation").returncode == 1
     (fault,) = workspace.incidents()

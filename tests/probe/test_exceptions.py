@@ -526,3 +526,23 @@ def test_an_id_from_a_list_is_not_taken_for_the_freed_tensor_whose_place_it_has(
             return self.table(torch.cat([torch.tensor([9]) for _ in range(256)]))
 
     assert "needs 10" in watch(lambda: fit(Prompted(), loader_of(*classification())), raises=IndexError).text
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_positions_that_begin_after_the_paddings_id_leave_less_room(watch, side):
+    class Offset(nn.Embedding):
+        def forward(self, ids):
+            return super().forward((ids != 1).cumsum(1) * (ids != 1) + 1).mean(1)
+
+    ids = torch.ones(8, 16, dtype=torch.long)
+    ids[:, :3], ids[5, :14] = 7, 7
+    batches = loader_of(ids.flip(1) if side == "left" else ids, torch.arange(8) % 4)
+    watched = watch(lambda: fit(Offset(12, 4), batches), raises=IndexError)
+    assert "needs 14 positions" in watched.text and "tokens[:, :10]" in watched.fault.fix
+
+
+@pytest.mark.parametrize(("classes", "label", "advice"), [(4, 254, "mark them with -100"), (2000, 2000, "tokenizer")])
+def test_a_bad_label_among_ignored_ones_gets_no_advice_that_would_spoil_the_rest(watch, classes, label, advice):
+    labels = torch.tensor([1, -100, 2, label, 3, -100, 1, 2])
+    fix = watch(lambda: fit(network(classes), loader_of(torch.rand(8, 6), labels)), raises=IndexError).fault.fix
+    assert advice in fix and "ignore_index" not in fix and "- 1" not in fix

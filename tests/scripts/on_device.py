@@ -362,6 +362,16 @@ def nan_target_in_validation():
                 F.mse_loss(model.eval()(inputs), targets)
 
 
+def nan_in_a_later_window():
+    model, optimizer = network()
+    train(model, optimizer, map(moved, data()))
+    held = torch.randn(16, 3, 6)
+    held[11, 1:, 0] = torch.nan
+    with torch.no_grad():
+        for x in DataLoader(held, 8):
+            sum(map(model.eval(), x.to(DEVICE).unbind(1)))
+
+
 def nan_input():
     model, optimizer = network()
     train(model, optimizer, prefetched(data(bad_input=203)), accumulate=4)

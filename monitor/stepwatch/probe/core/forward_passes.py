@@ -32,6 +32,8 @@ from stepwatch.probe.step.live_step import LiveStep
 
 CALLS_WITH_ALL_GENERATORS = 64
 """A model may draw from Python's or NumPy's generator, as for teacher forcing. Each state takes 25 kB."""
+CALLS_WITH_CHECKED_OUTPUTS = 128
+"""Of one evaluation batch. Generating a long text calls the model for each token."""
 Begun = tuple[LiveStep, Call, Model | None]
 
 
@@ -180,10 +182,12 @@ class ForwardPasses:
         # Where a network is called in pieces, its output is the last piece's. A teacher's does not count.
         is_the_output = not step.backwards and ((is_new and has_graph == had_graph) or has_graph > had_graph)
         to_pin = module if has_graph and not step.backwards and (is_new or not had_graph) else None
-        if is_the_output and (floats := [*filter(Tensor.is_floating_point, results)]):
+        is_again = not (is_new or has_graph or had_graph) and _evaluates_again(step, module)
+        if (is_the_output or is_again) and (floats := [*filter(Tensor.is_floating_point, results)]):
             output = floats[0] if len(floats) == 1 else next(filter(Tensor.dim, floats), floats[0])
             copy = bytes_of(output, LARGEST_COPIED_BYTES)
-            step.note_model(to_pin, OfCopy(copy, output.dtype) if copy else measure(output, self._readings), call)
+            taken = OfCopy(copy, output.dtype) if copy else measure(output, self._readings)
+            step.note_later_output(taken, call) if is_again else step.note_model(to_pin, taken, call)
         elif to_pin is not None:
             step.note_model(to_pin, None, None)
         if has_graph:
@@ -200,6 +204,11 @@ class ForwardPasses:
         self._tracker.call_returned(step, id(module), has_graph, module.training)
         if self._exceptions.failure:
             self._exceptions.resumed(training=False)
+
+
+def _evaluates_again(step: LiveStep, module: nn.Module) -> bool:
+    is_checked = bool(step.batches) and len(step.tape.calls) <= CALLS_WITH_CHECKED_OUTPUTS
+    return is_checked and step.output_call is not None and step.output_call.callee() is module
 
 
 def _follows_a_move(step: LiveStep, tensors: Sequence[Tensor]) -> bool:

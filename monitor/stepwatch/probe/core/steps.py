@@ -29,6 +29,7 @@ from stepwatch.probe.sampling.sample import Sample, Schedule
 from stepwatch.probe.stats.baseline import Outline
 from stepwatch.probe.stats.labels import LabelSample
 from stepwatch.probe.stats.memory import MemoryGauge
+from stepwatch.probe.stats.tensors import Measure
 from stepwatch.probe.stats.transfers import Reading, Readings, same_values
 from stepwatch.probe.step.live_step import MOST_METRICS, LiveStep, Metrics, prefix_at
 from stepwatch.rules.loop.data_leak import says_held_out
@@ -240,7 +241,7 @@ class Steps:
             self.gate.settle()
             step.note_loss(loss := self._readings.scalar(step.late_loss))
             if loss and not (loss.ready and loss.finite) and (call := step.output_call):
-                self.gate.add_check(step, step.tape, Goal(calls=[call]), lambda: call.site, (), loss)
+                self._check_later(step, call, loss)
 
     def _check_without_backward(self, step: LiveStep) -> None:
         """An evaluation, or a batch that the script has chosen to skip."""
@@ -257,3 +258,10 @@ class Steps:
             self.gate.add_check(
                 step, tape, Goal(calls=calls), lambda: calls[-1].site, step.unpin(), loss, output=step.output
             )
+            for output, call in step.later_outputs:
+                self._check_later(step, call, output=output)
+
+    def _check_later(
+        self, step: LiveStep, call: Call, loss: Reading | None = None, output: Measure | None = None
+    ) -> None:
+        self.gate.add_check(step, step.tape, Goal(calls=[call]), lambda: call.site, (), loss, output=output)

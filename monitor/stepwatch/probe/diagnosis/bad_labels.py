@@ -16,7 +16,10 @@ from stepwatch.probe.stats.labels import LABEL_NAME
 from stepwatch.text.explanation import number
 
 VOID_VALUES = (255, -1, -100, 65535, 250, 254)
+_AFTER_ADDING_TOKENS = "after adding tokens to a tokenizer: model.resize_token_embeddings(len(tokenizer))"
 _LEAST_HISTORY = 20
+_LARGEST_OFFSET = 2
+_SMALLEST_VOCABULARY = 2000
 
 
 class Verdict(NamedTuple):
@@ -140,7 +143,9 @@ def _void(clues: Clues) -> Verdict | None:
             f"  keep = labels != {void}; labels = labels.masked_fill(~keep, 0)",
         )
     fix = f"tell the loss, as in nn.CrossEntropyLoss(ignore_index={void}), or mark these labels with {ignore}"
-    if clues.violation.count == 1:
+    if bool((clues.seen == ignore).any()):
+        fix = f"correct these labels, or mark them with {ignore}, as the batch's other ignored ones are"
+    elif clues.violation.count == 1:
         fix = f"if this sample should have a label, correct it\nif it has none on purpose, {fix}"
     return Verdict(f"{share}, but the loss ignores {ignore}", fix)
 
@@ -150,6 +155,9 @@ def _one_based(clues: Clues) -> Verdict | None:
     never_zero = clues.earlier.low > 0 and not bool((clues.seen == 0).any())
     if clues.bad != [clues.size] or not never_zero or clues.violation.ignore == 0:
         return None
+    if clues.size >= _SMALLEST_VOCABULARY and clues.violation.ignore and clues.violation.ignore in clues.seen:
+        # A masked token shows first as a label.
+        return Verdict(f"the model scores {clues.size} tokens, and this id needs one more", _AFTER_ADDING_TOKENS)
     fix = "classes count from 0, so subtract one in the dataset: label = label - 1"
     # If classes were equally common, how likely is it that 0 has simply not come up yet?
     miss = 1 - 1 / (clues.size + 1)
@@ -186,17 +194,27 @@ def _too_narrow(clues: Clues) -> Verdict | None:
 
 def _too_long(clues: Clues) -> Verdict | None:
     counts_up = clues.bad == list(range(clues.size, clues.size + len(clues.bad)))
-    named = bool(re.search(r"pos|wpe", clues.layer or "", re.I))
-    is_range = clues.seen.numel() > 2 and bool((clues.seen.reshape(-1).diff() == 1).float().mean() > 0.5)
-    if not (clues.is_table and not clues.is_the_field and counts_up and (named or is_range)):
+    named, first = bool(re.search(r"pos|wpe", clues.layer or "", re.I)), _first_position(clues.seen)
+    if not (clues.is_table and not clues.is_the_field and counts_up and (named or first is not None)):
         return None
-    length = clues.seen.shape[-1:]
+    length, first = clues.seen.shape[-1:], first or 0
     is_time_first = clues.field is not None and clues.field.shape[:1] == length != clues.field.shape[1:2]
+    table, room = (clues.layer or "the table") if named or clues.is_embedding else "the model", clues.size - first
     return Verdict(
-        f"a sequence needs {int(max(clues.bad)) + 1} positions, and {clues.layer or 'the table'} has {clues.size}",
-        f"truncate sequences, as in tokens = tokens[{'' if is_time_first else ':, '}:{clues.size}], "
+        f"a sequence needs {int(max(clues.bad)) + 1 - first} positions, and {table} has {room}",
+        f"truncate sequences, as in tokens = tokens[{'' if is_time_first else ':, '}:{room}], "
         "or enlarge the position table",
     )
+
+
+def _first_position(seen: Tensor) -> int | None:
+    """If the values count up. RoBERTa's begin after the id of its padding, which is the only one that repeats."""
+    rows = seen.reshape(-1, seen.size(-1)) if seen.dim() and seen.size(-1) > 1 else seen.reshape(1, -1)
+    values, repeats = rows[rows.amax(1).argmax()].unique_consecutive(return_counts=True)
+    own = values[repeats == 1]
+    if len(own) <= 2 or float((own.diff() == 1).float().mean()) <= 0.5:
+        return None
+    return int(own[0]) if 0 <= own[0] <= _LARGEST_OFFSET else 0
 
 
 def _padding(clues: Clues) -> Verdict | None:
@@ -225,8 +243,7 @@ def _table(clues: Clues) -> Verdict | None:
         return Verdict(f"{table} has {clues.size} entries along that dimension", fix)
     return Verdict(
         f"{table} has {clues.size} rows, and this id needs {needed}",
-        f"correct the id, or size the table for the largest one: nn.Embedding({needed}, width)\n"
-        "after adding tokens to a tokenizer: model.resize_token_embeddings(len(tokenizer))",
+        f"correct the id, or size the table for the largest one: nn.Embedding({needed}, width)\n{_AFTER_ADDING_TOKENS}",
     )
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from stepwatch.probe.capture.tape import Outside
+from stepwatch.probe.capture.tape import Call, Outside
 from stepwatch.probe.faults.context import FaultContext
 from stepwatch.probe.step.live_step import LiveStep
 
@@ -19,9 +19,8 @@ class DryRuns:
         self._context = context
         self._after_step, self._inputs = 0, set[object]()
 
-    def made_the_output(self, step: LiveStep) -> bool:
-        call, trained = step.output_call, self._context.tracker.trained_last
-        if call is None or (trained and not trained.batches):
+    def made_the_output(self, step: LiveStep, call: Call) -> bool:
+        if (trained := self._context.tracker.trained_last) and not trained.batches:
             return False
         given = call.operands[0] if call.operands else None
         tensor = given.get() if isinstance(given, Outside) and given.batch is None else None

@@ -62,9 +62,8 @@ class NonfiniteDetector:
         if check.step.phase == "train":
             self.is_alert = True
             self._examine_training(check)
-        elif _is_of_a_late_loss(check):
-            if Suspect.has_bad_loss(check) and not (check.step.output and check.step.output.has_nan):
-                self._examine_evaluation(check)
+        elif check.step.has_bad_evaluation:
+            return
         elif not (Suspect.has_bad_loss(check) or (check.output and check.output.has_nan)):
             self._dry_runs.note_passed(check.step)
         elif Suspect.has_bad_loss(check) or not self._is_expected(check):
@@ -181,6 +180,7 @@ class NonfiniteDetector:
             found.copy_weights(self._policy.settings.batch_memory_mb * 1e6)
 
     def _examine_evaluation(self, check: Check) -> None:
+        check.step.note_bad_evaluation()
         self.confirm_if_harmful()
         if not self._is_explained(check):
             self._confirm(Suspect(check, self._known, closely=False))
@@ -189,7 +189,7 @@ class NonfiniteDetector:
     def _is_expected(self, check: Check) -> bool:
         """Of a NaN in the model's output."""
         is_usual = self._context.reports.buffer.usual(check.step.thread, "train").output_had_nan
-        return is_usual or self._dry_runs.made_the_output(check.step)
+        return is_usual or self._dry_runs.made_the_output(check.step, check.goal.calls[0])
 
     def _is_explained(self, check: Check) -> bool:
         """Whether an earlier fault still explains a bad value. The script may have gone back to a checkpoint."""

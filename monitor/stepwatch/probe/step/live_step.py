@@ -55,12 +55,16 @@ class LiveStep(Progress[Batch], eq=False, kw_only=True):
     pinned: list[Any] = field(default_factory=list)
     """Its models, until its backward pass: a script that gives up on a NaN may let them go before we look."""
     has_bad_index: bool = False
+    has_bad_evaluation: bool = False
+    """One of its checks has failed, so the others are no news."""
     has_unrecorded_code: bool = False
     """It began during a rollout."""
 
     fields: dict[str, Measure] = field(default_factory=dict)
     output: Measure | None = None
     output_call: Call | None = None
+    later_outputs: tuple[tuple[Measure, Call], ...] = ()
+    """Where an evaluation calls that model again, as for each window of a picture."""
     labels: LabelSample | None = None
     losses: tuple[Reading, ...] = ()
     loss_call: Call | None = None
@@ -146,6 +150,11 @@ class LiveStep(Progress[Batch], eq=False, kw_only=True):
         if output_call:
             self.output, self.output_call = output, output_call
 
+    def note_later_output(self, output: Measure | None, call: Call) -> None:
+        # On the host, only a bad one is worth keeping.
+        if output and (not output.ready or output.has_nan):
+            self.later_outputs += ((output, call),)
+
     def unpin(self) -> list[Any]:
         pinned, self.pinned = self.pinned, []
         return pinned
@@ -217,6 +226,9 @@ class LiveStep(Progress[Batch], eq=False, kw_only=True):
 
     def note_bad_index(self) -> None:
         self.has_bad_index = True
+
+    def note_bad_evaluation(self) -> None:
+        self.has_bad_evaluation = True
 
     def note_oddity(self, fact: object) -> None:
         if len(self.oddities) < MOST_ODDITIES:

@@ -52,7 +52,7 @@ class Plan:
         self.repeats = not self._is_as_drawn
         """Whether it has given, or will give, a sample that the script has had before."""
         batches = [[*map(self.reference.index_of, batch)] for batch in drawn]
-        self._as_drawn = set() if self._size else {*map(tuple, batches)}
+        self._samplers_batches = set() if self._size else {*map(tuple, batches)}
         self._planned = deque(self._batches_of(batches))
         self._gives_all, self.done = False, self.size - self.missing()
         self._is_idle = not (self._planned or self._groups())
@@ -142,7 +142,7 @@ class Plan:
 
     def is_rearranged(self, samples: list[int]) -> bool:
         """Whether the script's own sampler, which may keep a pattern, has not made this batch."""
-        return not (self._size or (*samples,) in self._as_drawn)
+        return not (self._size or (*samples,) in self._samplers_batches)
 
     def is_a_test(self, samples: list[int]) -> bool:
         return self._handed.get((*samples,), (None,))[0] in self.coverage.groups

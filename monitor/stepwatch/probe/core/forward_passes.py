@@ -187,7 +187,10 @@ class ForwardPasses:
             output = floats[0] if len(floats) == 1 else next(filter(Tensor.dim, floats), floats[0])
             copy = bytes_of(output, LARGEST_COPIED_BYTES)
             taken = OfCopy(copy, output.dtype) if copy else measure(output, self._readings)
-            step.note_later_output(taken, call) if is_again else step.note_model(to_pin, taken, call)
+            if is_again:
+                step.note_later_output(taken, call)
+            else:
+                step.note_model(to_pin, taken, call)
         elif to_pin is not None:
             step.note_model(to_pin, None, None)
         if has_graph:

@@ -194,8 +194,10 @@ def _too_narrow(clues: Clues) -> Verdict | None:
 
 def _too_long(clues: Clues) -> Verdict | None:
     counts_up = clues.bad == list(range(clues.size, clues.size + len(clues.bad)))
+    if not (clues.is_table and not clues.is_the_field and counts_up):
+        return None
     named, first = bool(re.search(r"pos|wpe", clues.layer or "", re.I)), _first_position(clues.seen)
-    if not (clues.is_table and not clues.is_the_field and counts_up and (named or first is not None)):
+    if first is None and not named:
         return None
     length, first = clues.seen.shape[-1:], first or 0
     is_time_first = clues.field is not None and clues.field.shape[:1] == length != clues.field.shape[1:2]

@@ -25,7 +25,7 @@ def here(stop: CodeType) -> Site | None:
 
 def at(site: Site | None) -> Site | None:
     """For a call that was recorded at this line."""
-    return site and (site.in_library or site)
+    return site and site.innermost
 
 
 def _counts(filename: str) -> bool:

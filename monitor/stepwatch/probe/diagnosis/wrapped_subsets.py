@@ -19,11 +19,12 @@ MOST_SAMPLES = 4
 
 def note_original_indices(finding: Finding) -> None:
     batch, positions = finding.batch, finding.blame.positions
-    if not (batch and finding.blame.is_proved and 0 < len(positions) <= MOST_SAMPLES and batch.samples(positions)):
+    if not (batch and finding.blame.is_proved and 0 < len(positions) <= MOST_SAMPLES):
         return
-    wrapper, keys = datasets.beneath(batch.dataset), batch.loader_indices() or []
+    wrapper = datasets.beneath(batch.dataset)
     if not any(issubclass(type(value), Subset) for value in getattr(wrapper, "__dict__", {}).values()):
         return
+    keys = batch.loader_indices() or []
     for position, sample in zip(positions, batch.samples(positions), strict=False):
         if len(asked := _asked_of_subsets(batch, wrapper, keys[position])) == 1:
             ((original, index),) = asked

@@ -53,8 +53,7 @@ class Violation:
     @property
     def public_op(self) -> str:
         """Two losses share one kernel. The user knows the name on their own line, or their module's."""
-        line = self.site and (self.site.in_library or self.site)
-        is_nll = "NLL" in (self.module or "") or bool(line and "nll" in line.text.lower())
+        is_nll = "NLL" in (self.module or "") or bool(self.site and "nll" in self.site.innermost.text.lower())
         return "nll_loss" if self.op == "cross_entropy" and is_nll else self.op
 
     def __str__(self) -> str:

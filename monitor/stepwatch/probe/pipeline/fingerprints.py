@@ -93,9 +93,10 @@ def _tables(batch: Batch) -> list[Table] | None:
 
 def _holds_the_indices(column: Table, batch: Batch) -> bool:
     """As from a dataset that returns `x, y, index`."""
-    return (
-        len(batch.names) > 1 and len(column) > 1 and column[:, 0].tolist() in (batch.loader_indices(), batch.indices())
-    )
+    if len(batch.names) < 2 or len(column) < 2:
+        return False
+    values: list[int] = column[:, 0].tolist()
+    return values == batch.loader_indices() or (bool(batch.origin.dataset.subsets) and values == batch.indices())
 
 
 def _table(batch: Batch, position: int, shape: torch.Size) -> Table | None:

@@ -62,6 +62,10 @@ class Site(_Line):
         return FunctionType(code, {"__name__": self.module, "__builtins__": builtins})
 
     @property
+    def innermost(self) -> Site:
+        return self.in_library or self
+
+    @property
     def file(self) -> str:
         return self.filename if self.filename.startswith("<") else str(_STARTING_FOLDER / self.filename)
 

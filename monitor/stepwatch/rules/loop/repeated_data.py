@@ -89,10 +89,11 @@ class RepeatedData:
         if loader.shuffles and is_long and epochs.before[:count] == epochs.now[:count]:
             self._has_one_order = not loader.has_set_epoch
             why = "set_epoch has not given it a new epoch" if loader.has_set_epoch else "it gets the same seed again"
+            seeding = _SEED_THE_LOADER if loader.has_own_generator else _SEED_ONCE
             now, before = ("second", "first") if epochs.number == 2 else ("third", "second")
             yield LoopWarning(
                 f"the {now} epoch has the same order as the {before}: {loader.sampler} shuffles, but {why}",
-                _SET_EPOCH if loader.has_set_epoch else _SEED_THE_LOADER if loader.has_own_generator else _SEED_ONCE,
+                _SET_EPOCH if loader.has_set_epoch else seeding,
                 site=loader.site,
                 evidence=[f"the first {count} indices of both epochs are equal"],
                 cause="order",

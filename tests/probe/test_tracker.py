@@ -121,7 +121,12 @@ LOOPS = {
     "a skipped batch": ("+a1 M:a1 B U +a2 M:a2 +a3 M:a3 B U", "train 1.1 a1, train 1.2 a2, train 1.3 a3"),
     "no loader": ("M B U M B U m m", "train -.1, train -.2, eval -.2, eval -.2"),
     "a recurrent cell": ("M M M B U M M M B U", "train -.1, train -.2"),
-    "one batch, again and again": ("+a1" + " M:a1 B U" * 10, "train 1.1 a1, train 1.2 a1, train 1.3 a1"),
+    "one batch, again and again": ("+a1" + " M:a1 B U" * 10, "train 1.1 a1, train 1.9 a1, train 1.10 a1"),
+    "one batch, with two optimizers": ("+a1" + " M:a1 B U U" * 6, "train 1.1 a1, train 1.5 a1, train 1.6 a1"),
+    "one batch, with a second look": (
+        "+a1" + " M:a1 B U m:a1" * 10,
+        "train 1.1 a1, train 1.9 a1, train 1.10 a1, eval 1.10 a1",
+    ),
     "a framework's epochs": (
         "train@7 +a1 M:a1 B U eval@7 +v1 M:v1 train@8 +a2 M:a2 B U",
         "train 7.1 a1, eval 7.1 v1, train 8.2 a2",

@@ -48,6 +48,8 @@ class Progress(Struct, Generic[B], eq=False, kw_only=True):
     updated: bool = False
     backwards_updated: int = 0
     """How many of its backward passes came before its latest update that was seen."""
+    rounds: frozenset[int] = frozenset()
+    """The values of `backwards_updated` with which its first model was called again."""
     failed: bool = False
     failed_without_gradients: bool = False
     """Its phase may be settled only after the error has left the script's `no_grad`."""
@@ -176,6 +178,9 @@ class Tracker(Generic[B, S]):
             marked = [batch for batch in marked if batch.source is not own.source or batch.serial >= own.serial]
         has_begun = step and (step.batches or step.called or step.backwards)
         trains_again = step and step.is_an_aside and not in_eval_mode and self._grad_enabled()
+        if step and step.updated and callee == step.first_called and step.batches:
+            self._begin_round(step)
+            step = self.current
         if step is None or trains_again or (has_begun and self._ends_at_call(step, callee, marked, continues_a_graph)):
             self.close()
             step = self.open()
@@ -270,14 +275,20 @@ class Tracker(Generic[B, S]):
         own, last = [*step.called], [*self.trained_last.called] if self.trained_last else []
         return 0 < len(own) < len(last) and own == last[: len(own)]
 
+    def _begin_round(self, step: S) -> None:
+        """A script that fits a single batch counts each round, also those that were taken for parts of one step."""
+        step.rounds |= {step.backwards_updated}
+        if self._updates >= MOST_UPDATES_PER_BATCH:
+            self.close()
+            uncounted = 0 if self.told_phase else len(step.rounds) - 1
+            self.steps, self.updates = self.steps + uncounted, self.updates + uncounted
+
     def _ends_at_call(self, step: S, callee: int, marked: list[B], continues_a_graph: bool) -> bool:
         again = callee == step.first_called
         if not step.batches:
             evaluates_again = callee in step.called and not step.built_graph and not self._grad_enabled()
             return bool(step.backwards) or evaluates_again
         if step.is_an_aside and (source := step.batches[0].source) and not source.in_progress:
-            return True
-        if step.updated and again and self._updates >= MOST_UPDATES_PER_BATCH:
             return True
         if continues_a_graph or any(batch in step.batches for batch in marked):
             return False

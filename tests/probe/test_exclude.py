@@ -1,5 +1,9 @@
 """The setting `exclude`."""
 
+import math
+
+import numpy as np
+import pandas as pd
 import pytest
 import torch
 from torch import nn
@@ -222,6 +226,60 @@ def of_each_pass(seen):
 @pytest.mark.parametrize("only", [None, int, str], ids=["its samples", "seeds", "unpaired partners"])
 def test_a_sample_stays_out_when_its_dataset_shuffles(watch, only):
     seen = watch(lambda: train(Reshuffling(only=only).passes(), 1), exclude=[17]).result
+    assert of_each_pass(seen) == [{*range(40)} - {17}] * 4
+
+
+class ThroughAnOrder(Reshuffling):
+    def __init__(self):
+        super().__init__(only=int)
+
+    def __getitem__(self, index):
+        index = self.shuffled[index]
+        return super().__getitem__(index)
+
+
+class InTables(data.Dataset):
+    """It holds each sample's number and a missing value, in a table that `make` builds and `shuffle` reorders."""
+
+    def __init__(self, make, shuffle, read):
+        self.table, self.shuffle, self.read = make([[number, math.nan] for number in range(40)]), shuffle, read
+
+    def __len__(self):
+        return 40
+
+    def __getitem__(self, index):
+        return torch.zeros(1), int(self.read(self.table, index))
+
+    def passes(self):
+        for _ in range(4):
+            yield from DataLoader(self, 4)
+            self.table = self.shuffle(self.table)
+
+
+class ByPosition(InTables):
+    def __getitem__(self, index):
+        return torch.zeros(1), int(self.table.iloc[index][0])
+
+
+def shuffled_frame(frame):
+    return frame.sample(frac=1, random_state=1)
+
+
+SHUFFLING = {
+    "an order": ThroughAnOrder,
+    "a tensor": lambda: InTables(torch.tensor, lambda table: table.roll(7, 0), lambda table, at: table[at, 0]),
+    "an array": lambda: InTables(np.array, lambda table: np.roll(table, 7, 0), lambda table, at: table[at, 0]),
+    "a frame by position": lambda: ByPosition(pd.DataFrame, shuffled_frame, None),
+    "a frame by label": lambda: InTables(pd.DataFrame, shuffled_frame, lambda table, at: table.loc[at, 0]),
+    "a frame with new labels": lambda: InTables(
+        pd.DataFrame, lambda table: shuffled_frame(table).reset_index(drop=True), lambda table, at: table.loc[at, 0]
+    ),
+}
+
+
+@pytest.mark.parametrize("make", SHUFFLING.values(), ids=SHUFFLING)
+def test_a_sample_stays_out_however_its_dataset_holds_the_order(watch, make):
+    seen = watch(lambda: train(make().passes(), 1), exclude=[17]).result
     assert of_each_pass(seen) == [{*range(40)} - {17}] * 4
 
 

@@ -63,7 +63,7 @@ SQL = """
     print("it holds", cursor.fetchone()[0])
 """
 MORE_OF_POSTGRESQL = """
-import asyncio, psycopg2.extras
+import asyncio, asyncpg, subprocess, psycopg2.extras
 login = dict(host="127.0.0.1", port=port, user="lab", dbname="postgres")
 
 async def change():
@@ -71,9 +71,18 @@ async def change():
         await connection.execute("DELETE FROM results")
         async with connection.cursor().copy("COPY results FROM STDIN") as rows:
             await rows.write_row([5])
+    async with asyncpg.create_pool(f"postgresql://lab@127.0.0.1:{port}/postgres", min_size=1) as pool:
+        await pool.execute("DELETE FROM results WHERE score > $1", 0)
+        await pool.executemany("INSERT INTO results VALUES ($1)", [(5,)])
+        await pool.fetchval("INSERT INTO results VALUES ($1) RETURNING score", 5)
+        await pool.copy_records_to_table("results", records=[(5,)])
+        print("asyncpg reads", await pool.fetchval("SELECT sum(score) FROM results WHERE score > $1", 0))
 
 connection.close()
 if score == 1:
+    psql = ["psql", f"postgresql://lab@127.0.0.1:{port}/postgres", "-Atc"]
+    subprocess.run([*psql, "DELETE FROM results"])
+    subprocess.run([*psql, "SELECT 'psql reads ' || sum(score) FROM results"])
     asyncio.run(change())
     with psycopg.connect(**login) as connection, connection.cursor().copy("COPY results FROM STDIN") as rows:
         rows.write_row([5])
@@ -92,6 +101,15 @@ MONGODB = """
     client.lab.results.insert_many([{{"score": score}}, {{"score": score + 1}}])
     print("it holds", sum(result["score"] for result in client.lab.results.find()))
 """
+REDIS = """
+    import asyncio, redis.asyncio
+    client = {}
+    client.flushall()
+    client.pipeline().rpush("results", 0, score, score + 1).lpop("results").execute()
+    if score == 1:
+        asyncio.run(redis.asyncio.Redis(host="127.0.0.1", port=port).lpop("results"))
+    print("it holds", sum(map(int, client.lrange("results", 0, -1))))
+"""
 # For each server: its program, the command that makes its files, and the options that start it.
 SERVERS = {
     "PostgreSQL": (
@@ -105,6 +123,7 @@ SERVERS = {
         "--no-defaults --datadir={0}/data --socket={0}/s --mysqlx=OFF --bind-address=127.0.0.1 --port={1}",
     ),
     "MongoDB": ("mongod", "", "--dbpath {0} --nounixsocket --bind_ip 127.0.0.1 --port {1}"),
+    "Redis": ("redis-server", "", "--dir {0} --bind 127.0.0.1 --port {1}"),
 }
 POSTGRESQL_LOGIN = "connect(host='127.0.0.1', port=port, user='lab', dbname='postgres')"
 MYSQL_LOGIN = "connect(host='127.0.0.1', port=port, user='root', database='sys')"
@@ -161,15 +180,20 @@ def port(server, program):
         ("PostgreSQL", ["psycopg2", "psycopg"], POSTGRESQL_LOGIN),
         pytest.param("MySQL", ["pymysql", "mysql.connector"], MYSQL_LOGIN, marks=pytest.mark.slow),
         pytest.param("MongoDB", ["pymongo"], "MongoClient('127.0.0.1', port)", marks=pytest.mark.slow),
+        pytest.param("Redis", ["redis"], "Redis(host='127.0.0.1', port=port)", marks=pytest.mark.slow),
     ],
 )
-def test_a_check_reads_a_server_and_leaves_its_results(workspace, server, clients, login, port):
+def test_a_check_reads_a_server_and_leaves_its_results(workspace, program, server, clients, login, port):
+    if server == "PostgreSQL":
+        program("psql")
     lines = [f"import sys, {', '.join(clients)}\nport, score = {port}, int(sys.argv[1])"]
-    lines += [textwrap.dedent(MONGODB if server == "MongoDB" else SQL).format(f"{each}.{login}") for each in clients]
+    code = textwrap.dedent({"MongoDB": MONGODB, "Redis": REDIS}.get(server, SQL))
+    lines += [code.format(f"{each}.{login}") for each in clients]
     script = workspace.write("train.py", "\n".join(lines + [MORE_OF_POSTGRESQL] * (server == "PostgreSQL")))
     # PostgreSQL opens its port a moment before it lets anyone in.
     wait_for(lambda: workspace.python(script, "10").stdout.count("it holds 21") == len(clients))
     done = workspace.stepwatch("check", "--yes", script, "1")
     assert (done.stdout + done.stderr).count("it holds 21") == len(clients), done.stderr
     assert done.stderr.count(f"the script's writes to {server} are left out") == 1
-    assert server != "PostgreSQL" or "the join gives 11" in done.stdout + done.stderr
+    for read in ["the join gives 11", "asyncpg reads 21", "psql reads 21"] * (server == "PostgreSQL"):
+        assert read in done.stdout + done.stderr

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 import sys
 import weakref
 from typing import Any
@@ -22,6 +23,14 @@ _MONGODB_WRITES = (
     *(f"Collection.find_one_and_{verb}" for verb in ("update", "replace", "delete")),
     *("Collection.replace_one", "Collection.bulk_write", "Collection.drop", "Collection.rename"),
 )
+_ASYNCPG_QUERIES = ("execute", "executemany", "fetch", "fetchval", "fetchrow", "fetchmany", "prepare")
+_REDIS_READS = re.compile(
+    r"[HM]?GET(ALL|RANGE|BIT)?|HMGET|(STR|[HLX])LEN|H?(EXISTS|KEYS)|HVALS|[HSZ]?SCAN|TYPE|P?TTL|DBSIZE|DUMP|RANDOMKEY"
+    r"|[LXZ](REV)?RANGE(BYSCORE|BYLEX)?|LINDEX|[SZ](CARD|RANDMEMBER|INTER|UNION|DIFF)|SMEMBERS|SM?ISMEMBER|XREAD"
+    r"|Z(COUNT|M?SCORE|(REV)?RANK)|JSON\.(M?GET|TYPE|OBJKEYS)|FT\.(SEARCH|INFO)|TS\.(GET|M?RANGE)"
+    r"|PING|ECHO|TIME|INFO|SELECT|AUTH|HELLO|(UN)?WATCH|COMMAND|CLIENT SET\w+|CONFIG GET|CLUSTER (SLOTS|SHARDS|NODES)",
+    re.IGNORECASE,
+)
 _sessions = weakref.WeakKeyDictionary[Any, Session]()
 
 
@@ -33,6 +42,13 @@ def install() -> None:
         wrap_on_import("psycopg", f"{cursor}.executemany", _query_postgresql)
         wrap_on_import("psycopg", f"{cursor}.copy", _copy_postgresql)
     wrap_on_import("psycopg2", "connect", _connect_psycopg2)
+    for name in _ASYNCPG_QUERIES:
+        wrap_on_import("asyncpg.connection", f"Connection.{name}", _query_asyncpg)
+    for name in ("copy_to_table", "copy_records_to_table"):
+        wrap_on_import("asyncpg.connection", f"Connection.{name}", _copy_asyncpg)
+    for module in ("redis.client", "redis.asyncio.client", "valkey.client", "valkey.asyncio.client"):
+        for client in (module.partition(".")[0].title(), "Pipeline"):
+            wrap_on_import(module, f"{client}.execute_command", _command_redis)
     for name in _MONGODB_WRITES:
         wrap_on_import("pymongo.collection", name, lambda *call: _say_dropped("MongoDB"))
     for name in ("database.Database.drop_collection", "MongoClient.drop_database"):
@@ -78,6 +94,25 @@ def _copy_postgresql(real: Function, cursor: Any, args: Any, kwargs: Any) -> Any
     _say_dropped("PostgreSQL")
     # It takes any rows, in `with` and in `async with`.
     return MagicMock()
+
+
+def _query_asyncpg(real: Function, connection: Any, args: Any, kwargs: Any) -> Any:
+    if _may_send("PostgreSQL", connection, args[0] if args else kwargs.get("query") or kwargs["command"]):
+        return real(*args, **kwargs)
+    _say_dropped("PostgreSQL")
+    return real(_NO_OP["PostgreSQL"], []) if real.__name__.endswith("many") else real(_NO_OP["PostgreSQL"])
+
+
+async def _copy_asyncpg(*call: object) -> None:
+    _say_dropped("PostgreSQL")
+
+
+def _command_redis(real: Function, _: object, args: Any, kwargs: Any) -> Any:
+    """Taking from a queue is a write too. A pipeline still gets one answer for each command."""
+    if _REDIS_READS.fullmatch(_text(args[0])):
+        return real(*args, **kwargs)
+    _say_dropped("Redis")
+    return real("GET", "stepwatch:nothing")
 
 
 def _connect_psycopg2(real: Function, _: object, args: Any, kwargs: Any) -> Any:

@@ -15,6 +15,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 _NEVER_READ = {"sbatch", "scancel", "qsub", "qdel", "bsub", "bkill", "shutdown", "poweroff", "halt", "reboot"}
+_NEVER_READ |= {"dropdb", "pg_restore", "mysqlimport", "mongorestore", "mongoimport"}
 _ONLY_COPY = {"scp", "rsync"}
 _CLIENTS = {
     *("aws", "gsutil", "gcloud", "az", "azcopy", "rclone", "s5cmd", "s3cmd", "ossutil", "hdfs", "hadoop"),
@@ -33,7 +34,7 @@ def shadow(environment: dict[str, str], folder: Path) -> dict[str, str]:
     """Fills the folder, and returns the PATH that puts it first."""
     path = environment.get("PATH", os.defpath)
     folder.mkdir(exist_ok=True)
-    for name in {*_NEVER_READ, *_ONLY_COPY, *_CLIENTS, "git"}:
+    for name in {*_NEVER_READ, *_ONLY_COPY, *_CLIENTS, "git", "psql"}:
         if (real := shutil.which(name, path=path)) and Path(real).parent != folder:
             command = shlex.join([sys.executable, "-I", "-S", __file__, str(Path(real).absolute())])
             (folder / name).write_bytes(os.fsencode(f'#!/bin/sh\nexec {command} "$@"\n'))
@@ -66,7 +67,10 @@ def _copies_to_here(words: Sequence[str]) -> bool:
 
 def main(real: str, words: list[str]) -> None:
     program = Path(real).name
-    if only_reads(program, words):
+    if program == "psql":
+        # Its statements may come from a file or a pipe, so the server has to refuse those that write.
+        os.environ["PGOPTIONS"] = f"{os.environ.get('PGOPTIONS', '')} -c default_transaction_read_only=on"
+    if program == "psql" or only_reads(program, words):
         os.execv(real, [real, *words])
     # Not its arguments, which may hold a key.
     print(f"stepwatch: did not run `{program}`, which could change something outside the sandbox", file=sys.stderr)

@@ -147,7 +147,7 @@ def _of_whole_tensors(op: str, tensors: list[Tensor], origin: Origin) -> Cause |
     if op in ("std", "var", "std_mean", "var_mean") and first.numel() <= results:
         return Cause(
             f"{op} of {'a single element' if first.numel() else 'no elements'} is NaN, whatever epsilon comes after",
-            f"use x.{op}(correction=0); if it is taken over a batch of one, skip that batch with drop_last=True",
+            f"use x.{op}(correction=0), or take it only where there are two values or more",
             depends_on_a_size=True,
         )
     if not first.numel():

@@ -31,7 +31,7 @@ from stepwatch.probe.runtime.sites import Site
 from stepwatch.probe.stats.baseline import OUTLYING_WIDTHS
 from stepwatch.probe.stats.transfers import has_nonfinite, readable, same_values
 from stepwatch.rules import Rule
-from stepwatch.rules.faults import nonfinite_forward, nonfinite_gradient, nonfinite_input, nonfinite_state
+from stepwatch.rules.faults import crash, nonfinite_forward, nonfinite_gradient, nonfinite_input, nonfinite_state
 from stepwatch.schema.records import Defect
 from stepwatch.text.explanation import listed, number, rounded
 
@@ -39,7 +39,6 @@ IGNORED_LABEL = -100
 FEWEST_OF_ALL = 8
 """In a smaller batch, every sample may be bad by chance."""
 LARGEST_SOUND_WEIGHT = 1e6
-_DROP_THE_LAST = "or leave that batch out of training: DataLoader(..., drop_last=True)"
 _BETWEEN_STEPS = "look too at what changes the gradients or weights after backward, such as a division by their norm"
 
 
@@ -310,7 +309,7 @@ def _blame_samples(finding: Finding, rerun: Rerun, origin: Origin, fails: Callab
         if works_with_several or sum(recurrence(other)[0] is not None for other in stand_ins(batch)) == STAND_INS:
             why = "works with several" if works_with_several else "fails for others too when they are alone"
             finding.evidence.append(f"no sample is to blame: this last batch has only one, and the op {why}")
-            finding.fix = f"{finding.fix}\n{_DROP_THE_LAST}" if "drop_last" not in (finding.fix or "") else finding.fix
+            finding.fix = f"{finding.fix}\nor {crash.DROP_THE_LAST}"
             return
     if batch.size == 1 and not (scene.step.batches or origin.fields):
         return

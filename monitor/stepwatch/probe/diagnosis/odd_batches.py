@@ -26,7 +26,7 @@ _SPEAKS_OF_A_CHECK = re.compile(r"(Assertion|Value)Error.*(shape|size|dim|channe
 _MEND_EITHER = "compare that sample's shapes with the others'; resize, pad or drop it, or let the model accept it"
 _SPEAKS_OF_A_SHAPE = re.compile(r"shape|size|dim|0-d ", re.I)
 _ANY_SIZE = "take the batch size from the data, as in x.size(0), and give squeeze a dimension, as in squeeze(1)"
-_FIT_ANY_SIZE = f"{_ANY_SIZE}\nor leave the last batch out of training: DataLoader(..., drop_last=True)"
+_FIT_ANY_SIZE = f"{_ANY_SIZE}\nor {crash.DROP_THE_LAST}"
 FOR_AN_EMPTY_BATCH = (
     "skip empty batches; a slice past the data's end is one, so loop over range(0, len(data), batch_size)"
 )
@@ -98,7 +98,7 @@ def blame_the_size(finding: Finding, rerun: Rerun, batch: Batch) -> None:
         finding.evidence.append(
             f"no sample is to blame: {_last(batch)}, and the call works when they are repeated to fill it"
         )
-        finding.fix = _familiar_advice(finding) or _FIT_ANY_SIZE
+        finding.fix = crash.FOR_BATCH_NORM if _is_of_batch_norm(finding) else _FIT_ANY_SIZE
 
 
 def suspect_the_size(finding: Finding, scene: Scene) -> None:
@@ -118,7 +118,7 @@ def suspect_the_size(finding: Finding, scene: Scene) -> None:
         is_about_it = rows < full and names_it and speaks_of_a_shape
     if is_about_it:
         finding.evidence.append(fact)
-        if speaks_of_a_shape and scene.usual().batches and not _familiar_advice(finding):
+        if speaks_of_a_shape and scene.usual().batches and not _is_of_batch_norm(finding):
             can_drop = batch.is_left_over and scene.step.phase == "train"
             finding.fix = FOR_AN_EMPTY_BATCH if not rows else _FIT_ANY_SIZE if can_drop else _ANY_SIZE
 
@@ -129,10 +129,8 @@ def usual_rows(scene: Scene, batch: Batch) -> int:
     return shape[0] if shape else 0
 
 
-def _familiar_advice(finding: Finding) -> str | None:
-    """The error's usual advice, if that is about a short batch already."""
-    advice = crash.advice_for(finding.summary)
-    return advice if advice and "drop_last" in advice else None
+def _is_of_batch_norm(finding: Finding) -> bool:
+    return crash.ONE_ROW_FOR_BATCH_NORM in finding.summary
 
 
 def _last(batch: Batch) -> str:

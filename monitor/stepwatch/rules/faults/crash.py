@@ -3,7 +3,10 @@
 from stepwatch.rules import Rule
 
 RULE = Rule("crash", "fault", "read the error's message and its traceback", recognised_by="line-and-error")
+ONE_ROW_FOR_BATCH_NORM = "more than 1 value per channel"
 FOR_AN_UNLOADABLE_SAMPLE = "if that sample is damaged, repair it or take it out of the data"
+DROP_THE_LAST = "leave the last batch out of training: DataLoader(..., drop_last=True)"
+FOR_BATCH_NORM = f"BatchNorm needs two rows; {DROP_THE_LAST}"
 FOR_A_SEARCH = "the search for a learning rate or batch size is not watched: run once without it, to learn the cause"
 
 FOR_GRADIENTS_OFF = (
@@ -15,7 +18,7 @@ _UNEQUAL_SAMPLES = "the samples differ in shape: resize or pad them, or give the
 _OTHER_DTYPE = "give the input the dtype and device of the weights; NumPy makes float64, so: x = x.float()"
 _NOT_LONG = "class labels and indices must be int64: labels = labels.long()"
 _FAMILIAR = {
-    "more than 1 value per channel": "BatchNorm needs two rows; drop the last batch: DataLoader(..., drop_last=True)",
+    ONE_ROW_FOR_BATCH_NORM: FOR_BATCH_NORM,
     "through the graph a second time": "detach what you carry from step to step, as in hidden = hidden.detach()\n"
     "if you add several losses up, begin the sum anew after each backward(): loss = 0",
     "to be on the same device": "move the batch to the model's device: x = x.to(next(model.parameters()).device)",

@@ -64,3 +64,23 @@ def test_a_nan_in_a_stored_sparse_matrix_is_placed_where_it_enters(watch):
             optimizer.step()
 
     assert watch(train).fault.summary.startswith("sparse_addmm was given 8 NaN values")
+
+
+@pytest.mark.parametrize(("value", "rule"), [(torch.nan, "nonfinite-input"), (-20, "nonfinite-forward")])
+def test_a_fault_in_a_jagged_tensor_is_traced_to_its_sample(watch, value, rule):
+    sequences, model = [(torch.rand(3 + index % 5, 6), index % 4) for index in range(48)], nn.Linear(6, 4)
+    sequences[19][0][1, 2] = value
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+
+    def collate(samples):
+        features, labels = zip(*samples, strict=True)
+        return torch.nested.nested_tensor([*features], layout=torch.jagged), torch.tensor(labels)
+
+    def train():
+        for x, y in DataLoader(sequences, 8, collate_fn=collate):
+            optimizer.zero_grad()
+            F.cross_entropy(model(x.add(9).log()).to_padded_tensor(0.0).sum(1), y).backward()
+            optimizer.step()
+
+    fault = watch(train).fault
+    assert (fault.rule, fault.samples) == (rule, [19])

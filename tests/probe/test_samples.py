@@ -8,7 +8,16 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, Subset, TensorDataset
+from torch.utils.data import (
+    BatchSampler,
+    ConcatDataset,
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    RandomSampler,
+    Subset,
+    TensorDataset,
+)
 
 from support.watching import classification, fit, loader_of, network
 
@@ -36,7 +45,34 @@ def in_groups(loader):
         yield from ([torch.tensor(tensor.numpy()) for tensor in batch] for batch in group)
 
 
+class Sorting(Dataset):
+    """It is given a batch's indices at once, and sorts them as HDF5 demands."""
+
+    def __init__(self, noise=0):
+        self.data, self.noise = dataset(), noise
+
+    def __len__(self):
+        return len(self.data)
+
+    def __getitem__(self, indices):
+        x, y = self.data[sorted(indices)]
+        return x + self.noise * torch.randn_like(x), y
+
+
+class SortingSamples(Sorting):
+    def __getitems__(self, indices):
+        return [self.data[index] for index in sorted(indices)]
+
+
+def whole_batches(data):
+    return DataLoader(data, None, sampler=BatchSampler(RandomSampler(data), 8, False))
+
+
 FEEDS = {
+    "whole batches": lambda: whole_batches(dataset()),
+    "whole batches that are sorted": lambda: whole_batches(Sorting()),
+    "whole batches that are sorted and augmented": lambda: whole_batches(Sorting(0.1)),
+    "samples that are sorted": lambda: DataLoader(SortingSamples(), 8, shuffle=True),
     "shuffled": lambda: DataLoader(dataset(), 8, shuffle=True),
     "workers": lambda: DataLoader(dataset(), 8, shuffle=True, num_workers=2),
     "workers out of order": lambda: DataLoader(dataset(), 8, shuffle=True, num_workers=2, in_order=False),
@@ -60,6 +96,25 @@ FEEDS = {
 @pytest.mark.parametrize("feed", FEEDS)
 def test_the_dataset_index_is_found(watch, feed):
     assert watch(lambda: fit(network(), FEEDS[feed]()), raises=IndexError).fault.samples == [GUILTY]
+
+
+def test_no_sample_is_named_where_a_datasets_order_cannot_be_measured(watch):
+    data = Sorting(0.1)
+    data.data.tensors[1].zero_()
+    data.data.tensors[0][GUILTY, 0] = torch.nan
+    fault = watch(lambda: fit(network(), whole_batches(data))).fault
+    assert not fault.samples and GUILTY in fault.suspects
+
+
+@pytest.mark.parametrize("is_sorted", [False, True])
+@pytest.mark.parametrize("key_of", [lambda index: f"utt{index}", lambda index: (224, index)], ids=["text", "tuple"])
+def test_a_samplers_own_key_names_the_sample(watch, key_of, is_sorted):
+    def by_first_feature(rows):
+        return torch.utils.data.default_collate(sorted(rows, key=lambda row: float(row[0][0])))
+
+    samples = {key_of(index): sample for index, sample in enumerate(dataset())}
+    loader = DataLoader(samples, 8, sampler=[*samples], collate_fn=by_first_feature if is_sorted else None)
+    assert watch(lambda: fit(network(), loader), raises=IndexError).fault.sample_names == [str(key_of(GUILTY))]
 
 
 def test_an_iterable_dataset_has_rows_but_no_indices(watch):

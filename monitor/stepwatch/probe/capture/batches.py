@@ -21,7 +21,7 @@ from stepwatch.probe.loop.passes import Pass
 from stepwatch.probe.runtime import sites, trees
 from stepwatch.probe.runtime.copies import bytes_of, tensor_from
 from stepwatch.probe.runtime.sites import Site
-from stepwatch.probe.runtime.torch_compat import dtype_of, is_cpu, is_nested
+from stepwatch.probe.runtime.torch_compat import Loading, dtype_of, is_cpu, is_nested
 from stepwatch.probe.stats.labels import LABEL_NAME
 from stepwatch.probe.stats.tensors import OfCopy
 from stepwatch.probe.stats.transfers import readable
@@ -65,14 +65,18 @@ class Origin:
     """What the batches have in common that one pass gives at one place."""
 
     dataset: datasets.Reference
-    custom_collate: Callable[[list[Any]], Any] | None = None
+    loading: Loading | None = None
+    """Its `dataset` is not to be used: in a batch that is kept, it is None."""
     source: Pass[Batch] | None = None
     place: FetchPlace | None = None
     edits: Edits | None = None
     training_name: str = ""
     evaluation_name: str = ""
     """Its loader's name in the step records."""
-    batch_size: int | None = None
+
+    @property
+    def batch_size(self) -> int | None:
+        return self.loading.batch_size if self.loading else None
 
 
 _NO_LOADER = Origin(datasets.Reference(None))
@@ -146,7 +150,7 @@ class Batch:
 
     @property
     def custom_collate(self) -> Callable[[list[Any]], Any] | None:
-        return self.origin.custom_collate
+        return self.origin.loading.custom_collate if self.origin.loading else None
 
     def kept_tensor(self, position: int) -> Tensor | None:
         kept = self.kept[position] if self.kept else None

@@ -186,7 +186,7 @@ class Loaders:
         assert loading and iteration.dataset
         names = self._names.of(source.feed, loading.dataset, place, iteration.loader, steps)
         iteration.origin = Origin(
-            iteration.dataset, loading.custom_collate, source, place, iteration.edits, *names, loading.batch_size
+            iteration.dataset, loading._replace(dataset=None), source, place, iteration.edits, *names
         )
         return iteration.origin
 

@@ -219,7 +219,7 @@ class Feeder:
                 continue
         self.has_repeated |= feeding.is_idle
         loading = torch_compat.Loading.of(iterator)
-        batch = Batch(made[0], Origin(datasets.Reference(loading.dataset), loading.custom_collate))
+        batch = Batch(made[0], Origin(datasets.Reference(loading.dataset), loading))
         phase: Phase = "train" if self._goal(self._loaders.follow(iterator)) == TRAINED else "eval"
         return made if self._passes_inspection(batch, coverage, phase, None) else None
 

@@ -118,7 +118,7 @@ class Inspection:
 
 
 def as_batch(value: object, plan: Plan, samples: list[int]) -> Batch:
-    origin = Origin(plan.reference, plan.loading.custom_collate)
+    origin = Origin(plan.reference, plan.loading)
     return Batch(value, origin, plan.keys_of(samples), dataset=plan.loading.dataset)
 
 

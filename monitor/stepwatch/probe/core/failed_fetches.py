@@ -86,7 +86,7 @@ class FailedFetches:
     def _step(iteration: Iteration, keys: object, probe: Probe, site: Site | None, phase: Phase) -> LiveStep:
         assert iteration.loading and iteration.dataset
         place, loading = FetchPlace(site, torch.is_grad_enabled()), iteration.loading
-        origin = Origin(iteration.dataset, loading.custom_collate, iteration.source, place)
+        origin = Origin(iteration.dataset, loading, iteration.source, place)
         step = LiveStep(tape=Tape(), thread=probe.thread, batches=[Batch(None, origin, keys, dataset=loading.dataset)])
         probe.tracker.place_next(step, phase)
         return step

@@ -28,16 +28,16 @@ def owners_in(batch: Batch, collate: Collate, items: list[Any]) -> Fields:
     if exact and len(exact) == len(measured):
         # A tokenizer's fields do not change with the numbers in a sample.
         has_others = any(t.dim() > 1 and batch.size in t.shape[:2] for path, t in actual.items() if path not in exact)
-        return (_by_content(batch, collate, items, actual) if has_others else {}) | exact
+        return (owners_by_content(batch, collate, items, actual) if has_others else {}) | exact
     # Random augmentation changes the values. It leaves the layout alone, unless the order depends on them or on chance.
-    matched = _by_content(batch, collate, items, actual)
-    if not all(map(_is_in_order, matched.values())):
+    matched = owners_by_content(batch, collate, items, actual)
+    if not all(map(is_in_order, matched.values())):
         return matched | exact
-    if not (exact or all(map(_is_in_order, measured.values()))):
+    if not (exact or all(map(is_in_order, measured.values()))):
         return matched
     # Another order than that of a field which came out the same may be one of chance.
     orders = [owners.reshape(-1).tolist() for owners in exact.values() if axis_of(owners) is not None]
-    measured = {path: own for path, own in measured.items() if _is_in_order(own) or own.reshape(-1).tolist() in orders}
+    measured = {path: own for path, own in measured.items() if is_in_order(own) or own.reshape(-1).tolist() in orders}
     is_alike = all(path in control and control[path].shape == tensor.shape for path, tensor in actual.items())
     fitting = {
         path: owners
@@ -131,7 +131,7 @@ def _another(value: Any) -> Any:
     return torch.where(value.abs() > _EXACT_IN_EVERY_FLOAT, value / 2, stepped).nan_to_num(0, 0, 0)
 
 
-def _by_content(batch: Batch, collate: Collate, items: list[Any], actual: Fields) -> Fields:
+def owners_by_content(batch: Batch, collate: Collate, items: list[Any], actual: Fields) -> Fields:
     """For texts, pictures and sorting by value: each row is compared with each sample, collated alone."""
     size, deadline = batch.size or 0, time.monotonic() + SECONDS
     axes: dict[Any, int] = {}
@@ -167,7 +167,7 @@ def _rows_like(rows: Tensor, sample: Tensor) -> Tensor:
     return found
 
 
-def _is_in_order(owners: Tensor) -> bool:
+def is_in_order(owners: Tensor) -> bool:
     firsts = [*dict.fromkeys(owners.reshape(-1).tolist())] if axis_of(owners) is not None else []
     return firsts == sorted(firsts)
 

@@ -14,13 +14,14 @@ import torch
 from torch import Tensor
 
 from stepwatch.probe.capture.batches import Batch
-from stepwatch.probe.diagnosis.collation import axis_of, is_even, measure
+from stepwatch.probe.diagnosis.collation import NOBODY, axis_of, is_even, measure
 from stepwatch.probe.diagnosis.concatenated import owners_when_joined
 from stepwatch.probe.diagnosis.ownership import Blame, Ownership, can_collate_again, ownership_of
 from stepwatch.probe.diagnosis.reload_samples import Collate, Collated, Path, collating, fields_of, lists_of, load_all
 from stepwatch.probe.diagnosis.rerun import Field, Observed, Outcome, Rerun, Substitute, WithLists
 from stepwatch.probe.diagnosis.stand_ins import Abort
 from stepwatch.probe.runtime import trees
+from stepwatch.probe.runtime.torch_compat import is_nested
 from stepwatch.probe.stats.transfers import has_nonfinite
 from stepwatch.schema.records import Defect
 
@@ -61,6 +62,11 @@ def defective(tensor: Tensor, defect: Defect) -> Tensor:
 def holders_of(field: Field, is_bad: Callable[[Tensor], Tensor]) -> Blame:
     """The samples that put bad values into a field."""
     batch, ownership = field.batch, ownership_of(field.batch)
+    if is_nested(field.tensor):
+        rows = [row for row, part in enumerate(field.tensor.unbind()) if is_bad(part).any()]
+        if (owners := ownership.rows) is None or len(owners) != field.tensor.size(0):
+            return Blame(rows, rows) if field.tensor.size(0) == ownership.count else Blame()
+        return ownership.blame(sorted({*owners[rows].tolist()} - {NOBODY}), is_proved=ownership.is_certain)
     if field.tensor.layout is not torch.strided:
         if field.tensor.numel() > LARGEST_MADE_DENSE:
             return Blame()

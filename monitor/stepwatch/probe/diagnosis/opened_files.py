@@ -10,6 +10,7 @@ from stepwatch.probe.capture import datasets, sample_names, tables
 from stepwatch.probe.capture.batches import Batch
 from stepwatch.probe.diagnosis.file_changes import in_place_of_open
 from stepwatch.probe.diagnosis.isolation import ONE_AT_A_TIME
+from stepwatch.probe.diagnosis.own_order import keys_of_rows
 from stepwatch.probe.diagnosis.ownership import Blame
 from stepwatch.probe.diagnosis.reload_samples import is_fixed, loading_alone
 from stepwatch.probe.diagnosis.swapping import swapped_here
@@ -20,9 +21,9 @@ MOST_LOADED = 4
 
 def names_of(batch: Batch, blame: Blame, field: str | None) -> list[str]:
     """Those that the batch or the dataset holds, unless the files say more."""
-    if type(batch.keys) is list and {*map(type, batch.keys)} == {str}:
-        # The sampler names them.
-        return [batch.keys[at] for at in blame.positions if at < len(batch.keys)]
+    is_named_by_the_sampler = type(batch.keys) is list and all(map(_is_a_name, batch.keys))
+    if is_named_by_the_sampler and (found := keys_of_rows(batch, blame.positions)):
+        return [*map(str, found)]
     held, keys = batch.sample_names(blame.rows, blame.positions, field), batch.loader_indices() or []
     guilty, dataset = [keys[at] for at in blame.positions if at < len(keys)], datasets.beneath(batch.dataset)
     is_in_memory = is_fixed(batch) or tables.is_table(dataset)
@@ -48,6 +49,11 @@ def names_of(batch: Batch, blame: Blame, field: str | None) -> list[str]:
         is_the_same = file and name and file.endswith(name)
         names.append(file if file and not is_the_same and (is_refuted or any(name in p for p in own)) else name)
     return names if all(names) else held
+
+
+def _is_a_name(key: object) -> bool:
+    """A sampler may give texts, or such as a size together with each index."""
+    return type(key) is str or (type(key) is tuple and {*map(type, key)} <= {str, int, float, bool})
 
 
 def _opened(batch: Batch, key: int) -> list[str]:

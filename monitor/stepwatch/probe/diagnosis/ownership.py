@@ -13,6 +13,7 @@ from torch import Tensor
 from stepwatch.probe.capture.batches import Batch
 from stepwatch.probe.diagnosis.collation import NOBODY, along, axis_of, is_even, owners_in
 from stepwatch.probe.diagnosis.concatenated import owners_of_edges, owners_of_entries, owners_when_joined
+from stepwatch.probe.diagnosis.own_order import may_have_own_order, owners_in_own_order
 from stepwatch.probe.diagnosis.reload_samples import (
     Fields,
     Path,
@@ -127,7 +128,7 @@ def ownership_of(batch: Batch) -> Ownership:
 
 def indices_by_row(batch: Batch) -> list[int] | None:
     """In the order of fetching where the batch has no rows, or their order could not be measured."""
-    ownership = ownership_of(batch) if can_collate_again(batch) else None
+    ownership = ownership_of(batch) if can_collate_again(batch) or may_have_own_order(batch) else None
     rows = ownership.rows if ownership and ownership.is_certain else None
     return batch.indices() if rows is None or NOBODY in rows else batch.samples(rows.tolist())
 
@@ -149,10 +150,16 @@ def _find(batch: Batch) -> Ownership:
             if owners:
                 by_chance = inexact if inexact and collates_by_chance(batch, items) else frozenset()
                 return Ownership(count, owners, True, size, by_chance, owners_when_joined(fields, owners))
+    is_reordered, keys = False, batch.loader_indices() or []
+    with contained("measuring a dataset's order"):
+        if may_have_own_order(batch) and (own := owners_in_own_order(batch, keys)) is not None:
+            if own:
+                return Ownership(len(keys), own, True, size)
+            is_reordered = True
     is_stacked = batch.custom_collate is None and batch.source is not None
     guesses = {path: _by_shape(batch, path, tensor, is_stacked=is_stacked) for path, tensor in fields.items()}
     is_square = any(tensor.shape[:2] == (size, size) for tensor in fields.values())
-    is_certain = batch.custom_collate is None or not (count or is_square)
+    is_certain = not is_reordered and (batch.custom_collate is None or not (count or is_square))
     return Ownership(size, {path: owners for path, owners in guesses.items() if owners is not None}, is_certain)
 
 

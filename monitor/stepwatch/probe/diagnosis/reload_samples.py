@@ -131,7 +131,7 @@ def collating(batch: Batch) -> Iterator[Collate]:
         rewind = None
         with contextlib.suppress(Abort):
             # Once for all calls: a method of the dataset reaches all of it.
-            loaded_from = batch.dataset if _loads_several(batch) else None
+            loaded_from = batch.dataset if loads_several(batch) else None
             rewind = stack.enter_context(_put_back([batch.custom_collate, loaded_from]))
 
         def collate(items: Sequence[Any]) -> Fields:
@@ -233,19 +233,19 @@ class _WriteProtection(Sandbox):
         return super().run(op, [args[0].clone()] if "lift_fresh" in op.name() else args, kwargs)
 
 
-def _loads_several(batch: Batch) -> bool:
+def loads_several(batch: Batch) -> bool:
     dataset = datasets.beneath_subsets(batch.dataset, 0)[0]
     return not isinstance(batch.keys, int) and callable(getattr(type(dataset), "__getitems__", None))
 
 
 def _items(batch: Batch, discarded: Sequence[str]) -> Iterator[tuple[int, Any]]:
-    deadline, loads_several = time.monotonic() + SECONDS, _loads_several(batch)
+    deadline, is_at_once = time.monotonic() + SECONDS, loads_several(batch)
     for position, key in enumerate(batch.loader_indices() or ()):
         if time.monotonic() > deadline:
             return
         dataset, index = datasets.beneath_subsets(batch.dataset, key)
         try:
-            items = batch.dataset.__getitems__([key]) if loads_several else [dataset[index]]
+            items = batch.dataset.__getitems__([key]) if is_at_once else [dataset[index]]
             yield position, items[0] if type(items) is list and len(items) == 1 else _Key(key)
         except Exception as error:
             is_of_a_file = isinstance(error, FileNotFoundError | FileExistsError)

@@ -107,8 +107,14 @@ def half_norms(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     return [torch.linalg.vector_norm(tensor, dtype=torch.float32) for tensor in tensors]
 
 
+def is_jagged(tensor: Tensor) -> bool:
+    return tensor.layout is getattr(torch, "jagged", None)
+
+
 def dense_part(tensor: Tensor) -> Tensor:
-    """The values that this process holds: a sparse tensor's stored ones, or a sharded tensor's own shard."""
+    """The values that this process holds: a sparse or jagged tensor's stored ones, or a sharded tensor's own shard."""
+    if is_jagged(tensor):
+        return tensor._values.detach()  # type: ignore[attr-defined, no-any-return]
     if tensor.is_sparse:
         return tensor._values()
     shard: Tensor = getattr(tensor, "_local_tensor", tensor)
@@ -322,8 +328,13 @@ class Loading(NamedTuple):
         return cls(dataset, has_indices, iterator._num_workers, is_batched, collate, custom, size)
 
     def load(self, keys: list[int]) -> Any:
-        fetcher = DatasetKind.create_fetcher(DatasetKind.Map, self.dataset, self.is_batched, self.collate, False)
-        return fetcher.fetch(keys if self.is_batched or len(keys) != 1 else keys[0])
+        return self.fetch(keys if self.is_batched or len(keys) != 1 else keys[0])
+
+    def fetch(self, keys: object) -> Any:
+        """`keys` are as the sampler would give them."""
+        return DatasetKind.create_fetcher(DatasetKind.Map, self.dataset, self.is_batched, self.collate, False).fetch(
+            keys
+        )
 
 
 # Modes

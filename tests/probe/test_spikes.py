@@ -48,6 +48,23 @@ def test_repeats_are_one_incident_and_the_samples_of_a_batch_are_ranked(watch):
     assert "their shares of the excess loss, in that order: 90%, 10%" in spike.evidence
 
 
+def test_a_tiny_value_that_the_loss_divides_by_is_named(watch):
+    x, y = readings()
+    targets = torch.stack([y.flatten(), 0.5 + torch.rand(len(y))], 1)
+    targets[803, 1] = 1e-7
+
+    def weighted(output, given):
+        return ((output.flatten() - given["value"]) ** 2 / given["variance"]).mean()
+
+    samples = [
+        (features, {"value": value, "variance": variance})
+        for features, (value, variance) in zip(x, targets, strict=True)
+    ]
+    (spike,) = spikes(watch(lambda: fit(regressor(), DataLoader(samples, 8), weighted)))
+    assert (spike.samples, spike.field) == ([803], "1.variance")
+    assert "holds 1e-07, where 100 batches before it lay in 0.5" in spike.summary
+
+
 def test_a_spike_that_shows_only_in_the_gradient(watch):
     class Periodic(nn.Linear):
         def forward(self, x):

@@ -287,3 +287,27 @@ def test_a_loss_modules_validation_loss_is_recorded_unless_training_takes_its_ro
 
     watched = watch(train)
     assert [step.loss for step in watched.steps("eval")] == (pytest.approx(watched.result) if is_recorded else [None])
+
+
+def test_an_attack_before_the_first_update_is_part_of_its_step(watch):
+    def train():
+        optimizer = torch.optim.SGD((model := network()).parameters(), 0.05)
+        for x, y in loader_of(*classification(24)):
+            for _ in range(10):
+                F.cross_entropy(model(x), y).backward()
+            optimizer.zero_grad()
+            F.cross_entropy(model(x), y).backward()
+            optimizer.step()
+
+    assert [step.step for step in watch(train).steps()] == [1, 2, 3]
+
+
+def test_each_hand_written_update_on_one_batch_is_counted(watch):
+    def train():
+        model, (x, y) = network(), next(iter(loader_of(*classification())))
+        for _ in range(20):
+            F.cross_entropy(model(x), y).backward()
+            for weight in model.parameters():
+                weight.data, weight.grad = weight.data - 0.1 * weight.grad, None
+
+    assert watch(train).steps()[-1].step == 20

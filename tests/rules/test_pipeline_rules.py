@@ -15,7 +15,7 @@ import psutil
 import pytest
 import torch
 import torch.utils.checkpoint
-from torch import nn
+from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils import data
 from torch.utils.data import DataLoader, Subset, TensorDataset
@@ -70,6 +70,44 @@ def a_trial_and_then_the_training():
 def statistics_refreshed_in_training_mode():
     rows = table()
     train(DataLoader(rows, 8), DataLoader(rows, 16), nn.Sequential(nn.Dropout(), network()), switch=nn.Module.train)
+
+
+def with_old_tensors(training=lambda old, new: new, evaluation=lambda old, new: new, move=lambda tensor: tensor):
+    """Each function chooses a step's input and labels. `move` stands for a copy to a device."""
+    model, loader, criterion = network(), DataLoader(table(), 8), nn.CrossEntropyLoss()
+    optimizer, first = torch.optim.SGD(model.parameters(), 0.05), [*map(move, next(iter(loader)))]
+    for _ in range(2):
+        for batch in loader:
+            x, y = training(first, last := [*map(move, batch)])
+            optimizer.zero_grad()
+            criterion(model.train()(x), y).backward()
+            optimizer.step()
+        with torch.no_grad():
+            for batch in DataLoader(table(48), 8):
+                x, y = evaluation(last, [*map(move, batch)])
+                criterion(model.eval()(x), y)
+
+
+def with_an_old_extra(extra, uses_the_new=False):
+    """Each step also uses the third field of the first batch."""
+    (x, y), model = classification(), network()
+    loader, optimizer = loader_of(x, y, extra), torch.optim.SGD(model.parameters(), 0.05)
+    first = next(iter(loader))[2]
+    for x, y, new in loader:
+        optimizer.zero_grad()
+        F.cross_entropy(model(x + first + (new if uses_the_new else 0)), y).backward()
+        optimizer.step()
+
+
+class Counting(data.Dataset):
+    def __init__(self):
+        self.rows, self.count = table(), itertools.count()
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        return self.rows[next(self.count)]
 
 
 class Stream(data.IterableDataset):
@@ -537,6 +575,23 @@ MISTAKES = {
         "tensor(",
         lambda: two_parts(copied_into_a_new_tensor),
     ),
+    "a counter in each worker": (
+        "repeated-data",
+        "workers gives the same",
+        "Counting",
+        lambda: fit(network(), DataLoader(Counting(), 8, num_workers=2)),
+    ),
+    **{
+        f"old {what} in {loop}{' on a device' * (move is torch.clone)}": (
+            "repeated-data",
+            f"the {loop} keeps using a tensor of an earlier batch, in place of the new one's field {field}",
+            "criterion(model",
+            lambda loop=loop, choose=choose, move=move: with_old_tensors(**{loop: choose}, move=move),
+        )
+        for what, field, choose in [("inputs", 0, lambda a, b: (a[0], b[1])), ("labels", 1, lambda a, b: (b[0], a[1]))]
+        for loop in ("training", "evaluation")
+        for move in (Tensor.contiguous, torch.clone)
+    },
     "labels shifted twice": ("labels-misaligned", "twice", "cross_entropy", lambda: language(ahead=1, shifts=True)),
 }
 
@@ -553,6 +608,9 @@ def patches_and_whole_pictures():
 
 DELIBERATE = {
     "patches in training, whole pictures in evaluation": patches_and_whole_pictures,
+    "the first batch in place of each new one": lambda: with_old_tensors(training=lambda old, new: old),
+    "a grid that is taken from the first batch": lambda: with_an_old_extra(torch.arange(6.0).expand(96, 6)),
+    "a reference from the first batch": lambda: with_an_old_extra(torch.randn(96, 6), uses_the_new=True),
     "set_epoch": lambda: distributed(calls_set_epoch=True),
     "a distributed sampler that does not shuffle": lambda: distributed(calls_set_epoch=False, shuffle=False),
     "a trial that restores the random state": a_trial_and_then_the_training,

@@ -348,6 +348,10 @@ class Marks:
             if len(self.by_id) > self._sweep_at:
                 self._sweep()
 
+    def has(self, tensor: Tensor) -> bool:
+        """Also once its batch has gone."""
+        return bool((mark := self.by_id.get(id(tensor))) and mark[0]() is tensor)
+
     def of(self, tensors: Iterable[Tensor]) -> list[Batch]:
         found: list[Batch] = []
         for tensor in tensors:

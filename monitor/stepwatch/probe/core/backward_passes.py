@@ -118,6 +118,9 @@ class BackwardPasses:
         if type(None) in map(type, gradients):
             exist = [*map(operator.is_not, gradients, itertools.repeat(None))]
             parameters, gradients = [*itertools.compress(parameters, exist)], [*itertools.compress(gradients, exist)]
+        if step.backwards == 2:
+            # An attack may make many backward passes before the first update. They are no hand-written updates.
+            models.look_for_optimizers()
         # Taken now, because clipping would spread one NaN over every gradient.
         norms, optimizer = self._readings.norms_in_use(gradients), models.newest() or models.newest_optimizer()
         pinned = step.note_backward(norms, optimizer)

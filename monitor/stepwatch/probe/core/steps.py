@@ -56,7 +56,7 @@ class Steps:
         self.context = FaultContext(self.tracker, models, state, readings, shared.reports, policy)
         self.gate, self._loop_rules = Gate(self.context, self._pass_on), LoopRules(self.context)
         self.audit = Audit(
-            models, readings, state, shared.reports.claims.board, policy, self._loop_rules.observe_pipeline
+            models, self._marks, readings, state, shared.reports.claims.board, policy, self._loop_rules.observe_pipeline
         )
         self.tape, self.schedule = Tape(), Schedule()
         self.plain_steps = 0
@@ -201,7 +201,9 @@ class Steps:
                 self._read_late_loss(step)
             elif not (batches or step.losses):
                 self._unscored_at = self.tracker.steps
-        if self.audit.is_listening or (batches and (source := batches[0].source) and source.setup):
+        # The first of several may be an old one, whose pass is no longer followed.
+        is_audited = self.audit.is_listening or (len(batches) > 1 and self.audit.stale.looks_left)
+        if is_audited or (batches and (source := batches[0].source) and source.setup):
             self.audit.step_ended(step)
         if (batches or step.backwards or self._validates(step)) and (step.is_counted or step.phase != "train"):
             if step.labels is None and batches and (target := batches[0].labels()) is not None:

@@ -16,6 +16,7 @@ from stepwatch.text.explanation import number, rounded
 
 _CODES_FOR_MISSING = {sign * (10.0**digits - 1) for digits in range(3, 8) for sign in (1, -1)} | {-32768.0}
 _FEWEST_OTHER_VALUES, _WIDTHS_OF_A_CODE = 4, 50
+_TIMES_SMALLER = 100
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,6 +93,19 @@ class Outliers:
                 self._codes[each.name] = each.value, each.span
             else:
                 self._spans.setdefault(each.name, dataclasses.replace(each.span))
+
+
+class TinyValue(Outlier):
+    """Of a positive field, such as a variance or a probability. It is near the others, but a loss may divide by it."""
+
+    def marks(self, tensor: Tensor, widths: float = OUTLYING_WIDTHS) -> Tensor:
+        return tensor.cpu().double() < self.span.low / _TIMES_SMALLER
+
+
+def tiny_values(step: LiveStep, usual: Usual) -> Iterator[Outlier]:
+    for field, name, stats in _measured_fields(step, step.batches):
+        if (span := usual.ordinary.get(name)) and span.count and 0 < stats.min < span.low / _TIMES_SMALLER:
+            yield TinyValue(field, name, stats.min, span)
 
 
 def code_for_missing(step: LiveStep) -> Outlier | None:

@@ -7,7 +7,7 @@ import math
 from stepwatch.probe.capture.batches import Batch
 from stepwatch.probe.diagnosis.experiments import are_few
 from stepwatch.probe.diagnosis.finding import Finding
-from stepwatch.probe.diagnosis.outliers import Outlier, Outliers, code_for_missing
+from stepwatch.probe.diagnosis.outliers import Outlier, Outliers, code_for_missing, tiny_values
 from stepwatch.probe.diagnosis.ownership import ownership_of
 from stepwatch.probe.diagnosis.spike import (
     Height,
@@ -67,7 +67,8 @@ class DataSpikes:
     ) -> Incident | None:
         """None unless the batch has caused a spike. `is_first` says that it begins an episode."""
         step, policy = check.step, self._policy
-        outlier = self._outliers.in_step(step, self._context.reports.buffer.usual(step.thread, "train"))
+        usual = self._context.reports.buffer.usual(step.thread, "train")
+        outlier = self._outliers.in_step(step, usual)
         leap = leap_in(check, height, self._loss, self._norm, outlier)
         if (
             leap is None
@@ -87,6 +88,8 @@ class DataSpikes:
                 self._outliers.remember(outlier)
             else:
                 finding.fix = "look at what has changed in this field, such as its units or its normalisation"
+        elif tiny := next((each for each in tiny_values(step, usual) if _is_of_the_guilty(each, finding)), None):
+            finding.summary, finding.field_name = f"{leap}: {tiny}", tiny.field.name
         if policy.recovers and policy.skips:
             among_ranks = " if it stands out in the ranks' average" if policy.agreement.has_ranks else ""
             finding.evidence.append(f"recover drops this update{among_ranks}")
@@ -161,6 +164,11 @@ class DataSpikes:
         """The positions of samples that have caused a spike before."""
         samples = [(batch.origin.dataset.label, each) for each in batch.indices() or ()] if batch else []
         return [at for at, sample in enumerate(samples) if sample in self._guilty]
+
+
+def _is_of_the_guilty(outlier: Outlier, finding: Finding) -> bool:
+    holders = holders_read_off(outlier).positions
+    return outlier.field.batch is finding.batch and finding.blame.is_proved and {*holders} == {*finding.blame.positions}
 
 
 def _is_of_another_loader(outlier: Outlier, batch: Batch, ordinary: Batch) -> bool:

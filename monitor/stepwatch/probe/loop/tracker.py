@@ -49,7 +49,7 @@ class Progress(Struct, Generic[B], eq=False, kw_only=True):
     backwards_updated: int = 0
     """How many of its backward passes came before its latest update that was seen."""
     rounds: frozenset[int] = frozenset()
-    """The values of `backwards_updated` with which its first model was called again."""
+    """For each call of its first model after an update, how many of its backward passes had led to updates."""
     failed: bool = False
     failed_without_gradients: bool = False
     """Its phase may be settled only after the error has left the script's `no_grad`."""
@@ -277,7 +277,7 @@ class Tracker(Generic[B, S]):
 
     def _begin_round(self, step: S) -> None:
         """A script that fits a single batch counts each round, also those that were taken for parts of one step."""
-        step.rounds |= {step.backwards_updated}
+        step.rounds |= {step.backwards_updated if self.sees_updates else step.backwards}
         if self._updates >= MOST_UPDATES_PER_BATCH:
             self.close()
             uncounted = 0 if self.told_phase else len(step.rounds) - 1

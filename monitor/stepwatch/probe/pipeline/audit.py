@@ -10,7 +10,7 @@ from typing import Protocol
 
 from torch import Tensor, nn
 
-from stepwatch.probe.capture.batches import Batch
+from stepwatch.probe.capture.batches import Batch, Marks
 from stepwatch.probe.capture.models import Model, Models, unwrapped
 from stepwatch.probe.capture.tape import Call
 from stepwatch.probe.distributed.kv_store import Board
@@ -22,6 +22,7 @@ from stepwatch.probe.pipeline.model_inputs import Input, Tokens, main_input
 from stepwatch.probe.pipeline.new_iterators import NewIterators
 from stepwatch.probe.pipeline.pass_log import PassLog
 from stepwatch.probe.pipeline.setups import Setup
+from stepwatch.probe.pipeline.stale_tensors import StaleTensors
 from stepwatch.probe.pipeline.training_data import TrainingData
 from stepwatch.probe.runtime.call_state import CallState
 from stepwatch.probe.runtime.containment import contained
@@ -49,6 +50,7 @@ class Audit:
     def __init__(
         self,
         models: Models,
+        marks: Marks,
         readings: Readings,
         state: CallState,
         board: Board,
@@ -62,7 +64,7 @@ class Audit:
         self.due_at = 0
         """The count of training steps at which it next wants to see a model's input. The gaps keep growing."""
         self._looks = 0
-        self.detached = DetachSearch(models, readings, state)
+        self.detached, self.stale = DetachSearch(models, readings, state), StaleTensors(marks)
         self._step: int | None = None
         """The id of the step to which the next two belong."""
         self._input: tuple[int, Input] | None = None
@@ -128,6 +130,7 @@ class Audit:
             self.is_listening = False
             facts = [*self._trained_on(step, taken, tokens)] if step.backwards else []
             facts += self.detached.step_ended(bool(step.backwards))
+            facts += self.stale.step_ended(step)
             if not (step.backwards or step.failed):
                 self._evaluated_on(step, taken)
             self.is_listening = bool(self._evaluations or self._waiting_tokens)

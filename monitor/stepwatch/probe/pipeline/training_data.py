@@ -106,8 +106,10 @@ class TrainingData:
 
     def _about_a_stream(self, log: PassLog) -> Iterator[Stream]:
         loader = log.setup.facts
-        if log is self.first and loader.is_stream and loader.workers > 1 and len(log.digests) == log.batches:
-            samples = log.samples if log.is_whole else None
+        may_repeat = loader.is_stream or 0 < len(log.order) == len({*log.order})
+        if log is self.first and may_repeat and loader.workers > 1 and len(log.digests) == log.batches:
+            # A dataset with indices may list each sample several times on purpose.
+            samples = log.samples if log.is_whole and loader.is_stream else None
             copies = [] if samples is None else np.unique(samples, return_counts=True)[1].tolist()
             yield Stream(loader, log.digests, Counter(copies))
 

@@ -46,8 +46,19 @@ class FirstBatchAgain:
 
 
 @dataclass(frozen=True)
+class StaleTensor:
+    """This line uses a tensor of an earlier batch, where the new batch has an unused field of that size."""
+
+    site: Site
+    field: str
+    trains: bool
+    steps: int
+    """How many in a row have used this same tensor so."""
+
+
+@dataclass(frozen=True)
 class Stream:
-    """The start of the first pass over an IterableDataset that has several workers."""
+    """The start of the first pass over a loader that has several workers, and repeats no index."""
 
     loader: Loader
     batches: Sequence[int]

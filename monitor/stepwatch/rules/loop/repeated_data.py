@@ -1,7 +1,7 @@
 """The training sees less variety than its data has: every epoch comes in the same shuffled order, each worker or rank
-reads the same samples, workers repeat each other's random augmentations, every step takes the loader's first batch, or
-a resumed run starts its data again. A fixed order with `shuffle=False`, and a sampler that draws with replacement, do
-not count."""
+reads the same samples, workers repeat each other's random augmentations, every step takes the loader's first batch or
+a tensor of an old one, or a resumed run starts its data again. A fixed order with `shuffle=False`, and a sampler that
+draws with replacement, do not count."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from stepwatch.rules.loop.pipeline_facts import (
     NextEpoch,
     RankBatches,
     Restart,
+    StaleTensor,
     Stream,
     WorkerDraws,
 )
@@ -33,11 +34,18 @@ LEAST_INDICES = 12
 LEAST_SAMPLES = 16
 LEAST_UPDATES = 4
 LEAST_STEPS = 16
+LEAST_STALE_STEPS = 4
 
 _SPLIT_AMONG_WORKERS = """give each worker its own part, in the dataset's __iter__:
     worker = torch.utils.data.get_worker_info()
     if worker:
         items = itertools.islice(items, worker.id, None, worker.num_workers)"""
+_USE_THE_INDEX = """each worker has its own copy of the dataset, so choose the sample by the index, not by a counter:
+    def __getitem__(self, index):
+        return self.samples[index]"""
+_USE_THE_NEW_BATCH = """compare the names on this line with those that the loop gives to its batch:
+    for inputs, labels in loader:
+        loss = criterion(model(inputs), labels)"""
 _SPLIT_A_STREAM_AMONG_RANKS = """give each rank its own part, in the dataset's __iter__:
     items = itertools.islice(items, dist.get_rank(), None, dist.get_world_size())"""
 _SPLIT_AMONG_RANKS = """give each rank its own part, and call sampler.set_epoch(epoch) before each epoch:
@@ -74,6 +82,8 @@ class RepeatedData:
                 yield from self._same_order(fact)
             elif isinstance(fact, FirstBatchAgain):
                 yield from self._same_batch(fact)
+            elif isinstance(fact, StaleTensor):
+                yield from self._old_tensor(fact)
             elif isinstance(fact, Stream):
                 yield from self._in_each_worker(fact)
             elif isinstance(fact, RankBatches):
@@ -109,6 +119,17 @@ class RepeatedData:
                 cause="first batch",
             )
 
+    def _old_tensor(self, stale: StaleTensor) -> Iterator[LoopWarning]:
+        if stale.steps >= needed(LEAST_STALE_STEPS, self._patience):
+            loop = "training" if stale.trains else "evaluation"
+            yield LoopWarning(
+                f"the {loop} keeps using a tensor of an earlier batch, in place of the new one's field {stale.field}",
+                _USE_THE_NEW_BATCH,
+                site=stale.site,
+                evidence=[f"this line got the very same tensor for the last {stale.steps} batches"],
+                cause=f"old tensor in {loop}",
+            )
+
     def _in_each_worker(self, stream: Stream) -> Iterator[LoopWarning]:
         workers, batches = stream.loader.workers, stream.batches
         # The loader takes a batch from each worker in turn.
@@ -121,7 +142,8 @@ class RepeatedData:
         else:
             return
         summary = f"each of the loader's {workers} workers gives the same samples, so an epoch has them {workers} times"
-        yield LoopWarning(summary, _SPLIT_AMONG_WORKERS, site=stream.loader.site, evidence=[evidence], cause="workers")
+        fix = _SPLIT_AMONG_WORKERS if stream.loader.is_stream else _USE_THE_INDEX
+        yield LoopWarning(summary, fix, site=stream.loader.site, evidence=[evidence], cause="workers")
 
     def _same_draws(self, fact: WorkerDraws) -> Iterator[LoopWarning]:
         for first, second in itertools.combinations(fact.draws, 2):

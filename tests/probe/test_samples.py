@@ -117,6 +117,31 @@ def test_a_samplers_own_key_names_the_sample(watch, key_of, is_sorted):
     assert watch(lambda: fit(network(), loader), raises=IndexError).fault.sample_names == [str(key_of(GUILTY))]
 
 
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_a_dataset_that_ignores_its_index_has_one_only_if_it_is_read_in_order(watch, shuffle):
+    class ReadsOn(Dataset):
+        rows = (row for row in dataset())
+
+        def __len__(self):
+            return 200
+
+        def __getitem__(self, index):
+            return next(self.rows)
+
+    fault = watch(lambda: fit(network(), DataLoader(ReadsOn(), 8, shuffle=shuffle)), raises=IndexError).fault
+    assert (fault.rows, fault.samples, fault.suspects) == ([GUILTY % 8], [] if shuffle else [GUILTY], [])
+
+
+def test_workers_that_last_keep_the_subset_that_they_began_with(watch):
+    def passes():
+        loader = DataLoader(part := Subset(dataset(), range(144, 160)), 8, num_workers=1, persistent_workers=True)
+        yield from ((x, y % 4) for x, y in loader)
+        part.indices = range(16)
+        yield from loader
+
+    assert watch(lambda: fit(network(), passes()), raises=IndexError).fault.samples == [GUILTY]
+
+
 def test_an_iterable_dataset_has_rows_but_no_indices(watch):
     class Stream(IterableDataset):
         def __iter__(self):

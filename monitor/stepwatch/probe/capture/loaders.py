@@ -76,6 +76,8 @@ class Loaders:
             previous.source.end()
         iteration = self._begin(iterator, *self._feeds.setdefault(loader, (Feed(), Edits())))
         iteration.loader = weakref.ref(loader)
+        # Workers that last keep the dataset as it was when they began.
+        iteration.dataset = previous.dataset if previous else None
         iteration.length = None if isinstance(loader.dataset, IterableDataset) else datasets.length(loader)
         return iteration.source
 
@@ -83,7 +85,7 @@ class Loaders:
         iteration = self.iterations.get(id(iterator)) or self._begin(iterator, Feed(), Edits())
         if iteration.loading is None:
             iteration.loading = Loading.of(iterator)
-            iteration.dataset = datasets.Reference(iteration.loading.dataset)
+            iteration.dataset = iteration.dataset or datasets.Reference(iteration.loading.dataset)
             iteration.samples = _samples_for_this_rank(iteration.dataset)
         return iteration
 

@@ -5,6 +5,7 @@ A collate function may add padding. The row that holds a bad value is then not t
 
 from __future__ import annotations
 
+import dis
 import itertools
 import time
 from collections import Counter
@@ -13,7 +14,7 @@ from collections.abc import Callable, Collection
 import torch
 from torch import Tensor
 
-from stepwatch.probe.capture import sample_names
+from stepwatch.probe.capture import datasets, sample_names
 from stepwatch.probe.capture.batches import Batch
 from stepwatch.probe.diagnosis.experiments import defective
 from stepwatch.probe.diagnosis.finding import Finding
@@ -36,6 +37,12 @@ Load = Callable[[int], Fields]
 
 def clear_borrowers(finding: Finding) -> None:
     batch, blame, defect = finding.batch, finding.blame, finding.defect
+    if batch and blame.is_proved and _has_meaningless_indices(batch):
+        finding.blame, finding.samples = Blame((), blame.rows, True), []
+        finding.evidence.append(
+            "no index can be named: the dataset's __getitem__ does not use the one that it is given"
+        )
+        return
     if batch and defect and _is_padding(batch, blame, defect):
         finding.blame = blame._replace(is_sound=True)
         finding.evidence.append("the sample itself is good: the collate function adds that value as padding")
@@ -92,6 +99,18 @@ class Borrowers:
                 owners = [at for at, share in shares.items() if share == 1 or field not in self._mixed]
         self._confirmed[field] += 1
         return blame if len(owners) == len(blame.positions) else ownership_of(batch).blame(owners, is_proved=True)
+
+
+def _has_meaningless_indices(batch: Batch) -> bool:
+    """A dataset that reads on from where it was still agrees with indices that come in order."""
+    keys, dataset = batch.loader_indices() or [], datasets.beneath(batch.dataset)
+    code = getattr(getattr(type(dataset), "__getitem__", None), "__code__", None)
+    if code is None or code.co_argcount != 2 or hasattr(dataset, "__getitems__") or keys == sorted(keys):
+        return False
+    index = code.co_varnames[1]
+    # One instruction may load two variables.
+    names = (each.argval if type(each.argval) is tuple else (each.argval,) for each in dis.get_instructions(code))
+    return not any(index in each for each in names)
 
 
 def _is_padding(batch: Batch, blame: Blame, defect: Defect) -> bool:

@@ -33,6 +33,7 @@ from stepwatch.probe.diagnosis.ownership import Blame, ownership_of
 from stepwatch.probe.diagnosis.reload_samples import lists_of
 from stepwatch.probe.diagnosis.rerun import Field, Goal, Observed, Outcome, Rerun
 from stepwatch.probe.diagnosis.scene import Scene
+from stepwatch.probe.diagnosis.several_batches import batch_at_fault, batches_of
 from stepwatch.probe.diagnosis.soundness import clear_sound_samples
 from stepwatch.probe.runtime.sites import Site
 from stepwatch.probe.runtime.torch_compat import is_nested
@@ -118,25 +119,28 @@ def _blame_by_trial(finding: Finding, scene: Scene, goal: Goal) -> None:
     if not calls or not (goal.calls or _is_just_before(calls[-1].site, finding)):
         return
     rerun = Rerun(scene, Goal(calls=calls))
-    batch = next((b for b in scene.step.batches if any(f.batch is b for f in rerun.fields)), scene.step.batch)
-    if batch is None or not rerun.fields:
+    if not (sources := batches_of(rerun.fields)):
         return
     first = rerun.run(Observed(scene))
     fails = _raises(finding.summary.partition(":")[0]) if goal.calls else _answers(_answer(first))
     if not fails(first):
         return
-    if blame := failing_alone(trial := Trial(rerun, fails), batch):
+    trial, short = Trial(rerun, fails), next((each for each in sources if each.is_left_over), None)
+    batch = batch_at_fault(trial, sources, next(each for each in (*scene.step.batches, *sources) if each in sources))
+    if batch and (blame := failing_alone(trial, batch)):
         finding.trial, finding.batch, finding.blame = trial, batch, blame
         if not scene.step.batches:
             finding.samples = picked_samples(scene, blame.rows)
         else:
             clear_sound_samples(finding, trial)
     elif goal.calls:
-        blame_the_dtype(finding, rerun, batch)
-        if not finding.blame and len(batch.loader_indices() or ()) == 1:
+        for each in sources:
+            if not finding.blame:
+                blame_the_dtype(finding, rerun, each)
+        if batch and not finding.blame and len(batch.loader_indices() or ()) == 1:
             blame_the_only_sample(finding, rerun, batch)
-        if not finding.blame:
-            blame_the_size(finding, rerun, batch)
+        if short and not finding.blame:
+            blame_the_size(finding, rerun, short)
 
 
 def note_the_nonfinite(finding: Finding, scene: Scene) -> None:

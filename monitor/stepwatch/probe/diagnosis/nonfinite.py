@@ -23,6 +23,7 @@ from stepwatch.probe.diagnosis.ownership import Blame, ownership_of
 from stepwatch.probe.diagnosis.reload_samples import filled_up
 from stepwatch.probe.diagnosis.rerun import Field, Goal, Outcome, Rerun, Substitute, in_place_of
 from stepwatch.probe.diagnosis.scene import Scene
+from stepwatch.probe.diagnosis.several_batches import batch_at_fault, batches_of
 from stepwatch.probe.diagnosis.soundness import clear_sound_samples
 from stepwatch.probe.diagnosis.stand_ins import Abort
 from stepwatch.probe.diagnosis.tracer import Origin, Tracer
@@ -281,7 +282,9 @@ def _name_of(tensor: Tensor, site: Site | None, scene: Scene) -> str | None:
 
 def _blame_samples(finding: Finding, rerun: Rerun, origin: Origin, fails: Callable[[Outcome], bool] | None) -> None:
     scene = rerun.scene
-    batch = next((b for b in scene.step.batches if any(f.batch is b for f in origin.fields)), scene.step.batch)
+    sources = batches_of(origin.fields)
+    batch = next((each for each in (*scene.step.batches, *sources) if each in sources), scene.step.batch)
+    batch = batch and batch_at_fault(Trial(rerun, fails) if fails else None, sources, batch)
     if batch is None or not batch.size:
         return
     # A hook may hand a layer's output to the loss, past the recorded calls.
@@ -344,6 +347,7 @@ def _from_the_batch(scene: Scene, symptom: Symptom, origin: Origin | None = None
     step = scene.step
     fields = [Field(batch, name) for batch in step.batches or filter(None, [step.inputs]) for name in batch.fields]
     traced = [field for field in fields if origin and field in origin.fields]
+    traced += sorted(origin.fields - {*traced}, key=lambda field: (field.batch.serial, field.name)) if origin else []
     field = next((field for field in traced or fields if has_nonfinite(field.tensor)), None)
     if field is None:
         return None

@@ -93,7 +93,7 @@ def suspect_the_only_sample(finding: Finding, batch: Batch) -> None:
 
 def blame_the_size(finding: Finding, rerun: Rerun, batch: Batch) -> None:
     """The last batch of a pass holds what is left over."""
-    fields = reload_samples.filled_up(batch) if batch.is_left_over else {}
+    fields = reload_samples.filled_up(batch)
     if fields and _passes(rerun, in_place_of(batch, fields)):
         finding.evidence.append(
             f"no sample is to blame: {_last(batch)}, and the call works when they are repeated to fill it"
@@ -103,7 +103,7 @@ def blame_the_size(finding: Finding, rerun: Rerun, batch: Batch) -> None:
 
 def suspect_the_size(finding: Finding, scene: Scene) -> None:
     """Where no experiment could be made, as in an evaluation or with batches that the script cuts itself."""
-    batch = scene.step.batch
+    batch = next((each for each in scene.step.batches if each.is_left_over), scene.step.batch)
     if batch is None or (rows := batch.size) is None or finding.fix:
         return
     numbers = [*map(int, re.findall(r"\d+", finding.summary))]

@@ -21,6 +21,7 @@ from stepwatch.probe.diagnosis.ownership import Blame, ownership_of
 from stepwatch.probe.diagnosis.reload_samples import comparable, lists_of
 from stepwatch.probe.diagnosis.rerun import Field, Goal, Observed, Rerun, Substitute
 from stepwatch.probe.diagnosis.scene import Scene
+from stepwatch.probe.diagnosis.several_batches import batch_at_fault, batches_of
 from stepwatch.probe.diagnosis.soundness import clear_sound_samples
 from stepwatch.probe.diagnosis.tracer import Tracer
 from stepwatch.probe.diagnosis.wrong_bounds import verdict_on_sample_indices, verdict_on_the_bound
@@ -143,6 +144,7 @@ def _blame(
     step, seen, broken = scene.step, violation.seen, violation.broken
     assert seen is not None and broken is not None
     batches = step.batches or ([step.inputs] if step.inputs else [])
+    batches = [*dict.fromkeys([*batches, *batches_of(sources or ())])]
     everything = [Field(each, name) for each in batches for name in comparable(each.fields)]
     fields = [field for field in everything if not sources or field in sources]
     fields.sort(key=lambda field: (violation.role in ("target", "label")) != bool(LABEL_NAME.search(field.name)))
@@ -170,7 +172,9 @@ def _blame(
                 finding.defect = Defect(field=found.field.name, longest=found.longest)
         return None, False
 
-    batch = fields[0].batch if fields else batches[0]
+    batch = batch_at_fault(finding.trial, batches_of(sources or ()), fields[0].batch if fields else batches[0])
+    if batch is None:
+        return None, False
     ownership, along_axes = ownership_of(batch), _along_axes(broken)
     holders = [
         (field, [*ownership.holders(field.path, mask).positions])

@@ -21,6 +21,7 @@ from stepwatch.probe.diagnosis.reload_samples import (
     collating,
     differing,
     fields_of,
+    is_fixed,
     load_all,
 )
 from stepwatch.probe.runtime.containment import contained
@@ -148,7 +149,9 @@ def _find(batch: Batch) -> Ownership:
                 owners = owners_in(batch, collate, items)
                 inexact = differing(fields, collate(items)) if owners else frozenset()
             if owners:
-                by_chance = inexact if inexact and collates_by_chance(batch, items) else frozenset()
+                by_chance = (
+                    inexact if inexact and (is_fixed(batch) or collates_by_chance(batch, items)) else frozenset()
+                )
                 return Ownership(count, owners, True, size, by_chance, owners_when_joined(fields, owners))
     is_reordered, keys = False, batch.loader_indices() or []
     with contained("measuring a dataset's order"):

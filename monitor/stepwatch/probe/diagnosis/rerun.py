@@ -244,7 +244,9 @@ class Rerun:
         if not step.batches and step.inputs and step.inputs_call:
             operands = step.inputs_call.operands
             return {o: [Field(step.inputs, name)] for o, name in zip(operands, step.inputs.names, strict=False)}
-        return self._fields_in(step.batches)
+        given = (o for call in self.calls for o in call.operands if isinstance(o, Outside))
+        others = [o.batch for o in given if o.batch and o.batch.kept] if step.batches else []
+        return self._fields_in([*dict.fromkeys([*step.batches, *others])])
 
     def _fields_in(self, batches: Sequence[Batch]) -> dict[Operand, list[Field]]:
         outside = {o for call in self.calls for o in call.operands if isinstance(o, Outside)}

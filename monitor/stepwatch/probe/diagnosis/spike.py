@@ -124,22 +124,30 @@ class Experiments:
         fields = fields_of(field.batch) | {field.path: field.tensor.masked_fill(field.tensor == outlier.value, usual)}
         return self._height(self._rerun.run(Observed(self._scene), in_place_of(field.batch, fields)))
 
-    def height_on(self, other: Batch | None) -> Height:
-        """What these weights make of another batch, in the place of the step's own. NaN if that cannot be tried."""
-        own, theirs = self._scene.step.batch, fields_of(other) if other else {}
+    def height_on(self, other: Batch | None, only: Batch | None = None) -> Height:
+        """What these weights make of another batch, in the place of the step's own. NaN if that cannot be tried.
+
+        Without `only`, it stands in for a second loader's batch too, where it has that one's shapes.
+        """
+        own, theirs = only or self._scene.step.batch, fields_of(other) if other else {}
         used = [field for field in self._rerun.fields if field.batch is own]
         if not (
             self.reproduces and own and used and all(f.path in theirs and not theirs[f.path].is_meta for f in used)
         ):
             return self._height(Outcome())
-        return self._height(self._rerun.run(Observed(self._scene), in_place_of(own, theirs)))
+
+        def substitute(field: Field, tensor: Tensor) -> Tensor:
+            fits = not only and field.path in theirs and theirs[field.path].shape == tensor.shape
+            return in_place_of(field.batch if fits else own, theirs)(field, tensor)
+
+        return self._height(self._rerun.run(Observed(self._scene), substitute))
 
     def _rank(self, finding: Finding, batch: Batch, blame: Blame, bar: float, ordinary: Batch | None) -> bool:
         quantity, control = self._leap.quantity, self._control
 
         def height_without(positions: Sequence[int]) -> Height:
             if batch.size == 1:
-                return self.height_on(ordinary)
+                return self.height_on(ordinary, only=batch)
             return self._height(without(self._trial, batch, positions) or Outcome())
 
         rest, positions = height_without(blame.positions), [*blame.positions]

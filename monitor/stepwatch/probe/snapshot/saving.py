@@ -86,6 +86,9 @@ class Saving:
         self._manifest = None if left_out else manifest
 
     def _has_what_a_replay_needs(self, manifest: Manifest) -> bool:
+        if self._step.batches and self._finding.batch not in (None, *self._step.batches):
+            # The script has kept that batch from an earlier fetch.
+            return False
         if not manifest.from_loader:
             return manifest.batch.content is not None and self._step.inputs_call is not None
         return all(b.content or b.loader_indices is not None for b in (manifest.batch, *manifest.companions))

@@ -313,3 +313,23 @@ def test_a_later_folds_last_batch_of_one_is_a_fault(workspace):
     )
     result = json.loads(workspace.stepwatch("check", "--json", "--yes", script).stdout)
     assert (["more than 1 value" in each["summary"] for each in result["faults"]], result["defects"]) == ([True], [])
+
+
+def test_an_unknown_target_of_a_prediction_is_no_defect(workspace):
+    script = workspace.write(
+        "train.py",
+        """
+        import torch
+        from torch.utils.data import DataLoader
+        model, unknown = torch.nn.Linear(4, 1), torch.rand(16, 5).index_fill(1, torch.tensor(4), torch.nan)
+        for rows in DataLoader(torch.rand(32, 5), 8):
+            (model(rows[:, :4]) - rows[:, 4:]).abs().mean().backward()
+        with torch.no_grad():
+            for rows in DataLoader(unknown, 8):
+                model.eval()(rows[:, :4])
+        """,
+    )
+    done = workspace.stepwatch("check", "--json", "--yes", script)
+    result = json.loads(done.stdout)
+    assert (done.returncode, result["defects"]) == (0, [])
+    assert "NaN or Inf in 16 evaluation samples" in result["notes"][-1]

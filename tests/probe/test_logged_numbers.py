@@ -354,11 +354,15 @@ def test_a_loss_that_may_be_of_an_earlier_call_is_not_given_as_the_validation_lo
     assert watch(train).steps("eval") == []
 
 
-def test_the_points_of_a_line_search_are_not_added_up_as_if_they_were_accumulated(watch):
+@pytest.mark.parametrize("clears_first", [True, False])
+def test_the_points_of_a_line_search_are_not_added_up_as_if_they_were_accumulated(watch, clears_first):
     def train():
         def closure():
+            if clears_first:
+                optimizer.zero_grad()
+            loss = F.cross_entropy(model(x), y)
             optimizer.zero_grad()
-            (loss := F.cross_entropy(model(x), y)).backward()
+            loss.backward()
             losses.append(loss.item())
             return loss
 

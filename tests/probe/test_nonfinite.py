@@ -925,3 +925,21 @@ def test_a_padding_mask_that_hides_a_whole_row_gets_a_word_on_its_meaning(watch)
     x[1:, 2] = 0
     fault = watch(lambda: fit(Attending(4, 1, batch_first=True), loader_of(x, torch.arange(8) % 4))).fault
     assert "hide what is True" in fault.fix
+
+
+def test_the_first_step_is_recorded_where_a_model_returns_no_tensor(watch):
+    class Conditional(nn.Linear):
+        def forward(self, x):
+            return torch.distributions.Normal(super().forward(x), 1, validate_args=False).log_prob
+
+    x, y = torch.rand(16, 6), torch.rand(16, 1)
+    y[3] = 0
+    fault = watch(lambda: fit(Conditional(6, 1), loader_of(x, y), lambda score, y: score(y.log()).mean())).fault
+    assert (fault.step, fault.op, fault.samples) == (1, "log", [3])
+
+
+def test_an_infinite_target_that_is_made_finite_is_not_put_on_the_learning_rate(watch):
+    x, y = torch.rand(32, 6), torch.rand(32, 1)
+    y[19] = torch.inf
+    fault = watch(lambda: fit(nn.Linear(6, 1), loader_of(x, y), lambda out, y: F.mse_loss(out, y.nan_to_num()))).fault
+    assert (fault.samples, fault.field) == ([19], "1") and fault.fix.startswith("repair that sample")

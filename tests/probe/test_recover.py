@@ -302,3 +302,14 @@ def test_it_says_that_it_cannot_go_on_where_a_library_raises_on_a_nan(watch):
     features[13, 0] = torch.nan
     watched = watch(lambda: fit(network(), loader_of(features, labels), loss_of), raises=ValueError, on_fault="recover")
     assert watched.fault.samples == [13] and "recover cannot go on" in watched.text
+
+
+@pytest.mark.parametrize(
+    "loss_of",
+    [lambda output, y: (output.flatten() * y).sum() / y.sum(), lambda output, y: output[y > 0].mean() * output.mean()],
+    ids=["a count of 0", "nothing selected"],
+)
+def test_batches_with_no_labelled_row_roll_nothing_back(watch, loss_of):
+    x, is_labelled = torch.rand(800, 6), (torch.arange(800) % 40 == 0).float()
+    watched = watch(lambda: fit(nn.Linear(6, 1), loader_of(x, is_labelled), loss_of), on_fault="recover")
+    assert is_finite(watched.result) and not watched.fault.actions

@@ -204,6 +204,15 @@ LOOPS = {
             (F.cross_entropy(model(x), y) + model(other).mean()).backward()
             model.weight.data -= 0.1 * model.weight.grad
         """,
+    "late in a long sequence": """
+        series = torch.rand(4, 12, 4)
+        series[3, 10] = torch.nan
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for batch in DataLoader(series, 2):
+            for chunk in batch.unbind(1):
+                model(chunk).mean().backward()
+                optimizer.step()
+        """,
     "with targets from NumPy": """
         for step in range(3):
             x, returns = torch.rand(5, 4), np.full((5, 3), np.nan if step == 2 else 1, "float32")

@@ -177,7 +177,16 @@ def test_sequence_first_batches(watch):
 
     watched = watch(train, raises=IndexError)
     assert watched.fault.samples == [21]
-    assert "resize_token_embeddings" in watched.fault.fix
+    assert watched.fault.fix.endswith("nn.Embedding(21, width)")
+
+
+def test_a_model_that_can_resize_its_token_table_is_told_to(watch):
+    class Resizable(nn.Embedding):
+        def resize_token_embeddings(self, count): ...
+
+    batches = loader_of(torch.arange(21).view(7, 3), torch.zeros(7))
+    fault = watch(lambda: fit(Resizable(20, 3), batches, lambda output, _: output.mean()), raises=IndexError).fault
+    assert "model.resize_token_embeddings(" in fault.fix
 
 
 @pytest.mark.parametrize("length", [0, 2, 9])

@@ -311,3 +311,15 @@ def test_each_hand_written_update_on_one_batch_is_counted(watch):
                 weight.data, weight.grad = weight.data - 0.1 * weight.grad, None
 
     assert watch(train).steps()[-1].step == 20
+
+
+def test_what_is_logged_in_an_evaluation_with_no_loader_is_kept(watch):
+    def train(run):
+        model = fit(network(), [classification()])
+        with torch.no_grad():
+            model(torch.ones(8, 6))
+            run.log(score=0.5)
+            model(torch.ones(8, 6))
+        fit(model, [classification()])
+
+    assert watch(train).steps()[-1].metrics == {"score": 0.5}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -203,14 +204,27 @@ class Ledger(Struct):
 
     def settle(self) -> None:
         """At the very end, when all is known that will be."""
-        for holder in self.nonfinite.values():
-            if holder.field not in self.harmless_fields:
+        holders = [each for each in self.nonfinite.values() if each.field not in self.harmless_fields]
+        counts = Counter((each.dataset, each.field) for each in holders)
+        # As where the targets of a prediction are not known.
+        meant = [(at, field) for (at, field), count in counts.items() if at is not None and self._are_most(at, count)]
+        for holder in holders:
+            if (holder.dataset, holder.field) not in meant:
                 self.add_defect(holder)
+        for at, field in meant:
+            which = f"{counts[at, field]:,} evaluation samples of {self.datasets[at].kind}"
+            self.note(f"batch field {field} holds NaN or Inf in {which}, and the model's output for them is finite")
         for field in self.harmless_fields:
             self.note(f"batch field {field} holds NaN or Inf in some samples that the training step copes with")
         self.result.defects.sort(key=lambda defect: (defect.dataset or 0, defect.sample or 0))
         bad = {*map(key_of, self.result.defects)}
         self.result.outliers = [outlier for outlier in self.result.outliers if key_of(outlier) not in bad]
+
+    def _are_most(self, dataset: int, count: int) -> bool:
+        """Of an evaluation's samples, all of which have passed."""
+        coverage = self.datasets[dataset]
+        passed = coverage.streamed + coverage.states.count(EVALUATED)
+        return coverage.phases == ["eval"] and passed / 2 < count <= passed
 
 
 def key_of(found: BadSample) -> str:

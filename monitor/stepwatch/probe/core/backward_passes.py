@@ -53,6 +53,8 @@ class BackwardPasses:
     def note_line_search(self, is_searching: bool) -> None:
         """An optimizer is trying points that it may then reject."""
         self.in_line_search = is_searching
+        if is_searching and (step := self._tracker.current) and step.backwards:
+            step.note_discarded_gradients()
 
     def begin(self, args: Args, kwargs: Kwargs, is_real: bool = True) -> Begun | None:
         """Serves both Tensor.backward and torch.autograd.backward."""

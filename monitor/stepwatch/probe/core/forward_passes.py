@@ -118,7 +118,9 @@ class ForwardPasses:
             if state.records_loose_code == self._steps.tape.is_full:
                 state.record_loose_code(not self._steps.tape.is_full)
         elif model and step.batches and (source := step.batches[0].source) and not source.feed.training_passes:
-            state.record_loose_code(False)
+            # The first step's graph may be yet to come, as after a teacher's call, or be hidden in a distribution.
+            may_train = (call.grad_enabled and call.training) or not (self._tracker.steps or source.feed.evaluates)
+            state.record_loose_code(state.records_loose_code and bool(may_train))
         elif model and not (step.batches or call.grad_enabled):
             self._rollouts.model_returned(step, id(callee), results)
         if self._bad_values.pending and (self.exposure or not (state.records_loose_code or self._readings.may_lag)):

@@ -151,7 +151,8 @@ class Steps:
 
     def log(self, name: str, value: Reading | float) -> None:
         step = self.tracker.current
-        if step and step.called:
+        # An evaluation with no loader may never be recorded. What waits goes with the next step that is.
+        if step and step.called and (step.batches or step.backwards):
             step.note_metric(name, value)
         elif len(self._metrics) < MOST_METRICS:
             self._metrics[name] = value

@@ -16,7 +16,7 @@ from stepwatch.text.explanation import number
 
 VOID_VALUES = (255, -1, -100, 65535, 250, 254)
 _AFTER_ADDING_TOKENS = "after adding tokens to a tokenizer: model.resize_token_embeddings(len(tokenizer))"
-_OF_NO_TOKENS = re.compile(r"pos|wpe|type|segment|user|item|movie|class|label|cat|node|atom|entit|relat|time", re.I)
+_OF_NO_TOKENS = re.compile(r"pos|wpe|type|segment|class|label|relat|time", re.I)
 _CAST_FROM_NAN = (-(2**63), -(2**31))
 _LEAST_HISTORY = 20
 _LARGEST_OFFSET = 2
@@ -54,6 +54,8 @@ class Clues:
     """The same loader has been trained on before."""
     longest: int | None = None
     """How many of the field's tokens fit. A learnt prompt takes positions too."""
+    can_resize: bool = False
+    """The model has Hugging Face's method for that."""
 
     @property
     def size(self) -> int:
@@ -269,7 +271,7 @@ def _table(clues: Clues) -> Verdict | None:
     fix = f"correct the id, or size the table for the largest one: at least nn.Embedding({needed}, width)"
     if needed > 2 * clues.size and len(clues.bad) > 1:
         fix = f"if the ids have gaps, renumber them from 0, as with pd.factorize(ids)[0]\notherwise {fix}"
-    if not _OF_NO_TOKENS.search(table.rpartition(".")[2]):
+    if clues.can_resize and not _OF_NO_TOKENS.search(table.rpartition(".")[2]):
         fix = f"{fix}\n{_AFTER_ADDING_TOKENS}"
     return Verdict(f"{table} has {clues.size} rows, and this id needs {needed}", fix)
 

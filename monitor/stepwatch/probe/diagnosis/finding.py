@@ -32,5 +32,7 @@ class Finding:
     defect: Defect | None = None
     spike: Spike | None = None
     weights: Weights = "before-update"
+    is_free_of_weights: bool = False
+    """The fault would come with any weights."""
     trial: Trial | None = None
     can_be_replayed: bool = True

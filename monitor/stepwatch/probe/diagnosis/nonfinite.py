@@ -138,6 +138,7 @@ def _explain(rerun: Rerun, origin: Origin, symptom: Symptom, fails: Callable[[Ou
     else:
         cause = cause_of(origin)
         finding.summary, finding.fix, harmless = cause.text, cause.fix, cause.is_harmless
+        finding.is_free_of_weights = origin.is_free_of_weights
         limit = torch.finfo(origin.dtype).max
         if cause.is_overflow and origin.typical > min(limit / 16, 1e9):
             finding.evidence.append(
@@ -159,7 +160,9 @@ def _explain(rerun: Rerun, origin: Origin, symptom: Symptom, fails: Callable[[Ou
             _note_an_earlier_outlier(finding, scene)
         if finding.blame.is_bad and cause.is_overflow:
             # `nan_to_num` turns Inf into the largest number.
+            finding.fix = None
             note_the_nonfinite(finding, scene)
+        finding.fix = finding.fix or cause.fix
         if finding.blame.is_bad and scene.step.batches and not (harmless or origin.backward):
             finding.fix += "\nlook at the sample first: if it is damaged, repair or drop it instead"
         if place.op in ("div", "cross_entropy", "mean") and not origin.backward:
@@ -270,8 +273,7 @@ def _blame_the_outside(finding: Finding, scene: Scene, origin: Origin) -> None:
 
 def _name_of(tensor: Tensor, site: Site | None, scene: Scene) -> str | None:
     """Among the modules' attributes and the script's globals that the line names. A second run has only a copy."""
-    members = (each for model in scene.models if (module := model.module()) is not None for each in module.modules())
-    holders = [(f"{scene.models.name_of(member)}.", vars(member)) for member in members]
+    holders = [(f"{scene.models.name_of(member)}.", vars(member)) for member in scene.modules()]
     words = re.findall(r"\w+", site.text) if site and tensor.numel() > 1 else []
     for prefix, variables in (*holders, ("the variable ", vars(sys.modules["__main__"]))):
         for name in words:

@@ -120,6 +120,7 @@ def diagnose(scene: Scene, goal: Goal, violation: Violation, finding: Finding) -
             len(finding.blame.positions) == 1,
             bool(batch and _has_passed_an_epoch(batch, earlier.count)),
             finding.defect.longest if finding.defect else None,
+            any(hasattr(type(member), "resize_token_embeddings") for member in scene.modules()),
         )
         evidence, finding.fix = verdict_on(clues)
         finding.evidence += filter(None, [evidence])
@@ -270,12 +271,9 @@ def _holds(tensor: Tensor, violation: Violation, exactly: bool) -> Tensor | None
 
 def _only_layer_of_width(scene: Scene, violation: Violation) -> str | None:
     """For a step that could not be run again, such as an evaluation step with a loose loss."""
-    models = scene.models
     names = [
-        models.name_of(member)
-        for model in models
-        if (module := model.module()) is not None
-        for member in module.modules()
+        scene.models.name_of(member)
+        for member in scene.modules()
         if violation.high + 1 in (vars(member).get("out_features"), vars(member).get("out_channels"))
     ]
     return names[0] if len(names) == 1 else None

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from torch import nn
+
 from stepwatch.probe.capture.models import Models
 from stepwatch.probe.capture.tape import Tape
 from stepwatch.probe.diagnosis.forward_hooks import own_code
@@ -28,6 +30,8 @@ class Scene:
     """Whether a second run calls all forward hooks that the script has written, even those that return nothing."""
 
     def own_hooks(self) -> list[object]:
-        modules = (module for model in self.models if (module := model.module()) is not None)
-        hooks = (hook for module in modules for member in module.modules() for hook in forward_hooks_of(member))
-        return [*filter(own_code, hooks)]
+        return [hook for member in self.modules() for hook in forward_hooks_of(member) if own_code(hook)]
+
+    def modules(self) -> list[nn.Module]:
+        """Those of all models, with their inner ones."""
+        return [each for model in self.models if (module := model.module()) is not None for each in module.modules()]

@@ -80,6 +80,8 @@ class Origin:
     typical: float = 0.0
     """How large the rest of the result is."""
     divides_by_tiny_values: bool = False
+    is_free_of_weights: bool = False
+    """No weight has gone into the op's operands, or into its divisor."""
     name: str | None = None
     began_so: bool = False
     """Of a weight or a buffer: it was not finite when its model was first seen."""
@@ -194,7 +196,9 @@ class Tracer(Observed):
         for tensor in {id(t): t for t in trees.tensors_in([result, written]) if _trace_key(t) is not None}.values():
             origin = self.trace_of(tensor).origin if id(tensor) in overwritten else None
             if has_nonfinite(tensor):
-                birth = _Birth(name, place, pointwise, operands, forward_operands, merged)
+                deciding = [*zip(inputs, traces, strict=True)][name == "div" :]
+                has_weights = any(t.numel() and (t.requires_grad or trace.layer) for t, trace in deciding)
+                birth = _Birth(name, place, pointwise, operands, forward_operands, merged, has_weights)
                 values = _dense(tensor)
                 origin = _inherited(values, _takes_masks(name, read), pointwise, carriers)
                 origin = origin or birth.origin(values, carriers)
@@ -286,6 +290,7 @@ class _Birth(NamedTuple):
     operands: list[Any]
     forward_operands: list[Any] | None
     trace: Trace
+    has_weights: bool
 
     def origin(self, result: Tensor, carriers: list[tuple[Tensor, Origin]]) -> Origin:
         fresh = _unexplained(result, carriers) if self.pointwise else None
@@ -293,6 +298,7 @@ class _Birth(NamedTuple):
             fresh = result.isnan() if result.isnan().any() else ~result.isfinite()
         origin = _describe("op", self.place, result, fresh)
         origin.backward, origin.fields = self.forward_operands is not None, self.trace.fields
+        origin.is_free_of_weights = origin.nan > 0 and not (self.has_weights or origin.backward)
         position = int(fresh.reshape(-1).to(torch.uint8).argmax())
         given = self.operands if self.forward_operands is None else self.forward_operands
         element_wise = self.pointwise or self.name == "cast"

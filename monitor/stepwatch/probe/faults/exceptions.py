@@ -200,7 +200,7 @@ class ExceptionDetector:
             finding.fix = "another rank has ended, or did not reach this point; read its output first"
         with contained("diagnosing an error"), context.reports.claims.board.busy():
             finding = self._diagnose(failure, finding)
-        if context.policy.recovers and finding.blame.is_bad and not failure.is_of_a_loader:
+        if context.policy.recovers and finding.blame.is_bad and step.batches and not failure.is_of_a_loader:
             # Plain indices are taken for those of the training set.
             which = "" if step.phase == "train" else " and the list that `stepwatch check` writes"
             finding.evidence.append(

@@ -89,7 +89,7 @@ class Recovery:
         finding, harm_seen_at = trouble.finding, trouble.harm_seen_at
         batch = (finding.batch or trouble.step.batch) if finding else None
         label = batch.origin.dataset.label if batch else None
-        if finding and finding.blame.is_sound:
+        if finding and (finding.blame.is_sound or (finding.is_free_of_weights and not finding.blame)):
             self._unexplained.clear()
         elif finding and batch and finding.blame:
             self._unexplained.clear()

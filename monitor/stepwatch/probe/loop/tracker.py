@@ -50,6 +50,8 @@ class Progress(Struct, Generic[B], eq=False, kw_only=True):
     """How many of its backward passes came before its latest update that was seen."""
     rounds: frozenset[int] = frozenset()
     """For each call of its first model after an update, how many of its backward passes had led to updates."""
+    is_continued: bool = False
+    """It has ended only because its batch has had many updates, and the script goes on with that batch."""
     failed: bool = False
     failed_without_gradients: bool = False
     """Its phase may be settled only after the error has left the script's `no_grad`."""
@@ -179,7 +181,7 @@ class Tracker(Generic[B, S]):
         has_begun = step and (step.batches or step.called or step.backwards)
         trains_again = step and step.is_an_aside and not in_eval_mode and self._grad_enabled()
         if step and step.updated and callee == step.first_called and step.batches:
-            self._begin_round(step)
+            self._begin_round(step, marked)
             step = self.current
         if step is None or trains_again or (has_begun and self._ends_at_call(step, callee, marked, continues_a_graph)):
             self.close()
@@ -275,10 +277,11 @@ class Tracker(Generic[B, S]):
         own, last = [*step.called], [*self.trained_last.called] if self.trained_last else []
         return 0 < len(own) < len(last) and own == last[: len(own)]
 
-    def _begin_round(self, step: S) -> None:
+    def _begin_round(self, step: S, marked: list[B]) -> None:
         """A script that fits a single batch counts each round, also those that were taken for parts of one step."""
         step.rounds |= {step.backwards_updated if self.sees_updates else step.backwards}
         if self._updates >= MOST_UPDATES_PER_BATCH:
+            step.is_continued = all(batch in step.batches for batch in marked)
             self.close()
             uncounted = 0 if self.told_phase else len(step.rounds) - 1
             self.steps, self.updates = self.steps + uncounted, self.updates + uncounted

@@ -29,6 +29,8 @@ from stepwatch.settings import Settings
 
 MOST_DRY_RUNS = 4
 """A script may try the model on a batch before its loop. After so many, it must be passing over the batch."""
+MOST_ROUNDS = 256
+"""Of updates on the batch, as for the chunks of a long sequence. After so many, the script is fitting it for good."""
 
 
 def start_replay(order: str) -> None:
@@ -55,7 +57,7 @@ class Replay(StandInReporter):
         valid = {defect.field: (defect.low, defect.high)} if defect else {}
         self.threads = Threads(Shared(Settings(on_fault="stop", valid=valid), self, self._injector))
         self._breakpoint: Breakpoint | None = None
-        self._dry_runs = 0
+        self._dry_runs = self._rounds = 0
         self.is_live = False
 
     def go_live(self) -> None:
@@ -100,13 +102,16 @@ class Replay(StandInReporter):
 
     def step(self, step: LiveStep, batch: Batch | None) -> None:
         if self._injector.is_replayed(step, batch) and not self.probe.exceptions.failure:
-            if self._manifest.incident.phase == "train" and not step.backwards and self._dry_runs < MOST_DRY_RUNS:
+            is_a_dry_run = self._manifest.incident.phase == "train" and not (step.backwards or self._rounds)
+            if is_a_dry_run and self._dry_runs < MOST_DRY_RUNS:
                 self._dry_runs += 1
                 return
             self.probe.gate.nonfinite.confirm_suspect()
             if spiked := self._verdicts.spiked(step):
                 self._conclude(spiked)
-            self._passed()
+            self._rounds += 1
+            if not step.is_continued or self._rounds >= MOST_ROUNDS:
+                self._passed()
 
     def fault(self, report: Report) -> Incident:
         if report.finding.rule.severity == "fault":

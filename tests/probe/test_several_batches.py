@@ -1,5 +1,7 @@
 """A step that computes one value from several batches blames the right one's sample."""
 
+import itertools
+
 import pytest
 import torch
 from torch import nn
@@ -95,3 +97,15 @@ def test_a_collate_function_that_carries_samples_over_names_no_innocent_one(watc
         return default_collate(rows)
 
     assert not watch(lambda: fit(network(), DataLoader(samples(48, torch.nan), 12, collate_fn=collate))).fault.samples
+
+
+def test_one_loss_over_a_whole_evaluation_gives_the_row_and_suspects_nobody(watch):
+    def train():
+        model = fit(network(), DataLoader(samples(48), 8)).eval()
+        batches = iter(DataLoader(samples(64, label=4), 8))
+        with torch.no_grad():
+            ((scores, labels),) = joined([[(model(x), y) for x, y in itertools.islice(batches, 8)]])
+            F.cross_entropy(scores, labels)
+
+    fault = watch(train, raises=IndexError).fault
+    assert (fault.samples, fault.suspects) == ([], []) and fault.evidence[0].endswith(f"its row {GUILTY}")

@@ -1,5 +1,6 @@
 """A sample that only chance or the collate function has spoilt is not left out of the training."""
 
+import itertools
 import random
 
 import pytest
@@ -9,7 +10,7 @@ from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, Dataset
 
-from support.watching import fit, loader_of, network
+from support.watching import classification, fit, loader_of, network
 
 
 class Cropped(Dataset):
@@ -95,3 +96,17 @@ def test_a_sample_for_which_an_untrained_models_output_is_negative_is_sound(watc
     nn.init.constant_(model.weight, 0.9), nn.init.constant_(model.bias, -0.1)
     batches, error = loader_of(x, torch.ones(8, 1)), RuntimeError if loss_of is F.binary_cross_entropy else None
     assert "it depends on the weights" in watch(lambda: fit(model, batches, loss_of), raises=error).text
+
+
+@pytest.mark.parametrize(
+    ("loss_of", "error"),
+    [
+        (lambda output, y, step: F.cross_entropy(output / (40 - step), y), None),
+        (lambda output, y, step: output.flatten()[y + 4 * (step == 40)].sum(), IndexError),
+    ],
+    ids=["a temperature of 0", "an offset"],
+)
+def test_a_batch_of_one_is_not_blamed_for_a_schedule(watch, loss_of, error):
+    steps, loader = itertools.count(), loader_of(*classification(48), batch_size=1)
+    fault = watch(lambda: fit(network(), loader, lambda *given: loss_of(*given, next(steps))), raises=error).fault
+    assert (fault.step, fault.samples, fault.suspects) == (41, [], [])

@@ -339,7 +339,7 @@ def _blame_samples(finding: Finding, rerun: Rerun, origin: Origin, fails: Callab
     finding.batch, finding.blame = batch, blame
     if fails and scene.step.batches:
         clear_sound_samples(finding, trial)
-    if len(origin.fields) == 1 and blame:
+    if len(origin.fields) == 1 and finding.blame:
         finding.field_name = next(iter(origin.fields)).name
     if blame and not scene.step.batches:
         finding.samples = picked_samples(scene, blame.rows)

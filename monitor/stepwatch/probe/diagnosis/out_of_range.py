@@ -16,6 +16,7 @@ from stepwatch.probe.diagnosis.disguises import blame_by_rows
 from stepwatch.probe.diagnosis.experiments import Trial, are_few, guilty, holders_of
 from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.diagnosis.manual_indexing import picked_samples
+from stepwatch.probe.diagnosis.only_sample import clear_the_only_sample
 from stepwatch.probe.diagnosis.overlong import longest_samples
 from stepwatch.probe.diagnosis.ownership import Blame, ownership_of
 from stepwatch.probe.diagnosis.reload_samples import comparable, lists_of
@@ -30,6 +31,7 @@ from stepwatch.probe.guards.violations import Violation, fill_in
 from stepwatch.probe.stats.baseline import Span
 from stepwatch.probe.stats.labels import LABEL_NAME
 from stepwatch.schema.records import Defect
+from stepwatch.text.explanation import listed
 
 
 def diagnose(scene: Scene, goal: Goal, violation: Violation, finding: Finding) -> Finding:
@@ -69,6 +71,8 @@ def diagnose(scene: Scene, goal: Goal, violation: Violation, finding: Finding) -
         return finding
     field, is_the_field = _blame(finding, scene, violation, sources)
     batch = finding.batch or scene.step.batch
+    if sources and finding.trial and not is_the_field:
+        clear_the_only_sample(finding, finding.trial)
     verdict = None
     if batch and of_the_batch is not None and violation.is_range:
         # Lengths would have failed in the first batch already.
@@ -163,8 +167,8 @@ def _blame(
             return field, True
     if not batches or not batches[0].size:
         return None, False
-    if not sources and (listed := _holders_in_a_list(batches[0], seen, broken)):
-        finding.batch, finding.blame = batches[0], listed
+    if not sources and (in_a_list := _holders_in_a_list(batches[0], seen, broken)):
+        finding.batch, finding.blame = batches[0], in_a_list
         return None, False
     if (sources is not None and not sources and step.batches) or _is_range(seen):
         if seen.dim() and (found := longest_samples(everything, seen.size(-1), int(violation.high) + 1, finding.trial)):
@@ -177,6 +181,11 @@ def _blame(
     if batch is None:
         return None, False
     ownership, along_axes = ownership_of(batch), _along_axes(broken)
+    if not sources and along_axes and len(seen) == batch.origin.dataset.length != batch.size and not batch.batches_left:
+        # As where an evaluation gathers its outputs, and takes one loss of them all.
+        rows = listed("row", along_axes[0].nonzero().flatten().tolist())
+        finding.evidence.append(f"the tensor has as many rows as the dataset has samples, and this is in its {rows}")
+        return None, False
     holders = [
         (field, [*ownership.holders(field.path, mask).positions])
         for field in fields

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from torch import nn
 
+from stepwatch.probe.capture.batches import Batch
 from stepwatch.probe.capture.models import Models
 from stepwatch.probe.capture.tape import Tape
 from stepwatch.probe.diagnosis.forward_hooks import own_code
@@ -25,6 +26,8 @@ class Scene:
     usual: Callable[[], Usual]
     """What the earlier steps of its phase were like."""
     usual_in_training: Callable[[], Usual]
+    recent: Sequence[Batch]
+    """The batches of the last few steps."""
     deadline: float
     calls_own_hooks: bool = False
     """Whether a second run calls all forward hooks that the script has written, even those that return nothing."""

@@ -14,6 +14,7 @@ from stepwatch.probe.capture.batches import Batch
 from stepwatch.probe.diagnosis.experiments import Trial, passes_in_pairs
 from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.diagnosis.isolation import key_of, written_arguments
+from stepwatch.probe.diagnosis.only_sample import clear_the_only_sample
 from stepwatch.probe.diagnosis.ownership import Blame, ownership_of
 from stepwatch.probe.diagnosis.reload_samples import (
     Fields,
@@ -73,6 +74,7 @@ _CHANGES: tuple[Callable[[Tensor], Tensor], ...] = (
 
 
 def clear_sound_samples(finding: Finding, trial: Trial) -> None:
+    clear_the_only_sample(finding, trial)
     batch, blame = finding.batch, finding.blame
     fields = [field for field in trial.rerun.fields if field.batch is batch]
     if not (batch and blame.is_bad and fields and all(_is_ordinary(field, blame) for field in fields)):

@@ -39,7 +39,9 @@ class FaultContext:
     def scene(self, step: LiveStep, tape: Tape) -> Scene:
         usual, trained = (functools.partial(self.reports.buffer.usual, step.thread, p) for p in (step.phase, "train"))
         deadline = time.monotonic() + self.policy.settings.diagnosis_seconds
-        return Scene(step, tape, self.models, self.call_state, usual, trained, deadline)
+        return Scene(
+            step, tape, self.models, self.call_state, usual, trained, self.reports.recent(step.thread), deadline
+        )
 
     def explained_elsewhere(self, finding: Finding, step: LiveStep, *, has_bad_loss: bool) -> Incident | None:
         """A NaN that this rank cannot trace to its own step may have come from another rank."""

@@ -1,0 +1,38 @@
+"""A batch of one has a part in every fault of its step, also in one that comes from a schedule or from chance."""
+
+from __future__ import annotations
+
+from stepwatch.probe.capture.batches import Batch
+from stepwatch.probe.diagnosis.experiments import Trial
+from stepwatch.probe.diagnosis.finding import Finding
+from stepwatch.probe.diagnosis.ownership import Blame, ownership_of
+from stepwatch.probe.diagnosis.reload_samples import fields_of
+from stepwatch.probe.diagnosis.rerun import Observed, Rerun, in_place_of
+
+SAMPLES_TRIED = 2
+
+
+def clear_the_only_sample(finding: Finding, trial: Trial) -> None:
+    batch, rerun = finding.batch, trial.rerun
+    if not (batch and batch.source and finding.blame and ownership_of(batch).count == 1):
+        return
+    alike = [each for each in rerun.scene.recent if each.source and each.source.feed is batch.source.feed]
+    earlier = [each for each in alike if each.serial < batch.serial and each.paths == batch.paths and each.kept]
+    earlier = [each for each in earlier if not each.missing_fields][-SAMPLES_TRIED:]
+    if len(earlier) < SAMPLES_TRIED or _may_have_given_numbers(batch, rerun):
+        return
+    if all(trial.fails(rerun.run(Observed(rerun.scene), in_place_of(batch, fields_of(each)))) for each in earlier):
+        finding.blame = Blame()
+        finding.evidence.append("the batch's only sample is not named: those before it fail in its place too")
+
+
+def _may_have_given_numbers(batch: Batch, rerun: Rerun) -> bool:
+    """What the script has taken from the sample with `item` or `len` stays as it is when another takes its place."""
+    used = {field.name for field in rerun.fields if field.batch is batch}
+    sizes = {name: tensor.numel() for name, tensor in batch.fields.items()}
+    if not used or batch.may_be_disguised or any(size <= (name not in used) for name, size in sizes.items()):
+        return True
+    calls = rerun.scene.tape.all_calls()
+    given = {operand for call in calls for operand in call.operands}
+    before = calls[: calls.index(rerun.calls[-1])]
+    return any(call.results and given.isdisjoint(call.results) and not call.in_place for call in before)

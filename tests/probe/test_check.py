@@ -333,3 +333,22 @@ def test_an_unknown_target_of_a_prediction_is_no_defect(workspace):
     result = json.loads(done.stdout)
     assert (done.returncode, result["defects"]) == (0, [])
     assert "NaN or Inf in 16 evaluation samples" in result["notes"][-1]
+
+
+def test_a_loop_that_counts_the_batches_of_two_loaders_has_no_defect(workspace):
+    script = workspace.write(
+        "train.py",
+        """
+        import torch
+        from torch.utils.data import DataLoader
+        model, loaders = torch.nn.Linear(4, 1), [DataLoader(torch.rand(count, 4), 8, True) for count in (80, 48)]
+        for epoch in range(3):
+            source, target = map(iter, loaders)
+            for _ in range(min(map(len, loaders))):
+                loss = model(next(source)).mean()
+                (loss + model(next(target)).mean()).backward()
+        """,
+    )
+    done = workspace.stepwatch("check", "--json", "--yes", script)
+    result = json.loads(done.stdout)
+    assert (done.returncode, result["defects"], result["complete"]) == (0, [], True)

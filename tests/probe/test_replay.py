@@ -204,6 +204,20 @@ LOOPS = {
             (F.cross_entropy(model(x), y) + model(other).mean()).backward()
             model.weight.data -= 0.1 * model.weight.grad
         """,
+    "with two loaders that one line reads": """
+        class Unlabelled(list): ...
+        def forever(loader):
+            while True:
+                yield from loader
+        labelled = forever(DataLoader([(torch.rand(4), 0) for _ in range(32)], 8))
+        others = forever(DataLoader(Unlabelled(torch.full((4,), torch.nan if i == 21 else 1) for i in range(32)), 8))
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for step in range(4):
+            x, y = next(labelled)
+            F.cross_entropy(model(x), y).backward()
+            model(next(others)).mean().backward()
+            optimizer.step()
+        """,
     "late in a long sequence": """
         series = torch.rand(4, 12, 4)
         series[3, 10] = torch.nan

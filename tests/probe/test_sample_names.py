@@ -431,9 +431,7 @@ def test_a_sample_of_a_wrapped_subset_is_given_with_its_original_index(watch, or
     dataset = Transformed(Subset(Subset(TensorDataset(x, y), range(10, 96)), range(35, 65)))
     fault = watch(lambda: fit(network(), DataLoader(dataset, 8)), raises=IndexError).fault
     assert fault.samples == [order.index(5)]
-    assert (
-        f"sample {order.index(5)} of Transformed is sample 50 of the TensorDataset beneath its Subset" in fault.evidence
-    )
+    assert f"sample {order.index(5)} of Transformed is sample 50 of the TensorDataset beneath it" in fault.evidence
 
 
 @pytest.mark.parametrize("kind", [torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.clone])
@@ -445,3 +443,21 @@ def test_a_dataset_of_row_numbers_names_the_row(watch, kind):
 
     fault = watch(train).fault
     assert (fault.samples, fault.sample_names) == ([6], ["value 70"])
+
+
+def test_a_part_that_the_script_cuts_itself_gives_the_original_index(watch):
+    class Part(Dataset):
+        def __init__(self, whole, indices):
+            self.whole, self.indices = whole, indices
+
+        def __len__(self):
+            return len(self.indices)
+
+        def __getitem__(self, index):
+            return self.whole[self.indices[index]]
+
+    x, y = classification()
+    y[77] = 4
+    loader = DataLoader(Part(TensorDataset(x, y), torch.arange(64, 96)), 8)
+    fault = watch(lambda: fit(network(), loader), raises=IndexError).fault
+    assert "sample 13 of Part is sample 77 of the TensorDataset beneath it" in fault.evidence

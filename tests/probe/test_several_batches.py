@@ -2,9 +2,10 @@
 
 import itertools
 
+import numpy as np
 import pytest
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset, default_collate
 
@@ -109,3 +110,55 @@ def test_one_loss_over_a_whole_evaluation_gives_the_row_and_suspects_nobody(watc
 
     fault = watch(train, raises=IndexError).fault
     assert (fault.samples, fault.suspects) == ([], []) and fault.evidence[0].endswith(f"its row {GUILTY}")
+
+
+@pytest.mark.parametrize("size", [1, 8])
+def test_labels_that_are_joined_in_numpy_are_traced_to_their_loader(watch, size):
+    pairs = zip(DataLoader(samples(56), size), DataLoader(samples(48, label=4), size), strict=False)
+    batches = ((torch.cat([x, u]), torch.tensor(np.concatenate([y.numpy(), v.numpy()]))) for (x, y), (u, v) in pairs)
+    fault = watch(lambda: fit(network(), batches), raises=IndexError).fault
+    assert fault.samples == [GUILTY] and any("loader 2 of the 2" in line for line in fault.evidence)
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+def test_a_nan_from_numpy_is_not_put_on_the_first_of_two_single_samples(watch):
+    def train():
+        optimizer = torch.optim.SGD((model := network()).parameters(), 0.01)
+        for pair in zip(DataLoader(samples(56)), DataLoader(samples(48, -1.0)), strict=False):
+            sum(model(torch.from_numpy(np.sqrt(x.numpy()))).sum() for x, _ in pair).backward()
+            optimizer.step()
+
+    fault = watch(train).fault
+    assert (fault.step, fault.samples, fault.suspects) == (GUILTY + 1, [], [])
+
+
+def test_where_loaders_take_turns_the_dataset_is_named(watch):
+    loaders = [iter(DataLoader(each, 8)) for each in (samples(56), samples(48, label=4))]
+    fault = watch(lambda: fit(network(), map(next, itertools.cycle(loaders))), raises=IndexError).fault
+    assert fault.samples == [GUILTY] and "the batch is from TensorDataset, 48 samples" in fault.evidence
+
+
+def test_an_error_in_a_batch_from_a_new_iterator_lies_in_the_loops_epoch(watch):
+    def train():
+        model, others = network(), [DataLoader(samples(40, label=4 * (at == 3), at=0), 8) for at in range(6)]
+        for (x, y), other in zip(DataLoader(samples(48), 8), others, strict=True):
+            first, labels = next(iter(other))
+            (F.cross_entropy(model(first), labels) + F.cross_entropy(model(x), y)).backward()
+
+    fault = watch(train, raises=IndexError).fault
+    assert (fault.epoch, fault.step) == (1, 4)
+
+
+def test_a_fault_is_explained_some_steps_later_in_a_loop_that_fetches_before_backward(watch):
+    def train():
+        optimizer = torch.optim.SGD((model := network()).parameters(), 0.01)
+        x, _ = next(batches := iter(DataLoader(samples(64, 0.0), 4)))
+        for step in range(1, 13):
+            loss = (model(x) / x[:, :4]).mean()
+            x, _ = next(batches)
+            loss.backward()
+            if step % 4 == 0:
+                optimizer.step()
+
+    fault = watch(train).fault
+    assert (fault.op, fault.samples) == ("div", [GUILTY])

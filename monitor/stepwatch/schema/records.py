@@ -338,6 +338,7 @@ class SavedPlace(Struct):
     dataset_size: int | None = None
     library_function: str = ""
     """Where a library did so for the script, the function that asked first in that pass."""
+    dataset_class: str = ""
 
 
 class Owners(Struct):

@@ -44,11 +44,12 @@ class FetchPlace(NamedTuple):
     def here(cls) -> FetchPlace:
         return cls(sites.here(), torch.is_grad_enabled())
 
-    def record(self, dataset_size: int | None) -> SavedPlace:
+    def record(self, dataset: datasets.Reference) -> SavedPlace:
+        kind = dataset.label.kind if dataset.label else ""
         if (site := self.site) is None:
-            return SavedPlace("", "", self.grad_enabled, dataset_size)
+            return SavedPlace("", "", self.grad_enabled, dataset.length, "", kind)
         library_function = site.in_library.function if site.in_library else ""
-        return SavedPlace(site.function, site.text, self.grad_enabled, dataset_size, library_function)
+        return SavedPlace(site.function, site.text, self.grad_enabled, dataset.length, library_function, kind)
 
 
 class Edits:
@@ -282,7 +283,7 @@ class Batch:
         return [*filter(None, map(sample_names.name_of_record, records))]
 
     def saved_place(self) -> SavedPlace | None:
-        return self.origin.place.record(self.origin.dataset.length) if self.origin.place else None
+        return self.origin.place.record(self.origin.dataset) if self.origin.place else None
 
     @property
     def is_in_use(self) -> bool:

@@ -5,6 +5,7 @@ Results are remembered by number and never held, so the record keeps no activati
 
 from __future__ import annotations
 
+import copy
 import itertools
 import weakref
 from collections.abc import Callable, Sequence
@@ -110,6 +111,10 @@ class Tape(Struct, eq=False):
     def continued(self) -> Tape:
         self.earlier = None
         return Tape(self)
+
+    def as_it_is(self) -> Tape:
+        """For a look that may come some steps later, when this one has let go of the one before it."""
+        return copy.copy(self) if self.earlier else self
 
     def record(
         self,

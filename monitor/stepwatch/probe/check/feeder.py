@@ -42,6 +42,11 @@ class Feeding:
     given: int = 0
     to_skip: int = 0
 
+    @property
+    def is_short(self) -> bool:
+        """It has given fewer batches than the loader's length, by which the script may count."""
+        return self.given < (datasets.length(self.loader) or 0)
+
 
 class Feeder:
     def __init__(
@@ -79,7 +84,9 @@ class Feeder:
     def keep_going_next_time(self) -> bool:
         """The script has died of StopIteration. Returns whether a sampler that we have ended can explain that."""
         feeding = self._feedings.get(self._asked_last) if self._asked_last else None
-        if not (feeding and feeding.plan and feeding.plan.may_be_endless) or feeding.coverage.must_not_end:
+        if not (feeding and feeding.plan) or feeding.coverage.must_not_end:
+            return False
+        if not (feeding.plan.may_be_endless or (feeding.is_short and (self.missing() or self.unopened()))):
             return False
         feeding.coverage.note_must_not_end()
         return True
@@ -134,7 +141,7 @@ class Feeder:
                     raise
                 failure = error
             if plan := feeding.plan:
-                served = self._of_plan(plan, made, failure)
+                served = self._of_plan(plan, made, failure, feeding.is_short)
                 known = self._latest.get(plan.identity)
                 if plan.has_steps or not (known and known.plan and known.plan.has_steps):
                     self._latest[plan.identity] = feeding
@@ -159,8 +166,10 @@ class Feeder:
             except Exception as error:
                 self._ledger.add_fault(self._wording.of_a_failed_load(error))
 
-    def _of_plan(self, plan: Plan, made: tuple[Any] | None, failure: Exception | None) -> tuple[Any] | None:
-        samples = plan.answered() if made or failure else plan.extra()
+    def _of_plan(
+        self, plan: Plan, made: tuple[Any] | None, failure: Exception | None, is_short: bool
+    ) -> tuple[Any] | None:
+        samples = plan.answered() if made or failure else plan.extra(is_short=is_short)
         if not samples:
             raise failure or StopIteration
         size, coverage = len(samples), plan.coverage

@@ -61,7 +61,7 @@ class Coverage(Struct, eq=False):
     """Samples, where they have no indices."""
     is_exhausted: bool = False
     must_not_end: bool = False
-    """Its sampler has no end, and the script has died of being given one."""
+    """The script has died of an end that came sooner than its own sampler's."""
 
     def note_must_not_end(self) -> None:
         self.must_not_end = True

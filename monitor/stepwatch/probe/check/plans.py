@@ -113,7 +113,7 @@ class Plan:
         """The samples of the batch that the loader has just made, or failed to make."""
         return self._asked.popleft() if self._asked else []
 
-    def extra(self) -> list[int]:
+    def extra(self, *, is_short: bool) -> list[int]:
         """After the loader's last batch: what has to be tried again. Empty if there is nothing."""
         self._again = [*filter(self._is_wanted, dict.fromkeys(self._again))]
         if self._again:
@@ -132,7 +132,7 @@ class Plan:
             if tested in self.coverage.groups:
                 self.repeats = True
                 return samples
-        if self.may_be_endless and self.coverage.must_not_end and self._spares:
+        if (self.may_be_endless or is_short) and self.coverage.must_not_end and self._spares:
             self.repeats = True
             return self._filled([], self._usual_size)
         return []

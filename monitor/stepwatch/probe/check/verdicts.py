@@ -58,6 +58,10 @@ class Verdicts:
         return news > 0
 
     def fault(self, step: LiveStep, incident: Incident, finding: Finding) -> None:
+        if incident.summary == "StopIteration":
+            # A loop that counts its own steps runs out of batches once a pass has nothing new to give.
+            self._failed_step, self.was_cut_short = step, False
+            return
         # An error may come before any model has shown which batch the step has.
         met = self._feedings_of(step.batches or self._feeder.in_hand())
         feedings = [pair for pair in met if pair[0].serial not in self._failed]
@@ -111,8 +115,7 @@ class Verdicts:
         for sample in incident.samples:
             self._ledger.add_defect(BadSample(**asdict(why), sample=sample, phase=incident.phase))
         is_known = self._ledger.datasets and any(is_same_cause(why, each) for each in self._ledger.result.defects)
-        # A loop that counts its own steps runs out of batches once a pass has nothing new to give.
-        if incident.samples or is_known or why.summary == "StopIteration":
+        if incident.samples or is_known:
             return
         if self._feeder.has_repeated:
             self._ledger.note(f"the script failed outside a step, perhaps as its epochs were cut short: {why.summary}")

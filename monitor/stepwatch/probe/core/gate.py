@@ -77,7 +77,7 @@ class Gate:
                 return None
         check = Check(
             step,
-            tape,
+            tape.as_it_is(),
             goal,
             locate(),
             loss,

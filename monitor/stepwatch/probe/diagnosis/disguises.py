@@ -37,6 +37,20 @@ def blame_by_rows(
     return ownership.blame(positions, is_proved=is_proved)
 
 
+def batch_behind(
+    batches: Sequence[Batch], along_axes: Sequence[Tensor], bad: Tensor | None, trial: Trial | None
+) -> Batch | None:
+    """Of several, only one whose rows are seen to be the tensor's. A single row fits any batch of one."""
+
+    def is_followed(batch: Batch) -> bool:
+        ownership = ownership_of(batch)
+        positions = next(iter(ownership.suggested(along_axes)), [])
+        return ownership.count > 1 and blame_by_rows(batch, positions, along_axes, bad, trial).is_proved
+
+    found = batches if len(batches) == 1 else [*filter(is_followed, batches)]
+    return found[0] if len(found) == 1 else None
+
+
 def _fails_with_those_rows(trial: Trial, batch: Batch, is_bad: Tensor) -> bool:
     """The experiment is made on the step's inputs that follow the batch, in the batch's place."""
     inputs = [

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from stepwatch.probe.diagnosis.causes import cause_of
 from stepwatch.probe.diagnosis.crashes import note_the_nonfinite
-from stepwatch.probe.diagnosis.disguises import blame_by_rows
+from stepwatch.probe.diagnosis.disguises import batch_behind, blame_by_rows
 from stepwatch.probe.diagnosis.experiments import Trial, are_few, guilty, holders_of
 from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.diagnosis.manual_indexing import picked_samples
@@ -119,9 +119,10 @@ def _explain(rerun: Rerun, origin: Origin, symptom: Symptom, fails: Callable[[Ou
             finding.fix = f"{nonfinite_state.RULE.advice}\n{_BETWEEN_STEPS}" if origin.nan else None
         else:
             finding.evidence.append("this batch is not to blame")
-            finding.summary = f"{origin.name} holds {_amount(origin)}, and was not finite before training either"
+            when = "before training" if scene.step.number <= 1 else "when this model was first used"
+            finding.summary = f"{origin.name} holds {_amount(origin)}, and was not finite {when} either"
             finding.fix = (
-                "look at how it is made or loaded: a division by a count of 0, torch.empty or a bad checkpoint"
+                "look at how it is made, copied or loaded: a division by a count of 0, torch.empty or a bad checkpoint"
             )
     elif origin.kind != "op" and (from_batch := _from_the_batch(scene, symptom, origin)):
         from_batch.op, from_batch.module, from_batch.site = finding.op, finding.module, finding.site
@@ -254,11 +255,13 @@ def _blame_the_outside(finding: Finding, scene: Scene, origin: Origin) -> None:
     )
     if origin.tensor is not None and (name := _name_of(origin.tensor, origin.place.site, scene)):
         finding.evidence.append(f"that tensor has the values of {name}, of shape {tuple(origin.tensor.shape)}")
-    batch = scene.step.batches[0] if scene.step.batches else None
     may_be_the_batch = not origin.fields and scene.step.may_disguise_its_batch
     # A value that the loop carries from step to step is in no snapshot.
-    finding.can_be_replayed = bool(origin.fields or may_be_the_batch or not batch or scene.step.number <= 1)
-    if batch and may_be_the_batch and origin.along_axes and len(origin.along_axes[0]) == batch.size:
+    finding.can_be_replayed = bool(
+        origin.fields or may_be_the_batch or not scene.step.batches or scene.step.number <= 1
+    )
+    batch = batch_behind(scene.step.batches, origin.along_axes, origin.tensor, None) if may_be_the_batch else None
+    if batch and origin.along_axes and len(origin.along_axes[0]) == batch.size:
         ownership = ownership_of(batch)
         positions = next(iter(ownership.suggested(origin.along_axes)), [])
         if are_few(positions, batch):
@@ -306,6 +309,10 @@ def _blame_samples(finding: Finding, rerun: Rerun, origin: Origin, fails: Callab
     def locate(substitute: Substitute) -> Sequence[Tensor]:
         return again.along_axes if (again := recurrence(substitute)[0]) else []
 
+    if not origin.fields and len(scene.step.batches) > 1:
+        batch = batch_behind(scene.step.batches, origin.along_axes, None, Trial(rerun, fails) if fails else None)
+        if batch is None:
+            return
     ownership = ownership_of(batch)
     if ownership.count == 1 and origin.fields and batch.is_left_over and (fields := filled_up(batch)):
         again, outcome = recurrence(in_place_of(batch, fields))

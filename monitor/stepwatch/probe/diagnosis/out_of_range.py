@@ -12,7 +12,7 @@ from stepwatch.probe.diagnosis import innermost, nonfinite
 from stepwatch.probe.diagnosis.bad_labels import Clues, verdict_on
 from stepwatch.probe.diagnosis.class_names import note_a_tools_folder
 from stepwatch.probe.diagnosis.collation import axis_of
-from stepwatch.probe.diagnosis.disguises import blame_by_rows
+from stepwatch.probe.diagnosis.disguises import batch_behind, blame_by_rows
 from stepwatch.probe.diagnosis.experiments import Trial, are_few, guilty, holders_of
 from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.diagnosis.manual_indexing import picked_samples
@@ -167,9 +167,10 @@ def _blame(
             return field, True
     if not batches or not batches[0].size:
         return None, False
-    if not sources and (in_a_list := _holders_in_a_list(batches[0], seen, broken)):
-        finding.batch, finding.blame = batches[0], in_a_list
-        return None, False
+    for each in () if sources else batches:
+        if in_a_list := _holders_in_a_list(each, seen, broken):
+            finding.batch, finding.blame = each, in_a_list
+            return None, False
     if (sources is not None and not sources and step.batches) or _is_range(seen):
         if seen.dim() and (found := longest_samples(everything, seen.size(-1), int(violation.high) + 1, finding.trial)):
             _name(finding, found.field, found.blame)
@@ -177,10 +178,15 @@ def _blame(
                 finding.defect = Defect(field=found.field.name, longest=found.longest)
         return None, False
 
-    batch = batch_at_fault(finding.trial, batches_of(sources or ()), fields[0].batch if fields else batches[0])
+    along_axes = _along_axes(broken)
+    if sources or len(batches) == 1:
+        batch = batch_at_fault(finding.trial, batches_of(sources or ()), fields[0].batch if fields else batches[0])
+    else:
+        holding = batches_of([field for field in fields if _holds(field.tensor, violation, exactly=True) is not None])
+        batch = batch_behind(holding or batches, along_axes, seen, finding.trial)
     if batch is None:
         return None, False
-    ownership, along_axes = ownership_of(batch), _along_axes(broken)
+    ownership = ownership_of(batch)
     if not sources and along_axes and len(seen) == batch.origin.dataset.length != batch.size and not batch.batches_left:
         # As where an evaluation gathers its outputs, and takes one loss of them all.
         rows = listed("row", along_axes[0].nonzero().flatten().tolist())

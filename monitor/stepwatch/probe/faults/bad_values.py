@@ -52,7 +52,7 @@ class BadValueDetector:
         found = readings.flag(note.flags)
         self._evidence_bytes += nbytes
         goal, tick = Goal(calls=tape.calls[-1:]), self._context.models.tick
-        self.pending.append(_Unread(note, found, step, tape, goal, readings.ticket, nbytes, tick))
+        self.pending.append(_Unread(note, found, step, tape.as_it_is(), goal, readings.ticket, nbytes, tick))
 
     def _within_budget(self, note: Note) -> tuple[Note, int]:
         """The checked values go first. A mask that does not fit either costs a kernel to shrink."""

@@ -360,7 +360,8 @@ class Tracker(Generic[B, S]):
                 if other.source:
                     other.source.feed.note_company()
                     # Epochs are those of the script's `for` loop, within which it may cycle another loader by hand.
-                    is_the_loops = other.source.in_progress and other.serial < step.batches[0].serial
+                    # An error frees that loop's iterator on its way out.
+                    is_the_loops = (other.source.in_progress or step.failed) and other.serial < step.batches[0].serial
                     if is_the_loops and step.batches[0].is_from_next and not other.is_from_next:
                         outer = other.source
             if source and (not source.is_counted or (source.restarts and source.restarts[0] <= step.batches[0].serial)):

@@ -24,7 +24,7 @@ from stepwatch.probe.diagnosis.borrowed import clear_borrowers
 from stepwatch.probe.diagnosis.drawn_indices import look_up_samples
 from stepwatch.probe.diagnosis.fallbacks import note_fallback
 from stepwatch.probe.diagnosis.finding import Finding
-from stepwatch.probe.diagnosis.wrapped_subsets import note_original_indices
+from stepwatch.probe.diagnosis.wrapped_datasets import note_original_indices
 from stepwatch.probe.distributed.dedupe import Claims
 from stepwatch.probe.distributed.kv_store import Board
 from stepwatch.probe.output.checkpoints import Checkpoints
@@ -77,6 +77,8 @@ class Reporter:
         self._home, self.settings, self._sender, self._before_incident = home, settings, sender, before_incident
         self._recent: defaultdict[int, deque[Batch]] = defaultdict(lambda: deque(maxlen=EARLIER_BATCHES))
         """Each thread's last few batches. The budget may take the tensors of the large ones away."""
+        self._datasets: defaultdict[Phase | None, set[object]] = defaultdict(set)
+        """The labels of each phase's first two."""
         self._latest: dict[Phase | None, Batch] = {}
         self.claims, self.buffer = Claims(Board()), StepBuffer(sender.add_step, lambda: self.settings.capture)
         self._on_incident, self._lock = on_incident, threading.RLock()
@@ -105,6 +107,8 @@ class Reporter:
         if batch and self.settings.capture != "none":
             if batch not in (recent := self._recent[step.thread]) and batch.source:
                 recent.append(batch)
+            if len(labels := self._datasets[step.phase]) < 2:
+                labels.add(batch.origin.dataset.label)
             if step.phase == "train" or batch.nbytes <= ALWAYS_COPIED_BYTES:
                 self._latest[step.phase] = batch
         if background.wanted_pauses:
@@ -129,6 +133,7 @@ class Reporter:
                 note_fallback(finding, with_names=self.settings.capture == "full")
                 look_up_samples(finding, report.step.number)
                 note_original_indices(finding)
+                self._name_the_dataset(finding, report.step)
         new = as_incident(report, sender.run.id, sender.run.name, sender.rank, self.settings)
         if self.settings.rules.get(new.rule) == "off":
             return new
@@ -159,6 +164,12 @@ class Reporter:
         if incident.severity == "fault" and (new.phase == "train" or self.settings.on_fault == "stop"):
             self.claims.announce(incident, new.step)
         return incident
+
+    def _name_the_dataset(self, finding: Finding, step: LiveStep) -> None:
+        """Where other steps have read another. A step that reads several loaders says so itself."""
+        label = finding.batch.origin.dataset.label if finding.batch and finding.blame else None
+        if label and len(step.batches) == 1 and self._datasets[step.phase] - {label, None}:
+            finding.evidence.append(f"the batch is from {label}")
 
     def checkpoint_saved(self, target: object, step: int, is_finite: bool | None = None) -> None:
         """A trainer tells only the path, of the weights that it has just saved into memory."""

@@ -25,10 +25,11 @@ class SavedBatches:
     def saved_for(self, iterator: Any, others: list[Any]) -> SavedBatch | None:
         """Only the loop that failed is served: a pass that computes the data's mean must see the real data.
 
-        One line may serve for training and validation. The sizes of the script's datasets, `others`, tell those apart.
+        One line may serve for training and validation. The sizes and classes of the script's datasets, `others`, tell
+        those apart.
         """
         place = FetchPlace.here()
-        here = place.record(datasets.Reference(Loading.of(iterator).dataset).length)
+        here = place.record(datasets.Reference(Loading.of(iterator).dataset))
         taken = [id(saved) for other, saved in self._assigned.items() if other is not iterator]
         fitting = [s for s in self._saved if s.fetched_at and _is_same_place(s.fetched_at, here, place)]
         if here.library_function and iterator not in self._assigned:
@@ -39,6 +40,8 @@ class SavedBatches:
         size = here.dataset_size
         other_sizes = {datasets.Reference(dataset).length for dataset in others} - {size} if fitting else set()
         fitting = [s for s in fitting if s.fetched_at and s.fetched_at.dataset_size not in other_sizes]
+        other_classes = {type(datasets.beneath(dataset)).__name__ for dataset in others} - {here.dataset_class}
+        fitting = [s for s in fitting if s.fetched_at and s.fetched_at.dataset_class not in other_classes]
         fitting.sort(key=lambda s: (s.fetched_at is None or s.fetched_at.dataset_size != size, id(s) in taken, s.turn))
         if not fitting:
             return None

@@ -332,7 +332,7 @@ def test_an_unknown_target_of_a_prediction_is_no_defect(workspace):
     done = workspace.stepwatch("check", "--json", "--yes", script)
     result = json.loads(done.stdout)
     assert (done.returncode, result["defects"]) == (0, [])
-    assert "NaN or Inf in 16 evaluation samples" in result["notes"][-1]
+    assert "NaN or Inf in all 16 evaluation samples" in result["notes"][-1]
 
 
 def test_a_loop_that_counts_the_batches_of_two_loaders_has_no_defect(workspace):

@@ -238,17 +238,19 @@ class ThroughAnOrder(Reshuffling):
         return super().__getitem__(index)
 
 
-class InTables(data.Dataset):
+class InATable(data.Dataset):
     """It holds each sample's number and a missing value, in a table that `make` builds and `shuffle` reorders."""
 
-    def __init__(self, make, shuffle, read):
-        self.table, self.shuffle, self.read = make([[number, math.nan] for number in range(40)]), shuffle, read
+    def __init__(self, make, shuffle):
+        self.table, self.shuffle = make([[number, math.nan] for number in range(40)]), shuffle
 
     def __len__(self):
         return 40
 
     def __getitem__(self, index):
-        return torch.zeros(1), int(self.read(self.table, index))
+        if torch.is_tensor(index):
+            index = index.tolist()
+        return torch.zeros(1), int(self.table[index][0])
 
     def passes(self):
         for _ in range(4):
@@ -256,9 +258,19 @@ class InTables(data.Dataset):
             self.table = self.shuffle(self.table)
 
 
-class ByPosition(InTables):
+class ByPosition(InATable):
     def __getitem__(self, index):
-        return torch.zeros(1), int(self.table.iloc[index][0])
+        return torch.zeros(1), int(self.table.iloc[index, 0])
+
+
+class ByLabel(InATable):
+    def __getitem__(self, index):
+        return torch.zeros(1), int(self.table.loc[index, 0])
+
+
+class WithTargets(InATable):
+    def __getitem__(self, index):
+        return torch.as_tensor(self.table[index][:1]), index
 
 
 def shuffled_frame(frame):
@@ -267,13 +279,12 @@ def shuffled_frame(frame):
 
 SHUFFLING = {
     "an order": ThroughAnOrder,
-    "a tensor": lambda: InTables(torch.tensor, lambda table: table.roll(7, 0), lambda table, at: table[at, 0]),
-    "an array": lambda: InTables(np.array, lambda table: np.roll(table, 7, 0), lambda table, at: table[at, 0]),
-    "a frame by position": lambda: ByPosition(pd.DataFrame, shuffled_frame, None),
-    "a frame by label": lambda: InTables(pd.DataFrame, shuffled_frame, lambda table, at: table.loc[at, 0]),
-    "a frame with new labels": lambda: InTables(
-        pd.DataFrame, lambda table: shuffled_frame(table).reset_index(drop=True), lambda table, at: table.loc[at, 0]
-    ),
+    "a tensor": lambda: InATable(torch.tensor, lambda table: table.roll(7, 0)),
+    "an array": lambda: InATable(np.array, lambda table: np.roll(table, 7, 0)),
+    "a frame by position": lambda: ByPosition(pd.DataFrame, shuffled_frame),
+    "a frame by label": lambda: ByLabel(pd.DataFrame, shuffled_frame),
+    "a frame with new labels": lambda: ByLabel(pd.DataFrame, lambda old: shuffled_frame(old).reset_index(drop=True)),
+    "only its targets": lambda: WithTargets(lambda rows: torch.tensor(rows) / 40, lambda table: table.roll(7, 0)),
 }
 
 

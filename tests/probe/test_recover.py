@@ -313,3 +313,15 @@ def test_batches_with_no_labelled_row_roll_nothing_back(watch, loss_of):
     x, is_labelled = torch.rand(800, 6), (torch.arange(800) % 40 == 0).float()
     watched = watch(lambda: fit(nn.Linear(6, 1), loader_of(x, is_labelled), loss_of), on_fault="recover")
     assert is_finite(watched.result) and not watched.fault.actions
+
+
+def test_a_harmed_buffer_is_rolled_back(watch):
+    model, steps = regressor(), iter(range(1000))
+    model.register_buffer("variance", torch.ones(()))
+
+    def loss_of(output, y):
+        model.variance.fill_(-1) if next(steps) == 120 else None
+        return F.mse_loss(output.view_as(y), y) / model.variance.sqrt()
+
+    watched = watch(lambda: fit(model, loader_of(*readings()), loss_of), on_fault="recover")
+    assert [action.kind for action in watched.fault.actions] == ["rolled back"] and model.variance == 1

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset, default_collate
 
@@ -162,3 +162,14 @@ def test_a_fault_is_explained_some_steps_later_in_a_loop_that_fetches_before_bac
 
     fault = watch(train).fault
     assert (fault.op, fault.samples) == ("div", [GUILTY])
+
+
+def test_batches_that_are_copied_into_the_first_ones_tensors(watch):
+    loader = DataLoader(samples(48, 0.0), 4)
+
+    def refilled():
+        static = next(iter(loader))
+        for batch in loader:
+            yield [*map(torch.Tensor.copy_, static, batch)]
+
+    assert watch(lambda: fit(Model(6, 4), refilled())).fault.samples == [GUILTY]

@@ -110,3 +110,16 @@ def test_a_batch_of_one_is_not_blamed_for_a_schedule(watch, loss_of, error):
     steps, loader = itertools.count(), loader_of(*classification(48), batch_size=1)
     fault = watch(lambda: fit(network(), loader, lambda *given: loss_of(*given, next(steps))), raises=error).fault
     assert (fault.step, fault.samples, fault.suspects) == (41, [], [])
+
+
+def test_neighbours_that_are_bad_alike_do_not_clear_each_other(watch, capsys):
+    masks = torch.ones(24, 4).index_fill(0, torch.arange(8, 12), 0)
+    loader = loader_of(torch.rand(24, 6), masks, batch_size=1)
+    watch(lambda: fit(network(), loader, lambda out, mask: (out * mask).sum() / mask.sum(), 2), on_fault="recover")
+    assert "4 samples were left out" in capsys.readouterr().err
+
+
+def test_a_sequence_of_one_frame_is_blamed_for_a_length_less_one(watch):
+    clips = [(torch.rand(1 if at == 9 else 3 + at % 2, 6), 0) for at in range(16)]
+    watched = watch(lambda: fit(network(), DataLoader(clips), lambda out, _: out.sum() / (out.size(1) - 1)))
+    assert watched.fault.samples == [9]

@@ -122,6 +122,10 @@ LOOPS = {
     "no loader": ("M B U M B U m m", "train -.1, train -.2, eval -.2, eval -.2"),
     "a recurrent cell": ("M M M B U M M M B U", "train -.1, train -.2"),
     "one batch, again and again": ("+a1" + " M:a1 B U" * 10, "train 1.1 a1, train 1.9 a1, train 1.10 a1"),
+    "eight updates and a look": (
+        "+a1" + " M:a1 B U" * 8 + " m:a1 +a2 M:a2 B U",
+        "train 1.1 a1, eval 1.1 a1, train 1.2 a2",
+    ),
     "one batch, with two optimizers": ("+a1" + " M:a1 B U U" * 6, "train 1.1 a1, train 1.5 a1, train 1.6 a1"),
     "one batch, with a second look": (
         "+a1" + " M:a1 B U m:a1" * 10,

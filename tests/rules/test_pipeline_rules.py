@@ -99,6 +99,29 @@ def with_an_old_extra(extra, uses_the_new=False):
         optimizer.step()
 
 
+def beside_the_first_batch(loss_of):
+    model, loader = network(), DataLoader(table(), 8)
+    optimizer, first = torch.optim.SGD(model.parameters(), 0.05), next(iter(loader))
+    zeros = torch.zeros_like(first[1])
+    for batch in loader:
+        optimizer.zero_grad()
+        loss_of(model, batch, first, zeros).backward()
+        optimizer.step()
+
+
+def with_a_support_set(model, batch, first, zeros):
+    return model(batch[0]).square().mean() + F.cross_entropy(model(first[0]), first[1])
+
+
+def with_constant_targets(model, batch, first, zeros):
+    return F.cross_entropy(model(batch[0]), zeros)
+
+
+class Patches(TensorDataset):
+    def __getitem__(self, index):
+        return super().__getitem__(index // 2)
+
+
 class Counting(data.Dataset):
     def __init__(self):
         self.rows, self.count = table(), itertools.count()
@@ -609,6 +632,12 @@ def patches_and_whole_pictures():
 DELIBERATE = {
     "patches in training, whole pictures in evaluation": patches_and_whole_pictures,
     "the first batch in place of each new one": lambda: with_old_tensors(training=lambda old, new: old),
+    "a fixed support set": lambda: beside_the_first_batch(with_a_support_set),
+    "targets that are shaped after the first batch": lambda: beside_the_first_batch(with_constant_targets),
+    "an evaluation that refills old tensors": lambda: with_old_tensors(
+        evaluation=lambda old, new: [*map(Tensor.copy_, old, new)]
+    ),
+    "two patches of each volume": lambda: fit(network(), DataLoader(Patches(*classification(24)), num_workers=2)),
     "a grid that is taken from the first batch": lambda: with_an_old_extra(torch.arange(6.0).expand(96, 6)),
     "a reference from the first batch": lambda: with_an_old_extra(torch.randn(96, 6), uses_the_new=True),
     "set_epoch": lambda: distributed(calls_set_epoch=True),

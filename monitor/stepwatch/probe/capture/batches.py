@@ -329,29 +329,35 @@ class Marks:
     """Which batch a tensor was made from, while the tensor lives. A mark survives `.to(device)` in a prefetcher."""
 
     def __init__(self) -> None:
-        self.by_id: dict[int, tuple[weakref.ref[Tensor], weakref.ref[Batch], int | None]] = {}
-        """With the position of the field, where the tensor is one."""
+        self.by_id: dict[int, tuple[weakref.ref[Tensor], weakref.ref[Batch], int | None, int | None]] = {}
+        """With the position of the field that the tensor is, and of the one that it is or is a copy of."""
         self._sweep_at = 0
 
     def mark_fields(self, batch: Batch) -> None:
         marks, reference = self.by_id, weakref.ref(batch)
         for position, given in enumerate(batch.given):
-            marks[id(given())] = (given, reference, position)
+            marks[id(given())] = (given, reference, position, position)
         if len(marks) > self._sweep_at:
             self._sweep()
 
-    def pass_on(self, inputs: Iterable[Tensor], results: Iterable[Tensor]) -> None:
+    def pass_on(self, inputs: Sequence[Tensor], results: Iterable[Tensor], *, is_a_copy: bool = False) -> None:
+        """With `is_a_copy`, the results have the first input's values."""
         if len(batches := self.of(inputs)) == 1:
+            field = self.field_of(inputs[0]) if is_a_copy else None
             for tensor in results:
                 # A scalar may be a total over several batches.
                 if tensor.dim() and not tensor.requires_grad and not self.of([tensor]):
-                    self.by_id[id(tensor)] = (weakref.ref(tensor), weakref.ref(batches[0]), None)
+                    self.by_id[id(tensor)] = (weakref.ref(tensor), weakref.ref(batches[0]), None, field)
             if len(self.by_id) > self._sweep_at:
                 self._sweep()
 
-    def has(self, tensor: Tensor) -> bool:
-        """Also once its batch has gone."""
-        return bool((mark := self.by_id.get(id(tensor))) and mark[0]() is tensor)
+    def forget(self, tensor: Tensor) -> None:
+        self.by_id.pop(id(tensor), None)
+
+    def field_of(self, tensor: Tensor) -> int | None:
+        """The position of the field whose values it has, also once that batch has gone."""
+        mark = self.by_id.get(id(tensor))
+        return mark[3] if mark and mark[0]() is tensor else None
 
     def of(self, tensors: Iterable[Tensor]) -> list[Batch]:
         found: list[Batch] = []

@@ -36,6 +36,10 @@ _UNRECORDED = {
 # These are frequent, and never give a warning that would have to name the caller's line.
 _QUIET = {"item", "size", "dim", "numel", "__len__", "__hash__", "__bool__", "__get__", "_set_grad_enabled"}
 _TENSOR_PROPERTIES = {"T", "mT", "H", "mH", "data", "real", "imag"}
+_COPIES = {
+    *("to", "cuda", "type", "type_as", "float", "long", "clone", "contiguous", "detach"),
+    *("view", "reshape", "flatten", "squeeze", "unsqueeze", "permute"),
+}
 _LOSS_NAMES = ("cross_entropy", "binary_cross_entropy", "binary_cross_entropy_with_logits", "kl_div")
 
 
@@ -48,6 +52,9 @@ class Nature(NamedTuple):
     exports: bool
     may_warn: bool
     joins: bool
+    copies: bool
+    """Its result has its first argument's values."""
+    refills: bool
     is_the_gradient: bool
     """It gets or sets `.grad`."""
 
@@ -71,5 +78,7 @@ def nature_of(function: Callable[..., Any]) -> Nature:
         exports=name in ("numpy", "tolist", "__array__"),
         may_warn=name not in _QUIET or attribute == "grad",
         joins=name in ("cat", "concat", "concatenate", "stack", "vstack", "hstack"),
+        copies=name in _COPIES,
+        refills=name == "copy_",
         is_the_gradient=attribute == "grad",
     )

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import ast
 import datetime
-import inspect
 import sys
-import textwrap
 from collections.abc import Hashable, Iterable
 from pathlib import PurePath
 from typing import Any
@@ -15,6 +12,7 @@ import numpy as np
 from torch import Tensor
 
 from stepwatch.probe.capture import datasets
+from stepwatch.probe.capture.index_uses import index_uses
 from stepwatch.probe.runtime.copies import bytes_of
 from stepwatch.probe.runtime.torch_compat import is_cpu
 
@@ -56,7 +54,7 @@ class MovedSamples:
 
 def _columns(dataset: object) -> list[Any]:
     """What it holds with an entry for each sample. Nothing if that does not tell which sample is where."""
-    count, looked_up = datasets.length(dataset), _looked_up_by_index(type(dataset))
+    count, looked_up = datasets.length(dataset), index_uses(dataset).looked_up_in
     attributes = [*getattr(dataset, "__dict__", {}).items()]
     # A table that is looked up by a file's name has no order.
     held = {name: each for name, each in attributes if hasattr(type(each), "__getitem__") and not _is_unordered(each)}
@@ -66,28 +64,12 @@ def _columns(dataset: object) -> list[Any]:
         held = {name: each for name, each in held.items() if name in looked_up}
     if not all(name.endswith(".iloc") or _is_read_by_position(each) for name, each in held.items()):
         return []
-    # Numbers alone may be an order, or as well a seed for each sample.
-    are_numbers = all(isinstance(entry, _NUMBERS) for row in _rows([*held.values()], slice(1)) for entry in row)
-    return [*held.values()] if is_all_known or not are_numbers else []
+    # Numbers alone may be the samples or their order, or as well a seed or a target for each.
+    return [*held.values()] if is_all_known or not all(map(_is_numeric, _rows([*held.values()], slice(1)))) else []
 
 
-def _looked_up_by_index(kind: Any) -> set[str]:
-    """The attributes in which `__getitem__` looks its index up. Empty if it uses the index in another way too."""
-    try:
-        function: Any = ast.parse(textwrap.dedent(inspect.getsource(kind.__getitem__))).body[0]
-        own, index = (argument.arg for argument in function.args.args)
-    except (OSError, TypeError, SyntaxError, AttributeError, ValueError):
-        return set()
-    nodes: list[ast.AST] = []
-    for statement in function.body:
-        nodes += ast.walk(statement)
-        uses = [node for node in nodes if isinstance(node, ast.Name) and node.id == index]
-        # After `index = self.order[index]` the name means something else.
-        if any(isinstance(use.ctx, ast.Store) for use in uses):
-            break
-    holders = [ast.unparse(node.value) for node in nodes if isinstance(node, ast.Subscript) and node.slice in uses]
-    is_only_looked_up = len(holders) == sum(isinstance(use.ctx, ast.Load) for use in uses)
-    return {holder.removeprefix(f"{own}.") for holder in holders} if is_only_looked_up else set()
+def _is_numeric(entry: object) -> bool:
+    return all(map(_is_numeric, entry)) if type(entry) is tuple else isinstance(entry, _NUMBERS)
 
 
 def _is_unordered(value: object) -> bool:
@@ -111,9 +93,9 @@ def _entries(column: Any, part: slice) -> Iterable[Any]:
     if isinstance(values, Tensor):
         if values.dim() == 1:
             return list(values.tolist())
-        return (str(hash(bytes_of(row.contiguous(), sys.maxsize))) for row in values.detach())
+        return (hash(bytes_of(row.contiguous(), sys.maxsize)) for row in values.detach())
     if isinstance(values, np.ndarray) and values.ndim > 1:
-        return (tuple(row) if values.dtype == object else str(hash(row.tobytes())) for row in values)
+        return (tuple(row) if values.dtype == object else hash(row.tobytes()) for row in values)
     return list(values)
 
 

@@ -207,12 +207,12 @@ class Ledger(Struct):
         holders = [each for each in self.nonfinite.values() if each.field not in self.harmless_fields]
         counts = Counter((each.dataset, each.field) for each in holders)
         # As where the targets of a prediction are not known.
-        meant = [(at, field) for (at, field), count in counts.items() if at is not None and self._are_most(at, count)]
+        meant = [(at, field) for (at, field), count in counts.items() if at is not None and self._are_all(at, count)]
         for holder in holders:
             if (holder.dataset, holder.field) not in meant:
                 self.add_defect(holder)
         for at, field in meant:
-            which = f"{counts[at, field]:,} evaluation samples of {self.datasets[at].kind}"
+            which = f"all {counts[at, field]:,} evaluation samples of {self.datasets[at].kind}"
             self.note(f"batch field {field} holds NaN or Inf in {which}, and the model's output for them is finite")
         for field in self.harmless_fields:
             self.note(f"batch field {field} holds NaN or Inf in some samples that the training step copes with")
@@ -220,11 +220,10 @@ class Ledger(Struct):
         bad = {*map(key_of, self.result.defects)}
         self.result.outliers = [outlier for outlier in self.result.outliers if key_of(outlier) not in bad]
 
-    def _are_most(self, dataset: int, count: int) -> bool:
+    def _are_all(self, dataset: int, count: int) -> bool:
         """Of an evaluation's samples, all of which have passed."""
         coverage = self.datasets[dataset]
-        passed = coverage.streamed + coverage.states.count(EVALUATED)
-        return coverage.phases == ["eval"] and passed / 2 < count <= passed
+        return coverage.phases == ["eval"] and 1 < count == coverage.streamed + coverage.states.count(EVALUATED)
 
 
 def key_of(found: BadSample) -> str:

@@ -34,6 +34,8 @@ CALLS_WITH_ALL_GENERATORS = 64
 """A model may draw from Python's or NumPy's generator, as for teacher forcing. Each state takes 25 kB."""
 CALLS_WITH_CHECKED_OUTPUTS = 128
 """Of one evaluation batch. Generating a long text calls the model for each token."""
+CALLS_BEFORE_A_GRAPH = 128
+"""A first step that has built none by then is generating, and is not worth recording."""
 Begun = tuple[LiveStep, Call, Model | None]
 
 
@@ -120,7 +122,8 @@ class ForwardPasses:
         elif model and step.batches and (source := step.batches[0].source) and not source.feed.training_passes:
             # The first step's graph may be yet to come, as after a teacher's call, or be hidden in a distribution.
             may_train = (call.grad_enabled and call.training) or not (self._tracker.steps or source.feed.evaluates)
-            state.record_loose_code(state.records_loose_code and bool(may_train))
+            is_short = len(self._steps.tape.calls) < CALLS_BEFORE_A_GRAPH
+            state.record_loose_code(state.records_loose_code and bool(may_train) and is_short)
         elif model and not (step.batches or call.grad_enabled):
             self._rollouts.model_returned(step, id(callee), results)
         if self._bad_values.pending and (self.exposure or not (state.records_loose_code or self._readings.may_lag)):

@@ -105,8 +105,12 @@ class LooseCalls:
                 if type(operand) is Outside and operand.requires_grad and tensor.is_leaf and not results[0].is_leaf:
                     self._used_parameter(inputs)
                     break
+        if nature.refills and inputs:
+            # A script may copy each batch into the same tensors, as for a CUDA graph.
+            self._marks.forget(inputs[0])
+            inputs = inputs[1:]
         if self._marks.by_id and not (has_graph and len(results) == 1):
-            self._marks.pass_on(inputs, results)
+            self._marks.pass_on(inputs, results, is_a_copy=nature.copies)
         if nature.is_loss and len(args) > 1 and isinstance(args[1], Tensor):
             # A guard has seen a class loss already.
             is_seen = (step := self._tracker.current) and step.target_weights and args[1].dtype is torch.int64

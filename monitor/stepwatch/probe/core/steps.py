@@ -228,7 +228,10 @@ class Steps:
         # Sharing one leaves nothing for the garbage collector to follow.
         if batch and outline != (batch.names, batch.shapes, batch.nbytes):
             outline = self._outline = Outline(batch.names, batch.shapes, batch.nbytes)
-        self._reports.buffer.add(step.row(*ending, outline if batch else None), batch.copied_bytes if batch else 0)
+        row = step.row(*ending, outline if batch else None)
+        if batch and type(batch.keys) is list and len(batch.keys) == 1:
+            self.context.note_step_of_one(step, batch, row.record)
+        self._reports.buffer.add(row, batch.copied_bytes if batch else 0)
         if step.sample or step.oddities:
             if step.backwards and step.sample and step.sample.layers:
                 self.schedule.note_layers(step.number, ending.seconds, step.sample.layers.seconds)

@@ -5,7 +5,6 @@ A collate function may add padding. The row that holds a bad value is then not t
 
 from __future__ import annotations
 
-import dis
 import itertools
 import time
 from collections import Counter
@@ -16,6 +15,7 @@ from torch import Tensor
 
 from stepwatch.probe.capture import datasets, sample_names
 from stepwatch.probe.capture.batches import Batch
+from stepwatch.probe.capture.index_uses import index_uses
 from stepwatch.probe.diagnosis.experiments import defective
 from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.diagnosis.ownership import Blame, ownership_of
@@ -103,14 +103,8 @@ class Borrowers:
 
 def _has_meaningless_indices(batch: Batch) -> bool:
     """A dataset that reads on from where it was still agrees with indices that come in order."""
-    keys, dataset = batch.loader_indices() or [], datasets.beneath(batch.dataset)
-    code = getattr(getattr(type(dataset), "__getitem__", None), "__code__", None)
-    if code is None or code.co_argcount != 2 or hasattr(dataset, "__getitems__") or keys == sorted(keys):
-        return False
-    index = code.co_varnames[1]
-    # One instruction may load two variables.
-    names = (each.argval if type(each.argval) is tuple else (each.argval,) for each in dis.get_instructions(code))
-    return not any(index in each for each in names)
+    keys = batch.loader_indices() or []
+    return keys != sorted(keys) and index_uses(datasets.beneath(batch.dataset)).is_ignored
 
 
 def _is_padding(batch: Batch, blame: Blame, defect: Defect) -> bool:

@@ -33,7 +33,7 @@ from stepwatch.probe.diagnosis.ownership import Blame, ownership_of
 from stepwatch.probe.diagnosis.reload_samples import lists_of
 from stepwatch.probe.diagnosis.rerun import Field, Goal, Observed, Outcome, Rerun
 from stepwatch.probe.diagnosis.scene import Scene
-from stepwatch.probe.diagnosis.several_batches import batch_at_fault, batches_of
+from stepwatch.probe.diagnosis.several_batches import batch_at_fault, batches_of, first_of
 from stepwatch.probe.diagnosis.soundness import clear_sound_samples
 from stepwatch.probe.runtime.sites import Site
 from stepwatch.probe.runtime.torch_compat import is_nested
@@ -126,7 +126,7 @@ def _blame_by_trial(finding: Finding, scene: Scene, goal: Goal) -> None:
     if not fails(first):
         return
     trial, short = Trial(rerun, fails), next((each for each in sources if each.is_left_over), None)
-    batch = batch_at_fault(trial, sources, next(each for each in (*scene.step.batches, *sources) if each in sources))
+    batch = batch_at_fault(trial, sources, first_of(sources, scene.step))
     if batch and (blame := failing_alone(trial, batch)):
         finding.trial, finding.batch, finding.blame = trial, batch, blame
         if not scene.step.batches:

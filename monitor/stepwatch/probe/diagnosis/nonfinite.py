@@ -23,7 +23,7 @@ from stepwatch.probe.diagnosis.ownership import Blame, ownership_of
 from stepwatch.probe.diagnosis.reload_samples import filled_up
 from stepwatch.probe.diagnosis.rerun import Field, Goal, Outcome, Rerun, Substitute, in_place_of
 from stepwatch.probe.diagnosis.scene import Scene
-from stepwatch.probe.diagnosis.several_batches import batch_at_fault, batches_of
+from stepwatch.probe.diagnosis.several_batches import batch_at_fault, batches_of, first_of
 from stepwatch.probe.diagnosis.soundness import clear_sound_samples
 from stepwatch.probe.diagnosis.stand_ins import Abort
 from stepwatch.probe.diagnosis.tracer import Origin, Tracer
@@ -288,8 +288,7 @@ def _name_of(tensor: Tensor, site: Site | None, scene: Scene) -> str | None:
 def _blame_samples(finding: Finding, rerun: Rerun, origin: Origin, fails: Callable[[Outcome], bool] | None) -> None:
     scene = rerun.scene
     sources = batches_of(origin.fields)
-    batch = next((each for each in (*scene.step.batches, *sources) if each in sources), scene.step.batch)
-    batch = batch and batch_at_fault(Trial(rerun, fails) if fails else None, sources, batch)
+    batch = batch_at_fault(Trial(rerun, fails) if fails else None, sources, first_of(sources, scene.step))
     if batch is None or not batch.size:
         return
     # A hook may hand a layer's output to the loss, past the recorded calls.
@@ -346,8 +345,8 @@ def _blame_samples(finding: Finding, rerun: Rerun, origin: Origin, fails: Callab
     finding.batch, finding.blame = batch, blame
     if fails and scene.step.batches:
         clear_sound_samples(finding, trial)
-    if len(origin.fields) == 1 and finding.blame:
-        finding.field_name = next(iter(origin.fields)).name
+    if len(own := [field.name for field in origin.fields if field.batch is batch]) == 1 and finding.blame:
+        finding.field_name = own[0]
     if blame and not scene.step.batches:
         finding.samples = picked_samples(scene, blame.rows)
 

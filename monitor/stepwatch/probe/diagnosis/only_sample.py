@@ -16,10 +16,14 @@ def clear_the_only_sample(finding: Finding, trial: Trial) -> None:
     batch, rerun = finding.batch, trial.rerun
     if not (batch and batch.source and finding.blame and ownership_of(batch).count == 1):
         return
-    alike = [each for each in rerun.scene.recent if each.source and each.source.feed is batch.source.feed]
+    alike = [each for each in rerun.scene.passed_alone if each.source and each.source.feed is batch.source.feed]
     earlier = [each for each in alike if each.serial < batch.serial and each.paths == batch.paths and each.kept]
     earlier = [each for each in earlier if not each.missing_fields][-SAMPLES_TRIED:]
     if len(earlier) < SAMPLES_TRIED or _may_have_given_numbers(batch, rerun):
+        return
+    # The script may have divided by a length less one.
+    pairs = zip(batch.shapes, earlier[0].shapes, strict=True)
+    if any(size == 1 != other for own, theirs in pairs for size, other in zip(own or (), theirs or (), strict=False)):
         return
     if all(trial.fails(rerun.run(Observed(rerun.scene), in_place_of(batch, fields_of(each)))) for each in earlier):
         finding.blame = Blame()

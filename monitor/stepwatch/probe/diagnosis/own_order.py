@@ -41,10 +41,14 @@ def owners_in_own_order(batch: Batch, keys: list[Any]) -> Fields | None:
 
     with loading_with([batch.dataset, loading.collate], make) as load:
         actual = comparable(fields_of(batch))
+        backwards = comparable(load(keys[::-1]))
+        flipped = {path: tensor.flip(0) for path, tensor in backwards.items() if tensor.shape[:1] == (len(keys),)}
+        if differing(actual, backwards) - differing(actual, flipped):
+            return None
         owners = owners_by_content(batch, load, keys, actual)
         if not all(map(is_in_order, owners.values())):
             return owners
-        if not (backwards := load(keys[::-1])) or differing(load(keys), backwards):
+        if not backwards or differing(load(keys), backwards):
             return owners or None
         # Rows that cannot be told apart fit any order.
         return {} if all(map(is_in_order, owners_by_content(batch, load, keys[::-1], actual).values())) else owners

@@ -26,8 +26,8 @@ class Scene:
     usual: Callable[[], Usual]
     """What the earlier steps of its phase were like."""
     usual_in_training: Callable[[], Usual]
-    recent: Sequence[Batch]
-    """The batches of the last few steps."""
+    passed_alone: Sequence[Batch]
+    """The last few batches of one sample whose steps have passed."""
     deadline: float
     calls_own_hooks: bool = False
     """Whether a second run calls all forward hooks that the script has written, even those that return nothing."""

@@ -11,6 +11,7 @@ from stepwatch.probe.diagnosis.other_samples import stand_ins
 from stepwatch.probe.diagnosis.ownership import ownership_of
 from stepwatch.probe.diagnosis.reload_samples import fields_of
 from stepwatch.probe.diagnosis.rerun import Field, Observed, in_place_of
+from stepwatch.probe.step.live_step import LiveStep
 
 _STAND_INS_TRIED = 2
 
@@ -19,9 +20,14 @@ def batches_of(fields: Collection[Field]) -> list[Batch]:
     return sorted({field.batch for field in fields}, key=lambda batch: batch.serial)
 
 
-def batch_at_fault(trial: Trial | None, batches: list[Batch], likeliest: Batch) -> Batch | None:
+def first_of(batches: list[Batch], step: LiveStep) -> Batch | None:
+    """The step's own come first."""
+    return next((each for each in (*step.batches, *batches) if each in batches), step.batch)
+
+
+def batch_at_fault(trial: Trial | None, batches: list[Batch], likeliest: Batch | None) -> Batch | None:
     """Where no experiment settles it, the likeliest remains, unless that alone would name a sample."""
-    if len(batches) < 2:
+    if len(batches) < 2 or likeliest is None:
         return likeliest
     for batch in sorted(batches, key=lambda each: each is not likeliest):
         if trial and _holds_the_cause(trial, batch, batches):

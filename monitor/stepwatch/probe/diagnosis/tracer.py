@@ -81,7 +81,7 @@ class Origin:
     """How large the rest of the result is."""
     divides_by_tiny_values: bool = False
     is_free_of_weights: bool = False
-    """No weight has gone into the op's operands, or into its divisor."""
+    """The op's operands, or its divisor, are empty or made from the batch alone."""
     name: str | None = None
     began_so: bool = False
     """Of a weight or a buffer: it was not finite when its model was first seen."""
@@ -102,6 +102,8 @@ class Trace:
     """An overflow upstream that a division has turned into an innocent-looking zero."""
     is_made_from_nothing: bool = False
     """It goes back to ops such as `randint` and `arange` alone."""
+    has_state: bool = False
+    """A model's weight or buffer has gone into it."""
 
 
 def op_name(op: torch_compat.Operator) -> str:
@@ -123,8 +125,8 @@ class Tracer(Observed):
         for model in self.models:
             for path, tensor in model.state().items():
                 self._state[key_of(tensor)] = (model.label(path), model.began_nonfinite(path))
-                if isinstance(tensor, torch.nn.Parameter):
-                    self._traces[key_of(tensor)] = Trace(layer=model.label(path.rpartition(".")[0]))
+                layer = model.label(path.rpartition(".")[0]) if isinstance(tensor, torch.nn.Parameter) else None
+                self._traces[key_of(tensor)] = Trace(layer=layer, has_state=True)
 
     def entered(self, tensor: Tensor, fields: list[Field]) -> None:
         trace = self.trace_of(tensor)
@@ -188,6 +190,7 @@ class Tracer(Observed):
             or next((trace.layer for trace in traces if trace.layer), None),
             absorbed=next((trace.absorbed for trace in traces if trace.absorbed), None),
             is_made_from_nothing=all(trace.is_made_from_nothing for trace in traces),
+            has_state=any(trace.has_state for trace in traces),
         )
         if name in _TURN_INF_INTO_ZERO:
             merged = replace(merged, absorbed=next((o for _, o in carriers if not o.deliberate), merged.absorbed))
@@ -196,8 +199,8 @@ class Tracer(Observed):
         for tensor in {id(t): t for t in trees.tensors_in([result, written]) if _trace_key(t) is not None}.values():
             origin = self.trace_of(tensor).origin if id(tensor) in overwritten else None
             if has_nonfinite(tensor):
-                deciding = [*zip(inputs, traces, strict=True)][name == "div" :]
-                has_weights = any(t.numel() and (t.requires_grad or trace.layer) for t, trace in deciding)
+                deciding = inputs[1:] if name == "div" else inputs
+                has_weights = any(t.numel() and not self._is_only_data(t) for t in deciding)
                 birth = _Birth(name, place, pointwise, operands, forward_operands, merged, has_weights)
                 values = _dense(tensor)
                 origin = _inherited(values, _takes_masks(name, read), pointwise, carriers)
@@ -222,6 +225,10 @@ class Tracer(Observed):
                 )
             self._traces[_trace_key(tensor)] = replace(merged, origin=origin)
         return result
+
+    def _is_only_data(self, tensor: Tensor) -> bool:
+        trace = self.trace_of(tensor)
+        return bool(trace.fields) and not (trace.has_state or tensor.requires_grad)
 
     def _place_of(self, op: str) -> Place:
         """It walks the stack."""

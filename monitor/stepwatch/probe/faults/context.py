@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import math
 import time
+from collections import deque
 from dataclasses import dataclass, field, replace
 
 from torch import nn
@@ -23,7 +25,7 @@ from stepwatch.probe.snapshot.writing import State
 from stepwatch.probe.stats.transfers import Readings
 from stepwatch.probe.step.live_step import LiveStep
 from stepwatch.rules.faults import nonfinite_gradient, nonfinite_state
-from stepwatch.schema.records import Incident
+from stepwatch.schema.records import Incident, Step
 
 
 @dataclass(frozen=True)
@@ -35,13 +37,17 @@ class FaultContext:
     reports: Reports
     policy: Policy
     known: KnownFaults = field(default_factory=KnownFaults)
+    passed_alone: deque[Batch] = field(default_factory=lambda: deque(maxlen=4))
+
+    def note_step_of_one(self, step: LiveStep, batch: Batch, record: Step) -> None:
+        is_finite = math.isfinite((record.loss or 0) + (record.gradient_norm or 0))
+        if is_finite and not (step.failed or step.has_bad_index or step.has_bad_evaluation):
+            self.passed_alone.append(batch)
 
     def scene(self, step: LiveStep, tape: Tape) -> Scene:
         usual, trained = (functools.partial(self.reports.buffer.usual, step.thread, p) for p in (step.phase, "train"))
         deadline = time.monotonic() + self.policy.settings.diagnosis_seconds
-        return Scene(
-            step, tape, self.models, self.call_state, usual, trained, self.reports.recent(step.thread), deadline
-        )
+        return Scene(step, tape, self.models, self.call_state, usual, trained, [*self.passed_alone], deadline)
 
     def explained_elsewhere(self, finding: Finding, step: LiveStep, *, has_bad_loss: bool) -> Incident | None:
         """A NaN that this rank cannot trace to its own step may have come from another rank."""

@@ -89,7 +89,7 @@ class Tracker(Generic[B, S]):
         self._epochs_before = 0
         self._epoch_pass: Pass[B] | None = None
         self._updated_batch: B | None = None
-        self._updates = 0
+        self._updates = self._uncounted = 0
         self.backwards_before = 0
         """Of the latest training step that has ended."""
 
@@ -283,8 +283,7 @@ class Tracker(Generic[B, S]):
         if self._updates >= MOST_UPDATES_PER_BATCH:
             step.is_continued = all(batch in step.batches for batch in marked)
             self.close()
-            uncounted = 0 if self.told_phase else len(step.rounds) - 1
-            self.steps, self.updates = self.steps + uncounted, self.updates + uncounted
+            self._uncounted += len(step.rounds) - 1 if step.is_continued and not self.told_phase else 0
 
     def _ends_at_call(self, step: S, callee: int, marked: list[B], continues_a_graph: bool) -> bool:
         again = callee == step.first_called
@@ -354,6 +353,9 @@ class Tracker(Generic[B, S]):
         step.phase = phase
         source = step.batches[0].source if step.batches else None
         if phase == "train" and counts:
+            if self._uncounted and step is self.current:
+                rounds = self._uncounted if all(batch is self._updated_batch for batch in step.batches) else 0
+                self.steps, self.updates, self._uncounted = self.steps + rounds, self.updates + rounds, 0
             self.steps, step.is_counted = self.steps + 1, True
             outer = source
             for other in step.batches[1:]:

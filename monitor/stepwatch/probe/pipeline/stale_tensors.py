@@ -23,8 +23,21 @@ Uses = dict[Outside, Call]
 """Each tensor that calls were given and did not make, with the first of them."""
 
 
+class _Old(NamedTuple):
+    tensor: Tensor
+    call: Call
+    field: int
+
+    def fits(self, batch: Batch) -> bool:
+        """Whether its rows are like those of the batch's own field. The last batch of a pass may have had fewer."""
+        shape = batch.shapes[self.field] if self.field < len(batch.kept) else None
+        is_plain = shape and not torch_compat.is_nested(self.tensor)
+        return bool(shape and is_plain and shape[1:].numel() == self.tensor.shape[1:].numel())
+
+
 class _Sight(NamedTuple):
     tensor: weakref.ref[Tensor]
+    version: int
     step: int
     unused: str
     """Some values of the field that it has stood in for."""
@@ -49,49 +62,39 @@ class StaleTensors:
         if self._steps_of_the_pass > STEPS_OF_A_PASS or not is_new or step.failed:
             return
         found = self._in_training(step, batch) if step.backwards else self._in_evaluation(step, batch)
-        for tensor, call, field in itertools.islice(found, 1):
-            values = readable(batch.fields[field]) if batch.kept else None
+        for tensor, call, field in itertools.islice((each for each in found if each.fits(batch)), 1):
+            values, version = readable(batch.tensor(field)), torch_compat.version(tensor)
             unused = repr(subsample(values, 256).tolist()) if values is not None and is_cpu(values) else ""
-            is_again = latest and latest.tensor() is tensor and step.number - latest.step <= 1
-            # A field that is the same in each batch, such as a grid, may well be taken from the first.
-            in_a_row = latest.in_a_row + 1 if latest and is_again and latest.unused != unused else 1
-            self._latest = _Sight(weakref.ref(tensor), step.number, unused, in_a_row)
-            yield StaleTensor(call.site, field, bool(step.backwards), in_a_row)
+            # The script may refill the tensor, and a field that never changes may well be taken from the first batch.
+            is_again = latest and latest.tensor() is tensor and latest.version == version and latest.unused != unused
+            in_a_row = latest.in_a_row + 1 if latest and is_again and step.number - latest.step <= 1 else 1
+            self._latest = _Sight(weakref.ref(tensor), version, step.number, unused, in_a_row)
+            yield StaleTensor(call.site, batch.names[field], bool(step.backwards), in_a_row)
 
-    def _in_training(self, step: LiveStep, batch: Batch) -> Iterator[tuple[Tensor, Call, str]]:
+    def _in_training(self, step: LiveStep, batch: Batch) -> list[_Old]:
         """A step that uses nothing of its batch may be fitting a single one on purpose."""
         calls, loss = step.tape.all_calls(), step.tape.last_scalar
         uses = _uses(calls, [call for call in calls if call.training is not None], loss[:1] if loss else ())
-        used = {outside.position for outside in uses if outside.batch is batch}
-        for tensor, call in self._stale(uses, batch) if used else ():
-            for position, shape in enumerate(batch.shapes):
-                if position not in used and shape is not None and shape.numel() == tensor.numel():
-                    yield tensor, call, batch.names[position]
+        used, old = {outside.position for outside in uses if outside.batch is batch}, self._old(uses, batch)
+        # With an old and a new input, it is a fixed batch beside the loader's, such as a support set.
+        return old if used and used.isdisjoint(each.field for each in old) else []
 
-    def _in_evaluation(self, step: LiveStep, batch: Batch) -> Iterator[tuple[Tensor, Call, str]]:
+    def _in_evaluation(self, step: LiveStep, batch: Batch) -> list[_Old]:
         """Its loose code is not recorded, so only what modules are given is known."""
         modules = [(call, callee) for call in step.tape.calls if isinstance(callee := call.callee(), nn.Module)]
+        losses = [call for call, module in modules if isinstance(module, torch_compat.Loss)]
         models = [call for call, module in modules if next(module.parameters(), None) is not None]
-        inputs = _uses(step.tape.calls, [call for call in models if not isinstance(call.callee(), torch_compat.Loss)])
-        if len(stale := [*self._stale(inputs, batch)]) == len(inputs):
-            for tensor, call in stale:
-                for name, shape in zip(batch.names, batch.shapes, strict=True):
-                    if shape and shape[1:].numel() == tensor.shape[1:].numel():
-                        yield tensor, call, name
-        losses = (call for call, module in modules if isinstance(module, torch_compat.Loss))
-        targets = {target: call for call in losses for target in call.operands[1:2] if isinstance(target, Outside)}
-        for tensor, call in self._stale(targets, batch):
-            if tensor.shape in batch.shapes[1:]:
-                yield tensor, call, batch.names[batch.shapes.index(tensor.shape, 1)]
+        inputs = _uses(step.tape.calls, [call for call in models if call not in losses])
+        old = self._old(inputs, batch)
+        if old:
+            return old if len(old) == len(inputs) else []
+        return self._old({o: call for call in losses for o in call.operands[1:2] if isinstance(o, Outside)}, batch)
 
-    def _stale(self, uses: Uses, batch: Batch) -> Iterator[tuple[Tensor, Call]]:
-        """Those that some loader has given, but not with this batch."""
-        for outside, call in uses.items():
-            tensor = outside.original()
-            if tensor is None or not tensor.dim() or torch_compat.is_nested(tensor):
-                continue
-            if self._marks.has(tensor) and batch not in self._marks.of([tensor]):
-                yield tensor, call
+    def _old(self, uses: Uses, batch: Batch) -> list[_Old]:
+        """The fields of other batches, and their copies."""
+        tensors = ((tensor, call) for outside, call in uses.items() if (tensor := outside.original()) is not None)
+        others = ((tensor, call) for tensor, call in tensors if batch not in self._marks.of([tensor]))
+        return [_Old(each, call, at) for each, call in others if (at := self._marks.field_of(each)) is not None]
 
 
 def _uses(calls: list[Call], ends: list[Call], results: Iterable[int] = ()) -> Uses:

@@ -106,7 +106,7 @@ class TrainingData:
 
     def _about_a_stream(self, log: PassLog) -> Iterator[Stream]:
         loader = log.setup.facts
-        may_repeat = loader.is_stream or 0 < len(log.order) == len({*log.order})
+        may_repeat = loader.is_stream or log.has_no_use_for_indices
         if log is self.first and may_repeat and loader.workers > 1 and len(log.digests) == log.batches:
             # A dataset with indices may list each sample several times on purpose.
             samples = log.samples if log.is_whole and loader.is_stream else None

@@ -11,7 +11,6 @@ from abc import ABC, abstractmethod
 from types import TracebackType
 from typing import NoReturn
 
-from stepwatch.probe.capture.batches import Batch
 from stepwatch.probe.core.probe import Probe
 from stepwatch.probe.distributed.dedupe import Claims
 from stepwatch.probe.distributed.kv_store import Board
@@ -47,9 +46,6 @@ class StandInReporter(ABC):
 
     @abstractmethod
     def script_ended(self) -> None: ...
-
-    def recent(self, thread: int) -> list[Batch]:
-        return []
 
     def repeat(self, incident: Incident) -> None:  # noqa: B027
         """Every fault is diagnosed afresh."""

@@ -47,7 +47,7 @@ class FirstBatchAgain:
 
 @dataclass(frozen=True)
 class StaleTensor:
-    """This line uses a tensor of an earlier batch, where the new batch has an unused field of that size."""
+    """This line uses a field of an earlier batch, and the new batch's own goes unused."""
 
     site: Site
     field: str
@@ -58,7 +58,7 @@ class StaleTensor:
 
 @dataclass(frozen=True)
 class Stream:
-    """The start of the first pass over a loader that has several workers, and repeats no index."""
+    """The start of the first pass by several workers, over a stream or a dataset that ignores its index."""
 
     loader: Loader
     batches: Sequence[int]

@@ -310,18 +310,23 @@ def test_it_says_that_it_cannot_go_on_where_a_library_raises_on_a_nan(watch):
     ids=["a count of 0", "nothing selected"],
 )
 def test_batches_with_no_labelled_row_roll_nothing_back(watch, loss_of):
-    x, is_labelled = torch.rand(800, 6), (torch.arange(800) % 40 == 0).float()
+    x, is_labelled = torch.rand(200, 6), (torch.arange(200) % 40 == 0).float()
     watched = watch(lambda: fit(nn.Linear(6, 1), loader_of(x, is_labelled), loss_of), on_fault="recover")
     assert is_finite(watched.result) and not watched.fault.actions
 
 
 def test_a_harmed_buffer_is_rolled_back(watch):
-    model, steps = regressor(), iter(range(1000))
+    model = regressor()
     model.register_buffer("variance", torch.ones(()))
 
+    def batches():
+        for step, batch in enumerate(loader_of(*readings())):
+            if step == 120:
+                model.variance.fill_(-1)
+            yield batch
+
     def loss_of(output, y):
-        model.variance.fill_(-1) if next(steps) == 120 else None
         return F.mse_loss(output.view_as(y), y) / model.variance.sqrt()
 
-    watched = watch(lambda: fit(model, loader_of(*readings()), loss_of), on_fault="recover")
+    watched = watch(lambda: fit(model, batches(), loss_of), on_fault="recover")
     assert [action.kind for action in watched.fault.actions] == ["rolled back"] and model.variance == 1

@@ -14,8 +14,10 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-_NEVER_READ = {"sbatch", "scancel", "qsub", "qdel", "bsub", "bkill", "shutdown", "poweroff", "halt", "reboot"}
-_NEVER_READ |= {"dropdb", "pg_restore", "mysqlimport", "mongorestore", "mongoimport"}
+_NEVER_READ = {
+    *("sbatch", "scancel", "qsub", "qdel", "bsub", "bkill", "shutdown", "poweroff", "halt", "reboot"),
+    *("dropdb", "pg_restore", "mysqlimport", "mongorestore", "mongoimport"),
+}
 _ONLY_COPY = {"scp", "rsync"}
 _CLIENTS = {
     *("aws", "gsutil", "gcloud", "az", "azcopy", "rclone", "s5cmd", "s3cmd", "ossutil", "hdfs", "hadoop"),

@@ -287,8 +287,8 @@ def _name_of(tensor: Tensor, site: Site | None, scene: Scene) -> str | None:
 
 def _blame_samples(finding: Finding, rerun: Rerun, origin: Origin, fails: Callable[[Outcome], bool] | None) -> None:
     scene = rerun.scene
-    sources = batches_of(origin.fields)
-    batch = batch_at_fault(Trial(rerun, fails) if fails else None, sources, first_of(sources, scene.step))
+    sources, among_batches = batches_of(origin.fields), Trial(rerun, fails) if fails else None
+    batch = batch_at_fault(among_batches, sources, first_of(sources, scene.step))
     if batch is None or not batch.size:
         return
     # A hook may hand a layer's output to the loss, past the recorded calls.
@@ -309,7 +309,7 @@ def _blame_samples(finding: Finding, rerun: Rerun, origin: Origin, fails: Callab
         return again.along_axes if (again := recurrence(substitute)[0]) else []
 
     if not origin.fields and len(scene.step.batches) > 1:
-        batch = batch_behind(scene.step.batches, origin.along_axes, None, Trial(rerun, fails) if fails else None)
+        batch = batch_behind(scene.step.batches, origin.along_axes, None, among_batches)
         if batch is None:
             return
     ownership = ownership_of(batch)

@@ -34,7 +34,8 @@ def _may_have_given_numbers(batch: Batch, rerun: Rerun) -> bool:
     """What the script has taken from the sample with `item` or `len` stays as it is when another takes its place."""
     used = {field.name for field in rerun.fields if field.batch is batch}
     sizes = {name: tensor.numel() for name, tensor in batch.fields.items()}
-    if not used or batch.may_be_disguised or any(size <= (name not in used) for name, size in sizes.items()):
+    has_a_number = any(size == 1 and name not in used for name, size in sizes.items())
+    if not used or batch.may_be_disguised or has_a_number or 0 in sizes.values():
         return True
     calls = rerun.scene.tape.all_calls()
     given = {operand for call in calls for operand in call.operands}

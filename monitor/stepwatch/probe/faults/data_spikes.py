@@ -167,8 +167,9 @@ class DataSpikes:
 
 
 def _is_of_the_guilty(outlier: Outlier, finding: Finding) -> bool:
-    holders = holders_read_off(outlier).positions
-    return outlier.field.batch is finding.batch and finding.blame.is_proved and {*holders} == {*finding.blame.positions}
+    if outlier.field.batch is not finding.batch or not finding.blame.is_proved:
+        return False
+    return {*holders_read_off(outlier).positions} == {*finding.blame.positions}
 
 
 def _is_of_another_loader(outlier: Outlier, batch: Batch, ordinary: Batch) -> bool:

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from stepwatch.probe.capture import datasets
 from stepwatch.probe.capture.batches import Batch
-from stepwatch.probe.capture.index_uses import index_uses
 from stepwatch.probe.pipeline.fingerprints import Hashes, fingerprint, is_continuous
 from stepwatch.probe.pipeline.setups import Setup
 
@@ -28,8 +26,6 @@ class PassLog:
         self.indices: list[int] = []
         """Of `samples`. Those of a stream are counted from 0."""
         self.is_continuous = self.is_whole = self.is_over = False
-        self.has_no_use_for_indices = False
-        """It is looked up only where there are several workers."""
         self._has_every_sample = True
 
     @property
@@ -49,8 +45,6 @@ class PassLog:
         self.batches += 1
         self.is_whole = self.batches == self.setup.facts.batches
         indices, found = batch.indices(), fingerprint(batch)
-        if self.batches == 1 and self.setup.facts.workers > 1:
-            self.has_no_use_for_indices = index_uses(datasets.beneath(batch.dataset)).is_ignored
         if self.batches <= FIRST_BATCHES:
             self.order += indices or ()
         if found:

@@ -10,6 +10,8 @@ import numpy as np
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from stepwatch.probe.capture import datasets
+from stepwatch.probe.capture.index_uses import index_uses
 from stepwatch.probe.capture.models import Model, Models, parameters_of
 from stepwatch.probe.distributed.kv_store import Board
 from stepwatch.probe.pipeline.pass_log import FIRST_BATCHES, PassLog
@@ -41,6 +43,7 @@ class TrainingData:
         self._beginning: Beginning | None = None
         self._other_rank: int | None = None
         self._questions = 0
+        self._ignores_its_index = False
 
     def begin_pass(self, setup: Setup) -> bool:
         """Whether this one is wanted."""
@@ -65,6 +68,8 @@ class TrainingData:
         if log.batches == 1:
             self._began_at = step.number
             self._note_optimizer()
+            if log is self.first and log.setup.facts.workers > 1:
+                self._ignores_its_index = index_uses(datasets.beneath(step.batches[0].dataset)).is_ignored
         if log is self.first and log.batches == OPENING_BATCHES == len(log.digests):
             self._tell_other_ranks(step)
             yield from () if self._had_a_trial else self._restart()
@@ -106,7 +111,7 @@ class TrainingData:
 
     def _about_a_stream(self, log: PassLog) -> Iterator[Stream]:
         loader = log.setup.facts
-        may_repeat = loader.is_stream or log.has_no_use_for_indices
+        may_repeat = loader.is_stream or self._ignores_its_index
         if log is self.first and may_repeat and loader.workers > 1 and len(log.digests) == log.batches:
             # A dataset with indices may list each sample several times on purpose.
             samples = log.samples if log.is_whole and loader.is_stream else None

@@ -332,9 +332,8 @@ class Loading(NamedTuple):
 
     def fetch(self, keys: object) -> Any:
         """`keys` are as the sampler would give them."""
-        return DatasetKind.create_fetcher(DatasetKind.Map, self.dataset, self.is_batched, self.collate, False).fetch(
-            keys
-        )
+        fetcher = DatasetKind.create_fetcher(DatasetKind.Map, self.dataset, self.is_batched, self.collate, False)
+        return fetcher.fetch(keys)
 
 
 # Modes

@@ -108,7 +108,7 @@ def test_a_nan_that_arises_in_the_state_is_traced_to_its_op(watch):
 def test_a_nan_from_the_step_before_is_located_and_not_put_on_this_batch(watch):
     features, labels = data(torch.nan)
     watched = watch(lambda: fit(Delayed(), loader_of(features, labels)))
-    assert (watched.fault.op, watched.fault.samples, watched.fault.suspects) == ("add", [], [])
+    assert (watched.fault.op, watched.fault.samples, watched.fault.suspects[0]) == ("add", [], GUILTY)
     assert "stepwatch replay" not in watched.text
 
 
@@ -186,3 +186,16 @@ def test_a_check_does_not_take_a_spoilt_hidden_state_for_another_fault(workspace
     )
     result = json.loads(workspace.stepwatch("check", "--json", "--yes", script).stdout)
     assert ([each["sample"] for each in result["defects"]], result["faults"], result["complete"]) == ([9, 50], [], True)
+
+
+@pytest.mark.parametrize(("missing", "suspects"), [([GUILTY], [GUILTY]), (range(5, 96, 8), [])])
+def test_the_batch_that_may_have_spoilt_a_running_mean_is_only_a_guess(watch, missing, suspects):
+    def train():
+        model, targets, mean = nn.Linear(6, 1), torch.randn(96, 1), torch.zeros(1)
+        targets[missing] = torch.nan
+        for step, (x, y) in enumerate(loader_of(torch.randn(96, 6), targets)):
+            fit(model, [(x, y.nan_to_num() - mean)], F.mse_loss)
+            mean = 0.9 * mean + 0.1 * (y if step >= GUILTY // 8 else y.nan_to_num()).mean(0)
+
+    fault = watch(train).fault
+    assert (fault.step, fault.samples, fault.suspects[:1]) == (GUILTY // 8 + 2, [], suspects)

@@ -5,6 +5,7 @@ import queue
 import random
 import sys
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -388,12 +389,40 @@ def test_an_infinite_class_weight_is_not_put_down_to_the_training(watch):
     assert fault.summary == "CrossEntropyLoss.weight holds 1 infinite value, and was not finite before training either"
 
 
-def test_a_schedule_that_gives_nan_is_caught_at_its_update(watch):
+def test_a_missing_value_that_every_batch_has_is_not_blamed_for_a_nan_whose_op_is_unknown(watch, monkeypatch):
+    monkeypatch.setenv("STEPWATCH_DIAGNOSIS_SECONDS", "1e-9")
+
+    def train():
+        model, targets = nn.Linear(6, 1), torch.randn(96, 1)
+        targets[3::8] = torch.nan
+        for step, (x, y) in enumerate(loader_of(torch.randn(96, 6), targets)):
+            fit(model, [(x, y.nan_to_num())], lambda output, y, step=step: F.mse_loss(output, y) / (step != 6))
+
+    fault = watch(train).fault
+    assert (fault.step, fault.op, fault.samples) == (7, None, [])
+
+
+@pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])
+def test_an_input_that_overflows_when_autocast_converts_it_in_an_evaluation(watch, context):
+    def train():
+        model, (features, labels) = nn.Sequential(nn.Linear(6, 8), nn.ReLU(), nn.Linear(8, 4)), classification()
+        fit(model, loader_of(features, labels))
+        features[40, 0] = 1e6
+        with context(), torch.autocast("cpu", torch.float16):
+            for x, _ in loader_of(features, labels):
+                model.eval()(x)
+
+    fault = watch(train).fault
+    assert (fault.rule, fault.op, fault.samples) == ("nonfinite-forward", "cast", [40])
+
+
+@pytest.mark.parametrize("number", [float, np.float64])
+def test_a_schedule_that_gives_nan_is_caught_at_its_update(watch, number):
     def train():
         model = network()
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
         for step, batch in enumerate(loader_of(*classification()), 1):
-            optimizer.param_groups[0]["lr"] = 0.1 if step < 7 else torch.nan
+            optimizer.param_groups[0]["lr"] = number(0.1 if step < 7 else torch.nan)
             fit(model, [batch], optimizer=optimizer)
 
     fault = watch(train).fault

@@ -3,6 +3,7 @@
 import functools
 import itertools
 
+import numpy as np
 import pytest
 import torch
 import torch.utils.checkpoint
@@ -467,6 +468,7 @@ SILENT = {
     "frozen-parameter with no step": lambda: updating(lambda optimizer: None),
     "frozen-parameter cleared too late": lambda: updating(lambda optimizer: (optimizer.zero_grad(), optimizer.step())),
     "frozen-parameter at a scheduler's floor": lambda: decaying_to_a_floor(per_epoch=False),
+    "frozen-parameter at a rate from NumPy": lambda: updating(torch.optim.SGD.step, lambda step: np.power(0.1, step)),
     "frozen-parameter at a rate of 0": lambda: updating(lambda optimizer: optimizer.step(), lambda step: 0.1**step),
     "gradients-not-cleared": lambda: clearing(lambda model: None),
     "gradients-not-cleared in the head": lambda: clearing(lambda model: model[0].zero_grad()),
@@ -675,6 +677,15 @@ def test_a_forecast_reaches_the_terminal_gets_a_batch_and_is_listed_by_the_fault
     assert warning.steps_left[0] <= watched.fault.step - warning.step <= warning.steps_left[1]
     assert warning.summary in capsys.readouterr().err
     assert len(stepwatch.load_snapshot(warning.snapshot).batch) == 2
+
+
+@pytest.mark.parametrize("table", [nn.Embedding, nn.EmbeddingBag])
+def test_a_growing_vocabulary_is_forecast(watch, table):
+    def train():
+        words = torch.arange(240)[:, None].expand(-1, 3)
+        fit(table(250, 4), loader_of(words, words, batch_size=1, sampler=iter(range(240))), lambda out, _: out.sum())
+
+    assert [incident.rule for incident in watch(train).incidents] == ["bound-forecast"]
 
 
 def test_logits_that_a_temperature_takes_past_float16_are_forecast(watch):

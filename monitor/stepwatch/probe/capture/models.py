@@ -107,7 +107,8 @@ class Model:
         self.exposure = exposure_of(member for _, member in members)
         self.paths = {id(member): _clean(path) for path, member in members}
         self.carried.refresh([member for _, member in members])
-        self.table_names = {id(m.weight): self.label(_clean(p)) for p, m in members if isinstance(m, nn.Embedding)}
+        tables = ((path, member) for path, member in members if isinstance(member, nn.Embedding | nn.EmbeddingBag))
+        self.table_names = {id(table.weight): self.label(_clean(path)) for path, table in tables}
         self.sliced_tables = {
             self.label(path): positions
             for path, tensor in self.state().items()

@@ -14,6 +14,11 @@ from torch import Tensor
 from stepwatch.probe.diagnosis.causes import cause_of
 from stepwatch.probe.diagnosis.crashes import note_the_nonfinite
 from stepwatch.probe.diagnosis.disguises import batch_behind, blame_by_rows
+from stepwatch.probe.diagnosis.earlier_batches import (
+    note_an_earlier_outlier,
+    suspect_an_earlier_batch,
+    unusual_bad_fields,
+)
 from stepwatch.probe.diagnosis.experiments import Trial, are_few, guilty, holders_of
 from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.diagnosis.manual_indexing import picked_samples
@@ -29,12 +34,11 @@ from stepwatch.probe.diagnosis.stand_ins import Abort
 from stepwatch.probe.diagnosis.tracer import Origin, Tracer
 from stepwatch.probe.guards.checks import Rejected
 from stepwatch.probe.runtime.sites import Site
-from stepwatch.probe.stats.baseline import OUTLYING_WIDTHS
 from stepwatch.probe.stats.transfers import has_nonfinite, readable, same_values
 from stepwatch.rules import Rule
 from stepwatch.rules.faults import crash, nonfinite_forward, nonfinite_gradient, nonfinite_input, nonfinite_state
 from stepwatch.schema.records import Defect
-from stepwatch.text.explanation import listed, number, rounded
+from stepwatch.text.explanation import listed, number
 
 IGNORED_LABEL = -100
 FEWEST_OF_ALL = 8
@@ -82,7 +86,7 @@ def diagnose_error(scene: Scene, goal: Goal, site: Site | None) -> Finding | Non
     origin = _origin(tracer, outcome) if isinstance(outcome.error, Rejected) else tracer.latest_nan
     symptom = Symptom(nonfinite_forward.RULE, "", site)
     if origin is None:
-        return _from_the_batch(scene, symptom)
+        return next((_from_the_batch(scene, symptom, field) for field in unusual_bad_fields(scene)), None)
     return _explain(rerun, origin, symptom, (lambda again: again.error is not None) if outcome.error else None).finding
 
 
@@ -124,7 +128,8 @@ def _explain(rerun: Rerun, origin: Origin, symptom: Symptom, fails: Callable[[Ou
             finding.fix = (
                 "look at how it is made, copied or loaded: a division by a count of 0, torch.empty or a bad checkpoint"
             )
-    elif origin.kind != "op" and (from_batch := _from_the_batch(scene, symptom, origin)):
+    elif origin.kind != "op" and (field := _field_behind(rerun, origin)):
+        from_batch = _from_the_batch(scene, symptom, field)
         from_batch.op, from_batch.module, from_batch.site = finding.op, finding.module, finding.site
         # Moving a batch to its device or dtype is not where anything went wrong.
         from_batch.op = None if from_batch.op == "cast" else from_batch.op
@@ -136,6 +141,8 @@ def _explain(rerun: Rerun, origin: Origin, symptom: Symptom, fails: Callable[[Ou
         if origin.fields and scene.step.batches:
             # The batch has picked those values, as a loader of indices does.
             _blame_samples(finding, rerun, origin, fails)
+        elif not finding.blame:
+            suspect_an_earlier_batch(finding, scene)
     else:
         cause = cause_of(origin)
         finding.summary, finding.fix, harmless = cause.text, cause.fix, cause.is_harmless
@@ -158,7 +165,7 @@ def _explain(rerun: Rerun, origin: Origin, symptom: Symptom, fails: Callable[[Ou
             # A replay swaps values in, but the script's own variables give that tensor its size.
             finding.can_be_replayed = False
         if cause.is_overflow and not finding.blame:
-            _note_an_earlier_outlier(finding, scene)
+            note_an_earlier_outlier(finding, scene)
         if finding.blame.is_bad and cause.is_overflow:
             # `nan_to_num` turns Inf into the largest number.
             finding.fix = None
@@ -174,20 +181,6 @@ def _explain(rerun: Rerun, origin: Origin, symptom: Symptom, fails: Callable[[Ou
     if symptom.text:
         finding.evidence.append(f"as a result, {symptom.text}")
     return Diagnosis(finding, harmless)
-
-
-def _note_an_earlier_outlier(finding: Finding, scene: Scene) -> None:
-    """In a run's first steps, it may have thrown the weights off with no warning of a spike."""
-    usual = scene.usual_in_training()
-    for name, span in usual.ordinary.items():
-        seen = usual.fields[name]
-        if span.count and span.distance(value := max(seen.low, seen.high, key=span.distance)) > 10 * OUTLYING_WIDTHS:
-            where = f"where the others lay in {rounded(span.low)}..{rounded(span.high)}"
-            finding.evidence.append(f"an earlier batch held {number(value)} in field {name}, {where}")
-            finding.fix = (
-                f"that value may have thrown the weights off: `stepwatch check` lists such samples\n{finding.fix}"
-            )
-            return
 
 
 def _huge_weight(scene: Scene) -> float | None:
@@ -291,12 +284,7 @@ def _blame_samples(finding: Finding, rerun: Rerun, origin: Origin, fails: Callab
     batch = batch_at_fault(among_batches, sources, first_of(sources, scene.step))
     if batch is None or not batch.size:
         return
-    # A hook may hand a layer's output to the loss, past the recorded calls.
-    is_disguised = any(each.was_exported for each in scene.step.batches) or bool(scene.own_hooks())
-    is_disguised |= rerun.has_side_outputs
-    # Until a step has built a graph it may be an evaluation, so what follows a teacher's call may not be recorded.
-    is_disguised |= any(call.training is not None and not call.grad_enabled for call in scene.tape.all_calls())
-    if rerun.fields and not origin.fields and scene.step.batches and not is_disguised:
+    if not origin.fields and _follows_the_whole_batch(rerun):
         finding.evidence.append("this value is not computed from the batch's tensors")
         return
 
@@ -351,15 +339,35 @@ def _blame_samples(finding: Finding, rerun: Rerun, origin: Origin, fails: Callab
         finding.samples = picked_samples(scene, blame.rows)
 
 
-def _from_the_batch(scene: Scene, symptom: Symptom, origin: Origin | None = None) -> Finding | None:
-    step = scene.step
-    fields = [Field(batch, name) for batch in step.batches or filter(None, [step.inputs]) for name in batch.fields]
-    traced = [field for field in fields if origin and field in origin.fields]
-    traced += sorted(origin.fields - {*traced}, key=lambda field: (field.batch.serial, field.name)) if origin else []
-    field = next((field for field in traced or fields if has_nonfinite(field.tensor)), None)
-    if field is None:
-        return None
-    amount = _count(field.tensor)
+def _follows_the_whole_batch(rerun: Rerun) -> bool:
+    """Whether all that the step has computed from its batch is in the recorded calls."""
+    scene = rerun.scene
+    # A hook may hand a layer's output to the loss, past the recorded calls.
+    is_disguised = any(each.was_exported for each in scene.step.batches) or bool(scene.own_hooks())
+    is_disguised |= rerun.has_side_outputs
+    # Until a step has built a graph it may be an evaluation, so what follows a teacher's call may not be recorded.
+    is_disguised |= any(call.training is not None and not call.grad_enabled for call in scene.tape.all_calls())
+    return bool(rerun.fields and scene.step.batches) and not is_disguised
+
+
+def _field_behind(rerun: Rerun, origin: Origin) -> Field | None:
+    own = rerun.scene.step.all_batches()
+
+    def place(field: Field) -> tuple[int, int, int]:
+        at = own.index(field.batch) if field.batch in own else len(own)
+        return at, field.batch.serial, field.batch.names.index(field.name)
+
+    if origin.fields:
+        return next((field for field in sorted(origin.fields, key=place) if has_nonfinite(field.tensor)), None)
+    fields = unusual_bad_fields(rerun.scene)
+    if origin.tensor is not None and _follows_the_whole_batch(rerun) and rerun.scene.step.phase == "train":
+        # Another thread may have made the tensor from a field, as a prefetcher that normalises does.
+        fields = [each for each in fields if each not in rerun.fields and each.tensor.numel() == origin.tensor.numel()]
+    return next(iter(fields), None)
+
+
+def _from_the_batch(scene: Scene, symptom: Symptom, field: Field) -> Finding:
+    step, amount = scene.step, _count(field.tensor)
     finding = Finding(nonfinite_input.RULE, f"batch field {field.name} holds {amount}", site=symptom.site)
     finding.batch, finding.field_name, finding.defect = field.batch, field.name, Defect(field=field.name)
     finding.blame = holders_of(field, lambda tensor: ~tensor.isfinite())
@@ -382,8 +390,8 @@ def _from_the_batch(scene: Scene, symptom: Symptom, origin: Origin | None = None
 
 
 def _unlocated(scene: Scene, symptom: Symptom, outcome: Outcome) -> Finding:
-    finding = _from_the_batch(scene, symptom)
-    if finding:
+    if fields := unusual_bad_fields(scene):
+        finding = _from_the_batch(scene, symptom, fields[0])
         finding.evidence.append(f"as a result, {symptom.text}")
         return finding
     finding = Finding(symptom.rule, symptom.text, site=symptom.site)

@@ -26,6 +26,8 @@ class Scene:
     usual: Callable[[], Usual]
     """What the earlier steps of its phase were like."""
     usual_in_training: Callable[[], Usual]
+    earlier_batches: Sequence[Batch]
+    """Those of the last few steps."""
     passed_alone: Sequence[Batch]
     """The last few batches of one sample whose steps have passed."""
     deadline: float

@@ -47,7 +47,8 @@ class FaultContext:
     def scene(self, step: LiveStep, tape: Tape) -> Scene:
         usual, trained = (functools.partial(self.reports.buffer.usual, step.thread, p) for p in (step.phase, "train"))
         deadline = time.monotonic() + self.policy.settings.diagnosis_seconds
-        return Scene(step, tape, self.models, self.call_state, usual, trained, [*self.passed_alone], deadline)
+        earlier = [batch for batch in self.reports.recent_batches(step.thread) if batch not in step.batches]
+        return Scene(step, tape, self.models, self.call_state, usual, trained, earlier, [*self.passed_alone], deadline)
 
     def explained_elsewhere(self, finding: Finding, step: LiveStep, *, has_bad_loss: bool) -> Incident | None:
         """A NaN that this rank cannot trace to its own step may have come from another rank."""

@@ -69,7 +69,7 @@ class WeightScanner:
         is_called_for = seen is None or seen[0]() is not optimizer or layers is not None
         for group in optimizer.param_groups:
             is_called_for |= bool(group["params"]) and group["params"][0].dtype is torch.float16
-        is_called_for |= type(step.learning_rate) is float and not math.isfinite(step.learning_rate)
+        is_called_for |= isinstance(step.learning_rate, float) and not math.isfinite(step.learning_rate)
         norms = step.gradients
         if not is_called_for and (norms is None or (norms.known_total or norms.total()) < EXTREME_GRADIENT_NORM):
             return False

@@ -171,6 +171,8 @@ BACKWARD: dict[str, Conditions] = {
 UNCHECKED_ON_THE_HOST = frozenset({"_ctc_loss", "_ctc_loss.Tensor"})
 """These corrupt memory on the CPU too, where every other op here raises."""
 
+LOOKUPS = frozenset({"embedding", "_embedding_bag", "_embedding_bag_forward_only"})
+
 CLASS_LOSSES = frozenset({"nll_loss_forward", "nll_loss2d_forward"})
 
 ELEMENTWISE_LOSSES = {

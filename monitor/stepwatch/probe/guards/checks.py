@@ -90,7 +90,7 @@ class Guards:
         if self.state.rerunning:
             return rejection_of(name, conditions, args) or args
         if args[0].is_cpu:
-            if name == "embedding":
+            if name in catalogue.LOOKUPS:
                 listener.saw_lookup(args[0], args[1])
             if self.policy.intervenes and listener.may_repair_on_host():
                 with torch_compat.without_function_modes():
@@ -101,7 +101,7 @@ class Guards:
         with torch_compat.without_function_modes():
             if device.lost or (timing := listener.timing_on_device()) is Timing.NEVER:
                 return args
-            if name == "embedding":
+            if name in catalogue.LOOKUPS:
                 listener.saw_lookup(args[0], args[1])
             elif name in catalogue.CLASS_LOSSES:
                 # Before any wait, which then takes the labels along.

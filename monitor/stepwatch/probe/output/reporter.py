@@ -57,6 +57,7 @@ class Reports(Protocol):
     buffer: StepBuffer
 
     def step(self, step: LiveStep, batch: Batch | None) -> None: ...
+    def recent_batches(self, thread: int) -> list[Batch]: ...
     def fault(self, report: Report) -> Incident: ...
     def repeat(self, incident: Incident) -> None: ...
     def acted(self, incident: Incident, action: Action) -> None: ...
@@ -116,6 +117,9 @@ class Reporter:
             self.answer_requests()
         if self._unsent and time.monotonic() - self._repeats_sent_at > REPEAT_SECONDS:
             self.flush()
+
+    def recent_batches(self, thread: int) -> list[Batch]:
+        return [*self._recent.get(thread, ())]
 
     def fault(self, report: Report) -> Incident:
         with self._lock:
@@ -287,7 +291,7 @@ class Reporter:
         if batch is None:
             return None
         saving = Saving(self._home.snapshots / incident.id, incident, report.finding, report.step, report.state)
-        earlier = [other for other in [*self._recent.get(report.step.thread, ())] if other.serial < batch.serial]
+        earlier = [other for other in self.recent_batches(report.step.thread) if other.serial < batch.serial]
         while sum(other.nbytes for other in earlier) > self.settings.batch_memory_mb * 1e6:
             del earlier[0]
         try:

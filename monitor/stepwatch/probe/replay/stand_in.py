@@ -11,6 +11,7 @@ from abc import ABC, abstractmethod
 from types import TracebackType
 from typing import NoReturn
 
+from stepwatch.probe.capture.batches import Batch
 from stepwatch.probe.core.probe import Probe
 from stepwatch.probe.distributed.dedupe import Claims
 from stepwatch.probe.distributed.kv_store import Board
@@ -55,6 +56,9 @@ class StandInReporter(ABC):
 
     def follow(self, incident: Incident) -> None:  # noqa: B027
         """There is only one rank."""
+
+    def recent_batches(self, thread: int) -> list[Batch]:
+        return []
 
     def fault_of_another_rank(self) -> Incident | None:
         return None

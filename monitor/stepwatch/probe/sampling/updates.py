@@ -82,10 +82,10 @@ class UpdateWatch:
             # Another library's optimizer, or a hook, may clear the gradients once it has used them.
             is_plain = type(optimizer).__module__.startswith("torch.optim") and not any(optimizer.state.values())
             self._has_had_gradients = not is_plain or any(p.grad is not None for p in parameters_of(optimizer))
-        highest = rate if type(rate) is float else None
+        highest = rate if isinstance(rate, float) else None
         if highest is not None and highest < TINY_RATE:
             rates = [group.get("lr") for group in optimizer.param_groups]
-            highest = max(rates) if {*map(type, rates)} == {float} else None  # type: ignore[type-var]
+            highest = max(rates) if all(isinstance(each, float) for each in rates) else None  # type: ignore[type-var]
         if highest is not None and highest > known.highest_rate:
             known.highest_rate = highest
         if self._has_had_gradients and not has_reused and (highest is None or highest >= TINY_RATE):

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from msgspec import field
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -221,7 +222,7 @@ class LiveStep(Progress[Batch], eq=False, kw_only=True):
             optimizer
             and optimizer.param_groups
             and not self.updated
-            and type(rate := optimizer.param_groups[0].get("lr")) is float
+            and isinstance(rate := optimizer.param_groups[0].get("lr"), float)
         ):
             self.learning_rate = rate
         pinned, self.pinned, self.gradients = self.pinned, [], gradients
@@ -231,7 +232,7 @@ class LiveStep(Progress[Batch], eq=False, kw_only=True):
         """The step's is that of its first update."""
         rate = optimizer.param_groups[0].get("lr") if optimizer.param_groups else None
         if not self.updated:
-            is_number = type(rate) is float or isinstance(rate, int | float)
+            is_number = isinstance(rate, (float, int, np.floating))
             self.learning_rate = rate if is_number else readings.scalar(rate) if isinstance(rate, Tensor) else None
 
     def note_metric(self, name: str, value: Reading | float) -> None:

@@ -71,6 +71,54 @@ def clearing_after_every_batch(updates_at, keep=None, attack=False):
         optimizer.zero_grad()
 
 
+def with_one_backward_an_epoch(combine=lambda total, loss: loss):
+    model = network()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for _ in range(4):
+        total = 0
+        for x, y in data():
+            total = combine(total, F.cross_entropy(model(x), y))
+        optimizer.zero_grad()
+        total.backward()
+        optimizer.step()
+
+
+def with_inner_steps_by_hand():
+    """As in first-order meta-learning."""
+    model = network()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for step, (x, y) in enumerate(itertools.chain(data(), data()), 1):
+        loss = F.cross_entropy(model(x), y)
+        if step % 4:
+            model[2].bias.data -= 0.1 * torch.autograd.grad(loss, model[2].bias)[0]
+        else:
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+class OverSequences(nn.Module):
+    def __init__(self, layers, arrange):
+        super().__init__()
+        self.layers, self.arrange, self.head = nn.ModuleList(layers), arrange, nn.Linear(6, 4)
+
+    def forward(self, x):
+        x = self.arrange(x)
+        for layer in self.layers:
+            x = layer(x)[0] if isinstance(layer, nn.RNNBase) else layer(x)
+        return self.head(self.arrange(x).mean(1))
+
+
+def over_sequences(*layers, arrange=lambda x: x, length=5, shuffle=True, **options):
+    rows = loader_of(torch.randn(32, length, 6), torch.randint(4, (32,)), shuffle=shuffle, **options)
+    fit(OverSequences(layers, arrange), rows)
+
+
+def two_views_with_the_sequence_first(samples):
+    x, y = torch.utils.data.default_collate(samples)
+    return torch.cat([x, x + 0.1]).transpose(0, 1), y
+
+
 def with_a_relu_on_the_output(bias, loss_of=lambda output, y: F.mse_loss(output[:, 0], y.float())):
     model = nn.Sequential(nn.Linear(6, 1), nn.ReLU())
     nn.init.constant_(model[0].bias, bias)
@@ -448,6 +496,9 @@ def through_a_fixed_judge():
 
 
 SILENT = {
+    "gradients-discarded by a backward outside the loop": with_one_backward_an_epoch,
+    "wrong-batch-dimension of an LSTM": lambda: over_sequences(nn.LSTM(6, 6)),
+    "wrong-batch-dimension of a transformer": lambda: over_sequences(nn.TransformerEncoderLayer(6, 2, 8)),
     "gradients-discarded in short epochs": lambda: clearing_after_every_batch(lambda step: (step % 40 or 1) % 3 == 0),
     "frozen-parameter of a second model": with_the_first_models_optimizer,
     "eval-mode-training after a validation with gradients": lambda: validating_with_gradients(id),
@@ -505,6 +556,20 @@ SILENT = {
     "dead-units": lambda: units(offset=20),
 }
 DELIBERATE = {
+    "the sum of an epoch's losses": lambda: with_one_backward_an_epoch(lambda total, loss: total + loss),
+    "inner steps by hand": with_inner_steps_by_hand,
+    "the batch first": lambda: over_sequences(nn.GRU(6, 6, batch_first=True)),
+    "the sequence first": lambda: over_sequences(nn.GRU(6, 6), arrange=lambda x: x.transpose(0, 1)),
+    "sequences as long as the batch": lambda: over_sequences(
+        nn.GRU(6, 6), arrange=lambda x: x.transpose(0, 1), length=8
+    ),
+    "a long sequence in pieces": lambda: over_sequences(nn.GRU(6, 6), shuffle=False),
+    "two views of such sequences": lambda: over_sequences(
+        nn.GRU(6, 6), length=8, collate_fn=two_views_with_the_sequence_first
+    ),
+    "attention within samples and between them": lambda: over_sequences(
+        nn.TransformerEncoderLayer(6, 2, 8, batch_first=True), nn.TransformerEncoderLayer(6, 2, 8)
+    ),
     "a head that an earlier stage has trained": under_a_head_that_was_trained_before,
     "a critic that warms up": with_a_critic_that_warms_up,
     "a checkpointed model under a fixed judge": through_a_fixed_judge,

@@ -418,6 +418,15 @@ def two_ahead_through_a_librarys_collator():
         optimizer.zero_grad()
 
 
+def from_two_loaders(shuffle, loss_of=lambda model, x, y: F.mse_loss(model(x), y.float())):
+    model = nn.Linear(6, 6)
+    optimizer = torch.optim.SGD(model.parameters(), 0.05)
+    for x, y in zip(*(DataLoader(torch.randn(96, 6), 8, shuffle=shuffle) for _ in range(2)), strict=True):
+        optimizer.zero_grad()
+        loss_of(model, x, y).backward()
+        optimizer.step()
+
+
 class TwoParts(nn.Module):
     def __init__(self, join):
         super().__init__()
@@ -474,6 +483,7 @@ def normalised(x):
 FROZEN, LEAK, REPEATED, MISMATCH = "frozen-parameter", "data-leak", "repeated-data", "train-eval-mismatch"
 # The rule, a pattern in its summary, a part of the line at fault, and the training.
 MISTAKES = {
+    "labels that are shuffled apart": ("labels-misaligned", "two loaders", "mse_loss", lambda: from_two_loaders(True)),
     "a detach under accumulation": (FROZEN, "no gradient reaches", "detach()", detached_under_accumulation),
     "a reentrant checkpoint": (FROZEN, "no input of this checkpoint", "use_reentrant", lambda: two_parts(checkpointed)),
     "a missing class folder": (MISMATCH, "4 of 4 class folders", "evaluation", lambda: with_classes("abcde", "bcde")),
@@ -630,6 +640,14 @@ def patches_and_whole_pictures():
 
 
 DELIBERATE = {
+    "two loaders in one order": lambda: from_two_loaders(False),
+    "a message hidden in another sample": lambda: from_two_loaders(True, lambda f, x, y: F.mse_loss(f(x + y), y)),
+    "a loss between two distributions": lambda: from_two_loaders(
+        True, lambda f, x, y: F.mse_loss(f(x).sort(0)[0], y.sort(0)[0])
+    ),
+    "a cycle over two domains": lambda: from_two_loaders(
+        True, lambda f, x, y: F.l1_loss(f(f(x)), x) + F.l1_loss(f(f(y)), y)
+    ),
     "patches in training, whole pictures in evaluation": patches_and_whole_pictures,
     "the first batch in place of each new one": lambda: with_old_tensors(training=lambda old, new: old),
     "a fixed support set": lambda: beside_the_first_batch(with_a_support_set),

@@ -212,6 +212,10 @@ class Tape(Struct, eq=False):
                 wanted.update(operand for operand in call.operands if isinstance(operand, int))
         return None if wanted else number
 
+    def site_of_last_scalar(self) -> Site | None:
+        number = self.last_scalar[0] if self.last_scalar else None
+        return next((call.site for call in reversed(self.calls) if number in (call.results or ())), None)
+
     def count_known(self, ids: set[int]) -> int:
         """At most so many of the tensors with these ids have been seen."""
         return len(self._known.keys() & ids)

@@ -83,6 +83,9 @@ class BackwardPasses:
         scaled, self._scaled = self._scaled, None
         loss, scale = scaled or (self._readings.scalar(roots[0]) if roots else None, None)
         step.note_loss(loss, scale)
+        unused = steps.unused_losses
+        if unused.count and (lost := unused.backward_begins(tape, step.batches, self._tracker.updates + 1)):
+            step.note_oddity(lost)
         if self._watch.leftovers:
             self._watch.before_backward()
         if self._by_hand.is_watching:

@@ -210,8 +210,8 @@ class ForwardPasses:
                 step.note_oddity(inventory.in_eval_mode(model, self._models))
             if (node := next(filter(requires_grad, results)).grad_fn) is not None:
                 node.metadata["stepwatch"] = GRAPH_TOKEN  # type: ignore[index]
-            if step.sample and step.sample.layers and not torch_compat.children_of(module):
-                step.sample.layers.note_output(module, results)
+            if step.sample and step.sample.layers:
+                step.sample.layers.module_returned(module, results)
         elif not step.built_graph:
             self._losses.in_evaluation.model_returned(step, module, results)
         self._tracker.call_returned(step, id(module), has_graph, module.training)

@@ -25,6 +25,7 @@ from stepwatch.probe.pipeline.audit import Audit
 from stepwatch.probe.runtime import randomness
 from stepwatch.probe.runtime.call_state import CallState
 from stepwatch.probe.runtime.torch_compat import is_cpu
+from stepwatch.probe.sampling.discards import UnusedLosses
 from stepwatch.probe.sampling.sample import Sample, Schedule
 from stepwatch.probe.stats.baseline import Outline
 from stepwatch.probe.stats.labels import LabelSample
@@ -58,7 +59,7 @@ class Steps:
         self.audit = Audit(
             models, self._marks, readings, state, shared.reports.claims.board, policy, self._loop_rules.observe_pipeline
         )
-        self.tape, self.schedule = Tape(), Schedule()
+        self.tape, self.schedule, self.unused_losses = Tape(), Schedule(), UnusedLosses()
         self.plain_steps = 0
         """How many in a row have had one backward pass for one batch; -1 once any has not."""
         self.latest_seconds = 1.0
@@ -196,6 +197,8 @@ class Steps:
             self.plain_steps = self.plain_steps + 1 if step.backwards == 1 and batches and self.plain_steps >= 0 else -1
         else:
             self._check_without_backward(step)
+            if step.in_training_mode:
+                self.unused_losses.passed_over(step.tape, batches)
             if step.built_graph and not step.in_training_mode and _is_of_an_evaluations_loader(step):
                 self._models.note_evaluation_with_gradients(step.called)
             if step.late_loss is not None:
@@ -268,8 +271,7 @@ class Steps:
         """An evaluation, or a batch that the script has chosen to skip."""
         tape = step.tape
         if step.phase == "train" and tape.last_scalar:
-            number, value = tape.last_scalar
-            site = next((call.site for call in reversed(tape.calls) if number in (call.results or ())), None)
+            (number, value), site = tape.last_scalar, tape.site_of_last_scalar()
             self.gate.add_check(step, tape, Goal([number]), lambda: site, step.unpin(), self._readings.scalar(value))
         elif step.phase == "train":
             self.gate.add_check(step, tape, Goal(calls=tape.calls[-1:]), lambda: None, step.unpin())

@@ -8,6 +8,7 @@ from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.faults.context import FaultContext
 from stepwatch.probe.output.incidents import Report
 from stepwatch.probe.runtime.containment import contained
+from stepwatch.probe.sampling.sequences import sequences_of
 from stepwatch.probe.snapshot.writing import State
 from stepwatch.probe.step.live_step import LiveStep
 from stepwatch.rules import Rule, loop, registry
@@ -39,7 +40,9 @@ class LoopRules:
     def observe(self, step: LiveStep) -> None:
         """Once its readings are on the host."""
         graph = step.sample.take_graph_facts() if step.sample else None
-        if not step.backwards or self._context.known.cause or not (graph or step.oddities):
+        layers = step.sample.layers if step.sample else None
+        sequences = sequences_of(layers.sequence_layers, step.batches) if layers else None
+        if not step.backwards or self._context.known.cause or not (graph or sequences or step.oddities):
             return
         facts = LoopFacts(
             step=step.number,
@@ -51,6 +54,7 @@ class LoopRules:
             losses=_of_kind(step, LossShapes),
             models_in_eval_mode=_of_kind(step, ModelInEvalMode),
             graph=graph,
+            sequences=sequences,
             replica=next(iter(_of_kind(step, Replica)), None),
             discarded=next(iter(_of_kind(step, Discarded)), None),
             scaled_clip=next(iter(_of_kind(step, ScaledClip)), None),

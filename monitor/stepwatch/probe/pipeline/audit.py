@@ -20,6 +20,7 @@ from stepwatch.probe.pipeline.detached import DetachSearch
 from stepwatch.probe.pipeline.evaluations import EvalModeCalls, Evaluation
 from stepwatch.probe.pipeline.model_inputs import Input, Tokens, main_input
 from stepwatch.probe.pipeline.new_iterators import NewIterators
+from stepwatch.probe.pipeline.pairing import unpaired_targets
 from stepwatch.probe.pipeline.pass_log import PassLog
 from stepwatch.probe.pipeline.setups import Setup
 from stepwatch.probe.pipeline.stale_tensors import StaleTensors
@@ -131,6 +132,7 @@ class Audit:
             facts = [*self._trained_on(step, taken, tokens)] if step.backwards else []
             facts += self.detached.step_ended(bool(step.backwards))
             facts += self.stale.step_ended(step)
+            facts += unpaired_targets(step) if step.backwards else ()
             if not (step.backwards or step.failed):
                 self._evaluated_on(step, taken)
             self.is_listening = bool(self._evaluations or self._waiting_tokens)

@@ -10,9 +10,13 @@ from torch import Tensor, nn
 from stepwatch.probe.capture.models import Models
 from stepwatch.probe.runtime import torch_compat, trees
 from stepwatch.probe.runtime.containment import contained
+from stepwatch.probe.sampling import sequences
 from stepwatch.probe.stats.tensors import Measure, measure, work_out_together
 from stepwatch.probe.stats.transfers import Norms, Readings
+from stepwatch.rules.loop.facts import SequenceLayer
 from stepwatch.schema.records import Layer
+
+MOST_SEQUENCE_LAYERS = 64
 
 
 class LayerSample:
@@ -21,16 +25,20 @@ class LayerSample:
         self._activations: dict[str, Measure] = {}
         self._owners: list[str] = []
         self._norms: tuple[Norms, Norms] | None = None
+        self.sequence_layers: list[SequenceLayer] = []
         self.seconds = 0.0
 
     def module_called(self, module: nn.Module) -> None:
         pass
 
     def module_returned(self, module: nn.Module, output: object) -> None:
+        if isinstance(module, sequences.LAYERS) and len(self.sequence_layers) < MOST_SEQUENCE_LAYERS:
+            with contained("looking at a layer"):
+                self.sequence_layers += filter(None, [sequences.layer_of(module, self._models.name_of(module), output)])
         if not torch_compat.children_of(module):
-            self.note_output(module, output)
+            self._note_output(module, output)
 
-    def note_output(self, module: nn.Module, output: object) -> None:
+    def _note_output(self, module: nn.Module, output: object) -> None:
         started = time.perf_counter()
         with contained("measuring a layer"):
             tensor = next((tensor for tensor in trees.tensors_in(output) if tensor.is_floating_point()), None)

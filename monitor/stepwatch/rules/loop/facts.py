@@ -54,11 +54,13 @@ class Update:
 
 
 class Discarded(NamedTuple):
-    """Batches before an update whose gradients `zero_grad` has cleared, and that the script has not read either."""
+    """Batches before an update that have no part in it."""
 
     batches: int
     update: int
     site: Site
+    had_a_backward_pass: bool = True
+    """If so, `zero_grad` has cleared their gradients, which the script has not read either."""
 
 
 class ScaledClip(NamedTuple):
@@ -121,6 +123,27 @@ class Activations(NamedTuple):
     peaks: Sequence[float]
     """Each unit's largest value."""
     rows: int
+
+
+class SequenceLayer(NamedTuple):
+    """A call of one of torch's recurrent or attention layers."""
+
+    name: str
+    kind: str
+    site: Site
+    is_batch_first: bool
+    length: int
+    width: int
+    """The first two sizes of its output. Unless the batch comes first, they count the steps and the sequences."""
+
+
+class Sequences(NamedTuple):
+    """Such calls of a step, and its only batch."""
+
+    layers: Sequence[SequenceLayer]
+    indices: Sequence[int]
+    shapes: Sequence[tuple[int, ...]]
+    has_default_collate: bool
 
 
 @dataclass(frozen=True)
@@ -193,6 +216,7 @@ class LoopFacts:
     losses: Sequence[LossShapes] = ()
     models_in_eval_mode: Sequence[ModelInEvalMode] = ()
     graph: Graph | None = None
+    sequences: Sequences | None = None
     replica: Replica | None = None
     discarded: Discarded | None = None
     scaled_clip: ScaledClip | None = None

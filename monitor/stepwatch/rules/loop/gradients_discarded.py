@@ -1,6 +1,6 @@
-"""`zero_grad` regularly clears the gradients of batches that no update has used. This happens when `optimizer.step()`
-stands outside the loop over the batches, or when a loop that accumulates gradients clears them after every batch.
-Only torch's own optimizers are checked."""
+"""Most batches have no part in any update. This happens when `backward()` or `optimizer.step()` stands outside the
+loop over the batches, or when a loop that accumulates gradients clears them after every batch. A `zero_grad` is checked
+only for torch's own optimizers."""
 
 from __future__ import annotations
 
@@ -19,6 +19,11 @@ RULE = Rule(
 UPDATES, BATCHES = 3, 30
 LEAST_SHARE = 0.75
 """The batches that are left over at an epoch's end add to one update's count."""
+_CLEARED = "this line clears the others' gradients unused", None
+_NEVER_COMPUTED = (
+    "this line is not reached for the others",
+    "call backward() for every batch: check that this line is indented as far as the one that computes the loss",
+)
 
 
 class GradientsDiscarded:
@@ -39,10 +44,8 @@ class GradientsDiscarded:
         alike = self._updates[now.batches]
         is_regular = alike >= max(self._updates_needed, LEAST_SHARE * self._updates.total())
         if is_regular and alike * now.batches >= self._batches_needed:
-            summary = (
-                f"only 1 batch in {now.batches + 1:,} is learnt from: this line clears the others' gradients unused"
-            )
-            yield LoopWarning(summary, site=now.site)
+            why, fix = _CLEARED if now.had_a_backward_pass else _NEVER_COMPUTED
+            yield LoopWarning(f"only 1 batch in {now.batches + 1:,} is learnt from: {why}", fix, site=now.site)
 
 
 DETECTOR = GradientsDiscarded

@@ -198,6 +198,13 @@ class TokenTargets:
 
 
 @dataclass(frozen=True)
+class UnpairedTargets:
+    """This loss has its output from one loader and its targets from another, as long, that gave other indices."""
+
+    site: Site
+
+
+@dataclass(frozen=True)
 class Detached:
     """An optimizer's parameters have had no gradient, and this line cuts a result of theirs from its graph."""
 

@@ -1,0 +1,55 @@
+"""Finds a loss that compares the model's output for one loader's samples with another loader's, in another order."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from stepwatch.probe.capture.batches import Batch
+from stepwatch.probe.capture.functions import nature_of
+from stepwatch.probe.capture.tape import Call, Operand, Outside
+from stepwatch.probe.runtime import torch_compat
+from stepwatch.probe.step.live_step import LiveStep
+from stepwatch.rules.loop.pipeline_facts import UnpairedTargets
+
+
+def unpaired_targets(step: LiveStep) -> Iterator[UnpairedTargets]:
+    """A batch with several fields has its own labels, so it is no mere half of the data."""
+    if len(step.batches) != 2 or any(len(batch.names) != 1 for batch in step.batches):
+        return
+    first, second = step.batches
+    orders = [(batch.loader_indices(), batch.indices()) for batch in step.batches]
+    if not all(own and theirs and own != theirs for own, theirs in zip(*orders, strict=True)):
+        return
+    if first.origin.dataset.length != second.origin.dataset.length:
+        return
+    calls = step.tape.all_calls()
+    for call in filter(_is_a_loss, step.tape.calls):
+        targets = _copied_from(call.operands[1], calls)
+        inputs = _computed_from(call.operands[0], calls)
+        if targets and len(inputs) == 1 and {*inputs, targets} == {first, second}:
+            yield UnpairedTargets(call.site)
+            return
+
+
+def _is_a_loss(call: Call) -> bool:
+    callee = call.callee()
+    is_a_function = call.training is None and callee and (nature_of(callee).is_loss or call.name == "nll_loss")
+    return len(call.operands) >= 2 and bool(is_a_function or isinstance(callee, torch_compat.Loss))
+
+
+def _copied_from(operand: Operand, calls: list[Call]) -> Batch | None:
+    """Targets that are sorted or averaged first are those of a loss between two distributions."""
+    for call in reversed(calls):
+        if operand in (call.results or ()):
+            if call.training is not None or not (call.operands and nature_of(call.callee()).copies):
+                return None
+            operand = call.operands[0]
+    return operand.batch if isinstance(operand, Outside) else None
+
+
+def _computed_from(operand: Operand, calls: list[Call]) -> set[Batch]:
+    wanted = {operand}
+    for call in reversed(calls):
+        if not wanted.isdisjoint(call.results or ()):
+            wanted.update(call.operands)
+    return {each.batch for each in wanted if isinstance(each, Outside) and each.batch}

@@ -457,3 +457,15 @@ def test_the_only_text_with_a_word_that_the_vocabulary_lacks_is_a_suspect(watch)
 
     fault = watch(train, raises=KeyError).fault
     assert (fault.samples, fault.suspects[:1]) == ([], [21])
+
+
+def test_a_check_of_the_batch_size_that_the_last_batch_fails(watch):
+    def in_pairs(output, y):
+        if len(y) % 2:
+            raise ValueError("Batch size should be even")
+        return output.mean()
+
+    watched = watch(
+        lambda: fit(nn.Linear(6, 1), loader_of(torch.rand(35, 6), torch.rand(35)), in_pairs), raises=ValueError
+    )
+    assert "this is the loader's last batch, with 3 of the usual 8" in watched.text

@@ -972,3 +972,17 @@ def test_an_infinite_target_that_is_made_finite_is_not_put_on_the_learning_rate(
     y[19] = torch.inf
     fault = watch(lambda: fit(nn.Linear(6, 1), loader_of(x, y), lambda out, y: F.mse_loss(out, y.nan_to_num()))).fault
     assert (fault.samples, fault.field) == ([19], "1") and fault.fix.startswith("repair that sample")
+
+
+def test_probabilities_that_have_all_rounded_to_0_or_1_are_no_mask(watch):
+    def entropy(output, y):
+        probabilities = (1e9 * output).softmax(1)
+        return -(probabilities * probabilities.log()).sum()
+
+    assert watch(lambda: fit(network(), loader_of(*classification()), entropy)).fault.op == "log"
+
+
+@pytest.mark.parametrize("count", [0, 1])
+def test_the_advice_for_a_variance_works_for_as_many_values_as_it_got(watch, count):
+    fault = watch(lambda: fit(network(), loader_of(*classification()), lambda out, y: out[0, :count].var())).fault
+    assert ("correction=0" in fault.fix) is bool(torch.ones(count).var(correction=0).isfinite())

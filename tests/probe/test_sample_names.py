@@ -33,8 +33,10 @@ def without_names(rows):
         (lambda n: {"meta": {"file_name": f"{n}.jpg"}}, ["5.jpg"]),
         (lambda n: {"image_id": 900 + n}, ["image_id 905"]),
         (lambda n: {"camera": f"cam{n // 10}", "class_id": n % 3}, []),
+        (lambda n: {"source": ("VOC2007", f"{n:06}")}, ["000005"]),
+        (lambda n: {"picture": f"img/{n}.png", "truth": f"gt/{n}.png"}, ["gt/5.png"]),
     ],
-    ids=["any key", "nested", "a number", "shared with others"],
+    ids=["any key", "nested", "a number", "shared with others", "beside a shared one", "the ground truth"],
 )
 def test_a_name_is_what_no_other_sample_has(watch, extra, names):
     loader = DataLoader(records(extra), 8, collate_fn=without_names)

@@ -98,6 +98,11 @@ def test_a_sample_for_which_an_untrained_models_output_is_negative_is_sound(watc
     assert "it depends on the weights" in watch(lambda: fit(model, batches, loss_of), raises=error).text
 
 
+def one_ahead(loader):
+    copies = ([field.clone() for field in batch] for batch in loader)
+    return (batch for batch, _ in itertools.pairwise(copies))
+
+
 @pytest.mark.parametrize(
     ("loss_of", "error"),
     [
@@ -106,9 +111,14 @@ def test_a_sample_for_which_an_untrained_models_output_is_negative_is_sound(watc
     ],
     ids=["a temperature of 0", "an offset"],
 )
-def test_a_batch_of_one_is_not_blamed_for_a_schedule(watch, loss_of, error):
+@pytest.mark.parametrize("fetch", [iter, one_ahead])
+def test_a_batch_of_one_is_not_blamed_for_a_schedule(watch, loss_of, error, fetch):
     steps, loader = itertools.count(), loader_of(*classification(48), batch_size=1)
-    fault = watch(lambda: fit(network(), loader, lambda *given: loss_of(*given, next(steps))), raises=error).fault
+
+    def train():
+        fit(network(), fetch(loader), lambda *given: loss_of(*given, next(steps)))
+
+    fault = watch(train, raises=error).fault
     assert (fault.step, fault.samples, fault.suspects) == (41, [], [])
 
 

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import bisect
+import itertools
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -23,7 +25,7 @@ _ID = re.compile(r"file|path|(^|_)(u?u?ids?|keys?)_*$", re.I)
 _NUMBERED = re.compile(r"(^|_)(u?id|idx)$", re.I)
 _LIKE_AN_ID = re.compile(r"(?=\S*\d)\S{1,80}")
 _SHARD = re.compile(r"(^|_)(url|shard)_*$", re.I)
-_ANNOTATION = re.compile(r"mask|label|seg|annot", re.I)
+_ANNOTATION = re.compile(r"mask|label|seg|annot|(?<![a-z])(gts?|lbl?s?|anns?)(?![a-z])", re.I)
 _BY_POSITION = {"iloc", "iat", "index", "values", "array", "to_numpy", "tolist"}
 _DEEPEST_WRAPPING = 4
 _DEEPEST_ENTRY = 3
@@ -124,18 +126,24 @@ def _file_or_id(texts: list[Text], *, of_labels: bool) -> str | None:
 def _peculiar(texts: list[Text], dataset: Any, index: int) -> str | None:
     """Under any other key, a name is a short text or a number that no two of the samples compared have in common."""
     candidates = [
-        (key, text)
-        for key, text in texts
+        (key, number, text)
+        for (key, number), text in _numbered(texts).items()
         if not isinstance(text, str) or _LIKE_AN_ID.fullmatch(text) or (key == "name" and len(text) < 80)
     ]
     if not candidates or not (count := datasets.length(dataset)):
         return None
     indices = {index, max(index - 1, 0), min(index + 1, count - 1), *range(0, count, count // _OTHERS_COMPARED + 1)}
-    others = [dict(_texts_of(dataset, at, _DEEPEST_WRAPPING)) for at in indices]
-    for key, text in sorted(candidates, key=lambda found: not isinstance(found[1], str)):
-        if len({other.get(key) for other in others}) == len(others) > 2:
+    others = [_numbered(_texts_of(dataset, at, _DEEPEST_WRAPPING)) for at in indices]
+    for key, number, text in sorted(candidates, key=lambda found: not isinstance(found[2], str)):
+        if len({other.get((key, number)) for other in others}) == len(others) > 2:
             return text if isinstance(text, str) else f"{key} {text}"
     return None
+
+
+def _numbered(texts: Iterable[Text]) -> dict[tuple[str, int], Any]:
+    """The parts of a tuple all have the same name."""
+    counts = defaultdict[str, Iterator[int]](itertools.count)
+    return {(key, next(counts[key])): text for key, text in texts}
 
 
 def _beneath(dataset: Any, index: int) -> tuple[Any, int]:

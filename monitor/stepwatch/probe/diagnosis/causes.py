@@ -145,9 +145,10 @@ def _of_whole_tensors(op: str, tensors: list[Tensor], origin: Origin) -> Cause |
         fix = f"{_TRUE_HIDES}\n{_ONE_VISIBLE_FIX}" if may_be_inverted else _ONE_VISIBLE_FIX
         return Cause(f"{op} of a row that is all -inf is NaN: every position in it is masked", fix)
     if op in ("std", "var", "std_mean", "var_mean") and first.numel() <= results:
+        fix = "take it only where there are two values or more"
         return Cause(
             f"{op} of {'a single element' if first.numel() else 'no elements'} is NaN, whatever epsilon comes after",
-            f"use x.{op}(correction=0), or take it only where there are two values or more",
+            f"use x.{op}(correction=0), or {fix}" if first.numel() else fix,
             depends_on_a_size=True,
         )
     if not first.numel():

@@ -109,7 +109,8 @@ def suspect_the_size(finding: Finding, scene: Scene) -> None:
     numbers = [*map(int, re.findall(r"\d+", finding.summary))]
     speaks_of_a_shape = bool(_SPEAKS_OF_A_SHAPE.search(finding.summary))
     if batch.is_left_over:
-        fact, is_about_it = _last(batch), rows == 1 or rows in numbers or batch.origin.batch_size in numbers
+        names_it = rows in numbers or batch.origin.batch_size in numbers or "batch size" in finding.summary.lower()
+        fact, is_about_it = _last(batch), rows == 1 or names_it
     else:
         full = 0 if scene.step.batches else usual_rows(scene, batch)
         fact = f"the model's input has {rows} {'row' if rows == 1 else 'rows'}, where earlier ones had up to {full}"

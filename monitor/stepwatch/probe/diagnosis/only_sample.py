@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from stepwatch.probe.capture.batches import Batch
+from stepwatch.probe.capture.tape import Call, Outside
 from stepwatch.probe.diagnosis.experiments import Trial
 from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.diagnosis.ownership import Blame, ownership_of
@@ -39,5 +42,15 @@ def _may_have_given_numbers(batch: Batch, rerun: Rerun) -> bool:
         return True
     calls = rerun.scene.tape.all_calls()
     given = {operand for call in calls for operand in call.operands}
-    before = calls[: calls.index(rerun.calls[-1])]
+    before = _unless_of_other_batches(calls[: calls.index(rerun.calls[-1])], batch)
     return any(call.results and given.isdisjoint(call.results) and not call.in_place for call in before)
+
+
+def _unless_of_other_batches(calls: list[Call], batch: Batch) -> Iterator[Call]:
+    """With a prefetcher, the tape also has the calls of the step before, and the copies of the next batch."""
+    own: set[int] = set()
+    for call in calls:
+        are_own = (o.batch in (None, batch) if isinstance(o, Outside) else o in own for o in call.operands)
+        if not call.operands or any(are_own):
+            own.update(call.results or ())
+            yield call

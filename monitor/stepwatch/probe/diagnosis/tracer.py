@@ -321,9 +321,14 @@ class _Birth(NamedTuple):
         if self.trace.absorbed and any(isinstance(value, float) and value == 0 for value in origin.operands):
             return self.trace.absorbed
         filled = self.name in _FILLS or any(type(a) is float and math.isinf(a) for a in self.operands)
-        log_of_mask = self.name == "log" and bool(((self.operands[0] == 0) | (self.operands[0] == 1)).all())
+        log_of_mask = self.name == "log" and _is_a_mask(self.operands[0])
         origin.deliberate = not origin.nan and not origin.backward and (filled or log_of_mask)
         return origin
+
+
+def _is_a_mask(tensor: Tensor) -> bool:
+    """Probabilities that have all rounded to 0 or 1 still have a gradient."""
+    return not tensor.requires_grad and bool(((tensor == 0) | (tensor == 1)).all())
 
 
 def _dense(tensor: Tensor) -> Tensor:

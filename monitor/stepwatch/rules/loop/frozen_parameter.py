@@ -29,7 +29,7 @@ UPDATES_BELOW_ZERO = 10
 LEAST_RATE = 1e-14
 EARLY_EPOCHS = 3
 """A scheduler that is stepped once an epoch cannot have come to its floor in so few."""
-_OF_A_LOSS = re.compile(r"\w*(Loss|Criterion|Face|Margin)\w*(#\d+)?\.\w+")
+_OF_A_LOSS = re.compile(r"\w*(Loss|Criterion|Face|Margin|Proxy)\w*(#\d+)?\.\w+")
 """A loss module's own parameter, such as its class centres. A network inside a loss is left out on purpose."""
 _EMPTY_GROUP = "one of its groups is empty: if that is not meant, note that parameters() can be read only once"
 _ADD_A_GROUP = """when you unfreeze layers, give them to the optimizer too:

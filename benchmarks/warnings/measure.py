@@ -51,6 +51,9 @@ class Recorder:
     def step(self, step, batch):
         pass
 
+    def recent_batches(self, thread):
+        return []
+
     def fault(self, report):
         self._recording.incidents.append(as_incident(report, "000000", "", 0, Settings()))
         return self._recording.incidents[-1]

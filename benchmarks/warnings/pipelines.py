@@ -13,12 +13,16 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
 MISTAKES = {
-    "repeated-data": ("no_set_epoch", "one_seed", "stream_in_each_worker", "copied_generator", "resume_from_the_start"),
+    "repeated-data": (
+        *("no_set_epoch", "one_seed", "stream_in_each_worker", "copied_generator", "resume_from_the_start"),
+        *("counter_in_each_worker", "old_labels"),
+    ),
     "data-leak": ("two_shuffles", "oversampled_before_the_split"),
     "train-eval-mismatch": ("not_normalised", "no_eval_mode", "functional_dropout", "batch_norm_left_training"),
-    "labels-misaligned": ("shifted_twice",),
+    "labels-misaligned": ("shifted_twice", "shuffled_apart"),
     "frozen-parameter": ("stray_detach", "biases_in_no_group", "layer_made_in_forward", "reentrant_checkpoint"),
-    "gradients-discarded": ("accumulation_that_clears",),
+    "gradients-discarded": ("accumulation_that_clears", "backward_only_before_an_update"),
+    "wrong-batch-dimension": ("no_batch_first",),
     "scaled-gradients-clipped": ("clipped_before_unscaling",),
     "wrong-loss-input": ("raw_scores_for_nll",),
 }
@@ -36,6 +40,22 @@ class Augmented(data.Dataset):
 
     def __getitem__(self, index):
         return self.x[index] * self.draw(0.6, 1.4), self.y[index]
+
+
+class Counting(data.Dataset):
+    def __init__(self, rows):
+        self.rows, self.count = rows, itertools.count()
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        return self.rows[next(self.count)]
+
+
+class Zipped(list):
+    def __iter__(self):
+        return zip(*super().__iter__(), strict=True)
 
 
 class Stream(data.IterableDataset):
@@ -62,6 +82,15 @@ class Checkpointed(Network):
         return self.head(checkpoint(self.body, x, use_reentrant=True).tanh())
 
 
+class Recurrent(nn.Module):
+    def __init__(self, kind, outputs):
+        super().__init__()
+        self.body, self.head = kind(1, 24), nn.Linear(24, outputs)
+
+    def forward(self, x):
+        return self.head(self.body(x[..., None])[0][:, -1])
+
+
 class Pipeline:
     """A classifier with a held-out set. The method that is named as its `variant` changes one thing."""
 
@@ -78,7 +107,7 @@ class Pipeline:
         self.cut, self.between, self.period, self.passes = count * 4 // 5, None, None, 1
         self.criterion, self.switch, self.new_epoch = F.cross_entropy, nn.Module.eval, lambda epoch: None
         self.stop_at, self.skips, self.shifts = None, False, False
-        self.update_every, self.scaler = 1, None
+        self.update_every, self.backward_every, self.scaler = 1, 1, None
         self.split(self.x, self.y)
         self.model, self.is_updated = None, lambda parameter: True
         getattr(self, variant)()
@@ -97,6 +126,17 @@ class Pipeline:
 
     def stream_in_each_worker(self):
         self.loader = DataLoader(Stream(*self.training.tensors, is_split=False), None, num_workers=2)
+
+    def counter_in_each_worker(self):
+        self.loader = DataLoader(Counting(self.training), 16, num_workers=2)
+
+    def old_labels(self):
+        self.loader = DataLoader(self.training, 16, shuffle=True, drop_last=True)
+        _, labels = next(iter(self.loader))
+        self.criterion, self.evaluated = lambda scores, y: F.cross_entropy(scores, labels), []
+
+    def shuffled_apart(self):
+        self.loader = Zipped(DataLoader(part, 16, shuffle=True) for part in self.training.tensors)
 
     def split_stream(self):
         stream = Stream(*self.training.tensors, is_split=True)
@@ -159,6 +199,12 @@ class Pipeline:
 
     def accumulation_that_clears(self):
         self.update_every = self.choice.choice([2, 4])
+
+    def backward_only_before_an_update(self):
+        self.update_every = self.backward_every = self.choice.choice([2, 4])
+
+    def no_batch_first(self):
+        self.model = Recurrent(self.choice.choice([nn.GRU, nn.LSTM]), self.outputs)
 
     def clipped_before_unscaling(self):
         self.scaler = torch.amp.GradScaler("cpu")
@@ -227,7 +273,7 @@ class Pipeline:
                 nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
                 self.scaler.step(optimizer)
                 self.scaler.update()
-            else:
+            elif step % self.backward_every == 0:
                 loss.backward()
                 if step % self.update_every == 0:
                     optimizer.step()

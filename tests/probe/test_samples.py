@@ -482,6 +482,18 @@ def test_a_tensor_subclass_is_guarded(watch, on_fault):
     assert (fault.rule, fault.samples) == ("index-out-of-range", [GUILTY])
 
 
+def test_positions_in_a_feature_map_are_not_taken_for_classes(watch):
+    def at_the_centres(maps, centres):
+        return maps.flatten(2).gather(2, centres[:, None]).mean()
+
+    batches = DataLoader(TensorDataset(torch.rand(8, 1, 4, 4), torch.arange(8, 24).view(8, 2)), 8)
+    fault = watch(lambda: fit(nn.Conv2d(1, 1, 1), batches, at_the_centres), raises=RuntimeError).fault
+    assert (fault.samples, fault.fix) == (
+        [4, 5, 6, 7],
+        "look at how the dataset computes it: field 1 holds the index itself",
+    )
+
+
 def test_one_early_bad_choice_is_not_put_down_to_a_head_with_one_output(watch):
     def train():
         labels = torch.arange(16) % 4

@@ -873,8 +873,17 @@ class PerceptualLoss(nn.Sequential):
         return F.cross_entropy(super().forward(scores), labels)
 
 
+class Anchors(CenterLoss):
+    """Only its arguments show that it is a loss."""
+
+
 @pytest.mark.parametrize(
-    ("make", "rules"), [(CenterLoss, ["frozen-parameter"]), (lambda: PerceptualLoss(nn.Linear(4, 4)), [])]
+    ("make", "rules"),
+    [
+        (CenterLoss, ["frozen-parameter"]),
+        (Anchors, ["frozen-parameter"]),
+        (lambda: PerceptualLoss(nn.Linear(4, 4)), []),
+    ],
 )
 def test_a_loss_whose_own_parameters_no_optimizer_holds(watch, make, rules):
     watched = watch(lambda: fit(network(), data(), make(), epochs=4))

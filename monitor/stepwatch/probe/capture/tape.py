@@ -8,7 +8,7 @@ from __future__ import annotations
 import copy
 import itertools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -90,6 +90,16 @@ class Call(Struct, eq=False):
 def call_of_node(number: int, calls: Sequence[Call]) -> Call | None:
     """The last to begin before the autograd node with this number was made."""
     return next((call for call in reversed(calls) if call.first_node <= number), None)
+
+
+def outside_uses(calls: Sequence[Call], wanted: Iterable[Operand], ends: Collection[Call] = ()) -> dict[Outside, Call]:
+    """The tensors that lead to these results and calls, apart from weights. Each with the first call that uses it."""
+    operands, uses = {*wanted}, dict[Outside, Call]()
+    for call in reversed(calls):
+        if call in ends or not operands.isdisjoint(call.results or ()):
+            operands.update(call.operands)
+            uses |= {each: call for each in call.operands if isinstance(each, Outside) and not each.requires_grad}
+    return uses
 
 
 class Tape(Struct, eq=False):

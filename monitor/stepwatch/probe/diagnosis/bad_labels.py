@@ -279,7 +279,8 @@ def _table(clues: Clues) -> Verdict | None:
 def _stray(clues: Clues) -> Verdict:
     earlier, value = clues.earlier, number(clues.bad[-1])
     if clues.is_the_field and not clues.is_label:
-        return Verdict(None, f"correct or drop that sample: {clues.subject} holds the index itself")
+        fix = "correct or drop that sample" if clues.is_in_one_sample else "look at how the dataset computes it"
+        return Verdict(None, f"{fix}: {clues.subject} holds the index itself")
     if not clues.is_label:
         fix = "correct the value that it comes from"
         if clues.bad == [clues.size]:

@@ -44,6 +44,7 @@ from stepwatch.text.explanation import number
 
 MOST_LINES_FROM_CHECK_TO_RAISE = 3
 FEWEST_TRAINED_BATCHES = 4
+REPAIR_THE_SAMPLE = "repair that sample, or take it out of the data"
 _MISSING_TEXT = re.compile(r"""KeyError: (["'])(.+)\1""")
 _SPEAKS_OF_SHAPES = re.compile(r"must match the size of tensor|match the broadcast shape|must have the same size")
 _TWO_SIZES = re.compile(r"\((\d+)\) must match the [a-z ]+\((\d+)\)")
@@ -73,7 +74,8 @@ def blame_samples(finding: Finding, scene: Scene, goal: Goal) -> None:
         _suspect_the_holder_of_a_key(finding, batch := scene.step.batches[0])
         if not (finding.blame or scene.step.called) and len(batch.loader_indices() or ()) == 1:
             suspect_the_only_sample(finding, batch)
-    note_the_nonfinite(finding, scene)
+    if note_the_nonfinite(finding, scene):
+        finding.fix = finding.fix or REPAIR_THE_SAMPLE
     if not finding.blame and scene.step.batches and goal.calls and goal.calls[-1].training is None:
         _suspect_the_row_in_turn(finding, scene, scene.step.batches[0])
     if not finding.blame and scene.step.batches and scene.step.phase != "train":
@@ -143,22 +145,23 @@ def _blame_by_trial(finding: Finding, scene: Scene, goal: Goal) -> None:
             blame_the_size(finding, rerun, short)
 
 
-def note_the_nonfinite(finding: Finding, scene: Scene) -> None:
-    """Code that cannot be run again, such as a solver's, may have failed on a NaN without saying so."""
+def note_the_nonfinite(finding: Finding, scene: Scene) -> bool:
+    """Code that cannot be run again, such as a solver's, may have failed on a NaN without saying so.
+
+    Returns whether the samples that are blamed already are the very ones that hold it.
+    """
     fields = (Field(batch, name) for batch in scene.step.batches for name in batch.fields)
     if (field := next((field for field in fields if has_nonfinite(field.tensor)), None)) is None:
-        return
+        return False
     holders = holders_of(field, lambda tensor: ~tensor.isfinite())
-    if finding.blame:
-        if finding.batch is field.batch and {*holders.positions} == {*finding.blame.positions}:
-            finding.evidence.append(f"there, and in no other sample, batch field {field.name} holds NaN or Inf")
-            finding.field_name, finding.fix = (
-                field.name,
-                finding.fix or "repair that sample, or take it out of the data",
-            )
-    elif holders and are_few(holders.positions, field.batch):
+    if finding.blame and finding.batch is field.batch and {*holders.positions} == {*finding.blame.positions}:
+        finding.evidence.append(f"there, and in no other sample, batch field {field.name} holds NaN or Inf")
+        finding.field_name = field.name
+        return True
+    if holders and not finding.blame and are_few(holders.positions, field.batch):
         finding.batch, finding.field_name, finding.blame = field.batch, field.name, holders._replace(is_proved=False)
         finding.evidence.append(f"batch field {field.name} holds NaN or Inf, which may have caused this error")
+    return False
 
 
 def _suspect_the_row_in_turn(finding: Finding, scene: Scene, batch: Batch) -> None:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import re
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -11,22 +9,29 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from stepwatch.probe.diagnosis.causes import cause_of
-from stepwatch.probe.diagnosis.crashes import note_the_nonfinite
+from stepwatch.probe.diagnosis.causes import Cause, cause_of
+from stepwatch.probe.diagnosis.crashes import REPAIR_THE_SAMPLE, note_the_nonfinite
 from stepwatch.probe.diagnosis.disguises import batch_behind, blame_by_rows
 from stepwatch.probe.diagnosis.earlier_batches import (
     note_an_earlier_outlier,
     suspect_an_earlier_batch,
     unusual_bad_fields,
 )
-from stepwatch.probe.diagnosis.experiments import Trial, are_few, guilty, holders_of
+from stepwatch.probe.diagnosis.experiments import Trial, are_few, guilty
 from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.diagnosis.manual_indexing import picked_samples
+from stepwatch.probe.diagnosis.nonfinite_inputs import (
+    amount_text,
+    blame_the_outside,
+    clear_those_masked_out,
+    field_behind,
+    from_the_batch,
+)
 from stepwatch.probe.diagnosis.odd_batches import FOR_AN_EMPTY_BATCH, usual_rows
 from stepwatch.probe.diagnosis.other_samples import STAND_INS, stand_ins
-from stepwatch.probe.diagnosis.ownership import Blame, ownership_of
+from stepwatch.probe.diagnosis.ownership import ownership_of
 from stepwatch.probe.diagnosis.reload_samples import filled_up
-from stepwatch.probe.diagnosis.rerun import Field, Goal, Outcome, Rerun, Substitute, in_place_of
+from stepwatch.probe.diagnosis.rerun import Goal, Outcome, Rerun, Substitute, in_place_of
 from stepwatch.probe.diagnosis.scene import Scene
 from stepwatch.probe.diagnosis.several_batches import batch_at_fault, batches_of, first_of
 from stepwatch.probe.diagnosis.soundness import clear_sound_samples
@@ -34,16 +39,16 @@ from stepwatch.probe.diagnosis.stand_ins import Abort
 from stepwatch.probe.diagnosis.tracer import Origin, Tracer
 from stepwatch.probe.guards.checks import Rejected
 from stepwatch.probe.runtime.sites import Site
-from stepwatch.probe.stats.transfers import has_nonfinite, readable, same_values
+from stepwatch.probe.stats.transfers import has_nonfinite, readable
 from stepwatch.rules import Rule
-from stepwatch.rules.faults import crash, nonfinite_forward, nonfinite_gradient, nonfinite_input, nonfinite_state
-from stepwatch.schema.records import Defect
+from stepwatch.rules.faults import crash, nonfinite_forward, nonfinite_gradient, nonfinite_state
 from stepwatch.text.explanation import listed, number
 
 IGNORED_LABEL = -100
-FEWEST_OF_ALL = 8
-"""In a smaller batch, every sample may be bad by chance."""
 LARGEST_SOUND_WEIGHT = 1e6
+_HOW_IT_IS_MADE = (
+    "look at how it is made, copied or loaded: a division by a count of 0, torch.empty or a bad checkpoint"
+)
 _BETWEEN_STEPS = "look too at what changes the gradients or weights after backward, such as a division by their norm"
 
 
@@ -86,7 +91,7 @@ def diagnose_error(scene: Scene, goal: Goal, site: Site | None) -> Finding | Non
     origin = _origin(tracer, outcome) if isinstance(outcome.error, Rejected) else tracer.latest_nan
     symptom = Symptom(nonfinite_forward.RULE, "", site)
     if origin is None:
-        return next((_from_the_batch(scene, symptom, field) for field in unusual_bad_fields(scene)), None)
+        return next((from_the_batch(scene, field, symptom.site) for field in unusual_bad_fields(scene)), None)
     return _explain(rerun, origin, symptom, (lambda again: again.error is not None) if outcome.error else None).finding
 
 
@@ -110,77 +115,82 @@ def _origin(tracer: Tracer, outcome: Outcome) -> Origin | None:
 def _explain(rerun: Rerun, origin: Origin, symptom: Symptom, fails: Callable[[Outcome], bool] | None) -> Diagnosis:
     scene, place = rerun.scene, origin.place
     finding = Finding(symptom.rule, "", op=place.op or None, module=place.module, site=place.site or symptom.site)
-    harmless = False
-    if origin.kind == "state" and not origin.began_so and _is_an_unkept_buffer(scene, origin.name):
-        reason = f"{origin.name} holds {_amount(origin)}, and no copy of it was kept from before this step"
-        return Diagnosis(_unlocated(scene, symptom, Outcome(error=Abort(reason))))
+    is_harmless = False
     if origin.kind == "state":
-        finding.rule, finding.weights = nonfinite_state.RULE, "as-found"
-        finding.summary = f"{origin.name} already held {_amount(origin)} when this step began"
-        finding.can_be_replayed = origin.began_so
-        if not origin.began_so:
-            finding.evidence.append("this batch is not to blame: the harm was done before it")
-            finding.fix = f"{nonfinite_state.RULE.advice}\n{_BETWEEN_STEPS}" if origin.nan else None
-        else:
-            finding.evidence.append("this batch is not to blame")
-            when = "before training" if scene.step.number <= 1 else "when this model was first used"
-            finding.summary = f"{origin.name} holds {_amount(origin)}, and was not finite {when} either"
-            finding.fix = (
-                "look at how it is made, copied or loaded: a division by a count of 0, torch.empty or a bad checkpoint"
-            )
-    elif origin.kind != "op" and (field := _field_behind(rerun, origin)):
-        from_batch = _from_the_batch(scene, symptom, field)
-        from_batch.op, from_batch.module, from_batch.site = finding.op, finding.module, finding.site
+        held = amount_text(origin.nan, origin.inf)
+        if not origin.began_so and _is_an_unkept_buffer(scene, origin.name):
+            reason = f"{origin.name} holds {held}, and no copy of it was kept from before this step"
+            return Diagnosis(_unlocated(scene, symptom, Outcome(error=Abort(reason))))
+        _blame_the_state(finding, origin, held, is_first_step=scene.step.number <= 1)
+    elif origin.kind == "op":
+        cause = cause_of(origin)
+        is_harmless = cause.is_harmless
+        _blame_the_op(finding, rerun, origin, cause, fails)
+    elif field := field_behind(rerun, origin):
+        finding = from_the_batch(scene, field, finding.site)
         # Moving a batch to its device or dtype is not where anything went wrong.
-        from_batch.op = None if from_batch.op == "cast" else from_batch.op
-        finding = from_batch
+        finding.op, finding.module = None if place.op == "cast" else place.op or None, place.module
         if fails and len(finding.blame.positions) > 1:
-            _clear_those_masked_out(finding, Trial(rerun, fails))
-    elif origin.kind != "op":
-        _blame_the_outside(finding, scene, origin)
+            clear_those_masked_out(finding, Trial(rerun, fails))
+    else:
+        blame_the_outside(finding, scene, origin)
         if origin.fields and scene.step.batches:
             # The batch has picked those values, as a loader of indices does.
             _blame_samples(finding, rerun, origin, fails)
         elif not finding.blame:
             suspect_an_earlier_batch(finding, scene)
-    else:
-        cause = cause_of(origin)
-        finding.summary, finding.fix, harmless = cause.text, cause.fix, cause.is_harmless
-        finding.is_free_of_weights = origin.is_free_of_weights
-        limit = torch.finfo(origin.dtype).max
-        if cause.is_overflow and origin.typical > min(limit / 16, 1e9):
-            finding.evidence.append(
-                "no sample stands out: the values are huge across the batch, so look at the model and its weights"
-            )
-        elif cause.is_overflow and (largest := _huge_weight(scene)):
-            finding.evidence.append(f"no sample stands out: the weights reach {number(largest)}")
-        elif origin.divides_by_tiny_values:
-            finding.evidence.append("no sample stands out: the denominator is tiny across the batch")
-        else:
-            _blame_samples(finding, rerun, origin, fails)
-        if (batch := scene.step.batch) and batch.size == 0:
-            finding.evidence.append("the model's input has no rows")
-            finding.fix = FOR_AN_EMPTY_BATCH
-        if cause.depends_on_a_size and not (origin.fields or scene.step.batches):
-            # A replay swaps values in, but the script's own variables give that tensor its size.
-            finding.can_be_replayed = False
-        if cause.is_overflow and not finding.blame:
-            note_an_earlier_outlier(finding, scene)
-        if finding.blame.is_bad and cause.is_overflow:
-            # `nan_to_num` turns Inf into the largest number.
-            finding.fix = None
-            note_the_nonfinite(finding, scene)
-        finding.fix = finding.fix or cause.fix
-        if finding.blame.is_bad and scene.step.batches and not (harmless or origin.backward):
-            finding.fix += "\nlook at the sample first: if it is damaged, repair or drop it instead"
-        if place.op in ("div", "cross_entropy", "mean") and not origin.backward:
-            finding.fix = _fix_for_masked_labels(finding, origin) or finding.fix
     if origin.kind in ("op", "outside") and not origin.backward and _precedes_the_batch(scene, place.site):
         finding.can_be_replayed = False
     finding.innermost = place.innermost
     if symptom.text:
         finding.evidence.append(f"as a result, {symptom.text}")
-    return Diagnosis(finding, harmless)
+    return Diagnosis(finding, is_harmless)
+
+
+def _blame_the_state(finding: Finding, origin: Origin, held: str, *, is_first_step: bool) -> None:
+    finding.rule, finding.weights, finding.can_be_replayed = nonfinite_state.RULE, "as-found", origin.began_so
+    if origin.began_so:
+        when = "before training" if is_first_step else "when this model was first used"
+        finding.summary, finding.fix = f"{origin.name} holds {held}, and was not finite {when} either", _HOW_IT_IS_MADE
+        finding.evidence.append("this batch is not to blame")
+    else:
+        finding.summary = f"{origin.name} already held {held} when this step began"
+        finding.fix = f"{nonfinite_state.RULE.advice}\n{_BETWEEN_STEPS}" if origin.nan else None
+        finding.evidence.append("this batch is not to blame: the harm was done before it")
+
+
+def _blame_the_op(
+    finding: Finding, rerun: Rerun, origin: Origin, cause: Cause, fails: Callable[[Outcome], bool] | None
+) -> None:
+    scene = rerun.scene
+    finding.summary, finding.fix, finding.is_free_of_weights = cause.text, cause.fix, origin.is_free_of_weights
+    if why := _why_no_sample_stands_out(scene, origin, cause):
+        finding.evidence.append(f"no sample stands out: {why}")
+    else:
+        _blame_samples(finding, rerun, origin, fails)
+    if (batch := scene.step.batch) and batch.size == 0:
+        finding.evidence.append("the model's input has no rows")
+        finding.fix = FOR_AN_EMPTY_BATCH
+    if cause.depends_on_a_size and not (origin.fields or scene.step.batches):
+        # A replay swaps values in, but the script's own variables give that tensor its size.
+        finding.can_be_replayed = False
+    if cause.is_overflow and not finding.blame:
+        note_an_earlier_outlier(finding, scene)
+    # `nan_to_num` turns Inf into the largest number.
+    if cause.is_overflow and finding.blame.is_bad and note_the_nonfinite(finding, scene):
+        finding.fix = REPAIR_THE_SAMPLE
+    elif finding.blame.is_bad and scene.step.batches and not (cause.is_harmless or origin.backward):
+        finding.fix = f"{finding.fix}\nlook at the sample first: if it is damaged, repair or drop it instead"
+    if origin.place.op in ("div", "cross_entropy", "mean") and not origin.backward:
+        finding.fix = _fix_for_masked_labels(finding, origin) or finding.fix
+
+
+def _why_no_sample_stands_out(scene: Scene, origin: Origin, cause: Cause) -> str | None:
+    if cause.is_overflow and origin.typical > min(torch.finfo(origin.dtype).max / 16, 1e9):
+        return "the values are huge across the batch, so look at the model and its weights"
+    if cause.is_overflow and (largest := _huge_weight(scene)):
+        return f"the weights reach {number(largest)}"
+    return "the denominator is tiny across the batch" if origin.divides_by_tiny_values else None
 
 
 def _huge_weight(scene: Scene) -> float | None:
@@ -210,17 +220,6 @@ def _precedes_the_batch(scene: Scene, site: Site | None) -> bool:
     return site in {call.site for call in calls[:at]} - {call.site for call in calls[at:]}
 
 
-def _clear_those_masked_out(finding: Finding, trial: Trial) -> None:
-    """NaN may stand for a missing value that the step leaves out, so holding one does not make a sample guilty."""
-    batch, holders = finding.batch, [*finding.blame.positions]
-    blame = guilty(trial, batch, [holders]) if batch and trial.rerun.scene.step.batches else None
-    if blame and blame.is_proved and {*blame.positions} < {*holders}:
-        finding.blame, finding.trial, finding.defect = blame, trial, None
-        others = len(holders) - len(blame.positions)
-        finding.evidence.append(f"the step copes with such values in {others} of the other samples")
-        finding.fix = "repair or drop the sample, or widen the mask that leaves the others' values out: x.isfinite()"
-
-
 def _fix_for_masked_labels(finding: Finding, origin: Origin) -> str | None:
     """A safe denominator would end the NaN, and leave the model with nothing to learn from."""
     for field in origin.fields:
@@ -236,55 +235,13 @@ def _fix_for_masked_labels(finding: Finding, origin: Origin) -> str | None:
     return None
 
 
-def _blame_the_outside(finding: Finding, scene: Scene, origin: Origin) -> None:
-    given = f"{origin.place.op or 'the step'} was given {_amount(origin)}"
-    finding.rule = nonfinite_input.RULE
-    where = "in code that was not recorded" if scene.step.has_unrecorded_code else "before this step or outside torch"
-    finding.summary = f"{given} in a tensor that was made {where}"
-    # A second run finds a cache as the first has filled it.
-    finding.summary += ", or that the model has stored" if origin.place.module else ""
-    finding.fix = (
-        "look at where the tensors on this line come from: NumPy code, stored data, a hidden state or a running value"
-    )
-    if origin.tensor is not None and (name := _name_of(origin.tensor, origin.place.site, scene)):
-        finding.evidence.append(f"that tensor has the values of {name}, of shape {tuple(origin.tensor.shape)}")
-    may_be_the_batch = not origin.fields and scene.step.may_disguise_its_batch
-    # A value that the loop carries from step to step is in no snapshot.
-    finding.can_be_replayed = bool(
-        origin.fields or may_be_the_batch or not scene.step.batches or scene.step.number <= 1
-    )
-    batch = batch_behind(scene.step.batches, origin.along_axes, origin.tensor, None) if may_be_the_batch else None
-    if batch and origin.along_axes and len(origin.along_axes[0]) == batch.size:
-        ownership = ownership_of(batch)
-        positions = next(iter(ownership.suggested(origin.along_axes)), [])
-        if are_few(positions, batch):
-            finding.batch, finding.blame = (
-                batch,
-                blame_by_rows(batch, positions, origin.along_axes, origin.tensor, None),
-            )
-            finding.evidence.append(
-                "the batch is finite; the row is taken from that tensor, which has the batch's size"
-            )
-
-
-def _name_of(tensor: Tensor, site: Site | None, scene: Scene) -> str | None:
-    """Among the modules' attributes and the script's globals that the line names. A second run has only a copy."""
-    holders = [(f"{scene.models.name_of(member)}.", vars(member)) for member in scene.modules()]
-    words = re.findall(r"\w+", site.text) if site and tensor.numel() > 1 else []
-    for prefix, variables in (*holders, ("the variable ", vars(sys.modules["__main__"]))):
-        for name in words:
-            if type(value := variables.get(name)) is Tensor and same_values(value, tensor):
-                return f"{prefix}{name}"
-    return None
-
-
 def _blame_samples(finding: Finding, rerun: Rerun, origin: Origin, fails: Callable[[Outcome], bool] | None) -> None:
     scene = rerun.scene
     sources, among_batches = batches_of(origin.fields), Trial(rerun, fails) if fails else None
     batch = batch_at_fault(among_batches, sources, first_of(sources, scene.step))
     if batch is None or not batch.size:
         return
-    if not origin.fields and _follows_the_whole_batch(rerun):
+    if not origin.fields and rerun.follows_the_whole_batch:
         finding.evidence.append("this value is not computed from the batch's tensors")
         return
 
@@ -339,59 +296,9 @@ def _blame_samples(finding: Finding, rerun: Rerun, origin: Origin, fails: Callab
         finding.samples = picked_samples(scene, blame.rows)
 
 
-def _follows_the_whole_batch(rerun: Rerun) -> bool:
-    """Whether all that the step has computed from its batch is in the recorded calls."""
-    scene = rerun.scene
-    # A hook may hand a layer's output to the loss, past the recorded calls.
-    is_disguised = any(each.was_exported for each in scene.step.batches) or bool(scene.own_hooks())
-    is_disguised |= rerun.has_side_outputs
-    # Until a step has built a graph it may be an evaluation, so what follows a teacher's call may not be recorded.
-    is_disguised |= any(call.training is not None and not call.grad_enabled for call in scene.tape.all_calls())
-    return bool(rerun.fields and scene.step.batches) and not is_disguised
-
-
-def _field_behind(rerun: Rerun, origin: Origin) -> Field | None:
-    own = rerun.scene.step.all_batches()
-
-    def place(field: Field) -> tuple[int, int, int]:
-        at = own.index(field.batch) if field.batch in own else len(own)
-        return at, field.batch.serial, field.batch.names.index(field.name)
-
-    if origin.fields:
-        return next((field for field in sorted(origin.fields, key=place) if has_nonfinite(field.tensor)), None)
-    fields = unusual_bad_fields(rerun.scene)
-    if origin.tensor is not None and _follows_the_whole_batch(rerun) and rerun.scene.step.phase == "train":
-        # Another thread may have made the tensor from a field, as a prefetcher that normalises does.
-        fields = [each for each in fields if each not in rerun.fields and each.tensor.numel() == origin.tensor.numel()]
-    return next(iter(fields), None)
-
-
-def _from_the_batch(scene: Scene, symptom: Symptom, field: Field) -> Finding:
-    step, amount = scene.step, _count(field.tensor)
-    finding = Finding(nonfinite_input.RULE, f"batch field {field.name} holds {amount}", site=symptom.site)
-    finding.batch, finding.field_name, finding.defect = field.batch, field.name, Defect(field=field.name)
-    finding.blame = holders_of(field, lambda tensor: ~tensor.isfinite())
-    if not step.batches:
-        finding.samples = picked_samples(scene, finding.blame.rows)
-    finding.fix = nonfinite_input.RULE.advice
-    if "NaN" in amount:
-        finding.fix += "\nif NaN stands for a missing value, replace it before any arithmetic: x = x.nan_to_num()"
-    is_everywhere = FEWEST_OF_ALL <= len(finding.blame.positions) == field.batch.size
-    if is_everywhere and step.number <= 1 and step.phase == "train":
-        finding.blame, finding.samples = Blame(), None
-        finding.evidence.append("no single sample is to blame: every sample of the first batch holds such a value")
-        if field.tensor.dim() == 2 and (columns := (~field.tensor.isfinite()).all(0).nonzero().flatten().tolist()):
-            finding.evidence.append(f"every row has one in {listed('column', columns)}, counted from 0")
-        finding.fix = (
-            "look at how all the data is prepared: a constant column that is divided by its deviation of 0, "
-            "a mean over missing values, or an empty column"
-        )
-    return finding
-
-
 def _unlocated(scene: Scene, symptom: Symptom, outcome: Outcome) -> Finding:
     if fields := unusual_bad_fields(scene):
-        finding = _from_the_batch(scene, symptom, fields[0])
+        finding = from_the_batch(scene, fields[0], symptom.site)
         finding.evidence.append(f"as a result, {symptom.text}")
         return finding
     finding = Finding(symptom.rule, symptom.text, site=symptom.site)
@@ -410,17 +317,3 @@ def _unlocated(scene: Scene, symptom: Symptom, outcome: Outcome) -> Finding:
 
 def _bad_gradient(tensor: Tensor) -> bool:
     return tensor.is_leaf and tensor.grad is not None and has_nonfinite(tensor.grad)
-
-
-def _count(tensor: Tensor) -> str:
-    values = readable(tensor)
-    return "" if values is None else _amounts(int(values.isnan().sum()), int(values.isinf().sum()))
-
-
-def _amount(origin: Origin) -> str:
-    return _amounts(origin.nan, origin.inf)
-
-
-def _amounts(nan: int, inf: int) -> str:
-    parts = [f"{count:,} {kind}" for count, kind in ((nan, "NaN"), (inf, "infinite")) if count]
-    return f"{' and '.join(parts)} value{'' if nan + inf == 1 else 's'}"

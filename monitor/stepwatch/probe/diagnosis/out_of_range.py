@@ -104,8 +104,8 @@ def diagnose(scene: Scene, goal: Goal, violation: Violation, finding: Finding) -
     elif violation.is_range:
         is_of_the_labels = violation.for_classes or bool(batch and batch.holds_labels(finding.field_name))
         earlier = scene.usual().labels if is_of_the_labels else Span()
-        head = scene.models.named_state().get(f"{layer}.weight") if violation.for_classes else None
-        # The scores may have been reshaped since, as for multiple choice.
+        head = None if is_table else _weight_of(scene, layer)
+        # The scores may have been reshaped since, as for multiple choice, and an index may count pixels.
         layer = None if head is not None and violation.high + 1 not in head.shape else layer
         layer = layer or (violation.module if is_table else _only_layer_of_width(scene, violation))
         layer = f"layer {layer}" if layer and layer[0].isdigit() else layer
@@ -133,6 +133,11 @@ def diagnose(scene: Scene, goal: Goal, violation: Violation, finding: Finding) -
     else:
         finding.fix = "give the mask one true element for each value, as with one placeholder token for each feature"
     return finding
+
+
+def _weight_of(scene: Scene, layer: str | None) -> Tensor | None:
+    modules = (member for member in scene.modules() if scene.models.name_of(member) == layer)
+    return next((dict(member.named_parameters(recurse=False)).get("weight") for member in modules), None)
 
 
 def _has_passed_an_epoch(batch: Batch, labels_seen: int) -> bool:

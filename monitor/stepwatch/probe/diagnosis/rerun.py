@@ -144,8 +144,14 @@ class Rerun:
         return set[Field]().union(*self._fields.values(), *(fields for _, _, fields in self._attributes))
 
     @property
-    def has_side_outputs(self) -> bool:
-        return bool(self._side_outputs)
+    def follows_the_whole_batch(self) -> bool:
+        """Whether all that the step has computed from its batch is in the recorded calls."""
+        scene = self.scene
+        # A hook may hand a layer's output to the loss, past the recorded calls.
+        is_disguised = any(each.was_exported for each in scene.step.batches) or scene.own_hooks() or self._side_outputs
+        # Until a step has built a graph it may be an evaluation, so what follows a teacher's call may not be recorded.
+        has_a_gap = any(call.training is not None and not call.grad_enabled for call in scene.tape.all_calls())
+        return bool(self.fields and scene.step.batches) and not (is_disguised or has_a_gap)
 
     @property
     def inputs(self) -> list[Tensor]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from stepwatch.probe.capture.batches import Batch
 from stepwatch.probe.capture.functions import nature_of
-from stepwatch.probe.capture.tape import Call, Operand, Outside
+from stepwatch.probe.capture.tape import Call, Operand, Outside, outside_uses
 from stepwatch.probe.runtime import torch_compat
 from stepwatch.probe.step.live_step import LiveStep
 from stepwatch.rules.loop.pipeline_facts import UnpairedTargets
@@ -25,7 +25,7 @@ def unpaired_targets(step: LiveStep) -> Iterator[UnpairedTargets]:
     calls = step.tape.all_calls()
     for call in filter(_is_a_loss, step.tape.calls):
         targets = _copied_from(call.operands[1], calls)
-        inputs = _computed_from(call.operands[0], calls)
+        inputs = {each.batch for each in outside_uses(calls, call.operands[:1]) if each.batch}
         if targets and len(inputs) == 1 and {*inputs, targets} == {first, second}:
             yield UnpairedTargets(call.site)
             return
@@ -45,11 +45,3 @@ def _copied_from(operand: Operand, calls: list[Call]) -> Batch | None:
                 return None
             operand = call.operands[0]
     return operand.batch if isinstance(operand, Outside) else None
-
-
-def _computed_from(operand: Operand, calls: list[Call]) -> set[Batch]:
-    wanted = {operand}
-    for call in reversed(calls):
-        if not wanted.isdisjoint(call.results or ()):
-            wanted.update(call.operands)
-    return {each.batch for each in wanted if isinstance(each, Outside) and each.batch}

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from torch import Tensor, nn
 
 from stepwatch.probe.capture.batches import Batch, Marks
-from stepwatch.probe.capture.tape import Call, Operand, Outside
+from stepwatch.probe.capture.tape import Call, Outside, outside_uses
 from stepwatch.probe.runtime import torch_compat
 from stepwatch.probe.runtime.torch_compat import is_cpu
 from stepwatch.probe.stats.transfers import readable, subsample
@@ -19,8 +19,6 @@ from stepwatch.rules.loop.pipeline_facts import StaleTensor
 
 STEPS_OF_A_PASS = 12
 MOST_LOOKS = 400
-Uses = dict[Outside, Call]
-"""Each tensor that calls were given and did not make, with the first of them."""
 
 
 class _Old(NamedTuple):
@@ -74,7 +72,7 @@ class StaleTensors:
     def _in_training(self, step: LiveStep, batch: Batch) -> list[_Old]:
         """A step that uses nothing of its batch may be fitting a single one on purpose."""
         calls, loss = step.tape.all_calls(), step.tape.last_scalar
-        uses = _uses(calls, [call for call in calls if call.training is not None], loss[:1] if loss else ())
+        uses = outside_uses(calls, loss[:1] if loss else (), {call for call in calls if call.training is not None})
         used, old = {outside.position for outside in uses if outside.batch is batch}, self._old(uses, batch)
         # With an old and a new input, it is a fixed batch beside the loader's, such as a support set.
         return old if used and used.isdisjoint(each.field for each in old) else []
@@ -84,26 +82,14 @@ class StaleTensors:
         modules = [(call, callee) for call in step.tape.calls if isinstance(callee := call.callee(), nn.Module)]
         losses = [call for call, module in modules if isinstance(module, torch_compat.Loss)]
         models = [call for call, module in modules if next(module.parameters(), None) is not None]
-        inputs = _uses(step.tape.calls, [call for call in models if call not in losses])
+        inputs = outside_uses(step.tape.calls, (), {*models} - {*losses})
         old = self._old(inputs, batch)
         if old:
             return old if len(old) == len(inputs) else []
         return self._old({o: call for call in losses for o in call.operands[1:2] if isinstance(o, Outside)}, batch)
 
-    def _old(self, uses: Uses, batch: Batch) -> list[_Old]:
+    def _old(self, uses: dict[Outside, Call], batch: Batch) -> list[_Old]:
         """The fields of other batches, and their copies."""
         tensors = ((tensor, call) for outside, call in uses.items() if (tensor := outside.original()) is not None)
         others = ((tensor, call) for tensor, call in tensors if batch not in self._marks.of([tensor]))
         return [_Old(each, call, at) for each, call in others if (at := self._marks.field_of(each)) is not None]
-
-
-def _uses(calls: list[Call], ends: list[Call], results: Iterable[int] = ()) -> Uses:
-    """What leads to these calls and results, apart from weights."""
-    wanted: set[Operand] = {*results}
-    uses: Uses = {}
-    last = {*ends}
-    for call in reversed(calls):
-        if call in last or not wanted.isdisjoint(call.results or ()):
-            wanted.update(call.operands)
-            uses.update((each, call) for each in call.operands if isinstance(each, Outside) and not each.requires_grad)
-    return uses

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from stepwatch.probe.capture.models import Model, Models, all_optimizers, parameters_of
 from stepwatch.probe.runtime import torch_compat
+from stepwatch.probe.stats.labels import LABEL_NAME
 from stepwatch.probe.stats.transfers import Readings
 from stepwatch.rules.loop.facts import Inventory, ModelInEvalMode, Parameter
 
@@ -22,6 +23,7 @@ def inventory_of(leaves: Sequence[Tensor], loose: set[int], models: Models, read
     names = {id(tensor): name for name, tensor in models.named_state().items()}
     frozen = {key for model in models.in_use() for key in model.frozen_at_first}
     ever_held = {key for model in models.in_use() for key in model.ever_held}
+    with_labels = {id(p) for model in models.in_use() if _takes_labels(model.module()) for p in model.parameters}
     everything = [*leaves, *held.values(), *(p for model in models.in_use() for p in model.parameters)]
     described = {
         id(tensor): Parameter(
@@ -35,6 +37,7 @@ def inventory_of(leaves: Sequence[Tensor], loose: set[int], models: Models, read
             was_held=id(tensor) in ever_held,
             has_gradient=tensor.is_leaf and tensor.grad is not None,
             began_frozen=id(tensor) in frozen,
+            meets_the_labels=id(tensor) in with_labels,
             sample=functools.partial(readings.sample, tensor, SAMPLED_VALUES),
             is_held_by_an_unused_optimizer=functools.partial(_is_held_by_any_optimizer, tensor),
         )
@@ -44,6 +47,11 @@ def inventory_of(leaves: Sequence[Tensor], loose: set[int], models: Models, read
     kinds = [type(optimizer).__name__ for optimizer in optimizers]
     has_an_empty_group = any(not group["params"] for optimizer in optimizers for group in optimizer.param_groups)
     return Inventory([*described.values()], by_model, kinds, has_an_empty_group)
+
+
+def _takes_labels(module: nn.Module | None) -> bool:
+    code = None if module is None or torch_compat.children_of(module) else getattr(module.forward, "__code__", None)
+    return code is not None and any(map(LABEL_NAME.search, code.co_varnames[2 : code.co_argcount]))
 
 
 def has_unheld(leaves: Sequence[Tensor], models: Models) -> bool:

@@ -163,6 +163,8 @@ class Parameter:
     """By any that has been used so far, as in an earlier stage."""
     has_gradient: bool
     began_frozen: bool
+    meets_the_labels: bool
+    """Its model has no inner modules, and takes the labels besides its input."""
     sample: Callable[[], Values | None]
     is_held_by_an_unused_optimizer: Callable[[], bool]
 

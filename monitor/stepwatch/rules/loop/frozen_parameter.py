@@ -29,8 +29,7 @@ UPDATES_BELOW_ZERO = 10
 LEAST_RATE = 1e-14
 EARLY_EPOCHS = 3
 """A scheduler that is stepped once an epoch cannot have come to its floor in so few."""
-_OF_A_LOSS = re.compile(r"\w*(Loss|Criterion|Face|Margin|Proxy)\w*(#\d+)?\.\w+")
-"""A loss module's own parameter, such as its class centres. A network inside a loss is left out on purpose."""
+_OF_A_LOSS = re.compile(r"\w*(Loss|Criterion|Face|Margin)\w*(#\d+)?\.\w+")
 _EMPTY_GROUP = "one of its groups is empty: if that is not meant, note that parameters() can be read only once"
 _ADD_A_GROUP = """when you unfreeze layers, give them to the optimizer too:
     optimizer.add_param_group({"params": layers.parameters()})"""
@@ -213,7 +212,7 @@ def _left_out_by_mistake(inventory: Inventory) -> list[Parameter]:
     for parameters in inventory.models:
         own, updated = [*filter(_is_left_out, parameters)], sum(p.is_held for p in parameters)
         is_its_head = bool(own) and own[-1] is parameters[-1] and len(own) <= updated and not own[-1].was_held
-        is_a_loss = all(_OF_A_LOSS.fullmatch(p.name or "") for p in parameters)
+        is_a_loss = all(map(_is_of_a_loss, parameters))
         if (
             is_its_head
             or is_a_loss
@@ -225,6 +224,11 @@ def _left_out_by_mistake(inventory: Inventory) -> list[Parameter]:
             # No one unfreezes a layer only to leave it out.
             suspects += [p for p in own if p.began_frozen]
     return suspects
+
+
+def _is_of_a_loss(parameter: Parameter) -> bool:
+    """Such as its class centres. A network inside a loss is left out on purpose."""
+    return parameter.meets_the_labels or bool(_OF_A_LOSS.fullmatch(parameter.name or ""))
 
 
 def _fell_between_groups(left_out: list[Parameter], parameters: list[Parameter]) -> bool:
@@ -252,7 +256,7 @@ def _about(suspects: list[Parameter], inventory: Inventory) -> LoopWarning:
         fix = "give every parameter to the optimizer, in one of its groups; named_parameters() can be read only once"
     elif not fix and inventory.has_an_empty_group:
         fix = f"{RULE.advice}\n{_EMPTY_GROUP}"
-    if all(_OF_A_LOSS.fullmatch(p.name or "") for p in suspects):
+    if all(map(_is_of_a_loss, suspects)):
         fix = "give the optimizer the loss's parameters too: [*model.parameters(), *criterion.parameters()]"
     return LoopWarning(f"gradients reach {what}, which no optimizer updates", fix, module or None, cause="left out")
 

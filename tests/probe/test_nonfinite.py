@@ -416,13 +416,13 @@ def test_an_input_that_overflows_when_autocast_converts_it_in_an_evaluation(watc
     assert (fault.rule, fault.op, fault.samples) == ("nonfinite-forward", "cast", [40])
 
 
-@pytest.mark.parametrize("number", [float, np.float64])
-def test_a_schedule_that_gives_nan_is_caught_at_its_update(watch, number):
+@pytest.mark.parametrize(("number", "group"), [(float, 0), (np.float64, 1)])
+def test_a_schedule_that_gives_nan_is_caught_at_its_update(watch, number, group):
     def train():
         model = network()
-        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        optimizer = torch.optim.SGD([{"params": layer.parameters()} for layer in model[::2]], 0.1)
         for step, batch in enumerate(loader_of(*classification()), 1):
-            optimizer.param_groups[0]["lr"] = number(0.1 if step < 7 else torch.nan)
+            optimizer.param_groups[group]["lr"] = number(0.1 if step < 7 else torch.nan)
             fit(model, [batch], optimizer=optimizer)
 
     fault = watch(train).fault
@@ -986,3 +986,37 @@ def test_probabilities_that_have_all_rounded_to_0_or_1_are_no_mask(watch):
 def test_the_advice_for_a_variance_works_for_as_many_values_as_it_got(watch, count):
     fault = watch(lambda: fit(network(), loader_of(*classification()), lambda out, y: out[0, :count].var())).fault
     assert ("correction=0" in fault.fix) is bool(torch.ones(count).var(correction=0).isfinite())
+
+
+def test_a_teacher_that_runs_under_inference_mode(watch):
+    class Teacher(nn.Linear):
+        @torch.inference_mode()
+        def forward(self, x):
+            return super().forward(x.view(-1, 2, 3).transpose(1, 2).reshape(-1, 6).half().float()).softmax(1)
+
+    features, teacher = torch.rand(96, 6), Teacher(6, 4)
+    features[40, 0] = 1e6
+    loader = loader_of(features, features)
+    fault = watch(lambda: fit(network(), loader, lambda output, x: F.cross_entropy(output, teacher(x).clone()))).fault
+    assert (fault.op, fault.samples) == ("cast", [40])
+
+
+def test_an_infinite_gradient_that_detect_anomaly_finds_first(watch):
+    def train():
+        features = torch.rand(96, 6).index_fill(0, torch.tensor(40), 0)
+        with torch.autograd.set_detect_anomaly(True):
+            fit(nn.Linear(6, 4, bias=False), loader_of(features, features), lambda out, _: out.square().sqrt().mean())
+
+    fault = watch(train, raises=RuntimeError).fault
+    assert (fault.rule, fault.op, fault.samples) == ("nonfinite-gradient", "sqrt", [40])
+
+
+def test_a_nan_that_an_evaluation_makes_before_it_calls_the_model_is_not_said_to_be_old(watch):
+    def train():
+        model, features = fit(network(), loader_of(*classification())), torch.rand(16, 6)
+        features[9] = 0
+        with torch.no_grad():
+            for (x,) in loader_of(features):
+                model.eval()(x / x.amax(1, keepdim=True))
+
+    assert "made in code that was not recorded" in watch(train).fault.summary

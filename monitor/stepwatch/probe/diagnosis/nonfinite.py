@@ -89,7 +89,7 @@ def diagnose_error(scene: Scene, goal: Goal, site: Site | None) -> Finding | Non
     rerun, tracer = Rerun(scene, goal), Tracer(scene)
     outcome = rerun.run(tracer)
     origin = _origin(tracer, outcome) if isinstance(outcome.error, Rejected) else tracer.latest_nan
-    symptom = Symptom(nonfinite_forward.RULE, "", site)
+    symptom = Symptom((nonfinite_gradient if origin and origin.backward else nonfinite_forward).RULE, "", site)
     if origin is None:
         return next((from_the_batch(scene, field, symptom.site) for field in unusual_bad_fields(scene)), None)
     return _explain(rerun, origin, symptom, (lambda again: again.error is not None) if outcome.error else None).finding

@@ -81,13 +81,16 @@ def clear_those_masked_out(finding: Finding, trial: Trial) -> None:
 def blame_the_outside(finding: Finding, scene: Scene, origin: Origin) -> None:
     given = f"{origin.place.op or 'the step'} was given {amount_text(origin.nan, origin.inf)}"
     finding.rule = nonfinite_input.RULE
-    where = "in code that was not recorded" if scene.step.has_unrecorded_code else "before this step or outside torch"
+    has_a_gap = scene.step.has_unrecorded_code or scene.step.phase == "eval"
+    where = "in code that was not recorded" if has_a_gap else "before this step or outside torch"
     finding.summary = f"{given} in a tensor that was made {where}"
     # A second run finds a cache as the first has filled it.
     finding.summary += ", or that the model has stored" if origin.place.module else ""
     finding.fix = (
         "look at where the tensors on this line come from: NumPy code, stored data, a hidden state or a running value"
     )
+    if scene.step.phase == "eval":
+        finding.fix += "\nlook too at what the evaluation does to its batch before this call, such as a normalisation"
     if origin.tensor is not None and (name := _name_of(origin.tensor, origin.place.site, scene)):
         finding.evidence.append(f"that tensor has the values of {name}, of shape {tuple(origin.tensor.shape)}")
     may_be_the_batch = not origin.fields and scene.step.may_disguise_its_batch

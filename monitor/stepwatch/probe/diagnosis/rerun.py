@@ -277,10 +277,8 @@ class _Values:
     def prepare(self, operands: Sequence[Operand]) -> None:
         for operand in operands:
             if isinstance(operand, Outside) and operand not in self.made and (tensor := operand.get()) is not None:
-                # On a tensor from `inference_mode`, ops such as `to` do not split into the ones that are traced.
-                is_copied = operand.is_as_first_seen or tensor.is_inference()
                 # `.data` shares the memory, but not the gradient, the hooks or the version counter.
-                self.made[operand] = self._mode.adopt(tensor.clone()) if is_copied else tensor.data
+                self.made[operand] = self._mode.adopt(tensor.clone()) if operand.is_as_first_seen else tensor.data
                 self.note_result(operand, self.made[operand])
                 if operand.requires_grad:
                     self.made[operand].requires_grad_()

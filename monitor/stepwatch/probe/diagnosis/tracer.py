@@ -23,6 +23,7 @@ _FAMILIAR_NAMES = {
     "addmm": "linear",
     "mm": "matmul",
     "bmm": "matmul",
+    "to": "cast",
     "to_copy": "cast",
     "nll_loss_forward": "cross_entropy",
     "nll_loss2d_forward": "cross_entropy",
@@ -31,6 +32,7 @@ _FAMILIAR_NAMES = {
     "rsub": "sub",
 }
 _UNINITIALISED = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "resize"}
+_VIEWS_OR_COPIES = {"cast", "reshape", "reshape_as", "flatten", "ravel", "contiguous"}
 _FILLS = {
     "full",
     "full_like",
@@ -167,7 +169,9 @@ class Tracer(Observed):
             if name.startswith(("empty", "new_empty", "lift_fresh")):
                 # Its memory may have been another tensor's.
                 self._traces.pop(_trace_key(result), None)
-            return result
+            # Under `inference_mode`, an op such as `to` or `reshape` arrives whole, and may have made a copy.
+            if not (name in _VIEWS_OR_COPIES and _trace_key(result) != _trace_key(args[0])):
+                return result
         given = [*args, *kwargs.values()]
         self.innermost = innermost.here(stop=Rerun.run.__code__) or innermost.at(self.call.site if self.call else None)
         takes_only_a_shape = name.endswith("_like") or name.startswith("new_")

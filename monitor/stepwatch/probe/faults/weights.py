@@ -39,7 +39,8 @@ class _Scan:
     """The parameter, the name of a piece of its optimizer state or None, and the tensor that was measured."""
     norms: Norms
     gradients: Norms
-    """Taken at once: on an accelerator the scan is read when the next step has replaced them."""
+    rates: list[object]
+    """Both are taken at once: on an accelerator the scan is read when the next step has replaced them."""
     ticket: int
 
 
@@ -69,7 +70,7 @@ class WeightScanner:
         is_called_for = seen is None or seen[0]() is not optimizer or layers is not None
         for group in optimizer.param_groups:
             is_called_for |= bool(group["params"]) and group["params"][0].dtype is torch.float16
-        is_called_for |= isinstance(step.learning_rate, float) and not math.isfinite(step.learning_rate)
+            is_called_for |= isinstance(rate := group.get("lr"), float) and not math.isfinite(rate)
         norms = step.gradients
         if not is_called_for and (norms is None or (norms.known_total or norms.total()) < EXTREME_GRADIENT_NORM):
             return False
@@ -110,7 +111,8 @@ class WeightScanner:
         readings = self._context.readings
         norms = readings.norms([tensor for _, _, tensor in entries])
         gradients = readings.norms([p.grad for p in parameters if p.is_leaf and p.grad is not None])
-        self.pending.append(_Scan(step, site, optimizer, entries, norms, gradients, readings.ticket))
+        rates = [group.get("lr") for group in optimizer.param_groups] if optimizer else []
+        self.pending.append(_Scan(step, site, optimizer, entries, norms, gradients, rates, readings.ticket))
 
     def _judge(self, scan: _Scan, bad: list[tuple[Tensor, str | None, Tensor]]) -> None:
         context = self._context
@@ -168,9 +170,9 @@ def _explain_update(finding: Finding, scan: _Scan, parameter: Tensor) -> None:
         finding.fix = "where your own code moves the weights, as SAM does, first test loss.isfinite()"
         return
     finding.evidence.append("the loss and the gradients were finite, so the update did it")
-    rate, epsilon = scan.step.learning_rate, scan.optimizer.param_groups[0].get("eps") if scan.optimizer else None
-    if isinstance(rate, float) and not math.isfinite(rate):
-        finding.evidence.append(f"no sample is to blame: the learning rate is {number(rate)}")
+    epsilon = scan.optimizer.param_groups[0].get("eps") if scan.optimizer else None
+    if rates := [rate for rate in scan.rates if isinstance(rate, float) and not math.isfinite(rate)]:
+        finding.evidence.append(f"no sample is to blame: the learning rate is {number(rates[0])}")
         finding.fix = "check the schedule, above all past its last step"
     elif _squares_overflow(scan, parameter):
         finding.evidence.append("the gradients were so large that their squares overflow")

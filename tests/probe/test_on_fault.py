@@ -313,3 +313,38 @@ def test_training_that_goes_on_in_eval_mode_and_sums_its_losses_is_still_skipped
 
     fault = watch(train, on_fault="skip").fault
     assert (fault.phase, fault.epoch, fault.samples) == ("train", 2, [10])
+
+
+def twice_for_each_batch(model, optimizer, x, y, step):
+    """As adversarial training does."""
+    for _ in range(2):
+        F.cross_entropy(model(x), y).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def once_more_for_the_log(model, optimizer, x, y, step):
+    fit(model, [(x, y)], optimizer=optimizer)
+    with torch.no_grad():
+        model(x)
+
+
+def accumulating(model, optimizer, x, y, step):
+    F.cross_entropy(model(x), y).backward()
+    if step % 4 == 3:
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+@pytest.mark.parametrize("train_on", [twice_for_each_batch, once_more_for_the_log, accumulating])
+def test_buffers_that_bad_data_reaches_again_after_the_decision_to_skip(watch, train_on):
+    model, (features, labels) = nn.Sequential(nn.BatchNorm1d(6), network()), classification()
+    features[[33, 45]] = torch.nan
+
+    def train():
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for step, (x, y) in enumerate(loader_of(features, labels)):
+            train_on(model, optimizer, x, y, step)
+
+    assert watch(train, on_fault="skip").fault.samples == [33]
+    assert is_finite(model)

@@ -184,7 +184,7 @@ class Steps:
         if self._readings.postponed:
             self._readings.do_postponed()
         if step.was_undone:
-            step.mend_attributes(is_over=True)
+            step.finish_undoing()
         now, batches = time.perf_counter(), step.batches
         seconds = now - step.started
         if (seen_at := self._models.newcomer_at) is not None and step.backwards and self._models.tick > seen_at:

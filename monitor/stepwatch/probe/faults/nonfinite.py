@@ -139,6 +139,9 @@ class NonfiniteDetector:
             if check.gradients and not found.bad_gradients:
                 known.end_cause()
             return
+        if self._policy.is_dropping:
+            check.step.restore_buffers()
+            return
         if known.cause or self._policy.is_acting:
             found.note_ruined(known)
             return

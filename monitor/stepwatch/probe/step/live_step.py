@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,7 +26,7 @@ from stepwatch.probe.stats.baseline import Outline
 from stepwatch.probe.stats.labels import LabelSample
 from stepwatch.probe.stats.step_buffer import Row
 from stepwatch.probe.stats.tensors import Measure, OfCopy, measure
-from stepwatch.probe.stats.transfers import Norms, Reading, Readings
+from stepwatch.probe.stats.transfers import Norms, Reading, Readings, has_nonfinite
 from stepwatch.schema.records import OPTIMIZERS_LOSS, Memory, Step
 
 MOST_MEASURED_FIELDS = 32
@@ -143,12 +143,6 @@ class LiveStep(Progress[Batch], eq=False, kw_only=True):
         self.attributes_before = self.attributes_before or {}
         model.carried.save(callee, self.attributes_before, may_skip=may_skip)
 
-    def mend_attributes(self, *, is_over: bool) -> None:
-        """Until the step is over, the script may still need the graph that one of them has."""
-        self.was_undone = True
-        for attribute in self.saved_attributes():
-            attribute.mend(even_with_a_graph=is_over)
-
     def saved_attributes(self) -> list[SavedAttribute]:
         return [*(self.attributes_before or {}).values()]
 
@@ -160,12 +154,27 @@ class LiveStep(Progress[Batch], eq=False, kw_only=True):
         return copy.tensors() if copy else {}
 
     def restore_buffers(self) -> None:
+        """The script may still need the graph that one of the attributes has."""
+        self.was_undone = True
+        for buffer, before in self._buffers_with_their_copies():
+            buffer.data.copy_(before)
+        for attribute in self.saved_attributes():
+            attribute.mend(even_with_a_graph=False)
+
+    def finish_undoing(self) -> None:
+        """At its end. The script may have run its batch through the model again, or have loaded a checkpoint."""
+        for buffer, before in self._buffers_with_their_copies():
+            if has_nonfinite(buffer):
+                buffer.data.copy_(before)
+        for attribute in self.saved_attributes():
+            attribute.mend(even_with_a_graph=True)
+
+    def _buffers_with_their_copies(self) -> Iterator[tuple[Tensor, Tensor]]:
         for model in self.models_with_buffers():
             buffers = model.buffers()
             for path, before in self.saved_buffers(model).items():
                 if path in buffers and buffers[path].shape == before.shape:
-                    buffers[path].data.copy_(before)
-        self.mend_attributes(is_over=False)
+                    yield buffers[path], before
 
     def note_model(self, to_pin: object, output: Measure | None, output_call: Call | None) -> None:
         if to_pin is not None:

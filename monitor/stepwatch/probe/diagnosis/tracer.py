@@ -47,8 +47,8 @@ _FILLS = {
 _KEEP_A_TABLE = {"ctc_loss", "attention"}
 """What they return for their backward pass is padded with infinities, or with whatever the memory held."""
 _TURN_INF_INTO_ZERO = {"div", "reciprocal", "rsqrt", "pow"}
-_HARMLESS = {"isnan", "isinf", "eq", "ne", "cast"}
-"""A value that is only tested, or moved to its device or dtype, is blamed on the op that then uses it."""
+_HARMLESS = {"isnan", "isinf", "eq", "ne", "cast", "clone"}
+"""A value that is only tested, copied, or moved to its device or dtype, is blamed on the op that then uses it."""
 _DRAWS = {"bernoulli", "normal", "log_normal", "uniform", "random", "exponential", "cauchy", "geometric"}
 _OVERWRITE = {"copy", "fill", "zero", *_DRAWS}
 """In place, these do not read what was there, which may be uninitialised."""

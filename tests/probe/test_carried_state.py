@@ -199,3 +199,24 @@ def test_the_batch_that_may_have_spoilt_a_running_mean_is_only_a_guess(watch, mi
 
     fault = watch(train).fault
     assert (fault.step, fault.samples, fault.suspects[:1]) == (GUILTY // 8 + 2, [], suspects)
+
+
+@pytest.mark.parametrize(("spoil", "samples"), [("rows[37, 0] = torch.nan", [37]), ("factors[9] = torch.nan", [])])
+def test_a_check_blames_no_later_sample_for_a_running_mean_that_is_spoilt(workspace, spoil, samples):
+    script = workspace.write(
+        "train.py",
+        f"""
+        import torch
+
+        rows, factors, model, mean = torch.ones(64, 2), torch.ones(999), torch.nn.Linear(2, 1), torch.zeros(2)
+        {spoil}
+        optimizer = torch.optim.SGD(model.parameters())
+        for step, x in enumerate(torch.utils.data.DataLoader(rows, 4)):
+            optimizer.zero_grad()
+            model(x.nan_to_num() - mean).sum().backward()
+            optimizer.step()
+            mean = x.mean(0) * factors[step] + 0.1 * mean
+        """,
+    )
+    result = json.loads(workspace.stepwatch("check", "--json", "--yes", script).stdout)
+    assert ([each["sample"] for each in result["defects"]], bool(result["faults"])) == (samples, not samples)

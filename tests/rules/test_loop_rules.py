@@ -844,13 +844,14 @@ class ByHand(nn.Module):
     ("loss_of", "is_a_slip"),
     [
         (lambda o, t: (o - t).abs().mean(), True),
+        (lambda o, t: (o * 10 + 50 - t).abs().mean(), True),
         (ByHand(lambda o, t: ((t - o) ** 2).mean().sqrt()), True),
         (ByHand(F.mse_loss), True),
         (ByHand(lambda o, t: (o.squeeze(1) - t).abs().mean()), False),
         (ByHand(lambda o, t: (o.squeeze(1)[:, None] - t).abs().mean()), False),
         (ByHand(lambda o, t: (o - t).square().neg().flatten(1).logsumexp(1).mean()), False),
     ],
-    ids=["loose", "in a module", "mse_loss in a module", "squeezed", "pairwise", "contrastive"],
+    ids=["loose", "rescaled", "in a module", "mse_loss in a module", "squeezed", "pairwise", "contrastive"],
 )
 def test_an_output_with_one_axis_more_than_its_target(watch, loss_of, is_a_slip, rest):
     model = nn.Conv2d(6, 1, 1) if rest else nn.Linear(6, 1)

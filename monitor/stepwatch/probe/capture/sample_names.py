@@ -44,7 +44,11 @@ def name_of(dataset: Any, index: int, *, of_labels: bool) -> str | None:
     if tables.is_table(dataset):
         dataset = tables.widest(dataset)
     texts = [*_texts_of(dataset, index, _DEEPEST_WRAPPING)]
-    name = _file_or_id(texts, of_labels=of_labels) or _peculiar(texts, dataset, index)
+    name, ids = _file(texts, of_labels=of_labels), _ids(texts)
+    if not name and len(ids) > 1:
+        # Of a patient's id and a slide's, only one tells the samples apart.
+        name = _peculiar(ids, dataset, index)
+    name = name or _first(ids) or _peculiar(texts, dataset, index)
     if tables.is_table(dataset) and (row := tables.source_row(dataset, index)) != index:
         return f"{name} (source row {row})" if name else f"source row {row}"
     return name
@@ -116,11 +120,22 @@ def _mentions_of_labels(path: str) -> int:
 
 
 def _file_or_id(texts: list[Text], *, of_labels: bool) -> str | None:
+    return _file(texts, of_labels=of_labels) or _first(_ids(texts))
+
+
+def _file(texts: list[Text], *, of_labels: bool) -> str | None:
     files = [(key, str(text)) for key, text in texts if is_file(text)]
     files.sort(key=lambda found: _mentions_of_labels(" ".join(found)), reverse=of_labels)
+    return _first(files)
+
+
+def _ids(texts: list[Text]) -> list[Text]:
     # A graph's "_key" is the type of its nodes.
-    ids = (text for key, text in texts if isinstance(text, str) and _ID.search(key) and key != "_key")
-    return next((text for _, text in files), None) or next(ids, None)
+    return [(key, text) for key, text in texts if isinstance(text, str) and _ID.search(key) and key != "_key"]
+
+
+def _first(texts: list[Text]) -> str | None:
+    return str(texts[0][1]) if texts else None
 
 
 def _peculiar(texts: list[Text], dataset: Any, index: int) -> str | None:

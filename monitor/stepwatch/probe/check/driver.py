@@ -6,6 +6,7 @@ import os
 import sys
 import time
 import traceback
+from collections import deque
 from pathlib import Path
 from types import TracebackType
 from typing import NoReturn
@@ -28,6 +29,7 @@ from stepwatch.probe.core.shared import Shared
 from stepwatch.probe.diagnosis.streamed import name_records_in_workers
 from stepwatch.probe.hooks.threads import Threads
 from stepwatch.probe.output.incidents import Report
+from stepwatch.probe.output.reporter import EARLIER_BATCHES
 from stepwatch.probe.replay.single_rank import run_as_the_only_rank
 from stepwatch.probe.replay.stand_in import StandInReporter, leave
 from stepwatch.probe.runtime import sites, torch_compat
@@ -86,6 +88,7 @@ class DataCheck(StandInReporter):
         self._bar, self._patience = Bar(), Patience()
         self._is_ending = self._has_met_a_fault = False
         self._pid, self._save_due_at = os.getpid(), 0.0
+        self._recent: deque[Batch] = deque(maxlen=EARLIER_BATCHES)
 
     def declare(self, valid: object = None, capture: str | None = None, **others: object) -> None:
         """What the script gives to `watch()` or to a callback. Only these two matter to a check."""
@@ -99,6 +102,8 @@ class DataCheck(StandInReporter):
             probe.gate.nonfinite.confirm_suspect()
         if (failure := probe.exceptions.failure) and failure.step is step:
             return
+        if batch and batch.source and batch not in self._recent:
+            self._recent.append(batch)
         self._patience.note_step(is_news=self._verdicts.step_ended(step))
         if self._is_ending:
             return
@@ -122,6 +127,9 @@ class DataCheck(StandInReporter):
             self._conclude(may_start_again=False)
         if not self._ledger.datasets and self._ledger.result.batches == self._most_batches:
             self._conclude(may_start_again=False)
+
+    def recent_batches(self, thread: int) -> list[Batch]:
+        return [*self._recent]
 
     def fault(self, report: Report) -> Incident:
         incident, rule = self._wording.incident(report), report.finding.rule

@@ -72,7 +72,10 @@ class Verdicts:
             # The error has left the script's `no_grad` block by now.
             phase = "eval"
         self._failed.extend(batch.serial for batch, _ in feedings)
-        if self._follows_bad_data and finding.rule is nonfinite_input.RULE and not (finding.blame or finding.defect):
+        is_carried = _is_of_a_carried_value(finding, step)
+        if is_carried and not self._follows_bad_data:
+            self._follows_bad_data = self._convict_an_earlier_batch(finding, why)
+        if is_carried and self._follows_bad_data:
             self._note_spoilt_variables(has_a_plan=any(each.plan for _, each in feedings))
             return
         self._follows_bad_data = bool(finding.blame) and finding.rule in (nonfinite_forward.RULE, nonfinite_input.RULE)
@@ -89,6 +92,8 @@ class Verdicts:
                 feeding.coverage.note_batch(phase)
                 samples = batch.indices() or []
                 may_search = len(feedings) == 1 and not (finding.blame.is_sound or _lies_in_the_model(finding))
+                # Any batch that comes next would fail too.
+                may_search &= finding.can_be_replayed or not is_carried
                 if not (is_explained or feeding.plan.is_a_test(samples)):
                     self._note_unexplained(why, finding.rule is crash.RULE and _may_be_our_doing(step, batch, feeding))
                 self._suspect(feeding.plan, samples, why, phase, is_explained=is_explained, may_search=may_search)
@@ -100,6 +105,20 @@ class Verdicts:
                     self._ledger.add_fault(why)
         self.news += self.was_cut_short
         self.unexplained_in_a_row = 0 if is_explained else self.unexplained_in_a_row + 1
+
+    def _convict_an_earlier_batch(self, finding: Finding, why: Remark) -> bool:
+        """Its samples hold NaN, which the steps around it do not. The next start of the script goes without them."""
+        batch, blame = finding.batch, finding.blame._replace(is_proved=True)
+        if not (batch and blame and (feeding := self._feeder.feeding_of(batch))):
+            return False
+        summary = f"batch field {finding.field_name} holds NaN or Inf, and a step soon after it was given such a value"
+        why = replace(why, summary=summary, fix=nonfinite_input.RULE.advice)
+        found = self._wording.of_blame(why, feeding.coverage, batch, blame, "train")
+        for defect in found:
+            self._ledger.add_defect(defect)
+        self.news += len(found)
+        self.was_cut_short |= bool(found)
+        return bool(found)
 
     def _note_spoilt_variables(self, *, has_a_plan: bool) -> None:
         """It is no fault of its own. With a plan, the next start of the script is given these samples again."""
@@ -168,6 +187,13 @@ class Verdicts:
             for sample in coverage.suspect(suspects, group.fault if group else why, group):
                 self._ledger.add_defect(self._wording.of_sample(why, coverage, plan.loading.dataset, sample, phase))
                 self._ledger.explain_fault(group.fault if group else why)
+
+
+def _is_of_a_carried_value(finding: Finding, step: LiveStep) -> bool:
+    is_of_its_own_batch = finding.defect or (
+        finding.blame and (finding.batch in step.batches or finding.blame.is_proved)
+    )
+    return finding.rule is nonfinite_input.RULE and not is_of_its_own_batch
 
 
 def _lies_in_the_model(finding: Finding) -> bool:

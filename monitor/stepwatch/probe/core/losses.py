@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from stepwatch.probe.capture.batches import Marks
+from stepwatch.probe.capture.tape import Operand, Tape
 from stepwatch.probe.core.evaluation_losses import MEAN, EvaluationLosses
 from stepwatch.probe.core.steps import Steps
 from stepwatch.probe.runtime import sites
@@ -21,6 +22,7 @@ from stepwatch.probe.step.live_step import LiveStep
 from stepwatch.rules.loop.facts import LossShapes
 
 _SEARCHED_RESULTS = 4
+_RESCALING = {"mul", "add", "div", "sub"}
 
 
 class Losses:
@@ -74,12 +76,19 @@ class Losses:
     def saw_difference(self, tensors: Sequence[Tensor]) -> None:
         """A model's column less a vector of the batch. A pairwise loss would add the dimension itself."""
         step, tape, (vector, column) = self._tracker.current, self._steps.tape, sorted(tensors, key=Tensor.dim)
-        if step and 0 < vector.dim() == column.dim() - 1 and not vector.requires_grad and torch.is_grad_enabled():
-            number = tape.number_of(column) if self._marks.of([vector]) else None
-            calls = () if number is None else reversed(tape.calls)
-            maker = next((call for call in calls if number in (call.results or ())), None)
-            if maker and maker.training is not None:
-                _note_shapes(step, "a subtraction", column, vector)
+        has_one_more = 0 < vector.dim() == column.dim() - 1 and not vector.requires_grad and torch.is_grad_enabled()
+        if step and has_one_more and self._marks.of([vector]) and _is_a_models_output(tape.number_of(column), tape):
+            _note_shapes(step, "a subtraction", column, vector)
+
+
+def _is_a_models_output(result: Operand | None, tape: Tape) -> bool:
+    """It may have been scaled back to the targets' units."""
+    for call in () if result is None else reversed(tape.calls):
+        if result in (call.results or ()):
+            if call.training is not None or call.name not in _RESCALING or len(call.operands) != 1:
+                return call.training is not None
+            result = call.operands[0]
+    return False
 
 
 def _note_shapes(step: LiveStep, what: str, output: Tensor, target: Tensor) -> None:

@@ -58,6 +58,7 @@ class StandInReporter(ABC):
         """There is only one rank."""
 
     def recent_batches(self, thread: int) -> list[Batch]:
+        """A replay has only its own."""
         return []
 
     def fault_of_another_rank(self) -> Incident | None:

@@ -201,8 +201,10 @@ def test_the_batch_that_may_have_spoilt_a_running_mean_is_only_a_guess(watch, mi
     assert (fault.step, fault.samples, fault.suspects[:1]) == (GUILTY // 8 + 2, [], suspects)
 
 
-@pytest.mark.parametrize(("spoil", "samples"), [("rows[37, 0] = torch.nan", [37]), ("factors[9] = torch.nan", [])])
-def test_a_check_blames_no_later_sample_for_a_running_mean_that_is_spoilt(workspace, spoil, samples):
+@pytest.mark.parametrize(
+    ("spoil", "has_a_guess"), [("rows[37, 0] = torch.nan", True), ("factors[9] = torch.nan", False)]
+)
+def test_a_check_blames_no_sample_for_a_running_mean_that_is_spoilt(workspace, spoil, has_a_guess):
     script = workspace.write(
         "train.py",
         f"""
@@ -219,4 +221,5 @@ def test_a_check_blames_no_later_sample_for_a_running_mean_that_is_spoilt(worksp
         """,
     )
     result = json.loads(workspace.stepwatch("check", "--json", "--yes", script).stdout)
-    assert ([each["sample"] for each in result["defects"]], bool(result["faults"])) == (samples, not samples)
+    assert (result["defects"], len(result["faults"])) == ([], 1)
+    assert any("cause: sample 37," in note for note in result["notes"]) is has_a_guess

@@ -4,6 +4,7 @@ import os
 import queue
 import random
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -1020,3 +1021,13 @@ def test_a_nan_that_an_evaluation_makes_before_it_calls_the_model_is_not_said_to
                 model.eval()(x / x.amax(1, keepdim=True))
 
     assert "made in code that was not recorded" in watch(train).fault.summary
+
+
+def test_samples_of_neighbouring_batches_that_another_thread_has_cropped(watch):
+    def train():
+        features, labels = torch.rand(96, 8), torch.zeros(96, dtype=torch.long)
+        features[[33, 41, 49, 57], 0] = torch.nan
+        with ThreadPoolExecutor(1) as pool:
+            fit(network(), ((pool.submit(x.narrow_copy, 1, 0, 6).result(), y) for x, y in loader_of(features, labels)))
+
+    assert watch(train, on_fault="skip").fault.skipped_samples == [33, 41, 49, 57]

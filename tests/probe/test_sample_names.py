@@ -36,8 +36,18 @@ def without_names(rows):
         (lambda n: {"source": ("VOC2007", f"{n:06}")}, ["000005"]),
         (lambda n: {"picture": f"img/{n}.png", "truth": f"gt/{n}.png"}, ["gt/5.png"]),
         (lambda n: {"case_id": f"p{n // 2}", "slide_id": f"s{n}"}, ["s5"]),
+        (lambda n: {"id": "x" * n, "author_id": f"u{n}"}, ["xxxxx"]),
     ],
-    ids=["any key", "nested", "a number", "shared with others", "beside a shared one", "the ground truth", "two ids"],
+    ids=[
+        "any key",
+        "nested",
+        "a number",
+        "shared with others",
+        "beside a shared one",
+        "the ground truth",
+        "two ids",
+        "its own first",
+    ],
 )
 def test_a_name_is_what_no_other_sample_has(watch, extra, names):
     loader = DataLoader(records(extra), 8, collate_fn=without_names)

@@ -83,6 +83,25 @@ def with_one_backward_an_epoch(combine=lambda total, loss: loss):
         optimizer.step()
 
 
+def with_a_state_that_keeps_its_graph():
+    class Recurrent(nn.GRUCell):
+        hidden = None
+
+        def forward(self, x):
+            self.hidden = super().forward(x, self.hidden)
+            return 2 * self.hidden
+
+    model = Recurrent(6, 4)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for step, (x, y) in enumerate(itertools.chain(data(), data()), 1):
+        loss = F.cross_entropy(model(x), y)
+        if step % 4 == 0:
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            model.hidden = None
+
+
 def with_inner_steps_by_hand():
     """As in first-order meta-learning."""
     model = network()
@@ -557,6 +576,9 @@ SILENT = {
 }
 DELIBERATE = {
     "the sum of an epoch's losses": lambda: with_one_backward_an_epoch(lambda total, loss: total + loss),
+    "a state that keeps its graph": with_a_state_that_keeps_its_graph,
+    "pieces of sequences with gaps": lambda: over_sequences(nn.GRU(6, 6), shuffle=False, sampler=range(0, 32, 2)),
+    "attention across the batch": lambda: over_sequences(nn.TransformerEncoderLayer(6, 2, 8), length=1),
     "inner steps by hand": with_inner_steps_by_hand,
     "the batch first": lambda: over_sequences(nn.GRU(6, 6, batch_first=True)),
     "the sequence first": lambda: over_sequences(nn.GRU(6, 6), arrange=lambda x: x.transpose(0, 1)),

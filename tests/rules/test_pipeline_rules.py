@@ -427,6 +427,11 @@ def from_two_loaders(shuffle, loss_of=lambda model, x, y: F.mse_loss(model(x), y
         optimizer.step()
 
 
+class MeanDiscrepancy(nn.MSELoss):
+    def forward(self, generated, real):
+        return super().forward(generated.mean(0), real.mean(0))
+
+
 class TwoParts(nn.Module):
     def __init__(self, join):
         super().__init__()
@@ -645,6 +650,7 @@ DELIBERATE = {
     "a loss between two distributions": lambda: from_two_loaders(
         True, lambda f, x, y: F.mse_loss(f(x).sort(0)[0], y.sort(0)[0])
     ),
+    "such a loss as a module": lambda: from_two_loaders(True, lambda f, x, y: MeanDiscrepancy()(f(x), y)),
     "a cycle over two domains": lambda: from_two_loaders(
         True, lambda f, x, y: F.l1_loss(f(f(x)), x) + F.l1_loss(f(f(y)), y)
     ),

@@ -88,6 +88,7 @@ class Batch:
 
     was_exported = False
     """The script has turned one of its tensors into an array or a list."""
+    had_a_fault = False
     _was_modified = False
     _rebuilt: dict[int, Tensor] | None = None
 
@@ -296,6 +297,9 @@ class Batch:
 
     def note_export(self) -> None:
         self.was_exported = True
+
+    def note_fault(self) -> None:
+        self.had_a_fault = True
 
     def hold_dataset(self) -> None:
         """For a step that has gone wrong: the script may drop its dataset before we look a sample up."""

@@ -7,7 +7,7 @@ import itertools
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -47,8 +47,8 @@ def name_of(dataset: Any, index: int, *, of_labels: bool) -> str | None:
     name, ids = _file(texts, of_labels=of_labels), _ids(texts)
     if not name and len(ids) > 1:
         # Of a patient's id and a slide's, only one tells the samples apart.
-        name = _peculiar(ids, dataset, index)
-    name = name or _first(ids) or _peculiar(texts, dataset, index)
+        name = _peculiar(ids, dataset, index, lambda key, text: True)
+    name = name or _first(ids) or _peculiar(texts, dataset, index, _is_like_an_id)
     if tables.is_table(dataset) and (row := tables.source_row(dataset, index)) != index:
         return f"{name} (source row {row})" if name else f"source row {row}"
     return name
@@ -138,13 +138,13 @@ def _first(texts: list[Text]) -> str | None:
     return str(texts[0][1]) if texts else None
 
 
-def _peculiar(texts: list[Text], dataset: Any, index: int) -> str | None:
-    """Under any other key, a name is a short text or a number that no two of the samples compared have in common."""
-    candidates = [
-        (key, number, text)
-        for (key, number), text in _numbered(texts).items()
-        if not isinstance(text, str) or _LIKE_AN_ID.fullmatch(text) or (key == "name" and len(text) < 80)
-    ]
+def _is_like_an_id(key: str, text: object) -> bool:
+    return not isinstance(text, str) or bool(_LIKE_AN_ID.fullmatch(text)) or (key == "name" and len(text) < 80)
+
+
+def _peculiar(texts: list[Text], dataset: Any, index: int, may_be_a_name: Callable[[str, Any], bool]) -> str | None:
+    """A text or a number that no two of the samples compared have in common."""
+    candidates = [(key, number, text) for (key, number), text in _numbered(texts).items() if may_be_a_name(key, text)]
     if not candidates or not (count := datasets.length(dataset)):
         return None
     indices = {index, max(index - 1, 0), min(index + 1, count - 1), *range(0, count, count // _OTHERS_COMPARED + 1)}

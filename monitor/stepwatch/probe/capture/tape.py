@@ -92,6 +92,18 @@ def call_of_node(number: int, calls: Sequence[Call]) -> Call | None:
     return next((call for call in reversed(calls) if call.first_node <= number), None)
 
 
+def maker_of(
+    operand: Operand | None, calls: Sequence[Call], passes_on: Callable[[Call], bool]
+) -> Call | Operand | None:
+    """The call that has made it, or the outside tensor that it is, behind calls that pass their first operand on."""
+    for call in reversed(calls):
+        if operand in (call.results or ()):
+            if not (call.operands and passes_on(call)):
+                return call
+            operand = call.operands[0]
+    return operand
+
+
 def outside_uses(calls: Sequence[Call], wanted: Iterable[Operand], ends: Collection[Call] = ()) -> dict[Outside, Call]:
     """The tensors that lead to these results and calls, apart from weights. Each with the first call that uses it."""
     operands, uses = {*wanted}, dict[Outside, Call]()

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from stepwatch.probe.capture.batches import Batch
 from stepwatch.probe.check.plans import Plan
-from stepwatch.probe.diagnosis.experiments import defective, holders_of, owners_of_rows
+from stepwatch.probe.diagnosis.experiments import defective, holders_of, holders_of_nonfinite, owners_of_rows
 from stepwatch.probe.diagnosis.nonfinite import IGNORED_LABEL
 from stepwatch.probe.diagnosis.overlong import overlong_rows
 from stepwatch.probe.diagnosis.ownership import Blame, ownership_of
@@ -36,7 +36,7 @@ def magnitudes(batch: Batch) -> dict[str, float]:
 
 
 def nonfinite_holders(batch: Batch, field: str) -> Blame:
-    return holders_of(Field(batch, field), lambda tensor: ~tensor.isfinite())
+    return holders_of_nonfinite(Field(batch, field))
 
 
 def breaking(batch: Batch, bound: Defect) -> Blame:

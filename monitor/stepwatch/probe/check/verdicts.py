@@ -20,6 +20,7 @@ from stepwatch.probe.step.live_step import LiveStep
 from stepwatch.rules.faults import crash, nonfinite_forward, nonfinite_input, nonfinite_state
 from stepwatch.schema.checks import BadSample, Remark
 from stepwatch.schema.records import Incident, Phase
+from stepwatch.text.explanation import listed
 
 
 class Verdicts:
@@ -73,8 +74,8 @@ class Verdicts:
             phase = "eval"
         self._failed.extend(batch.serial for batch, _ in feedings)
         is_carried = _is_of_a_carried_value(finding, step)
-        if is_carried and not self._follows_bad_data:
-            self._follows_bad_data = self._convict_an_earlier_batch(finding, why)
+        if is_carried and incident.suspects and not self._follows_bad_data:
+            self._note_a_suspect(incident, finding, why)
         if is_carried and self._follows_bad_data:
             self._note_spoilt_variables(has_a_plan=any(each.plan for _, each in feedings))
             return
@@ -106,19 +107,12 @@ class Verdicts:
         self.news += self.was_cut_short
         self.unexplained_in_a_row = 0 if is_explained else self.unexplained_in_a_row + 1
 
-    def _convict_an_earlier_batch(self, finding: Finding, why: Remark) -> bool:
-        """Its samples hold NaN, which the steps around it do not. The next start of the script goes without them."""
-        batch, blame = finding.batch, finding.blame._replace(is_proved=True)
-        if not (batch and blame and (feeding := self._feeder.feeding_of(batch))):
-            return False
-        summary = f"batch field {finding.field_name} holds NaN or Inf, and a step soon after it was given such a value"
-        why = replace(why, summary=summary, fix=nonfinite_input.RULE.advice)
-        found = self._wording.of_blame(why, feeding.coverage, batch, blame, "train")
-        for defect in found:
-            self._ledger.add_defect(defect)
-        self.news += len(found)
-        self.was_cut_short |= bool(found)
-        return bool(found)
+    def _note_a_suspect(self, incident: Incident, finding: Finding, why: Remark) -> None:
+        """The script has to start again, and is not given a sample that has passed."""
+        self._ledger.add_fault(why)
+        holders = listed("sample", incident.suspects[: len(finding.blame.positions)])
+        self._ledger.note(f"a guess at that fault's cause: {holders}, with NaN or Inf in a batch just before it")
+        self._follows_bad_data = self.was_cut_short = True
 
     def _note_spoilt_variables(self, *, has_a_plan: bool) -> None:
         """It is no fault of its own. With a plan, the next start of the script is given these samples again."""

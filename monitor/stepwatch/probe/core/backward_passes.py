@@ -84,7 +84,7 @@ class BackwardPasses:
         loss, scale = scaled or (self._readings.scalar(roots[0]) if roots else None, None)
         step.note_loss(loss, scale)
         unused = steps.unused_losses
-        if unused.count and (lost := unused.backward_begins(tape, step.batches, self._tracker.updates + 1)):
+        if unused.count and (lost := unused.backward_begins(roots, tape, step.batches, self._tracker.updates + 1)):
             step.note_oddity(lost)
         if self._watch.leftovers:
             self._watch.before_backward()

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from stepwatch.probe.capture.batches import Marks
-from stepwatch.probe.capture.tape import Operand, Tape
+from stepwatch.probe.capture.tape import Call, maker_of
 from stepwatch.probe.core.evaluation_losses import MEAN, EvaluationLosses
 from stepwatch.probe.core.steps import Steps
 from stepwatch.probe.runtime import sites
@@ -22,7 +22,6 @@ from stepwatch.probe.step.live_step import LiveStep
 from stepwatch.rules.loop.facts import LossShapes
 
 _SEARCHED_RESULTS = 4
-_RESCALING = {"mul", "add", "div", "sub"}
 
 
 class Losses:
@@ -77,18 +76,15 @@ class Losses:
         """A model's column less a vector of the batch. A pairwise loss would add the dimension itself."""
         step, tape, (vector, column) = self._tracker.current, self._steps.tape, sorted(tensors, key=Tensor.dim)
         has_one_more = 0 < vector.dim() == column.dim() - 1 and not vector.requires_grad and torch.is_grad_enabled()
-        if step and has_one_more and self._marks.of([vector]) and _is_a_models_output(tape.number_of(column), tape):
-            _note_shapes(step, "a subtraction", column, vector)
+        if step and has_one_more and self._marks.of([vector]):
+            maker = maker_of(tape.number_of(column), tape.calls, _rescales)
+            if isinstance(maker, Call) and maker.training is not None:
+                _note_shapes(step, "a subtraction", column, vector)
 
 
-def _is_a_models_output(result: Operand | None, tape: Tape) -> bool:
-    """It may have been scaled back to the targets' units."""
-    for call in () if result is None else reversed(tape.calls):
-        if result in (call.results or ()):
-            if call.training is not None or call.name not in _RESCALING or len(call.operands) != 1:
-                return call.training is not None
-            result = call.operands[0]
-    return False
+def _rescales(call: Call) -> bool:
+    """As when an output is taken back to the targets' units."""
+    return len(call.operands) == 1 and call.name in ("mul", "add", "div", "sub")
 
 
 def _note_shapes(step: LiveStep, what: str, output: Tensor, target: Tensor) -> None:

@@ -16,6 +16,7 @@ from stepwatch.probe.diagnosis.experiments import (
     defective,
     failing_alone,
     holders_of,
+    holders_of_nonfinite,
     owners_of_rows,
 )
 from stepwatch.probe.diagnosis.finding import Finding
@@ -153,7 +154,7 @@ def note_the_nonfinite(finding: Finding, scene: Scene) -> bool:
     fields = (Field(batch, name) for batch in scene.step.batches for name in batch.fields)
     if (field := next((field for field in fields if has_nonfinite(field.tensor)), None)) is None:
         return False
-    holders = holders_of(field, lambda tensor: ~tensor.isfinite())
+    holders = holders_of_nonfinite(field)
     if finding.blame and finding.batch is field.batch and {*holders.positions} == {*finding.blame.positions}:
         finding.evidence.append(f"there, and in no other sample, batch field {field.name} holds NaN or Inf")
         finding.field_name = field.name

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from stepwatch.probe.capture.batches import Batch
-from stepwatch.probe.diagnosis.experiments import holders_of
+from stepwatch.probe.diagnosis.experiments import holders_of_nonfinite
 from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.diagnosis.rerun import Field
 from stepwatch.probe.diagnosis.scene import Scene
@@ -20,7 +20,8 @@ FEWEST_FOR_A_HABIT = 2
 def unusual_bad_fields(scene: Scene) -> list[Field]:
     """The step's fields that hold NaN or Inf, less those in which it keeps standing for a missing value or a mask."""
     fields = _bad_fields(scene.step.batches or scene.step.all_batches())
-    earlier = Counter((field.batch.origin.dataset.label, field.name) for field in _bad_fields(scene.earlier_batches))
+    harmless = _bad_fields([batch for batch in scene.earlier_batches if not batch.had_a_fault])
+    earlier = Counter((field.batch.origin.dataset.label, field.name) for field in harmless)
     return [field for field in fields if earlier[field.batch.origin.dataset.label, field.name] < FEWEST_FOR_A_HABIT]
 
 
@@ -29,7 +30,7 @@ def suspect_an_earlier_batch(finding: Finding, scene: Scene) -> None:
     holding = _bad_fields([*scene.earlier_batches, *scene.step.batches])
     if len({field.batch for field in holding}) != 1 or (field := holding[0]).batch in scene.step.batches:
         return
-    if blame := holders_of(field, lambda tensor: ~tensor.isfinite()):
+    if blame := holders_of_nonfinite(field):
         finding.batch, finding.blame, finding.field_name = field.batch, blame._replace(is_proved=False), field.name
         finding.evidence.append(f"the guess is from an earlier batch, which held NaN or Inf in field {field.name}")
         finding.fix = f"look at the first of those samples, and at what the loop keeps from a batch\n{finding.fix}"

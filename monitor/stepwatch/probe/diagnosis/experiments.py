@@ -59,6 +59,10 @@ def defective(tensor: Tensor, defect: Defect) -> Tensor:
     return bad if defect.ignore is None else bad & (values != defect.ignore)
 
 
+def holders_of_nonfinite(field: Field) -> Blame:
+    return holders_of(field, lambda tensor: ~tensor.isfinite())
+
+
 def holders_of(field: Field, is_bad: Callable[[Tensor], Tensor]) -> Blame:
     """The samples that put bad values into a field."""
     batch, ownership = field.batch, ownership_of(field.batch)

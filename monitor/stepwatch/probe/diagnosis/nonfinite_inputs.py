@@ -11,7 +11,7 @@ from stepwatch.probe.diagnosis.disguises import batch_behind, blame_by_rows
 from stepwatch.probe.diagnosis.earlier_batches import (
     unusual_bad_fields,
 )
-from stepwatch.probe.diagnosis.experiments import Trial, are_few, guilty, holders_of
+from stepwatch.probe.diagnosis.experiments import Trial, are_few, guilty, holders_of_nonfinite
 from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.diagnosis.manual_indexing import picked_samples
 from stepwatch.probe.diagnosis.ownership import Blame, ownership_of
@@ -39,8 +39,8 @@ def field_behind(rerun: Rerun, origin: Origin) -> Field | None:
         return next((field for field in sorted(origin.fields, key=place) if has_nonfinite(field.tensor)), None)
     fields = unusual_bad_fields(rerun.scene)
     if origin.tensor is not None and rerun.follows_the_whole_batch and rerun.scene.step.phase == "train":
-        # Another thread may have made the tensor from a field, as a prefetcher that normalises does.
-        fields = [each for each in fields if each not in rerun.fields and each.tensor.numel() == origin.tensor.numel()]
+        # Another thread may have made the tensor from a field that the recorded calls do not use.
+        fields = [field for field in fields if field not in rerun.fields]
     return next(iter(fields), None)
 
 
@@ -48,7 +48,7 @@ def from_the_batch(scene: Scene, field: Field, site: Site | None) -> Finding:
     step, amount = scene.step, _count(field.tensor)
     finding = Finding(nonfinite_input.RULE, f"batch field {field.name} holds {amount}", site=site)
     finding.batch, finding.field_name, finding.defect = field.batch, field.name, Defect(field=field.name)
-    finding.blame = holders_of(field, lambda tensor: ~tensor.isfinite())
+    finding.blame = holders_of_nonfinite(field)
     if not step.batches:
         finding.samples = picked_samples(scene, finding.blame.rows)
     finding.fix = nonfinite_input.RULE.advice

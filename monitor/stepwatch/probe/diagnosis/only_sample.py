@@ -42,11 +42,11 @@ def _may_have_given_numbers(batch: Batch, rerun: Rerun) -> bool:
         return True
     calls = rerun.scene.tape.all_calls()
     given = {operand for call in calls for operand in call.operands}
-    before = _unless_of_other_batches(calls[: calls.index(rerun.calls[-1])], batch)
+    before = _without_those_of_other_batches(calls[: calls.index(rerun.calls[-1])], batch)
     return any(call.results and given.isdisjoint(call.results) and not call.in_place for call in before)
 
 
-def _unless_of_other_batches(calls: list[Call], batch: Batch) -> Iterator[Call]:
+def _without_those_of_other_batches(calls: list[Call], batch: Batch) -> Iterator[Call]:
     """With a prefetcher, the tape also has the calls of the step before, and the copies of the next batch."""
     own: set[int] = set()
     for call in calls:

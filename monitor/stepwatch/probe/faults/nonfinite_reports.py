@@ -70,6 +70,8 @@ class NonfiniteReports:
                 skipped &= not self._policy.is_off(finding.rule.name)
                 incident = self._incident(finding, suspect, origin, occasion, skipped)
         self._known.note(incident, lasts=not skipped)
+        for batch in origin.step.batches:
+            batch.note_fault()
         if not skipped:
             suspect.note_ruined(self._known)
             suspect.note_applied(self._known)

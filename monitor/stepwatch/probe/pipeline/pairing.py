@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from stepwatch.probe.capture.batches import Batch
 from stepwatch.probe.capture.functions import nature_of
-from stepwatch.probe.capture.tape import Call, Operand, Outside, outside_uses
+from stepwatch.probe.capture.tape import Call, Outside, maker_of, outside_uses
 from stepwatch.probe.runtime import torch_compat
 from stepwatch.probe.step.live_step import LiveStep
 from stepwatch.rules.loop.pipeline_facts import UnpairedTargets
@@ -24,24 +23,20 @@ def unpaired_targets(step: LiveStep) -> Iterator[UnpairedTargets]:
         return
     calls = step.tape.all_calls()
     for call in filter(_is_a_loss, step.tape.calls):
-        targets = _copied_from(call.operands[1], calls)
+        targets = maker_of(call.operands[1], calls, _copies)
         inputs = {each.batch for each in outside_uses(calls, call.operands[:1]) if each.batch}
-        if targets and len(inputs) == 1 and {*inputs, targets} == {first, second}:
+        if isinstance(targets, Outside) and len(inputs) == 1 and {*inputs, targets.batch} == {first, second}:
             yield UnpairedTargets(call.site)
             return
 
 
 def _is_a_loss(call: Call) -> bool:
+    """A loss of the script's own may be one between two distributions."""
     callee = call.callee()
     is_a_function = call.training is None and callee and (nature_of(callee).is_loss or call.name == "nll_loss")
-    return len(call.operands) >= 2 and bool(is_a_function or isinstance(callee, torch_compat.Loss))
+    is_a_module = isinstance(callee, torch_compat.Loss) and type(callee).__module__.startswith("torch.")
+    return len(call.operands) >= 2 and bool(is_a_function or is_a_module)
 
 
-def _copied_from(operand: Operand, calls: list[Call]) -> Batch | None:
-    """Targets that are sorted or averaged first are those of a loss between two distributions."""
-    for call in reversed(calls):
-        if operand in (call.results or ()):
-            if call.training is not None or not (call.operands and nature_of(call.callee()).copies):
-                return None
-            operand = call.operands[0]
-    return operand.batch if isinstance(operand, Outside) else None
+def _copies(call: Call) -> bool:
+    return call.training is None and nature_of(call.callee()).copies

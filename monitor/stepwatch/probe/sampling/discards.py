@@ -5,15 +5,18 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
 from stepwatch.probe.capture.batches import Batch
 from stepwatch.probe.capture.tape import Tape
 from stepwatch.probe.runtime import sites
 from stepwatch.probe.runtime.sites import Site
-from stepwatch.probe.runtime.torch_compat import steps_plainly
-from stepwatch.probe.stats.memory import graphs_alive
+from stepwatch.probe.runtime.torch_compat import node_number, steps_plainly
+from stepwatch.probe.sampling.autograd_graph import graph_nodes
 from stepwatch.rules.loop.facts import Discarded
+
+MOST_GRAPHS_SEARCHED = 64
 
 
 class Discards:
@@ -43,18 +46,24 @@ class UnusedLosses:
         self.count = 0
         """Of the latest steps in a row that have built a graph in training mode, and had no backward pass."""
         self._place: tuple[int, Site] | None = None
+        self._looks_left = MOST_GRAPHS_SEARCHED
 
     def passed_over(self, tape: Tape, batches: Sequence[Batch]) -> None:
-        place = _place_of(tape, batches)
-        self.count, self._place = (self.count + 1 if place == self._place else 1) if place else 0, place
+        place = _place_of(tape, batches) if self._looks_left else None
+        before = self.count if place == self._place else 0
+        self.count, self._place = before + 1 if place else 0, place
 
-    def backward_begins(self, tape: Tape, batches: Sequence[Batch], update: int) -> Discarded | None:
-        """A script that adds the losses up, or carries a state from batch to batch, still has all their graphs."""
+    def backward_begins(
+        self, roots: list[Tensor], tape: Tape, batches: Sequence[Batch], update: int
+    ) -> Discarded | None:
         count, self.count = self.count, 0
-        are_lost = 0 < graphs_alive() <= count and self._place == _place_of(tape, batches)
-        if are_lost and (site := sites.here()) and not site.in_library:
-            return Discarded(count, update, site, had_a_backward_pass=False)
-        return None
+        if self._place != _place_of(tape, batches) or (site := sites.here()) is None or site.in_library:
+            return None
+        self._looks_left -= 1
+        # A script that adds the losses up, or carries a state from batch to batch, has their nodes in this graph.
+        if any(node_number(node) < tape.calls[0].first_node for node in graph_nodes(roots)):
+            return None
+        return Discarded(count, update, site, had_a_backward_pass=False)
 
 
 def _place_of(tape: Tape, batches: Sequence[Batch]) -> tuple[int, Site] | None:

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from stepwatch.probe.capture.models import Model, Models, all_optimizers, parameters_of
 from stepwatch.probe.runtime import torch_compat
-from stepwatch.probe.stats.labels import LABEL_NAME
 from stepwatch.probe.stats.transfers import Readings
 from stepwatch.rules.loop.facts import Inventory, ModelInEvalMode, Parameter
 
 SAMPLED_VALUES = 256
+_LABELS = {"label", "labels", "target", "targets", "y"}
 
 
 def inventory_of(leaves: Sequence[Tensor], loose: set[int], models: Models, readings: Readings) -> Inventory:
@@ -37,7 +37,7 @@ def inventory_of(leaves: Sequence[Tensor], loose: set[int], models: Models, read
             was_held=id(tensor) in ever_held,
             has_gradient=tensor.is_leaf and tensor.grad is not None,
             began_frozen=id(tensor) in frozen,
-            meets_the_labels=id(tensor) in with_labels,
+            model_takes_labels=id(tensor) in with_labels,
             sample=functools.partial(readings.sample, tensor, SAMPLED_VALUES),
             is_held_by_an_unused_optimizer=functools.partial(_is_held_by_any_optimizer, tensor),
         )
@@ -51,7 +51,7 @@ def inventory_of(leaves: Sequence[Tensor], loose: set[int], models: Models, read
 
 def _takes_labels(module: nn.Module | None) -> bool:
     code = None if module is None or torch_compat.children_of(module) else getattr(module.forward, "__code__", None)
-    return code is not None and any(map(LABEL_NAME.search, code.co_varnames[2 : code.co_argcount]))
+    return code is not None and not _LABELS.isdisjoint(code.co_varnames[2 : code.co_argcount])
 
 
 def has_unheld(leaves: Sequence[Tensor], models: Models) -> bool:

@@ -19,11 +19,14 @@ def layer_of(module: nn.Module, name: str, output: object) -> SequenceLayer | No
     first = output[0] if type(output) in (tuple, list) and output else None  # type: ignore[index]
     if not isinstance(first, Tensor) or is_nested(first) or first.dim() != 3:
         return None
-    return SequenceLayer(name, type(module).__name__, sites.here(), bool(module.batch_first), *first.shape[:2])
+    return SequenceLayer(
+        name, type(module).__name__, sites.here(), bool(module.batch_first), (first.size(0), first.size(1))
+    )
 
 
 def sequences_of(layers: Sequence[SequenceLayer], batches: Sequence[Batch]) -> Sequences | None:
-    if not (layers and len(batches) == 1 and (indices := batches[0].loader_indices())):
+    """Only for as long as the audit of the pipeline knows how the loader is set up."""
+    if not (layers and len(batches) == 1 and (source := batches[0].source) and source.setup):
         return None
-    shapes = [tuple(shape) for shape in batches[0].shapes if shape]
-    return Sequences(layers, indices, shapes, batches[0].custom_collate is None)
+    samples, shapes = len(batches[0].loader_indices() or ()), [tuple(shape) for shape in batches[0].shapes if shape]
+    return Sequences(layers, samples, shapes, source.setup.facts.shuffles, batches[0].custom_collate is None)

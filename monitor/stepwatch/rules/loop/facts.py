@@ -132,17 +132,17 @@ class SequenceLayer(NamedTuple):
     kind: str
     site: Site
     is_batch_first: bool
-    length: int
-    width: int
-    """The first two sizes of its output. Unless the batch comes first, they count the steps and the sequences."""
+    sizes: tuple[int, int]
+    """The first two of its output."""
 
 
 class Sequences(NamedTuple):
     """Such calls of a step, and its only batch."""
 
     layers: Sequence[SequenceLayer]
-    indices: Sequence[int]
+    samples: int
     shapes: Sequence[tuple[int, ...]]
+    is_shuffled: bool
     has_default_collate: bool
 
 
@@ -163,7 +163,7 @@ class Parameter:
     """By any that has been used so far, as in an earlier stage."""
     has_gradient: bool
     began_frozen: bool
-    meets_the_labels: bool
+    model_takes_labels: bool
     """Its model has no inner modules, and takes the labels besides its input."""
     sample: Callable[[], Values | None]
     is_held_by_an_unused_optimizer: Callable[[], bool]

@@ -228,7 +228,7 @@ def _left_out_by_mistake(inventory: Inventory) -> list[Parameter]:
 
 def _is_of_a_loss(parameter: Parameter) -> bool:
     """Such as its class centres. A network inside a loss is left out on purpose."""
-    return parameter.meets_the_labels or bool(_OF_A_LOSS.fullmatch(parameter.name or ""))
+    return parameter.model_takes_labels or bool(_OF_A_LOSS.fullmatch(parameter.name or ""))
 
 
 def _fell_between_groups(left_out: list[Parameter], parameters: list[Parameter]) -> bool:

@@ -13,7 +13,7 @@ from stepwatch.rules.loop.facts import Discarded, LoopFacts, LoopWarning, needed
 RULE = Rule(
     "gradients-discarded",
     "warning",
-    "call optimizer.step() for every batch; to accumulate gradients, call zero_grad() only after a step()",
+    "call backward() and step() for every batch; to accumulate gradients, call zero_grad() only after a step()",
 )
 
 UPDATES, BATCHES = 3, 30

@@ -13,13 +13,14 @@ from stepwatch.rules.loop.pipeline_facts import TokenTargets, UnpairedTargets
 RULE = Rule(
     "labels-misaligned",
     "warning",
-    "shift the labels only once. A Hugging Face language model shifts them itself, so give it:\n"
-    "    model(input_ids, labels=input_ids)",
+    "keep each input with its label in one dataset, and shift next-token labels only once",
     shows_in_a_check="always",
 )
 
 LEAST_TARGETS = 48
 LEAST_STEPS = 3
+_SHIFT_ONCE = """shift the labels only once. A Hugging Face language model shifts them itself, so give it:
+    model(input_ids, labels=input_ids)"""
 _ONE_LOADER = """give both to one loader, which keeps each input with its label:
     loader = DataLoader(torch.utils.data.StackDataset(inputs, labels), batch_size=batch_size, shuffle=True)"""
 
@@ -45,6 +46,7 @@ class LabelsMisaligned:
             if has_steps and self._targets >= needed(LEAST_TARGETS, self._patience):
                 yield LoopWarning(
                     "the labels are shifted twice: each position's target is the token after the next one",
+                    _SHIFT_ONCE,
                     site=targets.site,
                     evidence=[f"{self._targets:,} targets of {self._steps} steps were compared with the model's input"],
                 )

@@ -28,26 +28,27 @@ class WrongBatchDimension:
         if self._sights_left <= 0:
             layer = seen.layers[0]
             yield LoopWarning(
-                f"{layer.kind} takes the batch's {layer.length} samples for the steps of one sequence",
+                f"{layer.kind} takes the batch's {seen.samples} samples for the steps of one sequence",
                 module=layer.name,
                 site=layer.site,
                 evidence=[
-                    f"it has batch_first=False, and its input has the shape [{layer.length}, {layer.width}, ...]"
+                    f"it has batch_first=False, and its input has the shape [{seen.samples}, {layer.sizes[1]}, ...]"
                 ],
             )
 
 
 def _runs_along_the_samples(seen: Sequences) -> bool:
-    count = len(seen.indices)
     # A loader that keeps its order may be cutting one long sequence into pieces.
-    if {*seen.indices} == {*range(min(seen.indices), min(seen.indices) + count)}:
+    if not seen.is_shuffled or any(layer.is_batch_first or layer.sizes[0] != seen.samples for layer in seen.layers):
         return False
-    if any(layer.is_batch_first or layer.length != count or layer.width == count for layer in seen.layers):
+    count, width = seen.layers[0].sizes
+    # With a width of 1, the model may take one sample at a time, or attend across the batch on purpose.
+    if width in (1, count):
         return False
-    width = seen.layers[0].width
     # A collate function may put the sequence first, and its length may equal the batch size by chance.
     is_stacked = seen.has_default_collate or (width % count != 0 and {shape[0] for shape in seen.shapes} == {count})
-    return is_stacked and (count, width) in [shape[:2] for shape in seen.shapes]
+    is_called_again = len({layer.name for layer in seen.layers}) < len(seen.layers)
+    return is_stacked and not is_called_again and (count, width) in [shape[:2] for shape in seen.shapes]
 
 
 DETECTOR = WrongBatchDimension

@@ -348,3 +348,18 @@ def test_buffers_that_bad_data_reaches_again_after_the_decision_to_skip(watch, t
 
     assert watch(train, on_fault="skip").fault.samples == [33]
     assert is_finite(model)
+
+
+@pytest.mark.parametrize(("on_fault", "is_saved"), [("skip", False), ("recover", True)])
+def test_a_large_buffer_that_a_skipped_batch_has_spoilt(watch, on_fault, is_saved):
+    class WithABank(nn.Linear):
+        def forward(self, x):
+            self.bank[:6] += x.mean(0)
+            return super().forward(x)
+
+    model, (features, labels) = WithABank(6, 4), classification(400)
+    model.register_buffer("bank", torch.zeros(70_000))
+    features[333] = torch.nan
+    watched = watch(lambda: fit(model, loader_of(features, labels)), on_fault=on_fault)
+    assert "there is NaN in buffer bank too" in watched.text
+    assert (watched.fault.samples, is_finite(model)) == ([333], is_saved)

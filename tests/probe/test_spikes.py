@@ -449,3 +449,28 @@ def test_a_loss_that_explodes_from_the_start_is_not_put_on_a_batch(watch):
             weight.grad = None
 
     assert "loss-spike" not in [incident.rule for incident in watch(train).incidents]
+
+
+@pytest.mark.parametrize("on_fault", ["report", "recover"])
+def test_outliers_that_batch_norm_hides_from_the_loss(watch, on_fault):
+    model, features = nn.Sequential(nn.BatchNorm1d(6), nn.Linear(6, 1)), torch.randn(800, 6)
+    features[[403, 427] if on_fault == "recover" else 403] *= 1e5
+
+    def train():
+        fit(model, loader_of(features, features), lambda output, _: 1 + output.mean().square() + 1e-3 * output.sum())
+
+    (warning,) = watch(train, on_fault=on_fault).incidents
+    assert "buffer 0.running_var leapt" in warning.summary
+    is_sound = bool(model[0].running_var.max() < 10)
+    assert (warning.samples, is_sound) == (([403, 427], True) if on_fault == "recover" else ([403], False))
+
+
+def test_a_buffer_that_leaps_with_no_outlying_value_is_no_spike(watch):
+    class Annealed(nn.Linear):
+        def forward(self, x):
+            self.weight_of_a_term.fill_(1 if next(steps) < 50 else 1e4)
+            return super().forward(x)
+
+    model, steps = Annealed(6, 4), iter(range(100))
+    model.register_buffer("weight_of_a_term", torch.ones(1))
+    assert watch(lambda: fit(model, loader_of(torch.randn(800, 6), torch.randint(4, (800,))))).incidents == []

@@ -69,8 +69,8 @@ class Gate:
         if total is not None and loss and loss.ready and math.isfinite(total + loss.held[0]):
             is_wanted = self.nonfinite.is_alert or self._context.known.cause or self._agreement.is_open
             is_behind = self.checks or self.weights.pending or self.ranges.pending or self.bad_values.pending
-            has_good_buffers = buffer_norms is None or math.isfinite(buffer_norms.known_total or math.nan)
             spikes, value = self.spikes, loss.held[0]
+            has_good_buffers = buffer_norms is None or (buffer_norms.known_total or math.nan) < spikes.buffer_bar
             is_ordinary = value <= spikes.loss_bar and total <= spikes.norm_bar and step.number < spikes.due_at
             if is_ordinary and has_good_buffers and not (is_wanted or is_behind or is_scaled):
                 spikes.note_ordinary((value, total))

@@ -20,10 +20,11 @@ from stepwatch.probe.diagnosis.spike import (
 from stepwatch.probe.faults.check import Check
 from stepwatch.probe.faults.context import FaultContext
 from stepwatch.probe.faults.lasting_harm import Reference
-from stepwatch.probe.faults.leaps import is_enormous, leap_in
+from stepwatch.probe.faults.leaps import is_enormous, leap_in, leap_of_a_buffer
 from stepwatch.probe.faults.on_fault import Trouble
 from stepwatch.probe.faults.spike_evidence import SpikeEvidence
 from stepwatch.probe.stats.levels import Level
+from stepwatch.probe.step.live_step import LiveStep
 from stepwatch.rules.loop.loss_spike import RULE
 from stepwatch.schema.records import Incident
 
@@ -66,7 +67,7 @@ class DataSpikes:
         self, check: Check, height: Height, reference: Reference | None, is_calm: bool, is_first: bool
     ) -> Incident | None:
         """None unless the batch has caused a spike. `is_first` says that it begins an episode."""
-        step, policy = check.step, self._policy
+        step = check.step
         usual = self._context.reports.buffer.usual(step.thread, "train")
         outlier = self._outliers.in_step(step, usual)
         leap = leap_in(check, height, self._loss, self._norm, outlier)
@@ -78,8 +79,7 @@ class DataSpikes:
             return None
         if not outlier and self._is_only_a_longer_sum(check, leap, reference):
             return None
-        fix = f"{_MEND_THE_DATA}, or leave its samples out with --exclude" if step.batches else _MEND_THE_DATA
-        finding = Finding(RULE, str(leap), fix, site=check.site, spike=leap.record)
+        finding = Finding(RULE, str(leap), _fix_for(step), site=check.site, spike=leap.record)
         if not self._blame(finding, check, leap, outlier, reference):
             return None
         if outlier:
@@ -90,6 +90,26 @@ class DataSpikes:
                 finding.fix = "look at what has changed in this field, such as its units or its normalisation"
         elif tiny := next((each for each in tiny_values(step, usual) if _is_of_the_guilty(each, finding)), None):
             finding.summary, finding.field_name = f"{leap}: {tiny}", tiny.field.name
+        return self._act_on(finding, check)
+
+    def judge_buffers(self, check: Check) -> Incident | None:
+        """None unless an outlying value has thrown a buffer off, in a step that has had no incident yet."""
+        step = check.step
+        if self._context.readings.may_lag or (self._latest and self._latest[0] == step.number):
+            return None
+        outlier = self._outliers.in_step(step, self._context.reports.buffer.usual(step.thread, "train"))
+        if outlier is None or (leap := leap_of_a_buffer(step)) is None:
+            return None
+        finding = Finding(RULE, f"{leap}: {outlier}", _fix_for(step), site=check.site, field_name=outlier.field.name)
+        name_holders(finding, self._context.scene(step, check.tape), outlier)
+        if not finding.blame:
+            return None
+        finding.evidence.append("the training's loss does not show it, but an evaluation depends on that buffer")
+        self._outliers.remember(outlier)
+        return self._act_on(finding, check)
+
+    def _act_on(self, finding: Finding, check: Check) -> Incident:
+        step, policy = check.step, self._policy
         if policy.recovers and policy.skips:
             among_ranks = " if it stands out in the ranks' average" if policy.agreement.has_ranks else ""
             finding.evidence.append(f"recover drops this update{among_ranks}")
@@ -164,6 +184,10 @@ class DataSpikes:
         """The positions of samples that have caused a spike before."""
         samples = [(batch.origin.dataset.label, each) for each in batch.indices() or ()] if batch else []
         return [at for at, sample in enumerate(samples) if sample in self._guilty]
+
+
+def _fix_for(step: LiveStep) -> str:
+    return f"{_MEND_THE_DATA}, or leave its samples out with --exclude" if step.batches else _MEND_THE_DATA
 
 
 def _is_of_the_guilty(outlier: Outlier, finding: Finding) -> bool:

@@ -1,17 +1,21 @@
-"""How far a loss or a gradient norm has to go to be taken for a spike. It depends on what else speaks for one."""
+"""How far a loss, a gradient norm or a buffer has to go to be taken for a spike, given what else speaks for one."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
-from torch import nn
+from torch import Tensor, nn
 
 from stepwatch.probe.capture.tape import Call
 from stepwatch.probe.diagnosis.outliers import Outlier
 from stepwatch.probe.diagnosis.spike import Height, Leap
 from stepwatch.probe.faults.check import Check
 from stepwatch.probe.stats.levels import Level
+from stepwatch.probe.step.live_step import LiveStep
+from stepwatch.text.explanation import rounded
 
+TIMES_FOR_A_BUFFER = 100
 BEYOND_A_REWARD = 300
 """Before the first reward a run has shown nothing of its scale, and one of 1,000 in a batch of 32 is usual."""
 
@@ -35,6 +39,25 @@ def leap_in(check: Check, height: Height, loss: Level, norm: Level, outlier: Out
     elif not norm.is_established:
         in_loss, in_norm = in_loss and is_enormous(leaps[0]), in_norm and is_enormous(leaps[1])
     return leaps[0] if in_loss else leaps[1] if in_norm else None
+
+
+def leap_of_a_buffer(step: LiveStep) -> str | None:
+    """Words for the largest. Batch norm hides an outlier from the loss, and keeps it in its running statistics."""
+    peaks = [
+        (_peak(buffer), _peak(copy), model.label(path))
+        for model in step.models_with_buffers()
+        for path, copy in step.saved_buffers(model).items()
+        if (buffer := model.buffers().get(path)) is not None and buffer.numel() and copy.numel()
+    ]
+    leaps = [(now, before, name) for now, before, name in peaks if 0 < TIMES_FOR_A_BUFFER * before < now < math.inf]
+    if not leaps:
+        return None
+    now, before, name = max(leaps)
+    return f"buffer {name} leapt to {rounded(now)} from {rounded(before)}"
+
+
+def _peak(tensor: Tensor) -> float:
+    return float(tensor.detach().abs().max())
 
 
 def is_enormous(leap: Leap, times_the_start: float = 100) -> bool:

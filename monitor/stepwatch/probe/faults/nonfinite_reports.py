@@ -5,6 +5,9 @@ from __future__ import annotations
 import contextlib
 from typing import NamedTuple
 
+from torch import nn
+
+from stepwatch.probe.capture.models import LARGEST_FOLLOWED_BUFFER
 from stepwatch.probe.diagnosis import causes, nonfinite
 from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.diagnosis.nonfinite import Diagnosis
@@ -12,10 +15,11 @@ from stepwatch.probe.diagnosis.rerun import Goal
 from stepwatch.probe.faults.budget import DiagnosisBudget
 from stepwatch.probe.faults.check import Check
 from stepwatch.probe.faults.context import FaultContext
+from stepwatch.probe.faults.on_fault import Trouble
 from stepwatch.probe.faults.suspect import Suspect
 from stepwatch.probe.output.incidents import Report
 from stepwatch.probe.runtime.containment import contained
-from stepwatch.probe.stats.transfers import has_nonfinite
+from stepwatch.probe.stats.transfers import has_nonfinite, is_spoilt
 from stepwatch.probe.step.live_step import LiveStep
 from stepwatch.schema.records import Incident
 from stepwatch.text.explanation import listed, say
@@ -68,7 +72,12 @@ class NonfiniteReports:
                     self._note_harmless(finding.summary, origin.step)
                     return None
                 skipped &= not self._policy.is_off(finding.rule.name)
+                if lost := self._beyond_restoring() if skipped else []:
+                    buffers = listed("buffer", lost)
+                    finding.evidence.append(f"there is NaN in {buffers} too, of which no copy is kept for a skip")
                 incident = self._incident(finding, suspect, origin, occasion, skipped)
+                if lost:
+                    self._policy.note_trouble(Trouble(incident, origin.step, None, harm_seen_at=origin.step.number))
         self._known.note(incident, lasts=not skipped)
         for batch in origin.step.batches:
             batch.note_fault()
@@ -125,6 +134,16 @@ class NonfiniteReports:
         return context.reports.fault(
             Report(finding, step, state, occasion.symptom, skipped=skipped, show=occasion.show)
         )
+
+    def _beyond_restoring(self) -> list[str]:
+        """The large buffers that hold NaN, such as a memory bank."""
+        return [
+            model.label(path)
+            for model in self._context.models.in_use()
+            for path, tensor in model.state().items()
+            if tensor.numel() > LARGEST_FOLLOWED_BUFFER and not isinstance(tensor, nn.Parameter)
+            if is_spoilt(tensor) and not model.began_nonfinite(path)
+        ]
 
     def _may_be_meant(self, finding: Finding) -> bool:
         """Of a late loss. A masked mean may have nothing to measure, and many NaN targets stand for missing ones."""

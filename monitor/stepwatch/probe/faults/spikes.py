@@ -1,6 +1,6 @@
-"""A finite leap in the loss or the gradient norm.
+"""A finite leap in the loss, the gradient norm or the buffers.
 
-The gate compares each backward pass with two bars. One that is above them is judged from what is at hand, and only a
+The gate compares them with a bar each. A backward pass above one is judged from what is at hand, and only a
 leap that looks like an incident is run again. Anything less is a bump, unless the steps after it show lasting harm.
 """
 
@@ -25,7 +25,7 @@ from stepwatch.rules.loop.loss_spike import RULE
 from stepwatch.schema.records import Incident
 
 FIRST_BLOCK, BLOCK = 8, 32
-LOSS_MARGIN, NORM_MARGIN = 1.5, 3
+LOSS_MARGIN, NORM_MARGIN, BUFFER_MARGIN = 1.5, 3, 10
 STEPS_BETWEEN_REFERENCES = 256
 DOUBTFUL_STEPS = 500
 
@@ -43,7 +43,7 @@ class SpikeDetector:
         tuning = self._policy.settings.rules.get(RULE.name, 1.0)
         patience, self._is_off = 1.0 if tuning == "off" else tuning, tuning == "off"
         self._loss, self._norm = Level(LOSS_MARGIN, patience), Level(NORM_MARGIN, patience)
-        self.loss_bar = self.norm_bar = math.inf
+        self.loss_bar = self.norm_bar = self.buffer_bar = math.inf
         self.due_at = math.inf if self._is_off else 0
         """From this step on it wants to see every check, ordinary or not."""
         self._job, self._block = self._context.models.job, FIRST_BLOCK
@@ -79,7 +79,15 @@ class SpikeDetector:
             if len(self._ordinary) >= self._block:
                 self._learn(check)
                 self._take_reference(check, height)
+        if check.buffer_norms:
+            self._observe_buffers(check, check.buffer_norms.total())
         self.due_at = 0 if self.episode or self._data.seeks_a_code else step.number + self._block - len(self._ordinary)
+
+    def _observe_buffers(self, check: Check, total: float) -> None:
+        with contained("judging a spike"):
+            # `recover` puts the buffers back, so the bar stays after an incident.
+            if not (total > self.buffer_bar and self._data.judge_buffers(check)):
+                self.buffer_bar = BUFFER_MARGIN * total or math.inf
 
     def _learn(self, check: Check) -> None:
         losses, norms = zip(*self._ordinary, strict=True)

@@ -1,5 +1,6 @@
 """The loss or the gradient norm leapt far beyond the run's own variation, and stayed finite. Either some samples caused
-it, or the model was left much worse than before. An ordinary bump does not count."""
+it, or the model was left much worse than before. A buffer that an outlying value has thrown off counts too, as batch
+norm hides such a value from the loss. An ordinary bump does not count."""
 
 from stepwatch.rules import Rule
 

@@ -184,7 +184,8 @@ class Steps:
         if self._readings.postponed:
             self._readings.do_postponed()
         if step.was_undone:
-            step.finish_undoing()
+            # The script may have run the bad batch through the model again.
+            step.mend_state(is_over=True)
         now, batches = time.perf_counter(), step.batches
         seconds = now - step.started
         if (seen_at := self._models.newcomer_at) is not None and step.backwards and self._models.tick > seen_at:

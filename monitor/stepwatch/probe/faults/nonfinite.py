@@ -140,7 +140,7 @@ class NonfiniteDetector:
                 known.end_cause()
             return
         if self._policy.is_dropping:
-            check.step.restore_buffers()
+            check.step.mend_state(is_over=False)
             return
         if known.cause or self._policy.is_acting:
             found.note_ruined(known)

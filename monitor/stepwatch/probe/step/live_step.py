@@ -154,20 +154,18 @@ class LiveStep(Progress[Batch], eq=False, kw_only=True):
         return copy.tensors() if copy else {}
 
     def restore_buffers(self) -> None:
-        """The script may still need the graph that one of the attributes has."""
-        self.was_undone = True
         for buffer, before in self._buffers_with_their_copies():
             buffer.data.copy_(before)
-        for attribute in self.saved_attributes():
-            attribute.mend(even_with_a_graph=False)
+        self.mend_state(is_over=False)
 
-    def finish_undoing(self) -> None:
-        """At its end. The script may have run its batch through the model again, or have loaded a checkpoint."""
+    def mend_state(self, *, is_over: bool) -> None:
+        """Only what holds NaN or Inf. Until the step is over, the script may still need an attribute's graph."""
+        self.was_undone = True
         for buffer, before in self._buffers_with_their_copies():
             if has_nonfinite(buffer):
                 buffer.data.copy_(before)
         for attribute in self.saved_attributes():
-            attribute.mend(even_with_a_graph=True)
+            attribute.mend(even_with_a_graph=is_over)
 
     def _buffers_with_their_copies(self) -> Iterator[tuple[Tensor, Tensor]]:
         for model in self.models_with_buffers():

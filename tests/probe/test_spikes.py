@@ -474,3 +474,14 @@ def test_a_buffer_that_leaps_with_no_outlying_value_is_no_spike(watch):
     model, steps = Annealed(6, 4), iter(range(100))
     model.register_buffer("weight_of_a_term", torch.ones(1))
     assert watch(lambda: fit(model, loader_of(torch.randn(800, 6), torch.randint(4, (800,))))).incidents == []
+
+
+@pytest.mark.parametrize("on_fault", ["report", "recover"])
+def test_a_new_head_for_targets_in_larger_units_is_no_harm(watch, on_fault):
+    def train():
+        model, x = nn.Sequential(nn.Linear(6, 16), nn.Tanh(), nn.Linear(16, 1)), torch.randn(800, 6)
+        fit(model, loader_of(x, x[:, :1]), F.mse_loss, optimizer=torch.optim.Adam(model.parameters(), 0.003))
+        model[2], loader = nn.Linear(16, 1), loader_of(x, 300 + 100 * x[:, :1])
+        fit(model, loader, F.mse_loss, optimizer=torch.optim.Adam(model.parameters(), 0.1))
+
+    assert "loss-spike" not in [incident.rule for incident in watch(train, on_fault=on_fault).incidents]

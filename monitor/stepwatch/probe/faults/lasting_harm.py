@@ -9,6 +9,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from stepwatch.probe.capture.batches import Batch
+from stepwatch.probe.capture.models import parameters_of
 from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.diagnosis.spike import Height, Leap
 from stepwatch.probe.faults.check import Check
@@ -119,7 +120,11 @@ def explain(
     reference: Reference,
     loss_on: Callable[[Batch], float],
 ) -> Finding | None:
-    """None where another loss function, or other data, may have raised the loss with no harm done."""
+    """None where a new layer, another loss function or other data may have raised the loss with no harm done."""
+    held = (parameter for optimizer in context.models.optimizers_in_use() for parameter in parameters_of(optimizer))
+    present = [*context.models.named_state().values(), *held, *check.tape.all_loose_parameters()]
+    if not {*map(id, present)}.issuperset(reference.parameters):
+        return None
     if reference.has_other_code_than(check) and not episode.rate_has_jumped:
         return None
     growth = _Growth.since(reference, context, check)

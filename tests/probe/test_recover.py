@@ -330,3 +330,78 @@ def test_a_harmed_buffer_is_rolled_back(watch):
 
     watched = watch(lambda: fit(model, batches(), loss_of), on_fault="recover")
     assert [action.kind for action in watched.fault.actions] == ["rolled back"] and model.variance == 1
+
+
+class ActNorm(nn.Linear):
+    """It takes its bias from the first batch."""
+
+    def __init__(self):
+        super().__init__(6, 4)
+        self.register_buffer("is_set", torch.tensor(False))
+
+    def forward(self, x):
+        if not self.is_set:
+            self.bias.data.copy_(-x.mean(0)[:4])
+            self.is_set.fill_(True)
+        return super().forward(x)
+
+
+class WithBank(nn.Linear):
+    def __init__(self):
+        super().__init__(6, 4)
+        self.register_buffer("bank", torch.zeros(20_000, 6))
+
+    def forward(self, x):
+        self.bank.lerp_(x.mean(0), 0.1)
+        return super().forward(x - self.bank.mean(0))
+
+
+class Stateful(nn.Linear):
+    def __init__(self):
+        super().__init__(6, 4)
+        self.hidden = None
+
+    def forward(self, x):
+        output = super().forward(x) + (0 if self.hidden is None else self.hidden / 10)
+        self.hidden = output.detach()
+        return output
+
+
+@pytest.mark.parametrize("kind", [ActNorm, WithBank, Stateful])
+def test_a_model_that_the_very_first_batch_spoils_is_saved(watch, kind):
+    model, (features, labels) = kind(), classification(160)
+    features[3, 0] = torch.nan
+    watched = watch(lambda: fit(model, loader_of(features, labels)), on_fault="recover")
+    assert watched.fault.samples == [3]
+    assert model(features[8:16]).isfinite().all()
+
+
+def test_weights_that_the_script_moves_before_the_first_update_are_rolled_back(watch):
+    model, (features, labels) = nn.Linear(6, 4), classification(160)
+    features[3, 0] = torch.nan
+
+    def train_with_sam():
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for x, y in loader_of(features, labels):
+            F.cross_entropy(model(x), y).backward()
+            model.weight.data += (ascent := 0.05 * model.weight.grad)
+            optimizer.zero_grad()
+            F.cross_entropy(model(x), y).backward()
+            model.weight.data -= ascent
+            optimizer.step()
+            optimizer.zero_grad()
+
+    watched = watch(train_with_sam, on_fault="recover")
+    assert watched.fault.samples == [3] and actions(watched) == [(1, "rolled back")] and is_finite(model)
+
+
+def test_a_weight_that_the_first_forward_pass_sets_is_not_said_to_have_been_bad_before(watch):
+    class Scaled(nn.Linear):
+        def forward(self, x):
+            self.weight.data /= x.std(0)
+            return super().forward(x)
+
+    features, labels = classification(16)
+    features[:8, 2] = 0
+    fault = watch(lambda: fit(Scaled(6, 4), loader_of(features, labels))).fault
+    assert "since the model was first called" in fault.summary and "not to blame" not in str(fault.evidence)

@@ -872,8 +872,9 @@ class ByHand(nn.Module):
         (ByHand(lambda o, t: (o.squeeze(1) - t).abs().mean()), False),
         (ByHand(lambda o, t: (o.squeeze(1)[:, None] - t).abs().mean()), False),
         (ByHand(lambda o, t: (o - t).square().neg().flatten(1).logsumexp(1).mean()), False),
+        (lambda o, t: F.cross_entropy(-(o * 2 - t).square().flatten(1), torch.arange(8)), False),
     ],
-    ids=["loose", "rescaled", "in a module", "mse_loss in a module", "squeezed", "pairwise", "contrastive"],
+    ids=["loose", "rescaled", "in a module", "mse_loss in a module", "squeezed", "pairwise", "contrastive", "balanced"],
 )
 def test_an_output_with_one_axis_more_than_its_target(watch, loss_of, is_a_slip, rest):
     model = nn.Conv2d(6, 1, 1) if rest else nn.Linear(6, 1)

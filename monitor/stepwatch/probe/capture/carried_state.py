@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -14,10 +15,11 @@ from stepwatch.probe.runtime import torch_compat, trees
 from stepwatch.probe.stats.transfers import is_spoilt, readable
 
 MOST_BYTES = 4 * 2**20
-MOST_ATTRIBUTES = 16
+MOST_ATTRIBUTES = MOST_UNSET = 16
 MOST_WITH_GRAPHS = 4
 """More of them are likely to be stored activations. They are worth copying only where a step may be skipped."""
 _LONGEST_SEQUENCE = 8
+_OF_EVERY_MODULE = {*vars(nn.Module())}
 Key = tuple[int, str]
 """The id of a module, and the name of its attribute."""
 _Mark = tuple[weakref.ref[Tensor], int, int]
@@ -30,17 +32,19 @@ class SavedAttribute(NamedTuple):
     skeleton: Any
     originals: list[weakref.ref[Tensor]]
     copies: list[Tensor]
+    """Empty where the attribute was None, as a hidden state is before the first batch."""
 
-    def mend(self, *, even_with_a_graph: bool) -> None:
-        """If it has got NaN or Inf since it was saved."""
+    def mend(self, *, is_step_over: bool) -> None:
+        """If it has got NaN or Inf. Until the step is over, the script may need its graph, or expect a tensor."""
         owner, now = self.owner(), self._now()
-        if owner is None or [t.shape for t in now] != [t.shape for t in self.copies]:
+        if owner is None or (self.copies and [t.shape for t in now] != [t.shape for t in self.copies]):
             return
-        if not even_with_a_graph and any(tensor.requires_grad for tensor in now):
+        if not is_step_over and (not self.copies or any(tensor.requires_grad for tensor in now)):
             return
         if _is_spoilt(self.copies) or not _is_spoilt(now):
             return
-        if all(get() is tensor and not tensor.is_inference() for get, tensor in zip(self.originals, now, strict=True)):
+        pairs = zip(self.originals, now, strict=False)
+        if self.copies and all(get() is tensor and not tensor.is_inference() for get, tensor in pairs):
             for tensor, copy in zip(now, self.copies, strict=True):
                 tensor.data.copy_(copy)
         else:
@@ -51,7 +55,7 @@ class SavedAttribute(NamedTuple):
         return _is_spoilt(self.copies) != _is_spoilt(self._now())
 
     def value(self, copy: Callable[[Tensor], Tensor]) -> object:
-        return trees.join(self.skeleton, [*map(copy, self.copies)])
+        return trees.join(self.skeleton, [*map(copy, self.copies)]) if self.copies else None
 
     def _now(self) -> list[Tensor]:
         return [] if (owner := self.owner()) is None else _split(vars(owner).get(self.name))[1]
@@ -84,6 +88,8 @@ class CarriedState:
         keys = {*self._constants} if self._is_new else self._changing
         self._activations = with_graphs if len(with_graphs) > MOST_WITH_GRAPHS else set()
         self.places = {key: weakref.ref(owners[key[0]]) for key in sorted(keys)[:MOST_ATTRIBUTES]}
+        if self._is_new:
+            self.places |= {key: weakref.ref(owners[key[0]]) for key in islice(_unset(members), MOST_UNSET)}
         self._by_callee, self._is_new = {}, False
 
     def save(self, callee: nn.Module, saved: dict[Key, SavedAttribute], *, may_skip: bool) -> None:
@@ -95,8 +101,8 @@ class CarriedState:
         for key, reference in places:
             if key in saved or (key in self._activations and not may_skip) or (owner := reference()) is None:
                 continue
-            skeleton, tensors = _split(vars(owner).get(key[1]))
-            if tensors and (size := sum(map(size_of, tensors))) <= room:
+            skeleton, tensors = _split(value := vars(owner).get(key[1], ()))
+            if (tensors or value is None) and (size := sum(map(size_of, tensors))) <= room:
                 room -= size
                 copies = [tensor.detach().clone() for tensor in tensors]
                 saved[key] = SavedAttribute(reference, key[1], skeleton, [*map(weakref.ref, tensors)], copies)
@@ -113,6 +119,13 @@ def _candidates(members: Sequence[nn.Module]) -> Iterator[tuple[Key, list[Tensor
             for name, value in [*vars(member).items()]:
                 if type(value) in (Tensor, tuple, list) and (tensors := _split(value)[1]):
                     yield (id(member), name), tensors
+
+
+def _unset(members: Sequence[nn.Module]) -> Iterator[Key]:
+    for member in members:
+        if not type(member).__module__.startswith("torch."):
+            own = (name for name, value in [*vars(member).items()] if value is None and name not in _OF_EVERY_MODULE)
+            yield from ((id(member), name) for name in own)
 
 
 def _split(value: Any) -> tuple[Any, list[Tensor]]:

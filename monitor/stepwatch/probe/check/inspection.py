@@ -15,7 +15,9 @@ from stepwatch.probe.check.findings import Wording
 from stepwatch.probe.check.ledger import Coverage, Ledger
 from stepwatch.probe.check.plans import Plan
 from stepwatch.probe.diagnosis.borrowed import Borrowers
+from stepwatch.probe.diagnosis.experiments import holders_of_nonfinite
 from stepwatch.probe.diagnosis.ownership import Blame, ownership_of
+from stepwatch.probe.diagnosis.rerun import Field
 from stepwatch.rules.faults import nonfinite_input
 from stepwatch.schema.checks import BadSample, Remark
 from stepwatch.schema.records import Defect, Phase
@@ -61,7 +63,7 @@ class Inspection:
             if not math.isfinite(size) and field not in self._ledger.harmless_fields:
                 rule, summary = nonfinite_input.RULE, f"batch field {field} holds NaN or Inf"
                 why = Remark(rule=rule.name, summary=summary, fix=rule.advice, field=field)
-                blame = self.borrowers.cleared(batch, values.nonfinite_holders(batch, field), Defect(field=field))
+                blame = self.borrowers.cleared(batch, holders_of_nonfinite(Field(batch, field)), Defect(field=field))
                 for holder in self._wording.of_blame(why, coverage, batch, blame, phase):
                     self._ledger.note_nonfinite(holder)
 

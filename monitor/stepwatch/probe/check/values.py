@@ -13,7 +13,7 @@ from torch import Tensor
 
 from stepwatch.probe.capture.batches import Batch
 from stepwatch.probe.check.plans import Plan
-from stepwatch.probe.diagnosis.experiments import defective, holders_of, holders_of_nonfinite, owners_of_rows
+from stepwatch.probe.diagnosis.experiments import defective, holders_of, owners_of_rows
 from stepwatch.probe.diagnosis.nonfinite import IGNORED_LABEL
 from stepwatch.probe.diagnosis.overlong import overlong_rows
 from stepwatch.probe.diagnosis.ownership import Blame, ownership_of
@@ -33,10 +33,6 @@ def magnitudes(batch: Batch) -> dict[str, float]:
     """The largest absolute value of each floating-point field. It is not finite if any value is not."""
     floats = {name: tensor for name, tensor in _plain_fields(batch).items() if tensor.is_floating_point()}
     return {name: max(float(t.max()), -float(t.min())) for name, t in floats.items()}
-
-
-def nonfinite_holders(batch: Batch, field: str) -> Blame:
-    return holders_of_nonfinite(Field(batch, field))
 
 
 def breaking(batch: Batch, bound: Defect) -> Blame:

@@ -172,6 +172,8 @@ class ForwardPasses:
             self._shared.injector.before_model(model, step)
         if self._agreement.has_ranks and grad_enabled:
             self._replicas.called(module)
+        if not self._models.tick and grad_enabled and self._steps.context.policy.recovers:
+            self._steps.recovery.before_first_backward(step)
         if model.has_buffers and module.training:
             step.save_buffers(model)
         if model.carried.places:

@@ -18,6 +18,7 @@ from stepwatch.probe.diagnosis.rerun import Goal
 from stepwatch.probe.faults.context import FaultContext
 from stepwatch.probe.faults.loop_rules import LoopRules
 from stepwatch.probe.faults.on_fault import Policy
+from stepwatch.probe.faults.recovery import Recovery
 from stepwatch.probe.loop.batch_queue import BatchQueue
 from stepwatch.probe.loop.passes import Pass
 from stepwatch.probe.loop.tracker import Tracker
@@ -56,6 +57,7 @@ class Steps:
         self.tracker: Tracker[Batch, LiveStep] = Tracker(self, self.queue, torch.is_grad_enabled)
         self.context = FaultContext(self.tracker, models, state, readings, shared.reports, policy)
         self.gate, self._loop_rules = Gate(self.context, self._pass_on), LoopRules(self.context)
+        self.recovery = Recovery(self.context, self.gate.spikes, shared.exclusions, shared.weight_loads)
         self.audit = Audit(
             models, self._marks, readings, state, shared.reports.claims.board, policy, self._loop_rules.observe_pipeline
         )

@@ -14,7 +14,6 @@ from stepwatch.probe.core.shared import Shared
 from stepwatch.probe.core.steps import Steps
 from stepwatch.probe.distributed.replicas import Replicas
 from stepwatch.probe.distributed.stop_request import StopRequest
-from stepwatch.probe.faults.recovery import Recovery
 from stepwatch.probe.runtime.torch_compat import cuda_has_started, is_tracing
 from stepwatch.probe.sampling.clipping import WATCHED_STEPS, Clipping
 from stepwatch.probe.sampling.discards import Discards
@@ -28,7 +27,7 @@ class Updates:
         self._models, self._readings = context.models, context.readings
         self._policy, self._agreement = context.policy, context.policy.agreement
         self._watch, self._replicas, self._state = watch, replicas, context.call_state
-        self._recovery = Recovery(context, steps.gate.spikes, shared.exclusions, shared.weight_loads)
+        self._recovery = steps.recovery
         self.stop_request = StopRequest(shared.reports.claims.board)
         self._audit = steps.audit
         self._cleared: set[int] = set()

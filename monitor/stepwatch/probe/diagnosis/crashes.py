@@ -10,13 +10,13 @@ import torch
 
 from stepwatch.probe.capture.batches import Batch
 from stepwatch.probe.capture.models import positions_in
+from stepwatch.probe.diagnosis.bad_fields import held_by_the_blamed, note_the_nonfinite, suspect_the_nonfinite
 from stepwatch.probe.diagnosis.experiments import (
     Trial,
     are_few,
     defective,
     failing_alone,
     holders_of,
-    holders_of_nonfinite,
     owners_of_rows,
 )
 from stepwatch.probe.diagnosis.finding import Finding
@@ -39,7 +39,7 @@ from stepwatch.probe.diagnosis.soundness import clear_sound_samples
 from stepwatch.probe.runtime.sites import Site
 from stepwatch.probe.runtime.torch_compat import is_nested
 from stepwatch.probe.stats.baseline import Usual
-from stepwatch.probe.stats.transfers import has_nonfinite, readable
+from stepwatch.probe.stats.transfers import readable
 from stepwatch.schema.records import Defect
 from stepwatch.text.explanation import number
 
@@ -75,7 +75,10 @@ def blame_samples(finding: Finding, scene: Scene, goal: Goal) -> None:
         _suspect_the_holder_of_a_key(finding, batch := scene.step.batches[0])
         if not (finding.blame or scene.step.called) and len(batch.loader_indices() or ()) == 1:
             suspect_the_only_sample(finding, batch)
-    if note_the_nonfinite(finding, scene):
+    if not finding.blame:
+        suspect_the_nonfinite(finding, scene)
+    elif field := held_by_the_blamed(finding, scene):
+        note_the_nonfinite(finding, field)
         finding.fix = finding.fix or REPAIR_THE_SAMPLE
     if not finding.blame and scene.step.batches and goal.calls and goal.calls[-1].training is None:
         _suspect_the_row_in_turn(finding, scene, scene.step.batches[0])
@@ -144,25 +147,6 @@ def _blame_by_trial(finding: Finding, scene: Scene, goal: Goal) -> None:
             blame_the_only_sample(finding, rerun, batch)
         if short and not finding.blame:
             blame_the_size(finding, rerun, short)
-
-
-def note_the_nonfinite(finding: Finding, scene: Scene) -> bool:
-    """Code that cannot be run again, such as a solver's, may have failed on a NaN without saying so.
-
-    Returns whether the samples that are blamed already are the very ones that hold it.
-    """
-    fields = (Field(batch, name) for batch in scene.step.batches for name in batch.fields)
-    if (field := next((field for field in fields if has_nonfinite(field.tensor)), None)) is None:
-        return False
-    holders = holders_of_nonfinite(field)
-    if finding.blame and finding.batch is field.batch and {*holders.positions} == {*finding.blame.positions}:
-        finding.evidence.append(f"there, and in no other sample, batch field {field.name} holds NaN or Inf")
-        finding.field_name = field.name
-        return True
-    if holders and not finding.blame and are_few(holders.positions, field.batch):
-        finding.batch, finding.field_name, finding.blame = field.batch, field.name, holders._replace(is_proved=False)
-        finding.evidence.append(f"batch field {field.name} holds NaN or Inf, which may have caused this error")
-    return False
 
 
 def _suspect_the_row_in_turn(finding: Finding, scene: Scene, batch: Batch) -> None:

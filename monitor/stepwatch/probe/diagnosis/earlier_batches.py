@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
 
-from stepwatch.probe.capture.batches import Batch
+from stepwatch.probe.diagnosis.bad_fields import bad_fields
 from stepwatch.probe.diagnosis.experiments import holders_of_nonfinite
 from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.diagnosis.rerun import Field
 from stepwatch.probe.diagnosis.scene import Scene
 from stepwatch.probe.stats.baseline import OUTLYING_WIDTHS
-from stepwatch.probe.stats.transfers import has_nonfinite
 from stepwatch.text.explanation import number, rounded
 
 FEWEST_FOR_A_HABIT = 2
@@ -19,15 +17,15 @@ FEWEST_FOR_A_HABIT = 2
 
 def unusual_bad_fields(scene: Scene) -> list[Field]:
     """The step's fields that hold NaN or Inf, less those in which it keeps standing for a missing value or a mask."""
-    fields = _bad_fields(scene.step.batches or scene.step.all_batches())
-    harmless = _bad_fields([batch for batch in scene.earlier_batches if not batch.had_a_fault])
+    fields = bad_fields(scene.step.batches or scene.step.all_batches())
+    harmless = bad_fields([batch for batch in scene.earlier_batches if not batch.had_a_fault])
     earlier = Counter((field.batch.origin.dataset.label, field.name) for field in harmless)
     return [field for field in fields if earlier[field.batch.origin.dataset.label, field.name] < FEWEST_FOR_A_HABIT]
 
 
 def suspect_an_earlier_batch(finding: Finding, scene: Scene) -> None:
     """For a NaN that the loop has carried over, as in a hidden state, a running mean or a queue of negatives."""
-    holding = _bad_fields([*scene.earlier_batches, *scene.step.batches])
+    holding = bad_fields([*scene.earlier_batches, *scene.step.batches])
     if len({field.batch for field in holding}) != 1 or (field := holding[0]).batch in scene.step.batches:
         return
     if blame := holders_of_nonfinite(field):
@@ -48,7 +46,3 @@ def note_an_earlier_outlier(finding: Finding, scene: Scene) -> None:
                 f"that value may have thrown the weights off: `stepwatch check` lists such samples\n{finding.fix}"
             )
             return
-
-
-def _bad_fields(batches: Sequence[Batch]) -> list[Field]:
-    return [Field(batch, name) for batch in batches for name, each in batch.fields.items() if has_nonfinite(each)]

@@ -9,8 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from stepwatch.probe.diagnosis.bad_fields import held_by_the_blamed, note_the_nonfinite
 from stepwatch.probe.diagnosis.causes import Cause, cause_of
-from stepwatch.probe.diagnosis.crashes import REPAIR_THE_SAMPLE, note_the_nonfinite
+from stepwatch.probe.diagnosis.crashes import REPAIR_THE_SAMPLE
 from stepwatch.probe.diagnosis.disguises import batch_behind, blame_by_rows
 from stepwatch.probe.diagnosis.earlier_batches import (
     note_an_earlier_outlier,
@@ -40,6 +41,7 @@ from stepwatch.probe.diagnosis.tracer import Origin, Tracer
 from stepwatch.probe.guards.checks import Rejected
 from stepwatch.probe.runtime.sites import Site
 from stepwatch.probe.stats.transfers import has_nonfinite, readable
+from stepwatch.probe.step.live_step import LiveStep
 from stepwatch.rules import Rule
 from stepwatch.rules.faults import crash, nonfinite_forward, nonfinite_gradient, nonfinite_state
 from stepwatch.text.explanation import listed, number
@@ -121,7 +123,12 @@ def _explain(rerun: Rerun, origin: Origin, symptom: Symptom, fails: Callable[[Ou
         if not origin.began_so and _is_an_unkept_buffer(scene, origin.name):
             reason = f"{origin.name} holds {held}, and no copy of it was kept from before this step"
             return Diagnosis(_unlocated(scene, symptom, Outcome(error=Abort(reason))))
-        _blame_the_state(finding, origin, held, is_first_step=scene.step.number <= 1)
+        if not origin.began_so and (fields := unusual_bad_fields(scene)):
+            finding = from_the_batch(scene, fields[0], finding.site)
+            finding.evidence.append(f"{origin.name} holds {held} too, which the forward pass may have written")
+            finding.weights = "as-found"
+        else:
+            _blame_the_state(finding, origin, held, scene.step)
     elif origin.kind == "op":
         cause = cause_of(origin)
         is_harmless = cause.is_harmless
@@ -147,12 +154,15 @@ def _explain(rerun: Rerun, origin: Origin, symptom: Symptom, fails: Callable[[Ou
     return Diagnosis(finding, is_harmless)
 
 
-def _blame_the_state(finding: Finding, origin: Origin, held: str, *, is_first_step: bool) -> None:
+def _blame_the_state(finding: Finding, origin: Origin, held: str, step: LiveStep) -> None:
     finding.rule, finding.weights, finding.can_be_replayed = nonfinite_state.RULE, "as-found", origin.began_so
     if origin.began_so:
-        when = "before training" if is_first_step else "when this model was first used"
+        when = "before training" if step.number <= 1 else "when this model was first used"
         finding.summary, finding.fix = f"{origin.name} holds {held}, and was not finite {when} either", _HOW_IT_IS_MADE
         finding.evidence.append("this batch is not to blame")
+    elif step.number <= 1 and step.phase == "train" and not step.updated:
+        finding.summary = f"{origin.name} has got {held} since the model was first called, with no update"
+        finding.fix = "look at the code that sets it, such as an initialisation from the first batch"
     else:
         finding.summary = f"{origin.name} already held {held} when this step began"
         finding.fix = f"{nonfinite_state.RULE.advice}\n{_BETWEEN_STEPS}" if origin.nan else None
@@ -177,7 +187,8 @@ def _blame_the_op(
     if cause.is_overflow and not finding.blame:
         note_an_earlier_outlier(finding, scene)
     # `nan_to_num` turns Inf into the largest number.
-    if cause.is_overflow and finding.blame.is_bad and note_the_nonfinite(finding, scene):
+    if cause.is_overflow and finding.blame.is_bad and (field := held_by_the_blamed(finding, scene)):
+        note_the_nonfinite(finding, field)
         finding.fix = REPAIR_THE_SAMPLE
     elif finding.blame.is_bad and scene.step.batches and not (cause.is_harmless or origin.backward):
         finding.fix = f"{finding.fix}\nlook at the sample first: if it is damaged, repair or drop it instead"

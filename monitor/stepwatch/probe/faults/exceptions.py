@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from stepwatch.probe.capture.batches import Batch
 from stepwatch.probe.capture.tape import Tape
 from stepwatch.probe.diagnosis import allocation, crashes, in_place, innermost, loader_errors, streamed
+from stepwatch.probe.diagnosis.bad_fields import suspect_the_nonfinite
 from stepwatch.probe.diagnosis.error_text import SPEAKS_OF_NAN, WAS_UNWATCHED, cause_of, chain, message_of, wrapped_by
 from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.diagnosis.nonfinite import diagnose_error
@@ -252,7 +253,7 @@ class ExceptionDetector:
             crashes.blame_optimizer_state(plain, scene)
             if failure.goal.backward:
                 # A library may have replaced a NaN loss by a constant.
-                crashes.note_the_nonfinite(plain, scene)
+                suspect_the_nonfinite(plain, scene)
             elif not plain.fix:
                 crashes.blame_samples(plain, scene, failure.goal)
         # An error's message may quote the data.

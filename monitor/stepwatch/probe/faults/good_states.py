@@ -37,6 +37,9 @@ class GoodState:
         }
         self._scaler = scaler.state_dict() if scaler else None
 
+    def add_new_tensors(self, models: Models) -> None:
+        self._tensors |= {key: _copied(each) for key, each in _weights_and_buffers(models) if key not in self._tensors}
+
     def restore(self, models: Models, scaler: Any) -> None:
         """The learning rate stays as it is, since a schedule has gone on."""
         for key, tensor in _weights_and_buffers(models):
@@ -89,6 +92,11 @@ class GoodStates:
         update_seconds = (started - since) / max(update - then, 1)
         apart = self._copy_seconds / (TIME_BUDGET * max(update_seconds, 1e-6)) if then else 0
         return max(LEAST_UPDATES_APART, math.ceil(apart))
+
+    def extend_newest(self, most_bytes: float) -> None:
+        """By a model that was not known yet."""
+        if self._copies and _bytes_of(dict(_weights_and_buffers(self._models)).values()) <= most_bytes:
+            self._copies[-1].add_new_tensors(self._models)
 
     def clear(self) -> None:
         self._copies = []

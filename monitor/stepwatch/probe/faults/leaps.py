@@ -43,12 +43,12 @@ def leap_in(check: Check, height: Height, loss: Level, norm: Level, outlier: Out
 
 def leap_of_a_buffer(step: LiveStep) -> str | None:
     """Words for the largest. Batch norm hides an outlier from the loss, and keeps it in its running statistics."""
-    peaks = [
-        (_peak(buffer), _peak(copy), model.label(path))
-        for model in step.models_with_buffers()
-        for path, copy in step.saved_buffers(model).items()
-        if (buffer := model.buffers().get(path)) is not None and buffer.numel() and copy.numel()
-    ]
+    peaks = []
+    for model in step.models_with_buffers():
+        buffers = model.buffers()
+        for path, copy in step.saved_buffers(model).items():
+            if path in buffers and buffers[path].numel() and copy.numel():
+                peaks.append((_peak(buffers[path]), _peak(copy), model.label(path)))
     leaps = [(now, before, name) for now, before, name in peaks if 0 < TIMES_FOR_A_BUFFER * before < now < math.inf]
     if not leaps:
         return None

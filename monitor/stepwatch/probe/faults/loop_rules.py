@@ -8,6 +8,7 @@ from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.faults.context import FaultContext
 from stepwatch.probe.output.incidents import Report
 from stepwatch.probe.runtime.containment import contained
+from stepwatch.probe.sampling.pairwise import is_read_as_a_table
 from stepwatch.probe.sampling.sequences import sequences_of
 from stepwatch.probe.snapshot.writing import State
 from stepwatch.probe.step.live_step import LiveStep
@@ -51,7 +52,7 @@ class LoopRules:
             was_updated=step.updated,
             sees_updates=bool(self._context.policy.sees_updates),
             updates=_of_kind(step, Update),
-            losses=_of_kind(step, LossShapes),
+            losses=[loss for loss in _of_kind(step, LossShapes) if not is_read_as_a_table(loss.site, step.tape.calls)],
             models_in_eval_mode=_of_kind(step, ModelInEvalMode),
             graph=graph,
             sequences=sequences,

@@ -139,6 +139,8 @@ class WeightScanner:
                 large_gradients.blame_samples(finding, context.scene(scan.step, scan.step.tape), bad[0][2].dtype)
         incident = context.explained_elsewhere(finding, scan.step, has_bad_loss=False)
         step = scan.step
+        if context.policy.recovers and any(batch.had_a_fault for batch in step.batches):
+            incident = incident or self._known.latest
         incident = incident or context.reports.fault(Report(finding, step, context.state(step, step.tape)))
         self._known.note(incident, lasts=True)
         context.policy.apply(incident, step, finding, has_update=False)
@@ -166,8 +168,10 @@ def _explain_update(finding: Finding, scan: _Scan, parameter: Tensor) -> None:
         finding.fix = "look at what changes the gradients before the update, such as a division by their norm"
         return
     if not all(loss.finite for loss in scan.step.losses):
-        finding.evidence.append("this step's loss was not finite, and its gradients have reached the weights")
-        finding.fix = "where your own code moves the weights, as SAM does, first test loss.isfinite()"
+        finding.evidence.append("this step's loss was not finite")
+        finding.fix = (
+            "where your own code writes the weights, as SAM or ActNorm does, first test the values with isfinite()"
+        )
         return
     finding.evidence.append("the loss and the gradients were finite, so the update did it")
     epsilon = scan.optimizer.param_groups[0].get("eps") if scan.optimizer else None

@@ -156,16 +156,19 @@ class LiveStep(Progress[Batch], eq=False, kw_only=True):
     def restore_buffers(self) -> None:
         for buffer, before in self._buffers_with_their_copies():
             buffer.data.copy_(before)
-        self.mend_state(is_over=False)
+        self._mend_attributes(is_over=False)
 
     def mend_state(self, *, is_over: bool) -> None:
-        """Only what holds NaN or Inf. Until the step is over, the script may still need an attribute's graph."""
-        self.was_undone = True
+        """Only what holds NaN or Inf. It waits for the device."""
         for buffer, before in self._buffers_with_their_copies():
             if has_nonfinite(buffer):
                 buffer.data.copy_(before)
+        self._mend_attributes(is_over=is_over)
+
+    def _mend_attributes(self, *, is_over: bool) -> None:
+        self.was_undone = True
         for attribute in self.saved_attributes():
-            attribute.mend(even_with_a_graph=is_over)
+            attribute.mend(is_step_over=is_over)
 
     def _buffers_with_their_copies(self) -> Iterator[tuple[Tensor, Tensor]]:
         for model in self.models_with_buffers():

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader
 
 from stepwatch.probe.capture.batches import Batch
-from stepwatch.probe.diagnosis.disguises import rows_follow
+from stepwatch.probe.diagnosis.blame.disguises import rows_follow
 from stepwatch.probe.runtime import own_packages
 from support.watching import classification, fit, loader_of, network
 

@@ -26,7 +26,7 @@ from stepwatch.probe.check.updates import FrozenWeights, disable_own_step
 from stepwatch.probe.check.verdicts import Verdicts
 from stepwatch.probe.core.probe import Probe
 from stepwatch.probe.core.shared import Shared
-from stepwatch.probe.diagnosis.streamed import name_records_in_workers
+from stepwatch.probe.diagnosis.names.streamed import name_records_in_workers
 from stepwatch.probe.hooks.threads import Threads
 from stepwatch.probe.output.incidents import Report
 from stepwatch.probe.output.reporter import EARLIER_BATCHES

@@ -17,7 +17,7 @@ from stepwatch.probe.check.identities import MOST_ALIKE, Identities
 from stepwatch.probe.check.inspection import Inspection, as_batch
 from stepwatch.probe.check.ledger import EVALUATED, LOADED, TRAINED, UNRESOLVED, Coverage, Ledger
 from stepwatch.probe.check.plans import Plan, draw_all
-from stepwatch.probe.diagnosis.unloadable import load_despite_chance, unloadable
+from stepwatch.probe.diagnosis.explain.unloadable import load_despite_chance, unloadable
 from stepwatch.probe.loop.passes import Pass
 from stepwatch.probe.runtime import sites, torch_compat
 from stepwatch.probe.runtime.containment import contained

@@ -8,10 +8,10 @@ from stepwatch.probe.capture import datasets, sample_names
 from stepwatch.probe.capture.batches import Batch
 from stepwatch.probe.capture.tape import Tape
 from stepwatch.probe.check.ledger import Coverage
+from stepwatch.probe.diagnosis.explain.unloadable import finding_of
 from stepwatch.probe.diagnosis.finding import Finding
-from stepwatch.probe.diagnosis.opened_files import names_of
-from stepwatch.probe.diagnosis.ownership import Blame
-from stepwatch.probe.diagnosis.unloadable import finding_of
+from stepwatch.probe.diagnosis.names.opened_files import names_of
+from stepwatch.probe.diagnosis.samples.ownership import Blame
 from stepwatch.probe.output.incidents import Report, as_incident
 from stepwatch.probe.runtime.containment import contained
 from stepwatch.probe.snapshot.writing import State

@@ -9,7 +9,7 @@ import torch
 
 from stepwatch.probe.capture.batches import Batch, Origin
 from stepwatch.probe.capture.datasets import Reference
-from stepwatch.probe.diagnosis import reload_samples
+from stepwatch.probe.diagnosis.samples import reload_samples
 from stepwatch.probe.runtime import trees
 from stepwatch.probe.runtime.sites import Site
 from stepwatch.text.sample_list import DatasetLabel

@@ -14,10 +14,10 @@ from stepwatch.probe.check import values
 from stepwatch.probe.check.findings import Wording
 from stepwatch.probe.check.ledger import Coverage, Ledger
 from stepwatch.probe.check.plans import Plan
-from stepwatch.probe.diagnosis.borrowed import Borrowers
+from stepwatch.probe.diagnosis.blame.borrowed import Borrowers
 from stepwatch.probe.diagnosis.experiments import holders_of_nonfinite
-from stepwatch.probe.diagnosis.ownership import Blame, ownership_of
-from stepwatch.probe.diagnosis.rerun import Field
+from stepwatch.probe.diagnosis.samples.ownership import Blame, ownership_of
+from stepwatch.probe.diagnosis.tracing.rerun import Field
 from stepwatch.rules.faults import nonfinite_input
 from stepwatch.schema.checks import BadSample, Remark
 from stepwatch.schema.records import Defect, Phase

@@ -13,11 +13,11 @@ from torch import Tensor
 
 from stepwatch.probe.capture.batches import Batch
 from stepwatch.probe.check.plans import Plan
+from stepwatch.probe.diagnosis.blame.overlong import overlong_rows
 from stepwatch.probe.diagnosis.experiments import defective, holders_of, owners_of_rows
-from stepwatch.probe.diagnosis.nonfinite import IGNORED_LABEL
-from stepwatch.probe.diagnosis.overlong import overlong_rows
-from stepwatch.probe.diagnosis.ownership import Blame, ownership_of
-from stepwatch.probe.diagnosis.rerun import Field
+from stepwatch.probe.diagnosis.explain.nonfinite import IGNORED_LABEL
+from stepwatch.probe.diagnosis.samples.ownership import Blame, ownership_of
+from stepwatch.probe.diagnosis.tracing.rerun import Field
 from stepwatch.probe.runtime.torch_compat import is_nested
 from stepwatch.probe.stats.labels import LABEL_NAME
 from stepwatch.probe.stats.transfers import readable

@@ -15,7 +15,7 @@ from stepwatch.probe.capture.models import parameters_of, unwrapped
 from stepwatch.probe.capture.tape import Tape
 from stepwatch.probe.core.shared import Args, Kwargs, Shared
 from stepwatch.probe.core.steps import STEPS_TO_LEARN_A_LOOP, Steps
-from stepwatch.probe.diagnosis.rerun import Goal, graph_leaves
+from stepwatch.probe.diagnosis.tracing.rerun import Goal, graph_leaves
 from stepwatch.probe.distributed.agreement import spoil_gradients
 from stepwatch.probe.distributed.kv_store import has_group
 from stepwatch.probe.distributed.replicas import Replicas

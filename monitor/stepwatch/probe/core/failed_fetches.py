@@ -17,11 +17,11 @@ from stepwatch.probe.capture.stand_ins import like
 from stepwatch.probe.capture.tape import Tape
 from stepwatch.probe.core.probe import Probe
 from stepwatch.probe.core.shared import Shared
-from stepwatch.probe.diagnosis import reachable
+from stepwatch.probe.diagnosis.explain.unloadable import finding_of, load_despite_chance, unloadable
 from stepwatch.probe.diagnosis.finding import Finding
-from stepwatch.probe.diagnosis.ownership import Blame
-from stepwatch.probe.diagnosis.stand_ins import Abort
-from stepwatch.probe.diagnosis.unloadable import finding_of, load_despite_chance, unloadable
+from stepwatch.probe.diagnosis.samples.ownership import Blame
+from stepwatch.probe.diagnosis.side_effects import reachable
+from stepwatch.probe.diagnosis.side_effects.stand_ins import Abort
 from stepwatch.probe.faults.recovery import LEAST_BAD_SAMPLES, MOST_BAD_SHARE
 from stepwatch.probe.output.incidents import Report
 from stepwatch.probe.runtime import randomness, sites, torch_compat

@@ -13,15 +13,15 @@ from typing import Any
 from torch import Tensor
 
 from stepwatch.probe.capture.tape import Tape
-from stepwatch.probe.diagnosis.rerun import Goal
+from stepwatch.probe.diagnosis.tracing.rerun import Goal
 from stepwatch.probe.faults.bad_values import BadValueDetector
 from stepwatch.probe.faults.check import Check
 from stepwatch.probe.faults.context import FaultContext
 from stepwatch.probe.faults.declared_ranges import RangeDetector
-from stepwatch.probe.faults.edited_gradients import EditedGradients
-from stepwatch.probe.faults.nonfinite import NonfiniteDetector
-from stepwatch.probe.faults.spikes import SpikeDetector
-from stepwatch.probe.faults.weights import WeightScanner
+from stepwatch.probe.faults.nonfinite.detector import NonfiniteDetector
+from stepwatch.probe.faults.nonfinite.edited_gradients import EditedGradients
+from stepwatch.probe.faults.nonfinite.weights import WeightScanner
+from stepwatch.probe.faults.spikes.detector import SpikeDetector
 from stepwatch.probe.runtime.sites import Site
 from stepwatch.probe.stats.tensors import Measure
 from stepwatch.probe.stats.transfers import Norms, Reading

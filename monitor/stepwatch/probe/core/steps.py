@@ -14,7 +14,7 @@ from stepwatch.probe.capture.models import Models
 from stepwatch.probe.capture.tape import Call, Tape
 from stepwatch.probe.core.gate import MOST_UNREAD, Gate
 from stepwatch.probe.core.shared import Shared
-from stepwatch.probe.diagnosis.rerun import Goal
+from stepwatch.probe.diagnosis.tracing.rerun import Goal
 from stepwatch.probe.faults.context import FaultContext
 from stepwatch.probe.faults.loop_rules import LoopRules
 from stepwatch.probe.faults.on_fault import Policy

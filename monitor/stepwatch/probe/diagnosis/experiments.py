@@ -14,12 +14,20 @@ import torch
 from torch import Tensor
 
 from stepwatch.probe.capture.batches import Batch
-from stepwatch.probe.diagnosis.collation import NOBODY, axis_of, is_even, measure
-from stepwatch.probe.diagnosis.concatenated import owners_when_joined
-from stepwatch.probe.diagnosis.ownership import Blame, Ownership, can_collate_again, ownership_of
-from stepwatch.probe.diagnosis.reload_samples import Collate, Collated, Path, collating, fields_of, lists_of, load_all
-from stepwatch.probe.diagnosis.rerun import Field, Observed, Outcome, Rerun, Substitute, WithLists
-from stepwatch.probe.diagnosis.stand_ins import Abort
+from stepwatch.probe.diagnosis.samples.collation import NOBODY, axis_of, is_even, measure
+from stepwatch.probe.diagnosis.samples.concatenated import owners_when_joined
+from stepwatch.probe.diagnosis.samples.ownership import Blame, Ownership, can_collate_again, ownership_of
+from stepwatch.probe.diagnosis.samples.reload_samples import (
+    Collate,
+    Collated,
+    Path,
+    collating,
+    fields_of,
+    lists_of,
+    load_all,
+)
+from stepwatch.probe.diagnosis.side_effects.stand_ins import Abort
+from stepwatch.probe.diagnosis.tracing.rerun import Field, Observed, Outcome, Rerun, Substitute, WithLists
 from stepwatch.probe.runtime import trees
 from stepwatch.probe.runtime.torch_compat import is_nested
 from stepwatch.probe.stats.transfers import has_nonfinite

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from stepwatch.probe.capture.batches import Batch
 from stepwatch.probe.diagnosis.experiments import Trial
-from stepwatch.probe.diagnosis.ownership import Blame
+from stepwatch.probe.diagnosis.samples.ownership import Blame
 from stepwatch.probe.runtime.sites import Site
 from stepwatch.rules import Rule
 from stepwatch.schema.records import Defect, Spike, Weights

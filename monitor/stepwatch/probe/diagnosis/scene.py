@@ -10,7 +10,7 @@ from torch import nn
 from stepwatch.probe.capture.batches import Batch
 from stepwatch.probe.capture.models import Models
 from stepwatch.probe.capture.tape import Tape
-from stepwatch.probe.diagnosis.forward_hooks import own_code
+from stepwatch.probe.diagnosis.side_effects.forward_hooks import own_code
 from stepwatch.probe.runtime.call_state import CallState
 from stepwatch.probe.runtime.torch_compat import forward_hooks_of
 from stepwatch.probe.stats.baseline import Usual

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from stepwatch.probe.capture.tape import Tape
-from stepwatch.probe.diagnosis import out_of_range
+from stepwatch.probe.diagnosis.explain import out_of_range
 from stepwatch.probe.diagnosis.finding import Finding
-from stepwatch.probe.diagnosis.rerun import Goal
+from stepwatch.probe.diagnosis.tracing.rerun import Goal
 from stepwatch.probe.faults.context import FaultContext
-from stepwatch.probe.faults.nonfinite import NonfiniteDetector
+from stepwatch.probe.faults.nonfinite.detector import NonfiniteDetector
 from stepwatch.probe.guards.checks import Note
 from stepwatch.probe.guards.violations import Violation
 from stepwatch.probe.output.incidents import Report

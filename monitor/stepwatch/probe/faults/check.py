@@ -8,7 +8,7 @@ from msgspec import Struct
 from torch import Tensor
 
 from stepwatch.probe.capture.tape import Tape
-from stepwatch.probe.diagnosis.rerun import Goal
+from stepwatch.probe.diagnosis.tracing.rerun import Goal
 from stepwatch.probe.runtime.sites import Site
 from stepwatch.probe.stats.tensors import Measure
 from stepwatch.probe.stats.transfers import Norms, Reading

@@ -14,8 +14,8 @@ from stepwatch.probe.capture.batches import Batch
 from stepwatch.probe.capture.models import Models, parameters_of
 from stepwatch.probe.capture.tape import Outside, Tape
 from stepwatch.probe.diagnosis.finding import Finding
-from stepwatch.probe.diagnosis.other_inputs import other_inputs
 from stepwatch.probe.diagnosis.scene import Scene
+from stepwatch.probe.diagnosis.tracing.other_inputs import other_inputs
 from stepwatch.probe.faults.known import KnownFaults
 from stepwatch.probe.faults.on_fault import Policy
 from stepwatch.probe.loop.tracker import Tracker

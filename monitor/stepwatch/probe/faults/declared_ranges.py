@@ -5,7 +5,7 @@ from __future__ import annotations
 from stepwatch.probe.capture.field_names import names_for
 from stepwatch.probe.diagnosis.experiments import defective, holders_of
 from stepwatch.probe.diagnosis.finding import Finding
-from stepwatch.probe.diagnosis.rerun import Field
+from stepwatch.probe.diagnosis.tracing.rerun import Field
 from stepwatch.probe.faults.context import FaultContext
 from stepwatch.probe.output.incidents import Report
 from stepwatch.probe.runtime.containment import device

@@ -14,16 +14,18 @@ from torch import Tensor, nn
 
 from stepwatch.probe.capture.batches import Batch
 from stepwatch.probe.capture.tape import Tape
-from stepwatch.probe.diagnosis import allocation, crashes, in_place, innermost, loader_errors, streamed
-from stepwatch.probe.diagnosis.bad_fields import suspect_the_nonfinite
+from stepwatch.probe.diagnosis.blame.bad_fields import suspect_the_nonfinite
 from stepwatch.probe.diagnosis.error_text import SPEAKS_OF_NAN, WAS_UNWATCHED, cause_of, chain, message_of, wrapped_by
+from stepwatch.probe.diagnosis.explain import allocation, crashes, in_place, loader_errors
+from stepwatch.probe.diagnosis.explain.nonfinite import diagnose_error
 from stepwatch.probe.diagnosis.finding import Finding
-from stepwatch.probe.diagnosis.nonfinite import diagnose_error
-from stepwatch.probe.diagnosis.rerun import Goal, Observed, Rerun
+from stepwatch.probe.diagnosis.names import streamed
+from stepwatch.probe.diagnosis.tracing import innermost
+from stepwatch.probe.diagnosis.tracing.rerun import Goal, Observed, Rerun
 from stepwatch.probe.faults.bad_values import FOLLOWS_FROM_EARLIER, explain
 from stepwatch.probe.faults.context import FaultContext
-from stepwatch.probe.faults.nonfinite import NonfiniteDetector
-from stepwatch.probe.faults.weights import WeightScanner
+from stepwatch.probe.faults.nonfinite.detector import NonfiniteDetector
+from stepwatch.probe.faults.nonfinite.weights import WeightScanner
 from stepwatch.probe.guards.checks import Rejected
 from stepwatch.probe.guards.violations import Violation
 from stepwatch.probe.output.incidents import Report

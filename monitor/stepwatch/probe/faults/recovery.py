@@ -12,7 +12,7 @@ from stepwatch.probe.distributed.ballots import Ballots
 from stepwatch.probe.faults.context import FaultContext
 from stepwatch.probe.faults.good_states import LEAST_UPDATES_APART, GoodStates
 from stepwatch.probe.faults.on_fault import Trouble
-from stepwatch.probe.faults.spikes import SpikeDetector
+from stepwatch.probe.faults.spikes.detector import SpikeDetector
 from stepwatch.probe.step.live_step import LiveStep
 from stepwatch.rules.faults import nonfinite_input
 from stepwatch.schema.records import Action, ActionKind

@@ -9,7 +9,7 @@ from typing import Any
 
 from stepwatch.probe.core.probe import Probe
 from stepwatch.probe.core.shared import Args, Kwargs
-from stepwatch.probe.diagnosis.stand_ins import Abort
+from stepwatch.probe.diagnosis.side_effects.stand_ins import Abort
 from stepwatch.probe.runtime import torch_compat
 from stepwatch.probe.runtime.call_state import UNRECORDED
 from stepwatch.probe.runtime.containment import contain

@@ -11,7 +11,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from stepwatch.home import identity
-from stepwatch.probe.diagnosis.allocation import is_out_of_memory
+from stepwatch.probe.diagnosis.explain.allocation import is_out_of_memory
 from stepwatch.probe.frameworks.base import Host
 from stepwatch.probe.lifecycle.run_owner import RunOwner
 from stepwatch.probe.lifecycle.watched_run import WatchedRun

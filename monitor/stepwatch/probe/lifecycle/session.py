@@ -13,7 +13,7 @@ from stepwatch.errors import StepwatchError
 from stepwatch.home import identity
 from stepwatch.home.paths import daemon_url
 from stepwatch.probe import frameworks
-from stepwatch.probe.diagnosis.streamed import name_records_in_workers
+from stepwatch.probe.diagnosis.names.streamed import name_records_in_workers
 from stepwatch.probe.lifecycle import children, exit_hooks, launch_record
 from stepwatch.probe.lifecycle.framework_host import new_host
 from stepwatch.probe.lifecycle.run_owner import Ending, RunOwner

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from stepwatch.probe.capture.batches import Batch
 from stepwatch.probe.diagnosis.finding import Finding
-from stepwatch.probe.diagnosis.opened_files import names_of
+from stepwatch.probe.diagnosis.names.opened_files import names_of
 from stepwatch.probe.runtime.containment import contained
 from stepwatch.probe.snapshot.writing import State
 from stepwatch.probe.step.live_step import LiveStep

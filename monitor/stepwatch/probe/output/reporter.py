@@ -20,11 +20,11 @@ from stepwatch.home import spool
 from stepwatch.home.paths import Home
 from stepwatch.probe.capture.batches import ALWAYS_COPIED_BYTES, Batch
 from stepwatch.probe.capture.tape import Tape
-from stepwatch.probe.diagnosis.borrowed import clear_borrowers
-from stepwatch.probe.diagnosis.drawn_indices import look_up_samples
-from stepwatch.probe.diagnosis.fallbacks import note_fallback
+from stepwatch.probe.diagnosis.blame.borrowed import clear_borrowers
 from stepwatch.probe.diagnosis.finding import Finding
-from stepwatch.probe.diagnosis.wrapped_datasets import note_original_indices
+from stepwatch.probe.diagnosis.names.drawn_indices import look_up_samples
+from stepwatch.probe.diagnosis.names.fallbacks import note_fallback
+from stepwatch.probe.diagnosis.names.wrapped_datasets import note_original_indices
 from stepwatch.probe.distributed.dedupe import Claims
 from stepwatch.probe.distributed.kv_store import Board
 from stepwatch.probe.output.checkpoints import Checkpoints

@@ -8,7 +8,7 @@ from types import FrameType
 from typing import Any
 
 from stepwatch.probe.core.probe import Probe
-from stepwatch.probe.diagnosis.tracer import op_name
+from stepwatch.probe.diagnosis.tracing.tracer import op_name
 from stepwatch.probe.output.incidents import stored_line
 from stepwatch.probe.runtime import sites, torch_compat
 from stepwatch.probe.runtime.sites import Site

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from stepwatch.probe.capture.tape import Tape, next_number
-from stepwatch.probe.diagnosis.other_inputs import name_of_callee
+from stepwatch.probe.diagnosis.tracing.other_inputs import name_of_callee
 from stepwatch.probe.snapshot.reading import Contents
 
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import contextlib
 
 from stepwatch.probe.capture.batches import Batch
-from stepwatch.probe.diagnosis.class_names import class_evidence
 from stepwatch.probe.diagnosis.finding import Finding
-from stepwatch.probe.diagnosis.ownership import ownership_of
-from stepwatch.probe.diagnosis.tokens import text_of
+from stepwatch.probe.diagnosis.names.class_names import class_evidence
+from stepwatch.probe.diagnosis.names.tokens import text_of
+from stepwatch.probe.diagnosis.samples.ownership import ownership_of
 from stepwatch.schema.records import Manifest, Owners
 from stepwatch.text.redaction import scrub
 

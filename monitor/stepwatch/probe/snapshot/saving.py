@@ -8,7 +8,7 @@ from torch import Tensor
 
 from stepwatch.probe.capture.batches import Batch
 from stepwatch.probe.diagnosis.finding import Finding
-from stepwatch.probe.diagnosis.ownership import indices_by_row
+from stepwatch.probe.diagnosis.samples.ownership import indices_by_row
 from stepwatch.probe.runtime.containment import contained
 from stepwatch.probe.snapshot import legend, writing
 from stepwatch.probe.snapshot.writing import State, bytes_in

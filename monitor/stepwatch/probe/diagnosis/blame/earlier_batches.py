@@ -1,0 +1,48 @@
+"""What the batches before a failed step say: which of its values are usual, and what they may have left behind."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from stepwatch.probe.diagnosis.blame.bad_fields import bad_fields
+from stepwatch.probe.diagnosis.experiments import holders_of_nonfinite
+from stepwatch.probe.diagnosis.finding import Finding
+from stepwatch.probe.diagnosis.scene import Scene
+from stepwatch.probe.diagnosis.tracing.rerun import Field
+from stepwatch.probe.stats.baseline import OUTLYING_WIDTHS
+from stepwatch.text.explanation import number, rounded
+
+FEWEST_FOR_A_HABIT = 2
+
+
+def unusual_bad_fields(scene: Scene) -> list[Field]:
+    """The step's fields that hold NaN or Inf, less those in which it keeps standing for a missing value or a mask."""
+    fields = bad_fields(scene.step.batches or scene.step.all_batches())
+    harmless = bad_fields([batch for batch in scene.earlier_batches if not batch.had_a_fault])
+    earlier = Counter((field.batch.origin.dataset.label, field.name) for field in harmless)
+    return [field for field in fields if earlier[field.batch.origin.dataset.label, field.name] < FEWEST_FOR_A_HABIT]
+
+
+def suspect_an_earlier_batch(finding: Finding, scene: Scene) -> None:
+    """For a NaN that the loop has carried over, as in a hidden state, a running mean or a queue of negatives."""
+    holding = bad_fields([*scene.earlier_batches, *scene.step.batches])
+    if len({field.batch for field in holding}) != 1 or (field := holding[0]).batch in scene.step.batches:
+        return
+    if blame := holders_of_nonfinite(field):
+        finding.batch, finding.blame, finding.field_name = field.batch, blame._replace(is_proved=False), field.name
+        finding.evidence.append(f"the guess is from an earlier batch, which held NaN or Inf in field {field.name}")
+        finding.fix = f"look at the first of those samples, and at what the loop keeps from a batch\n{finding.fix}"
+
+
+def note_an_earlier_outlier(finding: Finding, scene: Scene) -> None:
+    """In a run's first steps, it may have thrown the weights off with no warning of a spike."""
+    usual = scene.usual_in_training()
+    for name, span in usual.ordinary.items():
+        seen = usual.fields[name]
+        if span.count and span.distance(value := max(seen.low, seen.high, key=span.distance)) > 10 * OUTLYING_WIDTHS:
+            where = f"where the others lay in {rounded(span.low)}..{rounded(span.high)}"
+            finding.evidence.append(f"an earlier batch held {number(value)} in field {name}, {where}")
+            finding.fix = (
+                f"that value may have thrown the weights off: `stepwatch check` lists such samples\n{finding.fix}"
+            )
+            return

@@ -1,0 +1,1 @@
+"""Makes the finding for each kind of fault."""

@@ -1,0 +1,1 @@
+"""Keeps the user's code from having any effect when it is run again."""

@@ -1,0 +1,1 @@
+"""Runs a step's recorded calls again, and follows them op by op."""

@@ -1,0 +1,1 @@
+"""NaN and Inf in a step's results, and in what its update writes."""

@@ -1,0 +1,1 @@
+"""Finite leaps in the loss, the gradient norm or the buffers."""

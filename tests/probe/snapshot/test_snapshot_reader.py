@@ -14,7 +14,7 @@ from torch import nn
 import stepwatch
 from support.mutations import damaged, mutated, seeded
 
-(ORIGINAL,) = (Path(__file__).parents[1] / "fixtures" / "formats" / "1" / "snapshots").iterdir()
+(ORIGINAL,) = (Path(__file__).parents[2] / "fixtures" / "formats" / "1" / "snapshots").iterdir()
 MANIFEST = json.loads((ORIGINAL / "snapshot.json").read_bytes())
 
 

@@ -20,7 +20,7 @@ from support import trainers
 from support.regression import error_of, rate_leaps, readings, regress, regressor
 from support.watching import classification, fit, is_finite, loader_of, network, same_weights
 
-RANKS = Path(__file__).parents[1] / "scripts" / "recovering_ranks.py"
+RANKS = Path(__file__).parents[2] / "scripts" / "recovering_ranks.py"
 GOOD_ENOUGH = 0.08
 
 

@@ -12,7 +12,7 @@ import torch
 import stepwatch
 from stepwatch.errors import StepwatchError
 
-(FOLDER,) = (Path(__file__).parents[1] / "fixtures/formats/1/snapshots").iterdir()
+(FOLDER,) = (Path(__file__).parents[2] / "fixtures/formats/1/snapshots").iterdir()
 
 
 @pytest.fixture(autouse=True)

@@ -12,7 +12,7 @@ import stepwatch
 from stepwatch.probe.runtime import torch_compat
 from support.workspace import INTERNAL_ERROR
 
-SCRIPTS = Path(__file__).parents[1] / "scripts"
+SCRIPTS = Path(__file__).parents[2] / "scripts"
 NAMES = dict(torch_compat.looked_up)
 # Torch would import the first again, and the second has a stand-in in old releases alone.
 KEPT = ("_C._dynamo.eval_frame", "amp.GradScaler")

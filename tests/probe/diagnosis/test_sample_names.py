@@ -474,3 +474,26 @@ def test_a_part_that_the_script_cuts_itself_gives_the_original_index(watch):
     loader = DataLoader(Part(TensorDataset(x, y), torch.arange(64, 96)), 8)
     fault = watch(lambda: fit(network(), loader), raises=IndexError).fault
     assert "sample 13 of Part is sample 77 of the TensorDataset beneath it" in fault.evidence
+
+
+FILES = [f"{number}.png" for number in range(8)]
+
+
+class OfAGlobal(Dataset):
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        return torch.rand(6), 4 * (FILES[index] == "5.png")
+
+
+class OfItsClass(OfAGlobal):
+    pictures = FILES
+
+    def __getitem__(self, index):
+        return torch.rand(6), 4 * (self.pictures[index] == "5.png")
+
+
+@pytest.mark.parametrize("kind", [OfAGlobal, OfItsClass])
+def test_files_that_a_dataset_only_names_in_its_code(watch, kind):
+    assert watch(lambda: fit(network(), DataLoader(kind(), 8)), raises=IndexError).fault.sample_names == ["5.png"]

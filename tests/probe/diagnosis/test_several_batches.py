@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset, default_collate
 
-from support.watching import fit, network
+from support.watching import fit, loader_of, network
 
 GUILTY = 35
 FAULTS = {
@@ -173,3 +173,19 @@ def test_batches_that_are_copied_into_the_first_ones_tensors(watch):
             yield [*map(torch.Tensor.copy_, static, batch)]
 
     assert watch(lambda: fit(Model(6, 4), refilled())).fault.samples == [GUILTY]
+
+
+@pytest.mark.parametrize("guilty_loader", range(4))
+def test_each_of_many_tasks_fetches_its_batch_and_computes_its_loss_in_turn(watch, guilty_loader):
+    model, tasks = network(), [(torch.rand(64, 6) + 1, torch.zeros(64).long()) for _ in range(4)]
+    tasks[guilty_loader][0][29, 0] = -1
+
+    def train():
+        optimizer, iterators = torch.optim.SGD(model.parameters(), 0.1), [iter(loader_of(*task)) for task in tasks]
+        for _ in range(8):
+            optimizer.zero_grad()
+            sum(F.cross_entropy(model(x.log()), y) for x, y in map(next, iterators)).backward()
+            optimizer.step()
+
+    fault = watch(train).fault
+    assert (fault.step, fault.op, fault.samples) == (4, "log", [29])

@@ -770,24 +770,6 @@ def test_gradients_from_torch_func_are_checked(watch):
     assert (fault.step, fault.samples) == (GUILTY // 8 + 1, [GUILTY])
 
 
-@pytest.mark.parametrize("guilty", [9, 33, 41, 49])
-def test_a_batch_that_spoils_a_sum_of_losses_is_found_at_the_later_backward_pass(watch, guilty):
-    def train():
-        model, (x, y), total = network(), classification(), 0
-        x, optimizer = x.abs(), torch.optim.SGD(model.parameters(), 0.1)
-        x[guilty, 0] = -1
-        for number, (inputs, labels) in enumerate(loader_of(x, y), 1):
-            total = total + F.cross_entropy(model(inputs.log()), labels)
-            if number % 4 == 0:
-                optimizer.zero_grad()
-                total.backward()
-                optimizer.step()
-                total = 0
-
-    fault = watch(train).fault
-    assert (fault.op, (fault.samples or fault.suspects)[:1]) == ("log", [guilty])
-
-
 def test_log_probabilities_as_the_target_of_kl_div_are_not_to_be_clamped(watch):
     def loss_of(output, _):
         return F.kl_div(output.log_softmax(1), output.detach().log_softmax(1), reduction="batchmean")

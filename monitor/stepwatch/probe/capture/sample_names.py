@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import inspect
 import itertools
 import os
 import re
@@ -187,7 +188,7 @@ def _texts_of(dataset: Any, index: int, depth: int) -> Iterator[Text]:
         entry = dataset[index] if _is_a_plain_list(dataset) else tables.row_of(dataset, index)
         yield from _texts_in("", entry, _DEEPEST_ENTRY)
         return
-    attributes = getattr(dataset, "__dict__", {})
+    attributes = _lists_of_the_code(type(dataset)) | getattr(dataset, "__dict__", {})
     columns = (each for each in attributes.values() if type(each) is dict and len(each) <= _MOST_PARTS)
     attributes = {key: column for each in columns for key, column in each.items() if type(key) is str} | attributes
     held = {name: value for name, value in attributes.items() if _has_length(value, count)}
@@ -204,6 +205,16 @@ def _texts_of(dataset: Any, index: int, depth: int) -> Iterator[Text]:
             yield from _texts_in(name, value.get(index), _DEEPEST_ENTRY)
         elif depth and not isinstance(value, Mapping | Tensor):
             yield from _texts_of(value, index, depth - 1)
+
+
+def _lists_of_the_code(kind: type) -> dict[str, Any]:
+    """The globals and class attributes that its `__getitem__` names, as a notebook's dataset may."""
+    getitem = inspect.getattr_static(kind, "__getitem__", None)
+    if not inspect.isfunction(getitem):
+        return {}
+    names = getitem.__code__.co_names
+    named = {name: inspect.getattr_static(kind, name, getitem.__globals__.get(name)) for name in names}
+    return {name: each for name, each in named.items() if _is_a_plain_list(each) or hasattr(type(each), "iloc")}
 
 
 def _row_of_frame(name: str, frame: Any, index: int, dataset: Any) -> Any:

@@ -17,7 +17,7 @@ from stepwatch.probe.check.ledger import UNRESOLVED, Ledger, is_same_cause
 from stepwatch.probe.check.plans import Plan
 from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.step.live_step import LiveStep
-from stepwatch.rules.faults import crash, nonfinite_forward, nonfinite_input, nonfinite_state
+from stepwatch.rules.faults import crash, nonfinite_forward, nonfinite_gradient, nonfinite_input, nonfinite_state
 from stepwatch.schema.checks import BadSample, Remark
 from stepwatch.schema.records import Incident, Phase
 from stepwatch.text.explanation import listed
@@ -83,7 +83,9 @@ class Verdicts:
         if not feedings:
             self._without_a_batch(incident, why)
             return
-        is_explained = any(self._convict(batch, feeding, why, phase, finding) for batch, feeding in feedings)
+        # In a sum over several batches, a step ends before its gradients are taken.
+        is_late = finding.rule is nonfinite_gradient.RULE and not step.backwards
+        is_explained = any(self._convict(batch, each, why, phase, finding, is_late) for batch, each in feedings)
         if not is_explained and finding.rule is nonfinite_forward.RULE:
             ignore, look = step.labels.ignore if step.labels else None, self._inspection.look_at_labels
             is_explained = any(look(batch, each.coverage, phase, ignore, each.plan) for batch, each in feedings)
@@ -135,7 +137,9 @@ class Verdicts:
         else:
             self._ledger.add_fault(why)
 
-    def _convict(self, batch: Batch, feeding: Feeding, why: Remark, phase: Phase, finding: Finding) -> bool:
+    def _convict(
+        self, batch: Batch, feeding: Feeding, why: Remark, phase: Phase, finding: Finding, is_late: bool
+    ) -> bool:
         if (finding.batch or batch) is not batch:
             return False
         coverage, plan, bound = feeding.coverage, feeding.plan, finding.defect
@@ -144,7 +148,7 @@ class Verdicts:
             found = self._inspection.breaches(why, coverage, batch, blame, bound, phase)
         else:
             found = self._wording.of_blame(_shared(why, finding), coverage, batch, blame, phase)
-        if plan and not bound:
+        if plan and not (bound or is_late):
             # No experiment was made with a sample that is alone, and one that has passed before failed by chance.
             is_alone = len({*(batch.indices() or ())}) == 1
             found = [

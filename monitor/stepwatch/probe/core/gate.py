@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from msgspec import structs
 from torch import Tensor
 
 from stepwatch.probe.capture.tape import Tape
@@ -30,6 +31,7 @@ from stepwatch.probe.step.live_step import LiveStep
 # A loop that never updates must not queue checks without end.
 MOST_UNSETTLED_STEPS = 256
 MOST_UNREAD = 4096
+MOST_GATHERED = 64
 
 
 class Gate:
@@ -43,6 +45,7 @@ class Gate:
         self.spikes, self.edits = SpikeDetector(context), EditedGradients(context)
         self.checks: deque[Check] = deque()
         self._ended: deque[tuple[int, LiveStep, Any]] = deque()
+        self._gathered: tuple[Check, ...] = ()
 
     def add_check(
         self,
@@ -60,6 +63,7 @@ class Gate:
     ) -> Check | None:
         """None if it has passed already, as it can on the host."""
         buffer_norms, tracker = None, self._context.tracker
+        gathered, self._gathered = self._gathered, ()
         if step.buffers_before and step.phase == "train":
             buffers: list[Tensor] = []
             for model in step.models_with_buffers():
@@ -91,7 +95,10 @@ class Gate:
             tracker.clearings,
             self._readings.ticket,
             is_of_a_late_loss,
+            gathered,
         )
+        if gradients is None and step.phase == "train":
+            self._gathered = (*gathered[1 - MOST_GATHERED :], structs.replace(check, pinned=(), gathered=()))
         self.checks.append(check)
         return check
 

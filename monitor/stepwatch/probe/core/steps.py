@@ -78,7 +78,9 @@ class Steps:
 
     def fetched(self, source: Pass[Batch], waited: float) -> None:
         step, new = self.tracker.current, None
-        if self.tape.calls:
+        # A tape reaches only one back, which would lose the first loader's part of a step that reads three.
+        is_a_third = step and len(step.batches) > 1 and all(batch.source is not source for batch in step.batches)
+        if self.tape.calls and not is_a_third:
             is_ahead = source.lookahead or len(source.waiting) > 1
             self.tape = self.tape.continued() if is_ahead or (step and step.built_graph) else Tape()
         if step is None:

@@ -34,3 +34,5 @@ class Check(Struct, frozen=True, eq=False):
     ticket: int
     is_of_a_late_loss: bool
     """An evaluation's, which is read after the step's output has had a check of its own."""
+    gathered: tuple[Check, ...] = ()
+    """Those of the training steps just before it that had no backward pass. Its loss may be a sum over them."""

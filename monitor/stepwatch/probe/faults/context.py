@@ -6,6 +6,7 @@ import functools
 import math
 import time
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from torch import nn
@@ -16,6 +17,8 @@ from stepwatch.probe.capture.tape import Outside, Tape
 from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.diagnosis.scene import Scene
 from stepwatch.probe.diagnosis.tracing.other_inputs import other_inputs
+from stepwatch.probe.diagnosis.tracing.rerun import Rerun
+from stepwatch.probe.faults.check import Check
 from stepwatch.probe.faults.known import KnownFaults
 from stepwatch.probe.faults.on_fault import Policy
 from stepwatch.probe.loop.tracker import Tracker
@@ -49,6 +52,11 @@ class FaultContext:
         deadline = time.monotonic() + self.policy.settings.diagnosis_seconds
         earlier = [batch for batch in self.reports.recent_batches(step.thread) if batch not in step.batches]
         return Scene(step, tape, self.models, self.call_state, usual, trained, earlier, [*self.passed_alone], deadline)
+
+    def gathered_into(self, check: Check) -> Sequence[Check]:
+        """Empty where the script has only skipped the steps before it."""
+        is_a_sum = check.gathered and Rerun(self.scene(check.step, check.tape), check.goal).continues_an_older_graph
+        return check.gathered if is_a_sum else ()
 
     def explained_elsewhere(self, finding: Finding, step: LiveStep, *, has_bad_loss: bool) -> Incident | None:
         """A NaN that this rank cannot trace to its own step may have come from another rank."""

@@ -133,8 +133,9 @@ class NonfiniteDetector:
         has_lasted = self._scaler_streak >= LONGEST_SCALER_STREAK
         self.confirm_if_harmful()
         if not (found.bad_loss or found.ruined or (found.bad_gradients and (not check.is_scaled or has_lasted))):
-            self._dismissed += self.suspect is not None
             if check.gradients or (self.suspect and not self.suspect.check.gradients):
+                self._dismissed += self._streak if self.suspect else 0
+                self._reports.note_dismissed(self._dismissed)
                 self.suspect, self._streak = None, 0
             if check.gradients and not found.bad_gradients:
                 known.end_cause()
@@ -155,8 +156,6 @@ class NonfiniteDetector:
             or suspect.check.clearings != check.clearings
             or (not self._has_optimizer and (found.bad_loss or not suspect.bad_gradients))
         ):
-            if suspect and suspect.check.gradients is None and suspect.bad_loss:
-                found.note_earlier(suspect)
             self.suspect = suspect = found
         if found.was_applied_in_backward(self._context.models):
             self._confirm(found, Occasion(may_drop=False))

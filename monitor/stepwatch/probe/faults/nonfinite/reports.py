@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import time
 from typing import NamedTuple
 
 from torch import nn
@@ -21,10 +22,12 @@ from stepwatch.probe.output.incidents import Report
 from stepwatch.probe.runtime.containment import contained
 from stepwatch.probe.stats.transfers import has_nonfinite, is_spoilt
 from stepwatch.probe.step.live_step import LiveStep
+from stepwatch.rules.faults import nonfinite_input
 from stepwatch.schema.records import Incident
 from stepwatch.text.explanation import listed, say
 
 MOST_STRAYS = 2
+FEWEST_DISMISSED, LEAST_SHARE_DISMISSED = 20, 0.1
 _ENDED_FIRST = "the script ended before the update could be skipped; remove its own test of the loss, or use --exclude"
 
 
@@ -45,7 +48,7 @@ class NonfiniteReports:
     def __init__(self, context: FaultContext) -> None:
         self._context, self._known, self._policy = context, context.known, context.policy
         self._budget = DiagnosisBudget(share=0.05)
-        self._has_noted_harmless = self._has_missing_targets = False
+        self._has_noted_harmless = self._has_noted_dismissed = self._has_missing_targets = False
 
     def report(self, suspect: Suspect, occasion: Occasion) -> Incident | None:
         """None if it turns out to be harmless."""
@@ -91,24 +94,39 @@ class NonfiniteReports:
             self._policy.apply(incident, origin.step, finding, has_update=has_update)
         return incident
 
+    def note_dismissed(self, count: int) -> None:
+        """A script that leaves out its own bad steps may not know how much of its data that is."""
+        steps = self._context.tracker.steps
+        if not self._has_noted_dismissed and max(FEWEST_DISMISSED, LEAST_SHARE_DISMISSED * steps) <= count <= steps:
+            self._has_noted_dismissed = True
+            say(
+                f"stepwatch: note: {count} of the first {steps} steps had NaN or Inf in their loss or gradients, which "
+                "the script has kept from the weights; `stepwatch check` looks for the cause"
+            )
+
     def _trace(self, suspect: Suspect, occasion: Occasion) -> tuple[Diagnosis, Check]:
         """With the check of the step in which the value arose."""
         if not occasion.may_rerun:
             return suspect.undiagnosed(), suspect.check
-        diagnosis, earlier = self._diagnose(suspect, suspect.check.goal), suspect.earlier
-        if earlier and not (diagnosis.finding.op or diagnosis.finding.blame):
-            # The script adds up the losses of several batches, and an earlier one has spoilt the sum.
-            finding = self._diagnose(earlier, Goal(calls=earlier.check.tape.calls)).finding
-            if finding.op:
-                return diagnosis._replace(finding=finding), earlier.check
+        diagnosis = self._diagnose(suspect, suspect.check, suspect.check.goal)
+        if diagnosis.finding.blame.is_proved or _is_born_in_its_step(diagnosis.finding):
+            return diagnosis, suspect.check
+        deadline = time.monotonic() + self._policy.settings.diagnosis_seconds
+        for earlier in self._context.gathered_into(suspect.check):
+            output = earlier.step.output
+            was_bad = Suspect.has_bad_loss(earlier) or bool(output and output.has_nan)
+            if was_bad == suspect.bad_loss and time.monotonic() < deadline:
+                found = self._diagnose(suspect, earlier, Goal(calls=earlier.tape.calls, backward=not was_bad))
+                if _is_born_in_its_step(found.finding):
+                    return diagnosis._replace(finding=found.finding), earlier
         return diagnosis, suspect.check
 
-    def _diagnose(self, suspect: Suspect, goal: Goal) -> Diagnosis:
-        check, diagnosis = suspect.check, suspect.undiagnosed()
+    def _diagnose(self, suspect: Suspect, check: Check, goal: Goal) -> Diagnosis:
+        diagnosis = suspect.undiagnosed()
         with self._budget.spending(), contained("diagnosing a NaN"), self._context.reports.claims.board.busy():
             scene = self._context.scene(check.step, check.tape)
             is_uncopied = suspect.weights is not None and not suspect.weights.is_whole
-            if (self._context.readings.may_lag or is_uncopied) and any(map(has_nonfinite, check.parameters)):
+            if (self._context.readings.may_lag or is_uncopied) and any(map(has_nonfinite, suspect.check.parameters)):
                 why = "the weights exceed batch_memory_mb" if is_uncopied else "sync is off"
                 diagnosis = nonfinite.diagnose_late(scene, suspect.symptom(), why)
             elif suspect.was_applied_in_backward(scene.models):
@@ -154,3 +172,8 @@ class NonfiniteReports:
         if not self._has_noted_harmless:
             self._has_noted_harmless = True
             say(f"stepwatch: note: at step {step.number} {what}; the weights are unharmed")
+
+
+def _is_born_in_its_step(finding: Finding) -> bool:
+    """Not in a tensor that the step was only given, such as an earlier batch's loss."""
+    return bool(finding.defect or (finding.op and finding.rule is not nonfinite_input.RULE))

@@ -21,8 +21,6 @@ class Suspect:
         """A norm of finite values can overflow to Inf, though never to NaN. Looking `closely` waits for the device."""
         self.check, self.bad_loss, self.bad_gradients = check, self.has_bad_loss(check), False
         self.weights: WeightCopy | None = None
-        self.earlier: Suspect | None = None
-        """The first of the bad steps with no backward pass that led up to this one."""
         self.ruined = [buffer for buffer in self._doubtful_buffers() if self._is_newly_ruined(*buffer, known)]
         if check.gradients and (suspicious := check.gradients.suspicious()):
             certain = not closely or any(map(math.isnan, check.gradients.each().tolist()))
@@ -51,9 +49,6 @@ class Suspect:
         """An optimizer that steps in a gradient's hook leaves no gradient to look at."""
         has_none_left = self.check.gradients is not None and not self.check.parameters
         return self.bad_loss and has_none_left and any(map(is_spoilt, models.trainable([])))
-
-    def note_earlier(self, previous: Suspect) -> None:
-        self.earlier = previous.earlier or previous
 
     def copy_weights(self, most_bytes: float) -> None:
         self.weights = WeightCopy(self.check.parameters, most_bytes)

@@ -23,6 +23,7 @@ from stepwatch.probe.faults.on_fault import Trouble
 from stepwatch.probe.faults.spikes.evidence import SpikeEvidence
 from stepwatch.probe.faults.spikes.lasting_harm import Reference
 from stepwatch.probe.faults.spikes.leaps import is_enormous, leap_in, leap_of_a_buffer
+from stepwatch.probe.stats.baseline import Usual
 from stepwatch.probe.stats.levels import Level
 from stepwatch.probe.step.live_step import LiveStep
 from stepwatch.rules.loop.loss_spike import RULE
@@ -69,7 +70,7 @@ class DataSpikes:
         """None unless the batch has caused a spike. `is_first` says that it begins an episode."""
         step = check.step
         usual = self._context.reports.buffer.usual(step.thread, "train")
-        outlier = self._outliers.in_step(step, usual)
+        outlier = self._outliers.in_step(step, usual) or self._outlier_in_a_sum(check, usual)
         leap = leap_in(check, height, self._loss, self._norm, outlier)
         if (
             leap is None
@@ -91,6 +92,11 @@ class DataSpikes:
         elif tiny := next((each for each in tiny_values(step, usual) if _is_of_the_guilty(each, finding)), None):
             finding.summary, finding.field_name = f"{leap}: {tiny}", tiny.field.name
         return self._act_on(finding, check)
+
+    def _outlier_in_a_sum(self, check: Check, usual: Usual) -> Outlier | None:
+        found = (self._outliers.in_step(earlier.step, usual) for earlier in check.gathered)
+        farthest = max(filter(None, found), key=lambda outlier: outlier.distance, default=None)
+        return farthest if farthest and self._context.gathered_into(check) else None
 
     def judge_buffers(self, check: Check) -> Incident | None:
         """None unless an outlying value has thrown a buffer off, in a step that has had no incident yet."""
@@ -155,6 +161,10 @@ class DataSpikes:
         if batch and not outlier and (known := self._known_in(batch)):
             name_samples(finding, scene, batch, ownership_of(batch).blame(known, is_proved=True))
             return True
+        if outlier and outlier.field.batch not in check.step.all_batches():
+            name_holders(finding, scene, outlier)
+            finding.evidence.append("it is in an earlier batch, as this loss is computed from several")
+            return bool(finding.blame)
         ordinary = reference.batch if reference else None
         with self._evidence.experiments(check, leap) as experiments:
             # Harmed weights can give a few samples a huge loss and the rest none. They do so in any batch.
@@ -177,7 +187,9 @@ class DataSpikes:
             if reference and reference.has_other_code_than(check):
                 return False
             finding.evidence.append("no experiment could tell which samples caused it")
-            finding.fix = "look at this step's batch, and at its targets"
+            finding.fix = (
+                f"look at {'the batches of this update' if check.gathered else 'this batch'}, targets included"
+            )
             return True
 
     def _known_in(self, batch: Batch | None) -> list[int]:

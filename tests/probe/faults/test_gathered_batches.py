@@ -67,7 +67,7 @@ def test_so_is_an_infinite_gradient(watch, loop):
     model, (x, y) = nn.Linear(6, 4, bias=False), classification()
     x[33] = 0
     fault = watch(lambda: loop(sgd(model), loader_of(x, y), lambda x: model(x).square().sqrt(), F.cross_entropy)).fault
-    assert (fault.rule, fault.op, fault.samples) == ("nonfinite-gradient", "sqrt", [33])
+    assert (fault.rule, fault.step, fault.op, fault.samples) == ("nonfinite-gradient", 5, "sqrt", [33])
 
 
 @LOOPS

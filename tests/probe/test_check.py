@@ -352,3 +352,21 @@ def test_a_loop_that_counts_the_batches_of_two_loaders_has_no_defect(workspace):
     done = workspace.stepwatch("check", "--json", "--yes", script)
     result = json.loads(done.stdout)
     assert (done.returncode, result["defects"], result["complete"]) == (0, [], True)
+
+
+def test_a_sample_with_ordinary_values_and_a_huge_loss_is_unusual(workspace):
+    script = workspace.write(
+        "train.py",
+        """
+        import torch
+        torch.manual_seed(0)
+        model, rows = torch.nn.Linear(4, 4), torch.randn(256, 8)
+        rows[229, 4:] = 0
+        for batch in torch.utils.data.DataLoader(rows, 8):
+            x, y = batch.chunk(2, 1)
+            ((model(x) - y).norm(dim=1) / (y.norm(dim=1) + 1e-8)).mean().backward()
+            model.zero_grad()
+        """,
+    )
+    result = json.loads(workspace.stepwatch("check", "--json", "--yes", script).stdout)
+    assert (result["defects"], listed(result["outliers"])) == ([], [("train", 229, "loss-spike")])

@@ -34,7 +34,7 @@ class Rule(NamedTuple):
     """A replay needs the weights from before the update."""
     needs_declared_range: bool = False
     """A replay must declare the range that the snapshot records."""
-    shows_in_a_check: Literal["always", "until-a-sample-repeats"] | None = None
+    shows_in_a_check: Literal["always", "until-a-sample-repeats", "by-its-samples"] | None = None
     """A check makes no update and gives some samples twice, which would make most warnings false."""
     explained_by: tuple[str, ...] = ()
     """The warnings that tell of the same event, so that a trend which begins about then is no news."""

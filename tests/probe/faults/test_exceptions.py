@@ -573,3 +573,46 @@ def test_no_replay_is_offered_for_an_error_that_the_length_of_a_loop_causes(watc
             outputs.sum().backward()
 
     assert watch(train, raises=IndexError).fault.replayable is False
+
+
+class GivesUp(nn.Module):
+    def forward(self, scores, labels):
+        loss = F.cross_entropy(scores, labels)
+        return loss if loss.isfinite() and labels.any() else torch.tensor(0.0)
+
+
+def test_the_sample_for_which_a_loss_is_replaced_by_a_constant(watch):
+    x, y = classification()
+    x[29, 0] = torch.nan
+    fault = watch(lambda: fit(network(), loader_of(x, y), GivesUp()), raises=RuntimeError).fault
+    assert fault.samples == [29] and "repair" in fault.fix
+
+
+def test_a_loss_that_is_a_constant_for_one_whole_batch_is_not_put_down_to_a_detach(watch):
+    x, y = classification()
+    y[24:32] = 0
+    fault = watch(lambda: fit(network(), loader_of(x, y), GivesUp()), raises=RuntimeError).fault
+    assert (fault.step, fault.samples) == (4, []) and "keep the graph" in fault.fix
+
+
+def test_an_error_in_a_custom_function_that_comes_before_any_model(watch):
+    class Solve(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x, weight):
+            assert x.abs().max() < 1e9, "underflow in dt"
+            context.x = x
+            return x @ weight
+
+        @staticmethod
+        def backward(context, gradient):
+            return None, context.x.T @ gradient
+
+    def train():
+        weight, (x, y) = torch.zeros(6, 4, requires_grad=True), classification()
+        x[29, 0] = torch.nan
+        for inputs, labels in loader_of(x, y):
+            F.cross_entropy(Solve.apply(inputs, weight), labels).backward()
+            weight.grad = None
+
+    fault = watch(train, raises=AssertionError).fault
+    assert (fault.step, fault.samples) == (4, [29])

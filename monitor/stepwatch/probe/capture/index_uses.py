@@ -25,10 +25,8 @@ def index_uses(dataset: Any) -> IndexUses:
         return IndexUses()
     nodes: list[ast.AST] = []
     uses: list[ast.Name] = []
-    is_tested = False
     for statement in function.body:
         if isinstance(statement, ast.If) and _only_converts(statement, index):
-            is_tested = True
             continue
         nodes += ast.walk(statement)
         uses = [node for node in nodes if isinstance(node, ast.Name) and node.id == index]
@@ -38,8 +36,20 @@ def index_uses(dataset: Any) -> IndexUses:
     holders = [ast.unparse(node.value) for node in nodes if isinstance(node, ast.Subscript) and _row_of(node) in uses]
     names = (re.sub(r"\.(loc|at|values)$", "", each).removeprefix(f"{own}.") for each in holders)
     is_only_looked_up = len(holders) == sum(isinstance(use.ctx, ast.Load) for use in uses)
-    is_ignored = not (uses or is_tested or hasattr(dataset, "__getitems__"))
+    is_ignored = not (_reads(function.body, index) or hasattr(dataset, "__getitems__"))
     return IndexUses(is_ignored, frozenset(names if is_only_looked_up else ()))
+
+
+def _reads(body: list[ast.stmt], index: str) -> bool:
+    """Before it is replaced for good, as by a random one."""
+    for statement in body:
+        for node in ast.walk(statement):
+            is_loaded = isinstance(node, ast.Name) and node.id == index and isinstance(node.ctx, ast.Load)
+            if is_loaded or (isinstance(node, ast.AugAssign) and ast.unparse(node.target) == index):
+                return True
+        if isinstance(statement, ast.Assign) and index in map(ast.unparse, statement.targets):
+            break
+    return False
 
 
 def _only_converts(statement: ast.If, index: str) -> bool:

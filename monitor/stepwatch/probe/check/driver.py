@@ -141,6 +141,8 @@ class DataCheck(StandInReporter):
                 # The next sample may take the process down.
                 self._ledger.save(self._folder, goes_on=False)
                 self._save_due_at = time.monotonic() + _SECONDS_BETWEEN_SAVES
+        elif rule.shows_in_a_check == "by-its-samples":
+            self._verdicts.spike(incident, report.finding)
         elif rule.shows_in_a_check == "always" or (rule.shows_in_a_check and not self.feeder.has_repeated):
             self._ledger.add_warning(remark_of(incident))
         return incident

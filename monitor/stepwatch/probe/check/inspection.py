@@ -32,6 +32,7 @@ class Inspection:
     def __init__(self, ledger: Ledger, wording: Wording) -> None:
         self._ledger, self._wording, self._outliers = ledger, wording, values.LargeValues()
         self._has_random_labels: set[int] = set()
+        self._unusual: list[BadSample] = []
         self.borrowers = Borrowers()
 
     def screen(self, batch: Batch, coverage: Coverage, phase: Phase) -> bool:
@@ -93,6 +94,10 @@ class Inspection:
             self._ledger.add_defect(defect)
         return bool(defects)
 
+    def note_unusual(self, samples: list[BadSample]) -> None:
+        """By their loss. They are listed last, as a value that stands out says more."""
+        self._unusual += samples
+
     def list_outliers(self) -> None:
         outliers, self._outliers = self._outliers, values.LargeValues()
         for large in outliers.by_field():
@@ -103,6 +108,8 @@ class Inspection:
             if not large.is_by_the_trainings_scale or (is_a_sentinel and not is_everywhere):
                 for outlier in found:
                     self._ledger.add_outlier(outlier)
+        for sample in self._unusual:
+            self._ledger.add_outlier(sample)
 
     def _outliers_in(self, plan: Plan, samples: list[int], large: values.Large) -> Iterator[BadSample]:
         if (batch := _loaded(plan, samples)) is None:

@@ -109,6 +109,11 @@ class Verdicts:
         self.news += self.was_cut_short
         self.unexplained_in_a_row = 0 if is_explained else self.unexplained_in_a_row + 1
 
+    def spike(self, incident: Incident, finding: Finding) -> None:
+        for batch, feeding in self._feedings_of([finding.batch] if finding.batch else []):
+            why = Remark(rule=incident.rule, summary=incident.summary, field=incident.field)
+            self._inspection.note_unusual(self._wording.of_blame(why, feeding.coverage, batch, finding.blame, "train"))
+
     def _note_a_suspect(self, incident: Incident, finding: Finding, why: Remark) -> None:
         """The script has to start again, and is not given a sample that has passed."""
         self._ledger.add_fault(why)

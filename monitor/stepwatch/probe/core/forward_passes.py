@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from stepwatch.probe.capture.batches import as_one_value
 from stepwatch.probe.capture.host_reads import Exposure, exposure_of
 from stepwatch.probe.capture.models import Model
-from stepwatch.probe.capture.tape import Call
+from stepwatch.probe.capture.tape import Call, Outside
 from stepwatch.probe.core.evaluation_losses import is_a_loss_module
 from stepwatch.probe.core.losses import Losses
 from stepwatch.probe.core.rollouts import Rollouts
@@ -131,6 +131,10 @@ class ForwardPasses:
 
     def failed(self, error: Exception, begun: Begun | None) -> None:
         step, call, model = begun or (None, None, None)
+        if step and call and not step.batches:
+            # An augmentation or a custom function has come before any model.
+            for batch in [each.batch for each in call.operands if isinstance(each, Outside) and each.batch][:1]:
+                self._tracker.touched(batch)
         is_trained = call and call.grad_enabled and call.training and model and model.parameters
         if step and step.called and is_trained:
             # What has returned before it, such as a frozen encoder, made the step look like an evaluation.

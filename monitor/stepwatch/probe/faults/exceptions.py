@@ -16,10 +16,11 @@ from stepwatch.probe.capture.batches import Batch
 from stepwatch.probe.capture.tape import Tape
 from stepwatch.probe.diagnosis.blame.bad_fields import suspect_the_nonfinite
 from stepwatch.probe.diagnosis.error_text import SPEAKS_OF_NAN, WAS_UNWATCHED, cause_of, chain, message_of, wrapped_by
-from stepwatch.probe.diagnosis.explain import allocation, crashes, in_place, loader_errors
+from stepwatch.probe.diagnosis.explain import allocation, constant_loss, crashes, in_place, loader_errors
 from stepwatch.probe.diagnosis.explain.nonfinite import diagnose_error
 from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.diagnosis.names import streamed
+from stepwatch.probe.diagnosis.scene import Scene
 from stepwatch.probe.diagnosis.tracing import innermost
 from stepwatch.probe.diagnosis.tracing.rerun import Goal, Observed, Rerun
 from stepwatch.probe.faults.bad_values import FOLLOWS_FROM_EARLIER, explain
@@ -254,8 +255,7 @@ class ExceptionDetector:
                 return born
             crashes.blame_optimizer_state(plain, scene)
             if failure.goal.backward:
-                # A library may have replaced a NaN loss by a constant.
-                suspect_the_nonfinite(plain, scene)
+                self._diagnose_backward(failure, plain, scene)
             elif not plain.fix:
                 crashes.blame_samples(plain, scene, failure.goal)
         # An error's message may quote the data.
@@ -276,6 +276,13 @@ class ExceptionDetector:
         if explained:
             plain.fix, plain.can_be_replayed = FOLLOWS_FROM_EARLIER, False
         return plain
+
+    def _diagnose_backward(self, failure: Failure, finding: Finding, scene: Scene) -> None:
+        has_trained = self._context.tracker.trained_last not in (None, failure.step)
+        if _SPEAKS_OF_NO_GRAPH in failure.message and has_trained and failure.step.built_graph:
+            constant_loss.explain(finding, scene, failure.goal)
+        if not finding.blame:
+            suspect_the_nonfinite(finding, scene)
 
     def _note_batch_in_the_making(self, finding: Finding, batch: Batch) -> None:
         if (indices := batch.indices()) and self._context.policy.settings.capture != "none":

@@ -9,4 +9,5 @@ RULE = Rule(
     "warning",
     "look at the samples that it names; if there are none, lower the learning rate or clip the gradients",
     gathers_samples=True,
+    shows_in_a_check="by-its-samples",
 )

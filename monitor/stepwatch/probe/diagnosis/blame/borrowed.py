@@ -43,6 +43,8 @@ def clear_borrowers(finding: Finding) -> None:
             "no index can be named: the dataset's __getitem__ does not use the one that it is given"
         )
         return
+    if batch and blame.is_proved and _ignores_indices(batch):
+        finding.evidence.append("the dataset's __getitem__ ignores its index, so that is only a place in this epoch")
     if batch and defect and _is_padding(batch, blame, defect):
         finding.blame = blame._replace(is_sound=True)
         finding.evidence.append("the sample itself is good: the collate function adds that value as padding")
@@ -104,7 +106,11 @@ class Borrowers:
 def _has_meaningless_indices(batch: Batch) -> bool:
     """A dataset that reads on from where it was still agrees with indices that come in order."""
     keys = batch.loader_indices() or []
-    return keys != sorted(keys) and index_uses(datasets.beneath(batch.dataset)).is_ignored
+    return keys != sorted(keys) and _ignores_indices(batch)
+
+
+def _ignores_indices(batch: Batch) -> bool:
+    return bool(batch.loader_indices()) and index_uses(datasets.beneath(batch.dataset)).is_ignored
 
 
 def _is_padding(batch: Batch, blame: Blame, defect: Defect) -> bool:

@@ -451,3 +451,13 @@ def test_a_coordinate_that_equals_the_bad_index_is_not_taken_for_it(watch):
 
     fault = watch(train, raises=IndexError).fault
     assert (fault.samples, fault.field) == ([5], "1")
+
+
+@pytest.mark.parametrize("field", [0, 1], ids=["a NaN", "a stray label"])
+def test_samples_that_stay_views_of_one_table(watch, field):
+    x, y = classification()
+    x[29, 0], y[29] = (torch.nan, 0) if field == 0 else (0, 4)
+    model, loader = network(), loader_of(x, y, collate_fn=lambda samples: tuple(zip(*samples, strict=True)))
+    batches = ((torch.stack(inputs), torch.stack(labels)) for inputs, labels in loader)
+    fault = watch(lambda: fit(model, batches), raises=IndexError if field else None).fault
+    assert (fault.samples, fault.field) == ([29], f"{field}.5")

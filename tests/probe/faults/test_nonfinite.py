@@ -1013,3 +1013,10 @@ def test_samples_of_neighbouring_batches_that_another_thread_has_cropped(watch):
             fit(network(), ((pool.submit(x.narrow_copy, 1, 0, 6).result(), y) for x, y in loader_of(features, labels)))
 
     assert watch(train, on_fault="skip").fault.skipped_samples == [33, 41, 49, 57]
+
+
+def test_the_bad_one_of_several_weights_in_one_storage_is_named(watch):
+    model = network()
+    nn.utils.vector_to_parameters(nn.utils.parameters_to_vector(model.parameters()).detach(), model.parameters())
+    model[0].bias.data[3] = torch.nan
+    assert watch(lambda: fit(model, loader_of(*classification()))).fault.summary.startswith("0.bias holds 1 NaN")

@@ -19,7 +19,7 @@ from stepwatch.probe.capture.tape import Call, Operand, Outside
 from stepwatch.probe.diagnosis.scene import Scene
 from stepwatch.probe.diagnosis.side_effects.stand_ins import Abort
 from stepwatch.probe.diagnosis.tracing import side_channels
-from stepwatch.probe.diagnosis.tracing.isolation import Sandbox, isolated, rewind_attributes
+from stepwatch.probe.diagnosis.tracing.isolation import Sandbox, isolated, key_of, rewind_attributes
 from stepwatch.probe.diagnosis.tracing.side_channels import Place
 from stepwatch.probe.runtime import randomness, sites, torch_compat, trees
 from stepwatch.probe.runtime.containment import device
@@ -267,6 +267,7 @@ class _Values:
     def __init__(self, mode: Observed, fields: dict[Operand, list[Field]], substitute: Substitute | None) -> None:
         self._mode, self._fields, self._substitute = mode, fields, substitute
         self.made: dict[Operand, Tensor] = {}
+        self._first_in: dict[int, Outside] = {}
         self.lists = substitute.lists if isinstance(substitute, WithLists) else {}
 
     def __getitem__(self, operand: Operand) -> Tensor:
@@ -277,11 +278,17 @@ class _Values:
     def prepare(self, operands: Sequence[Operand]) -> None:
         for operand in operands:
             if isinstance(operand, Outside) and operand not in self.made and (tensor := operand.get()) is not None:
+                needs_a_copy = self._shares_a_fields_memory(operand, tensor) or operand.is_as_first_seen
                 # `.data` shares the memory, but not the gradient, the hooks or the version counter.
-                self.made[operand] = self._mode.adopt(tensor.clone()) if operand.is_as_first_seen else tensor.data
+                self.made[operand] = self._mode.adopt(tensor.data.clone()) if needs_a_copy else tensor.data
                 self.note_result(operand, self.made[operand])
                 if operand.requires_grad:
                     self.made[operand].requires_grad_()
+
+    def _shares_a_fields_memory(self, operand: Outside, tensor: Tensor) -> bool:
+        """Tensors are traced by their memory, and a list of samples may be made of views of one table."""
+        key = key_of(tensor) if operand in self._fields else None
+        return key is not None and self._first_in.setdefault(key, operand) is not operand
 
     def note_result(self, operand: Operand, tensor: Tensor) -> None:
         if fields := self._fields.get(operand):

@@ -113,11 +113,20 @@ def op_name(op: torch_compat.Operator) -> str:
     return "attention" if "scaled_dot_product" in name else _FAMILIAR_NAMES.get(name, name)
 
 
+class _State(NamedTuple):
+    """A weight or a buffer. Several may lie in one storage, as an LSTM's do on a GPU."""
+
+    offset: int
+    name: str
+    layer: str | None
+    began_nonfinite: bool
+
+
 class Tracer(Observed):
     def __init__(self, scene: Scene) -> None:
         super().__init__(scene)
         self._traces: dict[int | None, Trace] = {}
-        self._state: dict[int | None, tuple[str, bool]] = {}
+        self._state: dict[int, list[_State]] = {}
         self._forward_ops: dict[int, tuple[Place, list[Any]]] = {}
         self.latest_nan: Origin | None = None
         self.innermost: Site | None = None
@@ -126,9 +135,11 @@ class Tracer(Observed):
     def began(self) -> None:
         for model in self.models:
             for path, tensor in model.state().items():
-                self._state[key_of(tensor)] = (model.label(path), model.began_nonfinite(path))
-                layer = model.label(path.rpartition(".")[0]) if isinstance(tensor, torch.nn.Parameter) else None
-                self._traces[key_of(tensor)] = Trace(layer=layer, has_state=True)
+                if (key := key_of(tensor)) is not None:
+                    layer = model.label(path.rpartition(".")[0]) if isinstance(tensor, torch.nn.Parameter) else None
+                    state = _State(int(tensor.storage_offset()), model.label(path), layer, model.began_nonfinite(path))
+                    self._state.setdefault(key, []).insert(0, state)
+                    self._traces[key] = Trace(layer=layer, has_state=True)
 
     def entered(self, tensor: Tensor, fields: list[Field]) -> None:
         trace = self.trace_of(tensor)
@@ -140,7 +151,7 @@ class Tracer(Observed):
         return self._traces.get(_trace_key(tensor), Trace())
 
     def state_name(self, tensor: Tensor) -> str | None:
-        return self._state.get(key_of(tensor), (None,))[0]
+        return state.name if (state := self._state_of(tensor)) else None
 
     def origin_of(self, tensor: Tensor, consumer: str = "") -> Origin:
         """For a tensor that is known to be bad."""
@@ -152,8 +163,8 @@ class Tracer(Observed):
             return origin
         origin = _describe("outside", self._place_of(consumer), tensor)
         origin.fields, origin.deliberate, origin.tensor = trace.fields, not origin.nan, tensor
-        if key in self._state:
-            origin.kind, (origin.name, origin.began_so) = "state", self._state[key]
+        if state := self._state_of(tensor):
+            origin.kind, origin.name, origin.began_so = "state", state.name, state.began_nonfinite
             origin.deliberate &= origin.began_so
         elif trace.fields:
             origin.kind = "input"
@@ -190,7 +201,7 @@ class Tracer(Observed):
         traces = [self.trace_of(tensor) for tensor in inputs]
         merged = Trace(
             frozenset().union(*(trace.fields for trace in traces)),
-            next((t.layer for x, t in zip(inputs, traces, strict=True) if self.state_name(x) and t.layer), None)
+            next((state.layer for state in map(self._state_of, inputs) if state and state.layer), None)
             or next((trace.layer for trace in traces if trace.layer), None),
             absorbed=next((trace.absorbed for trace in traces if trace.absorbed), None),
             is_made_from_nothing=all(trace.is_made_from_nothing for trace in traces),
@@ -229,6 +240,11 @@ class Tracer(Observed):
                 )
             self._traces[_trace_key(tensor)] = replace(merged, origin=origin)
         return result
+
+    def _state_of(self, tensor: Tensor) -> _State | None:
+        sharing = self._state.get(key, ()) if (key := key_of(tensor)) is not None else ()
+        before = (state for state in sharing if state.offset <= tensor.storage_offset())
+        return max(before, key=lambda state: state.offset, default=None)
 
     def _is_only_data(self, tensor: Tensor) -> bool:
         trace = self.trace_of(tensor)

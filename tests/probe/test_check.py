@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import textwrap
 from pathlib import Path
 
 import msgspec
@@ -370,3 +371,92 @@ def test_a_sample_with_ordinary_values_and_a_huge_loss_is_unusual(workspace):
     )
     result = json.loads(workspace.stepwatch("check", "--json", "--yes", script).stdout)
     assert (result["defects"], listed(result["outliers"])) == ([], [("train", 229, "loss-spike")])
+
+
+PREAMBLE = """
+import torch
+from torch.nn import functional as F
+from torch.utils.data import DataLoader, TensorDataset
+torch.manual_seed(0)
+x, y = torch.randn(96, 4), torch.arange(96) % 3
+model, data = torch.nn.Linear(4, 3), TensorDataset(x, y)
+"""
+STYLES = {
+    "reads the optimizer's state": """
+        y[50], optimizer, first = 3, torch.optim.Adam(model.parameters()), model.weight.clone()
+        for inputs, labels in DataLoader(data, 8):
+            F.cross_entropy(model(inputs), labels).backward()
+            optimizer.step()
+            assert optimizer.state[model.weight]["exp_avg"].shape == (3, 4) and model.weight.equal(first)
+        """,
+    "fine-tunes after pretraining": """
+        y[50] = 3
+        for inputs, _ in DataLoader(data, 8):
+            F.mse_loss(model(inputs), inputs[:, :3]).backward()
+        for inputs, labels in DataLoader(data, 8):
+            F.cross_entropy(model(inputs), labels).backward()
+        """,
+    "looks up neighbours": """
+        y[50] = 3
+        for epoch in range(2):
+            for inputs, labels in DataLoader(data, 8):
+                F.cross_entropy(model.train()(inputs), labels).backward()
+            with torch.no_grad():
+                bank = torch.cat([model.eval()(inputs) for inputs, _ in DataLoader(data, 8)])
+                for inputs in DataLoader(x[:16] + 1, 8):
+                    (model(inputs) @ bank.T).topk(50)
+        """,
+    "stops at a NaN loss": """
+        samples = [(x[n : n + (n != 50)], y[n : n + (n != 50)]) for n in range(96)]
+        for batch in DataLoader(samples, 4, collate_fn=list):
+            if (loss := sum(F.cross_entropy(model(inputs), labels) for inputs, labels in batch)).isnan():
+                raise SystemExit(1)
+            loss.backward()
+        """,
+    "needs whole epochs to reach its test": """
+        test = DataLoader(TensorDataset(x[:64], y[:64] + 3 * (torch.arange(64) == 50)), 8)
+        for epoch in range(2):
+            for step, (inputs, labels) in enumerate(DataLoader(data, 8)):
+                F.cross_entropy(model(inputs), labels).backward()
+            assert step == 11
+        with torch.no_grad():
+            for inputs, labels in test:
+                F.cross_entropy(model.eval()(inputs), labels)
+        """,
+}
+
+
+def in_a_script(workspace, body):
+    return workspace.write("train.py", PREAMBLE + textwrap.dedent(body))
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_the_bad_sample_is_found_and_nothing_else_in_a_script_that(workspace, style):
+    script = in_a_script(workspace, STYLES[style])
+    result = json.loads(workspace.stepwatch("check", "--json", "--yes", script).stdout)
+    assert ([each["sample"] for each in result["defects"]], result["faults"], result["complete"]) == ([50], [], True)
+
+
+def test_the_pattern_of_a_scripts_own_sampler_is_kept(workspace):
+    body = """
+        class Balanced:
+            def __iter__(self):
+                return (3 * n + kind for n in torch.randint(32, (24,)).tolist() for kind in range(3))
+
+        for epoch in range(2):
+            for inputs, labels in DataLoader(data, 6, sampler=Balanced(), drop_last=True):
+                assert labels.tolist() == [0, 1, 2] * 2
+                F.cross_entropy(model(inputs), labels).backward()
+        """
+    done = workspace.stepwatch("check", "--json", "--yes", in_a_script(workspace, body))
+    assert (done.returncode, json.loads(done.stdout)["notes"]) == (0, [])
+
+
+def test_no_list_is_offered_that_would_leave_every_sample_out(workspace):
+    body = """
+        x[:, 0] = torch.nan
+        for inputs, labels in DataLoader(data, 32):
+            F.cross_entropy(model(inputs), labels).backward()
+        """
+    done = workspace.stepwatch("check", "--yes", in_a_script(workspace, body))
+    assert done.returncode == 1 and "--exclude" not in done.stdout and "every sample" in done.stdout

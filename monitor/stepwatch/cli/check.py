@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -102,6 +102,10 @@ def check(
 def write_list(result: CheckResult, home: Home, output: Path | None) -> None:
     """The file for `--exclude`. It also has the datasets with no bad sample, so that a run can tell its own."""
     listable = [defect for defect in result.defects if defect.dataset is not None]
+    counts = Counter(defect.dataset for defect in listable)
+    if any(counts[number] == dataset.length for number, dataset in enumerate(result.datasets)):
+        result.notes.append("every sample of a dataset is bad, so there is no list: look at how the data is prepared")
+        return
     if not (listable or output):
         return
     lines = [sample_list.TITLE]

@@ -190,6 +190,19 @@ def test_a_name_is_left_out_of_every_fold_even_if_the_first_holds_it_out(watch, 
     assert watched.result == [set()] + [{3}] * 7
 
 
+def test_a_checks_file_applies_to_folds_of_other_lengths_and_not_to_the_first_validation(watch, tmp_path):
+    def fold(held_out):
+        model = nn.Linear(1, 1)
+        seen = train(DataLoader(Fold([n for n in range(40) if n not in held_out]), 4), 1, model)
+        with torch.no_grad():
+            seen += [numbers.tolist() for x, numbers in DataLoader(Fold({*held_out, 3}), 4) if model(x) is not None]
+        return [n for batch in seen for n in batch].count(3)
+
+    (tmp_path / "bad.txt").write_text('# training dataset: Fold, 32 samples\n3  # "p003.png" cut short')
+    folds = [range(32, 40), range(23, 32), range(9)]
+    assert watch(lambda: [*map(fold, folds)], exclude=tmp_path / "bad.txt").result == [1, 0, 0]
+
+
 def test_a_name_that_several_samples_share_does_not_stand_in_for_an_index(watch, tmp_path):
     (tmp_path / "bad.txt").write_text('# training dataset: Fold, 32 samples\n3  # "p003.png" cut short')
     loader = DataLoader(Fold([number // 4 for number in range(32)]), 4)

@@ -1020,3 +1020,17 @@ def test_the_bad_one_of_several_weights_in_one_storage_is_named(watch):
     nn.utils.vector_to_parameters(nn.utils.parameters_to_vector(model.parameters()).detach(), model.parameters())
     model[0].bias.data[3] = torch.nan
     assert watch(lambda: fit(model, loader_of(*classification()))).fault.summary.startswith("0.bias holds 1 NaN")
+
+
+def test_a_batch_with_no_targets_is_a_fault_if_the_script_stops_at_its_nan(watch):
+    def train():
+        model, (x, y) = network(), classification()
+        y[24:32] = -100
+        for inputs, labels in loader_of(x, y):
+            if (loss := F.cross_entropy(model(inputs), labels)).isnan():
+                return
+            loss.backward()
+            model.zero_grad()
+
+    fault = watch(train).fault
+    assert (fault.step, fault.op) == (4, "cross_entropy")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -45,6 +46,8 @@ class _Dataset:
     """The samples that were added because they failed in this very dataset."""
     get: Callable[[], object] = lambda: None
     moved: MovedSamples = field(default_factory=MovedSamples)
+    is_of_a_later_fold: bool = False
+    """When it was first read, a second dataset of its class had begun to train, after an evaluation."""
 
     @property
     def trains(self) -> bool:
@@ -66,6 +69,8 @@ class Exclusions:
         self._sections: list[Section] = []
         self._added: dict[tuple[Phase, DatasetLabel], set[int]] = {}
         self._datasets: dict[tuple[int, DatasetLabel], _Dataset] = {}
+        self._met: deque[_Dataset] = deque(maxlen=_MOST_DATASETS)
+        """In order, with those whose id another has taken."""
         self._passes: weakref.WeakKeyDictionary[Any, _Pass] = weakref.WeakKeyDictionary()
         self._left_out: set[tuple[DatasetLabel, int | None]] = set()
         self._met_in_streams: dict[tuple[str, ...], Tensor] = {}
@@ -228,8 +233,14 @@ class Exclusions:
         if key not in self._datasets or self._datasets[key].get() is not reference.get():
             if len(self._datasets) >= _MOST_DATASETS:
                 del self._datasets[next(iter(self._datasets))]
-            resolved = [resolve(section, base, label) for section in self._sections]
-            self._datasets[key] = _Dataset(label, resolved, get=reference.get)
+            is_listed = any((each.phase, each.dataset) == ("train", label) for each in self._sections)
+            resolved = [resolve(section, base, label, may_be_a_fold=not is_listed) for section in self._sections]
+            # By their order: training, evaluation, and training again.
+            roles = [
+                trains for trains, _ in itertools.groupby(e.trains for e in self._met if e.label.kind == label.kind)
+            ]
+            self._datasets[key] = _Dataset(label, resolved, get=reference.get, is_of_a_later_fold=sum(roles) > 1)
+            self._met.append(self._datasets[key])
         return self._datasets[key]
 
     def _found_in_twins(self, dataset: _Dataset) -> set[int]:
@@ -240,11 +251,13 @@ class Exclusions:
         return {sample for each in alike if each.get() is not None for sample in each.found} - dataset.found
 
     def _applicable(self, dataset: _Dataset, iteration: Iteration, seems_to_evaluate: bool) -> list[Resolved]:
-        return [
-            resolved
-            for section, resolved in zip(self._sections, dataset.resolved, strict=True)
-            if self._applies(section.phase, resolved.is_identified, dataset, iteration, seems_to_evaluate)
-        ]
+        applicable = []
+        for section, resolved in zip(self._sections, dataset.resolved, strict=True):
+            # A separate validation set may use the same names for other files.
+            is_identified = resolved.is_identified or (resolved.is_of_another_fold and dataset.is_of_a_later_fold)
+            if self._applies(section.phase, is_identified, dataset, iteration, seems_to_evaluate):
+                applicable.append(resolved)
+        return applicable
 
     def _applies(
         self, phase: Phase, is_identified: bool, dataset: _Dataset, iteration: Iteration, seems_to_evaluate: bool

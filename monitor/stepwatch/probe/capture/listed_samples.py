@@ -23,6 +23,8 @@ class Resolved(NamedTuple):
     misfit: str | None = None
     missing: Sequence[str] = ()
     """The names that it lacks, if that is all that is wrong."""
+    is_of_another_fold: bool = False
+    """The list is for a dataset of this class and another length, and its names were looked up."""
 
     def fits_with(self, others: Sequence[Any]) -> bool:
         """In cross-validation, a sample of the list may be held out in this fold."""
@@ -32,9 +34,12 @@ class Resolved(NamedTuple):
         return not self.misfit or bool(self.missing and not names)
 
 
-def resolve(section: Section, dataset: Any, label: DatasetLabel) -> Resolved:
-    if section.dataset not in (None, label):
-        return Resolved(set(), misfit=f"it was made for {section.dataset}, but the run trains on {label}")
+def resolve(section: Section, dataset: Any, label: DatasetLabel, *, may_be_a_fold: bool = False) -> Resolved:
+    if section.dataset and section.dataset != label:
+        other = f"it was made for {section.dataset}, but the run trains on {label}"
+        is_alike = may_be_a_fold and section.dataset.kind == label.kind and label.length
+        named = _by_names(section, dataset, label, other).indices if is_alike else set()
+        return Resolved(named, misfit=other, is_of_another_fold=bool(named))
     if label.length is None:
         keys = [*section.names, *map(str, section.indices)]
         return Resolved(set(), [*dict.fromkeys(keys)], is_identified=bool(section.dataset or section.names))

@@ -22,7 +22,7 @@ from stepwatch.probe.check.injector import CheckInjector
 from stepwatch.probe.check.inspection import Inspection
 from stepwatch.probe.check.ledger import Ledger
 from stepwatch.probe.check.progress import Bar, Patience
-from stepwatch.probe.check.updates import FrozenWeights, disable_own_step
+from stepwatch.probe.check.updates import FrozenWeights, disable_own_step, make_state
 from stepwatch.probe.check.verdicts import Verdicts
 from stepwatch.probe.core.probe import Probe
 from stepwatch.probe.core.shared import Shared
@@ -99,6 +99,8 @@ class DataCheck(StandInReporter):
     def step(self, step: LiveStep, batch: Batch | None) -> None:
         probe = self.probe
         if (suspect := probe.gate.nonfinite.suspect) and suspect.check.step is step:
+            if self._is_ending:
+                probe.gate.nonfinite.confirm_as_final()
             probe.gate.nonfinite.confirm_suspect()
         if (failure := probe.exceptions.failure) and failure.step is step:
             return
@@ -191,6 +193,7 @@ class DataCheck(StandInReporter):
         gate = self.probe.gate
         gate.settle(wait=True)
         gate.nonfinite.confirm_suspect()
+        make_state(optimizer)
         self.probe.policy.withheld.take([optimizer])
 
     @staticmethod
@@ -211,6 +214,21 @@ class DataCheck(StandInReporter):
         known.forget()
         probe.policy.update_is_over()
 
+    def _prepare_another_start(self, *, has_died: bool) -> bool:
+        """Returns whether one promises anything new."""
+        ledger, verdicts, missing = self._ledger, self._verdicts, self.feeder.missing()
+        if not ledger.has_passed and (ledger.starts > 3 or verdicts.unexplained_in_a_row > 3):
+            return False
+        is_worth_it = (
+            verdicts.was_cut_short or missing if has_died else 0 < missing <= _MOST_STARTS_TO_FINISH * verdicts.news
+        )
+        if verdicts.news and is_worth_it:
+            return True
+        has_more = missing or (has_died and (self.feeder.unopened() or ledger.has_only_loaded_some()))
+        if is_lengthened := bool(has_more and self.feeder.lengthen_epochs_next_time()):
+            ledger.forget_failures_outside_steps()
+        return is_lengthened
+
     def _conclude(
         self,
         *,
@@ -219,14 +237,12 @@ class DataCheck(StandInReporter):
         has_died: bool = False,
         loads_the_rest: bool = True,
     ) -> NoReturn:
-        self._is_ending, ledger, verdicts = True, self._ledger, self._verdicts
+        self._is_ending, ledger = True, self._ledger
         self.probe.state.enter(UNRECORDED)
         self._bar.close()
-        missing, news = self.feeder.missing(), verdicts.news
-        is_worth_it = verdicts.was_cut_short or missing if has_died else 0 < missing <= _MOST_STARTS_TO_FINISH * news
-        is_hopeless = not ledger.has_passed and (ledger.starts > 3 or verdicts.unexplained_in_a_row > 3)
-        is_promising = must_start_again or (news and is_worth_it and not is_hopeless)
-        goes_on = bool(may_start_again and is_promising and ledger.starts < MOST_STARTS)
+        missing = self.feeder.missing()
+        is_promising = may_start_again and (must_start_again or self._prepare_another_start(has_died=has_died))
+        goes_on = is_promising and ledger.starts < MOST_STARTS
         with contained("ending the check"), torch_compat.without_dispatch_modes():
             if loads_the_rest and not goes_on:
                 self.feeder.load_the_rest()

@@ -60,6 +60,7 @@ class Feeder:
         self._streamed_before = [coverage.batches for coverage in ledger.datasets]
         self._latest: dict[tuple[int, int, int], Feeding] = {}
         """The latest for each part of each dataset."""
+        self._given_again: set[Coverage] = set()
         self._unopened: weakref.WeakSet[Any] = weakref.WeakSet()
         self._loader_of: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         self.served_keys: object = None
@@ -91,6 +92,16 @@ class Feeder:
         feeding.coverage.note_must_not_end()
         return True
 
+    def lengthen_epochs_next_time(self) -> bool:
+        """A trainer may validate only after an epoch's last batch. Returns whether there are short ones left."""
+        ended = (each for source, each in self._feedings.items() if source.is_exhausted and each.plan and each.is_short)
+        short = {
+            each.coverage for each in ended if not (each.coverage.must_not_end or self.is_at_its_limit(each.coverage))
+        }
+        for coverage in short:
+            coverage.note_must_not_end()
+        return bool(short)
+
     def is_at_its_limit(self, coverage: Coverage) -> bool:
         return coverage.batches >= self._most_batches
 
@@ -106,7 +117,8 @@ class Feeder:
     def has_seen_all(self) -> bool:
         streams = (each.is_exhausted for each in self._ledger.datasets if each.streamed)
         plans = (not feeding.plan.missing(EVALUATED) for feeding in self._latest.values() if feeding.plan)
-        return self._ledger.has_passed and bool(self._ledger.datasets) and all([*streams, *plans])
+        has_met_data = self._ledger.has_passed and bool(self._ledger.datasets)
+        return has_met_data and all([*streams, *plans]) and not self._ledger.has_only_loaded_some()
 
     def next_keys(self, next_index: Function, iterator: Any, /) -> object:
         """In the place of the iterator's own method."""
@@ -119,7 +131,9 @@ class Feeder:
             drawn, met = draw_all(iterator, first, draw), self._latest if self._ledger.starts == 1 else None
             with contained("planning a pass"):
                 if drawn:
-                    feeding.plan = Plan(iterator, first, drawn, feeding.coverage, self._goal(iteration), met)
+                    coverage, goal = feeding.coverage, self._goal(iteration)
+                    feeding.plan = Plan(iterator, first, drawn, coverage, goal, met, coverage not in self._given_again)
+                    self._given_again |= {coverage} if feeding.plan.is_given_again else set()
             torch_compat.keep_in_order(iterator) if feeding.plan else torch_compat.restart_sampler(iterator)
         return feeding.plan.ask() if feeding.plan else draw()
 

@@ -13,8 +13,9 @@ from stepwatch.schema.checks import LEDGER_FILE, RESULT_FILE, BadSample, Checked
 from stepwatch.schema.records import Defect, Phase, to_json, to_msgpack
 
 UNSEEN, LOADED, EVALUATED, TRAINED, UNRESOLVED, BAD = range(6)
-"""A sample's state, which only rises."""
+"""A sample's state. It only rises, until another stage of the training begins."""
 MOST_GROUPS = 64
+FAILED_OUTSIDE_A_STEP = "the script failed outside a step, perhaps as its epochs were cut short or nothing was learnt"
 _SIGHTINGS_OF_A_BOUND = 3
 _BATCHES_OF_A_DRY_RUN = 2
 _FAILURES_TO_CONVICT = 4
@@ -61,7 +62,16 @@ class Coverage(Struct, eq=False):
     """Samples, where they have no indices."""
     is_exhausted: bool = False
     must_not_end: bool = False
-    """The script has died of an end that came sooner than its own sampler's."""
+    """An end that came sooner than its own sampler's has killed the script, or kept it from its evaluation."""
+    calls: set[str] = set()
+    """The modules and losses that its samples have trained."""
+    stages: int = 1
+
+    def note_calls(self, calls: set[str]) -> None:
+        self.calls |= calls
+
+    def begin_stage(self) -> None:
+        self.states, self.stages = self.states.replace(bytes([TRAINED]), bytes([EVALUATED])), self.stages + 1
 
     def note_must_not_end(self) -> None:
         self.must_not_end = True
@@ -159,6 +169,9 @@ class Ledger(Struct):
             self.datasets.append(found := Coverage(len(self.datasets), kind, length, ordinal, bytearray(length or 0)))
         return found
 
+    def has_only_loaded_some(self) -> bool:
+        return any(LOADED in each.states for each in self.datasets)
+
     def add_defect(self, defect: BadSample) -> None:
         states = self.datasets[defect.dataset].states if defect.dataset is not None else None
         if states and defect.dataset is not None and defect.sample is not None:
@@ -190,6 +203,9 @@ class Ledger(Struct):
     def note(self, text: str) -> None:
         if text not in self.result.notes:
             self.result.notes.append(text)
+
+    def forget_failures_outside_steps(self) -> None:
+        self.result.notes = [note for note in self.result.notes if not note.startswith(FAILED_OUTSIDE_A_STEP)]
 
     def note_batch(self) -> None:
         self.result.batches += 1

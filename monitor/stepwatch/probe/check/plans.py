@@ -17,6 +17,7 @@ from stepwatch.schema.records import Phase
 
 _MOST_SPARES = 1024
 _PASSES_DRAWN = 2
+_MOST_STAGES = 3
 
 
 class Plan:
@@ -30,6 +31,7 @@ class Plan:
         coverage: Coverage,
         goal: int,
         met: Container[object] | None,
+        may_give_again: bool,
     ) -> None:
         """`first` is what the sampler gave first, and `drawn` all of its batches.
 
@@ -38,8 +40,9 @@ class Plan:
         self.loading, self.coverage, self.goal = Loading.of(iterator), coverage, goal
         self.reference = datasets.Reference(self.loading.dataset)
         self._is_single = not (self.loading.is_batched or hasattr(first, "__len__"))
-        self._size, self._drops_last = torch_compat.plain_batching(iterator) or (0, False)
-        """0 where the script's own sampler makes the batches."""
+        batching = torch_compat.plain_batching(iterator) if _is_known(torch_compat.sampler_of(iterator)) else None
+        self._size, self._drops_last = batching or (0, False)
+        """0 where the script's own sampler makes the batches, or orders their samples."""
         self._keys = {self.reference.index_of(key): key for batch in drawn for key in batch}
         self.identity = coverage.number, len(self._keys), sum(self._keys)
         """The same for all passes over one part of a dataset."""
@@ -48,11 +51,15 @@ class Plan:
         # A part that is held out is evaluated whole once, so that a leak from the training's part shows.
         is_held_out = bool(self.reference.subsets) and 2 * self.size <= len(coverage.states)
         self._gives_all = is_held_out and goal > LOADED and met is not None and self.identity not in met
+        # The results for the training's samples may be kept, as the neighbours that an evaluation looks up.
+        self.is_given_again = goal == EVALUATED and may_give_again and not self.missing(TRAINED)
+        self._gives_all |= self.is_given_again
         self._is_as_drawn = all(map(self._is_wanted, self._keys))
         self.repeats = not self._is_as_drawn
         """Whether it has given, or will give, a sample that the script has had before."""
         batches = [[*map(self.reference.index_of, batch)] for batch in drawn]
-        self._samplers_batches = set() if self._size else {*map(tuple, batches)}
+        own = batches[:-1] if torch_compat.plain_batching(iterator) else batches
+        self._samplers_batches = set() if self._size else {*map(tuple, own)}
         self._planned = deque(self._batches_of(batches))
         is_a_new_fold = goal == TRAINED and met is not None and self.identity not in met and not self._is_as_drawn
         short = min(filter(None, map(len, drawn[:-1])), default=self._size)
@@ -103,7 +110,7 @@ class Plan:
         if self._planned:
             samples = self._planned.popleft()
         elif self._is_idle and self._spares:
-            self._is_idle, samples = False, self._filled([], self._usual_size)
+            self._is_idle, samples = False, self._filler()
         else:
             raise StopIteration
         self._asked.append(samples)
@@ -134,7 +141,7 @@ class Plan:
                 return samples
         if (self.may_be_endless or is_short) and self.coverage.must_not_end and self._spares:
             self.repeats = True
-            return self._filled([], self._usual_size)
+            return self._filler()
         return []
 
     def without_bad(self, samples: list[int], size: int) -> list[int]:
@@ -168,6 +175,14 @@ class Plan:
             self.done += news
         return news
 
+    def note_calls(self, calls: set[str]) -> None:
+        """Of a training step. New ones after the last sample, as of fine-tuning, make all samples due again."""
+        coverage = self.coverage
+        if not (calls <= coverage.calls or self.missing(TRAINED)) and coverage.stages < _MOST_STAGES:
+            coverage.begin_stage()
+            self._again, self.done = [*self._keys], 0
+        coverage.note_calls(calls)
+
     def failed(self, samples: list[int], *, in_training: bool) -> None:
         """Those of them that are neither convicted nor suspected come again, since one fault can hide another."""
         self.has_steps, self.goal = True, TRAINED if in_training else EVALUATED
@@ -195,6 +210,11 @@ class Plan:
                 left -= {*samples}
                 yield self.without_bad([sample for sample in samples if sample not in suspects], len(samples))
 
+    def _filler(self) -> list[int]:
+        """A batch of samples that have passed. The script's own sampler has made it, if possible."""
+        sound = (batch for batch in self._samplers_batches if all(map(self.has_passed, batch)))
+        return [*max(sound, key=len, default=())] or self._filled([], self._usual_size)
+
     def _filled(self, samples: list[int], size: int) -> list[int]:
         if not self._spares:
             return [*itertools.islice(itertools.cycle(samples), size)]
@@ -221,7 +241,7 @@ def draw_all(iterator: Any, first: object, draw: Callable[[], object]) -> list[l
         drawn.append(numbers)
         count += len(numbers)
     if batching := torch_compat.plain_batching(iterator):
-        drawn.append(_undrawn(torch_compat.sampler_of(iterator), length, drops_last=batching[1]))
+        drawn += _undrawn(torch_compat.sampler_of(iterator), length, *batching)
     return drawn if all(0 <= key < length for batch in drawn for key in batch) else None
 
 
@@ -232,16 +252,24 @@ def _next_numbers(draw: Callable[[], object]) -> list[int] | None:
         return None
 
 
-def _undrawn(sampler: Any, length: int, *, drops_last: bool) -> list[int]:
-    """What another epoch or another rank would draw. A sampler of the script's own may leave samples out for good."""
-    is_known = type(sampler).__iter__.__module__.startswith(("torch.", "accelerate.")) if _has_code(sampler) else False
-    if is_known and isinstance(sampler, RandomSampler | DistributedSampler):
+def _undrawn(sampler: Any, length: int, size: int, drops_last: bool) -> list[list[int]]:
+    """What another epoch or another rank would draw. The last list is no batch of the sampler's.
+
+    A sampler of the script's own may leave samples out for good.
+    """
+    if _is_known(sampler) and isinstance(sampler, RandomSampler | DistributedSampler):
         whole = sampler.data_source if isinstance(sampler, RandomSampler) else sampler.dataset
-        return [*range(min(length, datasets.length(whole) or 0))]
-    if is_known and isinstance(sampler, WeightedRandomSampler):
-        return [*map(int, sampler.weights.nonzero().flatten().tolist())]
-    return (datasets.whole_numbers([*itertools.islice(sampler, length)]) or []) if drops_last else []
+        return [[*range(min(length, datasets.length(whole) or 0))]]
+    if _is_known(sampler) and isinstance(sampler, WeightedRandomSampler):
+        return [[*map(int, sampler.weights.nonzero().flatten().tolist())]]
+    keys = (datasets.whole_numbers([*itertools.islice(sampler, length)]) or []) if drops_last else []
+    if _is_known(sampler):
+        return [keys]
+    whole_batches = [keys[end - size : end] for end in range(size, len(keys) + 1, size)]
+    return [*whole_batches, keys[-size:] if len(keys) % size else []]
 
 
-def _has_code(sampler: Any) -> bool:
-    return hasattr(getattr(type(sampler), "__iter__", None), "__code__")
+def _is_known(sampler: Any) -> bool:
+    """Any other may keep a pattern that the loss counts on, such as four samples of each of three classes."""
+    function = getattr(type(sampler), "__iter__", None)
+    return not hasattr(function, "__code__") or function.__module__.startswith(("torch.", "accelerate."))

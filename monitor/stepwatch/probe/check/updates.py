@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,8 +11,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from stepwatch.probe.capture.models import parameters_of
 from stepwatch.probe.faults.weight_copy import WeightCopy
 
+_SCALED_BY_THE_RATE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.RMSprop, torch.optim.SGD)
 _BY_HAND = "the script updates its weights by hand or in compiled code"
 
 
@@ -24,6 +28,21 @@ def disable_own_step(optimizer: Optimizer, /, *args: object, **kwargs: object) -
                 return closure() if callable(closure) else None
 
         kind.step = step
+
+
+def make_state(optimizer: Optimizer) -> None:
+    """As its first update would, since a script may read it. With no gradient and no rate, no weight moves."""
+    parameters = [each for each in parameters_of(optimizer) if each.grad is not None]
+    # In float16, Adam's epsilon is 0, and it would divide 0 by 0.
+    if optimizer.state or type(optimizer) not in _SCALED_BY_THE_RATE or any(p.dtype is torch.half for p in parameters):
+        return
+    twin = copy.copy(optimizer)
+    twin.param_groups = [group | {"lr": 0.0} for group in optimizer.param_groups]
+    for parameter in parameters:
+        parameter.grad.detach().zero_()  # type: ignore[union-attr]
+    with torch.no_grad():
+        # Beneath the hooks, which would take it for an update.
+        inspect.unwrap(type(twin).step)(twin)
 
 
 class FrozenWeights:

@@ -10,10 +10,11 @@ from msgspec.structs import asdict, replace
 
 from stepwatch.probe.capture import datasets
 from stepwatch.probe.capture.batches import Batch
+from stepwatch.probe.capture.functions import nature_of
 from stepwatch.probe.check.feeder import Feeder, Feeding
 from stepwatch.probe.check.findings import Wording, remark_of
 from stepwatch.probe.check.inspection import Inspection
-from stepwatch.probe.check.ledger import UNRESOLVED, Ledger, is_same_cause
+from stepwatch.probe.check.ledger import FAILED_OUTSIDE_A_STEP, UNRESOLVED, Ledger, is_same_cause
 from stepwatch.probe.check.plans import Plan
 from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.step.live_step import LiveStep
@@ -37,13 +38,15 @@ class Verdicts:
         self._follows_bad_data = False
 
     def step_ended(self, step: LiveStep) -> bool:
-        """Returns whether it told anything new."""
+        """Returns whether it was of any use."""
         if step is self._failed_step or any(batch.serial in self._failed for batch in step.batches):
             return self.was_cut_short
-        news, phase, self._follows_bad_data = 0, step.phase or "train", False
+        news, is_needed, phase, self._follows_bad_data = 0, False, step.phase or "train", False
         for batch, feeding in self._feedings_of(step.batches):
             coverage, plan = feeding.coverage, feeding.plan
             if plan:
+                plan.note_calls(_trained_calls(step) if step.backwards else set())
+                is_needed |= plan.is_given_again
                 risen = plan.passed(batch.indices() or [], in_training=phase == "train")
             else:
                 risen = 0 if feeding.is_idle else batch.size or 1
@@ -56,7 +59,7 @@ class Verdicts:
         if news or not self._ledger.datasets:
             self._ledger.note_batch()
         self.news, self.unexplained_in_a_row, self.was_cut_short = self.news + news, 0, False
-        return news > 0
+        return news > 0 or is_needed
 
     def fault(self, step: LiveStep, incident: Incident, finding: Finding) -> None:
         if incident.summary == "StopIteration":
@@ -98,7 +101,9 @@ class Verdicts:
                 # Any batch that comes next would fail too.
                 may_search &= finding.can_be_replayed or not is_carried
                 if not (is_explained or feeding.plan.is_a_test(samples)):
-                    self._note_unexplained(why, finding.rule is crash.RULE and _may_be_our_doing(step, batch, feeding))
+                    is_ours = finding.rule is crash.RULE and _may_be_our_doing(step, samples, feeding, phase)
+                    self._note_unexplained(why, is_ours)
+                    may_search &= not (is_ours and feeding.plan.is_rearranged(samples))
                 self._suspect(feeding.plan, samples, why, phase, is_explained=is_explained, may_search=may_search)
                 feeding.plan.failed(samples, in_training=phase == "train")
             elif not feeding.is_idle:
@@ -137,8 +142,8 @@ class Verdicts:
         is_known = self._ledger.datasets and any(is_same_cause(why, each) for each in self._ledger.result.defects)
         if incident.samples or is_known:
             return
-        if self._feeder.has_repeated:
-            self._ledger.note(f"the script failed outside a step, perhaps as its epochs were cut short: {why.summary}")
+        if self._feeder.has_repeated or self._ledger.result.defects:
+            self._ledger.note(f"{FAILED_OUTSIDE_A_STEP}: {why.summary}")
         else:
             self._ledger.add_fault(why)
 
@@ -192,6 +197,13 @@ class Verdicts:
                 self._ledger.explain_fault(group.fault if group else why)
 
 
+def _trained_calls(step: LiveStep) -> set[str]:
+    """Its modules and losses, with their lines."""
+    callees = ((call, call.callee()) for call in step.tape.calls if call.grad_enabled)
+    trained = ((call, each) for call, each in callees if call.training is not None or nature_of(each).is_loss)
+    return {f"{call.site and call.site.line} {call.name or type(each).__name__}" for call, each in trained}
+
+
 def _is_of_a_carried_value(finding: Finding, step: LiveStep) -> bool:
     is_of_its_own_batch = finding.defect or (
         finding.blame and (finding.batch in step.batches or finding.blame.is_proved)
@@ -210,7 +222,12 @@ def _shared(why: Remark, finding: Finding) -> Remark:
     return replace(why, summary=f"one of {count} samples of a batch that fail alike, as in: {why.summary}")
 
 
-def _may_be_our_doing(step: LiveStep, batch: Batch, feeding: Feeding) -> bool:
-    """A schedule may end with the loader's last batch, and a loss may count on a sampler's pattern."""
+def _may_be_our_doing(step: LiveStep, samples: list[int], feeding: Feeding, phase: Phase) -> bool:
+    """A schedule may end with the loader's last batch, and a loss may count on a sampler's pattern.
+
+    An evaluation may need a whole pass before it.
+    """
+    plan = feeding.plan
     is_one_too_many = step.backwards > 0 and feeding.given > (datasets.length(feeding.loader) or math.inf)
-    return is_one_too_many or bool(feeding.plan and feeding.plan.is_rearranged(batch.indices() or []))
+    is_evaluated_again = phase == "eval" and plan and all(map(plan.has_passed, samples))
+    return bool(is_one_too_many or is_evaluated_again or (plan and plan.is_rearranged(samples)))

@@ -28,6 +28,7 @@ from stepwatch.text.explanation import listed, say
 
 MOST_STRAYS = 2
 FEWEST_DISMISSED, LEAST_SHARE_DISMISSED = 20, 0.1
+_A_TERM_WITH_NO_TARGETS = "a term of the loss has no target that counts, so its mean is 0 / 0"
 _ENDED_FIRST = "the script ended before the update could be skipped; remove its own test of the loss, or use --exclude"
 
 
@@ -53,9 +54,11 @@ class NonfiniteReports:
     def report(self, suspect: Suspect, occasion: Occasion) -> Incident | None:
         """None if it turns out to be harmless."""
         check, ending = suspect.check, occasion.ending
-        may_be_harmless = not (suspect.bad_gradients or occasion.lasted or occasion.symptom)
+        has_stopped_the_script = ending and check.gradients is None
+        may_be_harmless = not (suspect.bad_gradients or occasion.lasted or occasion.symptom or has_stopped_the_script)
         if may_be_harmless and suspect.has_no_targets():
-            self._note_harmless(causes.NO_TARGETS, check.step)
+            is_one_of_several = len(check.step.target_weights) > 1
+            self._note_harmless(_A_TERM_WITH_NO_TARGETS if is_one_of_several else causes.NO_TARGETS, check.step)
             return None
         has_update = check.gradients is not None and occasion.may_drop and not ending
         only_spoilt_buffers = bool(suspect.ruined) and check.gradients is None and not ending

@@ -396,6 +396,15 @@ STYLES = {
         for inputs, labels in DataLoader(data, 8):
             F.cross_entropy(model(inputs), labels).backward()
         """,
+    "fine-tunes on batches of equal length": """
+        y[50] = 3
+        samples = [(x[n].repeat(1 + n % 2, 1), y[n]) for n in range(96)]
+        buckets = [[*range(start, min(start + 10, 96), 2)] for low in range(0, 96, 10) for start in (low, low + 1)]
+        for inputs, _ in DataLoader(samples, batch_sampler=buckets):
+            F.mse_loss(model(inputs), inputs[..., :3]).backward()
+        for inputs, labels in DataLoader(samples, batch_sampler=buckets):
+            F.cross_entropy(model(inputs).mean(1), labels).backward()
+        """,
     "looks up neighbours": """
         y[50] = 3
         for epoch in range(2):

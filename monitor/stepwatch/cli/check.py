@@ -103,7 +103,7 @@ def write_list(result: CheckResult, home: Home, output: Path | None) -> None:
     """The file for `--exclude`. It also has the datasets with no bad sample, so that a run can tell its own."""
     listable = [defect for defect in result.defects if defect.dataset is not None]
     counts = Counter(defect.dataset for defect in listable)
-    if any(counts[number] == dataset.length for number, dataset in enumerate(result.datasets)):
+    if any(0 < counts[number] == dataset.length for number, dataset in enumerate(result.datasets)):
         result.notes.append("every sample of a dataset is bad, so there is no list: look at how the data is prepared")
         return
     if not (listable or output):

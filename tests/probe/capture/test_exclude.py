@@ -190,17 +190,26 @@ def test_a_name_is_left_out_of_every_fold_even_if_the_first_holds_it_out(watch, 
     assert watched.result == [set()] + [{3}] * 7
 
 
-def test_a_checks_file_applies_to_folds_of_other_lengths_and_not_to_the_first_validation(watch, tmp_path):
-    def fold(held_out):
+@pytest.mark.parametrize(
+    ("parts", "counts"),
+    [
+        ([(range(32), range(32, 40)), (range(9, 40), range(9)), (range(30), range(30, 40))], [0, 0, 0]),
+        ([(range(32), range(8)), (range(9, 40), range(12))], [1, 1]),
+    ],
+    ids=["folds", "separate data with the same names"],
+)
+def test_a_checks_file_and_datasets_of_other_lengths(watch, tmp_path, parts, counts):
+    def count_of_the_listed(trained, held_out):
         model = nn.Linear(1, 1)
-        seen = train(DataLoader(Fold([n for n in range(40) if n not in held_out]), 4), 1, model)
+        seen = train(DataLoader(Fold(trained), 4), 1, model)
         with torch.no_grad():
-            seen += [numbers.tolist() for x, numbers in DataLoader(Fold({*held_out, 3}), 4) if model(x) is not None]
-        return [n for batch in seen for n in batch].count(3)
+            for x, numbers in DataLoader(Fold(held_out), 4):
+                model(x)
+                seen.append(numbers.tolist())
+        return [number for batch in seen for number in batch].count(3)
 
     (tmp_path / "bad.txt").write_text('# training dataset: Fold, 32 samples\n3  # "p003.png" cut short')
-    folds = [range(32, 40), range(23, 32), range(9)]
-    assert watch(lambda: [*map(fold, folds)], exclude=tmp_path / "bad.txt").result == [1, 0, 0]
+    assert watch(lambda: [count_of_the_listed(*each) for each in parts], exclude=tmp_path / "bad.txt").result == counts
 
 
 def test_a_name_that_several_samples_share_does_not_stand_in_for_an_index(watch, tmp_path):

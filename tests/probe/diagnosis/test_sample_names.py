@@ -494,6 +494,13 @@ class OfItsClass(OfAGlobal):
         return torch.rand(6), 4 * (self.pictures[index] == "5.png")
 
 
-@pytest.mark.parametrize("kind", [OfAGlobal, OfItsClass])
-def test_files_that_a_dataset_only_names_in_its_code(watch, kind):
-    assert watch(lambda: fit(network(), DataLoader(kind(), 8)), raises=IndexError).fault.sample_names == ["5.png"]
+class InAnotherOrder(OfAGlobal):
+    order = torch.arange(8).roll(1)
+
+    def __getitem__(self, index):
+        return torch.rand(6), 4 * (FILES[self.order[index]] == "5.png")
+
+
+@pytest.mark.parametrize(("kind", "names"), [(OfAGlobal, ["5.png"]), (OfItsClass, ["5.png"]), (InAnotherOrder, [])])
+def test_files_that_a_dataset_only_names_in_its_code(watch, kind, names):
+    assert watch(lambda: fit(network(), DataLoader(kind(), 8)), raises=IndexError).fault.sample_names == names

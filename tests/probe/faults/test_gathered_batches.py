@@ -70,12 +70,21 @@ def test_so_is_an_infinite_gradient(watch, loop):
     assert (fault.rule, fault.step, fault.op, fault.samples) == ("nonfinite-gradient", 5, "sqrt", [33])
 
 
-@LOOPS
+@pytest.mark.parametrize("loop", [running_sum, list_of_losses])
 def test_so_is_an_outlier(watch, loop):
     model, (x, y) = regressor(), readings()
     y[803] = -9999
     watched = watch(lambda: loop(sgd(model), loader_of(x, y), model, F.mse_loss), on_fault="recover")
     assert [(each.rule, each.samples) for each in watched.incidents] == [("loss-spike", [803])]
+
+
+def test_an_outlier_that_the_model_never_reads_is_not_blamed_for_another_batchs_leap(watch):
+    model, (x, y) = regressor(), readings()
+    unused, y[819] = torch.randn(len(x), 1), -9999
+    unused[803] = 1e6
+    loader = loader_of(torch.cat([x, unused], 1), y)
+    watched = watch(lambda: running_sum(sgd(model), loader, lambda x: model(x[:, :-1]), F.mse_loss), on_fault="recover")
+    assert [each.samples for each in watched.incidents] == [[819]]
 
 
 def skip_nan_losses(model, loader):
@@ -105,4 +114,4 @@ def test_a_script_that_skips_many_of_its_batches_is_told_how_many(watch, capsys,
     x, y = classification(2400)
     x[10::every, 0] = torch.nan
     assert watch(lambda: skip_nan_losses(network(), loader_of(x, y))).incidents == []
-    assert ("note: 20 of the first 60 steps had NaN" in capsys.readouterr().err) == is_told
+    assert ("note: at least 20 of the first 60 steps had a NaN" in capsys.readouterr().err) == is_told

@@ -359,11 +359,11 @@ class WithBank(nn.Linear):
 class Stateful(nn.Linear):
     def __init__(self):
         super().__init__(6, 4)
-        self.hidden = None
+        self.hidden, self.calls = None, 0
 
     def forward(self, x):
-        output = super().forward(x) + (0 if self.hidden is None else self.hidden / 10)
-        self.hidden = output.detach()
+        output = super().forward(x) + (self.hidden / 10 if self.calls else 0)
+        self.hidden, self.calls = output.detach(), self.calls + 1
         return output
 
 
@@ -374,6 +374,11 @@ def test_a_model_that_the_very_first_batch_spoils_is_saved(watch, kind):
     watched = watch(lambda: fit(model, loader_of(features, labels)), on_fault="recover")
     assert watched.fault.samples == [3]
     assert model(features[8:16]).isfinite().all()
+
+
+def test_a_lazy_model_is_copied_without_an_error(watch):
+    model = nn.Sequential(nn.LazyBatchNorm1d(), nn.LazyLinear(4))
+    assert watch(lambda: fit(model, loader_of(*classification())), on_fault="recover").incidents == []
 
 
 def test_weights_that_the_script_moves_before_the_first_update_are_rolled_back(watch):

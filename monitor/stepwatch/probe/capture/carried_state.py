@@ -34,17 +34,22 @@ class SavedAttribute(NamedTuple):
     copies: list[Tensor]
     """Empty where the attribute was None, as a hidden state is before the first batch."""
 
-    def mend(self, *, is_step_over: bool) -> None:
-        """If it has got NaN or Inf. Until the step is over, the script may need its graph, or expect a tensor."""
+    def mend(self, *, even_with_a_graph: bool) -> None:
+        """If it has got NaN or Inf. Until its step is over, the script may still need its graph."""
         owner, now = self.owner(), self._now()
         if owner is None or (self.copies and [t.shape for t in now] != [t.shape for t in self.copies]):
             return
-        if not is_step_over and (not self.copies or any(tensor.requires_grad for tensor in now)):
+        if not even_with_a_graph and any(tensor.requires_grad for tensor in now):
             return
         if _is_spoilt(self.copies) or not _is_spoilt(now):
             return
-        pairs = zip(self.originals, now, strict=False)
-        if self.copies and all(get() is tensor and not tensor.is_inference() for get, tensor in pairs):
+        if not self.copies:
+            # Not None again: a counter or a flag may say that it has been set.
+            zeroed = [tensor.detach().nan_to_num(0, 0, 0) for tensor in now]
+            vars(owner)[self.name] = trees.join(_split(vars(owner)[self.name])[0], zeroed)
+        elif all(
+            get() is tensor and not tensor.is_inference() for get, tensor in zip(self.originals, now, strict=True)
+        ):
             for tensor, copy in zip(now, self.copies, strict=True):
                 tensor.data.copy_(copy)
         else:
@@ -52,10 +57,10 @@ class SavedAttribute(NamedTuple):
             vars(owner)[self.name] = self.value(Tensor.clone)
 
     def differs_in_soundness(self) -> bool:
-        return _is_spoilt(self.copies) != _is_spoilt(self._now())
+        return bool(self.copies) and _is_spoilt(self.copies) != _is_spoilt(self._now())
 
     def value(self, copy: Callable[[Tensor], Tensor]) -> object:
-        return trees.join(self.skeleton, [*map(copy, self.copies)]) if self.copies else None
+        return trees.join(self.skeleton, [*map(copy, self.copies)])
 
     def _now(self) -> list[Tensor]:
         return [] if (owner := self.owner()) is None else _split(vars(owner).get(self.name))[1]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -46,8 +45,7 @@ class _Dataset:
     """The samples that were added because they failed in this very dataset."""
     get: Callable[[], object] = lambda: None
     moved: MovedSamples = field(default_factory=MovedSamples)
-    is_of_a_later_fold: bool = False
-    """When it was first read, a second dataset of its class had begun to train, after an evaluation."""
+    completes_a_fold: bool = False
 
     @property
     def trains(self) -> bool:
@@ -234,14 +232,23 @@ class Exclusions:
             if len(self._datasets) >= _MOST_DATASETS:
                 del self._datasets[next(iter(self._datasets))]
             is_listed = any((each.phase, each.dataset) == ("train", label) for each in self._sections)
-            resolved = [resolve(section, base, label, may_be_a_fold=not is_listed) for section in self._sections]
-            # By their order: training, evaluation, and training again.
-            roles = [
-                trains for trains, _ in itertools.groupby(e.trains for e in self._met if e.label.kind == label.kind)
+            resolved = [
+                resolve(section, base, label, may_be_a_fold=section.phase == "train" and not is_listed)
+                for section in self._sections
             ]
-            self._datasets[key] = _Dataset(label, resolved, get=reference.get, is_of_a_later_fold=sum(roles) > 1)
+            self._datasets[key] = _Dataset(
+                label, resolved, get=reference.get, completes_a_fold=self._completes_a_fold(label)
+            )
             self._met.append(self._datasets[key])
         return self._datasets[key]
+
+    def _completes_a_fold(self, label: DatasetLabel) -> bool:
+        """Whether it and the latest training dataset are as long together as the first and its evaluation's were."""
+        alike = [each for each in self._met if each.label.kind == label.kind and each.label.length]
+        if len(alike) < 3 or [each.trains for each in (*alike[:2], alike[-1])] != [True, False, True]:
+            return False
+        first, held_out, latest = (each.label.length or 0 for each in (*alike[:2], alike[-1]))
+        return first + held_out == latest + (label.length or 0)
 
     def _found_in_twins(self, dataset: _Dataset) -> set[int]:
         """Another dataset may have its class and length. One that the script has dropped may have been built anew."""
@@ -254,7 +261,7 @@ class Exclusions:
         applicable = []
         for section, resolved in zip(self._sections, dataset.resolved, strict=True):
             # A separate validation set may use the same names for other files.
-            is_identified = resolved.is_identified or (resolved.is_of_another_fold and dataset.is_of_a_later_fold)
+            is_identified = resolved.is_identified or (resolved.is_of_another_fold and dataset.completes_a_fold)
             if self._applies(section.phase, is_identified, dataset, iteration, seems_to_evaluate):
                 applicable.append(resolved)
         return applicable

@@ -214,7 +214,11 @@ def _lists_of_the_code(kind: type) -> dict[str, Any]:
         return {}
     names = getitem.__code__.co_names
     named = {name: inspect.getattr_static(kind, name, getitem.__globals__.get(name)) for name in names}
-    return {name: each for name, each in named.items() if _is_a_plain_list(each) or hasattr(type(each), "iloc")}
+    return {
+        name: each
+        for name, each in named.items()
+        if _is_a_plain_list(each) or isinstance(each, np.ndarray | Tensor) or hasattr(type(each), "iloc")
+    }
 
 
 def _row_of_frame(name: str, frame: Any, index: int, dataset: Any) -> Any:

@@ -121,8 +121,7 @@ class DataCheck(StandInReporter):
             coverage, plan = feeding.coverage, feeding.plan
             done, total = (plan.done, plan.size) if plan else (coverage.streamed, None)
             self._bar.show(coverage.number, coverage.kind, done, total)
-        has_evaluated = any("eval" in coverage.phases for coverage in self._ledger.datasets)
-        waits = bool(self.feeder.unopened())
+        has_evaluated, waits = self._ledger.has_evaluated(), bool(self.feeder.unopened())
         if self._patience.has_run_out(has_evaluated=has_evaluated, has_unopened_loaders=waits):
             if self._ledger.datasets and not (has_evaluated or waits):
                 self._ledger.note("the script had not evaluated yet, so any data that it loads later was not checked")
@@ -224,7 +223,8 @@ class DataCheck(StandInReporter):
         )
         if verdicts.news and is_worth_it:
             return True
-        has_more = missing or (has_died and (self.feeder.unopened() or ledger.has_only_loaded_some()))
+        awaits_an_evaluation = self.feeder.unopened() and not ledger.has_evaluated()
+        has_more = missing or (has_died and (awaits_an_evaluation or ledger.has_only_loaded_some()))
         if is_lengthened := bool(has_more and self.feeder.lengthen_epochs_next_time()):
             ledger.forget_failures_outside_steps()
         return is_lengthened

@@ -169,6 +169,9 @@ class Ledger(Struct):
             self.datasets.append(found := Coverage(len(self.datasets), kind, length, ordinal, bytearray(length or 0)))
         return found
 
+    def has_evaluated(self) -> bool:
+        return any("eval" in each.phases for each in self.datasets)
+
     def has_only_loaded_some(self) -> bool:
         return any(LOADED in each.states for each in self.datasets)
 

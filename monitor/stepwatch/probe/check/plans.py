@@ -40,6 +40,7 @@ class Plan:
         self.loading, self.coverage, self.goal = Loading.of(iterator), coverage, goal
         self.reference = datasets.Reference(self.loading.dataset)
         self._is_single = not (self.loading.is_batched or hasattr(first, "__len__"))
+        self._may_mix = torch_compat.batches_plainly(iterator)
         batching = torch_compat.plain_batching(iterator) if _is_known(torch_compat.sampler_of(iterator)) else None
         self._size, self._drops_last = batching or (0, False)
         """0 where the script's own sampler makes the batches, or orders their samples."""
@@ -57,10 +58,11 @@ class Plan:
         self._is_as_drawn = all(map(self._is_wanted, self._keys))
         self.repeats = not self._is_as_drawn
         """Whether it has given, or will give, a sample that the script has had before."""
-        batches = [[*map(self.reference.index_of, batch)] for batch in drawn]
-        own = batches[:-1] if torch_compat.plain_batching(iterator) else batches
+        self._drawn = [[*map(self.reference.index_of, batch)] for batch in drawn]
+        own = self._drawn[:-1] if self._may_mix else self._drawn
         self._samplers_batches = set() if self._size else {*map(tuple, own)}
-        self._planned = deque(self._batches_of(batches))
+        self._planned = deque(self._batches_of(self._drawn))
+        self._of_a_new_stage: Iterator[list[int]] = iter(())
         is_a_new_fold = goal == TRAINED and met is not None and self.identity not in met and not self._is_as_drawn
         short = min(filter(None, map(len, drawn[:-1])), default=self._size)
         if is_a_new_fold and self._spares and short < self._size:
@@ -122,6 +124,8 @@ class Plan:
 
     def extra(self, *, is_short: bool) -> list[int]:
         """After the loader's last batch: what has to be tried again. Empty if there is nothing."""
+        if samples := next(self._of_a_new_stage, None):
+            return samples
         self._again = [*filter(self._is_wanted, dict.fromkeys(self._again))]
         if self._again:
             samples, self._again = self._again[: self._usual_size], self._again[self._usual_size :]
@@ -147,7 +151,7 @@ class Plan:
     def without_bad(self, samples: list[int], size: int) -> list[int]:
         kept = [sample for sample in samples if self.coverage.states[sample] < UNRESOLVED]
         self.repeats |= len(kept) < size
-        if not self._size and kept:
+        if kept and not self._may_mix:
             # The script's own sampler may have grouped them by their shape.
             return [*itertools.islice(itertools.cycle(_with_neighbours(samples, kept)), size)]
         return self._filled(kept, size)
@@ -180,7 +184,7 @@ class Plan:
         coverage = self.coverage
         if not (calls <= coverage.calls or self.missing(TRAINED)) and coverage.stages < _MOST_STAGES:
             coverage.begin_stage()
-            self._again, self.done = [*self._keys], 0
+            self._of_a_new_stage, self.done = self._batches_of(self._drawn), 0
         coverage.note_calls(calls)
 
     def failed(self, samples: list[int], *, in_training: bool) -> None:

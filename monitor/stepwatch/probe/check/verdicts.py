@@ -101,9 +101,11 @@ class Verdicts:
                 # Any batch that comes next would fail too.
                 may_search &= finding.can_be_replayed or not is_carried
                 if not (is_explained or feeding.plan.is_a_test(samples)):
-                    is_ours = finding.rule is crash.RULE and _may_be_our_doing(step, samples, feeding, phase)
-                    self._note_unexplained(why, is_ours)
-                    may_search &= not (is_ours and feeding.plan.is_rearranged(samples))
+                    is_rearranged = feeding.plan.is_rearranged(samples) and not _lies_in_the_model(finding)
+                    is_added = finding.rule is crash.RULE and _was_added(step, samples, feeding)
+                    self._note_unexplained(why, is_rearranged or is_added)
+                    # A loss may count on a sampler's pattern, which a search would break too.
+                    may_search &= not (is_rearranged and finding.rule is crash.RULE)
                 self._suspect(feeding.plan, samples, why, phase, is_explained=is_explained, may_search=may_search)
                 feeding.plan.failed(samples, in_training=phase == "train")
             elif not feeding.is_idle:
@@ -222,12 +224,8 @@ def _shared(why: Remark, finding: Finding) -> Remark:
     return replace(why, summary=f"one of {count} samples of a batch that fail alike, as in: {why.summary}")
 
 
-def _may_be_our_doing(step: LiveStep, samples: list[int], feeding: Feeding, phase: Phase) -> bool:
-    """A schedule may end with the loader's last batch, and a loss may count on a sampler's pattern.
-
-    An evaluation may need a whole pass before it.
-    """
-    plan = feeding.plan
+def _was_added(step: LiveStep, samples: list[int], feeding: Feeding) -> bool:
+    """A schedule may end with the loader's last batch, and an evaluation may need the whole of a pass before it."""
     is_one_too_many = step.backwards > 0 and feeding.given > (datasets.length(feeding.loader) or math.inf)
-    is_evaluated_again = phase == "eval" and plan and all(map(plan.has_passed, samples))
-    return bool(is_one_too_many or is_evaluated_again or (plan and plan.is_rearranged(samples)))
+    plan = feeding.plan if feeding.coverage.phases == ["eval"] else None
+    return is_one_too_many or bool(plan and all(map(plan.has_passed, samples)))

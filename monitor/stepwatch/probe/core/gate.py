@@ -24,6 +24,7 @@ from stepwatch.probe.faults.nonfinite.edited_gradients import EditedGradients
 from stepwatch.probe.faults.nonfinite.weights import WeightScanner
 from stepwatch.probe.faults.spikes.detector import SpikeDetector
 from stepwatch.probe.runtime.sites import Site
+from stepwatch.probe.stats.memory import graphs_alive
 from stepwatch.probe.stats.tensors import Measure
 from stepwatch.probe.stats.transfers import Norms, Reading
 from stepwatch.probe.step.live_step import LiveStep
@@ -98,7 +99,9 @@ class Gate:
             gathered,
         )
         if gradients is None and step.phase == "train":
-            self._gathered = (*gathered[1 - MOST_GATHERED :], structs.replace(check, pinned=(), gathered=()))
+            # A step whose graph has gone is no part of a later loss.
+            most = min(MOST_GATHERED, graphs_alive() + 1)
+            self._gathered = (*gathered, structs.replace(check, pinned=(), gathered=()))[-most:]
         self.checks.append(check)
         return check
 

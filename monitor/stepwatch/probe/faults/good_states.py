@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from stepwatch.probe.capture.budget import size_of
 from stepwatch.probe.capture.models import Models, parameters_of
@@ -128,7 +128,8 @@ def _frozen_weights(models: Models) -> list[Tensor]:
 
 
 def _bytes_of(values: Iterable[object]) -> int:
-    return sum(size_of(torch_compat.dense_part(each)) for each in values if isinstance(each, Tensor))
+    tensors = (each for each in values if isinstance(each, Tensor) and not nn.parameter.is_lazy(each))
+    return sum(size_of(torch_compat.dense_part(each)) for each in tensors)
 
 
 def _copied(value: object) -> object:

@@ -90,7 +90,7 @@ class Tracker(Generic[B, S]):
         self._epoch_pass: Pass[B] | None = None
         self._updated_batch: B | None = None
         self._updates = self._uncounted = 0
-        self._gathered: tuple[int, int] = (-1, 0)
+        self._opening: tuple[int, int] = (-1, 0)
         """The serial of a pass that has had no backward pass yet, and how many of its batches have built a graph."""
         self.backwards_before = 0
         """Of the latest training step that has ended."""
@@ -358,9 +358,8 @@ class Tracker(Generic[B, S]):
             if self._uncounted and step is self.current:
                 rounds = self._uncounted if all(batch is self._updated_batch for batch in step.batches) else 0
                 self.steps, self.updates, self._uncounted = self.steps + rounds, self.updates + rounds, 0
-            if source and source.serial == self._gathered[0]:
-                # The script adds up the losses of several batches. Until now they may have been dry runs.
-                self.steps, self._gathered = self.steps + self._gathered[1], (-1, 0)
+            if source and source.serial == self._opening[0]:
+                self.steps, self._opening = self.steps + self._summed_steps(), (-1, 0)
             self.steps, step.is_counted = self.steps + 1, True
             outer = source
             for other in step.batches[1:]:
@@ -381,12 +380,15 @@ class Tracker(Generic[B, S]):
             source.feed.note_evaluation(not step.in_training_mode or self.steps > 0)
         step.number, step.epoch = self.steps, self.epoch
         if source and phase == "train" and not counts:
-            before = self._gathered[1] if source.serial == self._gathered[0] else 0
-            self._gathered = source.serial, before + 1
-            step.number += before and before + 1
+            self._opening = source.serial, self._opening[1] + 1 if source.serial == self._opening[0] else 1
+            step.number += self._summed_steps()
         if self.told_epoch is None and self.epoch:
             step.epochs_from, step.epochs_before = 1, self._epochs_before
         step.update = self.updates + step.is_counted if self.sees_updates else None
+
+    def _summed_steps(self) -> int:
+        """One batch before the first backward pass is a dry run. Several are those of a loss that is added up."""
+        return self._opening[1] if self._opening[1] > 1 else 0
 
     def _begin_epoch(self, source: Pass[B]) -> None:
         # Loaders that take turns, as in multi-task training, are in the same epoch.

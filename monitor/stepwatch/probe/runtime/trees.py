@@ -49,7 +49,7 @@ class Unheld(NamedTuple):
 def split(value: object, *, arrays: bool = False) -> tuple[Any, list[Tensor]]:
     """A skeleton that holds no tensor, and the tensors. With `arrays`, numeric NumPy arrays count as tensors."""
     tensors: list[Tensor] = []
-    return _split(value, tensors, arrays, DEEPEST), tensors
+    return _split(value, tensors, arrays, DEEPEST, {}), tensors
 
 
 def split_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Sequence[Tensor]]:
@@ -170,7 +170,8 @@ def build(kind: Any, keys: Sequence[Any], children: Sequence[Any]) -> Any:
     return instance
 
 
-def _split(value: Any, tensors: list[Tensor], arrays: bool, depth: int) -> Any:
+def _split(value: Any, tensors: list[Tensor], arrays: bool, depth: int, searched: dict[int, int]) -> Any:
+    """`searched` has the depth to which each container is being, or was in vain, searched. Objects may form a graph."""
     if isinstance(value, Tensor):
         tensors.append(value)
         return Leaf(len(tensors) - 1)
@@ -184,11 +185,17 @@ def _split(value: Any, tensors: list[Tensor], arrays: bool, depth: int) -> Any:
             return _harmless_to_hold(value)
         tensors.append(torch.from_numpy(np.require(value, requirements=("C", "W"))))
         return Leaf(len(tensors) - 1, is_array=True)
+    if searched.get(id(value), 0) >= depth:
+        return value
     found = (range(len(value)), value) if kind is tuple else parts(value)
     if found is None or (len(found[1]) > _LONG_LIST and type(found[1][0]) in ATOMS):
         return value
-    children = [_split(child, tensors, arrays, depth - 1) for child in found[1]]
-    return value if all(map(operator.is_, children, found[1])) else Branch(kind, found[0], children)
+    searched[id(value)] = depth
+    children = [_split(child, tensors, arrays, depth - 1, searched) for child in found[1]]
+    if all(map(operator.is_, children, found[1])):
+        return value
+    del searched[id(value)]
+    return Branch(kind, found[0], children)
 
 
 def _harmless_to_hold(value: Any) -> Any:

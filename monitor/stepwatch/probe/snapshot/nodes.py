@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import os
 from collections import UserDict
 from collections.abc import Mapping, Sequence
@@ -16,28 +17,40 @@ from stepwatch.probe.runtime import trees
 from stepwatch.schema.records import Node
 
 _MISSING = object()
+_MOST_CONTAINERS = 100_000
+"""Of those without tensors. Objects that refer to each other have no end of paths."""
 
 
-def encode(skeleton: Any, keys: Sequence[str | None], depth: int = 2 * trees.DEEPEST) -> Node:
+def encode(skeleton: Any, keys: Sequence[str | None]) -> Node:
     """`keys` names each of the skeleton's tensors in its file; None stands for one that could not be saved."""
-    if type(skeleton) is trees.Leaf:
-        key = keys[skeleton.position]
-        return Node("omitted", type="Tensor") if key is None else Node("array" if skeleton.is_array else "tensor", key)
-    if type(skeleton) is trees.Unheld:
-        return _encode_value(skeleton.get())
-    if type(skeleton) is trees.Branch:
-        kind, names, children = skeleton
-    elif depth and (found := trees.parts(skeleton)) and not isinstance(skeleton, np.ndarray | os.PathLike):
-        kind, (names, children) = type(skeleton), found
-    else:
-        return _encode_value(skeleton)
-    shape = _shape_of(kind)
-    return Node(
-        shape,
-        names=[] if isinstance(names, range) else [name if isinstance(name, int) else str(name) for name in names],
-        children=[encode(child, keys, depth - 1) for child in children],
-        type=None if kind in (list, tuple, dict) else kind.__name__,
-    )
+    opened = itertools.count()
+
+    def node_of(value: Any, within: tuple[int, ...]) -> Node:
+        if type(value) is trees.Leaf:
+            key = keys[value.position]
+            return Node("omitted", type="Tensor") if key is None else Node("array" if value.is_array else "tensor", key)
+        if type(value) is trees.Unheld:
+            return _encode_value(value.get())
+        if type(value) is trees.Branch:
+            kind, names, children = value
+        elif (found := _parts_of(value, within)) and next(opened) < _MOST_CONTAINERS:
+            kind, (names, children) = type(value), found
+        else:
+            return _encode_value(value)
+        return Node(
+            _shape_of(kind),
+            names=[] if isinstance(names, range) else [name if isinstance(name, int) else str(name) for name in names],
+            children=[node_of(child, (*within, id(value))) for child in children],
+            type=None if kind in (list, tuple, dict) else kind.__name__,
+        )
+
+    return node_of(skeleton, ())
+
+
+def _parts_of(value: object, within: tuple[int, ...]) -> tuple[Sequence[Any], Sequence[Any]] | None:
+    """A token may refer to its sentence."""
+    is_opened = id(value) not in within and len(within) < 2 * trees.DEEPEST
+    return trees.parts(value) if is_opened and not isinstance(value, np.ndarray | os.PathLike) else None
 
 
 def decode(node: Node, tensors: Mapping[str, Tensor], like: Any = _MISSING) -> Any:

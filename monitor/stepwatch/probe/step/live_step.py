@@ -168,7 +168,7 @@ class LiveStep(Progress[Batch], eq=False, kw_only=True):
     def _mend_attributes(self, *, is_over: bool) -> None:
         self.was_undone = True
         for attribute in self.saved_attributes():
-            attribute.mend(is_step_over=is_over)
+            attribute.mend(even_with_a_graph=is_over)
 
     def _buffers_with_their_copies(self) -> Iterator[tuple[Tensor, Tensor]]:
         for model in self.models_with_buffers():

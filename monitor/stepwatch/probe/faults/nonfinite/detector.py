@@ -134,7 +134,7 @@ class NonfiniteDetector:
         self.confirm_if_harmful()
         if not (found.bad_loss or found.ruined or (found.bad_gradients and (not check.is_scaled or has_lasted))):
             if check.gradients or (self.suspect and not self.suspect.check.gradients):
-                self._dismissed += self._streak if self.suspect else 0
+                self._dismissed += self.suspect is not None
                 self._reports.note_dismissed(self._dismissed)
                 self.suspect, self._streak = None, 0
             if check.gradients and not found.bad_gradients:

@@ -103,8 +103,8 @@ class NonfiniteReports:
         if not self._has_noted_dismissed and max(FEWEST_DISMISSED, LEAST_SHARE_DISMISSED * steps) <= count <= steps:
             self._has_noted_dismissed = True
             say(
-                f"stepwatch: note: {count} of the first {steps} steps had NaN or Inf in their loss or gradients, which "
-                "the script has kept from the weights; `stepwatch check` looks for the cause"
+                f"stepwatch: note: at least {count} of the first {steps} steps had a NaN or Inf loss or gradient, "
+                "which the script has kept from the weights; `stepwatch check` looks for the cause"
             )
 
     def _trace(self, suspect: Suspect, occasion: Occasion) -> tuple[Diagnosis, Check]:

@@ -70,7 +70,7 @@ class DataSpikes:
         """None unless the batch has caused a spike. `is_first` says that it begins an episode."""
         step = check.step
         usual = self._context.reports.buffer.usual(step.thread, "train")
-        outlier = self._outliers.in_step(step, usual) or self._outlier_in_a_sum(check, usual)
+        outlier = self._outliers.in_step(step, usual) or self._outlier_in_a_sum(check, height, usual)
         leap = leap_in(check, height, self._loss, self._norm, outlier)
         if (
             leap is None
@@ -93,10 +93,12 @@ class DataSpikes:
             finding.summary, finding.field_name = f"{leap}: {tiny}", tiny.field.name
         return self._act_on(finding, check)
 
-    def _outlier_in_a_sum(self, check: Check, usual: Usual) -> Outlier | None:
-        found = (self._outliers.in_step(earlier.step, usual) for earlier in check.gathered)
-        farthest = max(filter(None, found), key=lambda outlier: outlier.distance, default=None)
-        return farthest if farthest and self._context.gathered_into(check) else None
+    def _outlier_in_a_sum(self, check: Check, height: Height, usual: Usual) -> Outlier | None:
+        """Only in the first of the earlier steps that has computed a number about as large as the loss."""
+        leapt = (each for each in check.gathered if each.loss and (each.loss.first or 0) > height.loss / 2)
+        if (earlier := next(leapt, None)) and height.loss > self._loss.bar and self._context.gathered_into(check):
+            return self._outliers.in_step(earlier.step, usual)
+        return None
 
     def judge_buffers(self, check: Check) -> Incident | None:
         """None unless an outlying value has thrown a buffer off, in a step that has had no incident yet."""

@@ -208,3 +208,17 @@ def test_a_state_that_this_step_has_spoilt_is_not_said_to_have_been_bad_before(w
 
     fault = watch(train).fault
     assert (fault.rule, fault.samples) == ("nonfinite-input", [20])
+
+
+@pytest.mark.parametrize("guilty", [3, 29])
+def test_a_metric_that_raises_on_an_evaluations_nan_follows_from_that_fault(watch, guilty):
+    def train():
+        model, (x, y) = fit(network(), loader_of(*classification())).eval(), classification(32)
+        x[guilty, 0] = torch.nan
+        with torch.no_grad():
+            scores = [model(inputs).numpy() for inputs, _ in loader_of(x, y)]
+        if any((each != each).any() for each in scores):
+            raise ValueError("Input contains NaN.")
+
+    crash, first = sorted(watch(train, raises=ValueError).incidents, key=lambda each: each.rule)
+    assert (first.samples, crash.rule, crash.caused_by, crash.suspects) == ([guilty], "crash", first.id, [])

@@ -204,3 +204,21 @@ def test_with_indices_fields_that_the_script_names_keep_their_names(watch):
         fit(network(), ((batch["spectrum"], batch["labels"]) for batch in DataLoader(rows, 8)))
 
     assert [*watch(train, capture="indices").steps()[0].fields] == ["spectrum", "labels"]
+
+
+class Token:
+    def __init__(self, sentence):
+        self.sentence, self.neighbours = sentence, sentence.tokens
+
+
+class Sentence:
+    def __init__(self, label):
+        self.label, self.tokens = label, []
+        self.tokens += [Token(self) for _ in range(20)]
+
+
+def test_a_batch_of_objects_that_refer_to_each_other_is_saved(watch):
+    loader = torch.utils.data.DataLoader([Sentence(4 * (n == 13)) for n in range(16)], 8, collate_fn=list)
+    batches = ((torch.rand(8, 6), torch.tensor([each.label for each in batch])) for batch in loader)
+    fault = watch(lambda: fit(network(), batches), raises=IndexError).fault
+    assert [each.label for each in stepwatch.load_snapshot(fault.snapshot).batch] == [0, 0, 0, 0, 0, 4, 0, 0]

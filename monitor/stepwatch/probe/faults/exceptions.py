@@ -216,12 +216,19 @@ class ExceptionDetector:
             finding.weights = "as-found"
         state = context.state(step, failure.tape)
         # An earlier fault explains nothing that is wrong with the data itself.
-        cause = None if finding.defect or failure.is_of_a_loader else context.known.cause
+        cause = None if finding.defect or failure.is_of_a_loader else self._earlier_cause(failure)
         return context.reports.fault(Report(finding, step, state, failure.message, caused_by=cause, show=show))
+
+    def _earlier_cause(self, failure: Failure) -> Incident | None:
+        """A metric may raise on the NaN that an evaluation has just given."""
+        known = self._context.known
+        latest = known.latest if not failure.step.batches and SPEAKS_OF_NAN.search(failure.message) else None
+        is_of_this_evaluation = latest and latest.phase == "eval" and latest.step == self._context.tracker.steps
+        return known.cause or (latest if is_of_this_evaluation else None)
 
     def _diagnose(self, failure: Failure, plain: Finding) -> Finding:
         scene = self._context.scene(failure.step, failure.tape)
-        explained = self._context.known.cause is not None and not failure.is_of_a_loader
+        explained = self._earlier_cause(failure) is not None and not failure.is_of_a_loader
         if failure.violation is None and failure.goal.calls and _SPEAKS_OF_A_RANGE.search(failure.message):
             # Inductor's kernels pass no guard, nor do an old torch's, but the same call does when it is run again.
             error = Rerun(scene, failure.goal).run(observed := Observed(scene)).error

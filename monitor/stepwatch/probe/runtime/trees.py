@@ -21,6 +21,7 @@ DEEPEST = 8
 TENSORS = frozenset({Tensor, torch.nn.Parameter})
 _LONG_LIST = 256
 _MOST_ATTRIBUTES = 64
+_MOST_TENSORS_TO_REPEAT = 1024
 _LARGEST_HELD_ARRAY = 2**20
 ATOMS = frozenset({int, float, bool, str, bytes, slice, type(None), type(...), torch.dtype, torch.device, torch.Size})
 _ARRAY_DTYPES = ("float16", "float32", "float64", "int8", "int16", "int32", "int64", "uint8", "bool")
@@ -171,7 +172,7 @@ def build(kind: Any, keys: Sequence[Any], children: Sequence[Any]) -> Any:
 
 
 def _split(value: Any, tensors: list[Tensor], arrays: bool, depth: int, searched: dict[int, int]) -> Any:
-    """`searched` has the depth to which each container is being, or was in vain, searched. Objects may form a graph."""
+    """Objects may form a graph, so `searched` has the containers that are not searched again, with their depths."""
     if isinstance(value, Tensor):
         tensors.append(value)
         return Leaf(len(tensors) - 1)
@@ -194,7 +195,8 @@ def _split(value: Any, tensors: list[Tensor], arrays: bool, depth: int, searched
     children = [_split(child, tensors, arrays, depth - 1, searched) for child in found[1]]
     if all(map(operator.is_, children, found[1])):
         return value
-    del searched[id(value)]
+    if len(tensors) < _MOST_TENSORS_TO_REPEAT:
+        del searched[id(value)]
     return Branch(kind, found[0], children)
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import itertools
 import os
 from collections import UserDict
 from collections.abc import Mapping, Sequence
@@ -17,15 +16,13 @@ from stepwatch.probe.runtime import trees
 from stepwatch.schema.records import Node
 
 _MISSING = object()
-_MOST_CONTAINERS = 100_000
-"""Of those without tensors. Objects that refer to each other have no end of paths."""
 
 
 def encode(skeleton: Any, keys: Sequence[str | None]) -> Node:
     """`keys` names each of the skeleton's tensors in its file; None stands for one that could not be saved."""
-    opened = itertools.count()
+    opened: set[int] = set()
 
-    def node_of(value: Any, within: tuple[int, ...]) -> Node:
+    def node_of(value: Any, depth: int) -> Node:
         if type(value) is trees.Leaf:
             key = keys[value.position]
             return Node("omitted", type="Tensor") if key is None else Node("array" if value.is_array else "tensor", key)
@@ -33,24 +30,27 @@ def encode(skeleton: Any, keys: Sequence[str | None]) -> Node:
             return _encode_value(value.get())
         if type(value) is trees.Branch:
             kind, names, children = value
-        elif (found := _parts_of(value, within)) and next(opened) < _MOST_CONTAINERS:
+        elif depth > 0 and id(value) not in opened and (found := _parts_of(value)):
             kind, (names, children) = type(value), found
+            opened.add(id(value))
         else:
             return _encode_value(value)
-        return Node(
+        node = Node(
             _shape_of(kind),
             names=[] if isinstance(names, range) else [name if isinstance(name, int) else str(name) for name in names],
-            children=[node_of(child, (*within, id(value))) for child in children],
+            children=[node_of(child, depth - 1) for child in children],
             type=None if kind in (list, tuple, dict) else kind.__name__,
         )
+        # An object is saved once, since a sentence and its tokens may all refer to each other.
+        if node.kind != "object":
+            opened.discard(id(value))
+        return node
 
-    return node_of(skeleton, ())
+    return node_of(skeleton, 2 * trees.DEEPEST)
 
 
-def _parts_of(value: object, within: tuple[int, ...]) -> tuple[Sequence[Any], Sequence[Any]] | None:
-    """A token may refer to its sentence."""
-    is_opened = id(value) not in within and len(within) < 2 * trees.DEEPEST
-    return trees.parts(value) if is_opened and not isinstance(value, np.ndarray | os.PathLike) else None
+def _parts_of(value: object) -> tuple[Sequence[Any], Sequence[Any]] | None:
+    return None if isinstance(value, np.ndarray | os.PathLike) else trees.parts(value)
 
 
 def decode(node: Node, tensors: Mapping[str, Tensor], like: Any = _MISSING) -> Any:

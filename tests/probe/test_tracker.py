@@ -77,6 +77,11 @@ LOOPS = {
     "two epochs": ("+a1 M:a1 B U -a +a2 M:a2 B U", "train 1.1 a1, train 2.2 a2"),
     "validation": ("+a1 M:a1 B U -a +v1 m:v1 +v2 m:v2 -v", "train 1.1 a1, eval 1.1 v1, eval 1.1 v2"),
     "validation first": ("+v1 m:v1 -v +a1 M:a1 B U", "eval -.0 v1, train 1.1 a1"),
+    "a trainer's validation with gradients first": (
+        "eval@0 +v1 M:v1 train@0 +a1 M:a1 B U",
+        "eval -.0 v1, train -.1 a1",
+    ),
+    "a sum over three batches": ("+a1 M:a1 +a2 M:a2 +a3 M:a3 B U", "train -.0 a1, train -.2 a2, train 1.3 a3"),
     "validation without no_grad": ("+a1 M:a1 B U -a +v1 m:v1 -v +v2 M:v2 -v", "train 1.1 a1, eval 1.1 v1, eval 1.1 v2"),
     "validation between a fetch and its step": (
         "+a1 M B U +a2 +v1 m +v2 m -v M B U",

@@ -1034,3 +1034,20 @@ def test_a_batch_with_no_targets_is_a_fault_if_the_script_stops_at_its_nan(watch
 
     fault = watch(train).fault
     assert (fault.step, fault.op) == (4, "cross_entropy")
+
+
+def test_a_metric_in_eval_mode_between_the_parts_of_a_batch_does_not_hide_the_sample(watch):
+    def train():
+        model, (x, y) = network(), classification()
+        x[29, 0], optimizer = torch.nan, torch.optim.SGD(model.parameters(), 0.1)
+        for inputs, labels in loader_of(x, y):
+            total = torch.zeros(())
+            for part, targets in zip(inputs.split(4), labels.split(4), strict=True):
+                loss = F.cross_entropy(model(part * 2), targets)
+                torch.zeros(()).add_(loss).backward()
+                total += loss.detach()
+                model.eval().train()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    assert watch(train).fault.samples == [29]

@@ -167,6 +167,9 @@ class ForwardPasses:
         step = self._tracker.current
         if not (step and step.built_graph and not step.backwards):
             self._state.record_loose_code(False)
+            if step and step.backwards and not step.updated:
+                # It may take a metric between the parts of one batch.
+                step.note_unrecorded_code()
             if self._bad_values.pending and not self._readings.may_lag:
                 self._steps.gate.settle(wait=True)
 

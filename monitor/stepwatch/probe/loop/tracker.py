@@ -136,10 +136,11 @@ class Tracker(Generic[B, S]):
     def told(self, phase: Phase | None, epoch: int | None) -> None:
         """A framework says what comes next. The step in progress still belongs to what came before."""
         step = self.current
+        # A batch that the script passed over would otherwise wait for its backward pass into the next epoch.
+        may_go_on = step and step.built_graph and epoch == self.told_epoch and self.told_phase != "eval"
         if step and step.failed:
             self.cut_short(step)
-        # A batch that the script passed over would otherwise wait for its backward pass into the next epoch.
-        elif step and (step.backwards or (step.called and (not step.built_graph or epoch != self.told_epoch))):
+        elif step and (step.backwards or (step.called and not may_go_on)):
             self.close()
         self.told_phase, self.told_epoch = phase, epoch
         self.epoch = self._own_epoch if epoch is None else epoch

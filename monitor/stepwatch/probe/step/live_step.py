@@ -62,7 +62,7 @@ class LiveStep(Progress[Batch], eq=False, kw_only=True):
     has_bad_evaluation: bool = False
     """One of its checks has failed, so the others are no news."""
     has_unrecorded_code: bool = False
-    """It began during a rollout."""
+    """It began during a rollout, or went on after a switch to evaluation."""
 
     fields: dict[str, Measure] = field(default_factory=dict)
     output: Measure | None = None

@@ -187,7 +187,7 @@ def copied(value: Any, change: Callable[[Any], Any] | None = None, *, scalars: b
         keys, children = trees.parts(value) or ((), ())
         return trees.build(type(value), keys, [copied(child, change, scalars=scalars) for child in children])
     # Left to itself, deepcopy would copy all of the storage that a tensor is a view of.
-    memo = {id(part): copied(part, change, scalars=scalars) for part in _data_in(value, trees.DEEPEST)}
+    memo = {id(part): copied(part, change, scalars=scalars) for part in _data_in(value, trees.DEEPEST, {})}
     return copy.deepcopy(value, memo)
 
 
@@ -195,15 +195,16 @@ def _is_list_of_numbers(value: Any) -> bool:
     return type(value) is list and {*map(type, value)} <= {int, float}
 
 
-def _data_in(value: Any, depth: int) -> Iterator[Any]:
+def _data_in(value: Any, depth: int, searched: dict[int, int]) -> Iterator[Any]:
+    """Objects may refer to each other, so `searched` has the depth to which each has been."""
     if isinstance(value, Tensor | np.ndarray) or _is_list_of_numbers(value):
         yield value
     elif isinstance(value, torch.utils.data.Dataset | torch.nn.Module):
         raise Abort("a sample refers to more than can be copied")
-    elif depth and not isinstance(value, type):
-        found = trees.parts(value)
+    elif depth > searched.get(id(value), 0) and not isinstance(value, type):
+        searched[id(value)], found = depth, trees.parts(value)
         for child in found[1] if found else getattr(value, "__dict__", {}).values():
-            yield from _data_in(child, depth - 1)
+            yield from _data_in(child, depth - 1, searched)
 
 
 def _put_back(code: object, *, is_early: bool = False) -> contextlib.AbstractContextManager[Callable[[], None]]:

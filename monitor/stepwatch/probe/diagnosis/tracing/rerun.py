@@ -151,7 +151,9 @@ class Rerun:
         is_disguised = any(each.was_exported for each in scene.step.batches) or scene.own_hooks() or self._side_outputs
         # Until a step has built a graph it may be an evaluation, so what follows a teacher's call may not be recorded.
         has_a_gap = any(call.training is not None and not call.grad_enabled for call in scene.tape.all_calls())
-        return bool(self.fields and scene.step.batches) and not (is_disguised or has_a_gap)
+        return bool(self.fields and scene.step.batches) and not (
+            is_disguised or has_a_gap or scene.step.has_unrecorded_code
+        )
 
     @property
     def inputs(self) -> list[Tensor]:

@@ -33,8 +33,10 @@ def disable_own_step(optimizer: Optimizer, /, *args: object, **kwargs: object) -
 def make_state(optimizer: Optimizer) -> None:
     """As its first update would, since a script may read it. With no gradient and no rate, no weight moves."""
     parameters = [each for each in parameters_of(optimizer) if each.grad is not None]
-    # In float16, Adam's epsilon is 0, and it would divide 0 by 0.
-    if optimizer.state or type(optimizer) not in _SCALED_BY_THE_RATE or any(p.dtype is torch.half for p in parameters):
+    if optimizer.state or type(optimizer) not in _SCALED_BY_THE_RATE:
+        return
+    # With an epsilon that is 0, or rounds to it, Adam would divide 0 by 0.
+    if any(group.get("eps") == 0 for group in optimizer.param_groups) or any(p.dtype is torch.half for p in parameters):
         return
     twin = copy.copy(optimizer)
     twin.param_groups = [group | {"lr": 0.0} for group in optimizer.param_groups]

@@ -415,6 +415,14 @@ STYLES = {
                 for inputs in DataLoader(x[:16] + 1, 8):
                     (model(inputs) @ bank.T).topk(50)
         """,
+    "cycles through its labelled batches": """
+        import itertools
+        y[50] = 3
+        optimizer, labelled = torch.optim.SGD(model.parameters(), 0.1), itertools.cycle(DataLoader(data, 8))
+        for (inputs, labels), unlabelled in zip(labelled, DataLoader(torch.rand(300, 4), 10)):
+            (F.cross_entropy(model(inputs), labels) + model(unlabelled).var()).backward()
+            optimizer.step()
+        """,
     "stops at a NaN loss": """
         samples = [(x[n : n + (n != 50)], y[n : n + (n != 50)]) for n in range(96)]
         for batch in DataLoader(samples, 4, collate_fn=list):

@@ -173,9 +173,11 @@ class Verdicts:
         return bool(found)
 
     def _note_unexplained(self, why: Remark, may_be_our_doing: bool) -> None:
+        # The script may keep a bad batch and use it again, as `itertools.cycle` does.
+        listed_alike = (each.summary for each in self._ledger.result.defects if is_same_cause(why, each))
         if may_be_our_doing:
             self._ledger.note(f"the script failed on a batch that the check had added or changed: {why.summary}")
-        else:
+        elif why.rule == crash.RULE.name or why.summary not in listed_alike:
             self._ledger.add_fault(why)
 
     def _suspect(

@@ -477,3 +477,14 @@ def test_no_list_is_offered_that_would_leave_every_sample_out(workspace):
         """
     done = workspace.stepwatch("check", "--yes", in_a_script(workspace, body))
     assert done.returncode == 1 and "--exclude" not in done.stdout and "every sample" in done.stdout
+
+
+def test_the_last_item_of_a_loader_that_does_not_batch_is_not_taken_for_the_checks_own(workspace):
+    body = """
+        for number, (inputs, labels) in enumerate(DataLoader([*zip(x.split(32), y.split(32))], None)):
+            loss = F.cross_entropy(model(inputs), labels)
+            assert number != 2
+            loss.backward()
+        """
+    done = workspace.stepwatch("check", "--json", "--yes", in_a_script(workspace, body))
+    assert (done.returncode, json.loads(done.stdout)["notes"]) == (1, [])

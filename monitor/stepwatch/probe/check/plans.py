@@ -40,9 +40,9 @@ class Plan:
         self.loading, self.coverage, self.goal = Loading.of(iterator), coverage, goal
         self.reference = datasets.Reference(self.loading.dataset)
         self._is_single = not (self.loading.is_batched or hasattr(first, "__len__"))
-        self._may_mix = torch_compat.batches_plainly(iterator)
-        batching = torch_compat.plain_batching(iterator) if _is_known(torch_compat.sampler_of(iterator)) else None
-        self._size, self._drops_last = batching or (0, False)
+        batching = torch_compat.plain_batching(iterator)
+        self._may_mix, is_known = batching is not None, _is_known(torch_compat.sampler_of(iterator))
+        self._size, self._drops_last = batching if batching and is_known else (0, False)
         """0 where the script's own sampler makes the batches, or orders their samples."""
         self._keys = {self.reference.index_of(key): key for batch in drawn for key in batch}
         self.identity = coverage.number, len(self._keys), sum(self._keys)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.optim.lr_scheduler import OneCycleLR, ReduceLROnPlateau
 from torch.utils import data
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, Subset, TensorDataset
@@ -18,17 +19,22 @@ MISTAKES = {
         *("counter_in_each_worker", "old_labels"),
     ),
     "data-leak": ("two_shuffles", "oversampled_before_the_split"),
-    "train-eval-mismatch": ("not_normalised", "no_eval_mode", "functional_dropout", "batch_norm_left_training"),
+    "train-eval-mismatch": (
+        *("not_normalised", "no_eval_mode", "functional_dropout", "batch_norm_left_training"),
+        "classes_numbered_apart",
+    ),
     "labels-misaligned": ("shifted_twice", "shuffled_apart"),
     "frozen-parameter": ("stray_detach", "biases_in_no_group", "layer_made_in_forward", "reentrant_checkpoint"),
     "gradients-discarded": ("accumulation_that_clears", "backward_only_before_an_update"),
     "wrong-batch-dimension": ("no_batch_first",),
     "scaled-gradients-clipped": ("clipped_before_unscaling",),
     "wrong-loss-input": ("raw_scores_for_nll",),
+    "wrong-schedule": ("one_cycle_stepped_each_epoch", "plateau_in_the_wrong_mode"),
 }
 LOOK_ALIKES = ("augmented", "monte_carlo", "scores_its_training_set", "oversampled", "restarts", "split_stream")
 LOOK_ALIKES += ("resumed", "heavy_tails", "diffusion", "language", "policy_gradient")
 STEPS_WITH_A_MISTAKE = 120
+EPOCHS_WITH_A_SCHEDULER = 5
 
 
 class Augmented(data.Dataset):
@@ -51,6 +57,20 @@ class Counting(data.Dataset):
 
     def __getitem__(self, index):
         return self.rows[next(self.count)]
+
+
+class Named(data.Dataset):
+    """It numbers the classes in the order in which it meets them."""
+
+    def __init__(self, x, y):
+        self.x, self.names = x, [f"class {label}" for label in y.tolist()]
+        self.label2id = {name: number for number, name in enumerate(dict.fromkeys(self.names))}
+
+    def __len__(self):
+        return len(self.names)
+
+    def __getitem__(self, index):
+        return self.x[index], self.label2id[self.names[index]]
 
 
 class Zipped(list):
@@ -108,6 +128,7 @@ class Pipeline:
         self.criterion, self.switch, self.new_epoch = F.cross_entropy, nn.Module.eval, lambda epoch: None
         self.stop_at, self.skips, self.shifts = None, False, False
         self.update_every, self.backward_every, self.scaler = 1, 1, None
+        self.make_scheduler = lambda optimizer: None
         self.split(self.x, self.y)
         self.model, self.is_updated = None, lambda parameter: True
         getattr(self, variant)()
@@ -188,6 +209,16 @@ class Pipeline:
         self.evaluated, self.switch = [val_loader], nn.Module.train
         self.model = nn.Sequential(nn.Linear(self.inputs, 24), nn.BatchNorm1d(24), nn.Linear(24, self.outputs))
 
+    def classes_numbered_apart(self):
+        self.loader = DataLoader(Named(*self.training.tensors), 16, shuffle=True)
+        self.evaluated = [DataLoader(Named(*self.evaluated[0].dataset.tensors), 64)]
+
+    def one_cycle_stepped_each_epoch(self):
+        self.make_scheduler = lambda optimizer: OneCycleLR(optimizer, 0.01, epochs=10, steps_per_epoch=len(self.loader))
+
+    def plateau_in_the_wrong_mode(self):
+        self.make_scheduler = lambda optimizer: ReduceLROnPlateau(optimizer, mode="max")
+
     def biases_in_no_group(self):
         self.is_updated = lambda parameter: parameter.dim() > 1
 
@@ -252,12 +283,16 @@ class Pipeline:
             self.model, optimizer = model, torch.optim.Adam(model.parameters(), fused=True)
             optimizer.load_state_dict(state)
             batches = itertools.islice(batches, self.stop_at * self.skips, None)
-        step = epoch = 0
-        while step < steps:
+        step, epoch, scheduler = 0, 0, self.make_scheduler(optimizer)
+        while step < steps or (scheduler and epoch < EPOCHS_WITH_A_SCHEDULER):
             self.new_epoch(epoch)
             step, batches = self.fit(batches, optimizer, step), self.loader
             if epoch < 4 or epoch % 8 == 0:
-                self.evaluate()
+                val_loss = self.evaluate()
+            if isinstance(scheduler, ReduceLROnPlateau):
+                scheduler.step(val_loss)
+            elif scheduler:
+                scheduler.step()
             epoch += 1
 
     def fit(self, batches, optimizer, step):
@@ -282,9 +317,7 @@ class Pipeline:
     @torch.no_grad()
     def evaluate(self):
         self.switch(self.model)
-        for loader in self.evaluated * self.passes:
-            for x, y in loader:
-                self.criterion(self.model(x), y)
+        return sum(self.criterion(self.model(x), y) for loader in self.evaluated * self.passes for x, y in loader)
 
 
 class Denoiser(nn.Module):

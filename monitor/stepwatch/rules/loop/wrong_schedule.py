@@ -29,25 +29,37 @@ with Lightning, return "lr_scheduler": {"scheduler": scheduler, "interval": "ste
 
 class WrongSchedule:
     def __init__(self, patience: float) -> None:
-        self._patience = patience
-        self._first: PlateauStep | None = None
-        self._best = 0.0
-        self._improvements = self._epochs = 0
+        self._interval, self._mode = _Interval(patience), _PlateauMode(patience)
 
     def observe(self, facts: LoopFacts) -> Iterator[LoopWarning]:
         for epoch in facts.of_pipeline(EpochOfSchedule):
-            is_slow = epoch.steps == 1 and epoch.updates >= LEAST_UPDATES and _counts_batches(epoch)
-            self._epochs = self._epochs + 1 if is_slow else 0
-            if self._epochs >= needed(EPOCHS_IN_A_ROW, self._patience):
-                summary = (
-                    f"{epoch.kind} is laid out for {epoch.total:,} steps, "
-                    f"but was stepped once in an epoch of {epoch.updates:,} updates"
-                )
-                yield LoopWarning(summary, _AFTER_EACH_UPDATE, site=epoch.site, cause="interval")
+            yield from self._interval.observe(epoch)
         for step in facts.of_pipeline(PlateauStep):
-            yield from self._in_the_wrong_mode(step)
+            yield from self._mode.observe(step)
 
-    def _in_the_wrong_mode(self, step: PlateauStep) -> Iterator[LoopWarning]:
+
+class _Interval:
+    def __init__(self, patience: float) -> None:
+        self._needed, self._epochs = needed(EPOCHS_IN_A_ROW, patience), 0
+
+    def observe(self, epoch: EpochOfSchedule) -> Iterator[LoopWarning]:
+        is_slow = epoch.steps == 1 and epoch.updates >= LEAST_UPDATES and _counts_batches(epoch)
+        self._epochs = self._epochs + 1 if is_slow else 0
+        if self._epochs >= self._needed:
+            summary = (
+                f"{epoch.kind} is laid out for {epoch.total:,} steps, "
+                f"but was stepped once in an epoch of {epoch.updates:,} updates"
+            )
+            yield LoopWarning(summary, _AFTER_EACH_UPDATE, site=epoch.site, cause="interval")
+
+
+class _PlateauMode:
+    def __init__(self, patience: float) -> None:
+        self._needed = needed(IMPROVEMENTS, patience)
+        self._first: PlateauStep | None = None
+        self._best, self._improvements = 0.0, 0
+
+    def observe(self, step: PlateauStep) -> Iterator[LoopWarning]:
         """The metric's name says which way is better, and its values must bear that out."""
         named = _A_PLAIN_NAME.search(step.source)
         if not named or (mode := _mode_for(named[1])) in (None, step.mode):
@@ -59,7 +71,7 @@ class WrongSchedule:
         if not 0 < low < high:
             return
         self._best, self._improvements = step.metric, self._improvements + 1
-        if self._improvements >= needed(IMPROVEMENTS, self._patience):
+        if self._improvements >= self._needed:
             summary = (
                 f"{named[1]} has gone from {number(first.metric)} to {number(step.metric)}, "
                 f'which ReduceLROnPlateau with mode="{step.mode}" takes for no progress'

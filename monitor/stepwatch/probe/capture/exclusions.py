@@ -165,14 +165,11 @@ class Exclusions:
 
         return stand_ins.replace(keys, is_out, draw)
 
-    def refusal(self, others: list[Any]) -> StepwatchError | None:
-        """Before the first update, when the training's loaders are known: why the list does not fit them.
-
-        `others` are the datasets of all the script's loaders.
-        """
+    def refusal(self, all_datasets: Callable[[], list[Any]]) -> StepwatchError | None:
+        """Before the first update, when the training's loaders are known: why the list does not fit them."""
         if self._is_confirmed or not self._sources:
             return None
-        self._is_confirmed, met = True, [*self._datasets.values()]
+        self._is_confirmed, met, others = True, [*self._datasets.values()], all_datasets()
         if not any(section.indices or section.names for section in self._sections):
             say("stepwatch: the list to exclude is empty, so no sample is left out")
             return None

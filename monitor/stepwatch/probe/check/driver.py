@@ -110,7 +110,8 @@ class DataCheck(StandInReporter):
         if self._is_ending:
             return
         # The first step does not show whether the script uses the optimizer that it has made.
-        is_safe = probe.policy.skips and (probe.policy.sees_updates or step.number > 1)
+        has_optimizer = probe.models.newest_optimizer() is not None
+        is_safe = has_optimizer and probe.policy.skips and (probe.policy.sees_updates or step.number > 1)
         if step.backwards and not is_safe and not device.lost:
             self._frozen.undo_update(probe.models.trainable(step.tape.all_loose_parameters()))
         elif step.backwards:

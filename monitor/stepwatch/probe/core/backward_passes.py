@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 import operator
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, SupportsFloat
 
 import torch
 from torch import Tensor
@@ -45,10 +46,10 @@ class BackwardPasses:
         self.has_run = self.in_line_search = False
         self._may_lack_weights = True
 
-    def scaling(self, scaler: object, loss: object) -> None:
-        scale = torch_compat.loss_scale(scaler)
+    def scaling(self, loss: object, scale: SupportsFloat | None) -> None:
         if isinstance(loss, Tensor) and scale is not None and not torch_compat.is_tracing():
-            self._scaled = self._readings.scalar(loss), self._readings.scalar(scale)
+            factor = self._readings.scalar(scale) if isinstance(scale, Tensor) else Reading([float(scale)])
+            self._scaled = self._readings.scalar(loss), factor
 
     def note_line_search(self, is_searching: bool) -> None:
         """An optimizer is trying points that it may then reject."""
@@ -133,6 +134,8 @@ class BackwardPasses:
             owners = [models.owner(unwrapped(module)) for module in pinned]
             is_wrapped = any(isinstance(getattr(m, COMPILED_MODULE, m), DistributedDataParallel) for m in pinned)
             self._agreement.after_backward(gradients, norms, filter(None, owners), is_wrapped=is_wrapped)
+        elif optimizer is None and gradients:
+            self._policy.note_gradients_with_no_optimizer()
         layers = step.sample.layers if step.sample else None
         if layers and step.backwards == 1:
             layers.note_parameters()
@@ -144,12 +147,7 @@ class BackwardPasses:
         # In a plain loop, what follows is no part of any loss.
         is_plain = steps.plain_steps >= STEPS_TO_LEARN_A_LOOP and step.backwards == 1 and not layers
         if optimizer is None:
-            if stale := self._by_hand.after_backward(parameters):
-                step.note_oddity(stale)
-            # The update may follow at any moment.
-            gate.settle()
-            gate.nonfinite.before_update(None)
-            self._tracker.updated(step, is_seen=False)
+            self._before_unseen_update(step, parameters, gradients)
         else:
             if step.learning_rate is None:
                 step.note_rate(optimizer, self._readings)
@@ -159,6 +157,20 @@ class BackwardPasses:
             steps.next_tape()
         source = step.batches[0].source if step.batches else None
         return not (optimizer and is_plain and source and len(source.waiting) <= 1)
+
+    def _before_unseen_update(self, step: LiveStep, parameters: Sequence[Tensor], gradients: list[Tensor]) -> None:
+        """With no torch optimizer, it may follow at any moment."""
+        policy = self._policy
+        if step.batches and (refusal := self._shared.exclusions.refusal(self._shared.setups.datasets)):
+            policy.interrupt(refusal)
+        if stale := self._by_hand.after_backward(parameters):
+            step.note_oddity(stale)
+        self._gate.settle()
+        self._gate.nonfinite.before_update(None)
+        if policy.recovers and not policy.interruption:
+            self._steps.recovery.before_update(step, None)
+        policy.before_unseen_update(gradients)
+        self._tracker.updated(step, is_seen=False)
 
     def stand_in_for(self, optimizer: Optimizer) -> None:
         """Before an update. A script that never calls backward may have set the gradients from `autograd.grad`."""

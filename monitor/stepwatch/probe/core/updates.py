@@ -89,7 +89,7 @@ class Updates:
             self._shared.injector.before_update(optimizer)
         if not policy.sees_updates:
             policy.update_was_seen()
-            if refusal := self._shared.exclusions.refusal(self._shared.setups.datasets()):
+            if refusal := self._shared.exclusions.refusal(self._shared.setups.datasets):
                 policy.interrupt(refusal)
         if step and not is_certain:
             if id(optimizer) != self._turns.sole and step.backwards > step.backwards_updated:

@@ -92,7 +92,8 @@ class GoodStates:
         optimizers_state = (v for each in models.optimizers() for state in each.state.values() for v in state.values())
         tensors = [*dict(_weights_and_buffers(models)).values(), *optimizers_state]
         self.bytes_needed = COPIES * _bytes_of(tensors)
-        fits = self.bytes_needed <= most_bytes
+        # The state of an optimizer that is not torch's cannot be copied.
+        fits = self.bytes_needed <= most_bytes and bool(models.optimizers())
         keeps_some = fits and self._job == models.job and self._early_step is None
         self._copies = self._copies[1 - COPIES :] if keeps_some else []
         self._job, self._early_step = models.job, None

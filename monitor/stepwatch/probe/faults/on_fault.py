@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Iterable
 from typing import NamedTuple
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 from stepwatch.errors import TrainingStopped
@@ -52,7 +54,7 @@ class Policy:
         self._skipped_at = -1
         self._yet_to_drop: set[int] = set()
         """The ids of the optimizers that may still step after the backward pass whose update is dropped."""
-        self._has_explained = False
+        self._has_explained = self._has_had_no_optimizer = False
         self.adjust(settings)
 
     def adjust(self, settings: Settings) -> None:
@@ -62,7 +64,12 @@ class Policy:
 
     @property
     def skips(self) -> bool:
-        return self._may_skip and self.sees_updates is not False and bool(self._models.newest_optimizer())
+        return self._may_skip and self.could_skip
+
+    @property
+    def could_skip(self) -> bool:
+        """A torch optimizer is not given the gradients. For any other update they are set to zero."""
+        return self.sees_updates is not False if self._models.newest_optimizer() else self._has_had_no_optimizer
 
     @property
     def stops(self) -> bool:
@@ -170,6 +177,18 @@ class Policy:
             self._yet_to_drop.remove(id(optimizer))
             self.withheld.take([optimizer, *self._models.optimizers()])
         return is_dropped
+
+    def note_gradients_with_no_optimizer(self) -> None:
+        self._has_had_no_optimizer = True
+
+    def before_unseen_update(self, gradients: Iterable[Tensor]) -> None:
+        """It may be written by hand, and would fail on a missing gradient."""
+        if self.is_dropping:
+            for gradient in gradients:
+                gradient.detach().zero_()
+        else:
+            self._skips_in_a_row = 0
+        self.update_is_over()
 
     def update_is_over(self) -> None:
         if self.is_dropping:

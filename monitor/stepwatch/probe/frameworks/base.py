@@ -34,6 +34,9 @@ class Training(Protocol):
     def set_loss_divisor(self, divisor: int) -> None:
         """What it divides each batch's loss by under accumulation, however many batches an update then gets."""
 
+    def set_loss_scale(self, loss: object, scale: SupportsFloat | None) -> None:
+        """A scaler that is not torch's multiplies this loss for the next backward pass."""
+
     def set_learning_rate(self, rate: SupportsFloat | None) -> None:
         """That of the update just made, by an optimizer that is not torch's."""
 

@@ -22,6 +22,9 @@ class KerasAdapter:
             # Asking for the rate would run the script's schedule once more.
             patches.after(base, "_get_current_learning_rate", self._rate_computed)
             patches.after(base, "apply", self._applied)
+            patches.before(base, "scale_loss", self._scaling_by_a_constant)
+            patches.before(package.optimizers.LossScaleOptimizer, "scale_loss", self._scaling)
+            patches.after(package.optimizers.LossScaleOptimizer, "apply", self._applied_unless_overflowed)
             callbacks = package.callbacks.CallbackList
             patches.after(callbacks, "on_epoch_begin", self._epoch_began)
             patches.after(callbacks, "on_epoch_end", self._epoch_ended)
@@ -34,6 +37,15 @@ class KerasAdapter:
         self._count(optimizer, 1)
         rate, self._rate = self._rate, None
         self._training.set_learning_rate(rate)
+
+    def _scaling_by_a_constant(self, optimizer: Any, loss: object) -> None:
+        self._training.set_loss_scale(loss, optimizer.loss_scale_factor)
+
+    def _scaling(self, scaler: Any, loss: object) -> None:
+        self._training.set_loss_scale(loss, scaler.dynamic_scale.value if scaler.built else scaler.initial_scale)
+
+    def _applied_unless_overflowed(self, _: None, scaler: Any, *args: object, **kwargs: object) -> None:
+        self._count(scaler.inner_optimizer, 0)
 
     def _count(self, optimizer: Any, new_calls: int) -> None:
         # Its own count lies on the device, so it is read only once.

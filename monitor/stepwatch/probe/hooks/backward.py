@@ -23,7 +23,7 @@ def hook_backward(patches: Patches, threads: Threads) -> None:
     def scale(scaler: object, outputs: object) -> Any:
         scaled = scale_loss(scaler, outputs)
         if not is_compiling() and (probe := threads.here.probe):
-            probe.aside("reading the loss scale", probe.backward.scaling, scaler, outputs)
+            probe.aside("reading the loss scale", probe.backward.scaling, outputs, torch_compat.loss_scale(scaler))
         return scaled
 
     def hook_saved_tensors(self: Any) -> None:

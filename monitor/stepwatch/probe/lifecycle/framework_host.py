@@ -50,6 +50,9 @@ class _Training:
     def set_loss_divisor(self, divisor: int) -> None:
         self._run.probe.set_loss_divisor(divisor)
 
+    def set_loss_scale(self, loss: object, scale: SupportsFloat | None) -> None:
+        self._run.probe.set_loss_scale(loss, scale)
+
     def set_learning_rate(self, rate: SupportsFloat | None) -> None:
         self._run.probe.set_learning_rate(rate)
 

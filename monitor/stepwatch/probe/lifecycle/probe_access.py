@@ -62,6 +62,10 @@ class ProbeAccess:
         if probe := self._own:
             probe.aside("following the trainer", probe.steps.context.reports.buffer.note_divisor, probe.thread, divisor)
 
+    def set_loss_scale(self, loss: object, scale: SupportsFloat | None) -> None:
+        if probe := self._own:
+            probe.aside("reading the loss scale", probe.backward.scaling, loss, scale)
+
     def set_learning_rate(self, rate: SupportsFloat | None) -> None:
         if probe := self._own:
             probe.aside("following the trainer", probe.updates.told_rate, rate)

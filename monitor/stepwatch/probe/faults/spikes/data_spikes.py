@@ -122,8 +122,8 @@ class DataSpikes:
             among_ranks = " if it stands out in the ranks' average" if policy.agreement.has_ranks else ""
             finding.evidence.append(f"recover drops this update{among_ranks}")
         elif policy.recovers:
-            finding.evidence.append("recover cannot drop it: that needs a torch optimizer whose step is not compiled")
-        elif self._context.models.newest_optimizer() and policy.sees_updates is not False:
+            finding.evidence.append("recover cannot drop it: it sees no optimizer's step, as when that is compiled")
+        elif policy.could_skip:
             finding.fix = f"{finding.fix}\n--on-fault recover drops such updates as they come"
         incident = self._report_data(finding, check)
         policy.note_trouble(Trouble(incident, step, finding, is_a_spike=True))

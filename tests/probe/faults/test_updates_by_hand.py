@@ -1,0 +1,93 @@
+"""`skip`, `recover` and `exclude` in a loop with no torch optimizer."""
+
+import math
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+from stepwatch import StepwatchError, TrainingStopped
+from support.regression import readings, regressor
+from support.watching import classification, is_finite, loader_of, network, same_weights
+
+
+def descend(model, batches, loss_of=F.cross_entropy, epochs=1, rate=lambda step: 0.02):
+    for step, (x, y) in enumerate((batch for _ in range(epochs) for batch in batches), 1):
+        loss_of(model(x), y).backward()
+        with torch.no_grad():
+            for parameter in model.parameters():
+                parameter -= rate(step) * parameter.grad
+                parameter.grad = None
+    return model
+
+
+def classify(batches):
+    torch.manual_seed(1)
+    return descend(network(), batches, lambda scores, y: F.cross_entropy(scores.abs().sqrt() + scores, y))
+
+
+@pytest.mark.parametrize(("field", "value", "sample"), [(0, math.nan, 2), (0, math.nan, 29), (1, 255, 29)])
+def test_skip_trains_as_if_the_bad_batch_were_not_there(watch, field, value, sample):
+    data = classification()
+    data[field][sample] = value
+    watched = watch(lambda: classify(loader_of(*data)), on_fault="skip")
+    others = [batch for number, batch in enumerate(loader_of(*data)) if number != sample // 8]
+    assert same_weights(watched.result, classify(others))
+    assert watched.fault.skipped_samples == [sample]
+
+
+def test_a_bad_gradient_with_a_finite_loss_is_skipped_in_a_loop_with_no_module(watch):
+    x = torch.rand(64, 6) + 1
+    x[29] = 0
+
+    def train():
+        weights = torch.ones(6, requires_grad=True)
+        for (batch,) in loader_of(x):
+            (batch @ weights).sqrt().mean().backward()
+            weights.data -= 0.01 * weights.grad
+            weights.grad.zero_()
+        return weights
+
+    watched = watch(train, on_fault="skip")
+    assert watched.result.isfinite().all()
+    assert (watched.fault.rule, watched.fault.skipped_samples) == ("nonfinite-gradient", [29])
+
+
+@pytest.mark.parametrize(("bad_batches", "raises"), [(slice(1, None, 2), None), (slice(1, None), TrainingStopped)])
+def test_only_skips_in_a_row_end_the_run(watch, monkeypatch, bad_batches, raises):
+    monkeypatch.setenv("STEPWATCH_MAX_SKIPS_IN_A_ROW", "3")
+    (x, y), model = classification(), network()
+    x.view(12, 8, 6)[bad_batches, 0] = math.nan
+    watch(lambda: descend(model, loader_of(x, y)), on_fault="skip", raises=raises)
+    assert is_finite(model)
+
+
+def test_recover_drops_a_spike_and_leaves_its_sample_out(watch):
+    x, y = (part[:640] for part in readings())
+    y[403] = -9999
+    watched = watch(lambda: descend(regressor(), loader_of(x, y), F.mse_loss, epochs=2), on_fault="recover")
+    (spike,) = watched.incidents
+    assert (spike.samples, spike.occurrences) == ([403], 1)
+    assert [(action.step, action.kind) for action in spike.actions] == [(51, "dropped")]
+    assert F.mse_loss(watched.result(x[:400]), y[:400]) < 1
+
+
+def test_recover_claims_no_rollback(watch):
+    def train():
+        return descend(regressor(norm=True), loader_of(*readings()), F.mse_loss, rate=lambda at: 1e30 * (at == 30))
+
+    watched = watch(train, on_fault="recover", raises=TrainingStopped)
+    assert "rolled back" not in [action.kind for incident in watched.incidents for action in incident.actions]
+
+
+def test_recover_leaves_a_healthy_run_as_it_is(watch):
+    batches = loader_of(*classification(400))
+    watched = watch(lambda: classify(batches), on_fault="recover")
+    assert same_weights(watched.result, classify(batches)) and watched.incidents == []
+
+
+def test_a_list_that_does_not_fit_is_refused_before_any_update(watch):
+    model = network()
+    before = model[0].weight.clone()
+    watched = watch(lambda: descend(model, loader_of(*classification())), exclude=[500], raises=StepwatchError)
+    assert "another dataset" in str(watched.error) and torch.equal(model[0].weight, before)

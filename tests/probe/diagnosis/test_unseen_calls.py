@@ -127,3 +127,12 @@ def test_a_custom_operator_is_not_run_again(watch):
     counted.register_autograd(lambda context, gradient: gradient)
     fault = watch(lambda: train(OfLogarithms(6, 3), lambda out, y: F.cross_entropy(counted(out), y))).fault
     assert (fault.op, fault.samples, len(calls)) == ("log", [37], 8)
+
+
+def test_a_nan_is_followed_through_an_op_that_takes_functions(watch):
+    class Branching(nn.Linear):
+        def forward(self, x):
+            return super().forward(torch.ops.higher_order.cond(x.sum() > 0, torch.sin, torch.cos, (x.log(),)))
+
+    fault = watch(lambda: train(Branching(6, 3), F.cross_entropy)).fault
+    assert (fault.op, fault.samples) == ("log", [37])

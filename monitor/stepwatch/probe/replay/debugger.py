@@ -17,6 +17,8 @@ from stepwatch.text.explanation import say
 
 
 class Breakpoint(torch_compat.TorchDispatchMode):
+    supports_higher_order_operators = True
+
     def __init__(self, incident: Incident, probe: Probe) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._incident, self._models, self._state = incident, probe.models, probe.state
@@ -27,6 +29,7 @@ class Breakpoint(torch_compat.TorchDispatchMode):
         self.__enter__()  # type: ignore[no-untyped-call]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
+        func = torch_compat.as_an_op(func)
         frame = None if self.was_hit or self._state.rerunning else sites.users_frame()
         if frame and self._is_guilty(func, frame):
             self.was_hit = True

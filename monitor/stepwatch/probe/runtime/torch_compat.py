@@ -13,7 +13,7 @@ import operator
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from types import FrameType
+from types import FrameType, SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -361,6 +361,27 @@ _KEEPS_TO_THE_BOTTOM = (
 )
 if Feature.LOSS_CODE in missing:
     count_function_modes, push_function_mode = int, id
+
+
+_HigherOrderOperator = _find("_ops.HigherOrderOperator", otherwise=())
+
+
+class _WholeOperator:
+    """Shows `flex_attention` or `torch.cond`, which take functions, as one op that writes to no argument."""
+
+    is_view, tags, _schema = False, (), SimpleNamespace(arguments=())
+
+    def __init__(self, op: Any) -> None:
+        self.overloadpacket, self.name, self.namespace = op, op.name, op.namespace
+
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        return self.overloadpacket(*args, **kwargs)
+
+
+@functools.cache
+def as_an_op(function: Any) -> Operator:
+    """Of what a mode with `supports_higher_order_operators` is given."""
+    return _WholeOperator(function) if isinstance(function, _HigherOrderOperator) else function
 
 
 def add_function_mode(mode: TorchFunctionMode) -> None:

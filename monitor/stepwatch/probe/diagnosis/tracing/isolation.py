@@ -52,6 +52,8 @@ def written_arguments(op: torch_compat.Operator) -> tuple[tuple[int, str], ...]:
 class Sandbox(torch_compat.TorchDispatchMode):
     """Lets ops write only into memory that was made during the re-run."""
 
+    supports_higher_order_operators = True
+
     def __init__(self, deadline: float) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.deadline = deadline
@@ -71,6 +73,7 @@ class Sandbox(torch_compat.TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
         if time.monotonic() > self.deadline:
             raise Abort("it reached its time limit (the setting diagnosis_seconds)")
+        func = torch_compat.as_an_op(func)
         if "c10d" in func.namespace:
             raise Abort("the step talks to other ranks")
         if self.needs_guard(args):

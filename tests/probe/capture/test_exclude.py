@@ -113,6 +113,14 @@ def test_a_stream_is_filtered_by_key(watch, tmp_path, capsys, batch_size, worker
     assert "2 samples were left out of this run; the stream never gave key clip-99" in capsys.readouterr().err
 
 
+def test_a_stream_that_is_no_iterable_dataset_is_filtered_too(watch, tmp_path):
+    (listing := tmp_path / "bad.txt").write_text("clip-17\n")
+    loader = DataLoader(Records(), 4)
+    vars(loader)["dataset"] = type("Feed", (), {"__iter__": lambda self: iter(Records())})()
+    seen = watch(lambda: train(loader, 1), exclude=listing).result
+    assert {number for batch in seen for number in batch} == {*range(40)} - {17}
+
+
 @pytest.mark.parametrize(
     "text",
     [

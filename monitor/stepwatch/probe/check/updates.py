@@ -15,7 +15,7 @@ from stepwatch.probe.capture.models import parameters_of
 from stepwatch.probe.faults.weight_copy import WeightCopy
 
 _SCALED_BY_THE_RATE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.RMSprop, torch.optim.SGD)
-_BY_HAND = "the script updates its weights by hand or in compiled code"
+_BY_HAND = "the script updates its weights with no torch optimizer, or in compiled code"
 
 
 def disable_own_step(optimizer: Optimizer, /, *args: object, **kwargs: object) -> None:

@@ -9,7 +9,7 @@ from multiprocessing.process import BaseProcess
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data import DataLoader, get_worker_info
 
 from stepwatch.errors import TrainingStopped
 from stepwatch.probe.capture.stand_ins import NoStandIn
@@ -104,7 +104,7 @@ def _beginning(begin: Function, threads: Threads, *, is_new: bool) -> Function:
             call = Site.of(sys._getframe(1)).call
             source.note_setup(threads.shared.setups.of(loader, is_new))
         result = unrecorded(threads.here.probe, call, (begin, (iterator, loader, *args), kwargs), {})
-        if is_new and exclusions.is_active and isinstance(loader.dataset, IterableDataset):
+        if is_new and exclusions.is_active and not torch_compat.Loading.of(iterator).has_indices:
             with contained("excluding samples"):
                 exclusions.filter_stream(iterator, threads.shared.loaders.follow(iterator), _seems_to_evaluate(threads))
         return result

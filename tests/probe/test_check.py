@@ -507,3 +507,21 @@ def test_a_bad_sample_of_a_stream_without_keys_is_not_passed_over(workspace):
     """
     done = workspace.stepwatch("check", "--yes", workspace.write("train.py", script))
     assert done.returncode == 1 and "a bad sample of a stream cannot be named" in done.stdout
+
+
+def test_a_sampler_that_gives_each_sample_many_times_is_followed_to_its_end(workspace):
+    script = workspace.write(
+        "train.py",
+        """
+        import torch
+
+        model, rows = torch.nn.Linear(2, 2), torch.rand(48, 2)
+        rows[40] = torch.nan
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for x in torch.utils.data.DataLoader(rows, 8, sampler=[index // 4 for index in range(48 * 4)]):
+            model(x).mean().backward()
+            optimizer.step()
+        """,
+    )
+    result = json.loads(workspace.stepwatch("check", "--json", "--yes", script).stdout)
+    assert (listed(result["defects"]), result["datasets"][0]["checked"]) == ([("train", 40, "nonfinite-input")], 48)

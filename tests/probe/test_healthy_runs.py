@@ -7,6 +7,7 @@ import io
 import pickle
 import random
 import threading
+import warnings
 import weakref
 
 import numpy as np
@@ -450,3 +451,19 @@ def test_trained_weights_can_be_swapped(watch):
         return model[0].weight.count_nonzero()
 
     assert watch(train).result == 0
+
+
+def test_weights_that_are_computed_from_another_models_give_no_warning_of_torchs(watch):
+    def train():
+        optimizer = torch.optim.SGD((model := network()).parameters())
+        for x, y in loader_of(*classification()):
+            fast = nn.Linear(16, 4)
+            fast._parameters.update({name: weight.clone() for name, weight in model[2].named_parameters()})
+            optimizer.zero_grad()
+            F.cross_entropy(fast(model[:2](x)), y).backward()
+            optimizer.step()
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert watch(train).incidents == []
+    assert [str(each.message) for each in caught if "not a leaf" in str(each.message)] == []

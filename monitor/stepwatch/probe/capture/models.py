@@ -35,7 +35,7 @@ _FRUITLESS_SEARCHES = 3
 _CALLERS_SEARCHED = 10
 _POSITION_TABLE = re.compile(r"(^|[._])(pos\w*|w?pe)(\.weight)?$")
 _last_used = operator.attrgetter("last_used")
-_parameters_of_model = operator.attrgetter("parameters")
+_leaves_of = operator.attrgetter("leaves")
 _parameters_in = operator.itemgetter("params")
 Attributes = dict[str, dict[str, bool | int | float]]
 
@@ -82,6 +82,8 @@ class Model:
         """The script has not set its mode since it was evaluated, after some training."""
         self.last_used, self.has_buffers = 0, False
         self.parameters: list[Tensor] = []
+        self.leaves: list[Tensor] = []
+        """Those that can have a gradient. In meta-learning, a model's weights are computed from another's."""
         self.ever_held: set[int] = set()
         """Those that an optimizer has held. By id, as `swap_tensors` refuses a tensor that has a weak reference."""
         self.sizes = 0
@@ -103,6 +105,7 @@ class Model:
             return
         members = list(module.named_modules())
         self.parameters = list(module.parameters())
+        self.leaves = [parameter for parameter in self.parameters if parameter.is_leaf]
         self.sizes = hash(tuple(0 if nn.parameter.is_lazy(p) else p.numel() for p in self.parameters))
         self.exposure = exposure_of(member for _, member in members)
         self.paths = {id(member): _clean(path) for path, member in members}
@@ -330,7 +333,7 @@ class Models:
         return [*self._recent.values()]
 
     def trainable(self, loose: Sequence[Tensor], *, is_after_backward: bool = False) -> list[Tensor]:
-        lists = [*map(_parameters_of_model, [*self._recent.values()])]
+        lists = [*map(_leaves_of, [*self._recent.values()])]
         for known in [*self._recent_optimizers.values()]:
             if (optimizer := known.get()) is not None:
                 lists += map(_parameters_in, optimizer.param_groups)

@@ -9,6 +9,8 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
+from stepwatch.rules import NONFINITE
+from stepwatch.rules.faults import nonfinite_input
 from stepwatch.schema.checks import LEDGER_FILE, RESULT_FILE, BadSample, CheckedDataset, CheckResult, Remark
 from stepwatch.schema.records import Defect, Phase, to_json, to_msgpack
 
@@ -233,8 +235,10 @@ class Ledger(Struct):
         for at, field in meant:
             which = f"all {counts[at, field]:,} evaluation samples of {self.datasets[at].kind}"
             self.note(f"batch field {field} holds NaN or Inf in {which}, and the model's output for them is finite")
+        has_a_nan_fault = any(each.rule in (*NONFINITE, nonfinite_input.RULE.name) for each in self.result.faults)
+        but = "; if the script stores them, they may cause the fault above" if has_a_nan_fault else ""
         for field in self.harmless_fields:
-            self.note(f"batch field {field} holds NaN or Inf in some samples that the training step copes with")
+            self.note(f"batch field {field} holds NaN or Inf in some samples that the training step copes with{but}")
         self.result.defects.sort(key=lambda defect: (defect.dataset or 0, defect.sample or 0))
         bad = {*map(key_of, self.result.defects)}
         self.result.outliers = [outlier for outlier in self.result.outliers if key_of(outlier) not in bad]

@@ -16,7 +16,7 @@ from stepwatch.probe.runtime.torch_compat import Loading
 from stepwatch.schema.records import Phase
 
 _MOST_SPARES = 1024
-_PASSES_DRAWN = 2
+_PASSES_DRAWN, _MOST_PASSES_DRAWN = 2, 64
 _MOST_STAGES = 3
 
 
@@ -242,11 +242,15 @@ def draw_all(iterator: Any, first: object, draw: Callable[[], object]) -> list[l
     length = datasets.length(Loading.of(iterator).dataset)
     if not (length and (numbers := datasets.whole_numbers(first))):
         return None
-    drawn, count = [numbers], len(numbers)
-    # A sampler may be endless.
-    while count < _PASSES_DRAWN * length and (numbers := _next_numbers(draw)):
-        drawn.append(numbers)
-        count += len(numbers)
+    drawn, seen, count, most = [numbers], {*numbers}, len(numbers), _PASSES_DRAWN * length
+    # A sampler may be endless, or give each sample many times before it comes to the next.
+    while count < most and (numbers := _next_numbers(draw)):
+        is_news, count = not seen.issuperset(numbers), count + len(numbers)
+        seen.update(numbers)
+        if is_news or count - len(numbers) < _PASSES_DRAWN * length:
+            drawn.append(numbers)
+        if is_news and len(seen) < length:
+            most = min(count + _PASSES_DRAWN * length, _MOST_PASSES_DRAWN * length)
     if batching := torch_compat.plain_batching(iterator):
         drawn += _undrawn(torch_compat.sampler_of(iterator), length, *batching)
     return drawn if all(0 <= key < length for batch in drawn for key in batch) else None

@@ -226,7 +226,8 @@ def _is_of_a_carried_value(finding: Finding, step: LiveStep) -> bool:
     is_of_its_own_batch = finding.defect or (
         finding.blame and (finding.batch in step.batches or finding.blame.is_proved)
     )
-    return finding.rule is nonfinite_input.RULE and not is_of_its_own_batch
+    is_guessed = bool(finding.blame) and finding.rule is nonfinite_forward.RULE
+    return (finding.rule is nonfinite_input.RULE or is_guessed) and not is_of_its_own_batch
 
 
 def _lies_in_the_model(finding: Finding) -> bool:

@@ -47,8 +47,10 @@ def as_incident(report: Report, run: str, run_name: str, rank: int, settings: Se
         with contained("looking up a sample"):
             found = batch.samples(blame.positions) if finding.samples is None else finding.samples
             if blame.is_proved:
-                samples = found
+                # A batch may hold one sample several times.
+                samples = [*dict.fromkeys(found)]
                 names = [] if private else [*map(stored_text, names_of(batch, blame, finding.field_name))]
+                names = [*dict(zip(found, names, strict=True)).values()] if len(names) == len(found) else names
             else:
                 suspects = [*dict.fromkeys([*found, *batch.samples(range(len(batch.indices() or ())))])]
             if batch in step.batches and len({other.source for other in step.batches}) > 1:

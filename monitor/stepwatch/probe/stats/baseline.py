@@ -83,6 +83,8 @@ class Usual:
     ordinary: dict[str, OrdinarySpan] = field(default_factory=dict)
     labels: Span = field(default_factory=Span)
     output_had_nan: bool = False
+    first_nonfinite: tuple[int, str] | None = None
+    """The first step whose batch held NaN or Inf, and the field."""
     early_memory: tuple[int, Memory] | None = None
     latest_memory: Memory | None = None
     latest_outline: Outline | None = None
@@ -111,6 +113,8 @@ class History:
             if span := usual.fields.get(name):
                 span.add(stats.min, stats.max)
                 usual.ordinary[name].add(stats.min, stats.max)
+            if stats.nan or stats.inf:
+                usual.first_nonfinite = usual.first_nonfinite or (record.step, name)
         labels = record.labels
         if labels and labels.kind == "classes" and labels.values and not labels.out_of_range:
             top = min(labels.values[-1] + labels.width, labels.classes or math.inf) - 1

@@ -26,12 +26,17 @@ def unusual_bad_fields(scene: Scene) -> list[Field]:
 def suspect_an_earlier_batch(finding: Finding, scene: Scene) -> None:
     """For a NaN that the loop has carried over, as in a hidden state, a running mean or a queue of negatives."""
     holding = [*bad_fields([*scene.earlier_batches, *scene.step.batches])]
-    if len({field.batch for field in holding}) != 1 or (field := holding[0]).batch in scene.step.batches:
-        return
-    if blame := holders_of_nonfinite(field):
+    is_one = len({field.batch for field in holding}) == 1 and holding[0].batch not in scene.step.batches
+    if is_one and (blame := holders_of_nonfinite(field := holding[0])):
         finding.batch, finding.blame, finding.field_name = field.batch, blame._replace(is_proved=False), field.name
         finding.evidence.append(f"the guess is from an earlier batch, which held NaN or Inf in field {field.name}")
-        finding.fix = f"look at the first of those samples, and at what the loop keeps from a batch\n{finding.fix}"
+        look = "look at the first of those samples"
+    elif not holding and (first := scene.usual_in_training().first_nonfinite):
+        finding.evidence.append(f"the batch of step {first[0]} held NaN or Inf in field {first[1]}")
+        look = "look at that step's samples"
+    else:
+        return
+    finding.fix = f"{look}, and at what the loop keeps from a batch\n{finding.fix or finding.rule.advice}"
 
 
 def note_an_earlier_outlier(finding: Finding, scene: Scene) -> bool:

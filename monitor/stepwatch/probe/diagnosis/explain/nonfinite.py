@@ -166,10 +166,13 @@ def _explain(rerun: Rerun, origin: Origin, symptom: Symptom, fails: Callable[[Ou
             clear_those_masked_out(finding, Trial(rerun, fails))
     else:
         blame_the_outside(finding, scene, origin)
-        if origin.fields and scene.step.batches:
-            # The batch has picked those values, as a loader of indices does.
+        was_picked = origin.fields and scene.step.batches
+        if was_picked and not scene.usual_in_training().first_nonfinite:
+            # As with a loader of indices.
             _blame_samples(finding, rerun, origin, fails)
         elif not finding.blame:
+            # What the batch has only looked up may have been stored there from another sample.
+            finding.can_be_replayed &= not was_picked
             suspect_an_earlier_batch(finding, scene)
     if origin.kind in ("op", "outside") and not origin.backward and _precedes_the_batch(scene, place.site):
         finding.can_be_replayed = False
@@ -355,6 +358,7 @@ def _unlocated(scene: Scene, symptom: Symptom, outcome: Outcome) -> Finding:
     state = scene.models.named_state()
     if symptom.rule is nonfinite_gradient.RULE and (names := [n for n, t in state.items() if _bad_gradient(t)]):
         finding.evidence.append(f"affected: {listed('parameter', names)}")
+    suspect_an_earlier_batch(finding, scene)
     return finding
 
 

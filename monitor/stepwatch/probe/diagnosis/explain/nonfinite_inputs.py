@@ -73,6 +73,12 @@ def from_the_batch(scene: Scene, field: Field, site: Site | None) -> Finding:
             "look at how all the data is prepared: a constant column that is divided by its deviation of 0, "
             "a mean over missing values, or an empty column"
         )
+    elif is_everywhere and not step.batches:
+        finding.evidence.append("every row holds such a value")
+        finding.fix = (
+            "look at what all rows share, such as a running mean by which they are normalised: "
+            "one earlier NaN, as in an observation or a reward, spoils it for good"
+        )
     elif columns := _few_bad_columns(field):
         finding.evidence.append(f"in {listed('column', columns)} of that field, counted from 0")
     return finding

@@ -97,7 +97,9 @@ def text_of(finding: Finding, batch: Batch) -> Text | None:
     passage = Passage(field=name, axis=axis, row=row, start=start, pieces=pieces)
     if marked is bad:
         before, after = "".join(pieces[max(0, at - TOKENS_QUOTED) : at]), "".join(pieces[at + 1 :][:TOKENS_QUOTED])
-        evidence = [f"the token is {pieces[at].strip()!r}, in {(before + pieces[at] + after).strip()!r}"]
+        is_known = 0 <= ids[at] < decoders[0].size
+        which = f"the token is {pieces[at].strip()!r}" if is_known else f"the tokenizer has no id {ids[at]}"
+        evidence = [f"{which}, in {(before + pieces[at] + after).strip()!r}"]
     else:
         evidence = [f"its text begins {''.join(pieces[at : at + 2 * TOKENS_QUOTED]).strip()!r}"]
     evidence += _place_in_a_pack(batch, tensor, passage, at)

@@ -17,6 +17,7 @@ from stepwatch.probe.distributed.agreement import Agreement
 from stepwatch.probe.faults.withheld_gradients import WithheldGradients
 from stepwatch.probe.guards.checks import REFUSAL
 from stepwatch.probe.step.live_step import LiveStep
+from stepwatch.rules import ANY_NONFINITE
 from stepwatch.schema.records import Incident
 from stepwatch.settings import Settings
 from stepwatch.text.explanation import say
@@ -65,6 +66,10 @@ class Policy:
     @property
     def skips(self) -> bool:
         return self._may_skip and self.could_skip
+
+    @property
+    def skips_any_nan(self) -> bool:
+        return self.skips and not any(map(self.is_off, ANY_NONFINITE))
 
     @property
     def could_skip(self) -> bool:

@@ -140,7 +140,7 @@ def describe(result: CheckResult, words: list[str]) -> str:
     lines = [*_causes("defect", result.defects, result), *_causes("unusual", result.outliers, result)]
     for fault in result.faults:
         times = f" ({fault.count:,} times)" if fault.count > 1 else ""
-        lines += [f"fault[{fault.rule}] that no sample explains{times}: {fault.summary}", *_place_and_fix(fault), ""]
+        lines += [f"fault[{fault.rule}] with no sample to list{times}: {fault.summary}", *_place_and_fix(fault), ""]
     for warning in result.warnings:
         lines += [f"warning[{warning.rule}]: {warning.summary}", *_place_and_fix(warning), ""]
     lines += [*map(_coverage, result.datasets), *(f"note: {note}" for note in result.notes)]

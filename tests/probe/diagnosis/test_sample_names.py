@@ -504,3 +504,12 @@ class InAnotherOrder(OfAGlobal):
 @pytest.mark.parametrize(("kind", "names"), [(OfAGlobal, ["5.png"]), (OfItsClass, ["5.png"]), (InAnotherOrder, [])])
 def test_files_that_a_dataset_only_names_in_its_code(watch, kind, names):
     assert watch(lambda: fit(network(), DataLoader(kind(), 8)), raises=IndexError).fault.sample_names == names
+
+
+def test_an_id_that_the_tokenizer_lacks_too_is_not_called_a_token(watch):
+    def train():
+        tokenizer = Tokenizer(models.WordLevel({"the": 0, "cat": 1}))
+        for batch in DataLoader(Packs([{"input_ids": torch.tensor([0, 2, 1])}] * 2, tokenizer), 2):
+            nn.Embedding(2, 2)(batch["input_ids"]).sum().backward()
+
+    assert "the tokenizer has no id 2, in 'the <2>" in watch(train, raises=IndexError).text

@@ -1100,3 +1100,59 @@ def test_a_metric_in_eval_mode_between_the_parts_of_a_batch_does_not_hide_the_sa
             optimizer.zero_grad()
 
     assert watch(train).fault.samples == [29]
+
+
+def test_a_layer_that_sets_itself_up_from_a_bad_first_batch_that_the_script_passes_over(watch):
+    class Centred(nn.Linear):
+        is_set_up = False
+
+        def forward(self, x):
+            if not self.is_set_up:
+                self.bias.data, self.is_set_up = -(x @ self.weight.T).mean(0).detach(), True
+            return super().forward(x)
+
+    def train():
+        optimizer = torch.optim.SGD((model := Centred(6, 4)).parameters())
+        for x, y in loader_of(features, labels):
+            if (loss := F.cross_entropy(model(x), y)).isfinite():
+                loss.backward()
+                optimizer.step()
+
+    features, labels = classification()
+    features[5, 0] = torch.nan
+    fault = watch(train).fault
+    assert (fault.rule, fault.samples) == ("nonfinite-input", [5])
+
+
+def test_a_test_that_a_nan_fails_is_put_down_to_the_nan(watch):
+    def train():
+        model = network()
+        for x, y in loader_of(features, labels):
+            x = x.log()
+            with torch.no_grad():
+                assert model(x).abs().max() >= 0, "the step size has underflowed"
+            F.cross_entropy(model(x), y).backward()
+
+    features, labels = torch.rand(64, 6) + 1, torch.arange(64) % 4
+    features[GUILTY, 1] = -1
+    fault = watch(train, raises=AssertionError).fault
+    assert (fault.rule, fault.op, fault.samples) == ("nonfinite-forward", "log", [GUILTY])
+
+
+def test_the_value_that_nan_to_num_makes_of_an_infinity_is_recognised(watch):
+    features, labels = classification()
+    features[69, 1] = torch.inf
+    model = nn.Sequential(nn.Linear(6, 8), nn.LayerNorm(8), nn.Linear(8, 4))
+    watched = watch(lambda: fit(model, loader_of(features.nan_to_num(), labels)))
+    assert watched.fault.samples == [69] and "batch field 0 holds 3.403e+38" in watched.text
+    assert "posinf" in watched.fault.fix
+
+
+def test_a_nan_in_every_row_points_to_what_the_rows_share(watch):
+    def normalised():
+        mean = torch.zeros(6)
+        for step in range(6):
+            mean += torch.nan if step == 4 else 0
+            yield torch.randn(8, 6) - mean, torch.arange(8) % 4
+
+    assert "running mean" in watch(lambda: fit(network(), normalised())).fault.fix

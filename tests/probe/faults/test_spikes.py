@@ -465,6 +465,19 @@ def test_outliers_that_batch_norm_hides_from_the_loss(watch, on_fault):
     assert (warning.samples, is_sound) == (([403, 427], True) if on_fault == "recover" else ([403], False))
 
 
+def test_an_absurd_value_that_a_quantiser_clamps_and_keeps_in_its_range(watch):
+    class Quantised(nn.Linear):
+        def forward(self, x):
+            self.reach.lerp_(x.abs().max(), 0.01)
+            return super().forward(x.clamp(-3, 3))
+
+    model, x = Quantised(6, 4), torch.randn(400, 6)
+    model.register_buffer("reach", torch.tensor(2.5))
+    x[301, 1] = -9999
+    (spike,) = watch(lambda: fit(model, loader_of(x, torch.randint(4, (400,))))).incidents
+    assert spike.samples == [301] and spike.summary.startswith("buffer reach leapt")
+
+
 def test_a_buffer_that_leaps_with_no_outlying_value_is_no_spike(watch):
     class Annealed(nn.Linear):
         def forward(self, x):

@@ -265,6 +265,8 @@ class ExceptionDetector:
                 self._diagnose_backward(failure, plain, scene)
             elif not plain.fix:
                 crashes.blame_samples(plain, scene, failure.goal)
+            if not speaks_of_nan and (born := self._nan_of_the_blamed(plain, scene, failure)):
+                return born
         # An error's message may quote the data.
         if failure.cause and self._context.policy.settings.capture == "full":
             plain.evidence.append(f"it was raised from {failure.cause}")
@@ -283,6 +285,15 @@ class ExceptionDetector:
         if explained:
             plain.fix, plain.can_be_replayed = FOLLOWS_FROM_EARLIER, False
         return plain
+
+    @staticmethod
+    def _nan_of_the_blamed(plain: Finding, scene: Scene, failure: Failure) -> Finding | None:
+        """Any comparison with NaN is false, so it may fail a test that is meant for something else."""
+        if plain.fix or not plain.blame.is_bad or failure.is_of_a_loader:
+            return None
+        born = diagnose_error(scene, failure.goal, failure.site)
+        is_alike = born and born.op and born.batch is plain.batch and born.blame.positions == plain.blame.positions
+        return born if is_alike else None
 
     def _diagnose_backward(self, failure: Failure, finding: Finding, scene: Scene) -> None:
         has_trained = self._context.tracker.trained_last not in (None, failure.step)

@@ -1,10 +1,13 @@
-"""NaN or Inf in a batch, where no experiment ties it to the fault: a solver, say, fails on it without saying so."""
+"""Bad values in a batch, where no experiment ties them to the fault: a solver, say, fails without naming them."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+import torch
+
 from stepwatch.probe.capture.batches import Batch
+from stepwatch.probe.diagnosis.blame.outliers import Outliers
 from stepwatch.probe.diagnosis.experiments import are_few, holders_of_nonfinite
 from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.diagnosis.scene import Scene
@@ -22,6 +25,21 @@ def held_by_the_blamed(finding: Finding, scene: Scene) -> Field | None:
     if field is None or field.batch is not finding.batch:
         return None
     return field if {*holders_of_nonfinite(field).positions} == {*finding.blame.positions} else None
+
+
+def note_an_outlier(finding: Finding, scene: Scene) -> None:
+    """If the samples that are blamed are the very ones that hold it."""
+    outlier = Outliers().in_step(scene.step, scene.usual())
+    if (
+        outlier
+        and outlier.field.batch is finding.batch
+        and {*outlier.holders().positions} == {*finding.blame.positions}
+    ):
+        finding.evidence.append(str(outlier))
+        if abs(outlier.value) == torch.finfo(torch.float32).max:
+            finding.fix = (
+                "repair that sample: nan_to_num() turns Inf into this value, unless you pass posinf and neginf"
+            )
 
 
 def note_the_nonfinite(finding: Finding, field: Field) -> None:

@@ -8,6 +8,8 @@ from collections.abc import Iterator, Sequence
 from torch import Tensor
 
 from stepwatch.probe.capture.batches import Batch
+from stepwatch.probe.diagnosis.experiments import holders_of
+from stepwatch.probe.diagnosis.samples.ownership import Blame
 from stepwatch.probe.diagnosis.tracing.rerun import Field
 from stepwatch.probe.stats.baseline import OUTLYING_WIDTHS, OrdinarySpan, Usual
 from stepwatch.probe.step.live_step import LiveStep, prefix_at
@@ -41,6 +43,11 @@ class Outlier:
     def marks(self, tensor: Tensor, widths: float = OUTLYING_WIDTHS) -> Tensor:
         marked: Tensor = self.span.distance(tensor.cpu().double()) > widths
         return marked
+
+    def holders(self, widths: float = OUTLYING_WIDTHS) -> Blame:
+        """Those that lie so many widths outside the usual range. Nobody, where the field could not be kept."""
+        field = self.field
+        return Blame() if field.tensor.is_meta else holders_of(field, lambda tensor: self.marks(tensor, widths))
 
     def __str__(self) -> str:
         where = f"{self._ordinary_values()} in {rounded(self.span.low)}..{rounded(self.span.high)}"

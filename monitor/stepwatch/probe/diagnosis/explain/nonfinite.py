@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from stepwatch.probe.diagnosis.blame.bad_fields import held_by_the_blamed, note_the_nonfinite
+from stepwatch.probe.diagnosis.blame.bad_fields import held_by_the_blamed, note_an_outlier, note_the_nonfinite
 from stepwatch.probe.diagnosis.blame.disguises import batch_behind, blame_by_rows, is_told_by_length
 from stepwatch.probe.diagnosis.blame.earlier_batches import (
     note_an_earlier_outlier,
@@ -221,6 +221,8 @@ def _blame_the_op(
         finding.fix = REPAIR_THE_SAMPLE
     elif finding.blame.is_bad and scene.step.batches and not (cause.is_harmless or origin.backward):
         finding.fix = f"{finding.fix}\nlook at the sample first: if it is damaged, repair or drop it instead"
+        if cause.is_overflow:
+            note_an_outlier(finding, scene)
     if origin.place.op in ("div", "cross_entropy", "nll_loss", "mean") and not origin.backward:
         finding.fix = _fix_for_masked_labels(finding, origin) or finding.fix
 

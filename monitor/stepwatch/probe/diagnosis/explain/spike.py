@@ -14,13 +14,12 @@ from stepwatch.probe.capture.batches import Batch
 from stepwatch.probe.capture.tape import Operand
 from stepwatch.probe.diagnosis.blame.manual_indexing import picked_samples
 from stepwatch.probe.diagnosis.blame.outliers import Outlier
-from stepwatch.probe.diagnosis.experiments import Trial, are_few, guilty, holders_of, without
+from stepwatch.probe.diagnosis.experiments import Trial, are_few, guilty, without
 from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.diagnosis.samples.ownership import Blame, ownership_of
 from stepwatch.probe.diagnosis.samples.reload_samples import fields_of
 from stepwatch.probe.diagnosis.scene import Scene
 from stepwatch.probe.diagnosis.tracing.rerun import Field, Goal, Observed, Outcome, Rerun, Substitute, in_place_of
-from stepwatch.probe.stats.baseline import OUTLYING_WIDTHS
 from stepwatch.probe.stats.levels import Level
 from stepwatch.probe.stats.transfers import readable
 from stepwatch.schema.records import Spike
@@ -107,7 +106,7 @@ class Experiments:
             blame = guilty(self._trial, batch, [holders] if holders else [])
             is_few = are_few(blame.positions, batch)
             if not is_few and outlier and {*blame.positions} <= {*holders}:
-                is_few = are_few(holders_read_off(outlier).positions, batch)
+                is_few = are_few(outlier.holders().positions, batch)
             if blame and is_few and self._rank(finding, batch, blame, bar, ordinary):
                 return True
         return False
@@ -221,20 +220,14 @@ def name_samples(finding: Finding, scene: Scene, batch: Batch, blame: Blame) -> 
         finding.samples = picked_samples(scene, blame.rows)
 
 
-def holders_read_off(outlier: Outlier, widths: float = OUTLYING_WIDTHS) -> Blame:
-    """Those that lie so many widths outside the usual range. Nobody, where the field could not be kept."""
-    field = outlier.field
-    return Blame() if field.tensor.is_meta else holders_of(field, lambda tensor: outlier.marks(tensor, widths))
-
-
 def _holders_in_any_field(outlier: Outlier) -> list[int]:
-    return sorted({at for each in (outlier, *outlier.others) for at in holders_read_off(each).positions})
+    return sorted({at for each in (outlier, *outlier.others) for at in each.holders().positions})
 
 
 def name_holders(finding: Finding, scene: Scene, outlier: Outlier) -> None:
     """With no experiment, the samples that hold the outlying values can still be read off."""
     batch = outlier.field.batch
-    holders = holders_read_off(outlier)
+    holders = outlier.holders()
     if holders and are_few(holders.positions, batch):
         name_samples(finding, scene, batch, holders)
         finding.evidence.append("the sample holds that value; no experiment confirmed that it caused the leap")

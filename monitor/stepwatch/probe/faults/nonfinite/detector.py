@@ -132,6 +132,8 @@ class NonfiniteDetector:
         self._scaler_streak = self._scaler_streak + 1 if routine_overflow else 0
         has_lasted = self._scaler_streak >= LONGEST_SCALER_STREAK
         self.confirm_if_harmful()
+        if found.bad_loss and self._streak == 1 and self._has_spoilt_weights_with_no_update():
+            self.confirm_suspect()
         if not (found.bad_loss or found.ruined or (found.bad_gradients and (not check.is_scaled or has_lasted))):
             if check.gradients or (self.suspect and not self.suspect.check.gradients):
                 self._dismissed += self.suspect is not None
@@ -166,6 +168,11 @@ class NonfiniteDetector:
             self._confirm(suspect, Occasion(lasted=max(self._streak, self._scaler_streak)))
         elif suspect is found and check.gradients:
             self._prepare_for_the_update(found)
+
+    def _has_spoilt_weights_with_no_update(self) -> bool:
+        """The script has left the suspect's backward pass out, but a layer may set itself up from its first batch."""
+        was_left_out = self.suspect is not None and self.suspect.check.gradients is None
+        return was_left_out and any(map(is_spoilt, self._context.models.trainable([])))
 
     def _prepare_for_the_update(self, found: Suspect) -> None:
         """One that passes no hook of ours may come at any moment, and SAM moves the weights before its second pass."""

@@ -10,7 +10,6 @@ from stepwatch.probe.diagnosis.experiments import are_few
 from stepwatch.probe.diagnosis.explain.spike import (
     Height,
     Leap,
-    holders_read_off,
     is_of_a_rare_class,
     name_holders,
     name_samples,
@@ -53,7 +52,7 @@ class DataSpikes:
         """None unless nearly all of the loss comes from a code for a missing value, in a few samples."""
         if not height.loss > LEAST_LOSS_OF_A_CODE or (outlier := code_for_missing(check.step)) is None:
             return None
-        holders = holders_read_off(outlier).positions
+        holders = outlier.holders().positions
         if not (holders and are_few(holders, outlier.field.batch)):
             return None
         self._has_tried_a_code, leap = True, Leap("loss", height.loss, self._loss, height.loss / TIMES_THE_REST)
@@ -106,7 +105,7 @@ class DataSpikes:
         if self._context.readings.may_lag or (self._latest and self._latest[0] == step.number):
             return None
         outlier = self._outliers.in_step(step, self._context.reports.buffer.usual(step.thread, "train"))
-        if outlier is None or (leap := leap_of_a_buffer(step)) is None:
+        if outlier is None or (leap := leap_of_a_buffer(step, outlier)) is None:
             return None
         finding = Finding(RULE, f"{leap}: {outlier}", _fix_for(step), site=check.site, field_name=outlier.field.name)
         name_holders(finding, self._context.scene(step, check.tape), outlier)
@@ -207,12 +206,12 @@ def _fix_for(step: LiveStep) -> str:
 def _is_of_the_guilty(outlier: Outlier, finding: Finding) -> bool:
     if outlier.field.batch is not finding.batch or not finding.blame.is_proved:
         return False
-    return {*holders_read_off(outlier).positions} == {*finding.blame.positions}
+    return {*outlier.holders().positions} == {*finding.blame.positions}
 
 
 def _is_of_another_loader(outlier: Outlier, batch: Batch, ordinary: Batch) -> bool:
     """Whether a new loader has another scale throughout. Its dataset may have the class and the length of the last."""
     if not (batch.source and ordinary.source) or batch.source.feed is ordinary.source.feed:
         return False
-    holders = holders_read_off(outlier, widths=0).positions
+    holders = outlier.holders(widths=0).positions
     return len(holders) > 1 and not are_few(holders, batch)

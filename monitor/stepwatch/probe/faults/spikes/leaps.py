@@ -16,6 +16,7 @@ from stepwatch.probe.step.live_step import LiveStep
 from stepwatch.text.explanation import rounded
 
 TIMES_FOR_A_BUFFER = 100
+ABSURD_WIDTHS = 100
 BEYOND_A_REWARD = 300
 """Before the first reward a run has shown nothing of its scale, and one of 1,000 in a batch of 32 is usual."""
 
@@ -31,7 +32,9 @@ def leap_in(check: Check, height: Height, loss: Level, norm: Level, outlier: Out
     leaps = Leap("loss", height.loss, loss, loss.top), Leap("gradient norm", height.norm, norm, norm.top)
     if outlier:
         # Batch norm damps even an absurd value.
-        in_loss |= loss.exceeds(height.loss, 1 if outlier.distance > 100 else 3) and height.loss > loss.start / 4
+        in_loss |= (
+            loss.exceeds(height.loss, 1 if outlier.distance > ABSURD_WIDTHS else 3) and height.loss > loss.start / 4
+        )
         in_norm |= norm.exceeds(height.norm, 5) and height.norm > norm.start
     elif _makes_its_own_data(check):
         in_loss &= is_enormous(leaps[0], 10_000) and height.loss > BEYOND_A_REWARD**2
@@ -41,7 +44,7 @@ def leap_in(check: Check, height: Height, loss: Level, norm: Level, outlier: Out
     return leaps[0] if in_loss else leaps[1] if in_norm else None
 
 
-def leap_of_a_buffer(step: LiveStep) -> str | None:
+def leap_of_a_buffer(step: LiveStep, outlier: Outlier) -> str | None:
     """Words for the largest. Batch norm hides an outlier from the loss, and keeps it in its running statistics."""
     peaks = []
     for model in step.models_with_buffers():
@@ -49,7 +52,9 @@ def leap_of_a_buffer(step: LiveStep) -> str | None:
         for path, copy in step.saved_buffers(model).items():
             if path in buffers and buffers[path].numel() and copy.numel():
                 peaks.append((_peak(buffers[path]), _peak(copy), model.label(path)))
-    leaps = [(now, before, name) for now, before, name in peaks if 0 < TIMES_FOR_A_BUFFER * before < now < math.inf]
+    # A quantiser's running range takes only a hundredth of the value.
+    times = TIMES_FOR_A_BUFFER / 10 if outlier.distance > ABSURD_WIDTHS else TIMES_FOR_A_BUFFER
+    leaps = [(now, before, name) for now, before, name in peaks if 0 < times * before < now < math.inf]
     if not leaps:
         return None
     now, before, name = max(leaps)

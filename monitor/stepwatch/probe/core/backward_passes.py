@@ -161,8 +161,8 @@ class BackwardPasses:
     def _before_unseen_update(self, step: LiveStep, parameters: Sequence[Tensor], gradients: list[Tensor]) -> None:
         """With no torch optimizer, it may follow at any moment."""
         policy = self._policy
-        if step.batches and (refusal := self._shared.exclusions.refusal(self._shared.setups.datasets)):
-            policy.interrupt(refusal)
+        if step.batches and self._shared.exclusions.is_active:
+            self._check_the_list_to_exclude()
         if stale := self._by_hand.after_backward(parameters):
             step.note_oddity(stale)
         self._gate.settle()
@@ -171,6 +171,13 @@ class BackwardPasses:
             self._steps.recovery.before_update(step, None)
         policy.before_unseen_update(gradients)
         self._tracker.updated(step, is_seen=False)
+
+    def _check_the_list_to_exclude(self) -> None:
+        """An optimizer that has not been called yet does so at its update, when more of the loaders are known."""
+        shared = self._shared
+        self._models.look_for_optimizers()
+        if not self._models.newest_optimizer() and (refusal := shared.exclusions.refusal(shared.setups.datasets)):
+            self._policy.interrupt(refusal)
 
     def stand_in_for(self, optimizer: Optimizer) -> None:
         """Before an update. A script that never calls backward may have set the gradients from `autograd.grad`."""

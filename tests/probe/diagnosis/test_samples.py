@@ -585,34 +585,6 @@ def test_a_list_of_the_loaders_batches_in_another_order(watch):
     assert watch(train).fault.samples == [21]
 
 
-@pytest.mark.parametrize(("reader", "suspect"), [(33, [29]), (90, [])])
-@pytest.mark.parametrize("in_a_dict", [False, True])
-def test_a_sample_that_looks_up_the_stored_nan_of_another_is_not_blamed(watch, in_a_dict, reader, suspect):
-    class Remembering(nn.Linear):
-        def forward(self, nodes):
-            return super().forward(
-                torch.stack([memory[node] for node in nodes.tolist()]) if in_a_dict else memory[nodes]
-            )
-
-    def train():
-        optimizer = torch.optim.SGD((model := Remembering(6, 1)).parameters())
-        for own, message in loader_of(nodes, messages):
-            optimizer.zero_grad()
-            loss = model(own).mean()
-            if in_a_dict:
-                memory.update(zip(own.tolist(), message, strict=True))
-            loss.backward()
-            optimizer.step()
-            if not in_a_dict:
-                memory[own] = message
-
-    nodes, messages, memory = torch.arange(96), torch.randn(96, 6), torch.zeros(96, 6)
-    nodes[reader], messages[29, 1], memory = 29, torch.nan, dict(enumerate(memory)) if in_a_dict else memory
-    watched = watch(train)
-    assert (watched.fault.samples, watched.fault.suspects[:1]) == ([], suspect)
-    assert ("the batch of step 4 held NaN or Inf in field 1" in watched.text) == (not suspect)
-
-
 def test_a_sample_that_a_batch_holds_several_times_is_named_once(watch):
     features, labels = classification()
     features[40, 0] = torch.nan

@@ -324,6 +324,20 @@ def test_a_distribution_raises_where_no_dropped_update_would_mend_it(watch, misu
     watch(lambda: fit(network(), batches, lambda out, _: misuse(out).mean.sum()), on_fault="recover", raises=ValueError)
 
 
+def test_a_script_that_catches_a_distributions_error_still_gets_it(watch):
+    def loss_of(output, labels):
+        try:
+            return DISTRIBUTIONS["its parameter"](output, labels)
+        except (KeyError, ValueError):
+            caught.append(True)
+            return torch.zeros((), requires_grad=True)
+
+    (features, labels), caught = classification(), []
+    features[13, 0] = torch.nan
+    watched = watch(lambda: fit(network(), loader_of(features, labels), loss_of), on_fault="recover")
+    assert (caught, watched.incidents) == ([True], [])
+
+
 def test_it_says_that_it_cannot_go_on_where_a_library_raises_on_a_nan(watch):
     def loss_of(output, labels):
         if output.isnan().any():

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from stepwatch import StepwatchError, TrainingStopped
 from support.regression import readings, regressor
-from support.watching import classification, is_finite, loader_of, network, same_weights
+from support.watching import classification, fit, is_finite, loader_of, network, same_weights
 
 
 def descend(model, batches, loss_of=F.cross_entropy, epochs=1, rate=lambda step: 0.02):
@@ -91,3 +91,60 @@ def test_a_list_that_does_not_fit_is_refused_before_any_update(watch):
     before = model[0].weight.clone()
     watched = watch(lambda: descend(model, loader_of(*classification())), exclude=[500], raises=StepwatchError)
     assert "another dataset" in str(watched.error) and torch.equal(model[0].weight, before)
+
+
+def test_a_loop_that_repairs_its_own_gradients_is_left_as_it_is(watch):
+    def train():
+        model = regressor()
+        for batch, targets in loader_of(x, y):
+            model.zero_grad()
+            (model(batch) - targets).square().nanmean().backward()
+            for parameter in model.parameters():
+                parameter.data -= 0.02 * parameter.grad.nan_to_num()
+        return model
+
+    x, y = readings(96)
+    y[::17] = math.nan
+    watched = watch(train, on_fault="recover")
+    assert same_weights(watched.result, train()) and watched.incidents == []
+
+
+def test_no_skip_is_claimed_for_gradients_that_are_divided_by_their_norm(watch, capsys):
+    def train():
+        for batch, labels in loader_of(x, y):
+            model.zero_grad()
+            F.cross_entropy(model(batch), labels).backward()
+            for parameter in model.parameters():
+                parameter.data -= 0.02 * parameter.grad / parameter.grad.norm()
+
+    (x, y), model = classification(), network()
+    x[29] = math.nan
+    assert watch(train, on_fault="skip").fault.skipped_samples == []
+    assert "cannot drop this update" in capsys.readouterr().err
+
+
+def test_no_skip_is_claimed_in_a_later_stage_that_does_without_the_optimizer(watch):
+    def train():
+        optimizer = torch.optim.SGD((first := network()).parameters())
+        fit(first, loader_of(*classification()), optimizer=optimizer)
+        descend(regressor(), loader_of(x, y), F.mse_loss)
+
+    x, y = readings(96)
+    y[29] = math.nan
+    fault = watch(train, on_fault="skip").fault
+    assert (fault.samples, fault.skipped_samples) == ([29], [])
+
+
+def test_a_weight_that_is_updated_by_hand_beside_an_optimizer_is_kept_from_the_nan_too(watch):
+    def train():
+        optimizer = torch.optim.SGD((model := network()).parameters())
+        for batch, labels in loader_of(x, y):
+            optimizer.zero_grad()
+            F.mse_loss(model(batch), centres[labels]).backward()
+            optimizer.step()
+            centres.data -= 0.5 * centres.grad
+            centres.grad.zero_()
+
+    (x, y), centres = classification(), torch.zeros(4, 4, requires_grad=True)
+    x[29] = math.nan
+    assert watch(train, on_fault="skip").fault.skipped_samples == [29] and centres.isfinite().all()

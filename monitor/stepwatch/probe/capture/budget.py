@@ -108,6 +108,8 @@ class Budget:
         """By device. Pins die unannounced, so the true sum is taken only when this bound is too high."""
         self._step, self.is_in_use = 0, False
         self._first_seen: dict[int, tuple[weakref.ref[Tensor], int]] = {}
+        self._first_versions: dict[tuple[int, int], int] = {}
+        """By id and size. Torch refuses to swap a buffer that has a weak reference."""
         self._lock = threading.RLock()
         """A prefetching thread keeps batches too."""
 
@@ -140,6 +142,13 @@ class Budget:
         elif nbytes <= most_bytes:
             self._pin(kept, tensor, nbytes, False)
         return kept, nbytes if kept.is_pinned else 0
+
+    def is_rewritten(self, tensor: Tensor) -> bool:
+        """Since it was first asked about."""
+        if len(self._first_versions) >= _MOST_REMEMBERED:
+            self._first_versions.clear()
+        version = torch_compat.version(tensor)
+        return self._first_versions.setdefault((id(tensor), tensor.numel()), version) < version
 
     def _copy(self, kept: Kept, tensor: Tensor) -> None:
         with self._lock:

@@ -97,6 +97,10 @@ class CarriedState:
             self.places |= {key: weakref.ref(owners[key[0]]) for key in islice(_unset(members), MOST_UNSET)}
         self._by_callee, self._is_new = {}, False
 
+    def changing(self) -> list[Tensor]:
+        owners = ((owner(), key[1]) for key, owner in self.places.items() if key in self._changing)
+        return [each for owner, name in owners if owner is not None for each in _split(vars(owner).get(name))[1]]
+
     def save(self, callee: nn.Module, saved: dict[Key, SavedAttribute], *, may_skip: bool) -> None:
         """Only the callee's own: the script may yet set another part's attribute before it calls that part."""
         if (places := self._by_callee.get(id(callee))) is None:

@@ -39,6 +39,8 @@ class Outside(Struct, eq=False):
     batch: Batch | None = None
     """The batch that has kept it, as its field at `position`."""
     position: int = 0
+    is_rewritten: bool = False
+    """The script has written to it since an earlier step used it."""
 
     def get(self) -> Tensor | None:
         if (tensor := self.original()) is not None:
@@ -293,4 +295,5 @@ class Tape(Struct, eq=False):
             kept, size = budget.keep(tensor, room)
             outside = Outside(kept.original, tensor.requires_grad, kept)
         self._held_bytes += size if size <= room else 0
+        outside.is_rewritten = not outside.requires_grad and budget.is_rewritten(tensor)
         return outside

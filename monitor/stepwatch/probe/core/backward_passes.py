@@ -21,6 +21,7 @@ from stepwatch.probe.distributed.agreement import spoil_gradients
 from stepwatch.probe.distributed.kv_store import has_group
 from stepwatch.probe.distributed.replicas import Replicas
 from stepwatch.probe.faults.exceptions import ExceptionDetector
+from stepwatch.probe.faults.own_handling import reworks_its_gradients
 from stepwatch.probe.runtime import sites, torch_compat, trees
 from stepwatch.probe.runtime.torch_compat import COMPILED_MODULE, gradient_of
 from stepwatch.probe.sampling.hand_written_updates import HandWrittenUpdates
@@ -135,7 +136,8 @@ class BackwardPasses:
             is_wrapped = any(isinstance(getattr(m, COMPILED_MODULE, m), DistributedDataParallel) for m in pinned)
             self._agreement.after_backward(gradients, norms, filter(None, owners), is_wrapped=is_wrapped)
         elif optimizer is None and gradients:
-            self._policy.note_gradients_with_no_optimizer()
+            site = sites.here()
+            self._policy.note_backward_with_no_optimizer(may_zero=not (site and reworks_its_gradients(site)))
         layers = step.sample.layers if step.sample else None
         if layers and step.backwards == 1:
             layers.note_parameters()

@@ -116,7 +116,7 @@ class Updates:
             self._audit.detached.before_update(optimizer)
         if step and step.sample and not step.updated:
             step.sample.before_update(optimizer)
-        return policy.intervenes and is_certain and not policy.interruption and policy.before_step(optimizer)
+        return policy.intervenes and is_certain and not policy.interruption and policy.before_step(optimizer, step)
 
     def after(self, optimizer: Optimizer) -> None:
         step, was_cleared = self._tracker.trained_last, id(optimizer) in self._cleared

@@ -55,7 +55,7 @@ class Policy:
         self._skipped_at = -1
         self._yet_to_drop: set[int] = set()
         """The ids of the optimizers that may still step after the backward pass whose update is dropped."""
-        self._has_explained = self._has_had_no_optimizer = False
+        self._has_explained = self._may_zero = False
         self.adjust(settings)
 
     def adjust(self, settings: Settings) -> None:
@@ -74,7 +74,7 @@ class Policy:
     @property
     def could_skip(self) -> bool:
         """A torch optimizer is not given the gradients. For any other update they are set to zero."""
-        return self.sees_updates is not False if self._models.newest_optimizer() else self._has_had_no_optimizer
+        return self.sees_updates is not False if self._models.newest_optimizer() else self._may_zero
 
     @property
     def stops(self) -> bool:
@@ -108,11 +108,15 @@ class Policy:
         elif self.skips and has_update:
             is_another = finding and not finding.blame and finding.summary != incident.summary
             self._skip(incident, step, f"; in the last of them, {finding.summary}" if finding and is_another else "")
-        elif self._may_skip and has_update and not self._has_explained:
+        elif has_update:
+            self.explain_a_missed_skip()
+
+    def explain_a_missed_skip(self) -> None:
+        if self._may_skip and not self._has_explained:
             self._has_explained = True
             say(
-                f'stepwatch: on_fault="{self.settings.on_fault}" cannot drop this update, so it goes ahead; it has '
-                "seen no torch optimizer's step so far, and it sees none that is compiled"
+                f'stepwatch: on_fault="{self.settings.on_fault}" cannot drop this update; '
+                "make it with a torch optimizer whose step is not compiled"
             )
 
     def keep_quiet(self) -> None:
@@ -171,7 +175,7 @@ class Policy:
     def has_unraised_refusal(self) -> bool:
         return bool(self.refusal and self.interruption)
 
-    def before_step(self, optimizer: Optimizer) -> bool:
+    def before_step(self, optimizer: Optimizer, step: LiveStep | None) -> bool:
         """Returns whether the update is dropped."""
         if self.is_dropping:
             self._yet_to_drop = {*map(id, [optimizer, *self._models.optimizers()])}
@@ -181,16 +185,18 @@ class Policy:
         if is_dropped := id(optimizer) in self._yet_to_drop:
             self._yet_to_drop.remove(id(optimizer))
             self.withheld.take([optimizer, *self._models.optimizers()])
+            # What no optimizer holds may be updated by hand.
+            others = self._models.trainable(step.tape.all_loose_parameters()) if step else ()
+            _zero(each.grad for each in others if each.grad is not None)
         return is_dropped
 
-    def note_gradients_with_no_optimizer(self) -> None:
-        self._has_had_no_optimizer = True
+    def note_backward_with_no_optimizer(self, *, may_zero: bool) -> None:
+        self._may_zero = may_zero
 
     def before_unseen_update(self, gradients: Iterable[Tensor]) -> None:
         """It may be written by hand, and would fail on a missing gradient."""
         if self.is_dropping:
-            for gradient in gradients:
-                gradient.detach().zero_()
+            _zero(gradients)
         else:
             self._skips_in_a_row = 0
         self.update_is_over()
@@ -218,6 +224,11 @@ class Policy:
         self._held = TrainingStopped(message)
         if not self.agreement.is_unanimous:
             self.release()
+
+
+def _zero(gradients: Iterable[Tensor]) -> None:
+    for gradient in gradients:
+        gradient.detach().zero_()
 
 
 def _because(incident: Incident | None) -> str:

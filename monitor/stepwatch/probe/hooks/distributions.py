@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, VonMises
 
+from stepwatch.probe.faults.own_handling import would_catch_a_value_error
 from stepwatch.probe.hooks.threads import Threads
 from stepwatch.probe.hooks.wrapping import Function, install
 from stepwatch.probe.runtime import torch_compat
@@ -43,5 +44,6 @@ def _may_go_on(threads: Threads, distribution: Distribution, arguments: Iterable
     with contained("looking at a distribution"), torch_compat.without_function_modes():
         checked = [each for each in arguments if isinstance(each, Tensor)] or vars(distribution).values()
         trains = probe.state.rerunning or probe.guards.listener.may_repair_on_host()
-        return trains and any(isinstance(each, Tensor) and has_nonfinite(each) for each in checked)
+        has_a_nan = any(isinstance(each, Tensor) and has_nonfinite(each) for each in checked)
+        return trains and has_a_nan and not would_catch_a_value_error()
     return False

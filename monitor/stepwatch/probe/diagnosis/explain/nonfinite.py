@@ -22,6 +22,7 @@ from stepwatch.probe.diagnosis.blame.other_samples import STAND_INS, stand_ins
 from stepwatch.probe.diagnosis.blame.raw_units import note_raw_units
 from stepwatch.probe.diagnosis.blame.several_batches import batch_at_fault, batches_of, first_of
 from stepwatch.probe.diagnosis.blame.soundness import clear_sound_samples
+from stepwatch.probe.diagnosis.blame.stored_values import clear_the_reader
 from stepwatch.probe.diagnosis.experiments import Trial, are_few, guilty
 from stepwatch.probe.diagnosis.explain.causes import Cause, cause_of
 from stepwatch.probe.diagnosis.explain.crashes import REPAIR_THE_SAMPLE
@@ -174,6 +175,8 @@ def _explain(rerun: Rerun, origin: Origin, symptom: Symptom, fails: Callable[[Ou
             # What the batch has only looked up may have been stored there from another sample.
             finding.can_be_replayed &= not was_picked
             suspect_an_earlier_batch(finding, scene)
+    if origin.is_stored and origin.fields and finding.batch in scene.step.batches:
+        clear_the_reader(finding)
     if origin.kind in ("op", "outside") and not origin.backward and _precedes_the_batch(scene, place.site):
         finding.can_be_replayed = False
     finding.innermost = place.innermost

@@ -14,6 +14,7 @@ from stepwatch.probe.diagnosis.blame.only_sample import clear_the_only_sample
 from stepwatch.probe.diagnosis.blame.overlong import longest_samples
 from stepwatch.probe.diagnosis.blame.several_batches import batch_at_fault, batches_of
 from stepwatch.probe.diagnosis.blame.soundness import clear_sound_samples
+from stepwatch.probe.diagnosis.blame.stored_values import clear_the_reader
 from stepwatch.probe.diagnosis.experiments import Trial, are_few, guilty, holders_of
 from stepwatch.probe.diagnosis.explain import nonfinite
 from stepwatch.probe.diagnosis.explain.bad_labels import Clues, verdict_on
@@ -43,7 +44,7 @@ def diagnose(scene: Scene, goal: Goal, violation: Violation, finding: Finding) -
     sources: frozenset[Field] | None = None
     finding.innermost = innermost.at(violation.site)
     layer, is_table = None, violation.op.startswith("embedding")
-    of_the_batch, is_predicted, is_miscounted = None, False, False
+    of_the_batch, is_predicted, is_miscounted, is_stored = None, False, False, False
     # Another op may fail first where the step took another path this time.
     if isinstance(error, Rejected) and error.violation.op == violation.op:
         condition = error.condition
@@ -58,7 +59,7 @@ def diagnose(scene: Scene, goal: Goal, violation: Violation, finding: Finding) -
         indexed = getattr(condition, "indexed", None)
         layer = None if indexed is None else tracer.trace_of(indexed).layer
         of_the_batch = indexed if indexed is not None and tracer.trace_of(indexed).fields else None
-        is_predicted = trace.layer is not None
+        is_predicted, is_stored = trace.layer is not None, trace.is_stored and bool(trace.fields)
         is_miscounted = tracer.nan_behind(condition) is not None
         if not is_table and indexed is not None and (weight := tracer.state_name(indexed)):
             layer, is_table = weight, True
@@ -72,6 +73,9 @@ def diagnose(scene: Scene, goal: Goal, violation: Violation, finding: Finding) -
     if violation.seen is None or violation.broken is None:
         return finding
     field, is_the_field = _blame(finding, scene, violation, sources)
+    if is_stored and scene.step.batches:
+        clear_the_reader(finding)
+        return finding
     batch = finding.batch or scene.step.batch
     if sources and finding.trial and not is_the_field:
         clear_the_only_sample(finding, finding.trial)

@@ -104,6 +104,9 @@ class Observed(Sandbox):
     def entered(self, tensor: Tensor, fields: list[Field]) -> None:
         """`tensor` stands for these batch fields."""
 
+    def note_stored(self, tensor: Tensor) -> None:
+        """The loop writes to it."""
+
     @property
     def module(self) -> str | None:
         return self._stack[-1] if self._stack else None
@@ -205,6 +208,8 @@ class Rerun:
                 for module, name, fields in self._attributes:
                     vars(module)[name] = values.entering(vars(module)[name], fields)
                 rewind_attributes(self.scene, modules, mode)
+                for tensor in (each for model in mode.models for each in model.carried.changing()):
+                    mode.note_stored(tensor)
                 with mode:
                     self._forward(mode, values, places, outcome)
                     if self._goal.backward if backward is None else backward:
@@ -283,6 +288,8 @@ class _Values:
                 needs_a_copy = self._shares_a_fields_memory(operand, tensor) or operand.is_as_first_seen
                 # `.data` shares the memory, but not the gradient, the hooks or the version counter.
                 self.made[operand] = self._mode.adopt(tensor.data.clone()) if needs_a_copy else tensor.data
+                if operand.is_rewritten:
+                    self._mode.note_stored(self.made[operand])
                 self.note_result(operand, self.made[operand])
                 if operand.requires_grad:
                     self.made[operand].requires_grad_()

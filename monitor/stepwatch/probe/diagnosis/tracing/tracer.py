@@ -54,6 +54,7 @@ _HARMLESS = {"isnan", "isinf", "eq", "ne", "cast", "clone"}
 """A value that is only tested, copied, or moved to its device or dtype, is blamed on the op that then uses it."""
 _ORDERINGS = {"lt", "le", "gt", "ge", "bucketize", "searchsorted"}
 """NaN has no place in an order, so an index that is counted from their results may be one too small or large."""
+_LOOKUPS = {"index", "index_select", "embedding", "gather"}
 _COUNTING = {"sum", "cumsum", "add", "sub", "cast"}
 _DRAWS = {"bernoulli", "normal", "log_normal", "uniform", "random", "exponential", "cauchy", "geometric"}
 _OVERWRITE = {"copy", "fill", "zero", *_DRAWS}
@@ -90,6 +91,8 @@ class Origin:
     divides_by_tiny_values: bool = False
     is_free_of_weights: bool = False
     """The op's operands, or its divisor, are empty or made from the batch alone."""
+    is_stored: bool = False
+    """The batch has only looked the op's operands, or its divisor, up in a tensor that the loop writes to."""
     name: str | None = None
     began_so: bool = False
     """Of a weight or a buffer: it was not finite when its model was first seen."""
@@ -118,6 +121,8 @@ class Trace:
     """It goes back to ops such as `randint` and `arange` alone."""
     has_state: bool = False
     """A model's weight or buffer has gone into it."""
+    is_stored: bool = False
+    """It comes from a tensor that the loop writes to. The batch has at most chosen the rows."""
 
 
 def op_name(op: torch_compat.Operator) -> str:
@@ -157,7 +162,11 @@ class Tracer(Observed):
         trace = self.trace_of(tensor)
         # A value that the step's own code made keeps that origin; one that it only picked out is the batch's.
         origin = trace.origin if trace.origin and trace.origin.kind == "op" else None
-        self._traces[_trace_key(tensor)] = replace(trace, fields=frozenset(fields), origin=origin)
+        self._traces[_trace_key(tensor)] = replace(trace, fields=frozenset(fields), origin=origin, is_stored=False)
+
+    def note_stored(self, tensor: Tensor) -> None:
+        if (key := key_of(tensor)) is not None:
+            self._traces[key] = replace(self.trace_of(tensor), is_stored=True)
 
     def trace_of(self, tensor: Tensor) -> Trace:
         return self._traces.get(_trace_key(tensor), Trace())
@@ -227,6 +236,7 @@ class Tracer(Observed):
             absorbed=next((trace.absorbed for trace in traces if trace.absorbed), None),
             is_made_from_nothing=all(trace.is_made_from_nothing for trace in traces),
             has_state=any(trace.has_state for trace in traces),
+            is_stored=self._looks_up_stored(inputs) if name in _LOOKUPS else _is_stored(traces),
         )
         if name in _TURN_INF_INTO_ZERO:
             merged = replace(merged, absorbed=next((o for _, o in carriers if not o.deliberate), merged.absorbed))
@@ -242,7 +252,8 @@ class Tracer(Observed):
             if has_nonfinite(tensor):
                 deciding = inputs[1:] if name == "div" else inputs
                 has_weights = any(t.numel() and not self._is_only_data(t) for t in deciding)
-                birth = _Birth(name, place, pointwise, operands, forward_operands, merged, has_weights)
+                is_stored = _was_looked_up(traces[1:] if name == "div" else traces)
+                birth = _Birth(name, place, pointwise, operands, forward_operands, merged, has_weights, is_stored)
                 values = _dense(tensor)
                 origin = _inherited(values, _takes_masks(name, read), pointwise, carriers)
                 origin = origin or birth.origin(values, carriers)
@@ -251,7 +262,9 @@ class Tracer(Observed):
                     picked = replace(_describe("outside", place, tensor), picked=tensor)
                     is_computed = origin.place.op not in (name, *_HARMLESS)
                     picked = replace(origin, along_axes=picked.along_axes) if is_computed else picked
-                    origin = replace(picked, deliberate=origin.deliberate, fields=merged.fields)
+                    origin = replace(
+                        picked, deliberate=origin.deliberate, fields=merged.fields, is_stored=merged.is_stored
+                    )
                 elif origin.kind == "input" and name in ("linear", "matmul", "convolution"):
                     # No mask is multiplied by weights.
                     origin = replace(origin, deliberate=False)
@@ -266,6 +279,13 @@ class Tracer(Observed):
                 )
             self._traces[_trace_key(tensor)] = replace(merged, origin=origin)
         return result
+
+    def _looks_up_stored(self, inputs: list[Tensor]) -> bool:
+        """The row with a sample's own index is taken to be that sample's."""
+        if len(inputs) < 2 or not self.trace_of(inputs[0]).is_stored:
+            return False
+        rows, batches = inputs[1], {field.batch for field in self.trace_of(inputs[1]).fields}
+        return not (rows.dim() == 1 and any(rows.tolist() in (b.indices(), b.loader_indices()) for b in batches))
 
     def _state_of(self, tensor: Tensor) -> _State | None:
         sharing = self._state.get(key, ()) if (key := key_of(tensor)) is not None else ()
@@ -294,6 +314,15 @@ class Tracer(Observed):
         if isinstance(node, torch.autograd.function.BackwardCFunction):
             return Place(unknown.op, self.site or place.site, place.module), []
         return place, forward_operands
+
+
+def _is_stored(traces: list[Trace]) -> bool:
+    is_mixed = any(each.has_state or (each.fields and not each.is_stored) for each in traces)
+    return not is_mixed and any(each.is_stored for each in traces)
+
+
+def _was_looked_up(traces: list[Trace]) -> bool:
+    return _is_stored(traces) and any(each.fields for each in traces)
 
 
 def along_axis(mask: Tensor, axis: int) -> Tensor:
@@ -358,6 +387,7 @@ class _Birth(NamedTuple):
     forward_operands: list[Any] | None
     trace: Trace
     has_weights: bool
+    is_stored: bool
 
     def origin(self, result: Tensor, carriers: list[tuple[Tensor, Origin]]) -> Origin:
         fresh = _unexplained(result, carriers) if self.pointwise else None
@@ -365,6 +395,7 @@ class _Birth(NamedTuple):
             fresh = result.isnan() if result.isnan().any() else ~result.isfinite()
         origin = _describe("op", self.place, result, fresh)
         origin.backward, origin.fields = self.forward_operands is not None, self.trace.fields
+        origin.is_stored = self.is_stored
         origin.is_free_of_weights = origin.nan > 0 and not (self.has_weights or origin.backward)
         position = int(fresh.reshape(-1).to(torch.uint8).argmax())
         given = self.operands if self.forward_operands is None else self.forward_operands

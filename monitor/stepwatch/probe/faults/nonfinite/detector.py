@@ -108,7 +108,8 @@ class NonfiniteDetector:
     def confirm_if_harmful(self) -> None:
         """A hand-written update gives no signal; it shows only in the weights."""
         if self.suspect and self.suspect.has_spoilt_weights():
-            self._confirm(self.suspect)
+            self._confirm(self.suspect, Occasion(may_drop=False))
+            self._policy.explain_a_missed_skip()
 
     def confirm_suspect(self) -> None:
         if self.suspect:

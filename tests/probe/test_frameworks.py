@@ -30,7 +30,16 @@ from stepwatch.schema.summaries import Window
 from support import trainers
 from support.records import steps_of
 from support.trainers import BATCHES, Job
-from support.watching import Watched, classification, is_finite, loader_of, network, same_weights, wait_for_delivery
+from support.watching import (
+    Watched,
+    classification,
+    fit,
+    is_finite,
+    loader_of,
+    network,
+    same_weights,
+    wait_for_delivery,
+)
 from support.workspace import wait_for
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -179,6 +188,30 @@ def test_lightnings_short_last_round_of_accumulation_has_its_mean_loss(job, watc
     train(FRAMEWORKS["lightning"], "plain", job, watched)
     *_, fifth, sixth = watched.steps()
     assert sixth.update_loss == pytest.approx((4 * fifth.loss + 4 * sixth.loss) / 2)
+
+
+def test_lightnings_accumulation_may_change_with_the_epoch(job, watched):
+    package = lightning.pytorch
+    with watching("plain", job, watched):
+        trainer = trainers.lightning_trainer(package, job)
+        trainer.callbacks.append(package.callbacks.GradientAccumulationScheduler({0: 3, 1: 2}))
+        trainer.fit(trainers.lightning_module(package, job), *job.loaders())
+    *_, fifth, sixth = watched.steps()
+    assert sixth.update_loss == pytest.approx(fifth.loss + sixth.loss)
+    assert {step.epoch for step in watched.steps("eval")} == {0, 1}
+
+
+def test_a_range_test_of_the_learning_rate_is_not_watched(job, watched):
+    from torch_lr_finder import LRFinder
+
+    features, model = job.training[0], torch.nn.Linear(6, 1)
+    optimizer, batches = torch.optim.SGD(model.parameters(), 1e-5), loader_of(features, features[:, :1])
+    with watching("plain", job, watched):
+        finder = LRFinder(model, optimizer, torch.nn.MSELoss())
+        finder.range_test(batches, end_lr=1000, diverge_th=1e30)
+        finder.reset()
+        fit(model, batches, F.mse_loss, optimizer=optimizer)
+    assert (len(watched.steps()), watched.incidents) == (BATCHES, [])
 
 
 def test_the_trainers_count_after_a_resume_allows_for_a_short_last_round(job, watched):

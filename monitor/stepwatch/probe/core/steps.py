@@ -166,7 +166,7 @@ class Steps:
         """What was logged after the last step, such as a final score."""
         if self._metrics:
             step = LiveStep(tape=Tape(), thread=self._thread, metrics=self._metrics, phase="eval")
-            self.tracker.place(step)
+            self.tracker.place_after_training(step)
             self._metrics = {}
             self.gate.add_ended(step, _Ending(time.time(), 0, None, self._models.job))
             self.gate.settle(wait=True)

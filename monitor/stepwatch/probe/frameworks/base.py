@@ -85,3 +85,12 @@ class Host(NamedTuple):
     tasks: Tasks
     patches: Patches
     """They are taken back when the watching ends."""
+
+    def pause_during(self, owner: type, name: str) -> None:
+        """For a method that diverges or runs out of memory on purpose, as a search for a learning rate does."""
+
+        def search(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+            with self.training.paused():
+                return original(*args, **kwargs)
+
+        self.patches.around(owner, name, search)

@@ -16,7 +16,6 @@ from typing import Any
 from stepwatch.probe.frameworks.base import Host
 from stepwatch.probe.frameworks.findings import as_scalars, write_text
 from stepwatch.probe.runtime.containment import contained
-from stepwatch.probe.runtime.patches import Function
 from stepwatch.schema.records import Incident
 
 MODULES = ("lightning.pytorch", "pytorch_lightning")
@@ -60,8 +59,8 @@ class LightningAdapter:
         # Asking the trainer for its metrics would compute them, which can wait for the device or for other ranks.
         patches.after(results._ResultCollection, "metrics", self._metrics_computed)
         patches.after(package.Trainer, "save_checkpoint", self._checkpoint_saved)
-        patches.around(package.callbacks.LearningRateFinder, "lr_find", self._search)
-        patches.around(package.callbacks.BatchSizeFinder, "scale_batch_size", self._search)
+        host.pause_during(package.callbacks.LearningRateFinder, "lr_find")
+        host.pause_during(package.callbacks.BatchSizeFinder, "scale_batch_size")
 
     def callback_called(self, trainer: Any, hook_name: str, *args: Any) -> None:
         with contained(f"following {hook_name}"):
@@ -77,6 +76,9 @@ class LightningAdapter:
         if hook_name.endswith(("batch_start", "batch_end")):
             self._in_a_batch = hook_name.endswith("start")
             self._training.set_updates(trainer.global_step)
+            # A callback may change it at the start of an epoch.
+            if hook_name == "on_train_batch_start":
+                self._training.set_loss_divisor(trainer.accumulate_grad_batches)
             return
         match hook_name:
             case "on_fit_start":
@@ -93,7 +95,6 @@ class LightningAdapter:
                 self._training.set_phase("train", trainer.current_epoch)
             case "on_train_epoch_start":
                 self._training.set_phase("train", trainer.current_epoch)
-                self._training.set_loss_divisor(trainer.accumulate_grad_batches)
             case "on_validation_start" | "on_test_start" | "on_predict_start":
                 self._in_sanity_check = trainer.sanity_checking
                 self._log_to(trainer)
@@ -126,11 +127,6 @@ class LightningAdapter:
 
     def _checkpoint_saved(self, _: None, trainer: Any, filepath: object, *args: object, **kwargs: object) -> None:
         self._checkpoints.saved(filepath, trainer.global_step)
-
-    def _search(self, search: Function, /, *args: Any, **kwargs: Any) -> Any:
-        """The tuner diverges or runs out of memory on purpose, and then puts the weights back."""
-        with self._training.paused():
-            return search(*args, **kwargs)
 
     def _log_to(self, trainer: Any) -> None:
         # The loggers are kept: an error is explained only once the trainer may be gone.

@@ -246,6 +246,11 @@ class Tracker(Generic[B, S]):
         record.number, record.epoch = self.steps, self.epoch
         record.update = self.updates if self.sees_updates else None
 
+    def place_after_training(self, record: S) -> None:
+        """A trainer that has ended no longer tells its epoch, which it may count from 0."""
+        self.place(record)
+        record.epoch = self.trained_last.epoch if self.trained_last else record.epoch
+
     def place_next(self, record: S, phase: Phase) -> None:
         """For one that stands for the step that is about to begin."""
         self.place(record)

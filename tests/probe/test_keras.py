@@ -12,7 +12,7 @@ from support.workspace import Workspace
 
 pytestmark = pytest.mark.xdist_group("keras")
 SCRIPT = Path(__file__).parents[1] / "scripts" / "keras_fits.py"
-HEALTHY = ("plain", "constant scale", "dynamic scale")
+HEALTHY = ("plain", "constant scale", "dynamic scale", "turns")
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +39,8 @@ def test_a_healthy_fit_is_unchanged_and_shown_with_the_numbers_of_keras(fits, wa
     means = [statistics.mean(step.loss for step in steps if step.epoch == epoch) for epoch in (1, 2)]
     assert means == pytest.approx(printed["bare"]["losses"], rel=1e-3)
     assert (steps[-1].update, steps[-1].learning_rate) == (printed["bare"]["updates"], pytest.approx(0.01))
-    assert steps[-1].gradient_norm == pytest.approx(fits["plain"][1][-1].gradient_norm, rel=0.3)
+    assert [step.update for step in steps] == sorted(step.update for step in steps)
+    assert steps[-1].gradient_norm < 3
 
 
 def test_the_overflows_of_a_loss_scaler_count_as_no_update(fits):

@@ -446,3 +446,44 @@ def test_a_term_beside_a_hand_written_one_is_not_given_as_the_validation_loss(wa
 
     watched = watch(train)
     assert [step.loss for step in watched.steps("eval")] == [watched.result]
+
+
+class Smoothed(nn.Module):
+    def forward(self, scores, y):
+        return 0.7 * F.cross_entropy(scores, y) - 0.3 * scores.log_softmax(1).mean()
+
+
+class Scoring(nn.Linear):
+    def forward(self, x, y):
+        scores = super().forward(x)
+        return {"loss": F.cross_entropy(scores, y), "scores": scores}
+
+
+SMOOTHED = Smoothed()
+
+
+def focal(scores, y):
+    plain = F.cross_entropy(scores, y)
+    return (1 - (-plain).exp()) ** 2 * plain
+
+
+@pytest.mark.parametrize(
+    ("kind", "loss_of", "is_known"),
+    [
+        (nn.Linear, lambda model, x, y: SMOOTHED(model(x), y), True),
+        (nn.Linear, lambda model, x, y: focal(model(x), y), False),
+        (Scoring, lambda model, x, y: -F.logsigmoid(model(x, y)["scores"][:, 0]).mean(), False),
+        (Scoring, lambda model, x, y: model(x, y)["loss"] / 1, True),
+    ],
+)
+def test_a_cross_entropy_inside_another_loss_is_not_given_as_the_validation_loss(watch, kind, loss_of, is_known):
+    def train():
+        optimizer = torch.optim.SGD((model := kind(6, 4)).parameters())
+        for x, y in loader_of(*classification(16)):
+            loss_of(model, x, y).backward()
+            optimizer.step()
+        with torch.no_grad():
+            return [loss_of(model.eval(), x, y).item() for x, y in loader_of(*classification(8))]
+
+    watched = watch(train)
+    assert [step.loss for step in watched.steps("eval")] == (pytest.approx(watched.result) if is_known else [None])

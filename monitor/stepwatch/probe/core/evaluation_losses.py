@@ -39,6 +39,8 @@ class EvaluationLosses:
         self._trained_with: str | None = None
         self._returned_loss: tuple[int, int, int] | None = None
         """Where a model itself returned the training loss: its id, the count of its results, and the loss's place."""
+        self.ignores_models_loss = False
+        """The training does, as when it passes labels only to get the scores of their tokens."""
 
     def evaluation_begins(self) -> None:
         """Watching a kernel costs time in training too, so it waits until the script shows that it evaluates."""
@@ -47,6 +49,8 @@ class EvaluationLosses:
         self._trained_with = call.name if call else None
         is_of_a_module = call and call.training is not None
         self._returned_loss = (id(call.callee()), len(call.results or ()), place) if call and is_of_a_module else None
+        returned = trained.models_loss if trained else None
+        self.ignores_models_loss = bool(trained and returned is not None and returned not in _behind_loss(trained.tape))
         if self._trained_with in ELEMENTWISE_LOSSES:
             KERNELS.watch_loss(self._trained_with)
 
@@ -55,16 +59,21 @@ class EvaluationLosses:
         if (known := self._returned_loss) and known[:2] == (id(model), len(results)) and not results[known[2]].dim():
             step.note_late_loss(results[known[2]].detach().clone())
 
+    def is_the_loss(self, module: object, is_a_model: bool) -> bool:
+        """By its name, or because it has given the training's loss."""
+        has_given_it = self._returned_loss is not None and self._returned_loss[0] == id(module)
+        return _is_named_a_loss(module) or (has_given_it and not is_a_model)
+
     @property
     def trains_on_several_modules(self) -> bool:
         """Then the first that an evaluation calls gives only one term. Otherwise a second one is a metric."""
         calls = trained.tape.calls if (trained := self._tracker.trained_last) else ()
-        return sum(call.grad_enabled and is_a_loss_module(call.callee()) for call in calls) > 1
+        return sum(call.grad_enabled and _is_named_a_loss(call.callee()) for call in calls) > 1
 
     def is_one_term(self, locate: Callable[[], Site | None]) -> bool:
         """Where the training's loss is a sum, a validation that shares its code, or adds on this line, has one too."""
         whole = _loss_call(trained.tape)[0] if (trained := self._tracker.trained_last) else None
-        if not (trained and whole and whole.name in _SUMS and (site := locate())):
+        if not (trained and whole and whole.name in _SUMS | _BENDS and (site := locate())):
             return False
         if _ADDS_TO_A_CALL.search(site.text):
             return True
@@ -109,7 +118,7 @@ class EvaluationLosses:
         return bool(step.called) and not step.in_training_mode and not self._tracker.looks_like_training(step)
 
 
-def is_a_loss_module(callee: object) -> bool:
+def _is_named_a_loss(callee: object) -> bool:
     return "loss" in type(callee).__name__.lower()
 
 
@@ -128,6 +137,15 @@ def _loss_call(tape: Tape) -> tuple[Call | None, int, int]:
                 return call, call.results.index(made), scalings
             made, scalings = call.operands[0], scalings + (call.name != "mean")
     return None, 0, 0
+
+
+def _behind_loss(tape: Tape) -> set[object]:
+    """The results and outside tensors that it is computed from, and itself."""
+    wanted: set[object] = {tape.last_scalar and tape.last_scalar[0]}
+    for call in reversed(tape.calls):
+        if not wanted.isdisjoint(call.results or ()):
+            wanted.update(call.operands)
+    return wanted
 
 
 def _label_smoothing() -> float:

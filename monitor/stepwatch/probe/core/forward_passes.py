@@ -13,7 +13,6 @@ from stepwatch.probe.capture.batches import as_one_value
 from stepwatch.probe.capture.host_reads import Exposure, exposure_of
 from stepwatch.probe.capture.models import Model
 from stepwatch.probe.capture.tape import Call, Outside
-from stepwatch.probe.core.evaluation_losses import is_a_loss_module
 from stepwatch.probe.core.losses import Losses
 from stepwatch.probe.core.rollouts import Rollouts
 from stepwatch.probe.core.shared import Args, Kwargs, Shared
@@ -108,7 +107,8 @@ class ForwardPasses:
         is_evaluation = not (has_graph or step.built_graph)
         if not (is_evaluation or model or step.in_training_mode) and step.batches:
             is_evaluation = self._losses.in_evaluation.evaluates(step)
-        if is_evaluation and len(results) == 1 and results[0].dim() == 0 and is_a_loss_module(callee):
+        is_a_number = is_evaluation and len(results) == 1 and results[0].dim() == 0
+        if is_a_number and self._losses.in_evaluation.is_the_loss(callee, model is not None):
             if not step.losses:
                 step.note_loss(self._readings.scalar(results[0]), call=call)
                 evaluation = self._losses.in_evaluation

@@ -67,10 +67,13 @@ class Losses:
         for part in result[:_SEARCHED_RESULTS] if isinstance(result, tuple) else (result,):
             for name, term in dict.items(part) if isinstance(part, dict) else ():
                 if isinstance(name, str) and isinstance(term, Tensor) and not term.dim() and term.is_floating_point():
-                    if name == "loss" and is_evaluation:
-                        step.note_late_loss(term.detach().clone())
-                    elif name != "loss" and (reading := self._readings.scalar(term)):
-                        step.note_metric(name, reading)
+                    if name != "loss":
+                        if reading := self._readings.scalar(term):
+                            step.note_metric(name, reading)
+                    elif is_evaluation:
+                        step.note_late_loss(None if self.in_evaluation.ignores_models_loss else term.detach().clone())
+                    elif term.requires_grad:
+                        step.note_models_loss(self._steps.tape.number_of(term))
 
     def saw_difference(self, tensors: Sequence[Tensor]) -> None:
         """A model's column less a vector of the batch. A pairwise loss would add the dimension itself."""

@@ -48,7 +48,7 @@ class Updates:
         if self._policy.sees_updates is None and (step := self._tracker.trained_last) and not step.updated:
             self._policy.update_was_missed()
             self._tracker.update_may_pass_unseen()
-        if (step := self._tracker.current) and step.backwards and not step.backwards_updated:
+        if (step := self._tracker.current) and step.backwards and not (step.backwards_updated or step.has_told_rate):
             step.note_discarded_gradients()
         if self._gate.checks or self._gate.nonfinite.suspect:
             self._tracker.gradients_cleared()

@@ -56,8 +56,10 @@ class KerasAdapter:
     def _epoch_began(self, _: None, callbacks: Any, epoch: int, logs: object = None) -> None:
         # From 1, as its progress bar shows it.
         self._training.set_phase(None, epoch + 1)
-        if optimizer := getattr(callbacks.model, "optimizer", None):
-            self._count(getattr(optimizer, "inner_optimizer", optimizer), 0)
+        optimizer = getattr(callbacks.model, "optimizer", None)
+        # Only once: a model with optimizers of its own, such as a GAN, has a default one that is never used.
+        if (optimizer := getattr(optimizer, "inner_optimizer", optimizer)) and optimizer not in self._calls:
+            self._count(optimizer, 0)
 
     def _epoch_ended(self, _: None, callbacks: object, epoch: int, logs: Mapping[str, Any] | None = None) -> None:
         self._training.log(logs or {})

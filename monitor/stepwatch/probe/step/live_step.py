@@ -76,6 +76,8 @@ class LiveStep(Progress[Batch], eq=False, kw_only=True):
     """For each update where optimizers take turns: the metric's name, and the range of `losses` that led to it."""
     late_loss: Tensor | None = None
     """An evaluation's, where no loss module has made it. It is read and checked after the rest of the step."""
+    models_loss: int | None = None
+    """In training, the tape's number for what a model has returned under the key `loss`."""
     loss_is_not_the_scripts: bool = False
     """It is one term, or on another scale. So it is checked, but not recorded as the step's loss."""
     were_gradients_discarded: bool = False
@@ -86,6 +88,8 @@ class LiveStep(Progress[Batch], eq=False, kw_only=True):
     gradients: Norms | None = None
     learning_rate: Any = None
     """A number, or a reading of one."""
+    has_told_rate: bool = False
+    """An optimizer that is not torch's has made an update."""
     metrics: Metrics | None = None
     sample: Sample | None = None
     oddities: tuple[object, ...] = ()
@@ -213,6 +217,9 @@ class LiveStep(Progress[Batch], eq=False, kw_only=True):
         """They were cleared before any update, as an attack's are. The next loss is the one that is trained on."""
         self.were_gradients_discarded = True
 
+    def note_models_loss(self, number: int | None) -> None:
+        self.models_loss = number
+
     def note_late_loss(self, loss: Tensor | None) -> None:
         self.late_loss = loss
 
@@ -224,7 +231,9 @@ class LiveStep(Progress[Batch], eq=False, kw_only=True):
         self.curves += ((OPTIMIZERS_LOSS + optimizer, first, end),)
 
     def note_told_rate(self, rate: Reading | float | None) -> None:
-        self.learning_rate = rate
+        """The step's is that of its first update."""
+        if not self.has_told_rate:
+            self.learning_rate, self.has_told_rate = rate, True
 
     def note_backward(self, gradients: Norms, optimizer: Optimizer | None) -> list[Any]:
         """Returns its models, which it pins no longer. Under accumulation, no update will tell it its rate."""

@@ -43,7 +43,6 @@ class Rule(NamedTuple):
 
 
 NONFINITE = ("nonfinite-forward", "nonfinite-gradient", "nonfinite-state")
-ANY_NONFINITE = ("nonfinite-input", *NONFINITE)
 
 
 class Condition(NamedTuple):

@@ -456,7 +456,7 @@ class Smoothed(nn.Module):
 class Scoring(nn.Linear):
     def forward(self, x, y):
         scores = super().forward(x)
-        return {"loss": F.cross_entropy(scores, y), "scores": scores}
+        return {"loss": F.cross_entropy(scores, y), "scores": scores, "spread": scores.std()}
 
 
 SMOOTHED = Smoothed()

@@ -38,7 +38,7 @@ def test_the_sample_that_looks_it_up_is_only_a_suspect(watch, name):
     (bad, use), keys = USES[name], torch.arange(96) % 24
     watched = watch(lambda: train(use, with_one(bad), keys), raises=IndexError if name == "an index" else None)
     assert (watched.fault.samples, watched.fault.suspects[0]) == ([], READER)
-    assert "where that tensor is written" in watched.fault.fix
+    assert "how that tensor is made and written" in watched.fault.fix
 
 
 def test_a_sample_that_finds_it_in_its_own_row_is_named(watch):
@@ -52,6 +52,19 @@ def test_a_sample_that_finds_it_in_a_table_that_never_changes_is_named(watch):
     assert watch(lambda: train(use, with_one(bad), keys, is_written=False)).fault.samples == [READER]
 
 
+def test_a_loader_of_indices_names_its_sample_although_the_loop_writes_to_the_data(watch):
+    def jitter():
+        optimizer = torch.optim.SGD((model := nn.Linear(4, 1)).parameters())
+        for (rows,) in loader_of(torch.arange(16, 80)):
+            features[rows] += 0.01 * torch.randn(8, 4)
+            model(features[rows]).mean().backward()
+            optimizer.step()
+
+    features = torch.randn(80, 4)
+    features[61, 1] = torch.nan
+    assert watch(jitter).fault.samples == [61 - 16]
+
+
 def test_a_divisor_that_the_loop_lowers_to_zero_is_no_table(watch):
     def anneal():
         model, temperature = nn.Linear(2, 1), torch.tensor(1.0)
@@ -62,12 +75,12 @@ def test_a_divisor_that_the_loop_lowers_to_zero_is_no_table(watch):
             temperature -= 0.25
 
     fault = watch(anneal).fault
-    assert fault.op == "div" and "where that tensor is written" not in fault.fix
+    assert fault.op == "div" and "how that tensor is made and written" not in fault.fix
 
 
-@pytest.mark.parametrize(("reader", "suspect"), [(33, [29]), (90, [])])
+@pytest.mark.parametrize(("reader", "is_recent"), [(33, True), (90, False)])
 @pytest.mark.parametrize("in_a_dict", [False, True])
-def test_a_sample_that_looks_up_the_stored_nan_of_another_is_not_blamed(watch, in_a_dict, reader, suspect):
+def test_a_sample_that_looks_up_the_stored_nan_of_another_is_not_blamed(watch, in_a_dict, reader, is_recent):
     class Remembering(nn.Linear):
         def forward(self, nodes):
             return super().forward(
@@ -89,5 +102,5 @@ def test_a_sample_that_looks_up_the_stored_nan_of_another_is_not_blamed(watch, i
     nodes, messages, memory = torch.arange(96), torch.randn(96, 6), torch.zeros(96, 6)
     nodes[reader], messages[29, 1], memory = 29, torch.nan, dict(enumerate(memory)) if in_a_dict else memory
     watched = watch(train)
-    assert (watched.fault.samples, watched.fault.suspects[:1]) == ([], suspect)
-    assert ("the batch of step 4 held NaN or Inf in field 1" in watched.text) == (not suspect)
+    assert watched.fault.samples == [] and (watched.fault.suspects[:1] == [29]) == is_recent
+    assert ("the batch of step 4 held NaN or Inf in field 1" in watched.text) != is_recent

@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.distributions import Categorical, Normal, VonMises
 from torch.nn import functional as F
 
 from stepwatch import TrainingStopped
@@ -295,54 +294,9 @@ def test_weights_that_are_swapped_out_and_back_leave_a_rollback_possible(watch):
     assert [kind for _, kind in actions(watch(train, on_fault="recover"))] == ["rolled back"]
 
 
-DISTRIBUTIONS = {
-    "its parameter": lambda output, labels: -Categorical(logits=output).log_prob(labels).mean(),
-    "its value": lambda output, labels: -Normal(0.0, 1.0).log_prob(output).mean(),
-    "a sample of it": lambda output, labels: -(policy := Categorical(logits=output)).log_prob(policy.sample()).mean(),
-}
-
-
-@pytest.mark.parametrize("name", DISTRIBUTIONS)
-def test_a_nan_that_a_distribution_refuses_is_dropped_like_any_other(watch, name):
-    features, labels = classification()
-    features[13, 0] = torch.nan
-    watched = watch(lambda: fit(network(), loader_of(features, labels), DISTRIBUTIONS[name]), on_fault="recover")
-    assert (watched.fault.rule, watched.fault.skipped_samples) == ("nonfinite-input", [13])
-    assert is_finite(watched.result)
-
-
-@pytest.mark.parametrize(
-    "misuse",
-    [
-        lambda output: Normal(output, -1.0),
-        lambda output: VonMises(output * math.nan, 1.0),
-        torch.no_grad()(lambda output: Normal(output * math.nan, 1.0)),
-    ],
-)
-def test_a_distribution_raises_where_no_dropped_update_would_mend_it(watch, misuse):
-    batches = loader_of(*classification())
-    watch(lambda: fit(network(), batches, lambda out, _: misuse(out).mean.sum()), on_fault="recover", raises=ValueError)
-
-
-def test_a_script_that_catches_a_distributions_error_still_gets_it(watch):
-    def loss_of(output, labels):
-        try:
-            return DISTRIBUTIONS["its parameter"](output, labels)
-        except (KeyError, ValueError):
-            caught.append(True)
-            return torch.zeros((), requires_grad=True)
-
-    (features, labels), caught = classification(), []
-    features[13, 0] = torch.nan
-    watched = watch(lambda: fit(network(), loader_of(features, labels), loss_of), on_fault="recover")
-    assert (caught, watched.incidents) == ([True], [])
-
-
 def test_it_says_that_it_cannot_go_on_where_a_library_raises_on_a_nan(watch):
     def loss_of(output, labels):
-        if output.isnan().any():
-            raise ValueError("the scores hold NaN")
-        return F.cross_entropy(output, labels)
+        return -torch.distributions.Categorical(logits=output).log_prob(labels).mean()
 
     features, labels = classification()
     features[13, 0] = torch.nan

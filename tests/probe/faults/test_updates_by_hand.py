@@ -36,9 +36,9 @@ def test_skip_trains_as_if_the_bad_batch_were_not_there(watch, field, value, sam
     assert watched.fault.skipped_samples == [sample]
 
 
-def test_a_bad_gradient_with_a_finite_loss_is_skipped_in_a_loop_with_no_module(watch):
+def test_a_loop_with_no_module_is_saved_too(watch):
     x = torch.rand(64, 6) + 1
-    x[29] = 0
+    x[29] = -1
 
     def train():
         weights = torch.ones(6, requires_grad=True)
@@ -50,7 +50,35 @@ def test_a_bad_gradient_with_a_finite_loss_is_skipped_in_a_loop_with_no_module(w
 
     watched = watch(train, on_fault="skip")
     assert watched.result.isfinite().all()
-    assert (watched.fault.rule, watched.fault.skipped_samples) == ("nonfinite-gradient", [29])
+    assert (watched.fault.rule, watched.fault.skipped_samples) == ("nonfinite-forward", [29])
+
+
+def test_an_optimizer_that_has_not_been_called_yet_does_not_decay_its_weights_in_a_skipped_step(watch):
+    def train():
+        optimizer = torch.optim.AdamW([weights], 0.1, weight_decay=0.5)
+        for (batch,) in loader_of(torch.full((8, 6), math.nan)):
+            (batch @ weights).mean().backward()
+            optimizer.step()
+
+    weights = torch.ones(6, requires_grad=True)
+    watch(train, on_fault="skip")
+    assert weights.tolist() == [1] * 6
+
+
+def test_a_hand_written_loss_scaler_still_sees_its_overflows(watch):
+    def has_overflowed(model):
+        return not all(each.grad.isfinite().all() for each in model.parameters())
+
+    def train():
+        model, scale = regressor(), 2.0**20
+        for x, y in loader_of(*readings(96)):
+            model.zero_grad()
+            (scale * F.mse_loss(model(x).half().float(), y)).backward()
+            scale /= 2 if has_overflowed(model) else 1
+        return scale
+
+    watched = watch(train, on_fault="recover")
+    assert watched.result == train() < 2**20 and watched.incidents == []
 
 
 @pytest.mark.parametrize(("bad_batches", "raises"), [(slice(1, None, 2), None), (slice(1, None), TrainingStopped)])

@@ -9,7 +9,8 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from stepwatch.rules import ANY_NONFINITE
+from stepwatch.rules import NONFINITE
+from stepwatch.rules.faults import nonfinite_input
 from stepwatch.schema.checks import LEDGER_FILE, RESULT_FILE, BadSample, CheckedDataset, CheckResult, Remark
 from stepwatch.schema.records import Defect, Phase, to_json, to_msgpack
 
@@ -234,7 +235,7 @@ class Ledger(Struct):
         for at, field in meant:
             which = f"all {counts[at, field]:,} evaluation samples of {self.datasets[at].kind}"
             self.note(f"batch field {field} holds NaN or Inf in {which}, and the model's output for them is finite")
-        has_a_nan_fault = any(each.rule in ANY_NONFINITE for each in self.result.faults)
+        has_a_nan_fault = any(each.rule in (nonfinite_input.RULE.name, *NONFINITE) for each in self.result.faults)
         but = "; if the script stores them, they may cause the fault above" if has_a_nan_fault else ""
         for field in self.harmless_fields:
             self.note(f"batch field {field} holds NaN or Inf in some samples that the training step copes with{but}")

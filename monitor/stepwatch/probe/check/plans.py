@@ -245,10 +245,10 @@ def draw_all(iterator: Any, first: object, draw: Callable[[], object]) -> list[l
     drawn, seen, count, most = [numbers], {*numbers}, len(numbers), _PASSES_DRAWN * length
     # A sampler may be endless, or give each sample many times before it comes to the next.
     while count < most and (numbers := _next_numbers(draw)):
-        is_news, count = not seen.issuperset(numbers), count + len(numbers)
-        seen.update(numbers)
-        if is_news or count - len(numbers) < _PASSES_DRAWN * length:
+        if (is_news := not seen.issuperset(numbers)) or count < _PASSES_DRAWN * length:
             drawn.append(numbers)
+        seen.update(numbers)
+        count += len(numbers)
         if is_news and len(seen) < length:
             most = min(count + _PASSES_DRAWN * length, _MOST_PASSES_DRAWN * length)
     if batching := torch_compat.plain_batching(iterator):

@@ -21,7 +21,7 @@ from stepwatch.probe.distributed.agreement import spoil_gradients
 from stepwatch.probe.distributed.kv_store import has_group
 from stepwatch.probe.distributed.replicas import Replicas
 from stepwatch.probe.faults.exceptions import ExceptionDetector
-from stepwatch.probe.faults.own_handling import reworks_its_gradients
+from stepwatch.probe.faults.own_repairs import reworks_its_gradients
 from stepwatch.probe.runtime import sites, torch_compat, trees
 from stepwatch.probe.runtime.torch_compat import COMPILED_MODULE, gradient_of
 from stepwatch.probe.sampling.hand_written_updates import HandWrittenUpdates
@@ -80,6 +80,8 @@ class BackwardPasses:
             goal = Goal(numbers, (), True)
         else:
             goal = Goal(numbers, [tape.operand(s, shared.budget) for s in trees.tensors_in(seeds)], True)
+        if step.models_loss is not None:
+            step.note_differentiated(numbers)
         if self._may_lack_weights:
             self._look_for_weights(tape, roots)
         scaled, self._scaled = self._scaled, None

@@ -49,8 +49,7 @@ class EvaluationLosses:
         self._trained_with = call.name if call else None
         is_of_a_module = call and call.training is not None
         self._returned_loss = (id(call.callee()), len(call.results or ()), place) if call and is_of_a_module else None
-        returned = trained.models_loss if trained else None
-        self.ignores_models_loss = bool(trained and returned is not None and returned not in _behind_loss(trained.tape))
+        self.ignores_models_loss = trained is not None and _has_ignored_models_loss(trained)
         if self._trained_with in ELEMENTWISE_LOSSES:
             KERNELS.watch_loss(self._trained_with)
 
@@ -139,13 +138,13 @@ def _loss_call(tape: Tape) -> tuple[Call | None, int, int]:
     return None, 0, 0
 
 
-def _behind_loss(tape: Tape) -> set[object]:
-    """The results and outside tensors that it is computed from, and itself."""
-    wanted: set[object] = {tape.last_scalar and tape.last_scalar[0]}
-    for call in reversed(tape.calls):
-        if not wanted.isdisjoint(call.results or ()):
-            wanted.update(call.operands)
-    return wanted
+def _has_ignored_models_loss(step: LiveStep) -> bool:
+    used: set[object] = {*step.differentiated}
+    for call in reversed(step.tape.all_calls()):
+        if not used.isdisjoint(call.results or ()):
+            used.update(call.operands)
+    # None stands for a loss whose making was not recorded.
+    return bool(used) and used.isdisjoint((None, step.models_loss))
 
 
 def _label_smoothing() -> float:

@@ -17,7 +17,6 @@ from stepwatch.probe.distributed.agreement import Agreement
 from stepwatch.probe.faults.withheld_gradients import WithheldGradients
 from stepwatch.probe.guards.checks import REFUSAL
 from stepwatch.probe.step.live_step import LiveStep
-from stepwatch.rules import ANY_NONFINITE
 from stepwatch.schema.records import Incident
 from stepwatch.settings import Settings
 from stepwatch.text.explanation import say
@@ -52,7 +51,7 @@ class Policy:
         """None until the first update. No hook runs in an optimizer's step that is compiled."""
         self.troubles: deque[Trouble] = deque(maxlen=MOST_TROUBLES)
         self._skips_in_a_row = 0
-        self._skipped_at = -1
+        self._skipped_at = self._zeroed_at = -1
         self._yet_to_drop: set[int] = set()
         """The ids of the optimizers that may still step after the backward pass whose update is dropped."""
         self._has_explained = self._may_zero = False
@@ -66,10 +65,6 @@ class Policy:
     @property
     def skips(self) -> bool:
         return self._may_skip and self.could_skip
-
-    @property
-    def skips_any_nan(self) -> bool:
-        return self.skips and not any(map(self.is_off, ANY_NONFINITE))
 
     @property
     def could_skip(self) -> bool:
@@ -116,7 +111,7 @@ class Policy:
             self._has_explained = True
             say(
                 f'stepwatch: on_fault="{self.settings.on_fault}" cannot drop this update; '
-                "make it with a torch optimizer whose step is not compiled"
+                "it can always drop that of a torch optimizer whose step is not compiled"
             )
 
     def keep_quiet(self) -> None:
@@ -177,8 +172,9 @@ class Policy:
 
     def before_step(self, optimizer: Optimizer, step: LiveStep | None) -> bool:
         """Returns whether the update is dropped."""
-        if self.is_dropping:
-            self._yet_to_drop = {*map(id, [optimizer, *self._models.optimizers()])}
+        # An optimizer may be called for the first time after its gradients have been set to zero.
+        if self.is_dropping or self._zeroed_at == self._models.tick:
+            self._yet_to_drop, self._zeroed_at = {*map(id, [optimizer, *self._models.optimizers()])}, -1
             self.update_is_over()
         elif self._models.tick != self._skipped_at:
             self._skips_in_a_row, self._yet_to_drop = 0, set()
@@ -197,6 +193,7 @@ class Policy:
         """It may be written by hand, and would fail on a missing gradient."""
         if self.is_dropping:
             _zero(gradients)
+            self._zeroed_at = self._models.tick
         else:
             self._skips_in_a_row = 0
         self.update_is_over()

@@ -15,7 +15,6 @@ import torch
 from stepwatch.probe.guards.kernels import KERNELS
 from stepwatch.probe.hooks.backward import hook_backward
 from stepwatch.probe.hooks.compiler import hook_compiler
-from stepwatch.probe.hooks.distributions import hook_distributions
 from stepwatch.probe.hooks.forward import hook_forward
 from stepwatch.probe.hooks.loader import hook_loaders
 from stepwatch.probe.hooks.optimizer import hook_updates
@@ -24,7 +23,6 @@ from stepwatch.probe.hooks.schedulers import hook_schedulers
 from stepwatch.probe.hooks.threads import Threads
 from stepwatch.probe.runtime import torch_compat
 from stepwatch.probe.runtime.patches import Function, Patches
-from stepwatch.settings import Settings
 from stepwatch.text.explanation import say
 
 
@@ -36,7 +34,7 @@ def _say_what_is_off() -> None:
 
 class Hooks:
     def __init__(self, threads: Threads, in_loader_worker: Callable[[], None], on_saved: OnSaved | None = None) -> None:
-        self._on_saved, self._is_ready_to_skip = on_saved, False
+        self._on_saved = on_saved
         self._threads, self._in_loader_worker, self._patches = threads, in_loader_worker, Patches()
 
     def install(self) -> None:
@@ -56,12 +54,6 @@ class Hooks:
         patches.on_removal(KERNELS.remove)
         threads.start()
         patches.once_imported(torch_compat.COMPILER_MODULE, functools.partial(hook_compiler, patches, threads))
-
-    def prepare_for(self, settings: Settings) -> None:
-        """Adds what only a skip needs."""
-        if settings.on_fault in ("skip", "recover") and not self._is_ready_to_skip:
-            self._is_ready_to_skip = True
-            hook_distributions(self._patches, self._threads)
 
     def remove(self) -> None:
         self._threads.close()

@@ -19,6 +19,7 @@ from stepwatch.probe.runtime.call_state import BACKWARD, UNRECORDED
 from stepwatch.probe.runtime.containment import contain, contained
 from stepwatch.probe.runtime.patches import Patches
 from stepwatch.probe.runtime.torch_compat import GradScaler, is_compiling, is_tracing
+from stepwatch.rules import NONFINITE
 
 
 def hook_updates(patches: Patches, threads: Threads) -> None:
@@ -179,7 +180,7 @@ def _clipping(clip: Function, threads: Threads) -> Function:
 
 def _will_be_skipped(probe: Probe) -> bool:
     """By us or by a scaler, as the backward pass itself has given bad gradients."""
-    if not probe.policy.skips_any_nan:
+    if not probe.policy.skips or any(map(probe.policy.is_off, NONFINITE)):
         return False
     probe.aside("checking before the update", probe.gate.settle)
     step = probe.tracker.trained_last

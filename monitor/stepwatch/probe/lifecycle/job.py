@@ -65,13 +65,11 @@ class Job:
 
     def start(self) -> None:
         self._hooks.install()
-        self._hooks.prepare_for(self.threads.shared.settings)
         self._heartbeat.start()
 
     def adjust(self, settings: Settings) -> None:
         self._reporter.adjust(settings)
         self.threads.adjust(settings)
-        self._hooks.prepare_for(settings)
 
     def move(self, run: Run, rank: int) -> None:
         self._heartbeat.stop()

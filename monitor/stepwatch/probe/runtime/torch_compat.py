@@ -132,7 +132,6 @@ def gradient_hooks(parameter: Tensor) -> dict[int, Any] | None:
 
 # Modules and optimizers
 
-VALIDATE_SAMPLE = "_validate_sample"
 IS_BETTER = "_is_better" if hasattr(torch.optim.lr_scheduler.ReduceLROnPlateau, "_is_better") else "is_better"
 Loss: type[nn.Module] = _find("nn.modules.loss._Loss", otherwise=nn.CrossEntropyLoss)
 Dropout: type[nn.Module] = _find("nn.modules.dropout._DropoutNd", otherwise=nn.Dropout)

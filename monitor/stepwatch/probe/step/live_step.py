@@ -78,6 +78,8 @@ class LiveStep(Progress[Batch], eq=False, kw_only=True):
     """An evaluation's, where no loss module has made it. It is read and checked after the rest of the step."""
     models_loss: int | None = None
     """In training, the tape's number for what a model has returned under the key `loss`."""
+    differentiated: tuple[int | None, ...] = ()
+    """Where there is one, the numbers of the tensors on which `backward` was called."""
     loss_is_not_the_scripts: bool = False
     """It is one term, or on another scale. So it is checked, but not recorded as the step's loss."""
     were_gradients_discarded: bool = False
@@ -219,6 +221,9 @@ class LiveStep(Progress[Batch], eq=False, kw_only=True):
 
     def note_models_loss(self, number: int | None) -> None:
         self.models_loss = number
+
+    def note_differentiated(self, numbers: Sequence[int | None]) -> None:
+        self.differentiated += (*numbers,)
 
     def note_late_loss(self, loss: Tensor | None) -> None:
         self.late_loss = loss

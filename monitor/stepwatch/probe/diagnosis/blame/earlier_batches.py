@@ -32,7 +32,8 @@ def suspect_an_earlier_batch(finding: Finding, scene: Scene) -> None:
         finding.evidence.append(f"the guess is from an earlier batch, which held NaN or Inf in field {field.name}")
         look = "look at the first of those samples"
     elif not holding and (first := scene.usual_in_training().first_nonfinite):
-        finding.evidence.append(f"the batch of step {first[0]} held NaN or Inf in field {first[1]}")
+        step, name = first
+        finding.evidence.append(f"the batch of step {step} held NaN or Inf in field {name}")
         look = "look at that step's samples"
     else:
         return

@@ -22,7 +22,7 @@ from stepwatch.probe.diagnosis.blame.other_samples import STAND_INS, stand_ins
 from stepwatch.probe.diagnosis.blame.raw_units import note_raw_units
 from stepwatch.probe.diagnosis.blame.several_batches import batch_at_fault, batches_of, first_of
 from stepwatch.probe.diagnosis.blame.soundness import clear_sound_samples
-from stepwatch.probe.diagnosis.blame.stored_values import clear_the_reader
+from stepwatch.probe.diagnosis.blame.stored_values import clear_the_reader_of_a_nan
 from stepwatch.probe.diagnosis.experiments import Trial, are_few, guilty
 from stepwatch.probe.diagnosis.explain.causes import Cause, cause_of
 from stepwatch.probe.diagnosis.explain.crashes import REPAIR_THE_SAMPLE
@@ -167,16 +167,13 @@ def _explain(rerun: Rerun, origin: Origin, symptom: Symptom, fails: Callable[[Ou
             clear_those_masked_out(finding, Trial(rerun, fails))
     else:
         blame_the_outside(finding, scene, origin)
-        was_picked = origin.fields and scene.step.batches
-        if was_picked and not scene.usual_in_training().first_nonfinite:
-            # As with a loader of indices.
+        if origin.fields and scene.step.batches:
+            # The batch has picked those values, as a loader of indices does.
             _blame_samples(finding, rerun, origin, fails)
         elif not finding.blame:
-            # What the batch has only looked up may have been stored there from another sample.
-            finding.can_be_replayed &= not was_picked
             suspect_an_earlier_batch(finding, scene)
-    if origin.is_stored and origin.fields and finding.batch in scene.step.batches:
-        clear_the_reader(finding)
+    if finding.batch in scene.step.batches and not finding.defect:
+        clear_the_reader_of_a_nan(finding, scene, origin)
     if origin.kind in ("op", "outside") and not origin.backward and _precedes_the_batch(scene, place.site):
         finding.can_be_replayed = False
     finding.innermost = place.innermost

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from stepwatch.probe.capture.batches import Batch
 from stepwatch.probe.diagnosis.scene import Scene
 from stepwatch.probe.diagnosis.tracing import innermost
 from stepwatch.probe.diagnosis.tracing.isolation import key_of, written_arguments
@@ -101,6 +102,8 @@ class Origin:
     """Kept where it came from outside the step."""
     picked: Tensor | None = None
     """The rows that the step has taken from such a tensor."""
+    is_in_own_rows: bool = False
+    """They are those of the samples themselves, as with a loader of indices."""
     lengths: Tensor | None = None
     """The length of each row's target, for an op that takes them all end to end."""
     serial: int = field(default_factory=itertools.count().__next__)
@@ -236,7 +239,11 @@ class Tracer(Observed):
             absorbed=next((trace.absorbed for trace in traces if trace.absorbed), None),
             is_made_from_nothing=all(trace.is_made_from_nothing for trace in traces),
             has_state=any(trace.has_state for trace in traces),
-            is_stored=self._looks_up_stored(inputs) if name in _LOOKUPS else _is_stored(traces),
+            is_stored=(
+                any(trace.is_stored for trace in traces[:1]) and not self._reads_own_rows(inputs)
+                if name in _LOOKUPS
+                else _come_from_a_store(traces)
+            ),
         )
         if name in _TURN_INF_INTO_ZERO:
             merged = replace(merged, absorbed=next((o for _, o in carriers if not o.deliberate), merged.absorbed))
@@ -252,7 +259,7 @@ class Tracer(Observed):
             if has_nonfinite(tensor):
                 deciding = inputs[1:] if name == "div" else inputs
                 has_weights = any(t.numel() and not self._is_only_data(t) for t in deciding)
-                is_stored = _was_looked_up(traces[1:] if name == "div" else traces)
+                is_stored = _were_picked_from_a_store(traces[1:] if name == "div" else traces)
                 birth = _Birth(name, place, pointwise, operands, forward_operands, merged, has_weights, is_stored)
                 values = _dense(tensor)
                 origin = _inherited(values, _takes_masks(name, read), pointwise, carriers)
@@ -262,9 +269,8 @@ class Tracer(Observed):
                     picked = replace(_describe("outside", place, tensor), picked=tensor)
                     is_computed = origin.place.op not in (name, *_HARMLESS)
                     picked = replace(origin, along_axes=picked.along_axes) if is_computed else picked
-                    origin = replace(
-                        picked, deliberate=origin.deliberate, fields=merged.fields, is_stored=merged.is_stored
-                    )
+                    origin = replace(picked, deliberate=origin.deliberate, fields=merged.fields)
+                    origin.is_stored, origin.is_in_own_rows = merged.is_stored, self._reads_own_rows(inputs)
                 elif origin.kind == "input" and name in ("linear", "matmul", "convolution"):
                     # No mask is multiplied by weights.
                     origin = replace(origin, deliberate=False)
@@ -280,12 +286,9 @@ class Tracer(Observed):
             self._traces[_trace_key(tensor)] = replace(merged, origin=origin)
         return result
 
-    def _looks_up_stored(self, inputs: list[Tensor]) -> bool:
-        """The row with a sample's own index is taken to be that sample's."""
-        if len(inputs) < 2 or not self.trace_of(inputs[0]).is_stored:
-            return False
-        rows, batches = inputs[1], {field.batch for field in self.trace_of(inputs[1]).fields}
-        return not (rows.dim() == 1 and any(rows.tolist() in (b.indices(), b.loader_indices()) for b in batches))
+    def _reads_own_rows(self, table_and_indices: list[Tensor]) -> bool:
+        indices = table_and_indices[1:2]
+        return any(_are_own_rows(each, field.batch) for each in indices for field in self.trace_of(each).fields)
 
     def _state_of(self, tensor: Tensor) -> _State | None:
         sharing = self._state.get(key, ()) if (key := key_of(tensor)) is not None else ()
@@ -316,13 +319,19 @@ class Tracer(Observed):
         return place, forward_operands
 
 
-def _is_stored(traces: list[Trace]) -> bool:
+def _are_own_rows(rows: Tensor, batch: Batch) -> bool:
+    """The samples' dataset indices, or all that the loader gives."""
+    given = [each.tolist() for each in batch.tensors if len(batch.names) == 1 == each.dim() and not each.is_meta]
+    return rows.dim() == 1 and rows.tolist() in (batch.indices(), batch.loader_indices(), *given)
+
+
+def _come_from_a_store(traces: list[Trace]) -> bool:
     is_mixed = any(each.has_state or (each.fields and not each.is_stored) for each in traces)
     return not is_mixed and any(each.is_stored for each in traces)
 
 
-def _was_looked_up(traces: list[Trace]) -> bool:
-    return _is_stored(traces) and any(each.fields for each in traces)
+def _were_picked_from_a_store(traces: list[Trace]) -> bool:
+    return _come_from_a_store(traces) and any(each.fields for each in traces)
 
 
 def along_axis(mask: Tensor, axis: int) -> Tensor:

@@ -178,7 +178,9 @@ class NonfiniteDetector:
     def _prepare_for_the_update(self, found: Suspect) -> None:
         """One that passes no hook of ours may come at any moment, and SAM moves the weights before its second pass."""
         may_come_unseen = not (self._has_optimizer and self._policy.sees_updates)
-        if not self._has_optimizer and (self._policy.stops or self._policy.skips or not found.bad_gradients):
+        # Bad gradients under a finite loss may be the overflow of a scaler that the script has written itself.
+        is_dropped = self._policy.skips and found.bad_loss
+        if not self._has_optimizer and (self._policy.stops or is_dropped or not found.bad_gradients):
             self._confirm(found)
         elif found.bad_gradients and (may_come_unseen or self._context.tracker.backwards_before > 1):
             found.copy_weights(self._policy.settings.batch_memory_mb * 1e6)

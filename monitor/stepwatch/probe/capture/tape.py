@@ -295,5 +295,7 @@ class Tape(Struct, eq=False):
             kept, size = budget.keep(tensor, room)
             outside = Outside(kept.original, tensor.requires_grad, kept)
         self._held_bytes += size if size <= room else 0
-        outside.is_rewritten = not outside.requires_grad and budget.is_rewritten(tensor)
+        outside.is_rewritten = not (outside.requires_grad or isinstance(tensor, Parameter)) and budget.is_rewritten(
+            tensor
+        )
         return outside

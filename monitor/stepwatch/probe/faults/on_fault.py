@@ -110,8 +110,8 @@ class Policy:
         if self._may_skip and not self._has_explained:
             self._has_explained = True
             say(
-                f'stepwatch: on_fault="{self.settings.on_fault}" cannot drop this update; '
-                "it can always drop that of a torch optimizer whose step is not compiled"
+                f'stepwatch: on_fault="{self.settings.on_fault}" cannot drop this update: '
+                "it is not made by a plain call of a torch optimizer's step"
             )
 
     def keep_quiet(self) -> None:

@@ -11,7 +11,7 @@ if BUG:
 rows = [*zip(features, labels, strict=True)]
 loaders = DataLoaders.from_dsets(rows[:80], rows[80:], bs=8, device="cpu")
 learner = Learner(loaders, nn.Sequential(nn.Linear(6, 16), nn.ReLU(), nn.Linear(16, 3)), CrossEntropyLossFlat())
-with learner.no_logging():
+with learner.no_bar(), learner.no_logging():
     if not BUG:
         learner.lr_find(end_lr=1000, stop_div=False, show_plot=False, suggest_funcs=None)
     learner.fit(2, 0.01)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import copy
 import itertools
 import weakref
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -107,14 +107,19 @@ def maker_of(
     return operand
 
 
-def outside_uses(calls: Sequence[Call], wanted: Iterable[Operand], ends: Collection[Call] = ()) -> dict[Outside, Call]:
-    """The tensors that lead to these results and calls, apart from weights. Each with the first call that uses it."""
-    operands, uses = {*wanted}, dict[Outside, Call]()
+def calls_behind(calls: Sequence[Call], wanted: Iterable[object], ends: Collection[Call] = ()) -> Iterator[Call]:
+    """Those that lead to these results and calls, the latest first."""
+    operands = {*wanted}
     for call in reversed(calls):
         if call in ends or not operands.isdisjoint(call.results or ()):
             operands.update(call.operands)
-            uses |= {each: call for each in call.operands if isinstance(each, Outside) and not each.requires_grad}
-    return uses
+            yield call
+
+
+def outside_uses(calls: Sequence[Call], wanted: Iterable[Operand], ends: Collection[Call] = ()) -> dict[Outside, Call]:
+    """The tensors that lead to these results and calls, apart from weights. Each with the first call that uses it."""
+    uses = ((each, call) for call in calls_behind(calls, wanted, ends) for each in call.operands)
+    return {each: call for each, call in uses if isinstance(each, Outside) and not each.requires_grad}
 
 
 class Tape(Struct, eq=False):
@@ -295,7 +300,6 @@ class Tape(Struct, eq=False):
             kept, size = budget.keep(tensor, room)
             outside = Outside(kept.original, tensor.requires_grad, kept)
         self._held_bytes += size if size <= room else 0
-        outside.is_rewritten = not (outside.requires_grad or isinstance(tensor, Parameter)) and budget.is_rewritten(
-            tensor
-        )
+        if not (outside.requires_grad or isinstance(tensor, Parameter)):
+            outside.is_rewritten = budget.is_rewritten(tensor)
         return outside

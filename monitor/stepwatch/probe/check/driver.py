@@ -27,6 +27,7 @@ from stepwatch.probe.check.verdicts import Verdicts
 from stepwatch.probe.core.probe import Probe
 from stepwatch.probe.core.shared import Shared
 from stepwatch.probe.diagnosis.names.streamed import name_records_in_workers
+from stepwatch.probe.faults.withheld_gradients import zero_gradients
 from stepwatch.probe.hooks.threads import Threads
 from stepwatch.probe.output.incidents import Report
 from stepwatch.probe.output.reporter import EARLIER_BATCHES
@@ -208,9 +209,7 @@ class DataCheck(StandInReporter):
         known.forget_mended()
         if device.lost or known.ruined or any(map(has_nonfinite, parameters)):
             self._conclude(may_start_again=True, has_died=True)
-        for parameter in parameters:
-            if parameter.grad is not None:
-                parameter.grad.detach().zero_()
+        zero_gradients(parameters)
         known.forget()
         probe.policy.update_is_over()
 

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from stepwatch.probe.capture.models import parameters_of
 from stepwatch.probe.faults.weight_copy import WeightCopy
+from stepwatch.probe.faults.withheld_gradients import zero_gradients
 
 _SCALED_BY_THE_RATE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.RMSprop, torch.optim.SGD)
 _BY_HAND = "the script updates its weights with no torch optimizer, or in compiled code"
@@ -40,8 +41,7 @@ def make_state(optimizer: Optimizer) -> None:
         return
     twin = copy.copy(optimizer)
     twin.param_groups = [group | {"lr": 0.0} for group in optimizer.param_groups]
-    for parameter in parameters:
-        parameter.grad.detach().zero_()  # type: ignore[union-attr]
+    zero_gradients(parameters)
     with torch.no_grad():
         # Beneath the hooks, which would take it for an update.
         inspect.unwrap(type(twin).step)(twin)

@@ -151,7 +151,7 @@ class BackwardPasses:
         # In a plain loop, what follows is no part of any loss.
         is_plain = steps.plain_steps >= STEPS_TO_LEARN_A_LOOP and step.backwards == 1 and not layers
         if optimizer is None:
-            self._before_unseen_update(step, parameters, gradients)
+            self._before_unseen_update(step, parameters)
         else:
             if step.learning_rate is None:
                 step.note_rate(optimizer, self._readings)
@@ -162,7 +162,7 @@ class BackwardPasses:
         source = step.batches[0].source if step.batches else None
         return not (optimizer and is_plain and source and len(source.waiting) <= 1)
 
-    def _before_unseen_update(self, step: LiveStep, parameters: Sequence[Tensor], gradients: list[Tensor]) -> None:
+    def _before_unseen_update(self, step: LiveStep, parameters: Sequence[Tensor]) -> None:
         """With no torch optimizer, it may follow at any moment."""
         policy = self._policy
         if step.batches and self._shared.exclusions.is_active:
@@ -173,7 +173,7 @@ class BackwardPasses:
         self._gate.nonfinite.before_update(None)
         if policy.recovers and not policy.interruption:
             self._steps.recovery.before_update(step, None)
-        policy.before_unseen_update(gradients)
+        policy.before_unseen_update(parameters)
         self._tracker.updated(step, is_seen=False)
 
     def _check_the_list_to_exclude(self) -> None:

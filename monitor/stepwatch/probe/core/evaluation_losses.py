@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stepwatch.probe.capture.tape import Call, Tape
+from stepwatch.probe.capture.tape import Call, Tape, calls_behind
 from stepwatch.probe.core.steps import Steps
 from stepwatch.probe.guards.catalogue import ELEMENTWISE_LOSSES
 from stepwatch.probe.guards.kernels import KERNELS
@@ -139,10 +139,8 @@ def _loss_call(tape: Tape) -> tuple[Call | None, int, int]:
 
 
 def _has_ignored_models_loss(step: LiveStep) -> bool:
-    used: set[object] = {*step.differentiated}
-    for call in reversed(step.tape.all_calls()):
-        if not used.isdisjoint(call.results or ()):
-            used.update(call.operands)
+    calls = calls_behind(step.tape.all_calls(), step.differentiated)
+    used = {*step.differentiated, *(operand for call in calls for operand in call.operands)}
     # None stands for a loss whose making was not recorded.
     return bool(used) and used.isdisjoint((None, step.models_loss))
 

@@ -14,7 +14,7 @@ from stepwatch.probe.capture.models import Models
 from stepwatch.probe.capture.tape import next_number
 from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.distributed.agreement import Agreement
-from stepwatch.probe.faults.withheld_gradients import WithheldGradients
+from stepwatch.probe.faults.withheld_gradients import WithheldGradients, zero_gradients
 from stepwatch.probe.guards.checks import REFUSAL
 from stepwatch.probe.step.live_step import LiveStep
 from stepwatch.schema.records import Incident
@@ -182,17 +182,15 @@ class Policy:
             self._yet_to_drop.remove(id(optimizer))
             self.withheld.take([optimizer, *self._models.optimizers()])
             # What no optimizer holds may be updated by hand.
-            others = self._models.trainable(step.tape.all_loose_parameters()) if step else ()
-            _zero(each.grad for each in others if each.grad is not None)
+            zero_gradients(self._models.trainable(step.tape.all_loose_parameters()) if step else ())
         return is_dropped
 
     def note_backward_with_no_optimizer(self, *, may_zero: bool) -> None:
         self._may_zero = may_zero
 
-    def before_unseen_update(self, gradients: Iterable[Tensor]) -> None:
-        """It may be written by hand, and would fail on a missing gradient."""
+    def before_unseen_update(self, parameters: Iterable[Tensor]) -> None:
         if self.is_dropping:
-            _zero(gradients)
+            zero_gradients(parameters)
             self._zeroed_at = self._models.tick
         else:
             self._skips_in_a_row = 0
@@ -221,11 +219,6 @@ class Policy:
         self._held = TrainingStopped(message)
         if not self.agreement.is_unanimous:
             self.release()
-
-
-def _zero(gradients: Iterable[Tensor]) -> None:
-    for gradient in gradients:
-        gradient.detach().zero_()
 
 
 def _because(incident: Incident | None) -> str:

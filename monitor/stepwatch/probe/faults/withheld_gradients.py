@@ -10,6 +10,13 @@ from torch.optim import Optimizer
 from stepwatch.probe.capture.models import parameters_of
 
 
+def zero_gradients(parameters: Iterable[Tensor]) -> None:
+    """In place, for code that would fail on a missing one."""
+    for parameter in parameters:
+        if parameter.grad is not None:
+            parameter.grad.detach().zero_()
+
+
 class WithheldGradients:
     def __init__(self) -> None:
         self.taken: list[tuple[Tensor, Tensor]] = []

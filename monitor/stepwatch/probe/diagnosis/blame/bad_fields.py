@@ -28,13 +28,7 @@ def held_by_the_blamed(finding: Finding, scene: Scene) -> Field | None:
 
 
 def note_an_outlier(finding: Finding, scene: Scene) -> None:
-    """If the samples that are blamed are the very ones that hold it."""
-    outlier = Outliers().in_step(scene.step, scene.usual())
-    if (
-        outlier
-        and outlier.field.batch is finding.batch
-        and {*outlier.holders().positions} == {*finding.blame.positions}
-    ):
+    if (outlier := Outliers().in_step(scene.step, scene.usual())) and outlier.is_of_the_blamed(finding):
         finding.evidence.append(str(outlier))
         if abs(outlier.value) == torch.finfo(torch.float32).max:
             finding.fix = (

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from stepwatch.probe.capture.batches import Batch
 from stepwatch.probe.diagnosis.experiments import holders_of
+from stepwatch.probe.diagnosis.finding import Finding
 from stepwatch.probe.diagnosis.samples.ownership import Blame
 from stepwatch.probe.diagnosis.tracing.rerun import Field
 from stepwatch.probe.stats.baseline import OUTLYING_WIDTHS, OrdinarySpan, Usual
@@ -48,6 +49,11 @@ class Outlier:
         """Those that lie so many widths outside the usual range. Nobody, where the field could not be kept."""
         field = self.field
         return Blame() if field.tensor.is_meta else holders_of(field, lambda tensor: self.marks(tensor, widths))
+
+    def is_of_the_blamed(self, finding: Finding) -> bool:
+        """Whether the samples that are proved to be the cause are the very ones that hold it."""
+        is_comparable = self.field.batch is finding.batch and finding.blame.is_proved
+        return is_comparable and {*self.holders().positions} == {*finding.blame.positions}
 
     def __str__(self) -> str:
         where = f"{self._ordinary_values()} in {rounded(self.span.low)}..{rounded(self.span.high)}"

@@ -88,7 +88,7 @@ class DataSpikes:
                 self._outliers.remember(outlier)
             else:
                 finding.fix = "look at what has changed in this field, such as its units or its normalisation"
-        elif tiny := next((each for each in tiny_values(step, usual) if _is_of_the_guilty(each, finding)), None):
+        elif tiny := next((each for each in tiny_values(step, usual) if each.is_of_the_blamed(finding)), None):
             finding.summary, finding.field_name = f"{leap}: {tiny}", tiny.field.name
         return self._act_on(finding, check)
 
@@ -201,12 +201,6 @@ class DataSpikes:
 
 def _fix_for(step: LiveStep) -> str:
     return f"{_MEND_THE_DATA}, or leave its samples out with --exclude" if step.batches else _MEND_THE_DATA
-
-
-def _is_of_the_guilty(outlier: Outlier, finding: Finding) -> bool:
-    if outlier.field.batch is not finding.batch or not finding.blame.is_proved:
-        return False
-    return {*outlier.holders().positions} == {*finding.blame.positions}
 
 
 def _is_of_another_loader(outlier: Outlier, batch: Batch, ordinary: Batch) -> bool:

@@ -3,8 +3,9 @@
     python benchmarks/overhead/on_gpu.py [--device cuda] [--rounds N] [--shrink N] [--no-peers] [WORKLOAD ...]
 
 The contenders stay alive side by side, each in its own process, and take turns in shuffled order. A turn ends when the
-device has finished it. The batches are ready-made, so that no loader hides the cost. Those of resnet, gpt and mlp stay
-on the device, and those of resnet-host are copied from pinned memory in each step. --shrink divides the batch size.
+device has finished it. The batches are ready-made, so that no loader hides the cost. Those of resnet-host are copied
+from pinned memory in each step, and the others stay on the device. Each loop is timed as it is, and with `loss.item()`
+after each update, which makes the script itself wait for the device. --shrink divides the batch size.
 """
 
 import argparse
@@ -22,10 +23,11 @@ from torch import nn
 from torch.utils.data import DataLoader
 from workloads import training
 
-TURN_SECONDS, WARM_UP_STEPS = 0.5, 60
+TURN_SECONDS, WARM_UP_STEPS = 0.25, 60
 ROUNDS_FOR_A_PEERS_TURN = 8
 WATCHED = {"stepwatch": {}, "stepwatch, sync off": {"STEPWATCH_SYNC": "false"}}
 NEEDS = {"DebugUnderflowOverflow": "transformers", "wandb.watch": "wandb", "TensorBoard": "tensorboard"}
+LOOPS = ("never waits", "reads the loss")
 VOCABULARY, CONTEXT, WIDTH = 16384, 512, 512
 
 
@@ -66,11 +68,17 @@ class Gpt(nn.Module):
         return self.head(self.layers(self.tokens(tokens) + self.positions, self.future, is_causal=True)).flatten(0, 1)
 
 
-def gpt():
+class MixedPrecisionGpt(Gpt):
+    def forward(self, tokens):
+        with torch.autocast(tokens.device.type, torch.bfloat16):
+            return super().forward(tokens).float()
+
+
+def gpt(kind=Gpt):
     def batch(size):
         return torch.randint(VOCABULARY, (size, CONTEXT)), torch.randint(VOCABULARY, (size * CONTEXT,))
 
-    return Gpt(), 16, batch
+    return kind(), 16, batch
 
 
 def mlp():
@@ -79,7 +87,7 @@ def mlp():
     return nn.Sequential(*layers), 32, lambda size: (torch.randn(size, 64), torch.randint(10, (size,)))
 
 
-WORKLOADS = {"resnet": resnet, "resnet-host": resnet, "gpt": gpt, "mlp": mlp}
+WORKLOADS = {"resnet": resnet, "resnet-host": resnet, "gpt": gpt, "gpt-bf16": lambda: gpt(MixedPrecisionGpt), "mlp": mlp}
 
 
 class Moved:
@@ -108,10 +116,12 @@ def take_turns(args):
     set_up = (OURS | PEERS).get(contender, OURS["bare"])
     steps = steps_of(args.workloads[0], args.device, args.shrink, lambda model: set_up(model, folder))
 
-    def turn(seconds, least_steps=1):
+    def turn(seconds, least_steps=1, reads_the_loss=False):
         started, count = time.perf_counter(), 0
         while time.perf_counter() - started < seconds or count < least_steps:
-            next(steps)
+            loss = next(steps)
+            if reads_the_loss:
+                loss.item()
             count += 1
         torch.zeros((), device=args.device).item()
         return time.perf_counter() - started, count
@@ -121,11 +131,12 @@ def take_turns(args):
     assert (contender in WATCHED) == hasattr(torch.Tensor.backward, "__wrapped__")
     for order in sys.stdin:
         is_warm_up = order == "warm up\n" and contender not in PEERS
-        print(*turn(TURN_SECONDS, WARM_UP_STEPS // args.shrink if is_warm_up else 1), flush=True)
+        least_steps = WARM_UP_STEPS // args.shrink if is_warm_up else 1
+        print(*turn(TURN_SECONDS, least_steps, order == "reads the loss\n"), flush=True)
 
 
 def measure(workload, contenders, args, home):
-    """Seconds for a step. A peer that has failed, as for lack of memory, is left out."""
+    """Seconds for a step, by contender and loop. A peer that has failed, as for lack of memory, is left out."""
 
     def start(name):
         watched = ["-m", "stepwatch", "run"] if name in WATCHED else []
@@ -143,22 +154,33 @@ def measure(workload, contenders, args, home):
         return answer
 
     workers = {name: start(name) for name in contenders}
-    turns = {name: [] for name in contenders if ask(name, "warm up")}
+    turns = {(name, loop): [] for name in contenders if ask(name, "warm up") for loop in LOOPS}
     for number in range(args.rounds):
-        playing = [name for name in turns if name not in PEERS or number % ROUNDS_FOR_A_PEERS_TURN == 0]
-        for name in random.sample(playing, len(playing)):
-            turns[name] += filter(None, [ask(name, "go")])
+        playing = [(name, loop) for name, loop in turns if name not in PEERS or number % ROUNDS_FOR_A_PEERS_TURN == 0]
+        for name, loop in random.sample(playing, len(playing)):
+            turns[name, loop] += filter(None, [ask(name, loop)])
     for worker in workers.values():
         worker.communicate()
-    totals = {name: [*map(sum, zip(*each, strict=True))] for name, each in turns.items() if each}
-    return {name: seconds / steps for name, (seconds, steps) in totals.items()}
+    totals = {key: [*map(sum, zip(*each, strict=True))] for key, each in turns.items() if each}
+    return {key: seconds / steps for key, (seconds, steps) in totals.items()}
+
+
+def print_ratios(workload, seconds, names):
+    def row(title, cells):
+        print(f"{title:26}" + "".join(f"{cell:16}" for cell in cells).rstrip(), flush=True)
+
+    row(workload, LOOPS)
+    row("  bare", [f"{seconds['bare', loop] * 1000:.2f} ms" for loop in LOOPS])
+    for name in names:
+        ratios = [seconds[name, loop] / seconds["bare", loop] for loop in LOOPS if (name, loop) in seconds]
+        row(f"  {name}", [f"{ratio:.3f}" for ratio in ratios] or ["not run"])
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
     parser.add_argument("--device", default="cuda")
-    parser.add_argument("--rounds", type=int, default=12)
+    parser.add_argument("--rounds", type=int, default=8)
     parser.add_argument("--shrink", type=int, default=1)
     parser.add_argument("--no-peers", action="store_true")
     parser.add_argument("--worker", nargs=2, help=argparse.SUPPRESS)
@@ -167,17 +189,14 @@ def main():
         take_turns(args)
         return
     peers = [] if args.no_peers else [name for name in PEERS if importlib.util.find_spec(NEEDS.get(name, "torch"))]
-    contenders = ["bare", "bare again", *WATCHED, *peers]
+    contenders = ["bare", "bare again", "floor", *WATCHED, *peers]
     with tempfile.TemporaryDirectory() as home:
         os.environ.update(STEPWATCH_HOME=home, WANDB_ERROR_REPORTING="false")
         print(f"torch {torch.__version__} on {torch.cuda.get_device_name() if args.device == 'cuda' else args.device}")
         try:
             for workload in args.workloads:
                 seconds = measure(workload, contenders, args, home)
-                print(f"{workload}: bare {seconds['bare'] * 1000:.2f} ms a step")
-                for name in [*contenders[1:4], *([] if args.no_peers else PEERS)]:
-                    ratio = f"{seconds[name] / seconds['bare']:.3f}" if name in seconds else "not run"
-                    print(f"  {name:24}{ratio}", flush=True)
+                print_ratios(workload, seconds, ["bare again", "floor", *WATCHED, *([] if args.no_peers else PEERS)])
         finally:
             subprocess.run([sys.executable, "-m", "stepwatch", "daemon", "stop"], capture_output=True)
 

@@ -125,7 +125,7 @@ SLEEPS = {"stand-in"}
 
 
 def training(model, loader, watcher):
-    """Yields after each step."""
+    """Yields the loss after each step."""
     optimizer = torch.optim.Adam(model.parameters(), 1e-4)
     while True:
         for x, y in loader:
@@ -135,4 +135,4 @@ def training(model, loader, watcher):
             if watcher:
                 watcher(x, y, loss)
             optimizer.step()
-            yield
+            yield loss

@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import functools
+import importlib.util
 import os
 import pickle
 import shutil
@@ -17,8 +18,8 @@ from support.forkserver import daemons
 from support.forkserver.variables import read_at_start
 
 TESTS = Path(__file__).parents[2]
-# Windows cannot fork, and the system libraries of macOS do not survive it.
-CAN_FORK = sys.platform == "linux"
+# Windows cannot fork, and the system libraries of macOS do not survive it. `dev.py gpu` may have no greenlet.
+CAN_FORK = sys.platform == "linux" and bool(importlib.util.find_spec("greenlet"))
 
 
 def run(command, **options):

@@ -87,7 +87,13 @@ def mlp():
     return nn.Sequential(*layers), 32, lambda size: (torch.randn(size, 64), torch.randint(10, (size,)))
 
 
-WORKLOADS = {"resnet": resnet, "resnet-host": resnet, "gpt": gpt, "gpt-bf16": lambda: gpt(MixedPrecisionGpt), "mlp": mlp}
+WORKLOADS = {
+    "resnet": resnet,
+    "resnet-host": resnet,
+    "gpt": gpt,
+    "gpt-bf16": lambda: gpt(MixedPrecisionGpt),
+    "mlp": mlp,
+}
 
 
 class Moved:

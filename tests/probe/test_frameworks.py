@@ -141,6 +141,8 @@ def test_training_is_bit_identical_and_every_batch_streams(framework, way, job, 
     assert len(each_step) >= BATCHES
     assert all(0.1 < value < 3 for value in (*each_step.values(), *each_epoch.values()))
     assert sorted(each_epoch) == [6, 12]
+    if framework.train is trainers.with_lightning:
+        assert sorted(metric(watched, "mean objective")) == [6, 12]
 
 
 @each_framework

@@ -47,6 +47,7 @@ def lightning_module(package, job, manual=False):
             job.in_step()
             loss = F.cross_entropy(self.net(batch[0]), batch[1])
             self.log("objective", loss)
+            self.log("mean objective", loss, on_step=False, on_epoch=True)
             if manual:
                 self.manual_backward(loss)
                 if index % 2:

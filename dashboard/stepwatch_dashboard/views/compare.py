@@ -58,9 +58,9 @@ def _charts(client: Client, runs: Sequence[RunSummary], window: Window) -> dict[
     names, evaluation = names_of(runs), msgspec.structs.replace(window, phase="eval")
     training = read("curves", window)
     charts = {TITLES["loss"]: lines(training, "loss"), "Validation loss": lines(read("curves", evaluation), "loss")}
-    for title, found in (("Metric {}", read("metrics", window)), ("Validation metric {}", read("metrics", evaluation))):
+    for found in (read("metrics", window), read("metrics", evaluation)):
         for name in [*dict.fromkeys(name for each in found.values() for name in each.series.names)][:MOST_CHARTS]:
-            charts[title.format(name)] = lines(found, name)
+            charts[f"Validation metric {name}" if f"Metric {name}" in charts else f"Metric {name}"] = lines(found, name)
     return charts | {title: lines(training, name) for name, title in TITLES.items() if name != "loss"}
 
 

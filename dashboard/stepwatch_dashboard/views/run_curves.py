@@ -86,7 +86,11 @@ def _both_phases(
 ) -> dict[str, list[Line]]:
     evaluation = scope.read(topic, phase="eval")
     names = [name for name in dict.fromkeys(training.series.names + evaluation.series.names) if name not in drawn]
-    return {
-        f"{noun} {name}": [Line("training", training, name), Line(VALIDATION, evaluation, name)]
-        for name in choose(f"{noun}s", names)
-    }
+
+    def lines(name: str) -> list[Line]:
+        # Whatever is logged between two steps is stored as validation, also an epoch's training score.
+        if topic == "metrics" and name not in training.series.names:
+            return [Line(name, evaluation, name)]
+        return [Line("training", training, name), Line(VALIDATION, evaluation, name)]
+
+    return {f"{noun} {name}": lines(name) for name in choose(f"{noun}s", names)}

@@ -322,4 +322,27 @@ def test_what_is_logged_in_an_evaluation_with_no_loader_is_kept(watch):
             model(torch.ones(8, 6))
         fit(model, [classification()])
 
-    assert watch(train).steps()[-1].metrics == {"score": 0.5}
+    assert [(step.step, step.metrics) for step in watch(train).steps("eval")] == [(1, {"score": 0.5})]
+
+
+@pytest.mark.parametrize("validates", [False, True])
+def test_what_is_logged_after_an_epoch_has_that_epoch_and_its_last_step(watch, validates):
+    def train(run):
+        model, loader = network(), loader_of(*classification(24))
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for epoch in (1, 2, 3):
+            for x, y in loader:
+                run.log(rows=len(x))
+                F.cross_entropy(model(x), y).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+            with torch.no_grad():
+                for x, _ in loader_of(-torch.rand(16, 6), torch.zeros(16)) if validates else ():
+                    model(x)
+            run.log(score=epoch)
+
+    watched = watch(train)
+    steps = (step for _, steps in watched.client.all_steps(watched.run.id) for step in steps)
+    scores = [(step.step, step.epoch, step.metrics) for step in steps if "score" in step.metrics]
+    assert scores == [(3 * epoch, epoch, {"score": epoch}) for epoch in (1, 2, 3)]
+    assert [step.metrics for step in watched.steps()] == [{"rows": 8}] * 9

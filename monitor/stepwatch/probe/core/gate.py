@@ -112,8 +112,8 @@ class Gate:
             self._on_passed(step, ending)
             return
         self._ended.append((readings.ticket, step, ending))
-        # A training step's readings wait for the next update, as under accumulation.
-        may_wait = step.backwards or step.late_loss is not None
+        # A training step's readings wait for the next update, as under accumulation. So do logged metrics.
+        may_wait = step.backwards or step.late_loss is not None or step.is_only_metrics
         if not may_wait or not self._readings.waiting or len(self._ended) > MOST_UNSETTLED_STEPS:
             self.settle()
 

@@ -137,3 +137,4 @@ class Probe:
             gate.weights.scan_everything(tracker.trained_last)
             gate.settle(wait=True)
         self.steps.send_late_metrics()
+        gate.settle(wait=True)

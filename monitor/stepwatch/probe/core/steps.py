@@ -84,6 +84,8 @@ class Steps:
             is_ahead = source.lookahead or len(source.waiting) > 1
             self.tape = self.tape.continued() if is_ahead or (step and step.built_graph) else Tape()
         if step is None:
+            if self._metrics:
+                self.send_late_metrics()
             started, random = time.perf_counter() - waited, self.random.take()
             new = LiveStep(tape=self.tape, thread=self._thread, started=started, data_seconds=waited, random=random)
         elif not step.batches:
@@ -126,6 +128,8 @@ class Steps:
                 self._models.look_for_optimizers()
             if step.random is None or (not step.batches and step.data_seconds is None):
                 step.note_random(self.random.take())
+                if self._metrics:
+                    self.send_late_metrics()
             if tracker.steps >= self.schedule.layers_due_at:
                 self.schedule.claim_layers(tracker.steps)
                 self.sample_of(step).take_layers()
@@ -156,20 +160,19 @@ class Steps:
 
     def log(self, name: str, value: Reading | float) -> None:
         step = self.tracker.current
-        # An evaluation with no loader may never be recorded. What waits goes with the next step that is.
+        # An evaluation with no loader may never be recorded, nor may a batch that no model gets.
         if step and step.called and (step.batches or step.backwards):
             step.note_metric(name, value)
         elif len(self._metrics) < MOST_METRICS:
             self._metrics[name] = value
 
     def send_late_metrics(self) -> None:
-        """What was logged after the last step, such as a final score."""
+        """What was logged since the last step, such as an epoch's score, gets that step's number and epoch."""
         if self._metrics:
             step = LiveStep(tape=Tape(), thread=self._thread, metrics=self._metrics, phase="eval")
             self.tracker.place_after_training(step)
             self._metrics = {}
             self.gate.add_ended(step, _Ending(time.time(), 0, None, self._models.job))
-            self.gate.settle(wait=True)
 
     def batches_joined(self, step: LiveStep, batches: Sequence[Batch]) -> None:
         valid = self._policy.settings.valid

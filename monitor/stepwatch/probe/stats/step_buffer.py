@@ -39,7 +39,8 @@ class Row(Struct, gc=False):
     labels: LabelSample | None
     sample: Sampled | None
     batch: Outline | None
-    failed: bool
+    is_exceptional: bool
+    """It has failed, or holds only metrics, so it does not show what is usual."""
     updated: bool = False
     keys: Any = None
     """What the sampler gave for its batch, or a stream's keys."""
@@ -108,7 +109,7 @@ class StepBuffer:
         self._accumulations[record.thread].add(record, row.updated, row.was_discarded)
         if row.sample:
             row.sample.fill_in(record)
-        if not row.failed:
+        if not row.is_exceptional:
             history = self._histories.get(record.thread) or self._histories.setdefault(record.thread, History())
             history.add(record, row.batch)
         if row.batch and isinstance(row.keys, list | tuple) and len(row.batch.names) >= len(row.keys):

@@ -102,6 +102,11 @@ class LiveStep(Progress[Batch], eq=False, kw_only=True):
         return self.batches[0] if self.batches else self.inputs
 
     @property
+    def is_only_metrics(self) -> bool:
+        """It stands for what the script has logged between two steps."""
+        return not self.started
+
+    @property
     def may_disguise_its_batch(self) -> bool:
         """In evaluation, loose code is not followed at all."""
         return self.phase != "train" or not self.batches or any(batch.may_be_disguised for batch in self.batches)
@@ -329,7 +334,7 @@ class LiveStep(Progress[Batch], eq=False, kw_only=True):
             self.labels,
             self.sample,
             outline,
-            self.failed,
+            self.failed or not self.started,
             self.backwards_updated > 0,
             keys,
             subsets,

@@ -24,7 +24,7 @@ def fits(tmp_path_factory):
         printed, client = json.loads(done.stdout), workspace.client()
         return {
             run.name: (
-                printed[run.name],
+                printed[run.name] | {"config": run.config},
                 steps_of(client, run.id, "train"),
                 [each for each in client.incidents() if each.run == run.id],
             )
@@ -41,6 +41,11 @@ def test_a_healthy_fit_is_unchanged_and_shown_with_the_numbers_of_keras(fits, wa
     assert (steps[-1].update, steps[-1].learning_rate) == (printed["bare"]["updates"], pytest.approx(0.01))
     assert [step.update for step in steps] == sorted(step.update for step in steps)
     assert steps[-1].gradient_norm < 3
+
+
+def test_the_optimizers_settings_are_recorded(fits):
+    config = fits["plain"][0]["config"]
+    assert (config["optimizer.lr"], type(config["optimizer.class"])) == (0.01, str)
 
 
 def test_the_overflows_of_a_loss_scaler_count_as_no_update(fits):

@@ -197,6 +197,86 @@ def test_a_hand_written_sweep_is_told_apart_by_its_models(watch, has_loader):
     assert found == [(1, 42, False), (13, 84, False), (25, 126, False)]
 
 
+def validate(model, loader):
+    with torch.no_grad():
+        losses = [nn.CrossEntropyLoss()(model.eval()(x), y).item() for x, y in loader]
+    model.train()
+    return sum(losses) / len(losses)
+
+
+def finals_of(watched):
+    return [final_values(watched.client, watched.run.id, trial) for trial in trials_of(watched)]
+
+
+@pytest.mark.parametrize("has_loader", [True, False])
+def test_what_a_fold_evaluates_before_it_trains_is_no_final_value_of_the_fold_before(watch, has_loader):
+    def folds(run):
+        held_out, scores = loader_of(*classification(24)), []
+        for _ in range(3):
+            model = network()
+            run.log(score=validate(model, held_out))
+            fit(model, loader_of(*classification(96)) if has_loader else [classification(8) for _ in range(12)])
+            scores.append(validate(model, held_out))
+            run.log(score=scores[-1])
+        return scores
+
+    watched = watch(folds)
+    for name in ("score", "mean loss of the validation batches"):
+        assert [final[name] for final in finals_of(watched)] == pytest.approx(watched.result)
+
+
+def test_what_a_study_logs_goes_to_its_own_trial_and_a_refit_is_none_of_them(watch):
+    def search(run):
+        def objective(trial):
+            trial.suggest_float("rate", 0.01, 0.1)
+            run.log(number=trial.number, score=-1)
+            if trial.number != 1:
+                fit(network(), loader_of(*classification(24)))
+                trial.suggest_float("threshold", 0, 1)
+                run.log(score=10 + trial.number)
+            return 0
+
+        optuna.create_study().optimize(objective, n_trials=3)
+        fit(network(), loader_of(*classification(24)))
+
+    watched = watch(search)
+    found = [(final.get("number"), final.get("score")) for final in finals_of(watched)]
+    assert found == [(0, 10), (2, 12), (None, None)]
+    assert [trial.config.get("trial.number") for trial in trials_of(watched)] == [0, 2, None]
+
+
+def test_every_metric_has_a_final_value_and_a_mean_is_called_one(watch):
+    def train(run):
+        model = fit(network(), loader_of(*classification(24)))
+        with torch.no_grad():
+            for number, (x, _) in enumerate(loader_of(*classification(24))):
+                model.eval()(x)
+                run.log(seen=number)
+        run.log(**{f"class {number}": number for number in range(20)})
+
+    (final,) = finals_of(watch(train))
+    assert (final["mean seen of the batches"], final["class 19"], "seen" in final) == (1, 19, False)
+
+
+def test_a_sweep_that_fails_early_is_compared_with_the_same_trial(workspace):
+    path = workspace.write(
+        "sweep.py",
+        """
+        import sys, torch
+        for rate in (0.3, 0.2, 0.1):
+            model = torch.nn.Linear(1, 1)
+            optimizer = torch.optim.SGD(model.parameters(), rate)
+            for step in range(12):
+                model(torch.ones(1) * (1 / (5 - step) if sys.argv[1] == "--divide=1" else 1)).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        """,
+    )
+    assert [workspace.stepwatch("run", path, f"--divide={n}").returncode for n in (0, 1)] == [0, 1]
+    assert [incident["changes"] for incident in workspace.incidents()] == [["args.divide was 0, now 1"]]
+    assert "optimizer.lr" not in workspace.stepwatch("diff").stdout
+
+
 def test_models_that_take_turns_and_a_renewed_optimizer_are_one_trial(watch):
     def train():
         models = network(), network()
@@ -303,6 +383,8 @@ def test_arguments_are_read_where_no_parser_was_seen():
         ({"trainer.max_epochs": -1, "trainer.max_steps": -1, "args.epochs": 3, "loader.batches": 10}, None),
         ({"hydra.a.epochs": 3, "hydra.b.epochs": 5, "loader.batches": 10}, None),
         ({"args.epochs": 3}, None),
+        ({"args.epochs": 3, "args.steps_per_epoch": 5, "loader.batches": 10}, 15),
+        ({"args.epochs": 3, "args.n_folds": 5, "loader.batches": 10}, None),
         ({"args.epochs": 100, "args.start_epoch": 94, "args.resume": "last.pt", "loader.batches": 10}, 60),
         ({"args.epochs": 100, "args.start_epoch": 0, "args.resume": "last.pt", "loader.batches": 10}, None),
         ({"args.epochs": 3, "args.start_epoch": 1, "args.resume": "", "loader.batches": 10}, 30),

@@ -27,7 +27,7 @@ class Loop:
 
     +a1 fetches it, and -a ends that loader's pass. M:a1 calls the model M on it with gradients, m:a1 without, and a
     bare M on a copy that bears no mark. B is a backward pass and U an update. train@3 comes from a framework.
-    The script asks the loader n with `next`.
+    The script asks the loader n with `next`. ~a leaves a pass half way, and a bare @ ends a framework's training.
     """
 
     def __init__(self):
@@ -57,13 +57,15 @@ class Loop:
         elif event[0] == "-":
             tracker.fetch_begins()
             self.passes.pop(event[1]).end()
+        elif event[0] == "~":
+            self.passes.pop(event[1]).iterator = lambda: None
         elif event == "B":
             tracker.backward_ended(tracker.backward_begins())
         elif event == "U":
             tracker.updated(tracker.trained_last)
         elif "@" in event:
             phase, epoch = event.split("@")
-            tracker.told(phase, int(epoch))
+            tracker.told(phase or None, int(epoch) if epoch else None)
         else:
             model, *names = event.split(":")
             self.grad_enabled = trains = model.isupper()
@@ -75,6 +77,13 @@ class Loop:
 LOOPS = {
     "plain": ("+a1 M:a1 B U +a2 M:a2 B U", "train 1.1 a1, train 1.2 a2"),
     "two epochs": ("+a1 M:a1 B U -a +a2 M:a2 B U", "train 1.1 a1, train 2.2 a2"),
+    "a batch that is tried first": (
+        "+b1 M:b1 B ~b +a1 M:a1 B U -a +a2 M:a2 B U",
+        "train 1.1 b1, train 1.2 a1, train 2.3 a2",
+    ),
+    "epochs that are cut short": ("+a1 M:a1 B U ~a +a2 M:a2 B U", "train 1.1 a1, train 2.2 a2"),
+    "a prediction with gradients": ("+a1 M:a1 B U -a M", "train 1.1 a1, eval 1.1"),
+    "validation after a trainer's end": ("train@4 +a1 M:a1 B U @ +v1 m:v1", "train 4.1 a1, eval 4.1 v1"),
     "validation": ("+a1 M:a1 B U -a +v1 m:v1 +v2 m:v2 -v", "train 1.1 a1, eval 1.1 v1, eval 1.1 v2"),
     "validation first": ("+v1 m:v1 -v +a1 M:a1 B U", "eval -.0 v1, train 1.1 a1"),
     "a trainer's validation with gradients first": (

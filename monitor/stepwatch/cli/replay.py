@@ -35,7 +35,7 @@ def snapshot_of(home: Home, wanted: str, incidents: Callable[[], Sequence[Incide
             say(printable(f"stepwatch: the last incident is {incident.id[:8]}, {incident.rule} in {incident.run_name}"))
         wanted = incident.caused_by or incident.id
         if incident.caused_by:
-            say(f"stepwatch: replaying {wanted[:8]}, the fault that caused {incident.id[:8]}")
+            say(f"stepwatch: replaying {wanted[:8]}, the fault that may have caused {incident.id[:8]}")
         elif not incident.snapshot:
             raise StepwatchError(f"incident {incident.id[:8]} ({incident.rule}) has no snapshot to replay")
     return find_snapshot(home, wanted)

@@ -27,8 +27,13 @@ def trials(store: Store, run: str) -> list[Trial]:
         following = ends.get(setup.thread)
         is_followed = following and following.first_step > setup.first_step
         last = following.first_step - 1 if following and is_followed else summary.step if summary else 0
-        first = setup.first_step
-        listing.append(Trial(number=number, first_step=first, last_step=last, thread=setup.thread, config=setup.config))
+        trial = Trial(
+            number=number, first_step=setup.first_step, last_step=last, thread=setup.thread, config=setup.config
+        )
+        if number > 1:
+            trial.began = setup.began or setup.time
+        trial.ended = following.began or None if following and is_followed else None
+        listing.append(trial)
         ends[setup.thread] = setup
     return listing[::-1]
 
@@ -37,6 +42,10 @@ def difference(
     store: Store, read: StepReader, first: str, second: str, first_trial: int | None, second_trial: int | None
 ) -> Difference:
     old, new = _side(store, first, first_trial), _side(store, second, second_trial)
+    fewest, most = sorted(side.run.trials for side in (old, new))
+    if not (old.trial or new.trial) and 0 < fewest < most:
+        # A sweep that has failed early is compared with the same trial of the other.
+        old, new = _side(store, first, fewest), _side(store, second, fewest)
     with store.reading_tables() as db:
         sources = setups.source_changes(db, old.run, new.run)
     compared, parting = 0, None

@@ -86,6 +86,8 @@ class Setup(Struct, kw_only=True):
     revision: Count = 0
     """Of two records with one id, the higher revision is the current one."""
     time: Time
+    began: Time = 0
+    """When its model or its settings first appeared. It may evaluate and log before its first step."""
     first_step: Count = 0
     thread: Count = 0
     config: Config = {}

@@ -219,6 +219,9 @@ class Trial(Struct, kw_only=True):
     """From 1."""
     first_step: int
     last_step: int
+    began: float = 0
+    ended: float | None = None
+    """When the next one began. What that one evaluates before it trains has this one's last step number."""
     thread: int = 0
     config: Config
 

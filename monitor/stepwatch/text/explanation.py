@@ -89,7 +89,7 @@ def facts(incident: Incident) -> list[str]:
     if incident.symptom:
         lines.append(f"it showed as {incident.symptom}")
     if incident.caused_by:
-        lines.append(f"this follows from an earlier fault: stepwatch show {incident.caused_by[:8]}")
+        lines.append(f"an earlier fault may have caused this: stepwatch show {incident.caused_by[:8]}")
     if others := [rank for rank in incident.ranks if rank != incident.rank]:
         lines.append(f"it also reached {listed('rank', others)}")
     if incident.warned_by:

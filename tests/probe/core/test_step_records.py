@@ -14,6 +14,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, Dataset
 
 from support.watching import classification, fit, loader_of, network
+from support.workspace import wait_for
 
 
 def test_a_step_carries_what_the_script_itself_computes(watch):
@@ -323,6 +324,34 @@ def test_what_is_logged_in_an_evaluation_with_no_loader_is_kept(watch):
         fit(model, [classification()])
 
     assert [(step.step, step.metrics) for step in watch(train).steps("eval")] == [(1, {"score": 0.5})]
+
+
+def test_a_score_is_sent_before_the_next_step_and_after_a_loop_that_was_left(watch, daemon):
+    def train(run):
+        model = fit(network(), loader_of(*classification(16)))
+        with torch.no_grad():
+            for number, (x, _) in enumerate(loader_of(*classification(32))):
+                if number == 1:
+                    break
+                model(x)
+        run.log(score=0.5)
+        (own,) = wait_for(lambda: [each for each in daemon.runs() if each.status == "running"])
+        steps = wait_for(lambda: [step for _, steps in daemon.all_steps(own.id) for step in steps if step.metrics])
+        return [(step.step, step.metrics) for step in steps]
+
+    assert watch(train).result == [(2, {"score": 0.5})]
+
+
+def test_what_is_logged_before_the_call_is_that_steps_in_a_loop_that_fetches_ahead(watch):
+    def train(run):
+        model, batches = network(), iter(loader_of(*classification(32)))
+        ahead = next(batches)
+        for number in range(1, 5):
+            batch, ahead = ahead, next(batches, None)
+            run.log(number=number)
+            fit(model, [batch])
+
+    assert [step.metrics for step in watch(train).steps()] == [{"number": n} for n in range(1, 5)]
 
 
 @pytest.mark.parametrize("validates", [False, True])

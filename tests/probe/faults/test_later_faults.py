@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
+import stepwatch
 from support.watching import classification, fit, is_finite, loader_of, network
 
 
@@ -99,6 +100,46 @@ def test_a_bad_index_whose_rule_is_off_still_raises_and_points_at_no_incident(wa
     watched = watch(lambda: fit(network(), loader_of(features, labels)), on_fault="skip", raises=RuntimeError)
     assert "target 9 is outside 0..3" in str(watched.error)
     assert ("stepwatch show" in str(watched.error), watched.incidents) == (False, [])
+
+
+@pytest.mark.parametrize(("step", "epoch"), [(1, 1), (3, 1), (4, 2)])
+@pytest.mark.parametrize("is_early", [True, False])
+def test_an_alert_has_the_batch_in_hand_before_and_after_the_models_call(watch, step, epoch, is_early):
+    def train(run):
+        model, loader = network(), loader_of(*classification(24))
+        for number, batch in enumerate((batch for _ in range(2) for batch in loader), 1):
+            if number == step and is_early:
+                run.alert("an odd batch")
+            fit(model, [batch])
+            if number == step and not is_early:
+                run.alert("an odd batch")
+
+    (alert,) = (incident for incident in watch(train).incidents if incident.rule == "alert")
+    first = (step - 1) % 3 * 8
+    assert (alert.step, alert.epoch, alert.phase) == (step, epoch, "train")
+    assert stepwatch.load_snapshot(alert.snapshot).indices == [*range(first, first + 8)]
+
+
+def test_an_error_that_may_have_nothing_to_do_with_an_earlier_nan_is_not_said_to_follow_from_it(watch, tmp_path):
+    def train():
+        features, labels = classification()
+        features[10] = torch.nan
+        fit(network(), loader_of(features, labels))
+        (tmp_path / "missing").read_text()
+
+    _, crash = watch(train, raises=FileNotFoundError).incidents
+    assert crash.fix.startswith("fix the earlier fault first, and see whether this error stays")
+
+
+def test_a_prediction_with_gradients_after_the_training_is_an_evaluation(watch):
+    def train():
+        features, labels = classification()
+        model = fit(network(), loader_of(features, labels))
+        features[10] = torch.nan
+        model(features).sum().item()
+
+    watched = watch(train)
+    assert (watched.fault.phase, "the model's output holds NaN" in watched.text) == ("eval", True)
 
 
 def test_alerts_from_one_line_are_bounded(watch):

@@ -127,9 +127,23 @@ def test_earlier_batches_stay_under_the_cap(watch, monkeypatch):
 
 def test_weights_above_the_limit_are_left_out_and_the_incident_says_so(watch, monkeypatch):
     monkeypatch.setenv("STEPWATCH_MAX_WEIGHTS_MB", "0.0001")
-    assert "leaves out the weights: at 720 bytes" in watch(lambda: fit(network(), loader_of(*nan_in(50)))).text
+    assert "leaves out the weights: a total of 720 bytes" in watch(lambda: fit(network(), loader_of(*nan_in(50)))).text
     with pytest.raises(StepwatchError, match="holds no weights"):
         stepwatch.load_snapshot().restore(network())
+
+
+def test_weights_that_fit_only_without_the_optimizers_state_are_kept(watch, monkeypatch):
+    monkeypatch.setenv("STEPWATCH_MAX_WEIGHTS_MB", "0.001")
+
+    def train(batches):
+        model = network()
+        return fit(model, batches, optimizer=torch.optim.Adam(model.parameters()))
+
+    batches = [*loader_of(*nan_in(50))]
+    assert "leaves out the optimizer's state: a total of" in watch(lambda: train(batches)).text
+    stepwatch.load_snapshot().restore(saved := network())
+    torch.manual_seed(0)
+    assert same_weights(saved, train(batches[:6]))
 
 
 def private_data():

@@ -6,6 +6,7 @@ import itertools
 import operator
 import re
 import sys
+import time
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -74,13 +75,14 @@ class Model:
         self.module, self.key, self.kind, self.number = weakref.ref(module), id(module), type(module).__name__, number
         self.name = self.kind if number == 1 else f"{self.kind}#{number}"
         self._prefix = "" if is_first else f"{self.name}."
+        self.first_seen = time.time()
         self.exposure = Exposure.NONE
         self.evaluations = 0
         """How often it has gone from learning in training mode to being evaluated."""
         self.is_learning = False
         self.was_left_in_eval_mode = False
         """The script has not set its mode since it was evaluated, after some training."""
-        self.last_used, self.has_buffers = 0, False
+        self.first_tick, self.last_used, self.has_buffers = 0, 0, False
         self.parameters: list[Tensor] = []
         self.leaves: list[Tensor] = []
         """Those that can have a gradient. In meta-learning, a model's weights are computed from another's."""
@@ -255,7 +257,7 @@ class Models:
             taken.add(number)
             is_first = not any(model.parameters for model in models.values())
             model = models[key] = self._recent[key] = Model(module, number, is_first, self._readings)
-            model.last_used, self._has_new_model = self.tick, True
+            model.last_used, model.first_tick, self._has_new_model = self.tick, self.tick, True
             self._note_newcomer()
             self._owners.update(dict.fromkeys(model.paths, model))
             weakref.finalize(module, _remove_from, weakref.ref(self), key).atexit = False

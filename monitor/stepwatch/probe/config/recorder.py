@@ -113,12 +113,13 @@ class Recorder:
 
     def _trial_of(self, seen: Seen, arguments: Sequence[str]) -> _Trial:
         trial, sweep = self._trials.get(seen.thread), self.script.of_a_sweep()
+        began = min(time.time(), seen.since, self.script.take_start_of_trial())
         if trial and not trial.setup.first_step:
             # It was described before any step.
             setup = replace(trial.setup, time=time.time(), first_step=seen.step, config={})
             trial = self._trials[seen.thread] = _Trial(setup, sweep)
         elif trial is None or sweep != trial.sweep or trial.ends_before(seen.step, seen.models):
-            setup = Setup(id=new_id(), time=time.time(), first_step=seen.step, thread=seen.thread)
+            setup = Setup(id=new_id(), time=time.time(), began=began, first_step=seen.step, thread=seen.thread)
             trial = self._trials[seen.thread] = _Trial(setup, sweep)
         if not trial.setup.config:
             trial.setup.config = self.script.read(arguments) | training.of_torch()

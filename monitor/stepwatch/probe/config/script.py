@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import math
 import re
 import sys
 import threading
@@ -23,6 +24,7 @@ _NUMBER = re.compile(r"-?(\d{1,18}(?P<fraction>\.\d*)?|(?P<point>\.\d+))(?P<expo
 class _OfThisThread(threading.local):
     def __init__(self) -> None:
         self.groups: dict[str, Config] = {}
+        self.trial_began = math.inf
 
 
 class ScriptSettings:
@@ -36,7 +38,16 @@ class ScriptSettings:
 
     def note(self, group: str, values: object) -> None:
         """They take the place of that group's earlier ones."""
-        self._groups[group] = self._own.groups[group] = flatten(group, values)
+        own, config = self._own, flatten(group, values)
+        # Optuna tells a trial's parameters one by one, some perhaps after its training.
+        if group == "hydra" or config.get("trial.number") not in (None, own.groups.get(group, {}).get("trial.number")):
+            own.trial_began = min(own.trial_began, time.time())
+        self._groups[group] = own.groups[group] = config
+
+    def take_start_of_trial(self) -> float:
+        """When a sweep began its first trial since this was last asked; infinite if it has begun none."""
+        began, self._own.trial_began = self._own.trial_began, math.inf
+        return began
 
     def of_a_sweep(self) -> Config:
         """Those that a sweep sets. When they change, a new trial begins."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -21,6 +22,8 @@ class Seen(NamedTuple):
     """Those that it trains."""
     optimizers: Sequence[Optimizer] = ()
     loader: LoaderParts | None = None
+    since: float = math.inf
+    """When the first of those models was first called. Infinite unless that was after the training's last step."""
 
     @classmethod
     def of(cls, step: LiveStep, models: Models, loaders: Loaders) -> Seen:
@@ -36,4 +39,6 @@ class Seen(NamedTuple):
         ]
         modules = [module for model in called or wrapped if (module := model.module()) is not None]
         source = step.batches[0].source if step.batches and step.phase == "train" else None
-        return cls(step.number, step.thread, modules, optimizers, loaders.parts_of(source) if source else None)
+        times = (model.first_seen for model in called or wrapped if model.first_tick >= models.tick - step.backwards)
+        loader = loaders.parts_of(source) if source else None
+        return cls(step.number, step.thread, modules, optimizers, loader, min(times, default=math.inf))

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Mapping
 from typing import SupportsFloat
 
+import torch
 from torch import Tensor
 
 from stepwatch.errors import StoppedOnRequest
@@ -33,7 +35,7 @@ from stepwatch.probe.runtime.sites import Site
 from stepwatch.probe.sampling.updates import UpdateWatch
 from stepwatch.probe.snapshot.writing import State
 from stepwatch.probe.stats.transfers import Readings
-from stepwatch.probe.step.live_step import LiveStep
+from stepwatch.probe.step.live_step import LiveStep, Metrics
 from stepwatch.rules.loop import alert
 from stepwatch.schema.records import Incident
 from stepwatch.settings import Settings
@@ -87,21 +89,29 @@ class Probe:
             self.tracker.touched(batch)
         self.exceptions.note(error, step, self.steps.tape)
 
-    def log(self, name: str, value: SupportsFloat) -> bool:
-        """False if it is not a single number."""
-        try:
-            reading = self._readings.scalar(value) if isinstance(value, Tensor) else float(value)
-        except (TypeError, ValueError, OverflowError):
-            return False
-        if reading is not None:
-            self.steps.log(name, reading)
-        return reading is not None
+    def log(self, metrics: Mapping[str, SupportsFloat], *, is_idle: bool) -> list[str]:
+        """Returns the names of those that are not a single number. Unless it `is_idle`, another thread is using it."""
+        numbers: Metrics = {}
+        for name, value in metrics.items():
+            with contextlib.suppress(TypeError, ValueError, OverflowError):
+                if (reading := self._readings.scalar(value) if isinstance(value, Tensor) else float(value)) is not None:
+                    numbers[str(name)] = reading
+        self.steps.log(numbers, may_send=is_idle and not self.state.rerunning)
+        return [name for name in metrics if str(name) not in numbers]
 
     def alert(self, text: str, site: Site | None, *, with_batch: bool) -> None:
-        current = self.tracker.current
-        latest = (current if current and current.batch else self.tracker.trained_last) if with_batch else None
-        step = LiveStep(tape=self.steps.tape, thread=self.thread, inputs=latest.batch if latest else None)
-        self.tracker.place(step)
+        current, queue = self.tracker.current, self.steps.queue
+        step = LiveStep(tape=self.steps.tape, thread=self.thread)
+        is_early = with_batch and not (current and current.batch) and queue.has_a_batch_in_hand
+        if is_early and (batch := queue.in_hand() or next(iter(queue.guess_unfetched()), None)) and batch.source:
+            step.take_as_batch(batch)
+            feed = batch.source.feed
+            evaluates = feed.evaluates or not torch.is_grad_enabled() or self.fetches.are_for_evaluation()
+            self.tracker.place_next(step, "eval" if evaluates and not batch.source.is_counted else "train", batch)
+        else:
+            latest = current if current and current.batch else self.tracker.trained_last
+            step.take_as_batch(latest.batch if latest and with_batch else None)
+            self.tracker.place(step)
         self._reports.fault(Report(Finding(alert.RULE, text, site=site), step, State.for_a_warning()))
 
     def escaped(self, error: BaseException) -> Incident | None:

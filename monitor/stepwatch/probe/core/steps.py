@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import time
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -84,8 +85,6 @@ class Steps:
             is_ahead = source.lookahead or len(source.waiting) > 1
             self.tape = self.tape.continued() if is_ahead or (step and step.built_graph) else Tape()
         if step is None:
-            if self._metrics:
-                self.send_late_metrics()
             started, random = time.perf_counter() - waited, self.random.take()
             new = LiveStep(tape=self.tape, thread=self._thread, started=started, data_seconds=waited, random=random)
         elif not step.batches:
@@ -128,8 +127,6 @@ class Steps:
                 self._models.look_for_optimizers()
             if step.random is None or (not step.batches and step.data_seconds is None):
                 step.note_random(self.random.take())
-                if self._metrics:
-                    self.send_late_metrics()
             if tracker.steps >= self.schedule.layers_due_at:
                 self.schedule.claim_layers(tracker.steps)
                 self.sample_of(step).take_layers()
@@ -158,13 +155,18 @@ class Steps:
     def next_tape(self) -> None:
         self.tape = self.tape.continued()
 
-    def log(self, name: str, value: Reading | float) -> None:
+    def log(self, metrics: Metrics, *, may_send: bool) -> None:
+        """They belong to the step that is under way or about to begin, and else to the one before."""
         step = self.tracker.current
-        # An evaluation with no loader may never be recorded, nor may a batch that no model gets.
         if step and step.called and (step.batches or step.backwards):
-            step.note_metric(name, value)
-        elif len(self._metrics) < MOST_METRICS:
-            self._metrics[name] = value
+            for name, value in metrics.items():
+                step.note_metric(name, value)
+            return
+        self._metrics = dict(itertools.islice((self._metrics | metrics).items(), MOST_METRICS))
+        # An evaluation with no loader may never be recorded, so nothing waits for it.
+        is_under_way = step and (step.built_graph or (step.has_begun_a_call and not step.called))
+        if may_send and not (is_under_way or self.queue.has_a_batch_in_hand):
+            self.send_late_metrics()
 
     def send_late_metrics(self) -> None:
         """What was logged since the last step, such as an epoch's score, gets that step's number and epoch."""

@@ -39,6 +39,7 @@ from stepwatch.rules.faults import crash
 from stepwatch.schema.records import Incident
 from stepwatch.text.explanation import listed
 
+_MAY_FOLLOW = "fix the earlier fault first, and see whether this error stays"
 _SPEAKS_OF_A_RANGE = re.compile(r"out of (bounds|range)|between 0 and 1")
 _SPEAKS_OF_A_FREED_GRAPH = "through the graph a second time"
 _SPEAKS_OF_NO_GRAPH = "does not require grad and does not have a grad_fn"
@@ -283,7 +284,10 @@ class ExceptionDetector:
         if failure.was_unwatched:
             plain.fix = "\n".join(filter(None, [plain.fix, crash.FOR_A_SEARCH]))
         if explained:
-            plain.fix, plain.can_be_replayed = FOLLOWS_FROM_EARLIER, False
+            # A missing file may be a best checkpoint that a NaN loss never saved, or a typing mistake.
+            is_certain = SPEAKS_OF_NAN.search(f"{failure.message} {failure.cause or ''}")
+            plain.fix = FOLLOWS_FROM_EARLIER if is_certain else "\n".join(filter(None, [_MAY_FOLLOW, plain.fix]))
+            plain.can_be_replayed = False
         return plain
 
     @staticmethod

@@ -60,9 +60,18 @@ class KerasAdapter:
         # Only once: a model with optimizers of its own, such as a GAN, has a default one that is never used.
         if (optimizer := getattr(optimizer, "inner_optimizer", optimizer)) and optimizer not in self._calls:
             self._count(optimizer, 0)
+            self._training.describe("optimizer", _settings_of(optimizer))
 
     def _epoch_ended(self, _: None, callbacks: object, epoch: int, logs: Mapping[str, Any] | None = None) -> None:
         self._training.log(logs or {})
+
+
+def _settings_of(optimizer: Any) -> dict[str, object]:
+    """Not `get_config`, which fails for a schedule of the script's own."""
+    settings = {name: v for name, v in vars(optimizer).items() if name[0] != "_" and type(v) in (int, float, bool)}
+    value = getattr(optimizer._learning_rate, "value", None)
+    rate = type(optimizer._learning_rate) if value is None else float(f"{float(value):.7g}")
+    return {"class": type(optimizer), "lr": rate} | {name: v for name, v in settings.items() if name != "built"}
 
 
 ADAPTER = KerasAdapter

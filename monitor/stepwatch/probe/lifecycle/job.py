@@ -159,8 +159,8 @@ class Job:
 
     def _log(self, metrics: Mapping[str, SupportsFloat], complain: bool) -> None:
         probe = self.threads.main()
-        for name, value in metrics.items():
-            if not probe.log(str(name), value) and complain:
+        for name in probe.log(metrics, is_idle=self.threads.is_idle(probe)):
+            if complain:
                 self.sender.complain(f"the metric {name!r} is not a single number, and is left out")
 
     def _explain(self, probe: Probe, error: BaseException, as_note: bool) -> None:

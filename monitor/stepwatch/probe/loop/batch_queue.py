@@ -55,6 +55,12 @@ class BatchQueue(Generic[B]):
         own = [source for source in sources if source.fetcher is self._fetcher]
         return [_next_of(source) for source in own or sources if own or not (source.fetcher.trains or has_some)]
 
+    @property
+    def has_a_batch_in_hand(self) -> bool:
+        """No model has seen it yet, and the script has not left its loop."""
+        sources = [*self.fresh, self._latest] if self._latest else self.fresh
+        return any(s.waiting and (s.in_progress or (s.is_exhausted and s.lookahead)) for s in sources)
+
     def in_hand(self) -> B | None:
         """The one that the script has just been given, if no model has seen it. None if that may be one of several."""
         source = self.fresh[0] if len(self.fresh) == 1 else None

@@ -16,6 +16,7 @@ from stepwatch.schema.records import Phase
 
 # More than a GAN's critic takes. Beyond it the script is fitting a single batch, and each update is a step.
 MOST_UPDATES_PER_BATCH = 8
+MOST_TRIED_BATCHES = 3
 
 
 class Progress(Struct, Generic[B], eq=False, kw_only=True):
@@ -88,6 +89,7 @@ class Tracker(Generic[B, S]):
         self.told_phase: Phase | None = None
         self.told_epoch: int | None = None
         self._own_epoch: int | None = None
+        self._is_own_epoch = False
         self._epochs_before = 0
         self._epoch_pass: Pass[B] | None = None
         self._updated_batch: B | None = None
@@ -110,7 +112,8 @@ class Tracker(Generic[B, S]):
             # An evaluation, a batch that the script has skipped, or a dry run, which is not the training's first step.
             source = step.batches[0].source if step.batches else None
             counts = bool(source and source.feed.training_passes) or self.told_phase == "train"
-            trains = self.looks_like_training(step) and not (source and self._measures(step, source))
+            is_a_look = self._measures(step, source) if source else self._predicts(step)
+            trains = self.looks_like_training(step) and not is_a_look
             self._settle(step, "train" if trains else "eval", counts)
         self.backwards_before = step.backwards or self.backwards_before
         self._listener.step_ended(step)
@@ -145,7 +148,9 @@ class Tracker(Generic[B, S]):
         elif step and (step.backwards or (step.called and not may_go_on)):
             self.close()
         self.told_phase, self.told_epoch = phase, epoch
-        self.epoch = self._own_epoch if epoch is None else epoch
+        # When a trainer has ended, its count stays until the script's own loop begins an epoch.
+        if epoch is not None:
+            self.epoch, self._is_own_epoch = epoch, False
 
     def fetch_begins(self) -> None:
         """A step that waits for its backward pass goes on: a prefetcher or a second loader may be fetching."""
@@ -247,15 +252,17 @@ class Tracker(Generic[B, S]):
         record.update = self.updates if self.sees_updates else None
 
     def place_after_training(self, record: S) -> None:
-        """A trainer that has ended no longer tells its epoch, which it may count from 0."""
+        """A trainer may have told of its next epoch already."""
         self.place(record)
         record.epoch = self.trained_last.epoch if self.trained_last else record.epoch
 
-    def place_next(self, record: S, phase: Phase) -> None:
+    def place_next(self, record: S, phase: Phase, batch: B | None = None) -> None:
         """For one that stands for the step that is about to begin."""
         self.place(record)
         record.phase, record.number = phase, self.steps + (phase == "train")
         record.update = self.updates + (phase == "train") if self.sees_updates else None
+        if phase == "train" and batch and batch.source and not batch.source.is_counted and self.told_epoch is None:
+            record.epoch = (self._own_epoch or 0) + 1
 
     def looks_like_training(self, step: S, is_learning: bool = False) -> bool:
         """With `is_learning`, a module is being called in training mode and with gradients."""
@@ -283,6 +290,10 @@ class Tracker(Generic[B, S]):
             return False
         # It may yet turn out to be one of several whose losses are summed, and only a training step can be skipped.
         return not self._listener.may_have_to_skip()
+
+    def _predicts(self, step: S) -> bool:
+        """Of a step with no loader and no backward pass, where the training has had a loader."""
+        return bool(self.trained_last and self.trained_last.batches) and not (step.failed or self.told_phase)
 
     def _began_like_the_last(self, step: S) -> bool:
         """It has called the first of the last training step's models, such as a target network, but not yet all."""
@@ -396,7 +407,7 @@ class Tracker(Generic[B, S]):
         if source and phase == "train" and not counts:
             self._opening = source.serial, self._opening[1] + 1 if source.serial == self._opening[0] else 1
             step.number += self._summed_steps()
-        if self.told_epoch is None and self.epoch:
+        if self._is_own_epoch:
             step.epochs_from, step.epochs_before = 1, self._epochs_before
         step.update = self.updates + step.is_counted if self.sees_updates else None
 
@@ -405,7 +416,12 @@ class Tracker(Generic[B, S]):
         return self._opening[1] if self._opening[1] > 1 else 0
 
     def _begin_epoch(self, source: Pass[B]) -> None:
+        last = self._epoch_pass
         # Loaders that take turns, as in multi-task training, are in the same epoch.
-        if not (self._epoch_pass and self._epoch_pass.in_progress and self._epoch_pass.feed is not source.feed):
-            self._own_epoch, self._epoch_pass = (self._own_epoch or 0) + 1, source
-            self.epoch = self._own_epoch if self.told_epoch is None else self.told_epoch
+        if last and last.in_progress and last.feed is not source.feed:
+            return
+        # A script may try a batch or two before it trains, as to see whether they fit into memory.
+        was_a_trial = last and not (last.is_exhausted or self.updates) and self.steps <= MOST_TRIED_BATCHES + 1
+        self._own_epoch, self._epoch_pass = (self._own_epoch or 0) + (not was_a_trial), source
+        if self.told_epoch is None:
+            self.epoch, self._is_own_epoch = self._own_epoch, True

@@ -79,6 +79,8 @@ class Saving:
             evidence.append(f"the snapshot leaves out the weights: {left_out}")
         elif self._weights == "as-found":
             evidence.append("the snapshot holds the weights as they were found, not from before the update")
+        if (reason := self._state.optimizers_left_out) and not left_out:
+            evidence.append(f"the snapshot leaves out the optimizer's state: {reason}")
         if manifest.batch.modified:
             evidence.append("the script changed this batch in place, and the snapshot holds it as changed")
         self._incident.snapshot = str(self._folder)
@@ -86,6 +88,8 @@ class Saving:
         self._manifest = None if left_out else manifest
 
     def _has_what_a_replay_needs(self, manifest: Manifest) -> bool:
+        if self._state.optimizers_left_out and self._finding.rule.harms_weights:
+            return False
         if self._step.batches and self._finding.batch not in (None, *self._step.batches):
             # The script has kept that batch from an earlier fetch.
             return False

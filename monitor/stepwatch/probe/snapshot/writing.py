@@ -40,6 +40,8 @@ class State:
     loose_parameters: int = 0
     optimizers: list[Node] = field(default_factory=list)
     left_out: str | None = None
+    optimizers_left_out: str | None = None
+    """Why only the weights are kept."""
     nbytes: int = 0
     other_inputs: Callable[[], list[tuple[str, Tensor]]] = list
     """Asked for only if a snapshot is written, since it may run a part of the step again."""
@@ -57,18 +59,16 @@ class State:
             saved.attributes = model.changed_attributes()
             state.models.append(saved)
         state.tensors |= {f"loose.{position}": tensor for position, tensor in enumerate(loose)}
-        for position, optimizer in enumerate(optimizers):
-            # The base class's method: a sharded optimizer's own may wait for other ranks.
-            state.optimizers.append(set_apart(Optimizer.state_dict(optimizer), f"optimizers.{position}", state.tensors))
-        size = state.nbytes = bytes_in(state.tensors)
-        if size > most_bytes:
-            return cls(
-                left_out=f"at {size_text(size)} they exceed max_weights_mb ({size_text(most_bytes)})", nbytes=size
-            )
-        if device.lost and not all(is_cpu(tensor) for tensor in state.tensors.values()):
-            return cls(left_out="the device can no longer be read")
-        if any(map(is_wrapper, state.tensors.values())):
-            return cls(left_out="they are sharded or quantised", nbytes=size)
+        state.nbytes = bytes_in(state.tensors)
+        if reason := _why_left_out(state.tensors, most_bytes):
+            return cls(left_out=reason, nbytes=state.nbytes)
+        whole = dict(state.tensors)
+        # The base class's method: a sharded optimizer's own may wait for other ranks.
+        saved = [set_apart(Optimizer.state_dict(each), f"optimizers.{n}", whole) for n, each in enumerate(optimizers)]
+        if reason := _why_left_out(whole, most_bytes):
+            state.optimizers_left_out = reason
+        else:
+            state.tensors, state.optimizers, state.nbytes = whole, saved, bytes_in(whole)
         return state
 
     @property
@@ -80,6 +80,14 @@ class State:
     def for_a_warning(cls) -> State:
         """Saving the weights would hold up a run that may well be healthy."""
         return cls(left_out="a warning's snapshot holds only the batch")
+
+
+def _why_left_out(tensors: dict[str, Tensor], most_bytes: float) -> str | None:
+    if (size := bytes_in(tensors)) > most_bytes:
+        return f"a total of {size_text(size)} exceeds max_weights_mb ({size_text(most_bytes)})"
+    if device.lost and not all(map(is_cpu, tensors.values())):
+        return "the device can no longer be read"
+    return "the tensors are sharded or quantised" if any(map(is_wrapper, tensors.values())) else None
 
 
 def set_apart(value: object, prefix: str, tensors: dict[str, Tensor]) -> Node:

@@ -64,11 +64,11 @@ class State:
             return cls(left_out=reason, nbytes=state.nbytes)
         whole = dict(state.tensors)
         # The base class's method: a sharded optimizer's own may wait for other ranks.
-        saved = [set_apart(Optimizer.state_dict(each), f"optimizers.{n}", whole) for n, each in enumerate(optimizers)]
+        kept = [set_apart(Optimizer.state_dict(each), f"optimizers.{n}", whole) for n, each in enumerate(optimizers)]
         if reason := _why_left_out(whole, most_bytes):
             state.optimizers_left_out = reason
         else:
-            state.tensors, state.optimizers, state.nbytes = whole, saved, bytes_in(whole)
+            state.tensors, state.optimizers, state.nbytes = whole, kept, bytes_in(whole)
         return state
 
     @property

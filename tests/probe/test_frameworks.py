@@ -356,6 +356,7 @@ def test_lightnings_test_continues_the_run_of_its_fit(job, watched):
         trainer.fit(model, job.loaders()[0])
         (result,) = trainer.test(model, job.loaders()[1], verbose=False)
     assert (metric(watched, "score"), watched.run.status) == ({12: pytest.approx(result["score"])}, "finished")
+    assert {step.epoch for step in watched.steps("eval")} <= {None, watched.run.epoch}
 
 
 def test_lightnings_callback_follows_it_through_public_hooks(job, watched, monkeypatch):

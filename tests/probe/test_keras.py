@@ -43,9 +43,10 @@ def test_a_healthy_fit_is_unchanged_and_shown_with_the_numbers_of_keras(fits, wa
     assert steps[-1].gradient_norm < 3
 
 
-def test_the_optimizers_settings_are_recorded(fits):
-    config = fits["plain"][0]["config"]
-    assert (config["optimizer.lr"], type(config["optimizer.class"])) == (0.01, str)
+@pytest.mark.parametrize("way", HEALTHY)
+def test_the_settings_of_the_optimizer_that_is_used_are_recorded(fits, way):
+    config = fits[way][0]["config"]
+    assert (config["optimizer.class"], config["optimizer.lr"], config["optimizer.beta_1"]) == ("Adam", 0.01, 0.9)
 
 
 def test_the_overflows_of_a_loss_scaler_count_as_no_update(fits):

@@ -225,6 +225,28 @@ def test_what_a_fold_evaluates_before_it_trains_is_no_final_value_of_the_fold_be
         assert [final[name] for final in finals_of(watched)] == pytest.approx(watched.result)
 
 
+def test_what_is_logged_once_a_new_optimizer_exists_is_that_trials(watch):
+    def sweep(run):
+        for rate in (0.5, 0.25, 0.125):
+            optimizer = torch.optim.SGD((model := network()).parameters(), rate)
+            run.log(rate=rate)
+            fit(model, loader_of(*classification(96)), optimizer=optimizer)
+
+    assert [final["rate"] for final in finals_of(watch(sweep))] == [0.5, 0.25, 0.125]
+
+
+def test_a_validation_with_no_loader_that_logs_each_batch_has_their_mean(watch):
+    def train(run):
+        model = fit(network(), loader_of(*classification(24))).eval()
+        with torch.no_grad():
+            for number in range(3):
+                x_val, y_val = classification(8)
+                nn.CrossEntropyLoss()(model(x_val + number), y_val)
+                run.log(number=number)
+
+    assert finals_of(watch(train))[0]["mean number of the batches"] == 1
+
+
 def test_what_a_study_logs_goes_to_its_own_trial_and_a_refit_is_none_of_them(watch):
     def search(run):
         def objective(trial):
@@ -384,7 +406,9 @@ def test_arguments_are_read_where_no_parser_was_seen():
         ({"hydra.a.epochs": 3, "hydra.b.epochs": 5, "loader.batches": 10}, None),
         ({"args.epochs": 3}, None),
         ({"args.epochs": 3, "args.steps_per_epoch": 5, "loader.batches": 10}, 15),
+        ({"args.epochs": 3, "args.steps_per_epoch": 5, "args.accum": 2, "loader.batches": 10}, 30),
         ({"args.epochs": 3, "args.n_folds": 5, "loader.batches": 10}, None),
+        ({"args.epochs": 3, "args.n_folds": 5, "args.fold": 0, "loader.batches": 10}, 30),
         ({"args.epochs": 100, "args.start_epoch": 94, "args.resume": "last.pt", "loader.batches": 10}, 60),
         ({"args.epochs": 100, "args.start_epoch": 0, "args.resume": "last.pt", "loader.batches": 10}, None),
         ({"args.epochs": 3, "args.start_epoch": 1, "args.resume": "", "loader.batches": 10}, 30),

@@ -81,6 +81,8 @@ LOOPS = {
         "+b1 M:b1 B ~b +a1 M:a1 B U -a +a2 M:a2 B U",
         "train 1.1 b1, train 1.2 a1, train 2.3 a2",
     ),
+    "a peek between epochs": ("+a1 M:a1 B U -a +n1 ~n M:n1 B +a2 M:a2 B U", "train 1.1 a1, train 1.2 n1, train 2.3 a2"),
+    "short epochs under accumulation": ("+a1 M:a1 B ~a +a2 M:a2 B U", "train 1.1 a1, train 2.2 a2"),
     "epochs that are cut short": ("+a1 M:a1 B U ~a +a2 M:a2 B U", "train 1.1 a1, train 2.2 a2"),
     "a prediction with gradients": ("+a1 M:a1 B U -a M", "train 1.1 a1, eval 1.1"),
     "validation after a trainer's end": ("train@4 +a1 M:a1 B U @ +v1 m:v1", "train 4.1 a1, eval 4.1 v1"),

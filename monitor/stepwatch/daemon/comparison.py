@@ -42,10 +42,10 @@ def difference(
     store: Store, read: StepReader, first: str, second: str, first_trial: int | None, second_trial: int | None
 ) -> Difference:
     old, new = _side(store, first, first_trial), _side(store, second, second_trial)
-    fewest, most = sorted(side.run.trials for side in (old, new))
-    if not (old.trial or new.trial) and 0 < fewest < most:
-        # A sweep that has failed early is compared with the same trial of the other.
-        old, new = _side(store, first, fewest), _side(store, second, fewest)
+    shorter, longer = sorted((old.run, new.run), key=lambda run: run.trials)
+    if not (old.trial or new.trial) and 0 < shorter.trials < longer.trials and shorter.status != "finished":
+        # A sweep that has not come to its end is compared with the same trial of the other.
+        old, new = _side(store, first, shorter.trials), _side(store, second, shorter.trials)
     with store.reading_tables() as db:
         sources = setups.source_changes(db, old.run, new.run)
     compared, parting = 0, None

@@ -12,6 +12,7 @@ _ACCUMULATION = re.compile(r"(grad(ient)?_)?accum\w*")
 _FIRST_EPOCH = re.compile(r"(start|first|initial|begin)_?epoch")
 _BATCHES = re.compile(r"(steps|iters|iterations|batches)_per_epoch")
 _REPEATS = re.compile(r"((n|num|number|k)_?)?(folds|trials|runs|seeds|repeats)|n_splits")
+_ONE_FOLD = re.compile(r"fold(_?(id|idx|index))?")
 _RESUME = re.compile(r"resume(_(from|path|checkpoint|ckpt|training))*")
 _CHOSEN = ("args.", "hydra.", "hparams.", "script.")
 FEWEST_STEPS = 10
@@ -27,7 +28,8 @@ def seconds_left(setup: Setup, step: int, step_time: float) -> float | None:
 
 def planned_steps(config: Config) -> float | None:
     """A trainer's own settings are certain. Of the script's, only one value with a usual name is trusted."""
-    if any((_positive(config[name]) or 0) > 1 for name in _named(config, _CHOSEN, _REPEATS)):
+    repeats = any((_positive(config[name]) or 0) > 1 for name in _named(config, _CHOSEN, _REPEATS))
+    if repeats and not _named(config, _CHOSEN, _ONE_FOLD):
         return None
     groups = ("trainer.",) if any(name.startswith("trainer.") for name in config) else _CHOSEN
     epochs, updates = _only(config, groups, _EPOCHS), _only(config, groups, _UPDATES)
@@ -37,9 +39,12 @@ def planned_steps(config: Config) -> float | None:
         if first is None and any(config[name] for name in _named(config, groups, _RESUME)):
             return None
         epochs -= first if first and 1 < first < epochs else 0
-    batches = _only(config, groups, _BATCHES) or _positive(config.get("loader.batches"))
+    accumulation = _only(config, groups, _ACCUMULATION) or 1
+    # Under accumulation, a script's own "steps" may be batches or updates.
+    batches = _only(config, groups, _BATCHES) if accumulation == 1 or groups is not _CHOSEN else None
+    batches = batches or _positive(config.get("loader.batches"))
     by_epochs = epochs * batches if epochs and batches else None
-    by_updates = updates * (_only(config, groups, _ACCUMULATION) or 1) if updates else None
+    by_updates = updates * accumulation if updates else None
     # Hugging Face lets max_steps override the epochs. Others stop at whichever comes first.
     if by_updates and "trainer.num_train_epochs" in config:
         return by_updates

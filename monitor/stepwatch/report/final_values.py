@@ -105,8 +105,8 @@ def _passes(steps: Iterable[Step]) -> Passes:
 
 
 def _continues(before: Step, step: Step) -> bool:
-    # A record that took no time holds only what was logged between two steps.
-    is_same_loader = step.phase == "eval" and before.feed == step.feed and bool(before.seconds and step.seconds)
+    are_batches = not (before.only_metrics or step.only_metrics)
+    is_same_loader = are_batches and step.phase == "eval" and before.feed == step.feed
     return is_same_loader and before.batches_left != 0 and before.sequence < step.sequence
 
 

@@ -87,7 +87,7 @@ class Setup(Struct, kw_only=True):
     """Of two records with one id, the higher revision is the current one."""
     time: Time
     began: Time = 0
-    """When its model or its settings first appeared. It may evaluate and log before its first step."""
+    """When its model, its optimizer or its settings first appeared. It may evaluate and log before its first step."""
     first_step: Count = 0
     thread: Count = 0
     config: Config = {}
@@ -182,6 +182,8 @@ class Step(Struct, kw_only=True, omit_defaults=True, gc=False):
     layers: dict[Name, Layer] = {}
     memory: Memory | None = None
     metrics: dict[Name, float] = {}
+    only_metrics: bool = False
+    """It is no batch, but holds what was logged after that step. Its phase is eval."""
     job: Count = 0
     """Rises when a fresh model takes over, as in the next fold. Each thread counts its own."""
     thread: Count = 0
@@ -398,6 +400,8 @@ class SavedModel(Struct, kw_only=True):
     transient: list[str] = []
     """The buffers that a state dict leaves out."""
     attributes: dict[str, dict[str, bool | int | float]] = {}
+    unfrozen: list[str] = []
+    """The parameters that the script has made trainable since the model's first call."""
 
 
 class Defect(Struct, kw_only=True):

@@ -95,10 +95,11 @@ def test_indices_that_never_come_change_nothing(watch):
     assert same_weights(watch(run, exclude=[35]).result, run())
 
 
-def test_another_dataset_is_evaluated_whole(watch):
+@pytest.mark.parametrize("is_in_training_mode", [False, True])
+def test_another_dataset_is_evaluated_whole(watch, is_in_training_mode):
     def run():
         train(DataLoader(Numbered(), 4), model=(model := nn.Linear(1, 1)))
-        model.eval()
+        model.train(is_in_training_mode)
         return [number for _, numbers in DataLoader(Numbered(20), 4) for number in numbers.tolist()]
 
     assert watch(run, exclude=OUT).result == [*range(20)]

@@ -342,6 +342,22 @@ def test_a_score_is_sent_before_the_next_step_and_after_a_loop_that_was_left(wat
     assert watch(train).result == [(2, {"score": 0.5})]
 
 
+def test_a_rollout_that_logs_all_the_time_makes_few_records_and_keeps_its_last_value(watch):
+    def train(run):
+        model = network()
+        for _ in range(2):
+            fit(model, [classification(8)])
+            with torch.no_grad():
+                for move in range(500):
+                    model(torch.ones(1, 6))
+                    run.log(move=move)
+
+    watched = watch(train)
+    steps = [step for _, steps in watched.client.all_steps(watched.run.id) for step in steps if step.only_metrics]
+    assert len(steps) < 20
+    assert {step.step: step.metrics["move"] for step in sorted(steps, key=lambda s: s.sequence)} == {1: 499, 2: 499}
+
+
 def test_what_is_logged_before_the_call_is_that_steps_in_a_loop_that_fetches_ahead(watch):
     def train(run):
         model, batches = network(), iter(loader_of(*classification(32)))

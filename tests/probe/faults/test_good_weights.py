@@ -1,6 +1,7 @@
 """Under the default `on_fault`: where the last weights without NaN are, and which checkpoints are ruined."""
 
 import io
+import shutil
 from pathlib import Path
 
 import pytest
@@ -65,6 +66,46 @@ def test_each_checkpoint_is_judged_by_what_it_holds(watch, tmp_path, capsys):
     model.load_state_dict(safetensors.torch.load_file(weights.last_checkpoint))
     assert same_weights(model, best)
     assert capsys.readouterr().err.count("has saved a checkpoint with NaN") == 1
+
+
+def test_no_file_is_offered_that_was_rewritten_or_holds_only_a_losss_weights(watch, tmp_path):
+    def save(epoch):
+        torch.save(model.state_dict(), tmp_path / f"{epoch}.pt")
+        torch.save(nn.CrossEntropyLoss(torch.ones(4)).state_dict(), tmp_path / "criterion.pt")
+        if epoch == 3:
+            shutil.copyfile(tmp_path / "3.pt", tmp_path / "2.pt")
+
+    model = network()
+    assert watch(lambda: epochs_with_a_nan_in_the_third(model, save)).fault.weights.last_checkpoint.endswith("1.pt")
+
+
+@pytest.mark.parametrize("saved", [lambda model: model, nn.Module.state_dict], ids=["module", "state dict"])
+def test_a_checkpoint_with_infinite_statistics_is_ruined(watch, tmp_path, saved):
+    def train():
+        model, (features, labels) = nn.Sequential(nn.BatchNorm1d(6), nn.Linear(6, 4)), classification(16)
+        for epoch in (1, 2):
+            torch.save(saved(fit(model, loader_of(features, labels))), tmp_path / f"{epoch}.pt")
+            features[3, 0] = 1e23
+
+    weights = watch(train).fault.weights
+    assert (weights.last_checkpoint, weights.ruined_checkpoints) == (str(tmp_path / "1.pt"), [str(tmp_path / "2.pt")])
+
+
+@pytest.mark.parametrize("evaluates", [False, True])
+def test_a_nan_that_is_loaded_after_the_training_is_one_fault_and_not_the_updates(watch, evaluates):
+    def train():
+        model = network()
+        optimizer = torch.optim.Adam(model.parameters())
+        fit(model, loader_of(*classification(16)), optimizer=optimizer)
+        model.load_state_dict({name: tensor * torch.nan for name, tensor in model.state_dict().items()})
+        with torch.no_grad():
+            for x, _ in loader_of(*classification(8)) if evaluates else ():
+                model.eval()(x)
+        return model, optimizer
+
+    (fault,) = watch(train).incidents
+    assert (fault.rule, fault.op == "Adam.step") == ("nonfinite-state", False)
+    assert evaluates or fault.source.startswith("model.load_state_dict(")
 
 
 def test_a_trainers_overwritten_checkpoint_is_not_offered(watch, tmp_path):

@@ -146,6 +146,22 @@ def test_weights_that_fit_only_without_the_optimizers_state_are_kept(watch, monk
     assert same_weights(saved, train(batches[:6]))
 
 
+def test_only_what_the_script_has_unfrozen_is_unfrozen_again(watch):
+    def built():
+        model = network()
+        model[0].requires_grad_(False)
+        return model
+
+    def train():
+        model = fit(built(), loader_of(*classification(16)))
+        model[0].weight.requires_grad_()
+        fit(model, loader_of(*nan_in(50)))
+
+    watch(train)
+    stepwatch.load_snapshot().restore(model := built())
+    assert (model[0].weight.requires_grad, model[0].bias.requires_grad) == (True, False)
+
+
 def private_data():
     features, labels = nan_in(50)
     rows = [{"x": x, "y": y, "file": f"patient-{n}.dcm"} for n, (x, y) in enumerate(zip(features, labels, strict=True))]

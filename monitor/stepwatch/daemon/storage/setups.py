@@ -81,9 +81,9 @@ def with_changes(db: sqlite3.Connection, incident: Incident, run: RunSummary) ->
     clean = _last_clean_run(db, run) if trials else None
     if clean is None:
         return incident
-    at = max((n for n, setup in enumerate(trials) if setup.first_step <= incident.step), default=len(trials) - 1)
-    theirs = of_run(db, clean.id)[: at + 1][-1]
-    lines = differences.in_brief(theirs.config, trials[at].config, source_changes(db, clean, run))
+    own = next((setup for setup in reversed(trials) if setup.first_step <= incident.step), trials[-1])
+    closest = min(of_run(db, clean.id), key=lambda other: len(differences.of_settings(other.config, own.config)))
+    lines = differences.in_brief(closest.config, own.config, source_changes(db, clean, run))
     more = [f"{len(lines) - MOST_CHANGES:,} more"] if len(lines) > MOST_CHANGES else []
     return msgspec.structs.replace(incident, compared_with=clean.id, changes=lines[:MOST_CHANGES] + more)
 

@@ -259,20 +259,30 @@ class Exclusions:
         for section, resolved in zip(self._sections, dataset.resolved, strict=True):
             # A separate validation set may use the same names for other files.
             is_identified = resolved.is_identified or (resolved.is_of_another_fold and dataset.completes_a_fold)
-            if self._applies(section.phase, is_identified, dataset, iteration, seems_to_evaluate):
+            is_plain = not (section.dataset or section.names)
+            if self._applies(section.phase, is_identified, dataset, iteration, seems_to_evaluate, is_plain=is_plain):
                 applicable.append(resolved)
         return applicable
 
     def _applies(
-        self, phase: Phase, is_identified: bool, dataset: _Dataset, iteration: Iteration, seems_to_evaluate: bool
+        self,
+        phase: Phase,
+        is_identified: bool,
+        dataset: _Dataset,
+        iteration: Iteration,
+        seems_to_evaluate: bool,
+        *,
+        is_plain: bool = False,
     ) -> bool:
-        """Whether a loader trains shows only after its first batch. In doubt, the sample stays out."""
+        """Whether a loader trains shows only after its first batch."""
         feed = iteration.source.feed
         if phase == "eval" or dataset.trains:
             return phase == "train" or not feed.training_passes
         trained = [other.label for other in [*self._datasets.values()] if other.trains]
         is_twin = dataset.label in trained
-        if not (feed.evaluates or not torch.is_grad_enabled() or (seems_to_evaluate and not is_twin)):
+        may_train = not (feed.evaluates or not torch.is_grad_enabled() or (seems_to_evaluate and not is_twin))
+        # Plain indices are those of the dataset that has trained, and say nothing of a test set.
+        if may_train and not (is_plain and trained and not is_twin):
             return True
         # The parts of a split count their samples alike, even where each has a copy of the dataset.
         is_part = bool(iteration.dataset and iteration.dataset.subsets) and (is_twin or not trained)

@@ -68,7 +68,7 @@ class Recorder:
         """`hide_arguments` gets the secrets that only the script's parser has shown to be such, as in `-p VALUE`."""
         self._hide_arguments = hide_arguments
         self.script, self._schedulers, self._sources = ScriptSettings(), training.Schedulers(), sources.Sources()
-        self._lock = threading.RLock()
+        self._optimizers, self._lock = training.NewOptimizers(), threading.RLock()
         self._run: tuple[str, int] | None = None
         self._trials: dict[int, _Trial] = {}
         self._descriptions = 0
@@ -81,6 +81,7 @@ class Recorder:
     def follow(self, patches: Patches) -> None:
         self.script.follow(patches)
         self._schedulers.follow(patches)
+        self._optimizers.follow(patches)
         self._sources.follow(patches)
 
     def describe(self, seen: Seen, outlet: Outlet, settings: Settings, source_files: Sequence[str]) -> None:
@@ -113,7 +114,9 @@ class Recorder:
 
     def _trial_of(self, seen: Seen, arguments: Sequence[str]) -> _Trial:
         trial, sweep = self._trials.get(seen.thread), self.script.of_a_sweep()
-        began = min(time.time(), seen.since, self.script.take_start_of_trial())
+        signs = seen.since, self.script.take_start_of_trial(), *self._optimizers.times_of(seen.optimizers)
+        # A script may make all its optimizers at the start.
+        began = min([time.time(), *(sign for sign in signs if not trial or sign > trial.setup.time)])
         if trial and not trial.setup.first_step:
             # It was described before any step.
             setup = replace(trial.setup, time=time.time(), first_step=seen.step, config={})

@@ -42,6 +42,8 @@ class ScriptSettings:
         # Optuna tells a trial's parameters one by one, some perhaps after its training.
         if group == "hydra" or config.get("trial.number") not in (None, own.groups.get(group, {}).get("trial.number")):
             own.trial_began = min(own.trial_began, time.time())
+        elif group == "trial" and not config:
+            own.trial_began = math.inf
         self._groups[group] = own.groups[group] = config
 
     def take_start_of_trial(self) -> float:

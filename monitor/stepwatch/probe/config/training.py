@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import time
 import weakref
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -42,6 +44,22 @@ class Schedulers:
 
     def _note(self, result: None, scheduler: object, /, *args: object, **kwargs: object) -> None:
         self._made[id(scheduler)] = scheduler
+
+
+class NewOptimizers:
+    """When the latest few were made. A trial begins no later than that."""
+
+    def __init__(self) -> None:
+        self._made: deque[tuple[weakref.ref[Optimizer], float]] = deque(maxlen=MOST_GROUPS)
+
+    def follow(self, patches: Patches) -> None:
+        patches.after(Optimizer, "__init__", self._note)
+
+    def times_of(self, optimizers: Sequence[Optimizer]) -> list[float]:
+        return [made for get, made in [*self._made] if any(get() is each for each in optimizers)]
+
+    def _note(self, result: None, optimizer: Optimizer, /, *args: object, **kwargs: object) -> None:
+        self._made.append((weakref.ref(optimizer), time.time()))
 
 
 def of_torch() -> Config:

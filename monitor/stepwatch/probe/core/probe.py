@@ -96,7 +96,7 @@ class Probe:
             with contextlib.suppress(TypeError, ValueError, OverflowError):
                 if (reading := self._readings.scalar(value) if isinstance(value, Tensor) else float(value)) is not None:
                     numbers[str(name)] = reading
-        self.steps.log(numbers, may_send=is_idle and not self.state.rerunning)
+        self.steps.logged.add(numbers, may_send=is_idle and not self.state.rerunning)
         return [name for name in metrics if str(name) not in numbers]
 
     def alert(self, text: str, site: Site | None, *, with_batch: bool) -> None:
@@ -106,7 +106,11 @@ class Probe:
         if is_early and (batch := queue.in_hand() or next(iter(queue.guess_unfetched()), None)) and batch.source:
             step.take_as_batch(batch)
             feed = batch.source.feed
-            evaluates = feed.evaluates or not torch.is_grad_enabled() or self.fetches.are_for_evaluation()
+            evaluates = (
+                feed.evaluates
+                or not (feed.training_passes or torch.is_grad_enabled())
+                or self.fetches.are_for_evaluation()
+            )
             self.tracker.place_next(step, "eval" if evaluates and not batch.source.is_counted else "train", batch)
         else:
             latest = current if current and current.batch else self.tracker.trained_last
@@ -143,8 +147,9 @@ class Probe:
             self.exceptions.run_ended(has_trained=tracker.trained_last is not None)
         if may_touch_models and not interrupted:
             gate.nonfinite.confirm_as_final()
-        if may_touch_models and tracker.trained_last and not device.lost and not self.steps.context.known.cause:
+        is_explained = self.steps.context.known.explains_the_weights(tracker.steps)
+        if may_touch_models and tracker.trained_last and not (device.lost or is_explained):
             gate.weights.scan_everything(tracker.trained_last)
             gate.settle(wait=True)
-        self.steps.send_late_metrics()
+        self.steps.logged.flush()
         gate.settle(wait=True)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import time
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -14,6 +13,7 @@ from stepwatch.probe.capture.batches import Batch
 from stepwatch.probe.capture.models import Models
 from stepwatch.probe.capture.tape import Call, Tape
 from stepwatch.probe.core.gate import MOST_UNREAD, Gate
+from stepwatch.probe.core.logged_metrics import LoggedMetrics
 from stepwatch.probe.core.shared import Shared
 from stepwatch.probe.diagnosis.tracing.rerun import Goal
 from stepwatch.probe.faults.context import FaultContext
@@ -34,7 +34,7 @@ from stepwatch.probe.stats.labels import LabelSample
 from stepwatch.probe.stats.memory import MemoryGauge
 from stepwatch.probe.stats.tensors import Measure
 from stepwatch.probe.stats.transfers import Reading, Readings, same_values
-from stepwatch.probe.step.live_step import MOST_METRICS, LiveStep, Metrics, prefix_at
+from stepwatch.probe.step.live_step import LiveStep, prefix_at
 from stepwatch.rules.loop.data_leak import says_held_out
 from stepwatch.schema.records import Memory
 
@@ -69,7 +69,7 @@ class Steps:
         self.random, self._gauge = randomness.StateOfEachStep(), MemoryGauge()
         self._memory: Memory | None = None
         self._outline: Outline | None = None
-        self._metrics: Metrics = {}
+        self.logged = LoggedMetrics(self.tracker, self.queue, self._validates, self._send_metrics, thread)
         self._job = models.job
         self._unscored_at = -1
         """The count of steps when a call last ended with no loader and no loss. A later loss may be of its result."""
@@ -155,27 +155,6 @@ class Steps:
     def next_tape(self) -> None:
         self.tape = self.tape.continued()
 
-    def log(self, metrics: Metrics, *, may_send: bool) -> None:
-        """They belong to the step that is under way or about to begin, and else to the one before."""
-        step = self.tracker.current
-        if step and step.called and (step.batches or step.backwards):
-            for name, value in metrics.items():
-                step.note_metric(name, value)
-            return
-        self._metrics = dict(itertools.islice((self._metrics | metrics).items(), MOST_METRICS))
-        # An evaluation with no loader may never be recorded, so nothing waits for it.
-        is_under_way = step and (step.built_graph or (step.has_begun_a_call and not step.called))
-        if may_send and not (is_under_way or self.queue.has_a_batch_in_hand):
-            self.send_late_metrics()
-
-    def send_late_metrics(self) -> None:
-        """What was logged since the last step, such as an epoch's score, gets that step's number and epoch."""
-        if self._metrics:
-            step = LiveStep(tape=Tape(), thread=self._thread, metrics=self._metrics, phase="eval")
-            self.tracker.place_after_training(step)
-            self._metrics = {}
-            self.gate.add_ended(step, _Ending(time.time(), 0, None, self._models.job))
-
     def batches_joined(self, step: LiveStep, batches: Sequence[Batch]) -> None:
         valid = self._policy.settings.valid
         if step.inputs:
@@ -222,9 +201,8 @@ class Steps:
         if (batches or step.backwards or self._validates(step)) and (step.is_counted or step.phase != "train"):
             if step.labels is None and batches and (target := batches[0].labels()) is not None:
                 step.note_labels(LabelSample.of(target, self._readings))
-            if self._metrics:
-                step.note_metrics(self._metrics)
-                self._metrics = {}
+            if self.logged.is_waiting:
+                self.logged.step_ended(step)
             if now >= self._gauge.stale_at:
                 self._memory = self._gauge.read()
                 self._shared.progress.note_memory(self._memory.host)
@@ -235,6 +213,9 @@ class Steps:
             # On a device it may be judged some steps later.
             if batch.copied_bytes < batch.nbytes and batch.is_in_shared_memory:
                 batch.leave_shared_memory()
+
+    def _send_metrics(self, record: LiveStep, logged_at: float) -> None:
+        self.gate.add_ended(record, _Ending(logged_at, 0, None, self._models.job))
 
     def _pass_on(self, step: LiveStep, ending: _Ending) -> None:
         batch, outline = step.batches[0] if step.batches else step.inputs, self._outline

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from stepwatch.probe.capture.models import Model
 from stepwatch.probe.stats.transfers import has_nonfinite
+from stepwatch.rules.faults import nonfinite_state
 from stepwatch.schema.records import Incident
 
 
@@ -24,6 +25,11 @@ class KnownFaults:
         self.latest = incident
         if lasts:
             self.cause = incident
+
+    def explains_the_weights(self, step: int) -> bool:
+        """An evaluation after that step may have found them spoilt already."""
+        latest = self.latest
+        return bool(self.cause or (latest and (latest.rule, latest.step) == (nonfinite_state.RULE.name, step)))
 
     def end_cause(self) -> None:
         self.cause = None

@@ -98,10 +98,10 @@ class LightningAdapter:
             case "on_validation_start" | "on_test_start" | "on_predict_start":
                 self._in_sanity_check = trainer.sanity_checking
                 self._log_to(trainer)
-                self._training.set_phase("eval", trainer.current_epoch)
+                self._training.set_phase("eval", _epoch_of(trainer))
             case "on_validation_end":
                 # Validation may come in the middle of an epoch.
-                self._training.set_phase(None, trainer.current_epoch)
+                self._training.set_phase(None, _epoch_of(trainer))
             case "on_sanity_check_end":
                 self._in_sanity_check = False
             case "on_exception":
@@ -132,6 +132,11 @@ class LightningAdapter:
         # The loggers are kept: an error is explained only once the trainer may be gone.
         loggers = list(trainer.loggers) if trainer.is_global_zero else []
         self._training.log_findings_with(functools.partial(_log_finding, loggers, weakref.ref(trainer)))
+
+
+def _epoch_of(trainer: Any) -> int | None:
+    """After a fit, `current_epoch` is one that never ran."""
+    return trainer.current_epoch if trainer.state.fn == "fit" else None
 
 
 def _is_from_a_batchs_end(error: BaseException) -> bool:

@@ -37,6 +37,7 @@ def hook_saving(patches: Patches, threads: Threads, on_saved: OnSaved) -> None:
         probe.aside("following a load of weights", loads.before_load, module, probe.models)
         result = load(module, *args, **kwargs)
         probe.aside("following a load of weights", loads.after_load, module)
+        probe.aside("following a load of weights", probe.gate.weights.note_load, module)
         return result
 
     def hook_safetensors(module: ModuleType) -> None:

@@ -74,7 +74,7 @@ class ProbeAccess:
         """Judge and send the last step, which would otherwise wait for a fetch that may never come."""
         if probe := self._own:
             probe.aside("ending a cell", probe.tracker.told, None, None)
-            probe.aside("ending a cell", probe.steps.send_late_metrics)
+            probe.aside("ending a cell", probe.steps.logged.flush)
             probe.aside("ending a cell", probe.gate.settle)
 
     def note_error(self, error: BaseException) -> None:

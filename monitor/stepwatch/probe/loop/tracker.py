@@ -397,7 +397,9 @@ class Tracker(Generic[B, S]):
                         outer = other.source
             if source and (not source.is_counted or (source.restarts and source.restarts[0] <= step.batches[0].serial)):
                 source.count(step.batches[0])
-                if outer and outer is source:
+                # The iterator of `next(iter(loader))` has gone at once.
+                is_a_peek = step.batches[0].is_from_next and not (source.in_progress or source.is_exhausted)
+                if outer and outer is source and not is_a_peek:
                     self._begin_epoch(outer)
             if outer and outer is not source and outer is not self._epoch_pass:
                 self._begin_epoch(outer)
@@ -420,8 +422,9 @@ class Tracker(Generic[B, S]):
         # Loaders that take turns, as in multi-task training, are in the same epoch.
         if last and last.in_progress and last.feed is not source.feed:
             return
-        # A script may try a batch or two before it trains, as to see whether they fit into memory.
-        was_a_trial = last and not (last.is_exhausted or self.updates) and self.steps <= MOST_TRIED_BATCHES + 1
+        # A script may try a batch or two from a loader of their own, as to see whether they fit into memory.
+        was_left = last and last.feed is not source.feed and not last.is_exhausted
+        was_a_trial = was_left and not self.updates and self.steps <= MOST_TRIED_BATCHES + 1
         self._own_epoch, self._epoch_pass = (self._own_epoch or 0) + (not was_a_trial), source
         if self.told_epoch is None:
             self.epoch, self._is_own_epoch = self._own_epoch, True

@@ -17,6 +17,7 @@ from stepwatch.schema.records import SavedWeights
 
 MOST_REMEMBERED = 100
 _DEEPEST = 3
+_STATISTICS = ("running_mean", "running_var")
 
 
 class _Checkpoint(NamedTuple):
@@ -24,6 +25,8 @@ class _Checkpoint(NamedTuple):
     identity: tuple[int, int, int]
     step: int
     is_finite: bool
+    was_open: bool
+    """Its file may have grown since."""
 
 
 class Checkpoints:
@@ -41,7 +44,8 @@ class Checkpoints:
             with self._lock:
                 self._follow_renames()
                 self._saved.pop(path, None)
-                self._saved[path], self._count = _Checkpoint(path, identity, step, is_finite), self._count + 1
+                self._saved[path] = _Checkpoint(path, identity, step, is_finite, was_open=name is not target)
+                self._count += 1
                 if len(self._saved) > MOST_REMEMBERED:
                     good = self._last_good()
                     del self._saved[next(path for path, each in self._saved.items() if each is not good)]
@@ -60,15 +64,20 @@ class Checkpoints:
         return next((each for each in reversed(self._saved.values()) if each.is_finite), None)
 
     def _follow_renames(self) -> None:
-        """Many scripts write under another name first. A file that has been replaced or deleted is forgotten."""
+        """Many scripts write under another name first. A file that has been rewritten or deleted is forgotten."""
         found = ((each, _now_at(each)) for each in self._saved.values())
         self._saved = {path: each._replace(path=path) for each, path in found if path}
 
 
 def are_finite(saved: object, models: Iterable[Model]) -> bool | None:
     """Of the weights among what is being saved. None if there are none: it may be predictions, or a cache."""
-    names = {path for model in models if (m := model.module()) is not None for path, _ in m.named_parameters()}
-    names = {name.replace("_orig_mod.", "") for name in names}
+    # Other buffers may hold Inf on purpose, as an observer's minimum or a best loss does.
+    names = {
+        path
+        for model in models
+        for path, tensor in model.state().items()
+        if isinstance(tensor, nn.Parameter) or path.endswith(_STATISTICS)
+    }
     weights = [*_weights_in(saved, names, _DEEPEST)]
     return not any(map(is_spoilt, weights)) if weights else None
 
@@ -76,6 +85,7 @@ def are_finite(saved: object, models: Iterable[Model]) -> bool | None:
 def _weights_in(value: object, names: set[str], depth: int) -> Iterator[Tensor]:
     if isinstance(value, nn.Module):
         yield from value.parameters()
+        yield from (buffer for path, buffer in value.named_buffers() if path.endswith(_STATISTICS))
     elif depth and isinstance(value, Mapping | list | tuple) and len(value) < 100_000:
         for key, part in value.items() if isinstance(value, Mapping) else enumerate(value[:16]):
             if not isinstance(part, Tensor):
@@ -87,7 +97,7 @@ def _weights_in(value: object, names: set[str], depth: int) -> Iterator[Tensor]:
 def _is_a_weight(key: str, names: set[str]) -> bool:
     """A wrapper puts a prefix before each name, and an adapter's file takes a part out of it."""
     parts = key.split(".")
-    return parts[-1] == "weight" or any(".".join(parts[start:]) in names for start in range(len(parts)))
+    return key.endswith(".weight") or any(".".join(parts[start:]) in names for start in range(len(parts)))
 
 
 def _identity(path: Path) -> tuple[int, int, int] | None:
@@ -100,9 +110,8 @@ def _identity(path: Path) -> tuple[int, int, int] | None:
 
 def _now_at(checkpoint: _Checkpoint) -> Path | None:
     inode = checkpoint.identity[0]
-    # A file that was still open has grown since.
     if (now := _identity(checkpoint.path)) and now[0] == inode:
-        return checkpoint.path
+        return checkpoint.path if checkpoint.was_open or now == checkpoint.identity else None
     with contextlib.suppress(OSError), os.scandir(checkpoint.path.parent) as entries:
         renamed = (Path(entry.path) for entry in entries if inode and entry.inode() == inode)
         # A new file may have been given the number of one that was deleted.

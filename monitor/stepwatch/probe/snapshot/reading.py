@@ -59,6 +59,8 @@ class Contents:
         for path, tensor in ours.items():
             if (saved := state.get(f"models.{position}.{path}")) is not None:
                 self.restore_tensor(tensor, saved)
+        for path in ours.keys() & saved_models[position].unfrozen:
+            ours[path].requires_grad_()
         members = dict(module.named_modules())
         for path, attributes in saved_models[position].attributes.items():
             if path in members:

@@ -56,7 +56,7 @@ class State:
             state.tensors |= {f"models.{position}.{path}": tensor for path, tensor in tensors.items()}
             saved = SavedModel(name=model.name, type=type(model.module()).__name__, keys=list(tensors))
             saved.aliases, saved.transient = model.state_dict_layout()
-            saved.attributes = model.changed_attributes()
+            saved.attributes, saved.unfrozen = model.changed_attributes(), model.unfrozen()
             state.models.append(saved)
         state.tensors |= {f"loose.{position}": tensor for position, tensor in enumerate(loose)}
         state.nbytes = bytes_in(state.tensors)

@@ -93,6 +93,8 @@ class LiveStep(Progress[Batch], eq=False, kw_only=True):
     has_told_rate: bool = False
     """An optimizer that is not torch's has made an update."""
     metrics: Metrics | None = None
+    is_only_metrics: bool = False
+    """It stands for what the script has logged between two steps."""
     sample: Sample | None = None
     oddities: tuple[object, ...] = ()
     """Facts for the loop rules."""
@@ -100,11 +102,6 @@ class LiveStep(Progress[Batch], eq=False, kw_only=True):
     @property
     def batch(self) -> Batch | None:
         return self.batches[0] if self.batches else self.inputs
-
-    @property
-    def is_only_metrics(self) -> bool:
-        """It stands for what the script has logged between two steps."""
-        return not self.started
 
     @property
     def may_disguise_its_batch(self) -> bool:
@@ -310,6 +307,7 @@ class LiveStep(Progress[Batch], eq=False, kw_only=True):
             gradient_norm=norm / scale if norm and scale else norm,  # type: ignore[arg-type]
             loss_scale=scale,
             memory=memory,
+            only_metrics=self.is_only_metrics,
             job=job,
             thread=self.thread,
         )
@@ -334,7 +332,7 @@ class LiveStep(Progress[Batch], eq=False, kw_only=True):
             self.labels,
             self.sample,
             outline,
-            self.failed or not self.started,
+            self.failed or self.is_only_metrics,
             self.backwards_updated > 0,
             keys,
             subsets,

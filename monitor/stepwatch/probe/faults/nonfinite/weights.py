@@ -7,9 +7,10 @@ import time
 import weakref
 from dataclasses import dataclass
 from numbers import Real
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from stepwatch.probe.capture.models import parameters_of
@@ -31,6 +32,12 @@ EXTREME_GRADIENT_NORM = 1e15
 MOST_WRITES = 100_000
 
 
+class _Load(NamedTuple):
+    tick: int
+    site: Site | None
+    parameters: set[int]
+
+
 @dataclass
 class _Scan:
     step: LiveStep
@@ -43,6 +50,8 @@ class _Scan:
     rates: list[float]
     """Both are taken at once: on an accelerator the scan is read when the next step has replaced them."""
     ticket: int
+    load: _Load | None
+    """Since the last backward pass."""
 
 
 class WeightScanner:
@@ -51,6 +60,10 @@ class WeightScanner:
         self.pending: list[_Scan] = []
         self._updates: dict[int, tuple[weakref.ref[Optimizer], Site | None]] = {}
         self._writes: dict[int, Site | None] = {}
+        self._load: _Load | None = None
+
+    def note_load(self, module: nn.Module) -> None:
+        self._load = _Load(self._context.models.tick, sites.here(), {*map(id, module.parameters())})
 
     def note_write(self, parameter: Tensor, site: Site | None) -> None:
         """By loose code, such as a hand-written update."""
@@ -80,15 +93,16 @@ class WeightScanner:
         self._updates = {key: update for key, update in self._updates.items() if update[0]()}
         self._updates[id(optimizer)] = weakref.ref(optimizer), site
         if not self._known.cause:
-            self._scan(step, site, optimizer, parameters_of(optimizer))
+            self._scan(step, site, optimizer, parameters_of(optimizer), None)
         if layers:
             layers.charge(time.perf_counter() - started)
         return True
 
     def scan_everything(self, step: LiveStep) -> None:
+        load = self._load if self._load and self._load.tick == self._context.models.tick else None
         for optimizer, site in self._optimizers():
-            self._scan(step, site, optimizer, parameters_of(optimizer))
-        self._scan(step, None, None, [*self._context.models.trainable(step.tape.loose_parameters())])
+            self._scan(step, site, optimizer, parameters_of(optimizer), load)
+        self._scan(step, None, None, [*self._context.models.trainable(step.tape.loose_parameters())], load)
 
     def settle(self) -> None:
         while self.pending and self.pending[0].ticket <= self._context.readings.arrived:
@@ -100,7 +114,14 @@ class WeightScanner:
     def _optimizers(self) -> list[tuple[Optimizer, Site | None]]:
         return [(optimizer, site) for reference, site in self._updates.values() if (optimizer := reference())]
 
-    def _scan(self, step: LiveStep, site: Site | None, optimizer: Optimizer | None, parameters: list[Tensor]) -> None:
+    def _scan(
+        self,
+        step: LiveStep,
+        site: Site | None,
+        optimizer: Optimizer | None,
+        parameters: list[Tensor],
+        load: _Load | None,
+    ) -> None:
         entries: list[tuple[Tensor, str | None, Tensor]] = []
         for parameter in (p for p in parameters if not torch.nn.parameter.is_lazy(p)):
             entries.append((parameter, None, parameter))
@@ -114,7 +135,7 @@ class WeightScanner:
         norms = readings.norms([tensor for _, _, tensor in entries])
         gradients = readings.norms([p.grad for p in parameters if p.is_leaf and p.grad is not None])
         rates = [_on_the_host(group.get("lr")) for group in optimizer.param_groups] if optimizer else []
-        self.pending.append(_Scan(step, site, optimizer, entries, norms, gradients, rates, readings.ticket))
+        self.pending.append(_Scan(step, site, optimizer, entries, norms, gradients, rates, readings.ticket, load))
 
     def _judge(self, scan: _Scan, bad: list[tuple[Tensor, str | None, Tensor]]) -> None:
         context = self._context
@@ -135,10 +156,15 @@ class WeightScanner:
             return
         finding = Finding(nonfinite_state.RULE, f"NaN or Inf in {listed('tensor', [*names])}", weights="as-found")
         finding.site = scan.site or self.updated_at(bad[0][0])
-        _explain_update(finding, scan, bad[0][0])
-        if _squares_overflow(scan, bad[0][0]):
-            with contained("diagnosing an update"):
-                large_gradients.explain(finding, context.scene(scan.step, scan.step.tape), bad[0][2].dtype)
+        if scan.load and all(id(tensor) in scan.load.parameters for tensor in names.values()):
+            finding.site, finding.can_be_replayed = scan.load.site, False
+            finding.evidence.append("this line has loaded those weights after the last backward pass")
+            finding.fix = "look at what is loaded here: a damaged checkpoint, or an average that divides by 0"
+        else:
+            _explain_update(finding, scan, bad[0][0])
+            if _squares_overflow(scan, bad[0][0]):
+                with contained("diagnosing an update"):
+                    large_gradients.explain(finding, context.scene(scan.step, scan.step.tape), bad[0][2].dtype)
         incident = context.explained_elsewhere(finding, scan.step, has_bad_loss=False)
         step = scan.step
         if context.policy.recovers and any(batch.had_a_fault for batch in step.batches):

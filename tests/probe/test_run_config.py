@@ -274,10 +274,11 @@ def test_every_metric_has_a_final_value_and_a_mean_is_called_one(watch):
             for number, (x, _) in enumerate(loader_of(*classification(24))):
                 model.eval()(x)
                 run.log(seen=number)
-        run.log(**{f"class {number}": number for number in range(20)})
+        for number in range(300):
+            run.log(**{f"class {number}": number})
 
     (final,) = finals_of(watch(train))
-    assert (final["mean seen of the batches"], final["class 19"], "seen" in final) == (1, 19, False)
+    assert (final["mean seen of the batches"], final["class 299"], "seen" in final) == (1, 299, False)
 
 
 def test_a_sweep_that_fails_early_is_compared_with_the_same_trial(workspace):

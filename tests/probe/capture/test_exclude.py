@@ -95,10 +95,19 @@ def test_indices_that_never_come_change_nothing(watch):
     assert same_weights(watch(run, exclude=[35]).result, run())
 
 
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_a_dataset_that_grows_from_epoch_to_epoch_never_gives_them(watch, shuffle):
+    def run():
+        model = nn.Linear(1, 1)
+        return [batch for n in (40, 41, 42) for batch in train(DataLoader(Numbered(n), 32, shuffle), 1, model)]
+
+    assert {*OUT}.isdisjoint(number for batch in watch(run, exclude=OUT).result for number in batch)
+
+
 @pytest.mark.parametrize("is_in_training_mode", [False, True])
 def test_another_dataset_is_evaluated_whole(watch, is_in_training_mode):
     def run():
-        train(DataLoader(Numbered(), 4), model=(model := nn.Linear(1, 1)))
+        train(DataLoader(Numbered(), 4, shuffle=is_in_training_mode), model=(model := nn.Linear(1, 1)))
         model.train(is_in_training_mode)
         return [number for _, numbers in DataLoader(Numbered(20), 4) for number in numbers.tolist()]
 

@@ -146,7 +146,8 @@ def test_weights_that_fit_only_without_the_optimizers_state_are_kept(watch, monk
     assert same_weights(saved, train(batches[:6]))
 
 
-def test_only_what_the_script_has_unfrozen_is_unfrozen_again(watch):
+@pytest.mark.parametrize("turns", [1, 2])
+def test_what_the_script_has_unfrozen_is_unfrozen_again_unless_optimizers_take_turns(watch, turns):
     def built():
         model = network()
         model[0].requires_grad_(False)
@@ -155,11 +156,14 @@ def test_only_what_the_script_has_unfrozen_is_unfrozen_again(watch):
     def train():
         model = fit(built(), loader_of(*classification(16)))
         model[0].weight.requires_grad_()
-        fit(model, loader_of(*nan_in(50)))
+        optimizers = [torch.optim.SGD(layer.parameters(), 0.1) for layer in (model[2], model[0])[:turns]]
+        for batch in loader_of(*nan_in(50)):
+            for optimizer in optimizers:
+                fit(model, [batch], optimizer=optimizer)
 
     watch(train)
     stepwatch.load_snapshot().restore(model := built())
-    assert (model[0].weight.requires_grad, model[0].bias.requires_grad) == (True, False)
+    assert (model[0].weight.requires_grad, model[0].bias.requires_grad) == (turns == 1, False)
 
 
 def private_data():

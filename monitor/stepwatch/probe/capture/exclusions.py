@@ -46,6 +46,7 @@ class _Dataset:
     get: Callable[[], object] = lambda: None
     moved: MovedSamples = field(default_factory=MovedSamples)
     completes_a_fold: bool = False
+    is_shuffled: bool = False
 
     @property
     def trains(self) -> bool:
@@ -207,6 +208,7 @@ class Exclusions:
             assert iteration.loading and iteration.dataset and iteration.dataset.label
             dataset = self._dataset(datasets.beneath(iteration.loading.dataset), iteration.dataset.label)
             dataset.has_trained = dataset.trains
+            dataset.is_shuffled |= not torch_compat.goes_in_order(iterator)
             dataset.feeds.append(iteration.source.feed)
             # Workers that last keep the dataset as it was when they began.
             if iteration.loading.has_indices and not torch_compat.has_persistent_workers(iterator):
@@ -274,15 +276,16 @@ class Exclusions:
         *,
         is_plain: bool = False,
     ) -> bool:
-        """Whether a loader trains shows only after its first batch."""
+        """Whether a loader trains shows only after its first batch. In doubt, the sample stays out."""
         feed = iteration.source.feed
         if phase == "eval" or dataset.trains:
             return phase == "train" or not feed.training_passes
-        trained = [other.label for other in [*self._datasets.values()] if other.trains]
-        is_twin = dataset.label in trained
+        trained = [other for other in [*self._datasets.values()] if other.trains]
+        is_twin = any(other.label == dataset.label for other in trained)
         may_train = not (feed.evaluates or not torch.is_grad_enabled() or (seems_to_evaluate and not is_twin))
-        # Plain indices are those of the dataset that has trained, and say nothing of a test set.
-        if may_train and not (is_plain and trained and not is_twin):
+        # Plain indices say nothing of a test set, which is read in order where the training set was shuffled.
+        is_held_out = not (is_twin or dataset.is_shuffled) and any(each.is_shuffled for each in trained)
+        if may_train and not (is_plain and is_held_out):
             return True
         # The parts of a split count their samples alike, even where each has a copy of the dataset.
         is_part = bool(iteration.dataset and iteration.dataset.subsets) and (is_twin or not trained)

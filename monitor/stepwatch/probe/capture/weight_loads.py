@@ -29,12 +29,12 @@ class WeightLoads:
             self._earlier, self._tick, self._before, self._changed = self.count, models.tick, {}, set()
         # No optimizer updates a target network.
         trained = {id(each) for optimizer in models.optimizers() for each in parameters_of(optimizer)}
-        own = [each for each in module.parameters() if id(each) in trained and each.requires_grad]
+        own = [each for each in nn.Module.parameters(module) if id(each) in trained and each.requires_grad]
         if own and id(own[-1]) not in self._before:
             self._before[id(own[-1])] = _some_values(own[-1])
 
     def after_load(self, module: nn.Module) -> None:
-        for each in module.parameters() if self._before else ():
+        for each in nn.Module.parameters(module) if self._before else ():
             if id(each) in self._before:
                 (self._changed.discard if _some_values(each) == self._before[id(each)] else self._changed.add)(id(each))
 

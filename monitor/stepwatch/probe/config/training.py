@@ -16,7 +16,7 @@ from torch.utils.data import IterableDataset, Subset
 from stepwatch.probe.capture import datasets
 from stepwatch.probe.config.values import flatten
 from stepwatch.probe.runtime.patches import Patches
-from stepwatch.probe.runtime.torch_compat import LoaderParts
+from stepwatch.probe.runtime.torch_compat import LoaderParts, is_compiling
 from stepwatch.schema.records import Config
 from stepwatch.system import launchers
 
@@ -58,8 +58,9 @@ class NewOptimizers:
     def times_of(self, optimizers: Sequence[Optimizer]) -> list[float]:
         return [made for get, made in [*self._made] if any(get() is each for each in optimizers)]
 
-    def _note(self, result: None, optimizer: Optimizer, /, *args: object, **kwargs: object) -> None:
-        self._made.append((weakref.ref(optimizer), time.time()))
+    def _note(self, result: None, /, *args: Any, **kwargs: Any) -> None:
+        if args and not is_compiling():
+            self._made.append((weakref.ref(args[0]), time.time()))
 
 
 def of_torch() -> Config:

@@ -61,6 +61,8 @@ class LoggedMetrics:
 
     def _add_late(self, metrics: Metrics) -> None:
         for name, value in metrics.items():
+            if self._late and len(self._late.metrics or ()) >= MOST_METRICS:
+                self._send_late()
             if self._late is None:
                 self._late = LiveStep(tape=Tape(), thread=self._thread, phase="eval", is_only_metrics=True)
                 self._tracker.place_after_training(self._late)

@@ -258,6 +258,11 @@ def batches_plainly(iterator: Any) -> bool:
     return plain_batching(iterator) is not None or not iterator._auto_collation
 
 
+def goes_in_order(iterator: Any) -> bool:
+    sampler = iterator._index_sampler
+    return type(sampler.sampler if type(sampler) is BatchSampler else sampler) is torch.utils.data.SequentialSampler
+
+
 def plain_batching(iterator: Any) -> tuple[int, bool] | None:
     """The batch size and `drop_last`, where torch's own batch sampler makes the batches."""
     sampler = iterator._index_sampler

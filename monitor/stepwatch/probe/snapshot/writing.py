@@ -56,7 +56,9 @@ class State:
             state.tensors |= {f"models.{position}.{path}": tensor for path, tensor in tensors.items()}
             saved = SavedModel(name=model.name, type=type(model.module()).__name__, keys=list(tensors))
             saved.aliases, saved.transient = model.state_dict_layout()
-            saved.attributes, saved.unfrozen = model.changed_attributes(), model.unfrozen()
+            saved.attributes = model.changed_attributes()
+            # A GAN freezes and unfreezes its models within each step.
+            saved.unfrozen = model.unfrozen() if step.number > 1 and len(models.optimizers_in_use()) <= 1 else []
             state.models.append(saved)
         state.tensors |= {f"loose.{position}": tensor for position, tensor in enumerate(loose)}
         state.nbytes = bytes_in(state.tensors)

@@ -63,7 +63,7 @@ class WeightScanner:
         self._load: _Load | None = None
 
     def note_load(self, module: nn.Module) -> None:
-        self._load = _Load(self._context.models.tick, sites.here(), {*map(id, module.parameters())})
+        self._load = _Load(self._context.models.tick, sites.here(), {*map(id, nn.Module.parameters(module))})
 
     def note_write(self, parameter: Tensor, site: Site | None) -> None:
         """By loose code, such as a hand-written update."""

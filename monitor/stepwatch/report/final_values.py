@@ -28,15 +28,14 @@ def final_values(source: Source, run: str, trial: Trial | None = None) -> dict[s
     """The last update's loss, the mean loss of the last validation pass, and each metric's last value."""
     training = Window(first=trial.first_step, last=trial.last_step, most=64) if trial else Window(most=64)
     validation = replace(training, phase="eval")
-    # Most metrics end at the same step.
     steps_at = functools.cache(functools.partial(_steps_at, source, run))
     opening: Passes = ()
     closing: Passes = ()
     if trial and trial.first_step:
         # What a trial evaluates or logs before it trains has the number of the last step before it.
         opening = _passes(step for step in steps_at(validation, trial.first_step - 1) if step.time >= trial.began)
-        shared, ended = steps_at(validation, trial.last_step), trial.ended or math.inf
-        if shared and shared[-1].time >= ended:
+        ended = trial.ended
+        if ended and (shared := steps_at(validation, trial.last_step)) and shared[-1].time >= ended:
             closing = _passes(step for step in shared if step.time < ended)
             validation = replace(validation, last=trial.last_step - 1)
     values = _of_windows(source, run, training, validation, steps_at) | _losses(closing, "loss") | _metrics(closing)
@@ -48,6 +47,8 @@ def _of_windows(
 ) -> Values:
     values: Values = {}
     latest: dict[str, int] = {}
+    # Most metrics end at the same step.
+    metrics_at = functools.cache(lambda window, number: _metrics(_passes(steps_at(window, number))))
     for label, window in ((TRAINING_LOSS, training), (VALIDATION_LOSS, validation)):
         curves = Readings(source, run, "curves", window)
         if (name := curves.per_update("loss")) in curves.series.names:
@@ -58,8 +59,8 @@ def _of_windows(
         metrics = Readings(source, run, "metrics", window)
         for name in metrics.series.names:
             if (last := metrics.last(name)).last >= latest.setdefault(name, last.last):
-                passes = _passes(steps_at(window, last.last)) if _has_several_values(last, name) else ()
-                values[name] = _metrics(passes).get(name, (name, _mean(last, name)))
+                exact = metrics_at(window, last.last) if _has_several_values(last, name) else {}
+                values[name] = exact.get(name, (name, _mean(last, name)))
     return values
 
 

@@ -100,7 +100,6 @@ class Model:
         state = self.state()
         self._at_first: tuple[list[str], Norms] = (list(state), readings.norms(list(state.values())))
         self._attributes_at_first = self._attributes()
-        self._frozen_at_first = {_clean(path) for path, each in module.named_parameters() if not each.requires_grad}
         self.frozen_at_first = {id(parameter) for parameter in self.parameters if not parameter.requires_grad}
 
     def refresh(self) -> None:
@@ -186,7 +185,7 @@ class Model:
         return {path: values for path, values in changed.items() if values}
 
     def unfrozen(self) -> list[str]:
-        return [path for path, tensor in self.state().items() if path in self._frozen_at_first and tensor.requires_grad]
+        return [path for path, each in self.state().items() if id(each) in self.frozen_at_first and each.requires_grad]
 
     def _attributes(self) -> Attributes:
         module = self.module()

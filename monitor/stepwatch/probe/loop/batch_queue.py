@@ -48,8 +48,7 @@ class BatchQueue(Generic[B]):
 
         The batches of the passes in `waiting` are left for a later step.
         """
-        # A pass that was dropped half way was a peek, and one that ended with no lookahead was never meant for a model.
-        sources = [s for s in self.fresh if s.waiting and (s.in_progress or (s.is_exhausted and s.lookahead))]
+        sources = [*filter(_has_one_for_a_model, self.fresh)]
         sources, self.fresh = [source for source in sources if source not in waiting], [*waiting]
         # Another thread may be fetching ahead for this one, or for a model of its own.
         own = [source for source in sources if source.fetcher is self._fetcher]
@@ -59,7 +58,7 @@ class BatchQueue(Generic[B]):
     def has_a_batch_in_hand(self) -> bool:
         """No model has seen it yet, and the script has not left its loop."""
         sources = [*self.fresh, self._latest] if self._latest else self.fresh
-        return any(s.waiting and (s.in_progress or (s.is_exhausted and s.lookahead)) for s in sources)
+        return any(map(_has_one_for_a_model, sources))
 
     def in_hand(self) -> B | None:
         """The one that the script has just been given, if no model has seen it. None if that may be one of several."""
@@ -75,6 +74,11 @@ class BatchQueue(Generic[B]):
         """The candidates for a call whose inputs have lost their marks, where there are several."""
         source = self.fresh[-1] if self.fresh else self._latest
         return [] if source is None or len(source.waiting) <= bool(self.fresh) else source.waiting[:DEEPEST_PREFETCH]
+
+
+def _has_one_for_a_model(source: Pass[B]) -> bool:
+    """A pass that was dropped half way was a peek, and one that ended with no lookahead was never meant for a model."""
+    return bool(source.waiting and (source.in_progress or (source.is_exhausted and source.lookahead)))
 
 
 def _next_of(source: Pass[B]) -> B:
